@@ -1,0 +1,1 @@
+"""Text, tokenisers, binary corpora and batches."""

@@ -1,0 +1,21 @@
+"""The two ways a command fails."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A wrong flag, config or input: exit status 2, the message, no traceback.
+
+    The message says what was found, what was expected and what to do.
+    """
+
+
+class RunError(RuntimeError):
+    """A failure while running whose cause the message gives in full: exit status 1."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing when no known name is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

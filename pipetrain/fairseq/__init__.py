@@ -1,0 +1,1 @@
+"""Reading fairseq's checkpoints."""

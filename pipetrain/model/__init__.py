@@ -1,0 +1,1 @@
+"""The translation transformer as a list of blocks."""

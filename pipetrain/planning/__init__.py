@@ -1,0 +1,1 @@
+"""Plans and schedules as plain data."""

@@ -1,0 +1,1 @@
+"""What every backend is made of: stages, lanes, links and workers."""
