@@ -1,0 +1,86 @@
+"""Token ids, in fairseq's numbering and file format."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+
+from pipetrain.data.text import read_lines
+from pipetrain.errors import UserError
+
+BOS, PAD, EOS, UNK = range(4)
+SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
+_OVERWRITE = " #fairseq:overwrite"
+_SIZE_MULTIPLE = 8
+
+
+class Dictionary:
+    """The four special symbols, then the entries: pairs of a symbol and its count."""
+
+    def __init__(self, entries: Iterable[tuple[str, int]]) -> None:
+        self.entries = list(entries)
+        self.symbols = [*SPECIALS, *(symbol for symbol, _ in self.entries)]
+        # A repeated symbol has both ids, and text gets the later one.
+        self.ids = {symbol: index for index, symbol in enumerate(self.symbols)}
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dictionary) and self.symbols == other.symbols
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Dictionary":
+        return cls.parse(read_lines(path), str(path))
+
+    @classmethod
+    def parse(cls, lines: Iterable[str], name: str) -> "Dictionary":
+        entries, seen = [], set(SPECIALS)
+        for number, line in enumerate(lines, 1):
+            if not (line := line.rstrip()):
+                continue
+            symbol, _, count = line.removesuffix(_OVERWRITE).rpartition(" ")
+            try:
+                entries.append((symbol, int(count)))
+            except ValueError:
+                symbol = ""
+            if not symbol:
+                raise UserError(
+                    f"{name}, line {number}: found {line[:60]!r}, expected a symbol, a space and "
+                    "a count. Correct the line, or copy the dictionary again."
+                )
+            if symbol in seen and not line.endswith(_OVERWRITE):
+                raise UserError(
+                    f"{name}, line {number}: {symbol!r} is in the dictionary already. Remove the "
+                    f"line, or end it with '{_OVERWRITE}' to give the symbol this line's id."
+                )
+            seen.add(symbol)
+        if not entries:
+            raise UserError(f"{name} is empty. Expected a symbol and a count on each line.")
+        return cls(entries)
+
+    @classmethod
+    def from_counts(
+        cls, counts: Mapping[str, int], threshold: int = 0, most: int = -1
+    ) -> "Dictionary":
+        """The commonest symbols first. A positive `most` limits the size, specials included."""
+        entries = [item for item in counts.items() if item[0] not in SPECIALS]
+        entries.sort(key=lambda item: (-item[1], item[0]))
+        if most > 0:
+            del entries[max(most - len(SPECIALS), 0) :]
+        return cls.padded([item for item in entries if item[1] >= threshold])
+
+    @classmethod
+    def padded(cls, entries: list[tuple[str, int]]) -> "Dictionary":
+        """Filled up with unused symbols to a size that suits matrix units."""
+        taken = {symbol for symbol, _ in entries}
+        names = (f"madeupword{index:04d}" for index in itertools.count())
+        filler = ((name, 0) for name in names if name not in taken)
+        missing = -(len(SPECIALS) + len(entries)) % _SIZE_MULTIPLE
+        return cls([*entries, *itertools.islice(filler, missing)])
+
+    def to_bytes(self) -> bytes:
+        lines, seen = [], set(SPECIALS)
+        for symbol, count in self.entries:
+            lines.append(f"{symbol} {count}{_OVERWRITE if symbol in seen else ''}\n")
+            seen.add(symbol)
+        return "".join(lines).encode()

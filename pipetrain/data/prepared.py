@@ -1,0 +1,153 @@
+"""Reading, in place, a folder that `pipetrain prepare` or `fairseq-preprocess` wrote."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipetrain.data.codec import MANIFEST, MODEL_FILES, Codec, dictionary_name, parse_manifest
+from pipetrain.data.dictionary import SPECIALS, UNK, Dictionary
+from pipetrain.data.indexed import Sentences
+from pipetrain.data.report import unknown_rate
+from pipetrain.data.split import Corpus, Split, check_aligned
+from pipetrain.data.text import read_text, unreadable
+from pipetrain.data.tokenizers import Tokenizer, read_merges
+from pipetrain.errors import UserError
+from pipetrain.schema import DataConfig
+
+log = logging.getLogger(__name__)
+
+
+def dictionary_languages(folder: Path) -> list[str]:
+    return sorted(path.name[len("dict.") : -len(".txt")] for path in folder.glob("dict.*.txt"))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Empty for a folder of fairseq's."""
+    path = folder / MANIFEST
+    return parse_manifest(read_text(path), str(path)) if path.exists() else {}
+
+
+def stored_codec(folder: Path, data: DataConfig, model: Codec | None = None) -> Codec:
+    manifest = read_manifest(folder)
+    source, target = _languages(folder, data, model)
+    tokenizer = Tokenizer()
+    if manifest:
+        content = _read_model(folder, manifest["bpe"])
+        tokenizer = Tokenizer(manifest["bpe"], content, manifest["moses"], manifest["lowercase"])
+    dictionaries = [Dictionary.load(folder / dictionary_name(lang)) for lang in (source, target)]
+    return Codec(source, target, dictionaries[0], dictionaries[1], tokenizer)
+
+
+def open_prepared(
+    folder: Path, data: DataConfig, names: Sequence[str], model: Codec | None
+) -> Corpus:
+    stored = stored_codec(folder, data, model)
+    if model is None:
+        codec = stored
+        size = read_manifest(folder).get("vocab_size")
+        if data.vocab_size not in (size, DataConfig.vocab_size):
+            log.warning(f"{folder} is prepared already, so --vocab-size does not apply to it")
+    else:
+        codec = replace(model, source_lang=stored.source_lang, target_lang=stored.target_lang)
+    codec = codec.with_tokenizers(data)
+    splits = {}
+    for name in names:
+        prefix = _prefix(folder, name, stored)
+        source, target = (
+            Path(f"{prefix}.{lang}") for lang in (codec.source_lang, codec.target_lang)
+        )
+        sides = (
+            _open_side(source, stored.source_dictionary, codec.source_dictionary),
+            _open_side(target, stored.target_dictionary, codec.target_dictionary),
+        )
+        check_aligned(Path(f"{source}.idx"), len(sides[0]), Path(f"{target}.idx"), len(sides[1]))
+        # The stored lines are references only if decoding undoes what preparing did, and no more.
+        text = Path(f"{target}.txt")
+        known = text.exists() and _steps(codec.tokenizer) == _steps(stored.tokenizer)
+        splits[name] = Split(name, *sides, text if known else None)
+    return Corpus(codec, splits)
+
+
+def _steps(tokenizer: Tokenizer) -> tuple[str, bool]:
+    return tokenizer.bpe, tokenizer.moses
+
+
+def _read_model(folder: Path, bpe: str) -> bytes:
+    if bpe == "none":
+        return b""
+    path = folder / MODEL_FILES[bpe]
+    try:
+        return read_merges(path) if bpe == "subword_nmt" else path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _languages(folder: Path, data: DataConfig, model: Codec | None) -> tuple[str, str]:
+    langs = dictionary_languages(folder)
+    pairs = [
+        (source, target)
+        for source, target in itertools.permutations(langs, 2)
+        if data.source_lang in (None, source) and data.target_lang in (None, target)
+    ]
+    if len(pairs) > 1 and model and (model.source_lang, model.target_lang) in pairs:
+        return model.source_lang, model.target_lang
+    if not pairs:
+        asked = " and ".join(filter(None, [data.source_lang, data.target_lang])) or "two languages"
+        raise UserError(
+            f"{folder} has dictionaries (dict.LANG.txt) for {', '.join(langs) or 'no language'}, "
+            f"expected {asked}. Check -s and -t, and that the folder is complete."
+        )
+    if len(pairs) > 1:
+        pairs = [pair for pair in pairs if _split_names(folder, *pair)]
+    if len(pairs) != 1:
+        raise UserError(
+            f"{folder} holds {', '.join(langs)}, but not which to translate into which. "
+            "Give -s and -t."
+        )
+    return pairs[0]
+
+
+def _split_names(folder: Path, source: str, target: str) -> list[str]:
+    end = f".{source}-{target}.{source}.idx"
+    return [path.name.removesuffix(end) for path in folder.iterdir() if path.name.endswith(end)]
+
+
+def _prefix(folder: Path, name: str, codec: Codec) -> Path:
+    found = []
+    for source, target in itertools.permutations((codec.source_lang, codec.target_lang)):
+        names = _split_names(folder, source, target)
+        if name == "train" and {"train", "train1"} <= set(names):
+            raise UserError(
+                f"{folder} holds training data in shards (train, train1), which fairseq would "
+                "join. Prepare the text as one file, or move the other shards away."
+            )
+        if name in names:
+            return folder / f"{name}.{source}-{target}"
+        found += names
+    raise UserError(
+        f"{folder} has no {name} split for {codec.source_lang} and {codec.target_lang}. "
+        f"It has: {', '.join(sorted(set(found))) or 'none'}. Name one of those, or prepare it."
+    )
+
+
+def _open_side(prefix: Path, stored: Dictionary, wanted: Dictionary) -> Sentences:
+    if stored == wanted:
+        return Sentences(prefix, len(stored))
+    if len(stored) != len(wanted):
+        raise UserError(
+            f"the dictionary of {prefix}.bin has {len(stored):,} entries, but the model's has "
+            f"{len(wanted):,}. Use the data that the model was trained on, or give the text itself."
+        )
+    renumber = np.array([wanted.ids.get(symbol, UNK) for symbol in stored.symbols])
+    renumber[: len(SPECIALS)] = range(len(SPECIALS))
+    sentences = Sentences(prefix, len(stored), renumber)
+    log.warning(
+        f"the dictionary of {prefix}.bin is not the model's. Its tokens are looked up in the "
+        f"model's, where {unknown_rate(sentences):.2%} of them are unknown."
+    )
+    return sentences

@@ -1,0 +1,85 @@
+"""The short account of the data that is logged before training."""
+
+import logging
+
+import numpy as np
+
+from pipetrain.data.batching import blank, too_long, usable
+from pipetrain.data.dictionary import UNK
+from pipetrain.data.indexed import Sentences
+from pipetrain.data.split import Corpus, Split
+
+log = logging.getLogger(__name__)
+
+HIGH_UNKNOWN_RATE = 0.05
+
+
+def report(corpus: Corpus, train: str, max_source: int, max_target: int) -> None:
+    codec = corpus.codec
+    log.info(
+        f"data: {codec.source_lang} to {codec.target_lang}, dictionaries of "
+        f"{len(codec.source_dictionary):,} and {len(codec.target_dictionary):,}"
+    )
+    for name, split in corpus.splits.items():
+        blanks, long = blank(split), too_long(split, max_source, max_target)
+        if name == train:
+            log.info(
+                f"{name}: kept {usable(split, max_source, max_target).sum():,} of {len(split):,} "
+                f"pairs; dropped {blanks.sum():,} blank and {(long & ~blanks).sum():,} too long"
+            )
+        else:
+            log.info(f"{name}: {len(split):,} pairs, {blanks.sum():,} with a blank side")
+        if long.any():
+            log.warning(
+                f"{name}: {long.sum():,} of the pairs exceed the limits of {max_source} source and "
+                f"{max_target} target tokens, the first on line {long.argmax() + 1}. "
+                "--max-source-positions and --max-target-positions set the limits."
+            )
+        describe(f"{name} {codec.source_lang}", split.source)
+        describe(f"{name} {codec.target_lang}", split.target)
+        if name != train and train in corpus.splits:
+            _warn_of_overlap(split, corpus.splits[train])
+
+
+def unknown_rate(tokens: Sentences | np.ndarray) -> float:
+    """The share of ids that are UNK. EOS counts as a token, as in fairseq's logs."""
+    unknown = total = 0
+    for block in tokens.blocks() if isinstance(tokens, Sentences) else [np.asarray(tokens)]:
+        unknown += int(np.count_nonzero(block == UNK))
+        total += block.size
+    return unknown / max(total, 1)
+
+
+def describe(name: str, sentences: Sentences) -> None:
+    if not len(sentences):
+        return
+    sizes, rate = sentences.sizes, unknown_rate(sentences)
+    log.info(
+        f"{name}: {sizes.sum():,} tokens, {sizes.mean():.1f} a line, longest {sizes.max():,}, "
+        f"{rate:.2%} unknown"
+    )
+    if rate > HIGH_UNKNOWN_RATE:
+        log.warning(
+            f"{name}: {rate:.1%} of the tokens are unknown. "
+            "Check that the dictionary and the tokeniser fit this text."
+        )
+
+
+def _warn_of_overlap(split: Split, train: Split) -> None:
+    # Only the few training sentences whose sketch matches are compared in full.
+    suspects = np.flatnonzero(np.isin(_sketch(train.source), _sketch(split.source)))
+    known = {train.source[index].tobytes() for index in suspects}
+    written = np.flatnonzero(split.source.sizes > 1)
+    if shared := [index for index in written if split.source[index].tobytes() in known]:
+        log.warning(
+            f"{split.name}: {len(shared):,} of {len(split):,} source sentences also occur in "
+            f"{train.name}, the first on line {shared[0] + 1}. Its scores will be too good."
+        )
+
+
+def _sketch(sentences: Sentences) -> np.ndarray:
+    """A hash of each sentence's length and of six of its tokens."""
+    sketch = sentences.sizes.astype(np.int64)
+    for share in np.arange(6) / 7:
+        sketch = sketch * 1_000_003 + sentences.token_at(share).astype(np.int64)
+    return sketch

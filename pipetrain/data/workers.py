@@ -1,0 +1,96 @@
+"""Running a function over a stream of lines, on several cores when that pays."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from pipetrain.errors import RunError
+
+Result = TypeVar("Result")
+
+MOST_DEFAULT_WORKERS = 8  # One process reads for all of them, and each holds the dictionaries.
+_BLOCK_CHARACTERS = 1 << 18
+# Blocks of about a second's work, which is what it takes to start the processes and gain from them.
+_BLOCKS_FOR_A_POOL, _SLOW_BLOCKS_FOR_A_POOL = 24, 4
+
+_function: Callable[[list[str]], Any]  # In a worker, what it runs.
+
+
+def map_lines(
+    function: Callable[[list[str]], Result],
+    lines: Iterable[str],
+    *,
+    label: str,
+    total: int | None,
+    workers: int | None,
+    slow: bool = False,
+) -> Iterator[Result]:
+    """`function` of each block of lines, in order. `slow` says that it runs Moses."""
+    workers = workers or min(_cores(), MOST_DEFAULT_WORKERS)
+    blocks = _blocks(tqdm(lines, label, total, leave=False, unit=" lines", disable=None))
+    enough = _SLOW_BLOCKS_FOR_A_POOL if slow else _BLOCKS_FOR_A_POOL
+    first = list(itertools.islice(blocks, enough))
+    blocks = itertools.chain(first, blocks)
+    if workers == 1 or len(first) < enough or multiprocessing.current_process().daemon:
+        yield from map(function, blocks)
+        return
+    # Forking is unsafe in a trainer that has started threads.
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (function,))
+    pending: deque[Future[Result]] = deque()
+    try:
+        for block in blocks:
+            pending.append(pool.submit(_work, block))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise RunError(
+            f"a worker process died while {label}, perhaps for lack of memory. "
+            "Try pipetrain prepare --workers 1."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _blocks(lines: Iterable[str]) -> Iterator[list[str]]:
+    block, size = [], 0
+    for line in lines:
+        block.append(line)
+        size += len(line) + 1
+        if size >= _BLOCK_CHARACTERS:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
+def _start_worker(function: Callable[[list[str]], Any]) -> None:
+    global _function
+    _function = function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _work(block: list[str]) -> Any:
+    return _function(block)
