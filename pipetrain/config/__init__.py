@@ -1,1 +1,7 @@
-"""Composing the config from packaged defaults, a user's file, flags and overrides."""
+"""Composing a Config from packaged defaults, a config file, flags and key=value."""
+
+from pipetrain.config.compose import compose
+from pipetrain.config.files import architectures, packaged_configs, to_yaml
+from pipetrain.config.values import parse
+
+__all__ = ["architectures", "compose", "packaged_configs", "parse", "to_yaml"]

@@ -1,274 +1,39 @@
 """Every setting, as plain dataclasses that any layer may read."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from pipetrain.schema.keys import KEYS, SECTIONS, Key, find_key, flatten, nest
+from pipetrain.schema.rules import complete, from_dict
+from pipetrain.schema.sections import (
+    MAX_BEAM,
+    MAX_CHUNKS,
+    CheckpointConfig,
+    CommonConfig,
+    Config,
+    DataConfig,
+    GenerationConfig,
+    ModelConfig,
+    OptimizationConfig,
+    PipelineConfig,
+    ValidationConfig,
+)
 
-from pipetrain.schema.option import option
-
-MAX_BEAM = 1000
-MAX_CHUNKS = 4096
-
-
-@dataclass
-class PipelineConfig:
-    """Pipeline"""
-
-    balance: Any = option(  # None, "auto", "memory" or list[int]
-        None,
-        "blocks per stage, `auto` (fastest) or `memory` (most even memory); "
-        "one stage by default, or auto when several devices are named",
-        flags=["--pipeline-balance"],
-    )
-    devices: list[str] | None = option(
-        None,
-        "one place per stage: 0, cuda:0, cpu, cpu:1, worker1/cuda:0",
-        flags=["--pipeline-devices"],
-    )
-    chunks: Any = option(  # None, "auto" or int
-        None,
-        "micro-batches per batch, or `auto`; 1 on one lane, else 4 per lane",
-        flags=["--pipeline-chunks"],
-    )
-    checkpoint: str = option(
-        "never",
-        "recompute activations in the backward pass to save memory",
-        flags=["--pipeline-checkpoint"],
-        choices=["never", "except_last", "always"],
-    )
-    schedule: str = option(
-        "1f1b",
-        "order of forward and backward passes",
-        flags=["--pipeline-schedule"],
-        choices=["1f1b", "gpipe"],
-    )
-    backend: str = option(
-        "auto",
-        "what runs the lanes",
-        flags=["--pipeline-backend"],
-        choices=["auto", "streams", "native", "rpc"],
-    )
-    share_devices: bool = option(
-        False,
-        "let more lanes than GPUs share the GPUs there are",
-        flags=["--pipeline-share-devices"],
-    )
-    memory_cap: float | None = option(
-        None,
-        "GiB that an automatic split may use per device; the device's own by default",
-        flags=["--pipeline-memory-cap"],
-        low=0,
-    )
-    timeout: float = option(
-        600.0,
-        "seconds without progress after which a lane or process counts as frozen",
-        flags=["--pipeline-timeout"],
-        low=1,
-    )
-    data_parallel: int = option(1, "replicas of the whole pipeline", low=1)
-
-
-@dataclass
-class CommonConfig:
-    """Devices, precision and logging"""
-
-    seed: int = option(1, "seed of the weights, the batch order and dropout", low=0, high=2**31)
-    cpu: bool = option(False, "use no GPU; device N means CPU lane N")
-    bf16: bool = option(False, "compute in bfloat16, with float32 weights")
-    fp16: bool = option(False, "compute in float16 with loss scaling, with float32 weights")
-    tf32: bool = option(False, "allow TF32 in float32 matrix products on GPUs")
-    fp16_init_scale: float = option(128.0, "first loss scale", low=0)
-    fp16_scale_window: int | None = option(
-        None, "updates without overflow before the scale doubles; 2^14 / batches per update", low=1
-    )
-    min_loss_scale: float = option(1e-4, "stop when the loss scale falls below this", low=0)
-    log_interval: int = option(100, "updates between log lines", low=1)
-    log_format: str | None = option(
-        None,
-        "console format; tqdm on a terminal, else simple",
-        choices=["tqdm", "simple", "json", "none"],
-    )
-    tensorboard_logdir: str | None = option(None, "SAVE_DIR/tensorboard by default")
-    profile: bool = option(False, "write SAVE_DIR/trace.json, a trace of a few steps for Perfetto")
-
-
-@dataclass
-class DataConfig:
-    """Data"""
-
-    path: str | None = option(None, "DATA: a folder of raw text or of prepared data")
-    corpus: str | None = option(
-        None,
-        "a known corpus to prepare in DATA on first use",
-        choices=["synthetic", "multi30k", "iwslt14"],
-    )
-    archive: str | None = option(None, "a local copy of that corpus", flags=["--from"])
-    source_lang: str | None = option(None, "source language", flags=["-s", "--source-lang"])
-    target_lang: str | None = option(None, "target language", flags=["-t", "--target-lang"])
-    bpe: str | None = option(
-        None,
-        "subword method; sentencepiece for raw text, none for a fairseq folder",
-        choices=["sentencepiece", "subword_nmt", "none"],
-    )
-    bpe_codes: str | None = option(None, "merges for --bpe subword_nmt")
-    tokenizer: str | None = option(None, "tokenise words before subwords", choices=["moses"])
-    vocab_size: int = option(8000, "size of the joint sentencepiece vocabulary", low=8)
-    joined_dictionary: bool = option(False, "one dictionary for both languages")
-    train_subset: str = option("train", "the split to train on")
-    valid_subset: str = option("valid", "the split to validate on")
-    max_tokens: int | None = option(
-        None, "padded tokens per batch; 4096 unless --batch-size is given", low=1
-    )
-    batch_size: int | None = option(
-        None, "sentences per batch", flags=["--batch-size", "--max-sentences"], low=1
-    )
-    required_batch_size_multiple: int = option(8, "cut batches to a multiple of this", low=1)
-    max_tokens_valid: int | None = option(None, "--max-tokens for validation", low=1)
-    batch_size_valid: int | None = option(
-        None,
-        "--batch-size for validation",
-        flags=["--batch-size-valid", "--max-sentences-valid"],
-        low=1,
-    )
-
-
-@dataclass
-class ModelConfig:
-    """Model"""
-
-    arch: str = option("transformer", "named set of sizes", flags=["-a", "--arch"])
-    factory: str | None = option(
-        None,
-        "module:function or file.py:function that returns your own blocks",
-        flags=["--model-factory"],
-    )
-    encoder_layers: int = option(6, "encoder depth", low=1)
-    encoder_embed_dim: int = option(512, "encoder width", low=4)
-    encoder_ffn_embed_dim: int = option(2048, "encoder feed-forward width", low=1)
-    encoder_attention_heads: int = option(8, "encoder heads", low=1)
-    encoder_normalize_before: bool = option(False, "pre-norm encoder")
-    decoder_layers: int = option(6, "decoder depth", low=1)
-    decoder_embed_dim: int = option(512, "decoder width", low=4)
-    decoder_ffn_embed_dim: int = option(2048, "decoder feed-forward width", low=1)
-    decoder_attention_heads: int = option(8, "decoder heads", low=1)
-    decoder_normalize_before: bool = option(False, "pre-norm decoder")
-    activation_fn: str = option("relu", "feed-forward activation", choices=["relu", "gelu"])
-    dropout: float = option(0.1, "dropout of embeddings and sublayer outputs", low=0, high=0.99)
-    attention_dropout: float = option(0.0, "dropout of attention weights", low=0, high=0.99)
-    activation_dropout: float = option(
-        0.0,
-        "dropout inside the feed-forward layers",
-        flags=["--activation-dropout", "--relu-dropout"],
-        low=0,
-        high=0.99,
-    )
-    share_decoder_input_output_embed: bool = option(False, "tie the output to the target embedding")
-    share_all_embeddings: bool = option(False, "tie both embeddings and the output")
-    max_source_positions: int = option(1024, "longest source, in tokens", low=2, high=65536)
-    max_target_positions: int = option(1024, "longest target, in tokens", low=2, high=65536)
-
-
-@dataclass
-class OptimizationConfig:
-    """Optimisation"""
-
-    max_epoch: int = option(0, "stop after this epoch; 0 for no limit", low=0)
-    max_update: int = option(0, "stop after this update; 0 for no limit", low=0)
-    stop_time_hours: float = option(0.0, "stop after this much training; 0 for no limit", low=0)
-    update_freq: list[int] = option([1], "batches per update; a list gives one for each epoch")
-    clip_norm: float = option(0.0, "largest gradient norm; 0 for no clipping", low=0)
-    label_smoothing: float = option(
-        0.0, "share of probability given to other tokens", low=0, high=1
-    )
-    adam_betas: list[float] = option([0.9, 0.999], "Adam's two decay rates")
-    adam_eps: float = option(1e-8, "Adam's epsilon", low=0)
-    weight_decay: float = option(
-        0.0, "decoupled weight decay", flags=["--weight-decay", "--wd"], low=0
-    )
-    lr: float = option(5e-4, "peak learning rate", flags=["--lr", "--learning-rate"], low=0)
-    lr_scheduler: str = option(
-        "fixed", "how the rate changes after warm-up", choices=["fixed", "inverse_sqrt", "cosine"]
-    )
-    warmup_updates: int | None = option(None, "4000 for inverse_sqrt, else 0", low=0)
-    warmup_init_lr: float = option(-1.0, "first rate of the warm-up; if negative, 0 or --min-lr")
-    stop_min_lr: float = option(-1.0, "stop when an epoch ends with a rate at or below this")
-    min_lr: float = option(0.0, "cosine: lowest rate", low=0)
-    lr_period_updates: float = option(-1.0, "cosine: first period; the rest of the run by default")
-    t_mult: float = option(1.0, "cosine: growth of each period", low=1)
-    lr_shrink: float = option(0.1, "cosine: factor on the rates after each period", low=0)
-
-
-@dataclass
-class ValidationConfig:
-    """Validation"""
-
-    disable_validation: bool = option(False, "never validate")
-    validate_interval: int = option(1, "validate every N epochs", low=1)
-    validate_interval_updates: int = option(0, "also validate every N updates", low=0)
-    validate_after_updates: int = option(0, "do not validate before this update", low=0)
-    eval_bleu: bool = option(False, "decode the validation set and report BLEU")
-    eval_bleu_print_samples: bool = option(False, "log a few translations with each BLEU")
-    patience: int = option(-1, "stop after N validations without a better score")
-
-
-@dataclass
-class GenerationConfig:
-    """Decoding and scores"""
-
-    beam: int = option(5, "beam width", low=1, high=MAX_BEAM)
-    lenpen: float = option(1.0, "scores are divided by length to this power")
-    unkpen: float = option(0.0, "penalty on the unknown token")
-    max_len_a: float = option(0.0, "output is at most a * source length + b tokens", low=0)
-    max_len_b: int = option(200, "see --max-len-a", low=0)
-    min_len: int = option(1, "shortest output, in tokens", low=0)
-    remove_bpe: str | None = option(
-        None,
-        "join the subwords of data that came segmented: '@@ ' or sentencepiece",
-        flags=["--remove-bpe", "--post-process", "--eval-bleu-remove-bpe"],
-    )
-    detok: str | None = option(
-        None,
-        "detokenise output and references",
-        flags=["--detok", "--eval-bleu-detok"],
-        choices=["space", "moses"],
-    )
-    sacrebleu_tokenizer: str = option(
-        "13a",
-        "sacreBLEU's tokeniser; none gives tokenised BLEU",
-        choices=["13a", "none", "intl", "char", "zh"],
-    )
-
-
-@dataclass
-class CheckpointConfig:
-    """Checkpoints"""
-
-    save_dir: str = option("checkpoints", "the run's folder")
-    no_save: bool = option(False, "write no checkpoints")
-    save_interval: int = option(1, "save every N epochs", low=1)
-    save_interval_updates: int = option(0, "also validate and save every N updates", low=0)
-    no_epoch_checkpoints: bool = option(False, "keep no checkpoint for each epoch")
-    keep_last_epochs: int = option(-1, "keep only the last N epoch checkpoints")
-    keep_interval_updates: int = option(-1, "keep only the last N update checkpoints")
-    no_save_optimizer_state: bool = option(False, "leave Adam's moments out of checkpoints")
-    best_checkpoint_metric: str = option(
-        "loss", "the score that picks the best", choices=["loss", "nll_loss", "ppl", "bleu"]
-    )
-    maximize_best_checkpoint_metric: bool = option(False, "higher is better; implied by bleu")
-    restore_file: str | None = option(None, "resume from this, while SAVE_DIR has no checkpoint")
-    finetune_from_model: str | None = option(None, "start from this model's weights alone")
-    reset_optimizer: bool = option(False, "on restoring, forget Adam's state and the update count")
-    reset_lr_scheduler: bool = option(False, "on restoring, start the rate schedule again")
-    reset_dataloader: bool = option(False, "on restoring, start from epoch 1")
-    reset_meters: bool = option(False, "on restoring, forget the best score and the clocks")
-
-
-@dataclass
-class Config:
-    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
-    common: CommonConfig = field(default_factory=CommonConfig)
-    data: DataConfig = field(default_factory=DataConfig)
-    model: ModelConfig = field(default_factory=ModelConfig)
-    optimization: OptimizationConfig = field(default_factory=OptimizationConfig)
-    validation: ValidationConfig = field(default_factory=ValidationConfig)
-    generation: GenerationConfig = field(default_factory=GenerationConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+__all__ = [
+    "KEYS",
+    "MAX_BEAM",
+    "MAX_CHUNKS",
+    "SECTIONS",
+    "CheckpointConfig",
+    "CommonConfig",
+    "Config",
+    "DataConfig",
+    "GenerationConfig",
+    "Key",
+    "ModelConfig",
+    "OptimizationConfig",
+    "PipelineConfig",
+    "ValidationConfig",
+    "complete",
+    "find_key",
+    "flatten",
+    "from_dict",
+    "nest",
+]

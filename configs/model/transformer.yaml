@@ -1,0 +1,14 @@
+# @package _global_
+# The base model of Vaswani et al. (2017). The decoder is as wide as the encoder.
+model:
+  arch: transformer
+  encoder_layers: 6
+  encoder_embed_dim: 512
+  encoder_ffn_embed_dim: 2048
+  encoder_attention_heads: 8
+  encoder_normalize_before: false
+  decoder_layers: 6
+  decoder_embed_dim: ${model.encoder_embed_dim}
+  decoder_ffn_embed_dim: ${model.encoder_ffn_embed_dim}
+  decoder_attention_heads: 8
+  decoder_normalize_before: false

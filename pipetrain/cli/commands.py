@@ -1,0 +1,85 @@
+"""The commands, and the keys that have an effect on each."""
+
+from dataclasses import dataclass
+
+from pipetrain.schema import KEYS
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    usage: tuple[str, ...]
+    keys: frozenset[str]
+
+
+def _keys(*names: str) -> frozenset[str]:
+    return frozenset(key.name for key in KEYS.values() if key.name in names or key.section in names)
+
+
+_TEXT = _keys(
+    "data.source_lang", "data.target_lang", "data.bpe", "data.bpe_codes", "data.tokenizer"
+)
+_PREPARING = _TEXT | _keys("data.archive", "data.vocab_size", "data.joined_dictionary")
+_DECODING = _TEXT | _keys(
+    *("pipeline.balance", "pipeline.devices", "pipeline.share_devices"),
+    *("common.cpu", "common.bf16", "common.fp16", "common.tf32"),
+    *("data.path", "data.max_tokens", "data.batch_size", "model.factory", "generation"),
+)
+
+COMMANDS = {
+    command.name: command
+    for command in [
+        Command(
+            "train",
+            "train a model split into pipeline stages, or resume a run",
+            ("[DATA] [--config NAME|FILE] [FLAG ...] [key=value ...]",),
+            frozenset(KEYS),
+        ),
+        Command(
+            "evaluate",
+            "report a model's loss, BLEU and chrF on one split",
+            ("[DATA] --path MODEL [--split test] [--json] [FLAG ...]",),
+            _DECODING,
+        ),
+        Command(
+            "translate",
+            "translate text, one line out for each line in",
+            ("[DATA] --path MODEL [--input FILE] [--output FILE] [FLAG ...]",),
+            _DECODING - {"generation.sacrebleu_tokenizer"},
+        ),
+        Command(
+            "prepare",
+            "tokenise and binarise a known corpus or your own text",
+            (
+                "multi30k|iwslt14 --destdir DIR [--from ARCHIVE_OR_FOLDER]",
+                "-s LANG -t LANG --trainpref P --validpref P [--testpref P] --destdir DIR",
+            ),
+            _PREPARING,
+        ),
+        Command(
+            "plan",
+            "predict the speed and memory of a split, or find the best one",
+            ("[DATA] [the flags of train] [--json] [--plot FILE]",),
+            frozenset(KEYS),
+        ),
+        Command(
+            "average",
+            "average the weights of several checkpoints",
+            ("CHECKPOINT ... --output FILE",),
+            frozenset(),
+        ),
+    ]
+}
+
+
+def overview() -> str:
+    listing = "\n".join(f"  {name:<11}{command.summary}" for name, command in COMMANDS.items())
+    return (
+        "usage: pipetrain COMMAND [ARGUMENT ...]\n"
+        "       pipetrain --version\n\n"
+        "Train translation transformers split into pipeline stages, with fairseq's flags.\n\n"
+        f"commands:\n{listing}\n\n"
+        "`pipetrain COMMAND --help` lists a command's flags.\n"
+        "A first run, without network or GPU: pipetrain train --config demo.yaml"
+    )

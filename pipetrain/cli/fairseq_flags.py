@@ -1,0 +1,139 @@
+"""The flags of fairseq 0.12.2's translation task that are not keys of the schema.
+
+In these lists `--flag=` takes a value, and `--flag=a|b` must have one of those values.
+"""
+
+import contextlib
+
+from pipetrain.errors import UserError
+
+# fairseq_settings.py turns these into keys.
+_TRANSLATED = """
+    --amp --amp-init-scale= --amp-scale-window= --memory-efficient-fp16 --memory-efficient-bf16
+    --no-progress-bar --checkpoint-activations --offload-activations --continue-once=
+    --distributed-world-size= --heartbeat-timeout= --decoder-input-dim= --decoder-output-dim=
+    --pipeline-encoder-balance= --pipeline-encoder-devices=
+    --pipeline-decoder-balance= --pipeline-decoder-devices=
+    --eval-bleu-args= --eval-bleu-detok-args= --eval-tokenized-bleu
+    --criterion=label_smoothed_cross_entropy|cross_entropy --scoring=sacrebleu|bleu|chrf
+"""
+
+# These choose how fairseq does its work, or only tune something that is refused below.
+_IDLE = """
+    --log-file= --aim-repo= --aim-run-hash= --wandb-project= --azureml-logging --reset-logging
+    --report-accuracy --quiet --suppress-crashes --empty-cache-freq= --all-gather-list-size=
+    --use-plasma-view --plasma-path= --fp16-no-flatten-grads --on-cpu-convert-precision
+    --amp-batch-retries= --use-old-adam --export --min-params-to-wrap=
+    --pipeline-model-parallel --distributed-no-spawn --distributed-num-procs= --nprocs-per-node=
+    --distributed-backend= --distributed-port= --local_rank= --local-rank= --bucket-cap-mb=
+    --ddp-backend=c10d|no_c10d|legacy_ddp|pytorch_ddp|fully_sharded --find-unused-parameters
+    --gradient-as-bucket-view --fast-stat-sync --broadcast-buffers --zero-sharding=
+    --no-reshard-after-forward --fp32-reduce-scatter --cpu-offload --use-sharded-state
+    --not-fsdp-flatten-parameters --slowmo-momentum= --slowmo-base-algorithm= --localsgd-frequency=
+    --num-workers= --data-buffer-size= --buffer-size= --required-seq-len-multiple=
+    --left-pad-source= --left-pad-target= --skip-invalid-size-inputs-valid-test
+    --ignore-unused-valid-subsets --fixed-validation-seed= --gen-subset=
+    --no-last-checkpoints --checkpoint-shard-count= --load-checkpoint-on-all-dp-ranks
+    --write-checkpoints-asynchronously --save-async
+    --sacrebleu --no-early-stop --no-beamable-mm --no-seed-provided --diverse-beam-strength=
+    --lm-weight= --retain-dropout-modules= --sentencepiece-alpha=
+    --adaptive-softmax-dropout= --adaptive-softmax-factor= --tie-adaptive-weights
+    --tie-adaptive-proj --quant-noise-pq-block-size= --base-sublayers= --base-shuffle=
+    --block-lr= --block-momentum= --global-sync-iter= --warmup-iterations= --use-nbm --average-sync
+    --ema-decay= --ema-start-update= --ema-seed-model= --ema-update-freq= --ema-fp32
+"""
+
+# Any other value would change results.
+_ONE_WAY = """
+    --task=translation --optimizer=adam --dataset-impl=mmap --model-parallel-size=1
+    --fp16-scale-tolerance=0 --ddp-comm-hook=none --distributed-rank=0 --device-id=0
+    --curriculum=0 --num-shards=1 --shard-id=0 --upsample-primary=-1|1 --num-batch-buckets=0
+    --ignore-prefix-size=0 --optimizer-overrides={} --model-overrides={}
+    --keep-best-checkpoints=-1|1 --keep-interval-updates-pattern=-1
+    --encoder-layerdrop=0 --decoder-layerdrop=0 --quant-noise-pq=0 --quant-noise-scalar=0
+    --base-layers=0 --num-embedding-chunks=1
+    --nbest=1 --prefix-size=0 --no-repeat-ngram-size=0 --temperature=1 --sampling-topk=-1
+    --sampling-topp=-1 --diverse-beam-groups=-1 --diversity-rate=-1 --bpe-separator=@@
+    --padding-factor=8
+"""
+
+REFUSED = frozenset(
+    """
+    --tpu --user-dir --quantization-config-path --threshold-loss-scale --fp16-adam-stats
+    --distributed-init-method --fix-batches-to-gpus --use-bmuf --store-ema --simul-type
+    --combine-valid-subsets --combine-val --max-valid-steps --nval --grouped-shuffling
+    --update-epoch-batch-itr --update-ordered-indices-seed --skip-remainder-batch
+    --load-alignments --truncate-source --sentence-avg --force-anneal --checkpoint-suffix
+    --encoder-embed-path --decoder-embed-path --encoder-learned-pos --decoder-learned-pos
+    --encoder-layers-to-keep --decoder-layers-to-keep --encoder-xformers-att-config
+    --decoder-xformers-att-config --adaptive-input --adaptive-softmax-cutoff --char-inputs
+    --no-token-positional-embeddings --layernorm-embedding --no-scale-embedding
+    --no-cross-attention --cross-self-attention --no-decoder-final-norm
+    --match-source-len --unnormalized --replace-unk --score-reference --sampling --constraints
+    --print-alignment --print-step --lm-path --retain-dropout --eos-token --decoding-format
+    --iter-decode-eos-penalty --iter-decode-max-iter --iter-decode-force-max-iter
+    --iter-decode-with-beam --iter-decode-with-external-reranker --retain-iter-history
+    --results-path --sacrebleu-lowercase --sacrebleu-char-level
+    --moses-no-dash-splits --moses-no-escape --sentencepiece-model --sentencepiece-enable-sampling
+    --only-source --dict-only --alignfile --align-suffix
+    """.split()  # noqa: SIM905
+)
+
+_LAUNCH = "Start the ranks with torchrun or srun."
+_ADVICE = {
+    "--user-dir": "--model-factory takes a model of your own.",
+    "--distributed-init-method": _LAUNCH,
+    "--distributed-rank": _LAUNCH,
+    "--device-id": "Name the device with --pipeline-devices.",
+    "--model-parallel-size": "Split the model with --pipeline-balance.",
+    "--dataset-impl": "Binarise the text again with fairseq's default, mmap.",
+    "--keep-best-checkpoints": "The best one is kept; --keep-last-epochs keeps more.",
+    "--results-path": "Redirect the output, or use translate --output.",
+    "--sacrebleu-char-level": "Use --sacrebleu-tokenizer char.",
+    "--sentencepiece-model": "Segment the text with that model first, then give "
+    "--bpe none --remove-bpe sentencepiece.",
+}
+
+# fairseq-generate and fairseq-preprocess take these flags of training too, to no effect.
+IDLE_KEYS = frozenset(
+    """
+    common.seed common.cpu common.fp16 common.bf16 common.log_format common.log_interval
+    common.tensorboard_logdir pipeline.chunks pipeline.checkpoint pipeline.data_parallel
+    pipeline.timeout data.required_batch_size_multiple validation.eval_bleu
+    validation.eval_bleu_print_samples generation.sacrebleu_tokenizer
+    """.split()  # noqa: SIM905
+)
+
+# What may follow --remove-bpe; anything else is the next argument.
+REMOVE_BPE_VALUES = frozenset(
+    ["@@ ", "@@", "subword_nmt", "sentencepiece", "none", "wordpiece", "letter", "silence", "_EOW"]
+)
+
+
+def _table(listing: str) -> dict[str, list[str] | None]:
+    """Each flag's allowed values: None for a switch, empty for any value."""
+    entries = (entry.partition("=") for entry in listing.split())
+    return {
+        flag: values.replace("|", " ").split() if has else None for flag, has, values in entries
+    }
+
+
+TRANSLATED, IDLE, ONE_WAY = _table(_TRANSLATED), _table(_IDLE), _table(_ONE_WAY)
+_ACCEPTED = TRANSLATED | IDLE | ONE_WAY
+TAKES_VALUE = dict.fromkeys(sorted(REFUSED), False)
+TAKES_VALUE |= {flag: values is not None for flag, values in _ACCEPTED.items()}
+
+
+def check_supported(flag: str, value: str | None) -> None:
+    """Refuse a flag or value that would change results and is not implemented."""
+    advice = _ADVICE.get(flag, "Leave it out to run without it.")
+    if flag in REFUSED:
+        raise UserError(f"fairseq's {flag} is not implemented. {advice}")
+    allowed = _ACCEPTED[flag]
+    text = str(value)
+    with contextlib.suppress(ValueError):
+        text = f"{float(text):.17g}"  # 0.0 is 0
+    if allowed and text not in allowed:
+        raise UserError(
+            f"fairseq's {flag} {value} is not implemented, only {' or '.join(allowed)}. {advice}"
+        )

@@ -1,0 +1,146 @@
+"""Turning the fairseq flags that have a counterpart here into keys."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipetrain.cli import fairseq_flags
+from pipetrain.config import parse
+from pipetrain.errors import UserError, did_you_mean
+from pipetrain.schema import KEYS, ModelConfig
+
+Flags = Mapping[str, str | None]  # as typed; None for a switch
+
+# Flag: the key that it sets, and the value if it is a switch.
+EQUIVALENTS: dict[str, tuple[str, Any]] = {
+    "--amp": ("common.fp16", True),
+    "--amp-init-scale": ("common.fp16_init_scale", None),
+    "--amp-scale-window": ("common.fp16_scale_window", None),
+    "--memory-efficient-fp16": ("common.fp16", True),
+    "--memory-efficient-bf16": ("common.bf16", True),
+    "--checkpoint-activations": ("pipeline.checkpoint", "always"),
+    "--offload-activations": ("pipeline.checkpoint", "always"),
+    "--continue-once": ("checkpoint.restore_file", None),
+    "--eval-tokenized-bleu": ("generation.sacrebleu_tokenizer", "none"),
+}
+_SEARCH = ["beam", "lenpen", "unkpen", "max_len_a", "max_len_b", "min_len"]
+
+
+@dataclass
+class Settings:
+    """The keys that flags have set."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    flags: dict[str, str] = field(default_factory=dict)  # Key: the flag that set it.
+    idle: list[str] = field(default_factory=list)  # Flags that make no difference.
+
+    def add(self, name: str, value: Any, flag: str) -> None:
+        value = parse(KEYS[name], value, flag)
+        if self.values.setdefault(name, value) != value:
+            raise UserError(
+                f"{flag} makes {name} {value}, but {self.flags[name]} makes it "
+                f"{self.values[name]}. Keep one."
+            )
+        self.flags.setdefault(name, flag)
+
+
+def translate(flags: Flags, settings: Settings) -> None:
+    """Add to `settings` what fairseq's flags mean."""
+    settings.idle += [flag for flag in flags if flag in fairseq_flags.IDLE]
+    if settings.values.get("checkpoint.restore_file") == "checkpoint_last.pt":
+        # fairseq's default, which stands for the last checkpoint in --save-dir.
+        del settings.values["checkpoint.restore_file"]
+        settings.idle.append("--restore-file")
+    for flag, (name, constant) in EQUIVALENTS.items():
+        if flag in flags:
+            settings.add(name, flags[flag] if constant is None else constant, flag)
+    if "--no-progress-bar" in flags and "common.log_format" not in settings.values:
+        settings.add("common.log_format", "simple", "--no-progress-bar")
+    if flags.get("--heartbeat-timeout", "-1") != "-1":
+        settings.add("pipeline.timeout", flags["--heartbeat-timeout"], "--heartbeat-timeout")
+    if flags.get("--criterion") == "cross_entropy":
+        settings.add("optimization.label_smoothing", 0, "--criterion cross_entropy")
+    if flags.get("--scoring") == "bleu":
+        settings.add("generation.sacrebleu_tokenizer", "none", "--scoring bleu")
+    _bleu_arguments(flags, settings)
+    _halves(flags, settings, "balance")
+    _halves(flags, settings, "devices")
+    _world_size(flags, settings)
+
+
+def check_decoder_widths(flags: Flags, model: ModelConfig) -> None:
+    for flag in ("--decoder-input-dim", "--decoder-output-dim"):
+        if flag in flags and flags[flag] != str(model.decoder_embed_dim):
+            raise UserError(
+                f"fairseq's {flag} {flags[flag]} is not implemented, only the decoder's own "
+                f"width, {model.decoder_embed_dim}. Leave it out."
+            )
+
+
+def _json_object(flags: Flags, flag: str, example: str) -> dict[str, Any]:
+    text = flags.get(flag) or "{}"
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise UserError(f"{flag} is {text}, but must be a JSON object, quoted like '{example}'.")
+    return content
+
+
+def _bleu_arguments(flags: Flags, settings: Settings) -> None:
+    for name, value in _json_object(flags, "--eval-bleu-args", '{"beam": 5}').items():
+        flag = "--" + name.replace("_", "-")
+        if name in _SEARCH:
+            settings.add(f"generation.{name}", value, f"{name} in --eval-bleu-args")
+        elif flag in fairseq_flags.ONE_WAY or flag in fairseq_flags.REFUSED:
+            if value not in (False, None) or flag in fairseq_flags.ONE_WAY:
+                fairseq_flags.check_supported(flag, str(value))
+        else:
+            raise UserError(
+                f"--eval-bleu-args has {name}, but takes {', '.join(_SEARCH)}."
+                + did_you_mean(name, _SEARCH)
+            )
+    detok = _json_object(flags, "--eval-bleu-detok-args", '{"target_lang": "de"}')
+    for name, value in detok.items():
+        if name not in ("source_lang", "target_lang") and value:
+            raise UserError(f"{name} in --eval-bleu-detok-args is not implemented. Leave it out.")
+    if detok:  # The detokeniser always follows the target language.
+        settings.idle.append("--eval-bleu-detok-args")
+
+
+def _halves(flags: Flags, settings: Settings, what: str) -> None:
+    """fairseq splits encoder and decoder apart for decoding; here one list covers both."""
+    name, halves = f"pipeline.{what}", [f"--pipeline-{half}coder-{what}" for half in ("en", "de")]
+    given = [flag for flag in halves if flag in flags]
+    if name in settings.values or not given:
+        settings.idle += given
+        return
+    if len(given) == 1:
+        raise UserError(f"{' and '.join(halves)} go together. Give both, or --pipeline-{what}.")
+    joined = []
+    for flag in halves:
+        half = parse(KEYS[name], flags[flag], flag)
+        if not isinstance(half, list):
+            raise UserError(f"{flag} must be a list. Did you mean --pipeline-{what} {half}?")
+        joined += half
+    settings.add(name, joined, halves[0])
+
+
+def _world_size(flags: Flags, settings: Settings) -> None:
+    flag = "--distributed-world-size"
+    if flag not in flags:
+        return
+    size = parse(KEYS["pipeline.data_parallel"], flags[flag], flag)
+    # Pipelined, fairseq counts devices; but processes with --distributed-no-spawn.
+    if size > 1 and "--pipeline-model-parallel" in flags and "--distributed-no-spawn" not in flags:
+        devices = len(set(settings.values.get("pipeline.devices") or []))
+        if not devices or size % devices:
+            raise UserError(
+                f"with --pipeline-model-parallel, {flag} {size} counts devices and must be a "
+                f"multiple of the {devices} in --pipeline-devices. --data-parallel N asks for "
+                "N replicas directly."
+            )
+        size //= devices
+    settings.add("pipeline.data_parallel", size, flag)

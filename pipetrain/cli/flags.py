@@ -1,0 +1,217 @@
+"""From a command's arguments to its Config.
+
+argparse writes the help and reads the command's own flags. Settings are picked out before it runs,
+because DATA, flags and key=value may come in any order and `--remove-bpe` may stand alone.
+"""
+
+import argparse
+import logging
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pipetrain.cli import fairseq_flags
+from pipetrain.cli.commands import COMMANDS, Command
+from pipetrain.cli.fairseq_settings import Settings, check_decoder_widths, translate
+from pipetrain.config import compose, packaged_configs, parse
+from pipetrain.errors import UserError, did_you_mean
+from pipetrain.schema import KEYS, SECTIONS, Config, Key, find_key
+
+logger = logging.getLogger(__name__)
+
+_FLAGGED = [key for key in KEYS.values() if key.name != "data.path"]  # That one is DATA.
+FLAGS = {flag: key for key in _FLAGGED for flag in key.flags}
+_OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+    def flags(self) -> dict[str, argparse.Action]:
+        return dict(self._option_string_actions)
+
+
+@dataclass
+class _Arguments:
+    """The arguments, sorted by who reads them."""
+
+    own: list[str] = field(default_factory=list)
+    settings: Settings = field(default_factory=Settings)
+    fairseq: dict[str, str | None] = field(default_factory=dict)
+    overrides: list[str] = field(default_factory=list)
+
+
+def parse_arguments(
+    command: Command, add_arguments: Callable[[argparse.ArgumentParser], None], argv: Sequence[str]
+) -> tuple[argparse.Namespace, Config]:
+    """The command's own arguments, with `given` (the keys that the user set), and its config."""
+    parser = _parser(command, add_arguments)
+    if {"-h", "--help"} & set(argv):
+        _describe_settings(parser, command)
+        parser.print_help()
+        parser.exit()
+    arguments = _sort(argv, command, parser.flags())
+    args, stray = parser.parse_known_intermixed_args(arguments.own)
+    if stray:
+        parser.error(
+            f"did not expect {' '.join(stray)!r}"
+            + (f" beside DATA {args.data!r}" if getattr(args, "data", None) else "")
+            + ". A value with spaces needs quotes, and a switch takes no value"
+        )
+    if not command.keys:
+        args.given = set()
+        return args, Config()
+
+    settings = arguments.settings
+    if getattr(args, "data", None) is not None:
+        settings.add("data.path", parse(KEYS["data.path"], args.data, "DATA"), "DATA")
+    translate(arguments.fairseq, settings)
+    for name in [name for name in settings.values if name not in command.keys]:
+        if name not in fairseq_flags.IDLE_KEYS:
+            _refuse_for(command, name, settings.flags[name])
+        del settings.values[name]
+        settings.idle.append(settings.flags[name])
+
+    config, args.given = compose(args.config, settings.values, arguments.overrides)
+    check_decoder_widths(arguments.fairseq, config.model)
+    if "data.corpus" in command.keys and config.data.archive and not config.data.corpus:
+        raise UserError("--from names a copy of a known corpus. Add --corpus to say which.")
+    if settings.idle:
+        logger.info("flags that make no difference here: %s", " ".join(sorted(set(settings.idle))))
+    return args, config
+
+
+def _parser(command: Command, add_arguments: Callable[[argparse.ArgumentParser], None]) -> _Parser:
+    program = f"pipetrain {command.name}"
+    parser = _Parser(
+        prog=program,
+        usage="\n       ".join(f"{program} {usage}" for usage in command.usage),
+        description=f"{command.summary[0].upper()}{command.summary[1:]}.",
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=36),
+        allow_abbrev=False,
+    )
+    parser.set_defaults(print_config=False)
+    if "data.path" in command.keys:
+        parser.add_argument(
+            "data", metavar="DATA", nargs="?", help="a folder of raw text or of prepared data"
+        )
+    add_arguments(parser)
+    if command.keys:
+        parser.add_argument(
+            "--config",
+            metavar="NAME|FILE",
+            help=f"your YAML file, or a packaged one: {', '.join(packaged_configs())}",
+        )
+        parser.add_argument(
+            "--print-config", action="store_true", help="print the resolved config and stop"
+        )
+        parser.epilog = (
+            "Each setting is also a key, as in --print-config, and key=value overrides its flag. "
+            "fairseq's other flags are translated, noted as needless or refused by name."
+        )
+    return parser
+
+
+def _describe_settings(parser: _Parser, command: Command) -> None:
+    own = parser.flags()
+    for section, title in SECTIONS.items():
+        group = parser.add_argument_group(title)
+        for key in _FLAGGED:
+            flags = [flag for flag in key.flags if flag not in own]
+            if key.section != section or key.name not in command.keys or not flags:
+                continue
+            text = key.help
+            if key.kind is str and key.choices:
+                text = f"{key.expected}: {text}"
+            if key.kind is bool:
+                group.add_argument(*flags, action="store_true", help=text)
+                continue
+            stored = key.section == "generation" and "data.corpus" not in command.keys
+            if key.default is not None:
+                text += f" (default: {'as in training, else ' * stored}{key.default})"
+            group.add_argument(*flags, metavar=_metavar(key), help=text.replace("%", "%%"))
+
+
+def _metavar(key: Key) -> str:
+    if key.kind is str and not key.is_list:
+        return "NAME" if key.choices else key.field.rpartition("_")[2].upper()
+    return "|".join(["LIST" if key.is_list else "N" if key.kind is int else "X", *key.choices])
+
+
+def _sort(argv: Sequence[str], command: Command, own: dict[str, argparse.Action]) -> _Arguments:
+    arguments = _Arguments()
+    rest = deque(argv)
+    while rest:
+        word = rest.popleft()
+        flag, equals, attached = word.partition("=")
+        value = attached if equals else None
+        if word == "--":
+            # argparse's intermixed parsing loses `--`, so a leading dash is hidden instead.
+            arguments.own += [f"./{path}" if path.startswith("-") else path for path in rest]
+            break
+        if not _is_flag(word):
+            if command.keys and (match := _OVERRIDE.match(word)) and not _is_folder(word):
+                if match[1] not in SECTIONS and find_key(match[1]).name not in command.keys:
+                    _refuse_for(command, match[1], match[1])
+                arguments.overrides.append(word)
+            else:
+                arguments.own.append(word)
+        elif flag in own:
+            takes_one = own[flag].nargs is None
+            arguments.own.append(f"{flag}={_value(flag, value, rest)}" if takes_one else word)
+        elif command.keys and flag in FLAGS:
+            key = FLAGS[flag]
+            arguments.settings.values[key.name] = _setting(key, flag, value, rest)
+            arguments.settings.flags[key.name] = flag
+        elif command.keys and flag in fairseq_flags.TAKES_VALUE:
+            if fairseq_flags.TAKES_VALUE[flag]:
+                value = _value(flag, value, rest)
+            elif value is not None and flag not in fairseq_flags.REFUSED:
+                raise UserError(f"{flag} takes no value, but has {value!r}. Write it alone.")
+            fairseq_flags.check_supported(flag, value)
+            arguments.fairseq[flag] = value
+        else:
+            known = [*own, *(name for name, key in FLAGS.items() if key.name in command.keys)]
+            known += fairseq_flags.TAKES_VALUE if command.keys else []
+            longer = [name for name in known if len(flag) > 4 and name.startswith(flag)]
+            advice = did_you_mean(flag, longer) or did_you_mean(flag.replace("_", "-"), known)
+            raise UserError(
+                f"pipetrain {command.name} has no flag {flag}."
+                + (advice or f" See pipetrain {command.name} --help.")
+            )
+    return arguments
+
+
+def _is_flag(word: str) -> bool:
+    return re.match(r"--|-[A-Za-z](=|$)|-[A-Za-z][\w-]+$", word) is not None
+
+
+def _is_folder(word: str) -> bool:
+    return len(word) < 256 and Path(word).is_dir()
+
+
+def _value(flag: str, attached: str | None, rest: deque[str]) -> str:
+    if attached is not None:
+        return attached
+    if not rest or _is_flag(rest[0]):
+        raise UserError(f"{flag} needs a value" + (f", but {rest[0]} follows." if rest else "."))
+    return rest.popleft()
+
+
+def _setting(key: Key, flag: str, attached: str | None, rest: deque[str]) -> Any:
+    if attached is None and key.kind is bool:
+        return True
+    stands_alone = not rest or rest[0] not in fairseq_flags.REMOVE_BPE_VALUES
+    if attached is None and key.name == "generation.remove_bpe" and stands_alone:
+        return "@@ "
+    return parse(key, _value(flag, attached, rest), flag)
+
+
+def _refuse_for(command: Command, name: str, label: str) -> NoReturn:
+    users = [other.name for other in COMMANDS.values() if name in other.keys]
+    advice = " Name the split with --split." if name == "data.valid_subset" else " Leave it out."
+    raise UserError(f"{label} is for {', '.join(users)}, not for {command.name}.{advice}")

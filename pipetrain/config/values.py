@@ -1,0 +1,76 @@
+"""Values as people type them. The key's type decides what text means, so `no` can be Norwegian."""
+
+import contextlib
+import os
+import re
+from typing import Any
+
+from pipetrain.schema import Key
+
+_BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True)
+_BOOLEANS |= dict.fromkeys(["false", "no", "off", "0"], False)
+_SYNONYMS = {"generation.remove_bpe": {"subword_nmt": "@@ ", "@@": "@@ "}}
+_PATHS = {
+    "common.tensorboard_logdir",
+    "data.path",
+    "data.archive",
+    "data.bpe_codes",
+    "model.factory",
+    "checkpoint.save_dir",
+    "checkpoint.restore_file",
+    "checkpoint.finetune_from_model",
+}
+
+
+def parse(key: Key, value: Any, label: str | None = None) -> Any:
+    """The checked value for text, or for what YAML has already read. `label` names it in errors."""
+    if isinstance(value, str):
+        value = _SYNONYMS.get(key.name, {}).get(value, value)
+        if key.name in _PATHS:
+            value = os.path.expanduser(value)  # noqa: PTH111 (Path would rewrite the rest too)
+        free_text = key.kind is str and not key.choices and not key.is_list
+        if free_text or value in key.choices:
+            return key.check(value, label)
+        if key.default is None and value.lower() in ("null", "none"):
+            return None
+        if key.is_list or (key.name == "optimization.lr" and value.startswith("[")):
+            value = _entries(key, value, label)
+    if key.is_list and value is not None:
+        entries = value if isinstance(value, list) else [value]
+        return key.check([_scalar(key, entry) for entry in entries], label)
+    if key.name == "optimization.lr" and isinstance(value, list) and len(value) == 1:
+        value = value[0]  # fairseq's configs hold the rate in a list.
+    if key.kind is str and isinstance(value, bool | int | float):
+        key.refuse(value, label, " Put the text in quotes.")
+    return key.check(_scalar(key, value), label)
+
+
+def unquote(text: str) -> str:
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    return text[1:-1] if quoted else text
+
+
+def _entries(key: Key, text: str, label: str | None) -> list[str]:
+    inner = unquote(text.strip())
+    if inner[:1] + inner[-1:] in ("[]", "()"):
+        inner = inner[1:-1]
+    elif inner.startswith(("[", "(")):
+        key.refuse(text, label, " Close the bracket, and put a list with spaces in quotes.")
+    inner = inner.strip().removesuffix(",")
+    return [unquote(entry) for entry in re.split(r"\s*,\s*|\s+", inner)] if inner else []
+
+
+def _scalar(key: Key, value: Any) -> Any:
+    """The value in the key's type where it can be read so, else unchanged for `check` to refuse."""
+    if key.kind is str:
+        return str(value) if type(value) is int else value  # Devices may be bare numbers.
+    if isinstance(value, str):
+        if key.kind is bool:
+            return _BOOLEANS.get(value.strip().lower(), value)
+        with contextlib.suppress(ValueError):
+            return int(value)
+        with contextlib.suppress(ValueError):
+            value = float(value)
+    if key.kind is int and isinstance(value, float) and value.is_integer():
+        return int(value)  # 1e5
+    return value

@@ -1,0 +1,155 @@
+"""The settings as one table of dotted keys, each able to check a value."""
+
+import dataclasses
+import difflib
+import math
+import reprlib
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from pipetrain.errors import UserError, did_you_mean
+from pipetrain.schema.sections import Config
+
+_LARGEST = 2**63 - 1  # Whole numbers end up in int64 tensors.
+_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_PLURALS = {int: "whole numbers", float: "numbers", str: "names"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    name: str  # section.field
+    default: Any
+    help: str
+    flags: tuple[str, ...]
+    kind: type  # of the value, or of each entry of a list
+    is_list: bool
+    choices: tuple[str, ...]
+    low: float | None
+    above: float | None
+    high: float | None
+
+    @property
+    def section(self) -> str:
+        return self.name.partition(".")[0]
+
+    @property
+    def field(self) -> str:
+        return self.name.partition(".")[2]
+
+    @property
+    def expected(self) -> str:
+        """What the key takes, in words."""
+        words = [repr(word) if " " in word else word for word in self.choices]
+        if self.kind is str and words:
+            return ", ".join(words[:-1]) + " or " + words[-1] if words[1:] else words[0]
+        noun = f"a list of {_PLURALS[self.kind]}" if self.is_list else _NOUNS[self.kind]
+        if self.high is not None:
+            noun += f" from {self.low} to {self.high}"
+        elif self.low is not None:
+            noun += f" of at least {self.low}"
+        elif self.above is not None:
+            noun += f" above {self.above}"
+        return " or ".join([noun, *words])
+
+    def refuse(self, value: Any, label: str | None = None, advice: str = "") -> NoReturn:
+        found = "empty" if value is None or value in ("", []) else reprlib.repr(value)
+        raise UserError(f"{label or self.name} is {found}, but must be {self.expected}.{advice}")
+
+    def check(self, value: Any, label: str | None = None) -> Any:
+        """The value, if it has this key's type and range. `label` names it in the error."""
+        if (value is None and self.default is None) or value in self.choices:
+            return value
+        if not self.is_list:
+            if self._fits(value):
+                return self.kind(value)
+        elif isinstance(value, list | tuple) and value and all(map(self._fits, value)):
+            return [self.kind(entry) for entry in value]
+        advice = did_you_mean(value, self.choices) if isinstance(value, str) else ""
+        self.refuse(value, label, advice)
+
+    def _fits(self, value: Any) -> bool:
+        if self.kind is bool or isinstance(value, bool):
+            return self.kind is type(value)
+        if self.kind is str:
+            return isinstance(value, str) and value != "" and not self.choices
+        return (
+            isinstance(value, int | self.kind)
+            and (abs(value) <= _LARGEST if isinstance(value, int) else math.isfinite(value))
+            and (self.low is None or value >= self.low)
+            and (self.above is None or value > self.above)
+            and (self.high is None or value <= self.high)
+        )
+
+
+def _keys() -> Iterator[Key]:
+    for section, defaults in vars(Config()).items():
+        for field in dataclasses.fields(defaults):
+            declared = dict(field.metadata)
+            kind = declared.pop("kind") or field.type
+            if isinstance(kind, types.UnionType):
+                kind = typing.get_args(kind)[0]
+            is_list = typing.get_origin(kind) is list
+            declared["flags"] = declared["flags"] or ("--" + field.name.replace("_", "-"),)
+            yield Key(
+                name=f"{section}.{field.name}",
+                default=getattr(defaults, field.name),
+                kind=typing.get_args(kind)[0] if is_list else kind,
+                is_list=is_list,
+                **declared,
+            )
+
+
+KEYS = {key.name: key for key in _keys()}
+SECTIONS = {name: str(section.__doc__) for name, section in vars(Config()).items()}  # to titles
+
+
+def find_key(name: str) -> Key:
+    """The key of that name. The error knows keys at the wrong depth, and flags used as keys."""
+    if name in KEYS:
+        return KEYS[name]
+    by_field = {key.field: key.name for key in KEYS.values()}
+    for key in KEYS.values():
+        by_field |= {flag.lstrip("-").replace("-", "_"): key.name for flag in key.flags}
+    field = name.rpartition(".")[2].replace("-", "_").lower()
+    nearest = difflib.get_close_matches(field, by_field, n=1)
+    advice = f" Did you mean {by_field[nearest[0]]}?" if nearest else did_you_mean(name, KEYS)
+    raise UserError(f"there is no key {name}.{advice or ' --print-config shows every key.'}")
+
+
+def flatten(tree: Any) -> dict[str, Any]:
+    """{section: {field: value}} as {dotted key: value}, refusing what is not a key."""
+    if not isinstance(tree, Mapping):
+        raise UserError(
+            f"expected sections such as `model:` that hold keys, but found {reprlib.repr(tree)}."
+        )
+    flat: dict[str, Any] = {}
+    for name, content in tree.items():
+        if isinstance(content, Mapping) and name not in KEYS:
+            entries = {f"{name}.{field}": value for field, value in content.items()}
+        elif name not in SECTIONS:
+            entries = {str(name): content}
+        elif content is None:
+            continue
+        else:
+            example = next(key for key in KEYS.values() if key.section == name)
+            raise UserError(
+                f"{name} is {reprlib.repr(content)}, but must be a section of keys, "
+                f"such as {example.name}."
+            )
+        for dotted, value in entries.items():
+            if dotted not in KEYS and isinstance(value, Mapping) and value:
+                dotted += f".{next(iter(value))}"  # Nested too deep: name the key further in.
+            if find_key(dotted).name in flat:
+                raise UserError(f"{dotted} is set twice. Keep one.")
+            flat[dotted] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The inverse of `flatten`."""
+    tree: dict[str, dict[str, Any]] = {}
+    for name, value in flat.items():
+        tree.setdefault(KEYS[name].section, {})[KEYS[name].field] = value
+    return tree

@@ -1,0 +1,110 @@
+"""Building a Config, and the rules that involve more than one key."""
+
+from typing import Any
+
+from pipetrain.errors import UserError
+from pipetrain.schema.keys import KEYS, flatten
+from pipetrain.schema.sections import CheckpointConfig, Config, ModelConfig, OptimizationConfig
+
+
+def from_dict(tree: Any) -> Config:
+    """The inverse of `dataclasses.asdict`, for input that may be damaged.
+
+    Missing keys take their defaults. An unknown key, a wrong type or range, or a model that cannot
+    be built is a UserError.
+    """
+    config = Config()
+    for name, value in flatten(tree).items():
+        key = KEYS[name]
+        setattr(getattr(config, key.section), key.field, key.check(value))
+    _check_model(config.model)
+    betas = config.optimization.adam_betas
+    if len(betas) != 2 or max(betas) >= 1:
+        raise UserError(f"--adam-betas is {betas}, but must be two numbers below 1: '(0.9, 0.98)'.")
+    return config
+
+
+def complete(config: Config) -> None:
+    """Fill in the defaults that depend on other keys, and refuse settings that contradict."""
+    data, optimization = config.data, config.optimization
+    if data.max_tokens is None and data.batch_size is None:
+        data.max_tokens = 4096
+    if optimization.warmup_updates is None:
+        optimization.warmup_updates = 4000 if optimization.lr_scheduler == "inverse_sqrt" else 0
+    if config.model.share_all_embeddings:
+        data.joined_dictionary = True
+    if data.bpe_codes and data.bpe is None:
+        data.bpe = "subword_nmt"
+
+    if data.bpe_codes and data.bpe != "subword_nmt":
+        raise UserError(f"--bpe-codes needs --bpe subword_nmt, but --bpe is {data.bpe}. Drop one.")
+    if "," in data.valid_subset:
+        raise UserError(f"--valid-subset {data.valid_subset} names several splits. Name one.")
+    if config.common.fp16 and config.common.bf16:
+        raise UserError(
+            "--fp16 and --bf16 are both on. Keep one; common.fp16=false or common.bf16=false "
+            "switches off a config's."
+        )
+    validation = config.validation
+    by_bleu = config.checkpoint.best_checkpoint_metric == "bleu"
+    if by_bleu and not validation.eval_bleu and not validation.disable_validation:
+        raise UserError(
+            "--best-checkpoint-metric is bleu, but validation computes no BLEU. "
+            "Add --eval-bleu, or use --best-checkpoint-metric loss."
+        )
+    _check_schedule(optimization)
+    _check_start(config.checkpoint)
+
+
+def _check_model(model: ModelConfig) -> None:
+    for side, width, heads in [
+        ("encoder", model.encoder_embed_dim, model.encoder_attention_heads),
+        ("decoder", model.decoder_embed_dim, model.decoder_attention_heads),
+    ]:
+        if width % 2:
+            raise UserError(
+                f"--{side}-embed-dim is {width}, but must be even: positions are half sines "
+                "and half cosines."
+            )
+        if width % heads:
+            raise UserError(
+                f"--{side}-embed-dim {width} is not a multiple of --{side}-attention-heads "
+                f"{heads}. Change one, so that the heads are equally wide."
+            )
+    if model.share_all_embeddings and model.encoder_embed_dim != model.decoder_embed_dim:
+        raise UserError(
+            f"--share-all-embeddings needs one width, but --encoder-embed-dim is "
+            f"{model.encoder_embed_dim} and --decoder-embed-dim is {model.decoder_embed_dim}. "
+            "Make them equal, or use --share-decoder-input-output-embed."
+        )
+
+
+def _check_schedule(optimization: OptimizationConfig) -> None:
+    if optimization.lr_scheduler == "inverse_sqrt" and optimization.warmup_updates == 0:
+        raise UserError(
+            "--lr-scheduler inverse_sqrt decays as sqrt(warm-up / update), so --warmup-updates 0 "
+            "would train at rate 0. Give at least 1, or use --lr-scheduler fixed."
+        )
+    if optimization.lr_scheduler != "cosine":
+        return
+    if optimization.lr_period_updates <= 0 and optimization.max_update == 0:
+        raise UserError(
+            "--lr-scheduler cosine needs a period. Give --max-update or --lr-period-updates."
+        )
+    if optimization.min_lr >= optimization.lr:
+        raise UserError(
+            f"--min-lr {optimization.min_lr} is not below --lr {optimization.lr}. "
+            "The cosine schedule falls from --lr to --min-lr."
+        )
+
+
+def _check_start(checkpoint: CheckpointConfig) -> None:
+    if checkpoint.finetune_from_model is None:
+        return
+    for key in KEYS.values():
+        restores = key.field == "restore_file" or key.field.startswith("reset_")
+        if restores and getattr(checkpoint, key.field):
+            raise UserError(
+                f"--finetune-from-model takes the weights and starts everything else afresh, so "
+                f"it cannot go with {key.flags[0]}. Drop one."
+            )
