@@ -1,0 +1,248 @@
+"""Reading `.pt` files. That the weights compute what fairseq's do is test_parity.py's job."""
+
+import argparse
+import json
+import os
+import random
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+from pipetrain.errors import UserError
+from pipetrain.fairseq import read_checkpoint
+from pipetrain.schema import GenerationConfig, ModelConfig
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def load(name):
+    return torch.load(FIXTURES / f"{name}.pt", weights_only=False)
+
+
+@pytest.fixture
+def reread(tmp_path):
+    def save_and_read(state, **options):
+        torch.save(state, tmp_path / "edited.pt", **options)
+        return read_checkpoint(tmp_path / "edited.pt")
+
+    return save_and_read
+
+
+def assert_same_tensors(found, name):
+    expected = read_checkpoint(FIXTURES / f"{name}.pt").tensors
+    torch.testing.assert_close(found.tensors, expected, rtol=0, atol=0)
+
+
+def test_settings_and_progress():
+    checkpoint = read_checkpoint(FIXTURES / "post_norm.pt")
+    config = checkpoint.config
+    assert config.model == ModelConfig(
+        encoder_layers=2,
+        encoder_embed_dim=16,
+        encoder_ffn_embed_dim=24,
+        encoder_attention_heads=2,
+        decoder_layers=1,
+        decoder_embed_dim=16,
+        decoder_ffn_embed_dim=24,
+        decoder_attention_heads=2,
+        dropout=0.0,
+        share_decoder_input_output_embed=True,
+    )
+    assert config.generation == GenerationConfig(
+        beam=4, max_len_a=1.2, max_len_b=3, remove_bpe="@@ ", detok="moses"
+    )
+    assert (config.data.source_lang, config.data.target_lang) == ("de", "en")
+    assert config.optimization.label_smoothing == 0.1
+    entries = [(FIXTURES / f"separate/dict.{lang}.txt").read_bytes() for lang in ("de", "en")]
+    assert [checkpoint.source_vocab, checkpoint.target_vocab] == [
+        4 + text.count(b"\n") for text in entries
+    ]
+    assert (checkpoint.num_updates, checkpoint.adam_steps) == (610, 610)
+    assert (checkpoint.epoch - 1) * 22 + checkpoint.batches_done == 610  # 22 batches an epoch
+    assert checkpoint.best == json.loads((FIXTURES / "post_norm.json").read_text())["valid"]["bleu"]
+    assert checkpoint.loss_scale is None
+
+
+@pytest.mark.parametrize(
+    ("name", "tables"),
+    [
+        ("pre_norm_joined", {"source_embedding"}),
+        ("post_norm", {"source_embedding", "target_embedding"}),
+        ("unequal_untied", {"source_embedding", "target_embedding", "output"}),
+        ("pipelined", {"source_embedding", "target_embedding", "output"}),
+    ],
+)
+def test_a_tied_weight_is_stored_once(name, tables):
+    tensors = read_checkpoint(FIXTURES / f"{name}.pt").tensors
+    assert {m[1] for key in tensors if (m := re.fullmatch(r"model/(\w+)\.weight", key))} == tables
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors.values()}) == len(tensors)
+
+
+def test_every_worker_has_consumed_batches(reread):
+    state = load("post_norm")
+    state["cfg"]["distributed_training"]["distributed_world_size"] = 4
+    done = state["extra_state"]["train_iterator"]["iterations_in_epoch"]
+    assert reread(state).batches_done == 4 * done > 0
+
+
+def test_flat_fp16_moments_are_those_of_a_run_that_kept_them_apart():
+    checkpoint = read_checkpoint(FIXTURES / "fp16.pt")
+    assert (checkpoint.adam_steps, checkpoint.loss_scale) == (3, 4.0)
+    for moment, expected in json.loads((FIXTURES / "fp16.json").read_text()).items():
+        first = checkpoint.tensors[f"{moment}/source_embedding.weight"]
+        last = checkpoint.tensors[f"{moment}/decoder.0.feed_forward_norm.bias"]
+        assert first[4].tolist() == expected["first_parameter_row_4"]
+        assert last.tolist() == expected["last"]
+
+
+def test_half_precision_weights_become_float32(reread):
+    state = load("fp16")
+    state["model"] = {key: tensor.half() for key, tensor in state["model"].items()}
+    assert_same_tensors(reread(state), "fp16")
+
+
+def test_the_layout_of_old_releases(reread, monkeypatch):
+    """Flat `args`, fused projections, numbered norms, pickled meters and torch's first format."""
+    state = load("unequal_untied")
+    state["args"] = state.pop("cfg")["model"]
+    del state["args"].activation_fn, state["args"].activation_dropout
+    state["args"].relu_dropout = 0.25
+    state["extra_state"]["train_iterator"] = {"epoch": 0, "iterations_in_epoch": 5}
+
+    weights = {}
+    for key, tensor in state["model"].items():
+        if fused := re.fullmatch(r"(.+self_attn)\.[qkv]_proj\.(\w+)", key):
+            parts = [state["model"][f"{fused[1]}.{letter}_proj.{fused[2]}"] for letter in "qkv"]
+            weights[f"{fused[1]}.in_proj_{fused[2]}"] = torch.cat(parts)
+        elif not re.search("_(weight|bias)$", key):
+            if key.startswith("encoder"):
+                key = key.replace("self_attn_layer_norm", "layer_norms.0")
+                key = key.replace("final_layer_norm", "layer_norms.1")
+            weights[key.replace("output_projection.weight", "embed_out")] = tensor
+    state["model"] = weights
+
+    meters = types.ModuleType("fairseq.meters")
+    meters.AverageMeter = type("AverageMeter", (), {"__module__": meters.__name__})
+    meter = meters.AverageMeter()
+    meter.count = 3
+    state["extra_state"]["train_meters"] = {"loss": meter}
+    monkeypatch.setitem(sys.modules, "fairseq", types.ModuleType("fairseq"))
+    monkeypatch.setitem(sys.modules, meters.__name__, meters)
+
+    checkpoint = reread(state, _use_new_zipfile_serialization=False)
+    assert_same_tensors(checkpoint, "unequal_untied")
+    assert checkpoint.config.model.activation_dropout == 0.25
+    assert (checkpoint.epoch, checkpoint.batches_done) == (1, 5)
+
+
+def test_files_from_numpy_1_and_optimisers_that_number_by_address(tmp_path):
+    state = load("post_norm")
+    optimizer = state["last_optimizer_state"]
+    addresses = random.Random(1).sample(range(2**40), len(optimizer["param_groups"][0]["params"]))
+    optimizer["state"] = {addresses[number]: each for number, each in optimizer["state"].items()}
+    optimizer["param_groups"][0]["params"] = addresses
+    path = tmp_path / "old.pt"
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+    assert re.search(rb"numpy\._?core", path.read_bytes())
+    path.write_bytes(path.read_bytes().replace(b"numpy._core", b"numpy.core"))
+    assert_same_tensors(read_checkpoint(path), "post_norm")
+
+
+def test_blocks_numbered_within_each_stage_and_embeddings_in_columns(reread):
+    """As torch's own Pipe numbers them, and as --num-embedding-chunks 2 stores them."""
+    state = load("pipelined")
+    del state["last_optimizer_state"]
+    first_blocks = [0, 1, 4, 6]
+    weights = {}
+    for key, tensor in state["model"].items():
+        _, _, stage, block, name = key.split(".", 4)
+        prefix = f"model.partitions.{stage}.{int(block) - first_blocks[int(stage)]}"
+        if name == "embed_tokens.0.weight":
+            for i, columns in enumerate(tensor.chunk(2, dim=1)):
+                weights[f"{prefix}.embed_tokens.{i}.weight"] = columns
+        else:
+            weights[f"{prefix}.{name}"] = tensor
+    expected = reread(state).tensors
+    torch.testing.assert_close(reread(state | {"model": weights}).tensors, expected, rtol=0, atol=0)
+
+
+def test_another_optimisers_state_is_left_out(reread, caplog):
+    state = load("post_norm")
+    state["cfg"]["optimizer"]["_name"] = "adamax"
+    checkpoint = reread(state)
+    assert {key.split("/")[0] for key in checkpoint.tensors} == {"model"}
+    assert checkpoint.adam_steps == 0
+    assert "left out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "named"),
+    [
+        ("encoder_learned_pos", True, "--encoder-learned-pos"),
+        ("layernorm_embedding", True, "--layernorm-embedding"),
+        ("no_scale_embedding", True, "--no-scale-embedding"),
+        ("no_token_positional_embeddings", True, "--no-token-positional-embeddings"),
+        ("adaptive_softmax_cutoff", "100,200", "--adaptive-softmax-cutoff"),
+        ("cross_self_attention", True, "--cross-self-attention"),
+        ("activation_fn", "gelu_accurate", "--activation-fn gelu_accurate"),
+        ("arch", "lstm", "--arch lstm"),
+        ("encoder_layers", 2, "has parameters .* encoder.layers.2"),
+        ("decoder_layers", 2, "lacks parameters .* decoder.layers.1"),
+        ("decoder_ffn_embed_dim", 99, r"fc1.weight of shape \(24, 16\).* \(99, 16\)"),
+    ],
+)
+def test_other_models_are_refused_by_name(reread, setting, value, named):
+    state = load("unequal_untied")
+    setattr(state["cfg"]["model"], setting, value)
+    with pytest.raises(UserError, match=f"edited.pt .*{named}"):
+        reread(state)
+
+
+def test_other_tasks_are_refused_by_name(reread):
+    state = load("unequal_untied")
+    state["cfg"]["task"]["_name"] = "language_modeling"
+    with pytest.raises(UserError, match="--task language_modeling"):
+        reread(state)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        torch.zeros(3),
+        [1, 2],
+        {"weight": torch.zeros(3)},
+        {"args": argparse.Namespace(arch="transformer"), "model": None},
+    ],
+)
+def test_other_torch_files_are_refused(reread, content):
+    with pytest.raises(UserError, match=r"edited\.pt is a torch file, but not a fairseq"):
+        reread(content)
+
+
+def test_nothing_in_a_file_is_executed(reread, tmp_path, monkeypatch):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "executed"),)
+
+    state = load("unequal_untied")
+    # fairseq's users often have this set.
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    with pytest.raises(UserError, match=r"edited\.pt holds an object of type \w+\.mkdir"):
+        reread(state | {"extra": MakesAFolder()})
+    assert not (tmp_path / "executed").exists()
+
+
+def test_truncated_and_missing_files_are_refused(tmp_path):
+    whole = (FIXTURES / "unequal_untied.pt").read_bytes()
+    path = tmp_path / "cut.pt"
+    with pytest.raises(UserError, match=r"cannot open .*cut\.pt"):
+        read_checkpoint(path)
+    cuts = [0, 3, len(whole) - 1, *random.Random(1).sample(range(len(whole)), 20)]
+    for content in [b"<html>Not found</html>", *(whole[:cut] for cut in cuts)]:
+        path.write_bytes(content)
+        with pytest.raises(UserError, match=r"cut\.pt is truncated"):
+            read_checkpoint(path)
