@@ -11,7 +11,7 @@ from pipetrain.errors import UserError
 _TRANSLATED = """
     --amp --amp-init-scale= --amp-scale-window= --memory-efficient-fp16 --memory-efficient-bf16
     --no-progress-bar --checkpoint-activations --offload-activations --continue-once=
-    --distributed-world-size= --heartbeat-timeout= --decoder-input-dim= --decoder-output-dim=
+    --distributed-world-size= --heartbeat-timeout= --decoder-output-dim=
     --pipeline-encoder-balance= --pipeline-encoder-devices=
     --pipeline-decoder-balance= --pipeline-decoder-devices=
     --eval-bleu-args= --eval-bleu-detok-args= --eval-tokenized-bleu
@@ -31,7 +31,7 @@ _IDLE = """
     --no-reshard-after-forward --fp32-reduce-scatter --cpu-offload --use-sharded-state
     --not-fsdp-flatten-parameters --slowmo-momentum= --slowmo-base-algorithm= --localsgd-frequency=
     --num-workers= --data-buffer-size= --buffer-size= --required-seq-len-multiple=
-    --left-pad-source= --left-pad-target= --skip-invalid-size-inputs-valid-test
+    --left-pad-source --left-pad-target --skip-invalid-size-inputs-valid-test
     --ignore-unused-valid-subsets --fixed-validation-seed= --gen-subset=
     --no-last-checkpoints --checkpoint-shard-count= --load-checkpoint-on-all-dp-ranks
     --write-checkpoints-asynchronously --save-async
@@ -39,7 +39,6 @@ _IDLE = """
     --lm-weight= --retain-dropout-modules= --sentencepiece-alpha=
     --adaptive-softmax-dropout= --adaptive-softmax-factor= --tie-adaptive-weights
     --tie-adaptive-proj --quant-noise-pq-block-size= --base-sublayers= --base-shuffle=
-    --block-lr= --block-momentum= --global-sync-iter= --warmup-iterations= --use-nbm --average-sync
     --ema-decay= --ema-start-update= --ema-seed-model= --ema-update-freq= --ema-fp32
 """
 
@@ -54,13 +53,13 @@ _ONE_WAY = """
     --base-layers=0 --num-embedding-chunks=1
     --nbest=1 --prefix-size=0 --no-repeat-ngram-size=0 --temperature=1 --sampling-topk=-1
     --sampling-topp=-1 --diverse-beam-groups=-1 --diversity-rate=-1 --bpe-separator=@@
-    --padding-factor=8
+    --padding-factor=8 --pad=1 --eos=2 --unk=3
 """
 
 REFUSED = frozenset(
     """
     --tpu --user-dir --quantization-config-path --threshold-loss-scale --fp16-adam-stats
-    --distributed-init-method --fix-batches-to-gpus --use-bmuf --store-ema --simul-type
+    --distributed-init-method --fix-batches-to-gpus --use-bmuf --store-ema
     --combine-valid-subsets --combine-val --max-valid-steps --nval --grouped-shuffling
     --update-epoch-batch-itr --update-ordered-indices-seed --skip-remainder-batch
     --load-alignments --truncate-source --sentence-avg --force-anneal --checkpoint-suffix

@@ -69,13 +69,13 @@ def translate(flags: Flags, settings: Settings) -> None:
     _world_size(flags, settings)
 
 
-def check_decoder_widths(flags: Flags, model: ModelConfig) -> None:
-    for flag in ("--decoder-input-dim", "--decoder-output-dim"):
-        if flag in flags and flags[flag] != str(model.decoder_embed_dim):
-            raise UserError(
-                f"fairseq's {flag} {flags[flag]} is not implemented, only the decoder's own "
-                f"width, {model.decoder_embed_dim}. Leave it out."
-            )
+def check_output_width(flags: Flags, model: ModelConfig) -> None:
+    width = flags.get("--decoder-output-dim")
+    if width not in (None, str(model.decoder_embed_dim)):
+        raise UserError(
+            f"fairseq's --decoder-output-dim {width} is not implemented, only the decoder's own "
+            f"width, {model.decoder_embed_dim}. Leave it out."
+        )
 
 
 def _json_object(flags: Flags, flag: str, example: str) -> dict[str, Any]:

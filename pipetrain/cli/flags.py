@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from pipetrain.cli import fairseq_flags
 from pipetrain.cli.commands import COMMANDS, Command
-from pipetrain.cli.fairseq_settings import Settings, check_decoder_widths, translate
+from pipetrain.cli.fairseq_settings import Settings, check_output_width, translate
 from pipetrain.config import compose, packaged_configs, parse
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.schema import KEYS, SECTIONS, Config, Key, find_key
@@ -77,7 +77,7 @@ def parse_arguments(
         settings.idle.append(settings.flags[name])
 
     config, args.given = compose(args.config, settings.values, arguments.overrides)
-    check_decoder_widths(arguments.fairseq, config.model)
+    check_output_width(arguments.fairseq, config.model)
     if "data.corpus" in command.keys and config.data.archive and not config.data.corpus:
         raise UserError("--from names a copy of a known corpus. Add --corpus to say which.")
     if settings.idle:

@@ -41,10 +41,9 @@ def compose(
     else:
         layers.insert(0, _architecture(KEYS["model.arch"].default))
 
-    merged = _resolve({name: value for layer in layers for name, value in layer.items()})
+    merged = {name: value for layer in layers for name, value in layer.items()}
     where = f" in {path}" if path else ""  # Whatever was typed has been parsed already.
-    values = {name: parse(KEYS[name], value, name + where) for name, value in merged.items()}
-    config = from_dict(nest(values))
+    config = from_dict(nest(_values(merged, where)))
     complete(config)
     return config, given
 
@@ -71,24 +70,32 @@ def _architecture(name: Any) -> Layer:
     return inherited | own
 
 
-def _resolve(layer: Layer) -> Layer:
-    """Interpolations replaced by what they name, which may be any key."""
+def _values(layer: Layer, where: str) -> dict[str, Any]:
+    """Parsed values, with interpolations replaced by what they name, which may be any key."""
+    pending = {name: value for name, value in layer.items() if "${" in str(value)}
+    values = {name: key.default for name, key in KEYS.items()}
+    for name, value in layer.items():
+        if name not in pending:
+            values[name] = parse(KEYS[name], value, name + where)
+    if not pending:
+        return values
+
     from omegaconf import OmegaConf  # Slow to import, and --help does without.
     from omegaconf.errors import OmegaConfBaseException
 
-    tree = OmegaConf.create(nest({name: key.default for name, key in KEYS.items()}))
-    resolved = dict(layer)
+    tree = OmegaConf.create(nest({name: escape(value) for name, value in values.items()}))
     try:
-        for name, value in layer.items():
+        for name, value in pending.items():
             OmegaConf.update(tree, name, value, merge=False)
-        for name, value in layer.items():
-            if "${" in str(value):
-                found = OmegaConf.select(tree, name)
-                is_node = OmegaConf.is_config(found)
-                resolved[name] = OmegaConf.to_container(found, resolve=True) if is_node else found
+        for name in pending:
+            found = OmegaConf.select(tree, name)
+            if OmegaConf.is_config(found):
+                found = OmegaConf.to_container(found, resolve=True)
+            values[name] = parse(KEYS[name], found, name + where)
     except OmegaConfBaseException as error:
         raise UserError(
-            f"{name} is {value!r}, which cannot be resolved: {str(error).splitlines()[0]}. "
-            "In a config file ${section.key} stands for another key; write \\${ for the text."
+            f"{name}{where} is {pending[name]!r}, which cannot be resolved: "
+            f"{str(error).splitlines()[0]}. ${{section.key}} stands for another key; "
+            "write \\${ for the text."
         ) from None
-    return resolved
+    return values

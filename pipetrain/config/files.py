@@ -33,7 +33,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _tag in ("bool", "int", "float", "timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -142,6 +142,8 @@ def compose_defaults(defaults: Any, own: dict[str, Any], folder: Path) -> dict[s
             f"{missing}.yaml is neither among the packaged configs nor in {folder.resolve()}."
             + did_you_mean(missing, known)
         ) from None
+    except RecursionError:
+        raise UserError("a file in the defaults list includes itself. Remove that entry.") from None
     except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
         raise UserError(f"the defaults list cannot be composed: {error}") from None
     return flatten(OmegaConf.to_container(composed))

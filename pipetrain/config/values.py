@@ -32,7 +32,7 @@ def parse(key: Key, value: Any, label: str | None = None) -> Any:
         if free_text or value in key.choices:
             return key.check(value, label)
         if key.default is None and value.lower() in ("null", "none"):
-            return None
+            return "none" if "none" in key.choices else None
         if key.is_list or (key.name == "optimization.lr" and value.startswith("[")):
             value = _entries(key, value, label)
     if key.is_list and value is not None:

@@ -75,7 +75,8 @@ class Key:
         if self.kind is str:
             return isinstance(value, str) and value != "" and not self.choices
         return (
-            isinstance(value, int | self.kind)
+            isinstance(value, int | float)
+            and (self.kind is float or isinstance(value, int))
             and (abs(value) <= _LARGEST if isinstance(value, int) else math.isfinite(value))
             and (self.low is None or value >= self.low)
             and (self.above is None or value > self.above)
@@ -87,7 +88,7 @@ def _keys() -> Iterator[Key]:
     for section, defaults in vars(Config()).items():
         for field in dataclasses.fields(defaults):
             declared = dict(field.metadata)
-            kind = declared.pop("kind") or field.type
+            kind: Any = declared.pop("kind") or field.type
             if isinstance(kind, types.UnionType):
                 kind = typing.get_args(kind)[0]
             is_list = typing.get_origin(kind) is list
