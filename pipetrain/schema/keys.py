@@ -51,7 +51,7 @@ class Key:
             noun += f" of at least {self.low}"
         elif self.above is not None:
             noun += f" above {self.above}"
-        return " or ".join([noun, *words])
+        return f"{noun}, or {' or '.join(words)}" if words else noun
 
     def refuse(self, value: Any, label: str | None = None, advice: str = "") -> NoReturn:
         found = "empty" if value is None or value in ("", []) else reprlib.repr(value)
