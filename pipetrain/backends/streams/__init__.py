@@ -1,0 +1,14 @@
+"""The built-in backend: one process, with a thread and a compute stream for each lane."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from pipetrain.backends.streams.engine import StreamsEngine
+from pipetrain.runtime.engine import Engine, Job, Solo, Team
+
+
+def join(timeout: float) -> AbstractContextManager[Team]:
+    return nullcontext(Solo())
+
+
+def start(job: Job, team: Team) -> Engine:
+    return StreamsEngine(job)

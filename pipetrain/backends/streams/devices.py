@@ -1,0 +1,43 @@
+"""Every stream operation that the engine uses, in one class that a test can replace."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain.planning.placement import Place
+
+Stream = Any
+"""None stands for the CPU, where work is complete when its call returns."""
+Event = Any
+
+
+class Devices:
+    def new_stream(self, place: Place) -> Stream:
+        return torch.cuda.Stream(place.device) if place.kind == "cuda" else None
+
+    def use(self, stream: Stream) -> AbstractContextManager:
+        """Make the stream, and its device, current in this thread."""
+        return nullcontext() if stream is None else torch.cuda.stream(stream)
+
+    def record(self, stream: Stream) -> Event:
+        return None if stream is None else stream.record_event()
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        """Order the stream's later work after the event."""
+        if event is None:
+            return
+        if stream is None:
+            event.synchronize()
+        else:
+            stream.wait_event(event)
+
+    def keep(self, tensor: Tensor, stream: Stream) -> None:
+        """Stop the allocator from reusing the tensor's memory while the stream still needs it."""
+        if tensor.is_cuda:
+            tensor.record_stream(stream)
+
+    def copy(self, tensor: Tensor, place: Place) -> Tensor:
+        # Lanes that share a GPU copy too, so that one GPU tests the path that several take.
+        return tensor.to(place.device, non_blocking=True, copy=True)

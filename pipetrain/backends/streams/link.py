@@ -1,0 +1,61 @@
+"""Hands values between the lanes of one process.
+
+    sender's compute stream     work ─┐ ready
+    copy streams                      └─ copy ─┐ copied
+    receiver's compute stream                  └─ work
+
+Copies have streams of their own, so neither lane's compute waits for a copy that it does not need.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipetrain.backends.streams.devices import Devices, Stream
+from pipetrain.planning.placement import Place
+from pipetrain.runtime.link import Mailbox
+from pipetrain.runtime.values import map_tensors, tensors_in
+
+
+@dataclass
+class LaneEnd:
+    place: Place
+    compute: Stream
+    mailbox: Mailbox = field(default_factory=Mailbox)
+
+
+class StreamLink:
+    def __init__(self, devices: Devices, ends: Sequence[LaneEnd], lane: int) -> None:
+        self._devices, self._ends, self._own = devices, ends, ends[lane]
+        self._copy_streams: dict[int, tuple[Stream, Stream]] = {}
+
+    def put(self, lane: int, key: Hashable, value: Any) -> None:
+        devices, own, other = self._devices, self._own, self._ends[lane]
+        if other is own or (own.compute is None and other.compute is None):
+            other.mailbox.put(key, (value, None))
+            return
+        leaving, arriving = self._streams_to(lane)
+        devices.wait(leaving, devices.record(own.compute))
+        # Between two GPUs, torch copies on the source's current stream and makes the target's wait.
+        with devices.use(leaving), devices.use(arriving):
+            copy = map_tensors(lambda tensor: devices.copy(tensor, other.place), value)
+        for tensor in tensors_in(value):
+            devices.keep(tensor, leaving)
+        other.mailbox.put(key, (copy, devices.record(arriving)))
+
+    def take(self, key: Hashable) -> Any:
+        value, copied = self._own.mailbox.take(key)
+        if copied is not None:
+            self._devices.wait(self._own.compute, copied)
+            for tensor in tensors_in(value):
+                self._devices.keep(tensor, self._own.compute)
+        return value
+
+    def _streams_to(self, lane: int) -> tuple[Stream, Stream]:
+        """The copy streams at both ends; one stream twice where only one GPU is involved."""
+        if lane not in self._copy_streams:
+            ends = [end for end in (self._own, self._ends[lane]) if end.compute is not None]
+            places = {end.place.device: end.place for end in ends}
+            streams = [self._devices.new_stream(place) for place in places.values()]
+            self._copy_streams[lane] = streams[0], streams[-1]
+        return self._copy_streams[lane]

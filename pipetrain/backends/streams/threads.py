@@ -1,0 +1,126 @@
+"""A thread for each lane, and what happens when one of them fails or freezes."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+
+from pipetrain.backends.streams.devices import Devices
+from pipetrain.backends.streams.link import LaneEnd, StreamLink
+from pipetrain.errors import RunError
+from pipetrain.planning.placement import Place
+from pipetrain.runtime.cores import share_of, usable_cores, use_threads
+from pipetrain.runtime.link import Aborted
+
+T = TypeVar("T")
+
+_GRACE = 5.0  # Seconds that lanes get to notice that another has failed.
+
+
+class LaneThreads:
+    def __init__(
+        self, places: Sequence[Place], timeout: float, devices: Devices | None = None
+    ) -> None:
+        self.devices = devices or Devices()
+        self.ends = [LaneEnd(place, self.devices.new_stream(place)) for place in places]
+        self.links = [StreamLink(self.devices, self.ends, lane) for lane in range(len(places))]
+        self._timeout = timeout
+        self._orders: list[SimpleQueue] = [SimpleQueue() for _ in places]
+        self._replies: SimpleQueue = SimpleQueue()
+        self._busy: set[int] = set()
+        on_cpu = [lane for lane, place in enumerate(places) if place.kind == "cpu"]
+        cores = {lane: share_of(usable_cores(), len(on_cpu), i) for i, lane in enumerate(on_cpu)}
+        # Daemons, so that a frozen lane cannot keep the process alive.
+        self._threads = [
+            threading.Thread(
+                target=self._serve, args=(lane, cores.get(lane, 1)), name=str(place), daemon=True
+            )
+            for lane, place in enumerate(places)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def run(self, work: Callable[[int], T], progress: Callable[[], object] = int) -> list[T]:
+        """Call `work(lane)` in every lane's thread, and raise the first failure.
+
+        The lanes count as frozen when `progress()` stays the same for the whole timeout.
+        """
+        if self._busy:
+            raise RunError("a lane is still stuck in an earlier call")
+        for end in self.ends:
+            end.mailbox.reopen()
+        self._busy = set(range(len(self.ends)))
+        for orders in self._orders:
+            orders.put(work)
+        results: dict[int, T] = {}
+        try:
+            while self._busy:
+                lane, result, error = self._next_reply(progress)
+                if error:
+                    raise error
+                results[lane] = result
+        except BaseException:
+            self._abort()
+            raise
+        return [results[lane] for lane in sorted(results)]
+
+    def synchronize(self) -> None:
+        """Wait until the devices have done all that the lanes gave them."""
+        for end in self.ends:
+            self.devices.wait(None, self.devices.record(end.compute))
+
+    def close(self) -> None:
+        for orders in self._orders:
+            orders.put(None)
+        for lane, thread in enumerate(self._threads):
+            if lane not in self._busy and thread is not threading.current_thread():
+                thread.join()
+
+    def _serve(self, lane: int, cores: int) -> None:
+        use_threads(cores)
+        # Otherwise torch runs the backward passes of all lanes on one GPU in one thread of its own.
+        torch.autograd.set_multithreading_enabled(False)
+        while work := self._orders[lane].get():
+            self._replies.put((lane, *self._attempt(work, lane)))
+            del work  # It may hold a batch, or the only reference to whatever owns these threads.
+
+    def _attempt(self, work: Callable[[int], T], lane: int) -> tuple[Any, BaseException | None]:
+        try:
+            with self.devices.use(self.ends[lane].compute):
+                return work(lane), None
+        except Aborted:
+            return None, None
+        except BaseException as error:
+            return None, error
+
+    def _next_reply(self, progress: Callable[[], object]) -> tuple[int, Any, BaseException | None]:
+        # Counted in ticks, so that time for which the whole process was suspended is left out.
+        seen, quiet, tick = progress(), 0.0, min(1.0, self._timeout / 4)
+        while quiet < self._timeout:
+            try:
+                reply = self._replies.get(timeout=tick)
+            except Empty:
+                now = progress()
+                seen, quiet = now, quiet + tick if now == seen else 0.0
+            else:
+                self._busy.remove(reply[0])
+                return reply
+        self._abort()
+        frozen = ", ".join(str(self.ends[lane].place) for lane in sorted(self._busy)) or "a lane"
+        raise RunError(
+            f"{frozen} made no progress for {self._timeout:g} seconds. "
+            "If one chunk really takes that long, raise --pipeline-timeout."
+        )
+
+    def _abort(self) -> None:
+        for end in self.ends:
+            end.mailbox.abort()
+        deadline = time.monotonic() + min(_GRACE, self._timeout)
+        while self._busy and (left := deadline - time.monotonic()) > 0:
+            try:
+                self._busy.remove(self._replies.get(timeout=left)[0])
+            except Empty:
+                break

@@ -1,0 +1,128 @@
+"""Attention: the only place where packed tokens are padded."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pipetrain.model.dropout import Dropout
+from pipetrain.model.linear import Linear
+from pipetrain.model.pairs import Packed
+from pipetrain.runtime.context import Context
+
+_GAIN = 0.5**0.5
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.head_width = heads, width // heads
+        self.out = Linear(width, width, gain=1, zero_bias=True)
+        self.dropout = Dropout(dropout)
+
+    def _split(self, padded: Tensor) -> list[Tensor]:
+        """[B, T, n * d] to n times [B, heads, T, d / heads]."""
+        parts = padded.unflatten(2, (-1, self.heads, self.head_width))
+        return [part.transpose(1, 2) for part in parts.unbind(2)]
+
+    def _attend(
+        self,
+        context: Context,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        causal: bool = False,
+    ) -> Tensor:
+        """Returns [B, T, heads, d / heads]."""
+        if not self.dropout.active:
+            mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+            return mixed.transpose(1, 2)
+        # The fused kernel's dropout takes no generator, so it could not be recomputed.
+        scores = (query * self.head_width**-0.5) @ key.mT
+        if causal:
+            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril_()
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -torch.inf)
+        weights = self.dropout(context, scores.softmax(-1).to(value.dtype))
+        return (weights @ value).transpose(1, 2)
+
+
+@dataclass
+class History:
+    """The keys and values of the tokens that each of R hypotheses has so far."""
+
+    past: Tensor | None = None  # [T, R, 2 * d]
+    order: Tensor | None = None  # [R], the hypothesis of the last step that each one continues
+
+    def extend(self, new: Tensor) -> Tensor:
+        """Reorder and append in a single copy."""
+        steps = 0 if self.past is None else len(self.past)
+        grown = new.new_empty(steps + 1, *new.shape)
+        if self.past is not None and self.order is not None:
+            torch.index_select(self.past, 1, self.order, out=grown[:steps])
+        grown[steps] = new
+        self.past = grown
+        return grown
+
+
+class SelfAttention(_Attention):
+    def __init__(self, width: int, heads: int, dropout: float, causal: bool) -> None:
+        super().__init__(width, heads, dropout)
+        self.qkv = Linear(width, width, parts=3, gain=_GAIN)
+        self.causal = causal
+
+    def forward(self, context: Context, x: Tensor, layout: Packed) -> Tensor:
+        query, key, value = self._split(layout.pad(self.qkv(context, x)))
+        # Padding comes last, so the causal mask already hides it from every real token.
+        mask = None if self.causal else layout.mask
+        mixed = self._attend(context, query, key, value, mask, self.causal)
+        return self.out(context, layout.unpad(mixed))
+
+    def step(self, context: Context, x: Tensor, history: History) -> Tensor:
+        """For the newest token of each hypothesis; x is [R, d]."""
+        width = x.shape[1]
+        qkv = self.qkv(context, x)
+        (query,) = self._split(qkv[:, None, :width])
+        key, value = self._split(history.extend(qkv[:, width:]).transpose(0, 1))
+        return self.out(context, self._attend(context, query, key, value).reshape(x.shape))
+
+
+@dataclass
+class Memory:
+    """The keys and values of B source sentences, which all hypotheses of a sentence share."""
+
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+
+    def select(self, sentences: Tensor) -> "Memory":
+        mask = None if self.mask is None else self.mask[sentences]
+        return Memory(self.key[sentences], self.value[sentences], mask)
+
+
+class CrossAttention(_Attention):
+    def __init__(self, width: int, source_width: int, heads: int, dropout: float) -> None:
+        super().__init__(width, heads, dropout)
+        gain = _GAIN if width == source_width else 1
+        self.query = Linear(width, width, gain=gain)
+        self.key_value = Linear(source_width, width, parts=2, gain=gain)
+
+    def read(self, context: Context, encoded: Tensor, source: Packed) -> Memory:
+        key, value = self._split(source.pad(self.key_value(context, encoded)))
+        return Memory(key, value, source.mask)
+
+    def forward(self, context: Context, x: Tensor, memory: Memory, layout: Packed) -> Tensor:
+        return self.out(
+            context, layout.unpad(self._mix(context, layout.pad(self.query(context, x)), memory))
+        )
+
+    def step(self, context: Context, x: Tensor, memory: Memory) -> Tensor:
+        """A sentence's hypotheses stand where its positions do in training; x is [B * K, d]."""
+        queries = self.query(context, x).view(len(memory.key), -1, x.shape[1])
+        return self.out(context, self._mix(context, queries, memory).reshape(x.shape))
+
+    def _mix(self, context: Context, queries: Tensor, memory: Memory) -> Tensor:
+        query = queries.unflatten(2, (self.heads, self.head_width)).transpose(1, 2)
+        return self._attend(context, query, memory.key, memory.value, memory.mask)

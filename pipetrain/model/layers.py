@@ -1,0 +1,147 @@
+"""The modules of the transformer's blocks. Activations are packed: [tokens, width]."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pipetrain.model.attention import CrossAttention, History, Memory, SelfAttention
+from pipetrain.model.dropout import Dropout
+from pipetrain.model.linear import Linear, Lookup
+from pipetrain.model.loss import projected_loss
+from pipetrain.runtime.context import Context
+from pipetrain.schema import ModelConfig
+
+_PAD = 1
+_FIRST_POSITION = _PAD + 1  # fairseq numbers positions from just after the padding index.
+
+
+def _sinusoids(count: int, width: int) -> Tensor:
+    half = width // 2
+    frequencies = torch.exp(torch.arange(half, dtype=torch.float) * -(math.log(1e4) / (half - 1)))
+    angles = torch.arange(_FIRST_POSITION, _FIRST_POSITION + count)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+class Embedding(nn.Module):
+    def __init__(self, side: str, vocab: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.side = side
+        self.weight = nn.Parameter(torch.empty(vocab, width).normal_(std=width**-0.5))
+        nn.init.zeros_(self.weight[_PAD])
+        self.dropout = Dropout(dropout)
+        self._table = torch.empty(0)
+
+    def forward(self, context: Context) -> Tensor:
+        packed = getattr(context.data, self.side)
+        positions = self._positions(packed.width).index_select(0, packed.positions)
+        return self.dropout(context, self._embed(packed.tokens, positions))
+
+    def step(self, tokens: Tensor, position: int) -> Tensor:
+        return self._embed(tokens, self._positions(position + 1)[position])
+
+    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        scale = math.sqrt(self.weight.shape[1])
+        return torch.add(positions, Lookup.apply(self.weight, tokens), alpha=scale)
+
+    def _positions(self, count: int) -> Tensor:
+        if len(self._table) < count:
+            self._table = _sinusoids(max(1024, 2 * count), self.weight.shape[1]).to(self.weight)
+        return self._table
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: ModelConfig, width: int, hidden: int) -> None:
+        super().__init__()
+        # fairseq's pipeline architectures start these layers differently from its plain ones.
+        xavier = config.arch.endswith("_pipeline_parallel")
+        self.expand = Linear(width, hidden, gain=xavier, zero_bias=xavier)
+        self.contract = Linear(hidden, width, gain=xavier, zero_bias=xavier)
+        self.activation = F.relu_ if config.activation_fn == "relu" else F.gelu
+        self.dropout = Dropout(config.activation_dropout)
+
+    def forward(self, context: Context, x: Tensor) -> Tensor:
+        hidden = self.activation(self.expand(context, x))
+        return self.contract(context, self.dropout(context, hidden))
+
+
+class _Layer(nn.Module):
+    def __init__(self, config: ModelConfig, side: str) -> None:
+        super().__init__()
+        width = getattr(config, f"{side}_embed_dim")
+        heads = getattr(config, f"{side}_attention_heads")
+        self.pre_norm = getattr(config, f"{side}_normalize_before")
+        self.attention = SelfAttention(width, heads, config.attention_dropout, side == "decoder")
+        self.attention_norm = nn.LayerNorm(width)
+        self.feed_forward = FeedForward(config, width, getattr(config, f"{side}_ffn_embed_dim"))
+        self.feed_forward_norm = nn.LayerNorm(width)
+        self.dropout = Dropout(config.dropout)
+
+    def _residual(
+        self, context: Context, x: Tensor, norm: nn.Module, branch: Callable, *args: object
+    ) -> Tensor:
+        if self.pre_norm:
+            return self.dropout(context, branch(context, norm(x), *args), x)
+        return norm(self.dropout(context, branch(context, x, *args), x))
+
+
+class EncoderLayer(_Layer):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config, "encoder")
+
+    def forward(self, context: Context, x: Tensor) -> Tensor:
+        x = self._residual(context, x, self.attention_norm, self.attention, context.data.source)
+        return self._residual(context, x, self.feed_forward_norm, self.feed_forward)
+
+
+class DecoderLayer(_Layer):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config, "decoder")
+        self.cross_attention = CrossAttention(
+            config.decoder_embed_dim,
+            config.encoder_embed_dim,
+            config.decoder_attention_heads,
+            config.attention_dropout,
+        )
+        self.cross_attention_norm = nn.LayerNorm(config.decoder_embed_dim)
+
+    def forward(self, context: Context, x: Tensor, encoded: Tensor) -> Tensor:
+        target, cross = context.data.target, self.cross_attention
+        memory = cross.read(context, encoded, context.data.source)
+        x = self._residual(context, x, self.attention_norm, self.attention, target)
+        x = self._residual(context, x, self.cross_attention_norm, cross, memory, target)
+        return self._residual(context, x, self.feed_forward_norm, self.feed_forward)
+
+    def step(self, context: Context, x: Tensor, history: History, memory: Memory) -> Tensor:
+        x = self._residual(context, x, self.attention_norm, self.attention.step, history)
+        x = self._residual(context, x, self.cross_attention_norm, self.cross_attention.step, memory)
+        return self._residual(context, x, self.feed_forward_norm, self.feed_forward)
+
+
+class EncoderNorm(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width = config.encoder_embed_dim
+        self.norm = nn.LayerNorm(width) if config.encoder_normalize_before else nn.Identity()
+
+    def forward(self, context: Context, x: Tensor) -> Tensor:
+        return self.norm(x)
+
+
+class Output(nn.Module):
+    def __init__(self, config: ModelConfig, vocab: int, smoothing: float) -> None:
+        super().__init__()
+        width = config.decoder_embed_dim
+        self.norm = nn.LayerNorm(width) if config.decoder_normalize_before else nn.Identity()
+        self.weight = nn.Parameter(torch.empty(vocab, width).normal_(std=width**-0.5))
+        self.smoothing = smoothing
+
+    def forward(self, context: Context, x: Tensor) -> tuple[Tensor, Tensor]:
+        labels = context.data.labels
+        return projected_loss(context, self.norm(x), self.weight, labels, self.smoothing)
+
+    def logits(self, context: Context, x: Tensor) -> Tensor:
+        weight = context.cast(self.weight)
+        return self.norm(x).to(weight.dtype) @ weight.T

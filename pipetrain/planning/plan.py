@@ -1,0 +1,122 @@
+"""A split of a model: its stages, their lanes, the routes between them and the tied weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from pipetrain.errors import UserError, did_you_mean
+from pipetrain.planning.blocks import Block, describe
+from pipetrain.planning.placement import Place
+
+
+@dataclass(frozen=True)
+class Route:
+    """A value that goes from the stage that writes it straight to a stage that reads it."""
+
+    name: str
+    source: int
+    target: int
+
+
+@dataclass(frozen=True)
+class Tie:
+    """One weight that several blocks use. Each of `lanes` has a copy, and the first owns it."""
+
+    name: str
+    parameters: tuple[str, ...]
+    lanes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: tuple[range, ...]
+    """The blocks of each stage."""
+    lane_of: tuple[int, ...]
+    """The lane of each stage."""
+    places: tuple[Place, ...]
+    """The place of each lane."""
+    costs: tuple[float, ...]
+    """The rough time of each stage."""
+    routes: tuple[Route, ...]
+    ties: tuple[Tie, ...]
+
+    @property
+    def balance(self) -> list[int]:
+        return [len(blocks) for blocks in self.stages]
+
+    @property
+    def devices(self) -> list[str]:
+        return [str(self.places[lane]) for lane in self.lane_of]
+
+    def stages_on(self, lane: int) -> list[int]:
+        return [stage for stage, own in enumerate(self.lane_of) if own == lane]
+
+    def routes_into(self, stage: int) -> list[Route]:
+        return [route for route in self.routes if route.target == stage]
+
+    def routes_from(self, stage: int) -> list[Route]:
+        return [route for route in self.routes if route.source == stage]
+
+
+def as_flag(values: Sequence[object]) -> str:
+    return f"[{','.join(map(str, values))}]"
+
+
+def make_plan(blocks: Sequence[Block], balance: Sequence[int], places: Sequence[Place]) -> Plan:
+    """Give `balance[s]` blocks to stage s, and put that stage at `places[s]`."""
+    check_split(blocks, balance, len(places))
+    stages = tuple(range(*ends) for ends in pairwise(accumulate(balance, initial=0)))
+    lanes = tuple(dict.fromkeys(places))
+    lane_of = tuple(lanes.index(place) for place in places)
+    stage_of = [stage for stage, size in enumerate(balance) for _ in range(size)]
+    return Plan(
+        stages=stages,
+        lane_of=lane_of,
+        places=lanes,
+        costs=tuple(sum(blocks[index].cost for index in stage) for stage in stages),
+        routes=_routes(blocks, stage_of),
+        ties=_ties(blocks, [lane_of[stage] for stage in stage_of]),
+    )
+
+
+def check_split(blocks: Sequence[Block], balance: Sequence[int], places: int) -> None:
+    flag = f"--pipeline-balance {as_flag(balance)}"
+    if any(size < 1 for size in balance):
+        raise UserError(f"{flag} has an empty stage. Give every stage at least 1 block.")
+    if sum(balance) != len(blocks):
+        raise UserError(
+            f"{flag} covers {sum(balance)} blocks, but this model has {len(blocks)}:\n"
+            f"  {describe(blocks)}.\n  Try --pipeline-balance auto."
+        )
+    if places != len(balance):
+        raise UserError(
+            f"{flag} has {len(balance)} stages, but --pipeline-devices names {places} places.\n"
+            "  Give one place for each stage; a place may be repeated."
+        )
+
+
+def _routes(blocks: Sequence[Block], stage_of: Sequence[int]) -> tuple[Route, ...]:
+    writer: dict[str, int] = {}
+    routes = []
+    for block, stage in zip(blocks, stage_of, strict=True):
+        for name in block.reads:
+            if name not in writer:
+                raise UserError(
+                    f"block {block.name} reads {name!r}, which no block before it writes."
+                    + did_you_mean(name, writer)
+                )
+            if writer[name] != stage:
+                routes.append(Route(name, writer[name], stage))
+        writer.update(dict.fromkeys(block.writes, stage))
+    return tuple(dict.fromkeys(routes))
+
+
+def _ties(blocks: Sequence[Block], lane_of_block: Sequence[int]) -> tuple[Tie, ...]:
+    users: dict[str, dict[str, int]] = {}
+    for block, lane in zip(blocks, lane_of_block, strict=True):
+        for parameter, tie in block.shares.items():
+            users.setdefault(tie, {})[f"{block.name}.{parameter}"] = lane
+    return tuple(
+        Tie(name, tuple(lanes), tuple(dict.fromkeys(lanes.values())))
+        for name, lanes in users.items()
+    )
