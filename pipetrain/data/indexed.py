@@ -51,7 +51,7 @@ class Sentences:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def __getitem__(self, index: int) -> np.ndarray:
+    def __getitem__(self, index: int | np.integer) -> np.ndarray:
         """A sentence's ids as int64, EOS included."""
         end = self._ends[index]
         return self._ids(self._tokens[end - self.sizes[index] : end]).astype(np.int64)

@@ -93,7 +93,9 @@ def _segments(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _tokenize(lang: str, lines: list[str]) -> list[str]:
-    return [moses_tokenize(line, lang, split_dashes=False).lower() for line in lines]
+    tokenized = (moses_tokenize(line, lang, split_dashes=False) for line in lines)
+    # The recipe's Perl script splits off a line's last full stop even after an abbreviation.
+    return [re.sub(r"(?<=[^ .])\.$", " .", line).lower() for line in tokenized]
 
 
 def _is_clean(german: str, english: str) -> bool:

@@ -16,7 +16,7 @@ from pipetrain.data.bitext import Bitext
 from pipetrain.data.codec import Codec, require_merges
 from pipetrain.data.dictionary import BOS, EOS, PAD, SPECIALS, UNK, Dictionary
 from pipetrain.data.text import checksum, read_lines
-from pipetrain.data.tokenizers import Tokenizer, sentencepiece_model
+from pipetrain.data.tokenizers import Tokenizer, sentencepiece_dictionary, sentencepiece_model
 from pipetrain.data.workers import map_lines
 from pipetrain.errors import UserError
 
@@ -80,9 +80,7 @@ def learn_codec(recipe: Recipe, train: Bitext | None, workers: int | None) -> Co
     sides = list(zip((train.source, train.target), langs, strict=True))
     if tokenizer.bpe == "sentencepiece":
         model = _learn_sentencepiece(recipe, train, workers)
-        pieces = sentencepiece_model(model)
-        ids = range(len(SPECIALS), len(pieces))
-        joint = Dictionary.padded([(pieces.id_to_piece(index), 1) for index in ids])
+        joint = sentencepiece_dictionary(model)
         return Codec(*langs, joint, joint, replace(tokenizer, model=model))
 
     def counted(sides: list[tuple[Path, str]], rule: DictionaryRule) -> Dictionary:

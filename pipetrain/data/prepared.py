@@ -15,7 +15,7 @@ from pipetrain.data.indexed import Sentences
 from pipetrain.data.report import unknown_rate
 from pipetrain.data.split import Corpus, Split, check_aligned
 from pipetrain.data.text import read_text, unreadable
-from pipetrain.data.tokenizers import Tokenizer, read_merges
+from pipetrain.data.tokenizers import Tokenizer, read_merges, sentencepiece_dictionary
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -40,6 +40,14 @@ def stored_codec(folder: Path, data: DataConfig, model: Codec | None = None) -> 
         content = _read_model(folder, manifest["bpe"])
         tokenizer = Tokenizer(manifest["bpe"], content, manifest["moses"], manifest["lowercase"])
     dictionaries = [Dictionary.load(folder / dictionary_name(lang)) for lang in (source, target)]
+    if (
+        tokenizer.bpe == "sentencepiece"
+        and dictionaries != [sentencepiece_dictionary(tokenizer.model)] * 2
+    ):
+        raise UserError(
+            f"the dictionaries in {folder} do not list the pieces of its sentencepiece.model. "
+            "Copy the folder again, or prepare the data again."
+        )
     return Codec(source, target, dictionaries[0], dictionaries[1], tokenizer)
 
 

@@ -73,7 +73,7 @@ def _warn_of_overlap(split: Split, train: Split) -> None:
     if shared := [index for index in written if split.source[index].tobytes() in known]:
         log.warning(
             f"{split.name}: {len(shared):,} of {len(split):,} source sentences also occur in "
-            f"{train.name}, the first on line {shared[0] + 1}. Its scores will be too good."
+            f"{train.name}, the first on line {shared[0] + 1}. Scores on them flatter the model."
         )
 
 

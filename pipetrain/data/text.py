@@ -32,6 +32,11 @@ def stream_lines(file: IO[bytes] | gzip.GzipFile, name: str) -> Iterator[str]:
     for number, raw in enumerate(iter(lambda: file.readline(room), b""), 1):
         if number == 1 and not (raw := raw.removeprefix(codecs.BOM_UTF8)):
             return
+        if number == 1 and not raw.endswith(b"\n") and raw.count(b"\r") > 1:
+            raise UserError(
+                f"{name}, line 1, has several carriage returns and no line feed, as on old Macs. "
+                "Save it with LF or CRLF line ends."
+            )
         raw = raw.removesuffix(b"\n").removesuffix(b"\r")
         if len(raw) > MAX_LINE_BYTES:
             raise UserError(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipetrain.data.dictionary import SPECIALS, Dictionary
 from pipetrain.data.text import read_lines
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -102,12 +103,21 @@ def read_merges(path: Path) -> bytes:
 def sentencepiece_model(model: bytes) -> Any:
     import sentencepiece
 
+    processor = sentencepiece.SentencePieceProcessor()
     try:
-        return sentencepiece.SentencePieceProcessor(model_proto=model)
+        processor.LoadFromSerializedProto(model)
     except RuntimeError:
         raise UserError(
-            "the stored sentencepiece model is damaged. Copy the data or the checkpoint again."
+            "the stored sentencepiece.model is damaged. Copy the data or the checkpoint again."
         ) from None
+    return processor
+
+
+def sentencepiece_dictionary(model: bytes) -> Dictionary:
+    """The model's pieces under the model's own ids."""
+    pieces = sentencepiece_model(model)
+    ids = range(len(SPECIALS), len(pieces))
+    return Dictionary.padded([(pieces.id_to_piece(index), 1) for index in ids])
 
 
 @functools.lru_cache(maxsize=4)
