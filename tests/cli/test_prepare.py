@@ -1,0 +1,122 @@
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from pipetrain.data.corpus import open_corpus
+from pipetrain.schema import DataConfig
+from tests.command import COMMAND, pipetrain
+from tests.data.corpora import PAIRS, contents, iwslt_archive, write_corpus
+
+
+def own_text(folder, destdir, *flags):
+    prefixes = ["--trainpref", folder / "train", "--validpref", folder / "valid"]
+    return ["prepare", "-s", "de", "-t", "en", *prefixes, "--destdir", destdir, *flags]
+
+
+def start(*args):
+    return subprocess.Popen([*COMMAND, *map(str, args)], stderr=subprocess.PIPE, text=True)
+
+
+def opened(folder, *splits):
+    return open_corpus(DataConfig(path=str(folder)), splits)
+
+
+@pytest.mark.parametrize("stage", ["bpe", "tok"])
+def test_the_files_are_fairseqs_byte_for_byte(reference_data, tmp_path, stage):
+    text, expected = (reference_data / "fairseq-reference" / name for name in ("text", "data-bin"))
+    bpe = ["none"] if stage == "bpe" else ["subword_nmt", "--bpe-codes", text / "bpe.codes"]
+    prefixes = [f"--{name}pref={text}/{name}.{stage}" for name in ("train", "valid", "test")]
+    pipetrain("prepare", "-s", "de", "-t", "en", *prefixes, "--bpe", *bpe, cwd=tmp_path)
+    written = contents(tmp_path / "data-bin")
+    assert len(contents(expected)) == 14
+    assert {name: written[name] for name in contents(expected)} == contents(expected)
+
+
+def test_cyrillic_in_an_odd_folder_under_the_c_locale(tmp_path):
+    pairs = [("Привет, мир!", "Hello, world!"), *PAIRS[:49]]
+    folder = write_corpus(tmp_path / "usér 数据,a=b", train=pairs, valid=pairs[:1])
+    before = contents(folder)
+    done = pipetrain(*own_text(folder, folder), env={"LC_ALL": "C"})
+    assert done.stdout == "" and "\r" not in done.stderr and "vocabulary shrinks" in done.stderr
+    corpus = opened(folder, "valid")
+    assert corpus.codec.decode_source(corpus.splits["valid"].source[0]) == "Привет, мир!"
+    after = contents(folder)
+    assert before.items() < after.items()
+    refused = pipetrain(*own_text(folder, folder, "--vocab-size", 100), status=2)
+    assert "Choose another --destdir" in refused.stderr and contents(folder) == after
+
+
+def test_dictionary_flags_and_several_prefixes(tmp_path):
+    text = write_corpus(tmp_path, train=[("a a a b b c", "x x x y y z")], valid=[("c", "z")])
+    limits = ["--bpe", "none", "--thresholdsrc", 2, "--nwordstgt", 5]
+    pipetrain(*own_text(text, tmp_path / "one", *limits))
+    codec = opened(tmp_path / "one").codec
+    assert codec.decode_source(codec.encode_source("a b c")) == "a b <unk>"
+    assert codec.decode(codec.encode_target("x y z")) == "x <unk> <unk>"
+    pipetrain(
+        *("prepare", "-s", "de", "-t", "en", "--testpref", "valid,train", "--destdir", "two"),
+        *("--bpe", "none", "--joined-dictionary", "--tgtdict", "one/dict.de.txt"),
+        cwd=tmp_path,
+    )
+    corpus = opened(tmp_path / "two", "test", "test1")
+    assert corpus.codec.target_dictionary == codec.source_dictionary
+    assert [split.references() for split in corpus.splits.values()] == [["z"], ["x x x y y z"]]
+
+
+def test_several_processes_prepare_one_folder_once(tmp_path):
+    processes = [start("prepare", "synthetic", "--destdir", tmp_path) for _ in range(3)]
+    logs = [process.communicate()[1] for process in processes]
+    assert [process.returncode for process in processes] == [0, 0, 0], logs
+    assert sum("is prepared already" in log for log in logs) == 2
+    assert len(opened(tmp_path, "train").splits["train"]) == 20_000
+
+
+def test_a_kill_leaves_no_worker_and_the_next_run_gives_what_one_process_does(tmp_path):
+    pairs = [(f"{index} {'lang' * 500}", "long") for index in range(3500)]
+    text = write_corpus(tmp_path / "text", train=pairs, valid=pairs[:2])
+    command = own_text(text, tmp_path / "two", "--bpe", "none", "--workers", 2)
+    with start(*command) as process:
+        while len(children := psutil.Process(process.pid).children()) < 3:  # One is a tracker.
+            assert process.poll() is None
+            time.sleep(0.005)
+        os.kill(process.pid, signal.SIGKILL)
+        process.communicate(timeout=60)  # Standard error closes when the last worker has gone.
+    assert len(children) == 3 and contents(tmp_path / "two") == {}
+    pipetrain(*command)
+    pipetrain(*own_text(text, tmp_path / "one", "--bpe", "none", "--workers", 1))
+    assert contents(tmp_path / "two") == contents(tmp_path / "one")
+
+
+def test_iwslt_from_an_archive_of_real_samples(reference_data, tmp_path):
+    archive = iwslt_archive(reference_data, tmp_path / "de-en.tgz")
+    done = pipetrain("prepare", "iwslt14", "--destdir", tmp_path / "bin", "--from", archive)
+    assert "\r" not in done.stderr
+    corpus = opened(tmp_path / "bin", "train", "valid", "test")
+    assert [len(split) for split in corpus.splits.values()] == [181, 8, 50]
+    title = corpus.codec.decode(corpus.splits["train"].target[0])
+    assert title == "david gallo : life in the deep oceans"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "Expected either one of multi30k, iwslt14, synthetic"),
+        ("synthetics", "found the corpus 'synthetics'"),
+        ("synthetic -s fr", "holds de and en"),
+        ("-s de -t en --trainpref short", "short.de has 100 lines, but short.en has 99"),
+        ("-s de -t en --trainpref train --validpref old", "old.de, line 2, is not UTF-8"),
+        ("-s de -t en --trainpref train --nwordssrc 9", "Add --bpe none"),
+        ("-s de -t en --validpref valid", "Give --trainpref"),
+    ],
+)
+def test_refusals(tmp_path, flags, message):
+    write_corpus(tmp_path)
+    files = {"short.de": b"a\n" * 100, "short.en": b"a\n" * 99, "old.de": b"a\n\xfc", "old.en": b""}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    assert message in pipetrain("prepare", *flags.split(), cwd=tmp_path, status=2).stderr
+    assert not list(tmp_path.glob("data-bin/[!.]*"))
