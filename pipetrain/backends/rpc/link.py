@@ -1,0 +1,40 @@
+"""Hands values straight to the mailbox of a lane, in this worker or another."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import rpc
+
+from pipetrain.backends.rpc.network import NO_TIMEOUT
+from pipetrain.runtime.link import Mailbox
+from pipetrain.runtime.values import map_tensors
+
+_mailboxes: dict[int, Mailbox] = {}
+"""Of the lanes in this process."""
+
+
+class RpcLink:
+    """Lanes compute on their devices' default streams, on which torch orders copies itself."""
+
+    def __init__(self, ranks: Sequence[int], lane: int, device: str) -> None:
+        self._ranks, self._device = ranks, device
+        self._mailbox = _mailboxes[lane] = Mailbox()
+        self.waiting = False
+
+    def put(self, lane: int, key: Hashable, value: Any) -> None:
+        if lane in _mailboxes:
+            _deliver(lane, key, value)
+        else:
+            message = lane, key, map_tensors(Tensor.cpu, value)
+            rpc.rpc_async(self._ranks[lane], _deliver, message, timeout=NO_TIMEOUT)
+
+    def take(self, key: Hashable) -> Any:
+        self.waiting = True
+        value = self._mailbox.take(key)
+        self.waiting = False
+        return map_tensors(lambda tensor: tensor.to(self._device), value)
+
+
+def _deliver(lane: int, key: Hashable, value: Any) -> None:
+    _mailboxes[lane].put(key, value)

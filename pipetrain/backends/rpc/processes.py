@@ -1,0 +1,178 @@
+"""The driver's worker processes, and what happens when one of them fails, dies or freezes."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from torch.distributed import rpc
+
+from pipetrain.backends.rpc import server
+from pipetrain.backends.rpc.network import DRIVER, NO_TIMEOUT, Meeting, leave
+from pipetrain.errors import RunError
+from pipetrain.planning.placement import Place
+
+START_TIMEOUT = 120.0
+"""Seconds for importing torch and building blocks, where the job's own timeout is shorter."""
+
+_COMMAND = [sys.executable, "-P", "-c", f"from {server.__name__} import main; main()"]
+_DRIVERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_joined: set[int] = set()
+
+
+class Processes:
+    """Any failure ends all the workers, since their lanes may be in the middle of a step."""
+
+    def __init__(self, places: Sequence[Place], timeout: float) -> None:
+        self._places = places
+        owners = [place.worker or place for place in places]
+        distinct = list(dict.fromkeys(owners))
+        self.ranks = [DRIVER + 1 + distinct.index(owner) for owner in owners]
+        """Of each lane's process."""
+        self._processes: dict[int, subprocess.Popen] = {}
+        with ExitStack() as stack, tempfile.TemporaryDirectory(prefix="pipetrain-rpc-") as folder:
+            meeting = Meeting.at(Path(folder), len(places))
+            meeting.join(DRIVER)
+            stack.callback(leave, self._end_workers)
+            _joined.clear()
+            for rank in sorted(set(self.ranks)):
+                self._spawn(meeting, rank)
+            self._await_workers(max(timeout, START_TIMEOUT))
+            self._cleanup = stack.pop_all()
+
+    def run(self, function: Callable, args: Mapping[int, tuple], timeout: float) -> list[Any]:
+        """Call `function(lane, *args[lane])` in the process of each of these lanes at once."""
+        if not self._processes:
+            raise RunError("the workers have already ended")
+        try:
+            return self._run(function, args, timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _spawn(self, meeting: Meeting, rank: int) -> None:
+        environment = {
+            "TORCH_CPP_LOG_LEVEL": "ERROR",  # The driver reports a lost connection, once.
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        # A terminal or Slurm signals every process, but the driver needs its workers to finish
+        # the update and save. They inherit this mask, so it holds from their first instruction.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DRIVERS_SIGNALS)
+        try:
+            process = subprocess.Popen(_COMMAND, 0, stdin=subprocess.PIPE, env=environment)
+            self._processes[rank] = process
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        assert process.stdin
+        process.stdin.write(pickle.dumps((meeting, rank, _announce)))
+
+    def _await_workers(self, timeout: float) -> None:
+        for _ in range(round(timeout / 0.02)):
+            self._check_alive()
+            if not (late := self._processes.keys() - _joined):
+                return
+            time.sleep(0.02)
+        raise RunError(f"{self._name(min(late))} did not start within {timeout:g} seconds.")
+
+    def _run(self, function: Callable, args: Mapping[int, tuple], timeout: float) -> list[Any]:
+        replies: SimpleQueue = SimpleQueue()
+        for lane in args:
+            call = rpc.rpc_async(self.ranks[lane], function, (lane, *args[lane]), {}, NO_TIMEOUT)
+            call.add_done_callback(lambda done, lane=lane: replies.put((lane, done)))
+        results: dict[int, Any] = {}
+        # Counted in ticks, so that time for which the whole job was suspended is left out.
+        pulse, quiet, tick = _Pulse(set(self.ranks)), 0.0, min(1.0, timeout / 8)
+        while len(results) < len(args):
+            try:
+                lane, call = replies.get(timeout=tick)
+            except Empty:
+                self._check_alive()
+                quiet = 0.0 if pulse.advanced() else quiet + tick
+                if quiet >= timeout:
+                    raise self._frozen(pulse, args.keys() - results.keys(), timeout) from None
+            else:
+                results[lane], quiet = self._result(lane, call), 0.0
+        return [results[lane] for lane in args]
+
+    def _result(self, lane: int, call: Any) -> Any:
+        try:
+            result = call.wait()
+        except RuntimeError:
+            # The connection breaks a moment before a dying process has its exit status.
+            with suppress(subprocess.TimeoutExpired):
+                self._processes[self.ranks[lane]].wait(5)
+            self._check_alive()
+            raise
+        if isinstance(result, server.Failure):
+            raise result.error
+        return result
+
+    def _check_alive(self) -> None:
+        for rank, process in self._processes.items():
+            if (status := process.poll()) is not None:
+                raise RunError(f"{self._name(rank)} {_ending(status)}") from None
+
+    def _frozen(self, pulse: "_Pulse", busy: set[int], timeout: float) -> RunError:
+        names = [self._name(rank) for rank in sorted(pulse.silent)]
+        names = names or [str(self._places[lane]) for lane in sorted(busy - pulse.waiting())]
+        return RunError(
+            f"{', '.join(names) or 'a lane'} made no progress for {timeout:g} seconds. "
+            "If one chunk really takes that long, raise --pipeline-timeout."
+        )
+
+    def _name(self, rank: int) -> str:
+        places = [str(p) for p, own in zip(self._places, self.ranks, strict=True) if own == rank]
+        return f"the worker for {' and '.join(places)} (process {self._processes[rank].pid})"
+
+    def _end_workers(self) -> None:
+        """They hold nothing that must be saved, and a frozen one obeys nothing gentler."""
+        for process in self._processes.values():
+            process.kill()
+        while self._processes:
+            self._processes.popitem()[1].communicate()
+
+
+class _Pulse:
+    """Asks the workers how far they are, without ever waiting for an answer."""
+
+    def __init__(self, ranks: set[int]) -> None:
+        self.silent: set[int] = set()
+        """Ranks that have not answered the latest question."""
+        self._answers: dict[int, tuple[int, list[int]]] = dict.fromkeys(ranks, (0, []))
+        self._questions: dict[int, Any] = {}
+
+    def advanced(self) -> bool:
+        before = sum(done for done, _ in self._answers.values())
+        self.silent = {rank for rank, question in self._questions.items() if not question.done()}
+        for rank in self._answers.keys() - self.silent:
+            if rank in self._questions:
+                with suppress(RuntimeError):  # A death shows in the exit status.
+                    self._answers[rank] = self._questions[rank].wait()
+            self._questions[rank] = rpc.rpc_async(rank, server.progress, timeout=NO_TIMEOUT)
+        return sum(done for done, _ in self._answers.values()) > before
+
+    def waiting(self) -> set[int]:
+        return {lane for _, lanes in self._answers.values() for lane in lanes}
+
+
+def _announce(rank: int) -> None:
+    _joined.add(rank)
+
+
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}."
+    advice = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-status).name}.{advice}"

@@ -1,0 +1,97 @@
+"""A worker process: a thread for each of its lanes, and the functions that the driver calls."""
+
+import os
+import pickle
+import shutil
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import Thread
+from typing import Any
+
+import torch
+from torch.distributed import rpc
+
+from pipetrain.backends.rpc.link import RpcLink
+from pipetrain.backends.rpc.network import DRIVER, Meeting
+from pipetrain.planning.placement import Place
+from pipetrain.runtime.cores import use_threads
+from pipetrain.runtime.engine import Job
+from pipetrain.runtime.worker import Worker
+
+_threads: dict[int, ThreadPoolExecutor] = {}
+_links: dict[int, RpcLink] = {}
+_workers: dict[int, Worker] = {}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error returned as a value. RPC would print it, and rebuild it from a garbled message."""
+
+    error: BaseException
+
+
+def main() -> None:
+    meeting, rank, announce = pickle.load(sys.stdin.buffer)
+    watch = Thread(target=_exit_with_driver, args=(meeting,))
+    watch.start()
+    try:
+        meeting.join(rank)
+        rpc.rpc_sync(DRIVER, announce, (rank,))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    watch.join()
+
+
+def build(lane: int, job: Job, ranks: Sequence[int], cores: int) -> Any:
+    """Returns the names of the lane's tensors."""
+    place = job.plan.places[lane]
+
+    def work() -> list[str]:
+        _prepare_thread(place, cores)
+        _workers[lane] = Worker(job, lane, _links[lane])
+        return list(_workers[lane].weights.tensors)
+
+    _threads[lane] = ThreadPoolExecutor(1, str(place))
+    _links[lane] = RpcLink(ranks, lane, place.device)
+    return _attempt(lane, work)
+
+
+def call(lane: int, method: str, *args: Any) -> Any:
+    return _attempt(lane, getattr(_workers[lane], method), *args)
+
+
+def progress() -> tuple[int, list[int]]:
+    """A count that grows with the work done, and the lanes that wait for another."""
+    done = sum(worker.lane.actions_done for worker in list(_workers.values()))
+    return done, [lane for lane, link in list(_links.items()) if link.waiting]
+
+
+def _prepare_thread(place: Place, cores: int) -> None:
+    use_threads(cores)
+    torch.autograd.set_multithreading_enabled(False)
+    if place.kind == "cuda":
+        torch.cuda.set_device(place.device)
+
+
+def _attempt(lane: int, work: Callable[..., Any], *args: Any) -> Any:
+    future = _threads[lane].submit(work, *args)
+    error = future.exception()
+    if error is None:
+        return future.result()
+    shown = "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(repr(error))
+    error.__notes__ = [f"\nIn the worker process:\n{shown}"]
+    return Failure(error)
+
+
+def _exit_with_driver(meeting: Meeting) -> None:
+    sys.stdin.buffer.read()  # It ends when the driver does, however that happens.
+    shutil.rmtree(meeting.folder, ignore_errors=True)
+    os._exit(1)
