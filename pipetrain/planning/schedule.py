@@ -10,6 +10,7 @@ that respects every dependency, so no placement can deadlock.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from enum import StrEnum
 from functools import lru_cache
 from itertools import pairwise
@@ -39,46 +40,69 @@ FORWARD_ONLY = "forward"
 @lru_cache(maxsize=256)
 def make_schedule(plan: Plan, chunks: int, style: str, recompute: str = "never") -> Schedule:
     """`style` is `1f1b`, `gpipe` or FORWARD_ONLY."""
-    pending = [_stage_order(plan, stage, chunks, style) for stage in range(len(plan.stages))]
-    recomputed = {"never": 0, "except_last": chunks - 1, "always": chunks}[recompute]
     lanes: list[list[Action]] = [[] for _ in plan.places]
-    free_at = [0.0] * len(lanes)
+    for action in order_of_work(plan, chunks, style, recompute):
+        lanes[plan.lane_of[action.stage]].append(action)
+    return tuple(map(tuple, lanes))
+
+
+def order_of_work(plan: Plan, chunks: int, style: str, recompute: str) -> tuple[Action, ...]:
+    """The actions of all lanes, each after everything that it needs."""
+    # Costs matter only where stages share a lane; elsewhere one order serves every balance.
+    shared = len(plan.places) < len(plan.stages)
+    costs = plan.costs if shared else (1.0,) * len(plan.stages)
+    return _play(plan.lane_of, costs, chunks, style, recomputed_chunks(chunks, recompute))
+
+
+def recomputed_chunks(chunks: int, recompute: str) -> int:
+    """The chunks below this number are recomputed."""
+    return {"never": 0, "except_last": chunks - 1, "always": chunks}[recompute]
+
+
+def in_flight(lane_of: Sequence[int], stage: int) -> int:
+    """Chunks whose activations a stage holds under 1F1B: enough to keep the later lanes busy."""
+    return 1 + sum(here != there for here, there in pairwise(lane_of[stage:]))
+
+
+@lru_cache(maxsize=16)
+def _play(
+    lane_of: tuple[int, ...], costs: tuple[float, ...], chunks: int, style: str, recomputed: int
+) -> tuple[Action, ...]:
+    pending = [_stage_order(lane_of, stage, chunks, style) for stage in range(len(lane_of))]
+    order: list[Action] = []
+    free_at = dict.fromkeys(lane_of, 0.0)
     done_at: dict[Action, float] = {}
 
     def start(action: Action) -> float:
         needed = _dependency(action, len(pending))
         ready = done_at.get(needed, float("inf")) if needed else 0.0
-        return max(ready, free_at[plan.lane_of[action.stage]])
+        return max(ready, free_at[lane_of[action.stage]])
 
-    while heads := [order[0] for order in pending if order]:
+    while heads := [actions[0] for actions in pending if actions]:
         # On a tie the older chunk goes first, as it is the nearer to freeing its activations.
         action = min(heads, key=lambda head: (start(head), head.chunk))
         pending[action.stage].popleft()
-        lane, passes = plan.lane_of[action.stage], 1
+        passes = 1
         if action.kind is Kind.BACKWARD:
             passes = 2
             if action.chunk < recomputed:
                 # An action of its own, so that it runs while the gradient is still on its way.
-                lanes[lane].append(action._replace(kind=Kind.RECOMPUTE))
+                order.append(action._replace(kind=Kind.RECOMPUTE))
                 passes = 3
-        lanes[lane].append(action)
-        done_at[action] = free_at[lane] = start(action) + passes * plan.costs[action.stage]
-    return tuple(map(tuple, lanes))
+        order.append(action)
+        end = start(action) + passes * costs[action.stage]
+        done_at[action] = free_at[lane_of[action.stage]] = end
+    return tuple(order)
 
 
-def in_flight(plan: Plan, stage: int) -> int:
-    """Chunks whose activations a stage holds under 1F1B: enough to keep the later lanes busy."""
-    return 1 + sum(here != there for here, there in pairwise(plan.lane_of[stage:]))
-
-
-def _stage_order(plan: Plan, stage: int, chunks: int, style: str) -> deque[Action]:
+def _stage_order(lane_of: Sequence[int], stage: int, chunks: int, style: str) -> deque[Action]:
     forwards = [Action(Kind.FORWARD, stage, chunk) for chunk in range(chunks)]
     backwards = [Action(Kind.BACKWARD, stage, chunk) for chunk in range(chunks)]
     if style == FORWARD_ONLY:
         return deque(forwards)
     if style == "gpipe":
         return deque(forwards + backwards[::-1])
-    ahead = in_flight(plan, stage)
+    ahead = in_flight(lane_of, stage)
     order = deque(forwards[:ahead])
     for chunk, backward in enumerate(backwards):
         order.append(backward)

@@ -1,0 +1,77 @@
+"""What a profile found, and the work that it is asked about. Times are seconds, sizes bytes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pipetrain.planning.blocks import Block
+from pipetrain.planning.placement import Place
+
+
+@dataclass(frozen=True)
+class BlockCost:
+    """One block on one chunk."""
+
+    forward: float
+    backward: float
+    inference: float = 0.0
+    """A forward pass without gradients: the first pass of a chunk that is recomputed."""
+    launching: float = 0.0
+    """The host's time to give a GPU both passes."""
+    resident: int = 0
+    """Weights and buffers, with their gradients, Adam's moments and lower-precision copies."""
+    trained: int = 0
+    """The weights that the optimiser steps."""
+    tied: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """Each tie's `resident` and `trained`, which are not in those two: a lane holds them once."""
+    kept: int = 0
+    """Activations held from the forward pass to the backward pass, the writes included."""
+    peak: int = 0
+    """The most that is held during either pass, `kept` included."""
+    writes: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What a step costs besides its blocks."""
+
+    update: Mapping[Place, float] = field(default_factory=dict)
+    """For each byte of weights: clearing the gradient, its norm, and Adam."""
+    latency: float = 0.0
+    """For a message to wake another lane."""
+    transfer: float = 0.0
+    """For each byte that goes to another lane."""
+    summing: float = 0.0
+    """For each byte of a gradient that two lanes sum."""
+    one_process: bool = False
+    """The lanes share an interpreter, so they take turns to launch kernels."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One update of a model whose split is still open."""
+
+    blocks: Sequence[Block]
+    costs: Mapping[Place, Sequence[BlockCost]]
+    chunks: int
+    """Of each batch."""
+    schedule: str = "1f1b"
+    recompute: str = "never"
+    batches: int = 1
+    replicas: int = 1
+    rates: Rates = Rates()
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Memory that some lanes have between them."""
+
+    name: str
+    places: frozenset[Place]
+    size: float
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in [("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)]:
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"

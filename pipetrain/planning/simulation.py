@@ -1,0 +1,202 @@
+"""Plays a plan's real schedule against measured costs, to predict its time and memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from pipetrain.planning.costs import BlockCost, Workload
+from pipetrain.planning.plan import Plan, Route
+from pipetrain.planning.schedule import Action, Kind, order_of_work, recomputed_chunks
+
+
+class Span(NamedTuple):
+    action: Action
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class StageCost:
+    forward: float
+    backward: float
+    inference: float
+    inputs: int
+    """Bytes that a chunk holds even when it is to be recomputed."""
+    kept: int
+    peak: int
+
+
+class Prediction:
+    """One update. Each figure is worked out when first asked for, so a search pays for few."""
+
+    def __init__(self, work: Workload, plan: Plan) -> None:
+        self.work, self.plan = work, plan
+        # As in the worker: 1F1B takes an update's batches as one, and GPipe one after another.
+        self.rounds = 1 if work.schedule == "1f1b" else work.batches
+        self.chunks = work.chunks * work.batches // self.rounds
+        self._recomputed = recomputed_chunks(self.chunks, work.recompute)
+        self._lanes = range(len(plan.places))
+        self._costs = [
+            work.costs[plan.places[lane]][blocks.start : blocks.stop]
+            for blocks, lane in zip(plan.stages, plan.lane_of, strict=True)
+        ]
+
+    @cached_property
+    def traffic(self) -> dict[Route, int]:
+        """Bytes of one chunk on each route. Its gradient takes as many back."""
+        sizes = {
+            (name, stage): size
+            for stage, blocks in enumerate(self.plan.stages)
+            for index, cost in zip(blocks, self._costs[stage], strict=True)
+            for name, size in zip(self.work.blocks[index].writes, cost.writes, strict=False)
+        }
+        return {route: sizes.get((route.name, route.source), 0) for route in self.plan.routes}
+
+    def crosses(self, route: Route) -> bool:
+        return self.plan.lane_of[route.source] != self.plan.lane_of[route.target]
+
+    @cached_property
+    def stages(self) -> list[StageCost]:
+        inputs: Counter[int] = Counter()
+        for route, size in self.traffic.items():
+            if self.crosses(route) or self._recomputed:  # Otherwise the writer holds it anyway.
+                inputs[route.target] += size
+        return [_add_up(costs, inputs[stage]) for stage, costs in enumerate(self._costs)]
+
+    @cached_property
+    def weights(self) -> list[tuple[int, int]]:
+        """Each lane's resident and trained bytes."""
+        totals = []
+        for lane in self._lanes:
+            costs = [cost for stage in self.plan.stages_on(lane) for cost in self._costs[stage]]
+            parts = [(cost.resident, cost.trained) for cost in costs]
+            parts += {tie: sizes for cost in costs for tie, sizes in cost.tied.items()}.values()
+            totals.append((sum(part[0] for part in parts), sum(part[1] for part in parts)))
+        return totals
+
+    @cached_property
+    def tie_traffic(self) -> dict[str, int]:
+        """Bytes of each tied gradient that lanes must sum."""
+        sizes = {tie: s[1] for costs in self._costs for c in costs for tie, s in c.tied.items()}
+        return {tie.name: sizes.get(tie.name, 0) for tie in self.plan.ties if len(tie.lanes) > 1}
+
+    @cached_property
+    def passes(self) -> list[float]:
+        """Each lane's time in forward and backward passes."""
+        times = [0.0 for _ in self._lanes]
+        for stage, lane in zip(self.stages, self.plan.lane_of, strict=True):
+            both = stage.forward + stage.backward
+            times[lane] += self.rounds * (self.chunks * both + self._recomputed * stage.inference)
+        return times
+
+    @cached_property
+    def updates(self) -> list[float]:
+        """Each lane's time in the optimiser."""
+        pairs = zip(self.plan.places, self.weights, strict=True)
+        return [self.work.rates.update.get(place, 0.0) * trained for place, (_, trained) in pairs]
+
+    @cached_property
+    def closing(self) -> float:
+        """From the last backward pass to the end of the update."""
+        rates = self.work.rates
+        summed = sum(self.tie_traffic.get(t.name, 0) * (len(t.lanes) - 1) for t in self.plan.ties)
+        if self.work.replicas > 1:
+            summed += max(trained for _, trained in self.weights)
+        # The trainer calls the lanes twice in an update, and waits for their answers.
+        return summed * rates.summing + max(self.updates) + 4 * rates.latency
+
+    @cached_property
+    def floor(self) -> float:
+        """A time that the update cannot beat, known without playing the schedule."""
+        shared: dict[object, float] = {}
+        for place, time in zip(self.plan.places, self.passes, strict=True):
+            processor = place if place.kind == "cpu" else place.device
+            shared[processor] = shared.get(processor, 0.0) + time
+        if self.work.rates.one_process:
+            launching = sum(cost.launching for costs in self._costs for cost in costs)
+            shared["host"] = self.rounds * (self.chunks + self._recomputed / 3) * launching
+        return max(shared.values()) + self.closing
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        """One round of the schedule."""
+        plan, rates = self.plan, self.work.rates
+        waits: dict[Kind, list[list]] = {kind: [[] for _ in plan.stages] for kind in Kind}
+        for route, size in self.traffic.items():
+            delay = rates.latency + size * rates.transfer if self.crosses(route) else 0.0
+            waits[Kind.FORWARD][route.target].append((route.source, delay))
+            waits[Kind.BACKWARD][route.source].append((route.target, delay))
+        done_at = {kind: [[0.0] * self.chunks for _ in plan.stages] for kind in Kind}
+        free_at = [0.0 for _ in self._lanes]
+        spans = []
+        for action in self._order:
+            kind, stage, chunk = action
+            lane, cost, done = plan.lane_of[stage], self.stages[stage], done_at[kind]
+            start = free_at[lane]
+            for other, delay in waits[kind][stage]:
+                start = max(start, done[other][chunk] + delay)
+            if kind is Kind.BACKWARD:
+                time = cost.backward
+            elif kind is Kind.FORWARD and chunk < self._recomputed:
+                time = cost.inference
+            else:
+                time = cost.forward
+            done[stage][chunk] = free_at[lane] = start + time
+            spans.append(Span(action, start, start + time))
+        return spans
+
+    @cached_property
+    def seconds(self) -> float:
+        return max(self.floor, self.rounds * max(span.end for span in self.spans) + self.closing)
+
+    @property
+    def bubble(self) -> float:
+        """The share of the lanes' time, up to the last backward pass, that they spend waiting."""
+        return max(0.0, 1 - sum(self.passes) / len(self._lanes) / (self.seconds - self.closing))
+
+    @property
+    def busy(self) -> list[float]:
+        return [(self.passes[lane] + self.updates[lane]) / self.seconds for lane in self._lanes]
+
+    @cached_property
+    def peak_bytes(self) -> list[int]:
+        """Each lane's tensors at their most."""
+        held = [0 for _ in self._lanes]
+        peaks = [0 for _ in self._lanes]
+        for kind, stage, chunk in self._order:
+            lane, cost = self.plan.lane_of[stage], self.stages[stage]
+            if kind is Kind.FORWARD:
+                held[lane] += cost.inputs
+                if chunk >= self._recomputed:
+                    held[lane] += cost.kept
+            elif kind is Kind.RECOMPUTE:
+                held[lane] += cost.kept
+            else:
+                held[lane] -= cost.kept
+                peaks[lane] = max(peaks[lane], held[lane] + cost.peak)
+                held[lane] -= cost.inputs
+            if held[lane] > peaks[lane]:
+                peaks[lane] = held[lane]
+        for tie in self.plan.ties:
+            # A sum of tied gradients needs room for one more, once the activations are gone.
+            peaks[tie.lanes[0]] = max(peaks[tie.lanes[0]], self.tie_traffic.get(tie.name, 0))
+        return [resident + peak for (resident, _), peak in zip(self.weights, peaks, strict=True)]
+
+    @property
+    def _order(self) -> Sequence[Action]:
+        return order_of_work(self.plan, self.chunks, self.work.schedule, self.work.recompute)
+
+
+def _add_up(costs: Sequence[BlockCost], inputs: int) -> StageCost:
+    before = list(accumulate((cost.kept for cost in costs), initial=0))
+    return StageCost(
+        forward=sum(cost.forward for cost in costs),
+        backward=sum(cost.backward for cost in costs),
+        inference=sum(cost.inference for cost in costs),
+        inputs=inputs,
+        kept=before[-1],
+        peak=max(kept + max(c.peak, c.kept) for kept, c in zip(before, costs, strict=False)),
+    )

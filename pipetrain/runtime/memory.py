@@ -1,0 +1,67 @@
+"""How much memory tensors take, and how much a device has."""
+
+import resource
+import sys
+import weakref
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pipetrain.runtime.values import tensors_in
+
+_GPU_SHARE = 0.9  # The rest goes to the CUDA context and to gaps in the allocator's blocks.
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class TensorMemory(TorchDispatchMode):
+    """Follows the bytes of the tensors that this thread makes within the `with`, on any device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held = self.peak = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or torch imports its compiler, which takes longer than a whole profile.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        old = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in old:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+
+def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
+    dense = (tensor for tensor in tensors_in(value) if tensor.layout == torch.strided)
+    return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in dense)}
+
+
+def bytes_in(value: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
+
+
+def capacity(device: str) -> float:
+    """The bytes that tensors may take there."""
+    if device != "cpu":
+        return _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
+    host = psutil.virtual_memory().total
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    return min(host, int(limit)) if limit.isdigit() else host
+
+
+def peak_so_far(device: str) -> int:
+    """Of this process: its tensors on a GPU, or all of its resident memory on the CPU."""
+    if device != "cpu":
+        return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"]
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
