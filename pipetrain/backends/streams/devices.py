@@ -1,6 +1,7 @@
 """Every stream operation that the engine uses, in one class that a test can replace."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,9 +18,19 @@ class Devices:
     def new_stream(self, place: Place) -> Stream:
         return torch.cuda.Stream(place.device) if place.kind == "cuda" else None
 
-    def use(self, stream: Stream) -> AbstractContextManager:
+    def current(self, place: Place) -> Stream:
+        """The stream on which this thread's work for the place goes."""
+        return torch.cuda.current_stream(place.device) if place.kind == "cuda" else None
+
+    @contextmanager
+    def use(self, stream: Stream) -> Iterator[None]:
         """Make the stream, and its device, current in this thread."""
-        return nullcontext() if stream is None else torch.cuda.stream(stream)
+        if stream is None:
+            yield
+            return
+        # On leaving, `stream` alone would start CUDA on GPU 0, which may be someone else's.
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            yield
 
     def record(self, stream: Stream) -> Event:
         return None if stream is None else stream.record_event()

@@ -52,6 +52,8 @@ class LaneThreads:
             raise RunError("a lane is still stuck in an earlier call")
         for end in self.ends:
             end.mailbox.reopen()
+            # The caller's own stream may still be reading weights, as it does when decoding.
+            self.devices.wait(end.compute, self.devices.record(self.devices.current(end.place)))
         self._busy = set(range(len(self.ends)))
         for orders in self._orders:
             orders.put(work)
