@@ -19,6 +19,9 @@ from pipetrain.runtime.weights import Weights
 class Worker:
     """Builds and owns a lane's blocks. The workers of all lanes get each call at the same time."""
 
+    joins_batches = True
+    """Whether 1F1B runs through the batches of an update without a pause."""
+
     def __init__(self, job: Job, lane: int, link: Link, groups: Groups | None = None) -> None:
         """Tied weights are summed over the link, unless `groups` already has their groups."""
         self.job = job
@@ -48,7 +51,7 @@ class Worker:
             self.weights.zero_gradients()
         self.lane.start(training=True)
         context = Context(loss_scale=loss_scale, dtype=self.job.dtype)
-        if self.job.schedule == "1f1b":
+        if self.job.schedule == "1f1b" and self.joins_batches:
             # Its memory does not grow with the chunks, so batches need no pause between them.
             batches = [[chunk for batch in batches for chunk in batch]]
         results = [r for batch in batches for r in self.run(batch, self.job.schedule, context)]

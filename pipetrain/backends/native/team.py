@@ -1,0 +1,156 @@
+"""The ranks of one run: what they agree on, and how they end together."""
+
+import atexit
+import contextlib
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from pipetrain.backends.native.launcher import end_with_launcher
+from pipetrain.backends.native.meeting import meet
+from pipetrain.backends.native.watchdog import GRACE, Activity, Watchdog
+from pipetrain.errors import RunError, UserError
+from pipetrain.runtime.cores import usable_cores, use_threads
+
+T = TypeVar("T")
+
+NEVER = timedelta(days=20)
+"""The timeout of every process group, since the watchdog decides what is frozen."""
+
+
+class LostRank(RunError):
+    """Talking to another rank failed, most likely because of something that happened there."""
+
+
+class RankTeam:
+    def __init__(self, rank: int, size: int, watchdog: Watchdog) -> None:
+        self.rank, self.size, self.watchdog = rank, size, watchdog
+        self.is_leader = rank == 0
+        self.cores = usable_cores()
+        """Before they are divided among the host's ranks."""
+        self.failed = False
+        self.leaders_error: BaseException | None = None
+
+    def decide(self, function: Callable[[], T]) -> T:
+        if self.watchdog.activity is Activity.DECIDING:
+            return function()
+        if not self.is_leader:
+            result, self.leaders_error = pickle.loads(self._broadcast(b""))
+            if self.leaders_error:
+                raise self.leaders_error
+            return result
+        try:
+            with self.deciding():
+                result = function()
+                message = pickle.dumps((result, None))
+        except Exception as error:
+            self._broadcast(pickle.dumps((None, _portable(error))))
+            raise
+        self._broadcast(message)
+        return result
+
+    def highest(self, value: int) -> int:
+        values = torch.tensor([value])
+        with self.talking():
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return int(values)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in every rank."""
+        values: list[Any] = [None] * self.size
+        with self.talking():
+            dist.all_gather_object(values, value)
+        return values
+
+    @contextlib.contextmanager
+    def deciding(self) -> Iterator[None]:
+        """Work of any length in the leader, on the cores that the waiting ranks leave idle."""
+        own = torch.get_num_threads()
+        use_threads(self.cores)
+        try:
+            with self.watchdog.doing(Activity.DECIDING):
+                yield
+        finally:
+            use_threads(own)
+
+    @contextlib.contextmanager
+    def talking(self) -> Iterator[None]:
+        try:
+            with self.watchdog.doing(Activity.WAITING):
+                yield
+        except RuntimeError as error:
+            # gloo raises plain RuntimeErrors, which name its source file.
+            if isinstance(error, dist.DistError) or "gloo/" in str(error):
+                reason = str(error).partition("\n")[0].rpartition("] [")[2]
+                raise LostRank(f"rank {self.rank} lost another rank: {reason}") from error
+            raise
+
+    def _broadcast(self, message: bytes) -> bytes:
+        box = [message]
+        with self.talking():
+            dist.broadcast_object_list(box, src=0)
+        return box[0]
+
+
+@contextlib.contextmanager
+def join(timeout: float) -> Iterator[RankTeam]:
+    """An error leaves this block in the rank that failed first; the others exit in silence."""
+    if not dist.is_available() or not dist.is_gloo_available():
+        raise UserError(
+            "the native backend needs torch.distributed with gloo, which this build of torch "
+            "lacks. Install another, or use --pipeline-backend streams."
+        )
+    end_with_launcher()
+    meeting = meet(timeout)
+    watchdog = Watchdog(meeting.store, meeting.rank, meeting.size, timeout)
+    team = RankTeam(meeting.rank, meeting.size, watchdog)
+    hook = sys.excepthook
+    try:
+        with team.talking():
+            dist.init_process_group(
+                "gloo", store=meeting.store, rank=team.rank, world_size=team.size, timeout=NEVER
+            )
+        sys.excepthook = hook  # torch's would put the rank before each line.
+        yield team
+        team.highest(0)  # A rank that left early would look dead to the others.
+    except BaseException as error:
+        if team.size > 1:
+            _fail(team, error)
+        raise
+    finally:
+        watchdog.stop()
+        use_threads(team.cores)
+        if dist.is_initialized() and not team.failed:
+            dist.destroy_process_group()
+
+
+def _fail(team: RankTeam, error: BaseException) -> None:
+    team.failed = True
+    status = 2 if isinstance(error, UserError) else 1 if isinstance(error, Exception) else 130
+    # Whoever knows the cause better gets time to speak first.
+    shared = error is team.leaders_error or (isinstance(error, UserError) and not team.is_leader)
+    second_hand = shared or isinstance(error, LostRank)
+    first, status = team.watchdog.claim(status, after=GRACE / 2 if second_hand else 0.0)
+    # Process groups with unfinished work would hang or abort an orderly exit.
+    atexit.register(_exit, status)
+    if not first:
+        raise SystemExit(status) from None
+
+
+def _exit(status: int) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RunError(f"rank 0 failed with {error!r}")

@@ -1,0 +1,271 @@
+"""What every backend must do, written so that one process or every rank of a team can run it.
+
+Processes are slow to start, so all scenarios run in one go and each reports its own outcome.
+"""
+
+import gc
+import json
+import sys
+import time
+import traceback
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pipetrain.backends import load_backend
+from pipetrain.backends.streams.engine import StreamsEngine
+from pipetrain.errors import UserError
+from pipetrain.runtime.weights import named_tensors
+from tests.oracle import Oracle
+from tests.tiny import (
+    SMOOTHING,
+    as_batch,
+    assert_matches_oracle,
+    curve,
+    make_job,
+    model_config,
+    random_pairs,
+    random_split,
+    sentences,
+)
+
+RANKS = 4
+SIX_LAYERS = model_config(layers=6, share_all_embeddings=True)
+SIX_STAGES = make_job(SIX_LAYERS, [1, 3, 5, 3, 3, 1], [0, 1, 0, 2, 3, 0])
+DROPOUT = model_config(
+    share_all_embeddings=True, dropout=0.3, attention_dropout=0.2, activation_dropout=0.1
+)
+NEIGHBOURS = make_job(DROPOUT, [2, 1, 3, 2], [0, 0, 1, 1], schedule="gpipe", recompute="always")
+
+FOR_ALL, FOR_NATIVE = [], []
+
+
+def scenario(registry):
+    return lambda function: registry.append(function) or function
+
+
+class Shared:
+    """An engine whose state every rank gets, so that all assert the same and stay in step."""
+
+    def __init__(self, engine, team):
+        self._engine, self._team = engine, team
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
+
+    def state(self):
+        state = self._engine.state()
+        return self._team.decide(lambda: {key: tensor.clone() for key, tensor in state.items()})
+
+
+class Bench:
+    def __init__(self, backend, team, stack):
+        self.backend, self.team, self._stack = backend, team, stack
+        self._job = self._engine = self._first = None
+
+    def start(self, job):
+        """Under native, the ranks that the lanes leave over serve replicas."""
+        replicas = getattr(self.team, "size", 0) // len(job.plan.places) or 1
+        engine = self.backend.start(replace(job, replicas=replicas), self.team)
+        return closing(Shared(engine, self.team))
+
+    def engine(self, job):
+        """Kept for the next scenario that wants the same job, and given its first weights again."""
+        if job is not self._job:
+            self._stack.close()
+            self._job, self._engine = job, self._stack.enter_context(self.start(job))
+            self._first = self._engine.state()
+        self._engine.load(self._first)
+        return self._engine
+
+
+def unsplit(config):
+    return closing(StreamsEngine(make_job(config)))
+
+
+@scenario(FOR_ALL)
+def first_weights_are_the_unsplit_ones(bench):
+    with unsplit(SIX_LAYERS) as whole:
+        torch.testing.assert_close(bench.engine(SIX_STAGES).state(), whole.state(), rtol=0, atol=0)
+
+
+@scenario(FOR_ALL)
+def uneven_chunks_and_fewer_chunks_than_stages(bench):
+    engine, rng = bench.engine(SIX_STAGES), np.random.default_rng(0)
+    for count, chunks in [(8, 3), (2, 16), (5, 1), (13, 8)]:
+        assert_matches_oracle(engine, SIX_LAYERS, [random_pairs(rng, count)], chunks)
+
+
+@scenario(FOR_ALL)
+def changing_shapes_with_validation_between(bench):
+    engine, rng = bench.engine(SIX_STAGES), np.random.default_rng(1)
+    for count, length in [(7, 5), (3, 41), (24, 2)]:
+        batch = sentences(rng, [length] * count), sentences(rng, [length] * count)
+        assert_matches_oracle(engine, SIX_LAYERS, [batch], chunks=3)
+        valid = random_pairs(rng, 4, longest=17)
+        loss, _ = Oracle(SIX_LAYERS, engine.state()).loss(*valid, SMOOTHING)
+        assert engine.evaluate([as_batch(valid, 3)])["loss"] == pytest.approx(loss, rel=1e-5)
+
+
+@scenario(FOR_ALL)
+def a_token_weighs_the_same_in_any_chunk_and_batch(bench):
+    engine, rng = bench.engine(SIX_STAGES), np.random.default_rng(2)
+    sources, targets = sentences(rng, [3, 9]), sentences(rng, [2, 200])
+    for frequency in (1, 2):
+        batches = [(sources[i::frequency], targets[i::frequency]) for i in range(frequency)]
+        assert_matches_oracle(engine, SIX_LAYERS, batches, chunks=4)
+
+
+@scenario(FOR_ALL)
+def updates_follow_the_unsplit_ones_and_the_leader_gets_the_modules(bench):
+    engine = bench.engine(SIX_STAGES)
+    with unsplit(SIX_LAYERS) as whole:
+        assert curve(engine, updates=3) == pytest.approx(curve(whole, updates=3), rel=1e-5)
+    state, modules = engine.state(), engine.modules()
+    found = bench.team.decide(lambda: named_tensors(modules, SIX_STAGES.plan))
+    weights = {key[6:]: tensor for key, tensor in state.items() if key.startswith("model/")}
+    torch.testing.assert_close(found, weights, rtol=0, atol=0)
+    assert bench.team.decide(lambda: set(modules)) == {b.name for b in SIX_STAGES.make_blocks()}
+
+
+@scenario(FOR_ALL)
+def parameters_are_counted_by_stage(bench):
+    counts = bench.engine(SIX_STAGES).parameter_counts()
+    with closing(StreamsEngine(SIX_STAGES)) as reference:
+        assert counts == reference.parameter_counts()
+    assert len(counts) == 6 and counts[0] == 40 * 16
+
+
+@scenario(FOR_ALL)
+def dropout_and_recomputation_give_the_unsplit_curve(bench):
+    for batches in (1, 3):
+        with unsplit(DROPOUT) as whole:
+            expected = curve(whole, batches=batches)
+        assert curve(bench.engine(NEIGHBOURS), batches=batches) == pytest.approx(expected, rel=1e-5)
+
+
+@scenario(FOR_ALL)
+def state_moves_both_ways_between_backends(bench):
+    engine = bench.engine(NEIGHBOURS)
+    with unsplit(DROPOUT) as whole:
+        for saver, loader in [(engine, whole), (whole, engine)]:
+            curve(saver, updates=2, chunks=2)
+            loader.load(saver.state())
+            torch.testing.assert_close(loader.state(), saver.state(), rtol=0, atol=0)
+            assert curve(loader) == pytest.approx(curve(saver), rel=1e-5)
+
+
+@scenario(FOR_NATIVE)
+def any_split_with_any_replicas_gives_the_unsplit_gradients(bench):
+    rng, tried = np.random.default_rng(0), []
+    while len(tried) < 12:
+        balance, devices = random_split(rng, 8)
+        if len(set(devices)) != (1, 2, 4)[len(tried) % 3]:
+            continue
+        sharing = rng.choice(["none", "decoder", "all"])
+        config = model_config(
+            share_decoder_input_output_embed=sharing == "decoder",
+            share_all_embeddings=sharing == "all",
+            decoder_embed_dim=16 if sharing == "all" else 12,
+        )
+        options = {
+            "schedule": rng.choice(["1f1b", "gpipe"]),
+            "recompute": rng.choice(["never", "except_last", "always"]),
+        }
+        tried.append(devices)
+        with bench.start(make_job(config, balance, devices, **options)) as engine:
+            batches = [random_pairs(rng, rng.integers(1, 7)) for _ in range(rng.integers(1, 6))]
+            assert_matches_oracle(engine, config, batches, chunks=int(rng.integers(1, 7)))
+            expected = sum(Oracle(config, engine.state()).loss(*b, SMOOTHING)[0] for b in batches)
+            found = engine.evaluate([as_batch(batch, 2) for batch in batches])["loss"]
+            assert found == pytest.approx(expected, rel=1e-5)
+
+
+@scenario(FOR_NATIVE)
+def a_rank_holds_its_own_blocks_and_all_copies_stay_identical(bench):
+    engine = bench.engine(NEIGHBOURS)
+    curve(engine, batches=3)
+    gc.collect()
+    before = count_parameters()
+    engine.modules()
+    assert all(bench.team.gather(count_parameters() == before))
+    weights = engine.worker.weights
+    held = bench.team.gather((list(weights.modules), weights.tensors))
+    assert held[0][0] == held[2][0] == ["source_embedding", "encoder.0", "encoder.1"]
+    assert not set(held[0][0]) & set(held[1][0])
+    for lane in (0, 1):
+        torch.testing.assert_close(held[lane][1], held[lane + 2][1], rtol=0, atol=0)
+    tied = [tensors["source_embedding.weight"] for _, tensors in held]
+    assert torch.equal(tied[0], tied[1])
+
+
+def count_parameters():
+    return sum(type(thing) is torch.nn.Parameter for thing in gc.get_objects())
+
+
+@scenario(FOR_NATIVE)
+def groups_are_known_by_name(bench):
+    groups = bench.engine(NEIGHBOURS).worker.groups
+    sums = {name: torch.tensor([10.0**bench.team.rank]) for name in ("replicas", "tie/embedding")}
+    for name, tensor in sums.items():
+        groups[name].sum_(tensor)
+    found = bench.team.gather([int(tensor) for tensor in sums.values()])
+    assert found == [[101, 11], [1010, 11], [101, 1100], [1010, 1100]]
+    with pytest.raises(LookupError, match="replicas, tie/embedding"):
+        groups["replica"]
+
+
+@scenario(FOR_NATIVE)
+def lower_precision_and_a_loss_scale_equal_those_of_streams(bench):
+    job = make_job(DROPOUT, [2, 3, 3], [0, 1, 0], dtype=torch.bfloat16)
+    batches = [as_batch(random_pairs(np.random.default_rng(0), 6), 2)]
+    with bench.start(job) as engine, closing(StreamsEngine(job)) as reference:
+        found, expected = engine.accumulate(batches, 8.0), reference.accumulate(batches, 8.0)
+    assert found.results == pytest.approx(expected.results, rel=1e-6)
+    assert found.squared_norm == pytest.approx(expected.squared_norm, rel=1e-5)
+
+
+@scenario(FOR_NATIVE)
+def impossible_jobs_are_refused_in_every_rank(bench):
+    with pytest.raises(UserError, match=r"4 rank\(s\) were started, but 3 lane"):
+        bench.start(make_job(DROPOUT, [3, 3, 2], [0, 1, 2]))
+    blocks = [replace(block, shapes=None) for block in NEIGHBOURS.make_blocks()]
+    with pytest.raises(UserError, match=r"encoder\.1 writes 'source'.*declares no shapes"):
+        bench.start(replace(NEIGHBOURS, make_blocks=lambda: blocks))
+
+
+@scenario(FOR_NATIVE)
+def the_team_shares_decisions_errors_and_the_highest_value(bench):
+    team = bench.team
+    assert team.gather(team.decide(lambda: time.sleep(0.1) or team.rank + 7)) == [7] * RANKS
+    assert team.highest(team.rank % 3) == 2
+    with pytest.raises(ZeroDivisionError):
+        team.decide(lambda: 1 / 0)
+
+
+@contextmanager
+def noting(outcomes, name):
+    try:
+        yield
+        outcomes[name] = "passed"
+    except (AssertionError, pytest.fail.Exception):
+        outcomes[name] = traceback.format_exc()
+
+
+def run_scenarios(name, report):
+    """Write to `report`, for each scenario, `passed` or what went wrong."""
+    backend, outcomes = load_backend(name), {}
+    with backend.join(timeout=120) as team, ExitStack() as stack:
+        bench = Bench(backend, team, stack)
+        for function in FOR_ALL + FOR_NATIVE * (name == "native"):
+            with noting(outcomes, function.__name__):
+                function(bench)
+        team.decide(lambda: Path(report).write_text(json.dumps(outcomes)))
+
+
+if __name__ == "__main__":
+    run_scenarios(*sys.argv[1:])
