@@ -59,6 +59,9 @@ class Workload:
     batches: int = 1
     replicas: int = 1
     rates: Rates = Rates()
+    relayed: bool = False
+    """As in the native backend: values pass through every stage on their way, a recomputation
+    waits for its gradient, and the pipeline drains after each batch."""
 
 
 @dataclass(frozen=True)

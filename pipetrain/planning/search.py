@@ -51,12 +51,27 @@ class Goal:
             remedies += ["more --pipeline-chunks", "a lower --max-tokens with more --update-freq"]
         remedies += ["more devices", "a smaller model"]
         raise UserError(
-            f"no split fits in memory. The nearest, {as_flag(plan.balance)} in {work.chunks} "
-            f"chunk(s), needs {format_bytes(need)} on {limit.name}:\n  "
+            f"the model does not fit in memory. At best, as {as_flag(plan.balance)} in "
+            f"{work.chunks} chunk(s), it needs {format_bytes(need)} on {limit.name}:\n  "
             f"{format_bytes(need - limit.size)} over the cap of {format_bytes(limit.size)}. "
             f"Weights, gradients and Adam's state take {format_bytes(weights)} of that.\n  "
             f"Try {', '.join(remedies)}, or a higher --pipeline-memory-cap."
         )
+
+
+def best_chunks(score: Callable[[int], Score], start: int, most: int) -> int:
+    """Halve or double while that helps. More chunks shrink the bubble, but each has overhead."""
+    best = start = min(start, most)
+    # Memory needs more chunks, never fewer. A profile is noisy, so a change must gain clearly.
+    for factor in (2,) if score(start)[0] else (0.5, 2):
+        while (chunks := min(most, max(1, int(best * factor)))) != best:
+            excess, time = score(best)
+            if score(chunks) >= (excess, time * 0.98):
+                break
+            best = chunks
+        if best != start:
+            break
+    return best
 
 
 def best_split(work: Workload, places: Sequence[Place], goal: Goal) -> Prediction:

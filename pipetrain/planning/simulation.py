@@ -35,7 +35,7 @@ class Prediction:
     def __init__(self, work: Workload, plan: Plan) -> None:
         self.work, self.plan = work, plan
         # As in the worker: 1F1B takes an update's batches as one, and GPipe one after another.
-        self.rounds = 1 if work.schedule == "1f1b" else work.batches
+        self.rounds = 1 if work.schedule == "1f1b" and not work.relayed else work.batches
         self.chunks = work.chunks * work.batches // self.rounds
         self._recomputed = recomputed_chunks(self.chunks, work.recompute)
         self._lanes = range(len(plan.places))
@@ -125,11 +125,14 @@ class Prediction:
         """One round of the schedule."""
         plan, rates = self.plan, self.work.rates
         waits: dict[Kind, list[list]] = {kind: [[] for _ in plan.stages] for kind in Kind}
-        for route, size in self.traffic.items():
+        for route, size in (self._relays() if self.work.relayed else self.traffic).items():
             delay = rates.latency + size * rates.transfer if self.crosses(route) else 0.0
             waits[Kind.FORWARD][route.target].append((route.source, delay))
             waits[Kind.BACKWARD][route.source].append((route.target, delay))
         done_at = {kind: [[0.0] * self.chunks for _ in plan.stages] for kind in Kind}
+        if self.work.relayed:
+            waits[Kind.RECOMPUTE] = waits[Kind.BACKWARD]
+            done_at[Kind.RECOMPUTE] = done_at[Kind.BACKWARD]
         free_at = [0.0 for _ in self._lanes]
         spans = []
         for action in self._order:
@@ -184,6 +187,18 @@ class Prediction:
             # A sum of tied gradients needs room for one more, once the activations are gone.
             peaks[tie.lanes[0]] = max(peaks[tie.lanes[0]], self.tie_traffic.get(tie.name, 0))
         return [resident + peak for (resident, _), peak in zip(self.weights, peaks, strict=True)]
+
+    def _relays(self) -> dict[Route, int]:
+        """All that crosses each border between neighbouring stages."""
+        borders = {}
+        for stage in range(len(self.plan.stages) - 1):
+            crossing = {
+                (route.name, route.source): size
+                for route, size in self.traffic.items()
+                if route.source <= stage < route.target
+            }
+            borders[Route("", stage, stage + 1)] = sum(crossing.values())
+        return borders
 
     @property
     def _order(self) -> Sequence[Action]:

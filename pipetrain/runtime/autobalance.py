@@ -55,6 +55,7 @@ class Profiler:
     replicas: int = 1
     processes: int = 0
     """Those on this host, each with one lane; 0 when the lanes are threads of this one."""
+    relayed: bool = False
     _rates: Rates | None = field(default=None, init=False)
 
     def measure(self, sample: Sample, chunks: int) -> Workload:
@@ -67,6 +68,9 @@ class Profiler:
         costs = {place: found[bench] for place, bench in benches.items()}
         if self._rates is None:
             self._rates = measure_rates(benches, costs[self.places[0]], not self.processes)
+        for device in {b.place.device for b in benches.values() if b.place.kind == "cuda"}:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)  # A run reports its own peak.
         return Workload(
             self.blocks,
             costs,
@@ -76,6 +80,7 @@ class Profiler:
             self.batches,
             self.replicas,
             self._rates,
+            self.relayed,
         )
 
     def limits(self, cap: float | None) -> list[Limit]:

@@ -1,7 +1,7 @@
 """All that a trainer knows of a backend."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.plan import Plan
+from pipetrain.runtime.clock import LaneReport
 
 T = TypeVar("T")
 
@@ -38,6 +39,8 @@ class Job:
     tf32: bool = False
     replicas: int = 1
     timeout: float = 600.0
+    traced_updates: int = 0
+    """Lanes report every span of their work in so many updates, from the first."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Totals:
     """Each value that the last block writes, summed over chunks."""
     squared_norm: float
     """Of the summed gradient, with a tied weight counted once."""
+    lanes: tuple[LaneReport, ...] = field(default=(), compare=False)
 
     @staticmethod
     def of(parts: Sequence["Totals"]) -> "Totals":
@@ -55,7 +59,8 @@ class Totals:
         for part in parts:
             for name, value in part.results.items():
                 results[name] = results.get(name, 0.0) + value
-        return Totals(results, sum(part.squared_norm for part in parts))
+        lanes = tuple(lane for part in parts for lane in part.lanes)
+        return Totals(results, sum(part.squared_norm for part in parts), lanes)
 
 
 @dataclass(frozen=True)

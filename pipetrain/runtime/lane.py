@@ -9,6 +9,7 @@ from torch import nn
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.plan import Plan
 from pipetrain.planning.schedule import Action, Kind
+from pipetrain.runtime.clock import LaneClock
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.engine import Chunk
 from pipetrain.runtime.link import Link
@@ -25,7 +26,10 @@ class Lane:
         link: Link,
     ) -> None:
         self.plan, self.index, self.link = plan, index, link
-        self.stages = {s: Stage(plan, s, blocks, modules) for s in plan.stages_on(index)}
+        self.clock = LaneClock(plan.places[index])
+        self.stages = {
+            s: Stage(plan, s, blocks, modules, self.clock) for s in plan.stages_on(index)
+        }
         self.actions_done = 0
         """A watchdog reads this to tell a slow lane from a frozen one."""
 

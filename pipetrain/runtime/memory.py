@@ -14,6 +14,7 @@ from pipetrain.runtime.values import tensors_in
 
 _GPU_SHARE = 0.9  # The rest goes to the CUDA context and to gaps in the allocator's blocks.
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_STATUS = Path("/proc/self/status")
 
 
 class TensorMemory(TorchDispatchMode):
@@ -63,5 +64,8 @@ def peak_so_far(device: str) -> int:
     """Of this process: its tensors on a GPU, or all of its resident memory on the CPU."""
     if device != "cpu":
         return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"]
+    # On Linux, getrusage includes the peak of the process that started this one.
+    if _STATUS.exists() and (kibibytes := _STATUS.read_bytes().partition(b"VmHWM:")[2]):
+        return 1024 * int(kibibytes.split()[0])
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from pipetrain.errors import RunError
 from pipetrain.planning.blocks import Block, derive_seed
 from pipetrain.planning.plan import Plan
+from pipetrain.planning.schedule import Kind
+from pipetrain.runtime.clock import LaneClock
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.values import map_tensors, tensors_in
 
@@ -37,9 +39,14 @@ class Stage:
     """Inputs are detached, so the order of work lives in the schedule and not in one graph."""
 
     def __init__(
-        self, plan: Plan, index: int, blocks: Sequence[Block], modules: Mapping[str, nn.Module]
+        self,
+        plan: Plan,
+        index: int,
+        blocks: Sequence[Block],
+        modules: Mapping[str, nn.Module],
+        clock: LaneClock,
     ) -> None:
-        self.index = index
+        self.index, self._clock = index, clock
         self.place = plan.places[plan.lane_of[index]]
         self.blocks = [blocks[position] for position in plan.stages[index]]
         self.modules = [modules[block.name] for block in self.blocks]
@@ -63,14 +70,17 @@ class Stage:
     def forward(self, chunk: int, context: Context, inputs: Values, recompute: bool) -> Values:
         """With `recompute`, keep only the inputs; `recompute()` must then precede `backward()`."""
         inputs = map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), inputs)
-        with torch.set_grad_enabled(not recompute):
+        with (
+            self._clock.span(Kind.FORWARD, self.index, chunk),
+            torch.set_grad_enabled(not recompute),
+        ):
             outputs = self._run(context, inputs)
         self._in_flight[chunk] = _InFlight(context, inputs, None if recompute else outputs)
         return map_tensors(Tensor.detach, outputs)
 
     def recompute(self, chunk: int) -> None:
         flight = self._in_flight[chunk]
-        with torch.enable_grad():
+        with self._clock.span(Kind.RECOMPUTE, self.index, chunk), torch.enable_grad():
             flight.outputs = self._run(replace(flight.context, recomputing=True), flight.inputs)
 
     def backward(
@@ -88,8 +98,9 @@ class Stage:
             for tensor, gradient in zip(tensors_in(flight.outputs[name]), received, strict=True)
             if gradient is not None and tensor.requires_grad
         ]
-        if roots:
-            torch.autograd.backward([root[0] for root in roots], [root[1] for root in roots])
+        with self._clock.span(Kind.BACKWARD, self.index, chunk):
+            if roots:
+                torch.autograd.backward([root[0] for root in roots], [root[1] for root in roots])
         return {name: [t.grad for t in tensors_in(value)] for name, value in flight.inputs.items()}
 
     def _run(self, context: Context, inputs: Values) -> Values:

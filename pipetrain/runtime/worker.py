@@ -1,6 +1,7 @@
 """One lane's part in each call of an engine."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -32,6 +33,7 @@ class Worker:
         with blame(self._where, "building its blocks"):
             self.weights = Weights(blocks, job.plan, lane, job.seed)
         self.lane = Lane(job.plan, lane, blocks, self.weights.modules, link)
+        self.lane.clock.running, self._updates = True, 0
         self.groups = groups or Groups()
         self._ties = [tie for tie in job.plan.ties if lane in tie.lanes and len(tie.lanes) > 1]
         for tie in self._ties:
@@ -47,7 +49,8 @@ class Worker:
             self.groups[tie_group(tie)].sum_(weight)
 
     def accumulate(self, batches: Sequence[Batch], loss_scale: float) -> Totals:
-        with blame(self._where, "making room for gradients"):
+        clock = self.lane.clock
+        with blame(self._where, "making room for gradients"), clock.span("clear gradients"):
             self.weights.zero_gradients()
         self.lane.start(training=True)
         context = Context(loss_scale=loss_scale, dtype=self.job.dtype)
@@ -56,7 +59,13 @@ class Worker:
             batches = [[chunk for batch in batches for chunk in batch]]
         results = [r for batch in batches for r in self.run(batch, self.job.schedule, context)]
         self.sum_gradients()
-        return _read(results, self.weights.gradient_norm())
+        with clock.span("gradient norm"):
+            norm = self.weights.gradient_norm()
+        last = clock.now()
+        totals = _read(results, norm)
+        self._updates += 1
+        report = clock.report(last, with_spans=self._updates <= self.job.traced_updates)
+        return replace(totals, lanes=(report,))
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
         self.lane.start(training=False)
@@ -74,7 +83,7 @@ class Worker:
                 self.groups[tie_group(tie)].sum_(self.weights.gradient(tie.parameters[0]))
 
     def step(self, adam: AdamStep) -> None:
-        with blame(self._where, "the optimiser's step"):
+        with blame(self._where, "the optimiser's step"), self.lane.clock.span("optimiser"):
             self.weights.step(adam)
 
     def state(self, optimizer: bool) -> dict[str, Tensor]:

@@ -1,0 +1,47 @@
+"""`pipetrain plan`."""
+
+import argparse
+import json
+import logging
+import shutil
+from pathlib import Path
+
+from pipetrain.errors import UserError
+from pipetrain.schema import Config
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--plot", metavar="FILE", help="draw the timeline as a .png, .svg or .pdf; needs matplotlib"
+    )
+
+
+def run(args: argparse.Namespace, config: Config) -> int:
+    from pipetrain.cli.plan_picture import check_target, draw
+    from pipetrain.cli.plan_text import as_json, as_text
+
+    picture = None if args.plot is None else Path(args.plot).expanduser()
+    if picture:
+        check_target(picture)
+
+    from pipetrain.training.planner import plan_run
+
+    found, assumption = plan_run(config)
+    try:
+        found.goal.check(found.prediction)
+    except UserError as error:
+        # A split that was asked for is still worth seeing; `train` would try it, too.
+        if config.pipeline.memory_cap or not isinstance(config.pipeline.balance, list):
+            raise
+        log.warning(error)
+    if picture:
+        draw(found, picture)
+    if args.json:
+        log.info(assumption)
+        print(json.dumps(as_json(found)))
+    else:
+        print(as_text(found, assumption, shutil.get_terminal_size((100, 24)).columns))
+    return 0

@@ -1,0 +1,70 @@
+"""A forecast's timeline as a picture."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipetrain.errors import UserError
+from pipetrain.planning.plan import as_flag
+from pipetrain.planning.schedule import Kind
+from pipetrain.planning.timeline import duration, lane_spans, optimiser_span
+
+if TYPE_CHECKING:
+    from pipetrain.training.autosplit import Forecast
+
+_FORMATS = (".png", ".svg", ".pdf")
+_COLOURS: dict[str, str] = {
+    Kind.FORWARD: "#8ec1e8",
+    Kind.RECOMPUTE: "#9fd6b5",
+    Kind.BACKWARD: "#f2b866",
+    "optimiser": "#8c8c8c",
+}
+_DIGITS_ACROSS = 130  # That fit side by side in the picture's width.
+
+
+def check_target(path: Path) -> None:
+    """Before the profile is taken, so that no one waits for a refusal."""
+    if find_spec("matplotlib") is None:
+        raise UserError('--plot needs matplotlib. Install it with: pip install ".[plot]"')
+    if path.suffix.lower() not in _FORMATS or path.is_dir():
+        raise UserError(f"--plot has {path}. Name a file that ends in {', '.join(_FORMATS)}.")
+    if not path.parent.is_dir():
+        raise UserError(f"--plot has {path}, but there is no folder {path.parent}. Make it first.")
+
+
+def draw(found: "Forecast", path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    prediction, plan = found.prediction, found.prediction.plan
+    total = 1000 * duration(prediction)
+    figure = Figure(figsize=(11, 1.5 + 0.55 * len(plan.places)), layout="constrained")
+    axes, shown, names = figure.subplots(), set(), []
+    for lane, place in enumerate(plan.places):
+        bars: list[tuple[str, str, float, float]] = [
+            (kind, str(chunk), start, end)
+            for (kind, _, chunk), start, end in lane_spans(prediction, lane)
+        ]
+        bars.append(("optimiser", "", *optimiser_span(prediction, lane)))
+        extents = [(1000 * start, 1000 * (end - start)) for *_, start, end in bars]
+        colours = [_COLOURS[kind] for kind, *_ in bars]
+        axes.broken_barh(extents, (lane - 0.4, 0.8), color=colours, edgecolor="white", lw=0.5)
+        for (kind, label, *_), (left, width) in zip(bars, extents, strict=True):
+            shown.add(kind)
+            if width > total * len(label) / _DIGITS_ACROSS:
+                axes.text(left + width / 2, lane, label, ha="center", va="center", fontsize=8)
+        stages = ", ".join(map(str, plan.stages_on(lane)))
+        names.append(f"{place}, stage {stages}\n{prediction.busy[lane]:.0%} busy")
+    axes.set_yticks(range(len(names)), names, fontsize=9)
+    axes.set(xlim=(0, total), ylim=(len(names) - 0.5, -0.5))
+    axes.set_xlabel("milliseconds (numbers are chunks)")
+    axes.set_title(
+        f"Prediction for balance {as_flag(plan.balance)}, {found.chunks} chunk(s), "
+        f"{prediction.work.schedule}: {found.wps:,.0f} wps, bubble {prediction.bubble:.0%}",
+        loc="left",
+        fontsize=11,
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    keys = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items() if kind in shown]
+    figure.legend(handles=keys, loc="outside lower right", ncols=len(keys), frameon=False)
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,105 @@
+"""A forecast as `pipetrain plan` prints it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pipetrain.planning.blocks import describe
+from pipetrain.planning.costs import format_bytes
+from pipetrain.planning.plan import as_flag
+from pipetrain.planning.simulation import Prediction
+from pipetrain.planning.timeline import LEGEND, duration, timeline
+
+if TYPE_CHECKING:
+    from pipetrain.training.autosplit import Forecast
+
+
+def as_json(found: "Forecast") -> dict[str, Any]:
+    prediction, plan = found.prediction, found.prediction.plan
+    lanes = zip(plan.places, prediction.peak_bytes, prediction.busy, strict=True)
+    return {
+        "balance": plan.balance,
+        "devices": plan.devices,
+        "chunks": found.chunks,
+        "predicted_wps": found.wps,
+        "bubble": prediction.bubble,
+        "lanes": [{"device": str(p), "peak_bytes": peak, "busy": busy} for p, peak, busy in lanes],
+    }
+
+
+def as_text(found: "Forecast", assumption: str, width: int) -> str:
+    prediction, plan = found.prediction, found.prediction.plan
+    summary = (
+        f"predicted {found.wps:,.0f} wps: {found.tokens:,.0f} target tokens in "
+        f"{_time(prediction.seconds)} an update, with a bubble of {prediction.bubble:.0%}"
+    )
+    flags = (
+        f"--pipeline-balance '{as_flag(plan.balance)}' "
+        f"--pipeline-devices '{as_flag(plan.devices)}' --pipeline-chunks {found.chunks}"
+    )
+    tables = _stages(prediction), _lanes(prediction), _traffic(prediction)
+    parts = assumption, *tables, _timeline(prediction, width), summary, flags
+    return "\n\n".join(filter(None, parts))
+
+
+def _stages(prediction: Prediction) -> str:
+    plan, blocks = prediction.plan, prediction.work.blocks
+    rows = [
+        (stage, plan.devices[stage], _time(cost.forward), _time(cost.backward), describe(own))
+        for stage, cost in enumerate(prediction.stages)
+        for own in [[blocks[index] for index in plan.stages[stage]]]
+    ]
+    return _table(("stage", "lane", "forward", "backward", "blocks"), "><>><", rows)
+
+
+def _lanes(prediction: Prediction) -> str:
+    rows = []
+    for lane, place in enumerate(prediction.plan.places):
+        stages = ",".join(map(str, prediction.plan.stages_on(lane)))
+        weights, peak = prediction.weights[lane][0], prediction.peak_bytes[lane]
+        sizes = map(format_bytes, (weights, peak - weights, peak))
+        rows.append((place, stages, f"{prediction.busy[lane]:.0%}", *sizes))
+    titles = "lane", "stages", "busy", "weights and Adam", "activations", "peak memory"
+    return _table(titles, "<<>>>>", rows)
+
+
+def _traffic(prediction: Prediction) -> str:
+    plan, work, rows = prediction.plan, prediction.work, []
+    for route, size in prediction.traffic.items():
+        ends = plan.devices[route.source], plan.devices[route.target]
+        crosses = prediction.crosses(route)
+        rows.append(
+            (
+                route.name,
+                f"{route.source} > {route.target}",
+                " > ".join(ends) if crosses else f"within {ends[0]}",
+                format_bytes(2 * size * work.chunks * work.batches * crosses),
+            )
+        )
+    for tie in plan.ties:
+        if tie.name in prediction.tie_traffic:
+            size = 2 * prediction.tie_traffic[tie.name] * (len(tie.lanes) - 1)
+            lanes = " + ".join(str(plan.places[lane]) for lane in tie.lanes)
+            rows.append((f"tied {tie.name}", "", lanes, format_bytes(size)))
+    titles = "route", "stages", "lanes", "traffic an update"
+    return _table(titles, "<<<>", rows) if rows else ""
+
+
+def _timeline(prediction: Prediction, width: int) -> str:
+    names = [str(place) for place in prediction.plan.places]
+    margin = max(map(len, names)) + 2
+    width = max(40, width - margin)
+    rows = zip(names, timeline(prediction, width), strict=True)
+    axis = "0" + _time(duration(prediction)).rjust(width - 1)
+    lines = [*rows, ("", axis), ("", LEGEND)]
+    return "\n".join(name.ljust(margin) + line for name, line in lines)
+
+
+def _table(titles: Sequence[str], sides: str, rows: Sequence[Sequence[object]]) -> str:
+    lines = [[str(cell) for cell in row] for row in [titles, *rows]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+    return "\n".join(layout.format(*line).rstrip() for line in lines)
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"

@@ -1,0 +1,79 @@
+"""When a lane really worked."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from pipetrain.planning.placement import Place
+from pipetrain.runtime.memory import peak_so_far
+
+
+class Worked(NamedTuple):
+    what: str
+    stage: int | None
+    chunk: int | None
+    start: float
+    """Seconds of the Unix epoch, so that the lanes of all processes line up."""
+    end: float
+
+
+@dataclass(frozen=True)
+class LaneReport:
+    """A lane's work since its last report, which includes the last update's optimiser step."""
+
+    place: str
+    busy: float
+    """Seconds, without those in which it waited for other lanes."""
+    peak_bytes: int
+    pool: tuple[str, int, str]
+    """The host, process and device that `peak_bytes` is of. Lanes that share one cannot be told
+    apart, since they share its allocator."""
+    spans: tuple[Worked, ...] = ()
+
+
+class LaneClock:
+    """On a GPU the moments are events on the lane's stream, so the host never waits for one."""
+
+    def __init__(self, place: Place) -> None:
+        self.running = False
+        self._place = place
+        self._pool = socket.gethostname(), os.getpid(), place.device
+        self._epoch = time.time() - time.perf_counter()
+        self._spans: list[tuple[str, int | None, int | None, Any, Any]] = []
+
+    def now(self) -> Any:
+        if self._place.kind == "cpu":
+            return time.perf_counter()
+        stream = torch.cuda.current_stream(self._place.device)
+        return stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    @contextmanager
+    def span(self, what: str, stage: int | None = None, chunk: int | None = None) -> Iterator[None]:
+        start = self.now() if self.running else None
+        yield
+        if start is not None:
+            self._spans.append((what, stage, chunk, start, self.now()))
+
+    def report(self, last: Any, with_spans: bool) -> LaneReport:
+        """`last` is a moment after every span, which the host has just waited for."""
+        host = time.perf_counter()
+
+        def seconds(moment: Any) -> float:
+            on_cpu = self._place.kind == "cpu"
+            return self._epoch + (moment if on_cpu else host - moment.elapsed_time(last) / 1000)
+
+        spans = tuple(Worked(str(w), s, c, seconds(a), seconds(b)) for w, s, c, a, b in self._spans)
+        self._spans.clear()
+        return LaneReport(
+            str(self._place),
+            sum(span.end - span.start for span in spans),
+            peak_so_far(self._place.device),
+            self._pool,
+            spans if with_spans else (),
+        )

@@ -1,0 +1,130 @@
+"""Chooses a translation model's balance, stages and chunks from a profile on real batches."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from statistics import fmean
+
+import torch
+
+from pipetrain.backends import choose_backend
+from pipetrain.model.pairs import split_pairs
+from pipetrain.planning.blocks import Block
+from pipetrain.planning.placement import Place
+from pipetrain.planning.plan import check_split, make_plan
+from pipetrain.planning.search import Goal, best_chunks, best_split
+from pipetrain.planning.simulation import Prediction
+from pipetrain.runtime.autobalance import Profiler
+from pipetrain.runtime.engine import Chunk
+from pipetrain.runtime.profiling import Sample
+from pipetrain.schema import MAX_CHUNKS, Config
+from pipetrain.training.loader import Sentences
+from pipetrain.training.split import default_chunks
+from pipetrain.training.task import compute_dtype
+
+log = logging.getLogger(__name__)
+
+Batches = Sequence[tuple[Sentences, Sentences]]
+"""Sources and targets of a few batches: typical ones, and last the largest."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    prediction: Prediction
+    goal: Goal
+    chunks: int
+    """As --pipeline-chunks; a batch of fewer sentences has fewer."""
+    tokens: float
+    """Target tokens in an update, over all replicas."""
+
+    @property
+    def wps(self) -> float:
+        return self.tokens / self.prediction.seconds
+
+
+def choose(
+    config: Config,
+    blocks: Sequence[Block],
+    places: Sequence[Place],
+    balance: list[int] | None,
+    sample: Batches,
+) -> tuple[list[int], list[Place], int]:
+    """The balance, a place for each stage, and the chunks."""
+    found = forecast(config, blocks, places, balance, sample)
+    found.goal.check(found.prediction)
+    plan = found.prediction.plan
+    log.info(f"predicted: {found.wps:,.0f} wps, with a bubble of {found.prediction.bubble:.0%}")
+    return plan.balance, [plan.places[lane] for lane in plan.lane_of], found.chunks
+
+
+def forecast(
+    config: Config,
+    blocks: Sequence[Block],
+    places: Sequence[Place],
+    balance: list[int] | None,
+    sample: Batches,
+) -> Forecast:
+    """For the best choice of all that is left open, whether or not it fits in memory."""
+    pipeline = config.pipeline
+    backend, _ = choose_backend(pipeline.backend, places, pipeline.data_parallel)
+    if balance:
+        check_split(blocks, balance, len(places))
+    elif backend == "streams" and len(set(places)) == len(places) > len(blocks):
+        places = places[: len(blocks)]
+        log.warning(f"this model has {len(blocks)} blocks, so it uses only that many devices")
+    profiler = _profiler(config, blocks, places, backend)
+    cap = pipeline.memory_cap and pipeline.memory_cap * 2**30
+    goal = Goal(profiler.limits(cap), by_memory=pipeline.balance == "memory")
+
+    @cache
+    def at(chunks: int) -> Forecast:
+        log.info(f"profiling the blocks with {chunks} chunk(s) a batch")
+        typical = [split_pairs(*batch, chunks) for batch in sample[:-1] or sample]
+        timed = [batch[len(batch) // 2] for batch in typical]
+        largest = max(
+            split_pairs(*sample[-1], chunks), key=lambda p: p.source_tokens + p.target_tokens
+        )
+        probes = Sample([Chunk(pairs) for pairs in timed], Chunk(largest))
+        work = profiler.measure(probes, max(map(len, typical)))
+        if balance:
+            prediction = Prediction(work, make_plan(blocks, balance, places))
+        else:
+            prediction = best_split(work, places, goal)
+        count = work.chunks * work.batches * work.replicas
+        return Forecast(prediction, goal, chunks, count * fmean(p.target_tokens for p in timed))
+
+    lanes = len(set(places))
+    if isinstance(pipeline.chunks, int) or (balance and pipeline.chunks is None):
+        return at(pipeline.chunks or default_chunks(lanes))
+    timing = replace(goal, by_memory=False)
+
+    def score(chunks: int) -> tuple[float, float]:
+        return timing.score(at(chunks).prediction)[0], 1 / at(chunks).wps
+
+    # Even on one lane, start from several: a whole batch may be too large to profile.
+    most = min(MAX_CHUNKS, max(len(sources) for sources, _ in sample))
+    return at(best_chunks(score, start=default_chunks(max(2, lanes)), most=most))
+
+
+def _profiler(
+    config: Config, blocks: Sequence[Block], places: Sequence[Place], backend: str
+) -> Profiler:
+    pipeline, processes = config.pipeline, 0
+    if backend != "streams":
+        everywhere = len(set(places)) * pipeline.data_parallel
+        processes = int(os.environ.get("LOCAL_WORLD_SIZE", everywhere))
+    if config.common.tf32:
+        torch.set_float32_matmul_precision("high")
+    return Profiler(
+        blocks,
+        places,
+        pipeline.schedule,
+        pipeline.checkpoint,
+        compute_dtype(config.common),
+        batches=config.optimization.update_freq[-1],
+        replicas=pipeline.data_parallel,
+        processes=processes,
+        relayed=backend == "native",
+    )
