@@ -13,6 +13,9 @@ from pipetrain.runtime.context import Context
 
 _GAIN = 0.5**0.5
 
+# torch prefers it on recent GPUs, but it compiles for each new shape, and chunks rarely repeat one.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
 
 class _Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
