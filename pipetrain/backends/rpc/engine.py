@@ -17,7 +17,7 @@ class RpcEngine(Driver):
     """torch allows a process one RPC group, so only one of these can be open at a time."""
 
     def __init__(self, job: Job) -> None:
-        self._job, places = job, job.plan.places
+        self.job, places = job, job.plan.places
         self._lanes = range(len(places))
         on_cpu = [lane for lane in self._lanes if places[lane].kind == "cpu"]
         cores = {lane: share_of(usable_cores(), len(on_cpu), i) for i, lane in enumerate(on_cpu)}
@@ -28,24 +28,24 @@ class RpcEngine(Driver):
 
     def call(self, method: str, *args: Any) -> list[Any]:
         orders = dict.fromkeys(self._lanes, (method, *args))
-        return self._processes.run(server.call, orders, self._job.timeout)
+        return self._processes.run(server.call, orders, self.job.timeout)
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         """A lane at a time, so that the driver never reads more than one lane's share."""
         for lane, names in enumerate(self._names):
             keys = [f"{kind}/{name}" for kind in ("model", *MOMENTS) for name in names]
             own = {key: state[key].detach().cpu() for key in keys if key in state}
-            self._processes.run(server.call, {lane: ("load", own)}, self._job.timeout)
+            self._processes.run(server.call, {lane: ("load", own)}, self.job.timeout)
 
     def modules(self) -> dict[str, nn.Module]:
         """A copy of the whole model in the driver, with each block on its lane's device."""
-        job, state = self._job, self.state(optimizer=False)
+        job, state = self.job, self.state(optimizer=False)
         blocks, modules = job.make_blocks(), {}
         for lane in self._lanes:
             weights = Weights(blocks, job.plan, lane, job.seed)
             weights.load(state)
             modules.update(weights.modules)
-        return modules
+        return {block.name: modules[block.name] for block in blocks}
 
     def close(self) -> None:
         self._processes.close()

@@ -24,7 +24,7 @@ START_TIMEOUT = 120.0
 """Seconds for importing torch and building blocks, where the job's own timeout is shorter."""
 
 _COMMAND = [sys.executable, "-P", "-c", f"from {server.__name__} import main; main()"]
-_DRIVERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_DRIVERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 _joined: set[int] = set()
 
 
@@ -76,7 +76,8 @@ class Processes:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         assert process.stdin
-        process.stdin.write(pickle.dumps((meeting, rank, _announce)))
+        with suppress(BrokenPipeError):  # A death shows in the exit status.
+            process.stdin.write(pickle.dumps((meeting, rank, _announce)))
 
     def _await_workers(self, timeout: float) -> None:
         for _ in range(round(timeout / 0.02)):
