@@ -26,7 +26,7 @@ model:
 optimization:
   lr: 5e-3
   warmup_updates: 100
-  max_update: 600
+  max_epoch: 1
 validation:
   eval_bleu: true
   eval_bleu_print_samples: true

@@ -1,10 +1,14 @@
 """Running the real command line from tests."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+
+from pipetrain.cli.main import main
 
 COMMAND = [sys.executable, "-m", "pipetrain"]
 
@@ -23,6 +27,14 @@ def pipetrain(*args, status=0, stdin="", cwd=None, env=None):
     if status == 2:
         assert "Traceback" not in done.stderr
     return done
+
+
+def in_process(*args, status=0):
+    """The same entry point, without the seconds that a new process needs to import torch."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        found = main([str(arg) for arg in args])
+    assert found == status, err.getvalue()
+    return subprocess.CompletedProcess(args, found, out.getvalue(), err.getvalue())
 
 
 def metrics(save_dir, event=None):

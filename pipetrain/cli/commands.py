@@ -1,5 +1,6 @@
 """The commands, and the keys that have an effect on each."""
 
+import argparse
 from dataclasses import dataclass
 
 from pipetrain.schema import KEYS
@@ -83,3 +84,8 @@ def overview() -> str:
         "`pipetrain COMMAND --help` lists a command's flags.\n"
         "A first run, without network or GPU: pipetrain train --config demo.yaml"
     )
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    meaning = "a run's folder, a checkpoint or a fairseq .pt"
+    parser.add_argument("--path", required=True, metavar="MODEL", help=meaning)

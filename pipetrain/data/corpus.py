@@ -7,12 +7,10 @@ from pipetrain.data.codec import Codec
 from pipetrain.data.known import prepare_known
 from pipetrain.data.prepared import dictionary_languages, open_prepared, stored_codec
 from pipetrain.data.raw import languages_of, open_raw
-from pipetrain.data.split import Corpus, Split
+from pipetrain.data.split import Corpus
 from pipetrain.data.text import unreadable
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
-
-__all__ = ["Corpus", "Split", "open_corpus", "read_codec"]
 
 
 def open_corpus(data: DataConfig, splits: Sequence[str], codec: Codec | None = None) -> Corpus:
@@ -33,6 +31,12 @@ def open_corpus(data: DataConfig, splits: Sequence[str], codec: Codec | None = N
 def read_codec(data: DataConfig) -> Codec:
     """The dictionaries of a prepared folder, with its tokenisers and those that the flags add."""
     return stored_codec(_folder(data), data).with_tokenizers(data)
+
+
+def stored_vocabulary(data: DataConfig, model: Codec) -> Codec | None:
+    """That of a prepared folder. Raw text has none: it is read with the model's."""
+    folder = _folder(data)
+    return stored_codec(folder, data, model) if _is_prepared(folder) else None
 
 
 def _folder(data: DataConfig) -> Path:

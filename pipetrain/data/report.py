@@ -58,6 +58,10 @@ def describe(name: str, sentences: Sentences) -> None:
         f"{name}: {sizes.sum():,} tokens, {sizes.mean():.1f} a line, longest {sizes.max():,}, "
         f"{rate:.2%} unknown"
     )
+    warn_of_unknown(name, rate)
+
+
+def warn_of_unknown(name: str, rate: float) -> None:
     if rate > HIGH_UNKNOWN_RATE:
         log.warning(
             f"{name}: {rate:.1%} of the tokens are unknown. "

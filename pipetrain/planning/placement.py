@@ -48,10 +48,10 @@ def parse_place(text: str) -> Place:
     return Place((match["kind"] or "cuda").lower(), index, match["worker"])
 
 
-def default_places(stages: int, *, gpus: int, cores: int) -> list[Place]:
-    """A lane for each GPU, or else for each core, with neighbouring stages together."""
-    lanes = min(stages, gpus or cores)
-    return [Place("cuda" if gpus else "cpu", stage * lanes // stages) for stage in range(stages)]
+def default_places(stages: int, lanes: int, kind: str) -> list[Place]:
+    """The stages spread over at most `lanes` devices, with neighbours together."""
+    lanes = min(stages, lanes)
+    return [Place(kind, stage * lanes // stages) for stage in range(stages)]
 
 
 def fit_places(places: Sequence[Place], *, gpus: int, cpu: bool, share: bool) -> list[Place]:

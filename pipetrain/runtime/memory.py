@@ -62,7 +62,7 @@ def capacity(device: str) -> float:
 
 def peak_so_far(device: str) -> int:
     """Of this process: its tensors on a GPU, or all of its resident memory on the CPU."""
-    if device != "cpu":
+    if device.startswith("cuda"):
         return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"]
     # On Linux, getrusage includes the peak of the process that started this one.
     if _STATUS.exists() and (kibibytes := _STATUS.read_bytes().partition(b"VmHWM:")[2]):

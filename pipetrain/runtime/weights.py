@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from pipetrain.errors import UserError
 from pipetrain.planning.blocks import Block, derive_seed
 from pipetrain.planning.plan import Plan
 from pipetrain.runtime.engine import AdamStep
@@ -123,15 +124,26 @@ class Weights:
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
         for name, tensor in self.tensors.items():
-            tensor.copy_(state[f"model/{name}"])
+            _restore(tensor, state, f"model/{name}")
         self._moments.clear()
         for kind in MOMENTS:
             for name in self.parameters:
                 if f"{kind}/{name}" in state:
-                    self._moment(kind, name).copy_(state[f"{kind}/{name}"])
+                    _restore(self._moment(kind, name), state, f"{kind}/{name}")
 
     def _moment(self, kind: str, name: str) -> Tensor:
         key = f"{kind}/{name}"
         if key not in self._moments:
             self._moments[key] = torch.zeros_like(self.parameters[name])
         return self._moments[key]
+
+
+def _restore(tensor: Tensor, state: Mapping[str, Tensor], key: str) -> None:
+    stored = state.get(key)
+    if stored is None or stored.shape != tensor.shape:
+        found = "none" if stored is None else f"one of {list(stored.shape)}"
+        raise UserError(
+            f"this model needs a tensor {key} of shape {list(tensor.shape)}, but the checkpoint "
+            f"has {found}. Use the model and the vocabulary that it was trained with."
+        )
+    tensor.copy_(stored)

@@ -1,0 +1,100 @@
+"""Where a run starts: from its own last checkpoint, from another, or from nothing."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pipetrain.data.codec import Codec
+from pipetrain.data.corpus import stored_vocabulary
+from pipetrain.errors import UserError
+from pipetrain.schema import CheckpointConfig, Config
+from pipetrain.training.checkpoint import Checkpoint
+from pipetrain.training.models import (
+    BEST,
+    LAST,
+    check_dictionaries,
+    check_same_model,
+    first_existing,
+    open_model,
+)
+from pipetrain.training.progress import Meter, Progress
+
+log = logging.getLogger(__name__)
+
+_FAIRSEQ_LAST = "checkpoint_last.pt"
+_RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_dataloader", "reset_meters")
+
+
+@dataclass
+class Start:
+    path: Path
+    checkpoint: Checkpoint
+    """With what the flags reset left out."""
+    advice: str
+
+    def check_vocabulary(self, codec: Codec, config: Config) -> None:
+        own = self.checkpoint.codec
+        if own is None:
+            check_dictionaries(self.checkpoint, codec, self.path)
+        elif not own.same_vocabulary(stored_vocabulary(config.data, own) or own):
+            raise UserError(
+                f"{self.path} was trained with another vocabulary than DATA's.\n  {self.advice}"
+            )
+
+
+def find_start(config: Config) -> Start | None:
+    flags, folder = config.checkpoint, Path(config.checkpoint.save_dir)
+    # fairseq's default --restore-file is a name in the run's folder.
+    restore = None if flags.restore_file in (_FAIRSEQ_LAST, LAST) else flags.restore_file
+    resets = [name for name in _RESETS if getattr(flags, name)]
+    origin = repr([restore, resets]) if restore or resets else ""
+    start = None
+
+    if own := first_existing(folder, [LAST, BEST, _FAIRSEQ_LAST]):
+        start = _open(own, config, "Use the same flags to resume, or another --save-dir.")
+        stored = start.checkpoint
+        if stored.codec and stored.config.data.vocab_size != config.data.vocab_size:
+            raise UserError(
+                f"{own} has a vocabulary made with --vocab-size {stored.config.data.vocab_size}, "
+                f"not {config.data.vocab_size}.\n  {start.advice}"
+            )
+        if origin in ("", stored.progress.origin):
+            log.info(f"resuming from {own} after update {stored.progress.num_updates}")
+            return start
+    if other := restore or flags.finetune_from_model:
+        start = _open(Path(other), config, "Give the flags that it was trained with.")
+        start.checkpoint.progress.settled = True
+        metrics = folder / "metrics.jsonl"
+        start.checkpoint.progress.metrics_bytes = (
+            metrics.stat().st_size if own and metrics.exists() else 0
+        )
+    if start:
+        _reset(start.checkpoint, flags, origin)
+        verb = "taking the weights of" if flags.finetune_from_model else "restoring"
+        log.info(f"{verb} {start.path}")
+    return start
+
+
+def _open(path: Path, config: Config, advice: str) -> Start:
+    checkpoint = open_model(path)
+    check_same_model(checkpoint.config.model, config.model, path, advice)
+    return Start(path, checkpoint, advice)
+
+
+def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None:
+    progress = replace(checkpoint.progress, origin=origin)
+    if flags.finetune_from_model:
+        progress = Progress()
+    if flags.reset_optimizer:
+        progress = replace(progress, num_updates=0, adam_steps=0, schedule_start=0, loss_scale=None)
+    if flags.reset_lr_scheduler:
+        progress.schedule_start = progress.num_updates
+    if flags.reset_dataloader:
+        progress = replace(progress, epoch=1, batches_done=0, whole_epoch=Meter(), settled=True)
+    if flags.reset_meters or flags.reset_optimizer:
+        progress = replace(progress, best=None, validations_since_best=0)
+    if flags.reset_meters:
+        progress = replace(progress, interval=Meter(), train_seconds=0.0, wall_seconds=0.0)
+    if not progress.adam_steps:
+        checkpoint.tensors = {k: t for k, t in checkpoint.tensors.items() if k.startswith("model/")}
+    checkpoint.progress = progress

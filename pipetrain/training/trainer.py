@@ -1,0 +1,207 @@
+"""The training loop. It knows an engine and a team, and never which backend they are."""
+
+import logging
+import math
+import time
+from contextlib import closing
+from dataclasses import dataclass
+
+from pipetrain.runtime.engine import Engine, Team
+from pipetrain.training import folder
+from pipetrain.training.checkpoint import Checkpoint
+from pipetrain.training.loader import Loader
+from pipetrain.training.models import BEST
+from pipetrain.training.progress import Meter, Progress
+from pipetrain.training.reporting import Reporter
+from pipetrain.training.stopping import Stopped, StopRequest
+from pipetrain.training.task import Task
+from pipetrain.training.updater import Updater
+from pipetrain.training.validation import measure_loss, translate_split
+
+log = logging.getLogger(__name__)
+
+_SAMPLES = 3
+
+
+@dataclass
+class Trainer:
+    task: Task
+    engine: Engine
+    team: Team
+    stop: StopRequest
+    reporter: Reporter
+    progress: Progress
+    train: Loader
+    valid: Loader | None
+    chunks: int
+
+    def __post_init__(self) -> None:
+        self.config = self.task.config
+        self.updater = Updater(self.config, self.engine, self.progress)
+        self._began = time.monotonic() - self.progress.wall_seconds
+
+    def run(self) -> int:
+        """Train until a limit is reached or a signal arrives, and return the exit status."""
+        try:
+            if not self.progress.settled:
+                self._settle()
+            while not (reason := self._limit()):
+                self._train_epoch()
+        except Stopped as stopped:
+            self._save([])
+            log.info(f"stopped by {stopped.signal.name} after update {self.progress.num_updates}")
+            return 128 + stopped.signal
+        log.info(f"done after update {self.progress.num_updates}: {reason}")
+        return 0
+
+    def _train_epoch(self) -> None:
+        progress, frequencies = self.progress, self.config.optimization.update_freq
+        size = frequencies[min(progress.epoch, len(frequencies)) - 1]
+        size *= self.config.pipeline.data_parallel
+        groups = self.train.epoch(progress.epoch, progress.batches_done, size, self.chunks)
+        title = f"epoch {progress.epoch:03d}"
+        bar = self.reporter.bar(title, len(self.train.batches), progress.batches_done)
+        with closing(groups), bar:
+            started = time.perf_counter()
+            for group in groups:
+                meter = self.updater.update(group)
+                meter.seconds = time.perf_counter() - started
+                progress.batches_done += len(group)
+                progress.settled = False
+                self._record(meter)
+                if meter.steps:
+                    bar.set_postfix_str(f"loss {meter.summary()['loss']:.3f}", refresh=False)
+                bar.update(len(group))
+                self.stop.check()
+                if self._settle(updated=meter.steps > 0):
+                    return
+                started = time.perf_counter()
+
+    def _record(self, meter: Meter) -> None:
+        progress = self.progress
+        progress.interval.add(meter)
+        progress.whole_epoch.add(meter)
+        progress.train_seconds += meter.seconds
+        self.reporter.lanes(self.updater.lanes, meter.seconds, progress.num_updates)
+        if meter.steps and progress.num_updates % self.config.common.log_interval == 0:
+            self._report_training("train_inner", progress.interval)
+            progress.interval = Meter()
+
+    def _settle(self, updated: bool = True) -> bool:
+        """Validate, sum up and save, as far as each is due. True if the epoch or the run is over.
+
+        A stop during validation leaves `progress` as it was, so a resumed run starts here.
+        """
+        progress, checking, saving = self.progress, self.config.validation, self.config.checkpoint
+        epoch, update = progress.epoch, progress.num_updates
+        epoch_over = progress.batches_done >= len(self.train.batches)
+        save_update = updated and _every(saving.save_interval_updates, update)
+        save_epoch = epoch_over and _every(saving.save_interval, epoch)
+        scheduled = (
+            (epoch_over and _every(checking.validate_interval, epoch))
+            or (save_update and not epoch_over)
+            or (updated and _every(checking.validate_interval_updates, update))
+        )
+        names = []
+        due = scheduled or self._limit(epoch_over)
+        if self.valid and due and update >= checking.validate_after_updates:
+            names += [BEST] * self._validate(self.valid, scheduled)
+
+        last = bool(self._limit(epoch_over))
+        if (epoch_over or last) and progress.whole_epoch.steps:
+            self._report_training("train", progress.whole_epoch)
+        if epoch_over:
+            progress.epoch, progress.batches_done, progress.whole_epoch = epoch + 1, 0, Meter()
+        progress.settled = True
+        if save_epoch and not saving.no_epoch_checkpoints:
+            names.append(folder.epoch_name(epoch))
+        if save_update:
+            names.append(folder.update_name(epoch, update))
+        if names or save_epoch or last:
+            self._save(names)
+        return epoch_over or last
+
+    def _limit(self, epoch_over: bool = False) -> str:
+        """The reason to stop, if there is one."""
+        progress, limits = self.progress, self.config.optimization
+        epochs_done = progress.epoch - 1 + epoch_over
+        if 0 < limits.max_update <= progress.num_updates:
+            return f"reached --max-update {limits.max_update}"
+        if 0 < limits.max_epoch <= epochs_done:
+            return f"reached --max-epoch {limits.max_epoch}"
+        if 0 < self.config.validation.patience <= progress.validations_since_best:
+            return f"no better score in {progress.validations_since_best} validations (--patience)"
+        between_epochs = epochs_done and (epoch_over or not progress.batches_done)
+        if between_epochs and self.updater.rate <= limits.stop_min_lr:
+            return f"the learning rate fell to --stop-min-lr {limits.stop_min_lr}"
+        hours = limits.stop_time_hours
+        if hours and self.team.highest(progress.train_seconds >= 3600 * hours):
+            return f"reached --stop-time-hours {hours}"
+        return ""
+
+    def _validate(self, loader: Loader, scheduled: bool) -> bool:
+        """True if this is the best model so far."""
+        progress, choosing = self.progress, self.config.checkpoint
+        replicas = self.config.pipeline.data_parallel
+        scores = measure_loss(self.engine, loader, self.chunks, replicas, self.stop.check).summary()
+        if self.config.validation.eval_bleu:
+            scores["bleu"] = self._bleu(loader)
+        metric = choosing.best_checkpoint_metric
+        if progress.best_metric not in ("", metric):
+            progress.best = None
+        sign = 1 if choosing.maximize_best_checkpoint_metric or metric == "bleu" else -1
+        score, progress.best_metric = scores[metric], metric
+        better = math.isfinite(score + scores["loss"]) and (
+            progress.best is None or sign * score > sign * progress.best
+        )
+        if better:
+            progress.best, progress.validations_since_best = score, 0
+        elif scheduled:  # Stopping and resuming must not use up patience.
+            progress.validations_since_best += 1
+        if progress.best is not None:
+            scores[f"best_{metric}"] = progress.best
+        self._report("valid", scores)
+        return better
+
+    def _bleu(self, loader: Loader) -> float:
+        modules, split = self.engine.modules(), loader.split
+
+        def decode() -> float:
+            translator = self.task.translator(modules)
+            text = translate_split(self.task, translator, split, self.stop.check_alone)
+            lines = range(min(_SAMPLES, len(split)))
+            sources = [self.task.codec.decode_source(split.source[line]) for line in lines]
+            samples = list(zip(sources, text.hypotheses, text.references, strict=False))
+            self.reporter.samples(samples, self.progress.num_updates)
+            return text.bleu(self.config.generation.sacrebleu_tokenizer)[0]
+
+        return self.team.decide(decode)
+
+    def _report_training(self, event: str, meter: Meter) -> None:
+        values = meter.summary() | {"lr": self.updater.rate, "gnorm": meter.gnorm / meter.steps}
+        if self.config.common.fp16:
+            values["loss_scale"] = self.updater.loss_scale
+        self._report(event, values | {"train_wall": meter.seconds})
+
+    def _report(self, event: str, values: dict[str, float]) -> None:
+        clock = {"num_updates": self.progress.num_updates, "wall": time.monotonic() - self._began}
+        self.reporter.event(event, self.progress.epoch, values | clock)
+
+    def _save(self, names: list[str]) -> None:
+        saving = self.config.checkpoint
+        if saving.no_save:
+            return
+        state = self.engine.state(optimizer=not saving.no_save_optimizer_state)
+
+        def write() -> None:
+            self.progress.wall_seconds = time.monotonic() - self._began
+            self.progress.metrics_bytes = self.reporter.sync()
+            folder.save(
+                Checkpoint(self.config, self.task.codec, self.progress, state), names, saving
+            )
+
+        self.team.decide(write)
+
+
+def _every(interval: int, count: int) -> bool:
+    return interval > 0 and count % interval == 0

@@ -1,0 +1,108 @@
+"""One update: sum the gradients, then decide once, for all lanes, to scale, clip or skip."""
+
+import logging
+import math
+
+from pipetrain.errors import RunError
+from pipetrain.planning.blocks import derive_seed
+from pipetrain.runtime.clock import LaneReport
+from pipetrain.runtime.engine import AdamStep, Chunk, Engine
+from pipetrain.schema import Config
+from pipetrain.training.loader import Group
+from pipetrain.training.progress import Meter, Progress
+from pipetrain.training.rates import learning_rate
+
+log = logging.getLogger(__name__)
+
+_MAX_SKIPS = 10
+
+
+def count(group: Group) -> Meter:
+    chunks = [pairs for batch in group for pairs in batch]
+    return Meter(
+        tokens=sum(pairs.target_tokens for pairs in chunks),
+        sentences=sum(pairs.sentences for pairs in chunks),
+    )
+
+
+class Updater:
+    def __init__(self, config: Config, engine: Engine, progress: Progress) -> None:
+        self._config, self._engine, self._progress = config, engine, progress
+        self._skips = 0
+        self.lanes: tuple[LaneReport, ...] = ()
+        """What each lane did in the latest update."""
+        if config.common.fp16 and progress.loss_scale is None:
+            progress.loss_scale = config.common.fp16_init_scale
+
+    @property
+    def rate(self) -> float:
+        """Of the next update."""
+        done = self._progress.num_updates - self._progress.schedule_start
+        return learning_rate(self._config.optimization, done)
+
+    @property
+    def loss_scale(self) -> float:
+        return (self._config.common.fp16 and self._progress.loss_scale) or 1.0
+
+    def update(self, group: Group) -> Meter:
+        """What the update measured; nothing, if it was skipped."""
+        progress, settings = self._progress, self._config.optimization
+        # A batch's number counts over all replicas, so replicas draw what --update-freq does.
+        key = self._config.common.seed, progress.num_updates
+        batches = [
+            [Chunk(pairs, derive_seed(*key, b, c)) for c, pairs in enumerate(batch)]
+            for b, batch in enumerate(group)
+        ]
+        totals = self._engine.accumulate(batches, self.loss_scale)
+        self.lanes = totals.lanes
+
+        meter = count(group)
+        divisor = meter.tokens * self.loss_scale
+        meter.gnorm = math.sqrt(totals.squared_norm) / divisor
+        meter.loss, meter.nll_loss = totals.results["loss"], totals.results["nll_loss"]
+        if not math.isfinite(meter.gnorm + meter.loss):
+            self._skip()
+            return Meter()
+        if settings.clip_norm:
+            divisor *= max(1.0, (meter.gnorm + 1e-6) / settings.clip_norm)
+        first, second = settings.adam_betas
+        self._engine.step(
+            AdamStep(
+                progress.adam_steps + 1,
+                self.rate,
+                (first, second),
+                settings.adam_eps,
+                settings.weight_decay,
+                divisor,
+            )
+        )
+        progress.adam_steps += 1
+        progress.num_updates += 1
+        self._skips, meter.steps = 0, 1
+        self._grow_scale(len(group))
+        return meter
+
+    def _grow_scale(self, batches: int) -> None:
+        common, progress = self._config.common, self._progress
+        if common.fp16:
+            progress.updates_at_scale += 1
+            if progress.updates_at_scale >= (common.fp16_scale_window or 2**14 // batches):
+                progress.loss_scale, progress.updates_at_scale = self.loss_scale * 2, 0
+
+    def _skip(self) -> None:
+        common, progress = self._config.common, self._progress
+        self._skips += 1
+        if common.fp16:
+            progress.loss_scale, progress.updates_at_scale = self.loss_scale / 2, 0
+            log.info(f"float16 overflow: skipped an update; the loss scale is {self.loss_scale:g}")
+            hopeless = self.loss_scale <= common.min_loss_scale
+        else:
+            log.warning(f"the gradient of update {progress.num_updates + 1} is not finite; skipped")
+            hopeless = self._skips >= _MAX_SKIPS
+        if hopeless:
+            raise RunError(
+                f"the gradient was infinite or NaN {self._skips} times in a row after update "
+                f"{progress.num_updates}, so training has diverged. The best checkpoint is intact."
+                "\n  Try a lower --lr, more --warmup-updates, --clip-norm 1, or pre-norm layers"
+                + ("; --bf16 overflows less than --fp16." if common.fp16 else ".")
+            )

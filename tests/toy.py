@@ -1,0 +1,42 @@
+"""A toy corpus and the flags of a model that trains on it in a moment."""
+
+import random
+
+from safetensors.torch import load_file
+
+from tests.command import metrics
+
+TOY = [
+    *("--cpu", "-s", "de", "-t", "en", "--bpe", "none", "--share-all-embeddings"),
+    *("--encoder-layers", 1, "--encoder-embed-dim", 16, "--encoder-ffn-embed-dim", 24),
+    *("--decoder-layers", 1, "--decoder-embed-dim", 16, "--decoder-ffn-embed-dim", 24),
+    *("--encoder-attention-heads", 2, "--decoder-attention-heads", 2, "--dropout", 0.1),
+    *("--lr", 0.01, "--batch-size", 8, "--log-interval", 1, "--max-len-b", 10),
+]
+"""Six blocks, and nine batches in an epoch of `write_toy`'s text."""
+
+_CLOCKS = ("wps", "ups", "train_wall", "wall")
+
+
+def write_toy(folder, train=72, valid=12, test=12, seed=0):
+    """The target is the source in capitals."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = random.Random(seed)
+    for split, count in [("train", train), ("valid", valid), ("test", test)]:
+        lines = [" ".join(rng.choices("abcdefgh", k=rng.randint(3, 7))) for _ in range(count)]
+        text = "".join(f"{line}\n" for line in lines)
+        (folder / f"{split}.de").write_text(text)
+        (folder / f"{split}.en").write_text(text.upper())
+    return folder
+
+
+def tensors(save_dir, name="checkpoint_last"):
+    """Weights and Adam's moments."""
+    stored = load_file(save_dir / f"{name}.safetensors")
+    return {key: tensor for key, tensor in stored.items() if not key.startswith("codec/")}
+
+
+def history(save_dir, event=None):
+    """The rows of metrics.jsonl, without what depends on the clock."""
+    rows = metrics(save_dir, event)
+    return [{key: value for key, value in row.items() if key not in _CLOCKS} for row in rows]
