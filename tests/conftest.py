@@ -4,6 +4,12 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.command import in_process
+from tests.toy import TOY, write_toy
+
+# Threads that spin while they wait make tests many times slower when several run at once.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -22,6 +28,20 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PIPETRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    return write_toy(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def toy_run(toy, tmp_path_factory):
+    """The folder of a finished run whose model gets some sentences right. Leave it unchanged."""
+    folder = tmp_path_factory.mktemp("toy_run")
+    flags = ["--max-epoch", 12, "--dropout", 0, "--validate-interval", 12, "--eval-bleu"]
+    in_process("train", toy, *TOY, *flags, "--keep-last-epochs", 3, "--save-dir", folder)
+    return folder
 
 
 def pytest_runtest_setup(item):

@@ -2,8 +2,6 @@
 
 import random
 
-from safetensors.torch import load_file
-
 from tests.command import metrics
 
 TOY = [
@@ -32,6 +30,8 @@ def write_toy(folder, train=72, valid=12, test=12, seed=0):
 
 def tensors(save_dir, name="checkpoint_last"):
     """Weights and Adam's moments."""
+    from safetensors.torch import load_file  # Not before conftest.py has set torch's environment.
+
     stored = load_file(save_dir / f"{name}.safetensors")
     return {key: tensor for key, tensor in stored.items() if not key.startswith("codec/")}
 

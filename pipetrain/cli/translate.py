@@ -1,6 +1,7 @@
 """`pipetrain translate`."""
 
 import argparse
+import gzip
 import logging
 import sys
 import threading
@@ -31,14 +32,14 @@ def run(args: argparse.Namespace, config: Config) -> None:
     from pipetrain.data.dictionary import UNK
     from pipetrain.data.report import warn_of_unknown
     from pipetrain.training.inference import inference_config, loaded
-    from pipetrain.training.models import check_dictionaries, open_model
+    from pipetrain.training.models import check_dictionaries, check_direction, open_model
     from pipetrain.training.task import Task
 
     checkpoint = open_model(args.path)
     config = inference_config(config, args.given, checkpoint, args.path)
     if checkpoint.codec:
+        check_direction(checkpoint.codec, config.data, args.path, "Leave the flags out.")
         codec = checkpoint.codec.with_tokenizers(config.data)
-        _check_direction(config, codec.source_lang, codec.target_lang)
     elif config.data.path:
         codec = read_codec(config.data)
         check_dictionaries(checkpoint, codec, args.path)
@@ -69,14 +70,6 @@ def run(args: argparse.Namespace, config: Config) -> None:
                 )
             output.flush()
     warn_of_unknown("the input", unknown / max(tokens, 1))
-
-
-def _check_direction(config: Config, source: str, target: str) -> None:
-    asked = config.data.source_lang or source, config.data.target_lang or target
-    if asked != (source, target):
-        raise UserError(
-            f"found -s {asked[0]} -t {asked[1]}, but this model translates {source} to {target}."
-        )
 
 
 def _lines(name: str) -> Iterator[str]:
@@ -130,6 +123,7 @@ def _output(name: str) -> Iterator[TextIO]:
         return
     path = Path(name).expanduser()
     with ExitStack() as stack:
+        opener = gzip.open if path.suffix == ".gz" else open
         if not (path.is_fifo() or path.is_char_device()):
             path = stack.enter_context(replacing(path))
-        yield stack.enter_context(path.open("w", encoding="utf-8"))
+        yield stack.enter_context(opener(path, "wt", encoding="utf-8"))

@@ -7,7 +7,7 @@ from pipetrain import fairseq
 from pipetrain.data.codec import Codec
 from pipetrain.data.text import unreadable
 from pipetrain.errors import UserError
-from pipetrain.schema import KEYS, ModelConfig
+from pipetrain.schema import KEYS, DataConfig, ModelConfig
 from pipetrain.training.checkpoint import Checkpoint, read_checkpoint
 from pipetrain.training.progress import Progress
 
@@ -78,6 +78,16 @@ def check_same_model(stored: ModelConfig, wanted: ModelConfig, name: object, adv
     ]
     if differences:
         raise UserError(f"{name} holds another model:{''.join(differences)}\n  {advice}")
+
+
+def check_direction(codec: Codec, data: DataConfig, name: object, advice: str) -> None:
+    own = codec.source_lang, codec.target_lang
+    asked = data.source_lang or own[0], data.target_lang or own[1]
+    if asked != own:
+        raise UserError(
+            f"found -s {asked[0]} -t {asked[1]}, but {name} translates {own[0]} to {own[1]}. "
+            + advice
+        )
 
 
 def factory_needed(stored: ModelConfig, name: object) -> UserError:

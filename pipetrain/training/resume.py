@@ -13,6 +13,7 @@ from pipetrain.training.models import (
     BEST,
     LAST,
     check_dictionaries,
+    check_direction,
     check_same_model,
     first_existing,
     open_model,
@@ -58,6 +59,8 @@ def find_start(config: Config) -> Start | None:
                 f"{own} has a vocabulary made with --vocab-size {stored.config.data.vocab_size}, "
                 f"not {config.data.vocab_size}.\n  {start.advice}"
             )
+        if stored.codec:
+            check_direction(stored.codec, config.data, own, start.advice)
         if origin in ("", stored.progress.origin):
             log.info(f"resuming from {own} after update {stored.progress.num_updates}")
             return start
