@@ -38,7 +38,9 @@ def place_stages(config: Config) -> Placement:
     if isinstance(pipeline.balance, list) and not config.model.factory:
         check_split(transformer_blocks(config.model, 0, 0, 0), pipeline.balance, len(places))
     if backend != "native" or not gpus:  # Its ranks may be on other hosts, and find their own GPUs.
-        places = fit_places(places, gpus=gpus, cpu=config.common.cpu, share=pipeline.share_devices)
+        # The launcher of native ranks leaves it to rank 0 to warn that there is no GPU.
+        cpu = config.common.cpu or (backend == "native" and not launched_ranks())
+        places = fit_places(places, gpus=gpus, cpu=cpu, share=pipeline.share_devices)
     return Placement(backend, reason, places)
 
 

@@ -1,6 +1,7 @@
 """Setting a run up: folder, starting point, data, split and engine, in the order they can fail."""
 
 import logging
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -10,8 +11,9 @@ from pipetrain.backends import load_backend
 from pipetrain.data.corpus import open_corpus
 from pipetrain.data.report import report
 from pipetrain.data.split import Corpus
+from pipetrain.errors import UserError
 from pipetrain.planning.plan import make_plan
-from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.engine import Engine, Team
 from pipetrain.schema import Config
 from pipetrain.training.atomic import replacing
 from pipetrain.training.folder import claim
@@ -48,6 +50,7 @@ def train(config: Config, placement: Placement, to_yaml: Callable[[Config], str]
         if not config.validation.disable_validation:
             valid = Loader(corpus.splits[data.valid_subset], config, training=False, pin=pin)
         progress = start.checkpoint.progress if start else Progress()
+        _check_alike(team, folder, progress, loader)
         _fit_position(progress, len(loader.batches))
 
         blocks, offered = task.make_blocks(), placement.places
@@ -86,6 +89,20 @@ def _open(config: Config, describe: bool) -> tuple[Start | None, Corpus]:
     if describe:
         report(corpus, data.train_subset, model.max_source_positions, model.max_target_positions)
     return start, corpus
+
+
+def _check_alike(team: Team, folder: Path, progress: Progress, loader: Loader) -> None:
+    """Hosts with files of their own would otherwise train on without a sign, or hang."""
+    own = (
+        f"{len(loader.batches):,} batches of {loader.tokens_per_batch:,.3f} target tokens "
+        f"and a run at update {progress.num_updates}"
+    )
+    leaders = team.decide(lambda: own)
+    if own != leaders:
+        raise UserError(
+            f"rank 0 finds {leaders}, but a rank on {socket.gethostname()} finds {own}.\n"
+            f"  Every host needs the same DATA and flags, and {folder} on a shared file system."
+        )
 
 
 def _fit_position(progress: Progress, batches: int) -> None:

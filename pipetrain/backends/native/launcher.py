@@ -19,7 +19,7 @@ from pipetrain.backends.native.watchdog import GRACE, frozen
 from pipetrain.errors import RunError
 
 _TICK = 0.1
-_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 def launch(argv: Sequence[str], ranks: int, timeout: float) -> int:
@@ -72,7 +72,18 @@ def _forwarding(ranks: Sequence[subprocess.Popen]) -> Iterator[list[int]]:
         for process in ranks:
             process.send_signal(number)
 
-    before = {number: signal.signal(number, forward) for number in _FORWARDED}
+    def suspend(number: int, frame: object) -> None:
+        """Ctrl-Z reaches only the terminal's process group."""
+        for process in ranks:
+            process.send_signal(signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
+        for process in ranks:
+            process.send_signal(signal.SIGCONT)
+
+    handlers = dict.fromkeys(_FORWARDED, forward) | {signal.SIGTSTP: suspend}
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The ranks inherit nohup only this way.
+        del handlers[signal.SIGHUP]
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield received
     finally:
