@@ -32,6 +32,8 @@ class Run:
     """The highest sum of the resident bytes of the process and its descendants."""
     peaks: list[int]
     """The highest resident bytes of each of them, in the order they started."""
+    own: list[int]
+    """The summed resident bytes over time, without mapped files, which the system may drop."""
 
 
 @dataclass(frozen=True)
@@ -74,15 +76,16 @@ def run(
     if cores:
         env |= {"OMP_NUM_THREADS": str(cores), "MKL_NUM_THREADS": str(cores)}
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        start, peak, peaks = time.perf_counter(), 0, {}
+        start, peak, peaks, own = time.perf_counter(), 0, {}, []
         with _pinned(cores):
             process = subprocess.Popen(words, cwd=cwd, env=env, stdout=out, stderr=err)
         ended = os.pidfd_open(process.pid)
         try:
             while not select.select([ended], [], [], _POLL)[0]:
                 memory = _memory_of_tree(process.pid)
-                peak = max(peak, sum(now for now, _ in memory.values()))
-                peaks |= {pid: highest for pid, (_, highest) in memory.items()}
+                peak = max(peak, sum(sizes["VmRSS"] for sizes in memory.values()))
+                peaks |= {pid: sizes["VmHWM"] for pid, sizes in memory.items()}
+                own.append(sum(sizes["RssAnon"] for sizes in memory.values()))
             seconds = time.perf_counter() - start
         finally:
             os.close(ended)
@@ -93,7 +96,7 @@ def run(
         output = (out.read() + err.read()).decode(errors="replace")
     if process.returncode:
         sys.exit(f"{output}\nfailed with status {process.returncode}: {' '.join(words)}")
-    return Run(seconds, output, peak, list(peaks.values()))
+    return Run(seconds, output, peak, list(peaks.values()), own)
 
 
 def train(*flags: object, updates: int, cores: int | None = None) -> Training:
@@ -131,15 +134,14 @@ def _pinned(cores: int | None) -> Iterator[None]:
         os.sched_setaffinity(0, allowed)
 
 
-def _memory_of_tree(root: int) -> dict[int, tuple[int, int]]:
-    """Each process's resident bytes: now, and at their highest so far as the kernel saw it."""
+def _memory_of_tree(root: int) -> dict[int, dict[str, int]]:
+    """Each process's resident bytes: now, at their highest so far, and without mapped files."""
     memory = {}
     with contextlib.suppress(psutil.Error):
         children = psutil.Process(root).children(recursive=True)
         for pid in [root, *sorted(child.pid for child in children)]:
-            with contextlib.suppress(OSError, KeyError):  # It has just ended.
-                sizes = dict(
-                    re.findall(r"(Vm\w+):\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-                )
-                memory[pid] = 1024 * int(sizes["VmRSS"]), 1024 * int(sizes["VmHWM"])
+            with contextlib.suppress(OSError):  # It has just ended.
+                status = Path(f"/proc/{pid}/status").read_text()
+                if sizes := re.findall(r"(VmRSS|VmHWM|RssAnon):\s*(\d+)", status):
+                    memory[pid] = {name: 1024 * int(size) for name, size in sizes}
     return memory
