@@ -12,7 +12,7 @@ from pipetrain.data.corpus import open_corpus
 from pipetrain.data.report import report
 from pipetrain.data.split import Corpus
 from pipetrain.errors import UserError
-from pipetrain.planning.plan import make_plan
+from pipetrain.planning.plan import Plan, make_plan
 from pipetrain.runtime.engine import Engine, Team
 from pipetrain.schema import Config
 from pipetrain.training.atomic import replacing
@@ -73,7 +73,7 @@ def train(config: Config, placement: Placement, to_yaml: Callable[[Config], str]
         if team.is_leader:
             reporter = stack.enter_context(closing(FolderReporter(config, progress, held)))
             with replacing(folder / "config.yaml") as file:
-                file.write_text(to_yaml(_as_chosen(config, choice)), encoding="utf-8")
+                file.write_text(to_yaml(_as_chosen(config, choice, plan)), encoding="utf-8")
         return Trainer(
             task, engine, team, stop, reporter, progress, loader, valid, choice.chunks
         ).run()
@@ -124,12 +124,12 @@ def _load(engine: Engine, start: Start) -> None:
             log.warning(f"{start.path} has no optimiser state, so Adam starts afresh")
 
 
-def _as_chosen(config: Config, choice: SplitChoice) -> Config:
+def _as_chosen(config: Config, choice: SplitChoice, plan: Plan) -> Config:
     """With an automatic choice written out, so that the config repeats this very run."""
     if not choice.request:
         return config
     named = config.pipeline.devices
-    devices = [named[index] if named else str(index) for index in choice.devices]
+    devices = [named[index] for index in choice.devices] if named else plan.devices
     pipeline = replace(
         config.pipeline, balance=choice.balance, devices=devices, chunks=choice.chunks
     )
