@@ -23,10 +23,18 @@ HOST = 0
 """To the sanitizer the CPU is one more stream, for which all others always wait."""
 
 
-class FakePlace(Place):
+class FakeGpu(Place):
+    """A CPU to all code but FakeDevices."""
+
+    @staticmethod
+    def instead_of(place):
+        if place.kind == "cpu":
+            return place
+        return FakeGpu("cpu", place.index, gpu=torch.device(place.device).index)
+
     @property
     def device(self):
-        return super().device.replace("cuda", "cpu")
+        return f"cpu:{self.gpu}"
 
 
 @dataclass(eq=False)
@@ -79,10 +87,10 @@ class FakeDevices(Devices):
         self._memory, self._defaults = {}, {}
 
     def new_stream(self, place):
-        return self._make_stream(place.device) if place.kind == "cuda" else None
+        return self._make_stream(place.device) if isinstance(place, FakeGpu) else None
 
     def current(self, place):
-        return self._current(place.device) if place.kind == "cuda" else None
+        return self._current(place.device) if isinstance(place, FakeGpu) else None
 
     @contextmanager
     def use(self, stream):

@@ -36,9 +36,13 @@ class Puppet(nn.Module):
         return x + self.weight.double() * (found or 0)
 
 
+def one_scalar(order):
+    return [()]
+
+
 def puppet_blocks(count):
     return [
-        Block(f"puppet{i}", partial(Puppet, i), reads=("x",) if i else (), writes=("x",))
+        Block(f"puppet{i}", partial(Puppet, i), ("x",) if i else (), ("x",), shapes=one_scalar)
         for i in range(count)
     ]
 

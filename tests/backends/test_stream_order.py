@@ -2,7 +2,7 @@
 
 import ast
 from contextlib import closing
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from pipetrain.backends import streams
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.planning.placement import fit_places
-from tests.backends.fake_streams import FakeDevices, FakePlace
+from tests.backends.fake_streams import FakeDevices, FakeGpu
 from tests.tiny import adam, as_batch, assert_matches_oracle, make_job, model_config, random_pairs
 
 CONFIG = model_config(layers=1, share_all_embeddings=True)
@@ -42,7 +42,7 @@ def faults_of(setup, devices):
     gpus, places, options = SETUPS[setup]
     job = make_job(CONFIG, BALANCE, places, **options)
     fitted = fit_places(job.plan.places, gpus=gpus, cpu=False, share=True)
-    plan = replace(job.plan, places=tuple(FakePlace(*astuple(place)) for place in fitted))
+    plan = replace(job.plan, places=tuple(map(FakeGpu.instead_of, fitted)))
     pairs = random_pairs(np.random.default_rng(0), 6)
     with closing(StreamsEngine(replace(job, plan=plan), devices)) as engine:
         assert_matches_oracle(engine, CONFIG, [pairs], chunks=3)

@@ -32,7 +32,7 @@ class Activity(StrEnum):
 class Watchdog:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.activity = Activity.ALONE
-        self._store, self._rank, self._timeout = store.clone(), rank, timeout
+        self._store, self._rank, self.timeout = store.clone(), rank, timeout
         self._keys = [f"pulse/{other}" for other in range(size)]
         self._progress = 0
         self._stopped = threading.Event()
@@ -85,7 +85,7 @@ class Watchdog:
 
     def _wait_for_trouble(self) -> str:
         # Counted in ticks, so that time for which the whole job was suspended is left out.
-        tick = min(1.0, self._timeout / 4)
+        tick = min(1.0, self.timeout / 4)
         silent, stalled, beat = [0.0] * len(self._keys), 0.0, 0
         before = [["", "", ""]] * len(self._keys)
         while not self._stopped.wait(tick) and not self._store.check(["failure"]):
@@ -98,10 +98,10 @@ class Watchdog:
             moved = any(a[1] != b[1] for a, b in pairs)
             stalled = stalled + tick if expected and not moved else 0.0
             before = now
-            if max(*silent, stalled) >= self._timeout:
-                gone = [rank for rank, s in enumerate(silent) if s >= self._timeout / 2]
+            if max(*silent, stalled) >= self.timeout:
+                gone = [rank for rank, s in enumerate(silent) if s >= self.timeout / 2]
                 busy = [rank for rank, a in enumerate(activities) if a != Activity.WAITING]
-                return frozen(gone or busy, self._timeout)
+                return frozen(gone or busy, self.timeout)
         return ""
 
     def _report(self, beat: int) -> None:
