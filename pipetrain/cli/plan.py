@@ -21,17 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, config: Config) -> int:
     from pipetrain.cli.plan_picture import check_target, draw
-    from pipetrain.cli.plan_text import as_json, as_text
 
     picture = None if args.plot is None else Path(args.plot).expanduser()
     if picture:
         check_target(picture)
 
+    from pipetrain.cli.plan_text import as_json, as_text
     from pipetrain.training.planner import plan_run
 
-    found, assumption = plan_run(config)
+    found = plan_run(config)
     try:
-        found.goal.check(found.prediction)
+        found.check_memory()
     except UserError as error:
         # A split that was asked for is still worth seeing; `train` would try it, too.
         if config.pipeline.memory_cap or not isinstance(config.pipeline.balance, list):
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace, config: Config) -> int:
     if picture:
         draw(found, picture)
     if args.json:
-        log.info(assumption)
+        log.info(found.assumption)
         print(json.dumps(as_json(found)))
     else:
-        print(as_text(found, assumption, shutil.get_terminal_size((100, 24)).columns))
+        print(as_text(found, shutil.get_terminal_size((100, 24)).columns))
     return 0

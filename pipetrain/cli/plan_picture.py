@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pipetrain.errors import UserError
 from pipetrain.planning.plan import as_flag
 from pipetrain.planning.schedule import Kind
-from pipetrain.planning.timeline import duration, lane_spans, optimiser_span
+from pipetrain.planning.timeline import duration, optimiser_span
 
 if TYPE_CHECKING:
     from pipetrain.training.autosplit import Forecast
@@ -38,25 +38,28 @@ def draw(found: "Forecast", path: Path) -> None:
 
     prediction, plan = found.prediction, found.prediction.plan
     total = 1000 * duration(prediction)
-    figure = Figure(figsize=(11, 1.5 + 0.55 * len(plan.places)), layout="constrained")
-    axes, shown, names = figure.subplots(), set(), []
-    for lane, place in enumerate(plan.places):
+    figure = Figure(figsize=(11, 1.5 + 0.45 * len(plan.stages)), layout="constrained")
+    axes, shown = figure.subplots(), set()
+    # A row for each stage. Those of one lane touch, and never work at the same time.
+    stages = sorted(range(len(plan.stages)), key=plan.lane_of.__getitem__)
+    rows = {stage: row + 0.3 * plan.lane_of[stage] for row, stage in enumerate(stages)}
+    for stage, row in rows.items():
         bars: list[tuple[str, str, float, float]] = [
             (kind, str(chunk), start, end)
-            for (kind, _, chunk), start, end in lane_spans(prediction, lane)
+            for (kind, own, chunk), start, end in prediction.spans
+            if own == stage
         ]
-        bars.append(("optimiser", "", *optimiser_span(prediction, lane)))
+        bars.append(("optimiser", "", *optimiser_span(prediction, plan.lane_of[stage])))
         extents = [(1000 * start, 1000 * (end - start)) for *_, start, end in bars]
         colours = [_COLOURS[kind] for kind, *_ in bars]
-        axes.broken_barh(extents, (lane - 0.4, 0.8), color=colours, edgecolor="white", lw=0.5)
+        axes.broken_barh(extents, (row - 0.5, 1), color=colours, edgecolor="white", lw=0.5)
         for (kind, label, *_), (left, width) in zip(bars, extents, strict=True):
             shown.add(kind)
             if width > total * len(label) / _DIGITS_ACROSS:
-                axes.text(left + width / 2, lane, label, ha="center", va="center", fontsize=8)
-        stages = ", ".join(map(str, plan.stages_on(lane)))
-        names.append(f"{place}, stage {stages}\n{prediction.busy[lane]:.0%} busy")
-    axes.set_yticks(range(len(names)), names, fontsize=9)
-    axes.set(xlim=(0, total), ylim=(len(names) - 0.5, -0.5))
+                axes.text(left + width / 2, row, label, ha="center", va="center", fontsize=8)
+    names = [f"{plan.devices[stage]}, stage {stage}" for stage in rows]
+    axes.set_yticks(list(rows.values()), names, fontsize=9)
+    axes.set(xlim=(0, total), ylim=(max(rows.values()) + 0.7, -0.7))
     axes.set_xlabel("milliseconds (numbers are chunks)")
     axes.set_title(
         f"Prediction for balance {as_flag(plan.balance)}, {found.chunks} chunk(s), "

@@ -1,19 +1,17 @@
 """A forecast as `pipetrain plan` prints it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipetrain.planning.blocks import describe
 from pipetrain.planning.costs import format_bytes
-from pipetrain.planning.plan import as_flag
 from pipetrain.planning.simulation import Prediction
 from pipetrain.planning.timeline import LEGEND, duration, timeline
+from pipetrain.training.autosplit import Forecast
+from pipetrain.training.split import as_flags
 
-if TYPE_CHECKING:
-    from pipetrain.training.autosplit import Forecast
 
-
-def as_json(found: "Forecast") -> dict[str, Any]:
+def as_json(found: Forecast) -> dict[str, Any]:
     prediction, plan = found.prediction, found.prediction.plan
     lanes = zip(plan.places, prediction.peak_bytes, prediction.busy, strict=True)
     return {
@@ -26,18 +24,15 @@ def as_json(found: "Forecast") -> dict[str, Any]:
     }
 
 
-def as_text(found: "Forecast", assumption: str, width: int) -> str:
+def as_text(found: Forecast, width: int) -> str:
     prediction, plan = found.prediction, found.prediction.plan
     summary = (
-        f"predicted {found.wps:,.0f} wps: {found.tokens:,.0f} target tokens in "
-        f"{_time(prediction.seconds)} an update, with a bubble of {prediction.bubble:.0%}"
+        f"predicted {found.wps:,.0f} wps (an update of {found.tokens:,.0f} target tokens takes "
+        f"{_time(prediction.seconds)}), with a bubble of {prediction.bubble:.0%}"
     )
-    flags = (
-        f"--pipeline-balance '{as_flag(plan.balance)}' "
-        f"--pipeline-devices '{as_flag(plan.devices)}' --pipeline-chunks {found.chunks}"
-    )
+    flags = as_flags(plan.balance, plan.devices, found.chunks)
     tables = _stages(prediction), _lanes(prediction), _traffic(prediction)
-    parts = assumption, *tables, _timeline(prediction, width), summary, flags
+    parts = found.assumption, *tables, _timeline(prediction, width), summary, flags
     return "\n\n".join(filter(None, parts))
 
 
@@ -80,7 +75,7 @@ def _traffic(prediction: Prediction) -> str:
             size = 2 * prediction.tie_traffic[tie.name] * (len(tie.lanes) - 1)
             lanes = " + ".join(str(plan.places[lane]) for lane in tie.lanes)
             rows.append((f"tied {tie.name}", "", lanes, format_bytes(size)))
-    titles = "route", "stages", "lanes", "traffic an update"
+    titles = "route", "stages", "lanes", "traffic per update"
     return _table(titles, "<<<>", rows) if rows else ""
 
 
@@ -89,7 +84,8 @@ def _timeline(prediction: Prediction, width: int) -> str:
     margin = max(map(len, names)) + 2
     width = max(40, width - margin)
     rows = zip(names, timeline(prediction, width), strict=True)
-    axis = "0" + _time(duration(prediction)).rjust(width - 1)
+    which = f"the last of {prediction.rounds} batches, " if prediction.rounds > 1 else ""
+    axis = "0" + (which + _time(duration(prediction))).rjust(width - 1)
     lines = [*rows, ("", axis), ("", LEGEND)]
     return "\n".join(name.ljust(margin) + line for name, line in lines)
 

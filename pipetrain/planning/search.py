@@ -1,10 +1,11 @@
 """Finds the balance whose simulated update is the shortest that fits in memory."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate, combinations, pairwise, permutations
+from functools import cache, partial
+from itertools import accumulate, combinations, cycle, pairwise, permutations
 
 from pipetrain.errors import UserError
 from pipetrain.planning.costs import BlockCost, Limit, Workload, format_bytes
@@ -17,7 +18,9 @@ Balance = tuple[int, ...]
 Score = tuple[float, float]
 
 _EXHAUSTIVE = 500  # Up to so many balances, all are tried: 16 blocks in 4 stages have 455.
-_EFFORT = 1_500_000  # Actions that one search may simulate beyond that.
+_EFFORT = 1_000_000  # Actions that one search may simulate beyond that.
+_RANDOM_STARTS = 12
+_HOPELESS: Score = (math.inf, math.inf)
 
 
 @dataclass(frozen=True)
@@ -36,26 +39,29 @@ class Goal:
         excess, value = self.score(old)
         return self.score(new) < (excess, value * (1 - margin))
 
-    def check(self, prediction: Prediction) -> None:
-        """Refuse the best split that was found, if even that does not fit."""
+    def check(
+        self, prediction: Prediction, *, fixed_balance: bool = False, fixed_chunks: bool = True
+    ) -> None:
+        """Refuse a split that does not fit, and suggest only what has not been tried."""
         if not self.score(prediction)[0]:
             return
         limit = max(self.limits, key=lambda limit: _use(prediction, limit) - limit.size)
         need, work, plan = _use(prediction, limit), prediction.work, prediction.plan
         lanes = [lane for lane, place in enumerate(plan.places) if place in limit.places]
         weights = sum(prediction.weights[lane][0] for lane in lanes)
-        remedies = []
+        remedies = ["--pipeline-balance auto"] * (fixed_balance and len(plan.places) > 1)
         if weights < limit.size:
             remedies += ["--pipeline-checkpoint always"] * (work.recompute != "always")
             remedies += ["--pipeline-schedule 1f1b"] * (work.schedule != "1f1b")
-            remedies += ["more --pipeline-chunks", "a lower --max-tokens with more --update-freq"]
-        remedies += ["more devices", "a smaller model"]
+            remedies += ["more --pipeline-chunks"] * fixed_chunks
+            remedies += ["a lower --max-tokens with a higher --update-freq"]
+        remedies += ["more devices", "a higher --pipeline-memory-cap"]
         raise UserError(
-            f"the model does not fit in memory. At best, as {as_flag(plan.balance)} in "
-            f"{work.chunks} chunk(s), it needs {format_bytes(need)} on {limit.name}:\n  "
-            f"{format_bytes(need - limit.size)} over the cap of {format_bytes(limit.size)}. "
-            f"Weights, gradients and Adam's state take {format_bytes(weights)} of that.\n  "
-            f"Try {', '.join(remedies)}, or a higher --pipeline-memory-cap."
+            f"{'this split' if fixed_balance else 'even the best split'} does not fit in memory.\n"
+            f"  {as_flag(plan.balance)} in {work.chunks} chunk(s) needs {format_bytes(need)} on "
+            f"{limit.name}, which is {format_bytes(need - limit.size)} over the cap of "
+            f"{format_bytes(limit.size)}.\n  Weights, gradients and Adam's state take "
+            f"{format_bytes(weights)} of that.\n  Try {', '.join(remedies)} or a smaller model."
         )
 
 
@@ -95,16 +101,17 @@ def best_balance(work: Workload, places: Sequence[Place], goal: Goal) -> Predict
             f"needs one. Name at most {blocks}."
         )
     search = _Search(work, places, goal)
+    starts = [_even_by_time(work, places), _even_by_memory(work, places)]
+    if goal.by_memory or search.score(starts[1]) < search.score(starts[0]):
+        starts.reverse()
     if math.comb(blocks - 1, stages - 1) <= _EXHAUSTIVE:
         # Promising ones first, so that most of the rest are ruled out unplayed.
-        search.offer(_even_by_time(work, places))
-        for cuts in combinations(range(1, blocks), stages - 1):
-            search.offer(tuple(b - a for a, b in pairwise((0, *cuts, blocks))))
+        for balance in [*starts, *map(search.cut, combinations(range(1, blocks), stages - 1))]:
+            search.score(balance, to_beat=search.best_score)
     else:
-        search.offer(_even_by_time(work, places))
-        search.offer(_even_by_memory(work, places))
-        while search.effort < _EFFORT and search.improve():
-            pass
+        draw = partial(random.Random(0).sample, range(1, blocks), stages - 1)
+        for balance in [*starts, *(search.cut(sorted(draw())) for _ in range(_RANDOM_STARTS))]:
+            search.descend(balance)
     return search.best
 
 
@@ -113,46 +120,46 @@ class _Search:
 
     def __init__(self, work: Workload, places: Sequence[Place], goal: Goal) -> None:
         self._work, self._places, self._goal = work, places, goal
-        self._score: Score = (math.inf, math.inf)
-        self._seen: set[Balance] = set()
-        self.effort = 0
+        self.best_score = _HOPELESS
+        self._scores: dict[Balance, Score] = {}
+        self._effort = 0
 
-    def offer(self, balance: Balance) -> bool:
-        """Keep the balance if it is the best so far."""
-        if balance in self._seen:
-            return False
-        self._seen.add(balance)
+    def cut(self, cuts: Sequence[int]) -> Balance:
+        return tuple(b - a for a, b in pairwise((0, *cuts, len(self._work.blocks))))
+
+    def score(self, balance: Balance, to_beat: Score = _HOPELESS) -> Score:
+        """A balance that cannot beat `to_beat` is dropped as soon as that is known."""
+        if balance in self._scores:
+            return self._scores[balance]
+        self._scores[balance] = _HOPELESS
         plan = make_plan(self._work.blocks, balance, self._places)
         prediction = Prediction(self._work, plan)
-        self.effort += 2 * len(self._work.blocks)
-        if not self._goal.by_memory and (0, prediction.floor) >= self._score:
-            return False
+        self._effort += 3 * len(self._work.blocks)
+        by_time = not self._goal.by_memory
+        if by_time and (0, prediction.floor) >= to_beat:
+            return _HOPELESS
         # Where stages share a lane, each balance needs a schedule of its own.
         scheduling = len(balance) if len(plan.places) < len(balance) else 1
-        self.effort += 2 * prediction.chunks * len(balance) * scheduling
-        score = self._goal.score(prediction)
-        if score >= self._score:
-            return False
-        self.best, self._score = prediction, score
-        return True
+        self._effort += 2 * prediction.chunks * len(balance) * scheduling
+        if by_time and (0, prediction.seconds) >= to_beat:
+            return _HOPELESS
+        score = self._scores[balance] = self._goal.score(prediction)
+        if score < self.best_score:
+            self.best, self.best_score = prediction, score
+        return score
 
-    def improve(self) -> bool:
-        improved = False
-        for balance in self._moves():
-            improved |= self.offer(balance)
-            if self.effort >= _EFFORT:
-                break
-        return improved
-
-    def _moves(self) -> Iterator[Balance]:
-        """One block less in one stage of the best balance and one more in another, near first."""
-        pairs = permutations(range(len(self._places)), 2)
-        for giver, taker in sorted(pairs, key=lambda pair: abs(pair[0] - pair[1])):
-            balance = self.best.plan.balance
-            balance[giver] -= 1
-            balance[taker] += 1
-            if balance[giver]:
-                yield tuple(balance)
+    def descend(self, balance: Balance) -> None:
+        """Give one stage a block less and another one more, near ones first, while that helps."""
+        pairs = permutations(range(len(balance)), 2)
+        moves = sorted(pairs, key=lambda pair: abs(pair[0] - pair[1]))
+        score, in_vain = self.score(balance), 0
+        for giver, taker in cycle(moves):
+            if in_vain == len(moves) or self._effort >= _EFFORT:
+                return
+            in_vain += 1
+            moved = tuple(size - (s == giver) + (s == taker) for s, size in enumerate(balance))
+            if moved[giver] and (found := self.score(moved, to_beat=score)) < score:
+                balance, score, in_vain = moved, found, 0
 
 
 def _use(prediction: Prediction, limit: Limit) -> int:
@@ -161,7 +168,8 @@ def _use(prediction: Prediction, limit: Limit) -> int:
 
 
 def _even_by_time(work: Workload, places: Sequence[Place]) -> Balance:
-    return _even(work, places, lambda _, cost: cost.forward + cost.backward)
+    # A later stage also waits for one chunk to pass through all before it, and back.
+    return _even(work, places, lambda _, cost: cost.forward + cost.backward, 1 / work.chunks)
 
 
 def _even_by_memory(work: Workload, places: Sequence[Place]) -> Balance:
@@ -179,9 +187,15 @@ def _even_by_memory(work: Workload, places: Sequence[Place]) -> Balance:
 
 
 def _even(
-    work: Workload, places: Sequence[Place], load: Callable[[int, BlockCost], float]
+    work: Workload,
+    places: Sequence[Place],
+    load: Callable[[int, BlockCost], float],
+    waiting: float = 0.0,
 ) -> Balance:
-    """Stages of nearly equal load, as a start. Those that share a lane share its due."""
+    """Stages of nearly equal load, as a start. Those that share a lane share its due.
+
+    `waiting` is the share of the earlier blocks' load that a stage bears as well.
+    """
     blocks, stages = len(work.blocks), len(places)
     before = [
         list(accumulate((load(s, c) * places.count(p) for c in work.costs[p]), initial=0.0))
@@ -195,8 +209,9 @@ def _even(
         options = []
         for end in range(first + 1, blocks - (stages - stage) + 2):
             later, balance = rest(stage + 1, end)
+            borne = before[stage][end] - (1 - waiting) * before[stage][first]
             # A high power punishes the heaviest stage most, yet evens out the others as well.
-            options.append((later + (before[stage][end] - before[stage][first]) ** 8, end, balance))
+            options.append((later + borne**16, end, balance))
         total, end, balance = min(options)
         return total, (end - first, *balance)
 

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
 
@@ -17,11 +17,13 @@ from pipetrain.planning.plan import check_split, make_plan
 from pipetrain.planning.search import Goal, best_chunks, best_split
 from pipetrain.planning.simulation import Prediction
 from pipetrain.runtime.autobalance import Profiler
+from pipetrain.runtime.cores import usable_cores
 from pipetrain.runtime.engine import Chunk
 from pipetrain.runtime.profiling import Sample
 from pipetrain.schema import MAX_CHUNKS, Config
 from pipetrain.training.loader import Sentences
-from pipetrain.training.split import default_chunks
+from pipetrain.training.places import count_gpus
+from pipetrain.training.split import default_chunks, given_balance, given_chunks
 from pipetrain.training.task import compute_dtype
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ Batches = Sequence[tuple[Sentences, Sentences]]
 
 @dataclass(frozen=True)
 class Forecast:
+    config: Config
     prediction: Prediction
     goal: Goal
     chunks: int
@@ -43,31 +46,33 @@ class Forecast:
     def wps(self) -> float:
         return self.tokens / self.prediction.seconds
 
+    @property
+    def assumption(self) -> str:
+        """A sentence on the machine that this is for."""
+        places, replicas = self.prediction.plan.places, self.prediction.work.replicas
+        gpus = len({place.device for place in places if place.kind == "cuda"}) * replicas
+        cores = sum(place.kind == "cpu" for place in places) * replicas
+        needs = ("GPU", gpus, count_gpus(self.config)), ("core", cores, usable_cores())
+        for name, needed, here in needs:
+            if needed > here:
+                return f"A prediction for {needed} {name}s like this machine's; it has only {here}."
+        return "A prediction, from a profile of each kind of block on this machine."
 
-def choose(
-    config: Config,
-    blocks: Sequence[Block],
-    places: Sequence[Place],
-    balance: list[int] | None,
-    sample: Batches,
-) -> tuple[list[int], list[Place], int]:
-    """The balance, a place for each stage, and the chunks."""
-    found = forecast(config, blocks, places, balance, sample)
-    found.goal.check(found.prediction)
-    plan = found.prediction.plan
-    log.info(f"predicted: {found.wps:,.0f} wps, with a bubble of {found.prediction.bubble:.0%}")
-    return plan.balance, [plan.places[lane] for lane in plan.lane_of], found.chunks
+    def check_memory(self) -> None:
+        pipeline, plan = self.config.pipeline, self.prediction.plan
+        self.goal.check(
+            self.prediction,
+            fixed_balance=isinstance(pipeline.balance, list),
+            fixed_chunks=given_chunks(pipeline, [plan.places[n] for n in plan.lane_of]) is not None,
+        )
 
 
 def forecast(
-    config: Config,
-    blocks: Sequence[Block],
-    places: Sequence[Place],
-    balance: list[int] | None,
-    sample: Batches,
+    config: Config, blocks: Sequence[Block], places: Sequence[Place], sample: Batches
 ) -> Forecast:
     """For the best choice of all that is left open, whether or not it fits in memory."""
     pipeline = config.pipeline
+    balance = given_balance(pipeline, blocks, places)
     backend, _ = choose_backend(pipeline.backend, places, pipeline.data_parallel)
     if balance:
         check_split(blocks, balance, len(places))
@@ -93,19 +98,18 @@ def forecast(
         else:
             prediction = best_split(work, places, goal)
         count = work.chunks * work.batches * work.replicas
-        return Forecast(prediction, goal, chunks, count * fmean(p.target_tokens for p in timed))
+        tokens = count * fmean(pairs.target_tokens for pairs in timed)
+        return Forecast(config, prediction, goal, chunks, tokens)
 
-    lanes = len(set(places))
-    if isinstance(pipeline.chunks, int) or (balance and pipeline.chunks is None):
-        return at(pipeline.chunks or default_chunks(lanes))
-    timing = replace(goal, by_memory=False)
+    if chunks := given_chunks(pipeline, places):
+        return at(chunks)
 
     def score(chunks: int) -> tuple[float, float]:
-        return timing.score(at(chunks).prediction)[0], 1 / at(chunks).wps
+        return goal.score(at(chunks).prediction)[0], 1 / at(chunks).wps
 
     # Even on one lane, start from several: a whole batch may be too large to profile.
     most = min(MAX_CHUNKS, max(len(sources) for sources, _ in sample))
-    return at(best_chunks(score, start=default_chunks(max(2, lanes)), most=most))
+    return at(best_chunks(score, start=default_chunks(max(2, len(set(places)))), most=most))
 
 
 def _profiler(

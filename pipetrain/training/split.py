@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pipetrain.planning.blocks import Block, describe
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import Plan, as_flag
-from pipetrain.schema import Config
+from pipetrain.schema import Config, PipelineConfig
 from pipetrain.training.loader import Loader
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,29 @@ def default_chunks(lanes: int) -> int:
     return 1 if lanes == 1 else _CHUNKS_PER_LANE * lanes
 
 
+def given_balance(
+    pipeline: PipelineConfig, blocks: Sequence[Block], places: Sequence[Place]
+) -> list[int] | None:
+    """None if it is the planner's to choose."""
+    if isinstance(pipeline.balance, list):
+        return pipeline.balance
+    return [len(blocks)] if len(places) == 1 else None
+
+
+def given_chunks(pipeline: PipelineConfig, places: Sequence[Place]) -> int | None:
+    """None if they are the planner's to choose, as they are by default when the balance is."""
+    if pipeline.chunks is None and (isinstance(pipeline.balance, list) or len(places) == 1):
+        return default_chunks(len(set(places)))
+    return pipeline.chunks if isinstance(pipeline.chunks, int) else None
+
+
+def as_flags(balance: Sequence[int], places: Sequence[object], chunks: int) -> str:
+    return (
+        f"--pipeline-balance '{as_flag(balance)}' --pipeline-devices '{as_flag(places)}' "
+        f"--pipeline-chunks {chunks}"
+    )
+
+
 def choose_split(
     config: Config,
     blocks: Sequence[Block],
@@ -37,29 +60,45 @@ def choose_split(
     loader: Loader,
     earlier: SplitChoice | None = None,
 ) -> SplitChoice:
-    pipeline, lanes = config.pipeline, len(set(places))
-    balance = pipeline.balance if isinstance(pipeline.balance, list) else None
-    if balance is None and len(places) == 1:
-        balance = [len(blocks)]
-    if balance is not None and pipeline.chunks != "auto" and not pipeline.memory_cap:
-        chunks = pipeline.chunks or default_chunks(lanes)
+    pipeline = config.pipeline
+    balance, chunks = given_balance(pipeline, blocks, places), given_chunks(pipeline, places)
+    if balance and chunks:
+        if pipeline.memory_cap:
+            _forecast(config, blocks, places, loader)
         return SplitChoice(balance, list(range(len(places))), chunks)
 
-    asked = pipeline.balance, pipeline.chunks, pipeline.memory_cap, list(map(str, places))
-    if earlier and earlier.request == repr(asked):
+    request = _request(config, places)
+    if earlier and earlier.request == request:
         choice, verb = earlier, "keeping"
     else:
-        from pipetrain.training.autosplit import choose
-
-        balance, chosen, chunks = choose(config, blocks, places, balance, loader.sample())
-        choice = SplitChoice(balance, [places.index(p) for p in chosen], chunks, repr(asked))
-        verb = "chose"
-    log.info(
-        f"{verb} --pipeline-balance {as_flag(choice.balance)} "
-        f"--pipeline-devices {as_flag([places[index] for index in choice.devices])} "
-        f"--pipeline-chunks {choice.chunks}"
-    )
+        plan, chunks = _forecast(config, blocks, places, loader)
+        devices = [places.index(plan.places[lane]) for lane in plan.lane_of]
+        choice, verb = SplitChoice(plan.balance, devices, chunks, request), "chose"
+    chosen = [places[index] for index in choice.devices]
+    log.info(f"{verb} {as_flags(choice.balance, chosen, choice.chunks)}")
     return choice
+
+
+def _forecast(
+    config: Config, blocks: Sequence[Block], places: Sequence[Place], loader: Loader
+) -> tuple[Plan, int]:
+    """Refuses what does not fit in memory."""
+    from pipetrain.training.autosplit import forecast
+
+    found = forecast(config, blocks, places, loader.sample())
+    found.check_memory()
+    log.info(
+        f"{found.wps:,.0f} wps with a bubble of {found.prediction.bubble:.0%}. {found.assumption}"
+    )
+    return found.prediction.plan, found.chunks
+
+
+def _request(config: Config, places: Sequence[Place]) -> str:
+    """With a change in any of this, an earlier choice may be slow or may not fit."""
+    pipeline, data, common = config.pipeline, config.data, config.common
+    asked = pipeline.balance, pipeline.chunks, pipeline.memory_cap, *map(str, places)
+    work = pipeline.schedule, pipeline.checkpoint, data.max_tokens, data.batch_size
+    return repr((*asked, *work, common.fp16 or common.bf16))
 
 
 def advise_on_chunks(chunks: int, tokens_per_batch: float) -> None:
