@@ -1,5 +1,19 @@
-"""Train translation transformers split into pipeline stages."""
+"""Train translation transformers, or any torch model, split into pipeline stages."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipetrain.api.block import Block
+    from pipetrain.api.pipeline import Pipeline
 
 __version__ = "0.1.0"
 
-__all__ = ["__version__"]
+__all__ = ["Block", "Pipeline", "__version__"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on use, since torch takes seconds and `--help` must not."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"pipetrain.api.{name.lower()}"), name)

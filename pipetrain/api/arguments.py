@@ -1,0 +1,77 @@
+"""Checking Pipeline's arguments, and filling in those that are left out."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+
+from pipetrain.errors import UserError
+from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
+from pipetrain.runtime.cores import usable_cores
+
+Device = int | str | torch.device
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise UserError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def settle_split(
+    blocks: int, balance: Sequence[int] | str | None, devices: Sequence[Device] | None
+) -> tuple[list[int] | None, list[Place]]:
+    """The balance, or None where it is to be measured, and a place for each stage."""
+    sizes = None if balance is None or balance == "auto" else _sizes(balance, blocks)
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if devices is None:
+        lanes = gpus or usable_cores()
+        stages = len(sizes) if sizes else min(lanes, blocks) if balance else 1
+        places = default_places(stages, lanes, "cuda" if gpus else "cpu")
+    elif isinstance(devices, list | tuple | range) and devices:
+        places = [_place(device, gpus) for device in devices]
+    else:
+        raise UserError(f"devices is {devices!r}; expected a list with one device for each stage.")
+    if sizes and len(sizes) != len(places):
+        raise UserError(
+            f"balance has {len(sizes)} stages, but devices has {len(places)} entries. "
+            "Give one device for each stage; a device may be repeated."
+        )
+    if len(places) > blocks:
+        raise UserError(
+            f"devices has {len(places)} entries, but the model has only {blocks} block(s) and "
+            "every stage needs one. Name fewer devices."
+        )
+    sizes = [blocks] if len(places) == 1 else sizes
+    return sizes, fit_places(places, gpus=gpus, cpu=False, share=False)
+
+
+def _sizes(balance: object, blocks: int) -> list[int]:
+    if not isinstance(balance, list | tuple) or not all(map(is_count, balance)):
+        raise UserError(
+            f"balance is {balance!r}; expected 'auto', or a list of the blocks in each stage, "
+            "all above 0."
+        )
+    if sum(balance) != blocks:
+        raise UserError(
+            f"balance {list(balance)} covers {sum(balance)} blocks, but the model has {blocks}. "
+            "Try balance='auto'."
+        )
+    return [int(size) for size in balance]
+
+
+def _place(device: Device, gpus: int) -> Place:
+    try:
+        place = parse_place(str(device))
+    except UserError:
+        place = None
+    if place is None or place.worker:
+        raise UserError(f"devices has {device!r}. Write each as 0, 'cuda:0', 'cpu' or 'cpu:1'.")
+    if place.kind == "cuda" and 0 < gpus <= place.index:
+        raise UserError(
+            f"devices has {place}, but this machine has {gpus} GPU(s). Name only those."
+        )
+    return place

@@ -1,0 +1,177 @@
+"""The public face of the engine: a torch module whose blocks run in stages."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from pipetrain.api.adapter import engine_blocks
+from pipetrain.api.arguments import Device, check_choice, is_count, settle_split
+from pipetrain.api.batches import Loss, chunk_losses, count_rows, join, split
+from pipetrain.api.block import Block, Model, Names, as_blocks, as_names
+from pipetrain.api.runner import ENDS, Feed, Runner, autocast_dtype
+from pipetrain.errors import UserError
+from pipetrain.planning.placement import Place
+from pipetrain.runtime.autobalance import choose_balance
+from pipetrain.runtime.engine import Chunk
+from pipetrain.runtime.values import map_tensors
+
+
+class Pipeline(nn.Module):
+    """A model in stages. It has the parameters and the state dict of the unsplit model.
+
+    Args:
+        model: An `nn.Sequential`, or a list of modules and `Block`s. Modules are moved to their
+            devices, not copied.
+        balance: The number of blocks in each stage, or "auto" to measure them on `sample`.
+            By default one stage, or "auto" when several devices are named.
+        devices: One for each stage. Stages with the same device share a lane; "cpu:0" and
+            "cpu:1" are two lanes. By default the GPUs, or else CPU lanes.
+        chunks: Micro-batches in a batch. By default 4 for each lane, or 1 on a single lane.
+        schedule: "1f1b" or "gpipe".
+        recompute: "never", "except_last" or "always": the chunks whose activations are computed
+            again for the backward pass instead of being kept.
+        inputs: The names by which blocks read the input. With several, the input is a tuple.
+        sample: A typical input batch, for an automatic balance.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        balance: Sequence[int] | str | None = None,
+        *,
+        devices: Sequence[Device] | None = None,
+        chunks: int | None = None,
+        schedule: str = "1f1b",
+        recompute: str = "never",
+        inputs: Names = "x",
+        sample: Any = None,
+    ) -> None:
+        super().__init__()
+        check_choice("schedule", schedule, ("1f1b", "gpipe"))
+        check_choice("recompute", recompute, ("never", "except_last", "always"))
+        if chunks is not None and not is_count(chunks):
+            raise UserError(f"chunks is {chunks!r}; expected a whole number above 0.")
+        self._inputs = as_names(inputs, "inputs")
+        blocks = as_blocks(model, self._inputs)
+        sizes, places = settle_split(len(blocks), balance, devices)
+        lanes = len(set(places))
+        self._chunks = int(chunks or (1 if lanes == 1 else 4 * lanes))
+        self._schedule, self._recompute = schedule, recompute
+        self._runner = Runner(blocks, sizes or self._measure(blocks, places, sample), places)
+        self.training = getattr(model, "training", True)
+        self._build(blocks)
+
+    @property
+    def balance(self) -> list[int]:
+        return self._runner.plan.balance
+
+    @property
+    def devices(self) -> list[str]:
+        return self._runner.plan.devices
+
+    @property
+    def chunks(self) -> int:
+        return self._chunks
+
+    def forward(self, input: Any) -> Any:
+        """The output, without gradients, on the last stage's device."""
+        with torch.no_grad():
+            feeds = [Feed(self._named(chunk)) for chunk in split(input, self._chunks)]
+            return join(self._runner.run(self._ready(feeds[0]), feeds))
+
+    def train_step(
+        self, input: Any, target: Any, loss: Loss, *, reduction: str | None = None
+    ) -> Tensor:
+        """Do what `loss(model(input), target).backward()` does, and return that loss.
+
+        `reduction` says whether `loss` takes the "mean" or the "sum" over a batch. By default it
+        is the loss's own `reduction`, or else "mean".
+        """
+        with torch.enable_grad():
+            chunks = split((input, target), self._chunks)
+        losses = chunk_losses(loss, reduction, target, [count_rows(chunk) for chunk in chunks])
+        feeds = [Feed(self._named(x), y, f) for (x, y), f in zip(chunks, losses, strict=True)]
+        parts = self._runner.run(self._ready(feeds[0]), feeds, self._schedule, self._recompute)
+        return torch.stack(parts).sum()
+
+    def extra_repr(self) -> str:
+        return f"balance={self.balance}, devices={self.devices}, chunks={self.chunks}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for place in self._runner.plan.places:
+            probe = torch.empty(0, device=place.device)
+            if fn(probe).device != probe.device:
+                raise UserError(
+                    f"this pipeline's stages are on {', '.join(self.devices)} and cannot be moved. "
+                    "Make another Pipeline with other devices."
+                )
+        return super()._apply(fn, recurse)
+
+    def _named(self, input: Any) -> dict[str, Any]:
+        values = input if len(self._inputs) != 1 else [input]
+        if not isinstance(values, tuple | list) or len(values) != len(self._inputs):
+            raise UserError(
+                f"the model's inputs are {', '.join(self._inputs)}. "
+                f"Give them as one tuple of {len(self._inputs)}."
+            )
+        return dict(zip(self._inputs, values, strict=True))
+
+    def _measure(self, blocks: Sequence[Block], places: Sequence[Place], sample: Any) -> list[int]:
+        if sample is None:
+            raise UserError(
+                "an automatic balance is measured on a batch, and none was given. "
+                "Pass a typical input as sample=, or give the balance as a list."
+            )
+        chunks = split(map_tensors(Tensor.detach, sample), self._chunks)
+        return choose_balance(
+            engine_blocks(blocks, ENDS),
+            [Chunk(Feed(self._named(chunk))) for chunk in chunks],
+            places,
+            schedule=self._schedule,
+            recompute=self._recompute,
+            dtype=autocast_dtype(places),
+        )
+
+    def _build(self, blocks: Sequence[Block]) -> None:
+        """One block at a time, so that the whole model never has to be on one device."""
+        devices = [self._runner.plan.places[lane].device for lane in self._runner.lanes]
+        tied: dict[str, nn.Parameter] = {}
+        for block, device in zip(blocks, devices, strict=True):
+            module = self._modules[block.name] = block.build().to(device)
+            for path, tie in block.shares.items():
+                own = module.get_parameter(path)
+                if tied.setdefault(tie, own).shape != own.shape:
+                    raise UserError(
+                        f"{block.name}.{path} has shape {list(own.shape)}, but its tie {tie!r} has "
+                        f"{list(tied[tie].shape)}. Only weights of one shape can be shared."
+                    )
+                parent, _, name = path.rpartition(".")
+                setattr(module.get_submodule(parent), name, tied[tie])
+        # Backwards, so that whatever is shared ends up with the first block that uses it.
+        for module, device in reversed(list(zip(self._blocks(), devices, strict=True))):
+            module.to(device)
+
+    def _blocks(self) -> list[Any]:
+        return [self._modules[wiring.name] for wiring in self._runner.wirings]
+
+    def _ready(self, feed: Feed) -> list[nn.Module]:
+        """The blocks' modules, once layers such as nn.LazyLinear have seen an input."""
+        modules = self._blocks()
+        modes = {module: module.training for module in self.modules()}
+        if any(map(_awaits_input, modes)):
+            values = map_tensors(Tensor.clone, feed.inputs)
+            try:
+                self.eval()
+                with torch.no_grad():
+                    for wiring, module in zip(self._runner.wirings, modules, strict=True):
+                        wiring.run(module, values)
+            finally:
+                for module, training in modes.items():
+                    module.training = training
+        return modules
+
+
+def _awaits_input(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()

@@ -1,0 +1,105 @@
+"""Makes torch's own random operators draw from a call's seed.
+
+Lanes are threads and share the global generator, so saving and restoring its state cannot make a
+recomputation repeat its dropout masks: another lane draws in between.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from pipetrain.runtime.context import Context
+from pipetrain.runtime.values import tensors_in
+
+_NEVER_RANDOM = {
+    f"torch.nn.modules.{family}"
+    for family in (
+        *("batchnorm", "container", "conv", "flatten", "instancenorm", "linear"),
+        *("normalization", "padding", "pixelshuffle", "sparse", "upsampling"),
+    )
+}
+_global_generators = threading.Lock()
+
+
+def may_draw(modules: Sequence[nn.Module]) -> bool:
+    """False for layers that are known to draw nothing, which need not pay for being watched."""
+    return any(
+        not _is_plain(type(module)) or module._forward_hooks or module._forward_pre_hooks
+        for module in modules
+    )
+
+
+@cache
+def _is_plain(kind: type) -> bool:
+    if kind.__module__ in ("torch.nn.modules.activation", "torch.nn.modules.pooling"):
+        return not kind.__name__.startswith(("RReLU", "MultiheadAttention", "Fractional"))
+    return kind.__module__ in _NEVER_RANDOM
+
+
+@contextmanager
+def seeded_by(context: Context) -> Iterator[None]:
+    # `with mode` also saves and restores flags of the whole process, which threads leave wrong.
+    _push_mode(_Seeded(context))
+    try:
+        yield
+    finally:
+        _pop_mode()
+
+
+class _Seeded(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or torch imports its compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        names = _random_arguments(func)
+        if names is None:
+            return func(*args, **kwargs)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        no_dropout = "dropout_p" in names and not given.get("dropout_p")
+        if no_dropout or given.get("generator") is not None:
+            return func(*args, **kwargs)
+
+        tensors = tensors_in(args)
+        device = torch.device(given.get("device") or (tensors[0].device if tensors else "cpu"))
+        if device.type not in ("cpu", "cuda"):
+            return func(*args, **kwargs)
+        seed = self._context.next_seed()
+        if "generator" in names:
+            return func(**given | {"generator": torch.Generator(device).manual_seed(seed)})
+        shared = _global_generator(device)
+        with _global_generators:
+            state = shared.get_state()
+            shared.manual_seed(seed)
+            try:
+                return func(*args, **kwargs)
+            finally:
+                shared.set_state(state)
+
+
+@cache
+def _random_arguments(operator: Any) -> tuple[str, ...] | None:
+    """The names of its arguments, if the operator draws random numbers."""
+    if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
+        return None
+    return tuple(argument.name for argument in operator._schema.arguments)
+
+
+def _global_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
