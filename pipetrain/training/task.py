@@ -33,8 +33,9 @@ class Task:
 
     @property
     def make_blocks(self) -> Callable[[], list[Block]]:
+        custom = partial(custom_blocks, seed=self.config.common.seed)
         return partial(
-            custom_blocks if self.config.model.factory else transformer_blocks,
+            custom if self.config.model.factory else transformer_blocks,
             self.config.model,
             len(self.codec.source_dictionary),
             len(self.codec.target_dictionary),
