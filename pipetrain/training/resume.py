@@ -90,8 +90,9 @@ def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None
         progress = Progress()
     if flags.reset_optimizer:
         progress = replace(progress, num_updates=0, adam_steps=0, schedule_start=0, loss_scale=None)
-    if flags.reset_lr_scheduler:
+    if flags.reset_lr_scheduler and progress.num_updates:
         progress.schedule_start = progress.num_updates
+        log.warning("--reset-lr-scheduler starts the schedule again; fairseq would keep its rate")
     if flags.reset_dataloader:
         progress = replace(progress, epoch=1, batches_done=0, whole_epoch=Meter(), settled=True)
     if flags.reset_meters or flags.reset_optimizer:
