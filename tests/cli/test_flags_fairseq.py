@@ -163,8 +163,9 @@ def test_refusals(line, words):
         read(line)
 
 
-@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.sh")), ids=lambda path: path.name)
-def test_each_command_of_a_recipe_is_accepted(recipe, tmp_path):
+@pytest.mark.parametrize("script", ["iwslt14", "multi30k", "multi30k_tiny", "ru_en_pipeline"])
+def test_each_command_of_a_recipe_is_accepted(script, tmp_path):
+    recipe = RECIPES / f"{script}.sh"
     for program, body in [("pipetrain", 'printf "%s\\t" "$@"; echo'), ("grep", "")]:
         (tmp_path / program).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / program).chmod(0o755)
