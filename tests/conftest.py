@@ -1,4 +1,5 @@
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,10 @@ from tests.toy import TOY, write_toy
 
 # Threads that spin while they wait make tests many times slower when several run at once.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# The same kernels on every x86 CPU, so that a seeded test rounds alike wherever it runs.
+if platform.machine() == "x86_64":
+    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
+    os.environ.setdefault("MKL_CBWR", "COMPATIBLE")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

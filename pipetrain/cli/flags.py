@@ -213,5 +213,4 @@ def _setting(key: Key, flag: str, attached: str | None, rest: deque[str]) -> Any
 
 def _refuse_for(command: Command, name: str, label: str) -> NoReturn:
     users = [other.name for other in COMMANDS.values() if name in other.keys]
-    advice = " Name the split with --split." if name == "data.valid_subset" else " Leave it out."
-    raise UserError(f"{label} is for {', '.join(users)}, not for {command.name}.{advice}")
+    raise UserError(f"{label} is for {', '.join(users)}, not for {command.name}. Leave it out.")

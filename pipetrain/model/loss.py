@@ -1,5 +1,6 @@
 """fairseq's label-smoothed cross-entropy, summed in nats."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from pipetrain.runtime.context import Context
 # Logits held at once: within the cache on a CPU, enough to fill a GPU.
 _LOGITS = {"cpu": 1 << 20, "cuda": 1 << 26}
 _MIN_ROWS = 256  # Fewer make the matrix products slow.
+_LOG2_E = math.log2(math.e)  # On some CPUs `exp` takes three times as long as `exp2`.
 
 
 def _weights(smoothing: float, vocab: int) -> tuple[float, float]:
@@ -50,26 +52,30 @@ class _ProjectedLoss(torch.autograd.Function):
         differentiate: bool,
     ) -> tuple[Tensor, Tensor]:
         cast = context.cast(weight)
-        right, each = _weights(smoothing, len(weight))
-        rows = max(_MIN_ROWS, _LOGITS[x.device.type] // len(weight))
+        vocab, scale = len(weight), context.loss_scale
+        right, each = _weights(smoothing, vocab)
+        rows = max(_MIN_ROWS, _LOGITS[x.device.type] // vocab)
         parts = max(1, round(len(x) / rows))
-        sums, gradients = [], []
+        terms, gradients = [], []
         for part, wanted in zip(x.to(cast.dtype).chunk(parts), labels.chunk(parts), strict=True):
-            log_probs = (part @ cast.T).log_softmax(1, dtype=weight.dtype)
-            sums.append(torch.stack(smoothed_loss(log_probs, wanted, smoothing)))
+            # One buffer goes from logits to slopes in place, with a single exponential.
+            values, wanted = (part @ cast.T).to(weight.dtype), wanted[:, None]
+            values.sub_(values.amax(1, keepdim=True))
+            picked, total = values.gather(1, wanted), values.sum(1, keepdim=True)
+            norm = values.mul_(_LOG2_E).exp2_().sum(1, keepdim=True)
+            log_norm = norm.log()
+            terms.append(torch.cat([log_norm - picked, vocab * log_norm - total], 1))
             if differentiate:
-                slope = log_probs.exp_().sub_(each)
-                slope.scatter_add_(1, wanted[:, None], slope.new_full((len(part), 1), -right))
-                if context.loss_scale != 1:
-                    slope.mul_(context.loss_scale)
-                slope = slope.to(cast.dtype)
+                values.mul_(scale / norm).sub_(each * scale)
+                values.scatter_add_(1, wanted, values.new_full(wanted.shape, -right * scale))
+                slope = values.to(cast.dtype)
                 add_product_(gradient_of(weight), slope.T, part)
                 gradients.append(slope @ cast)
         if differentiate:
             ctx.save_for_backward(torch.cat(gradients).to(x.dtype))
-        loss, nll = (total.clone() for total in torch.stack(sums).sum(0))
+        nll, spread = (total.clone() for total in torch.cat(terms).sum(0, dtype=torch.float64))
         ctx.mark_non_differentiable(nll)
-        return loss, nll
+        return right * nll + each * spread if smoothing else nll.clone(), nll
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:

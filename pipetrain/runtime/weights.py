@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -84,23 +85,24 @@ class Weights:
 
     def gradient_norm(self) -> Tensor:
         owned = [self.gradient(name) for name in self.parameters if name not in self.copies]
-        return nn.utils.get_total_norm(owned, foreach=True).to(self.device)
+        norms = torch._foreach_norm(owned) if owned else [torch.zeros((), device=self.device)]
+        return torch.linalg.vector_norm(torch.stack(norms), dtype=torch.float64)
 
     @torch.no_grad()
     def step(self, adam: AdamStep) -> None:
         if not self.parameters:
             return
         first, second = ([self._moment(kind, name) for name in self.parameters] for kind in MOMENTS)
-        earlier_steps = torch.full((len(first),), adam.number - 1.0, device=self.device)
+        full = partial(torch.full, dtype=torch.float32, device=self.device)
         adamw(
             list(self.parameters.values()),
             [self.gradient(name) for name in self.parameters],
             first,
             second,
             [],
-            list(earlier_steps.unbind()),
+            list(full((len(first),), adam.number - 1.0).unbind()),
             fused=True,
-            grad_scale=torch.full((), adam.divisor, device=self.device),
+            grad_scale=full((), adam.divisor),
             lr=adam.lr,
             beta1=adam.betas[0],
             beta2=adam.betas[1],

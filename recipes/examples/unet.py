@@ -75,12 +75,12 @@ def main(first="cpu:0", second="cpu:1"):
     # Both ends of the U are on one device, so the largest skip never leaves it.
     model = Pipeline(blocks(UNet()), [1, 3, 2], devices=[first, second, first], chunks=4)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-    for step in range(1, 21):
+    for step in range(1, 61):
         pictures, masks = discs(16)
         optimizer.zero_grad()
         loss = model.train_step(pictures, masks, F.binary_cross_entropy_with_logits)
         optimizer.step()
-        if step % 5 == 0:
+        if step % 10 == 0:
             print(f"step {step}: loss {loss:.3f}")
 
     unsplit = UNet().eval()

@@ -43,7 +43,8 @@ def test_validating_saving_and_stopping(case, tmp_path):
     updates = train(DATA, tmp_path, *case["flags"].split(), "--finetune-from-model", MODEL)
     assert len(updates) == case["updates"]
     validated = [str(row["num_updates"]) for row in metrics(tmp_path, "valid")]
-    assert validated == case["validated"].split()
+    # fairseq leaves the end of --max-epoch unvalidated if no interval falls on it.
+    assert validated == list(dict.fromkeys([*case["validated"].split(), str(len(updates))]))
 
     expected = set(case["saved"].split())
     if "--save-interval-updates 2" in case["flags"]:
