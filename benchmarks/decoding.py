@@ -3,8 +3,8 @@
     python benchmarks/decoding.py DATA --workdir FOLDER --path MODEL.pt
     python benchmarks/decoding.py DATA --workdir FOLDER --untrained iwslt
 
-An untrained model never ends a sentence, so every hypothesis runs to the length limit. Each tool's
-speed is its own figure: fairseq's covers the search alone, pipetrain's also batching and making text.
+An untrained model never ends a sentence, so every hypothesis runs to the length limit. Each tool
+gives its own speed: fairseq's covers the search alone, pipetrain's also batching and making text.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python benchmarks/versus_fairseq.py DATA --workdir FOLDER [--cases iwslt reference]
 
 Both tools get the same flags. The case `small` needs a joined dictionary. Where fairseq cannot be
-installed, `--baseline plain` takes a loop over torch's nn.Transformer instead, which is never split.
+installed, `--baseline plain` takes an unsplit loop over torch's nn.Transformer instead.
 """
 
 import argparse

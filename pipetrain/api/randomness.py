@@ -30,16 +30,17 @@ _global_generators = threading.Lock()
 def may_draw(modules: Sequence[nn.Module]) -> bool:
     """False for layers that are known to draw nothing, which need not pay for being watched."""
     return any(
-        not _is_plain(type(module)) or module._forward_hooks or module._forward_pre_hooks
+        not _is_plain(type(module).__module__, type(module).__name__)
+        or module._forward_hooks
+        or module._forward_pre_hooks
         for module in modules
     )
 
 
-@cache
-def _is_plain(kind: type) -> bool:
-    if kind.__module__ in ("torch.nn.modules.activation", "torch.nn.modules.pooling"):
-        return not kind.__name__.startswith(("RReLU", "MultiheadAttention", "Fractional"))
-    return kind.__module__ in _NEVER_RANDOM
+def _is_plain(family: str, name: str) -> bool:
+    if family in ("torch.nn.modules.activation", "torch.nn.modules.pooling"):
+        return not name.startswith(("RReLU", "MultiheadAttention", "Fractional"))
+    return family in _NEVER_RANDOM
 
 
 @contextmanager

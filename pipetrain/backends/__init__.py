@@ -52,4 +52,4 @@ def choose_backend(wanted: str, places: Sequence[Place], replicas: int) -> tuple
 
 
 def load_backend(name: str) -> Backend:
-    return importlib.import_module(f"{__name__}.{name}")  # type: ignore[return-value]
+    return importlib.import_module(f"{__name__}.{name}")

@@ -97,7 +97,8 @@ def _blocks(lines: Iterator[str]) -> Iterator[list[str]]:
 
     threading.Thread(target=read, daemon=True).start()
     while True:
-        block, end = [], None
+        block: list[str] = []
+        end = None
         with suppress(Empty):
             while len(block) < _BLOCK and not end:
                 item = queue.get(timeout=_PAUSE if block else None)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import TypeVar
 
@@ -53,7 +54,8 @@ class Bench:
 
         def repeat(task: Task) -> list[list[tuple[float, float]]]:
             start.wait()
-            rounds, deadline = [], perf_counter() + _SECONDS
+            rounds: list[list[tuple[float, float]]] = []
+            deadline = perf_counter() + _SECONDS
             try:
                 while not rounds or not enough.is_set():
                     rounds.append(self._parts(task))
@@ -63,7 +65,7 @@ class Bench:
                 enough.set()  # The others would go on alone, and so too fast.
             return rounds[1:] or rounds
 
-        found = self.run(*(lambda task=task: repeat(task) for task in tasks))  # type: ignore[misc]
+        found = self.run(*(partial(repeat, task) for task in tasks))
         parts = list(zip(*(times for rounds in found for times in rounds), strict=True))
         whole, host = ([statistics.median(t[i] for t in part) for part in parts] for i in (0, 1))
         return whole, host

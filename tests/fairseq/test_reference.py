@@ -119,7 +119,7 @@ def test_updates_of_the_pipeline_architecture(reference, split, tmp_path, float6
     """In update 3 one input of a ReLU is 7.7e-8, which fairseq rounded to below zero.
 
     Adam makes 5e-4 bits of that one gradient by update 30. Other inputs are as near to zero, so
-    in float32 their sides are chance. In float64 they are not, and that one is set as fairseq had it.
+    in float32 their sides are chance. In float64 they are not, and that one is set to fairseq's.
     """
     monkeypatch.setattr(F, "relu_", lambda x: x * ((x > 0) & ((x - 7.7e-8).abs() > 1e-8)))
     folder = reference / "pipeline"

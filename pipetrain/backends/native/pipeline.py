@@ -82,7 +82,7 @@ class _Stage(PipelineStage):
         self._relay, self._wire, self._lane_of = relay, wire, plan.lane_of
         self._cargo: dict[tuple[Kind, int], Cargo] = {}
 
-    def forward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> Cargo:
+    def forward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> Cargo:  # type: ignore[override]
         device = self._relay.stage.place.device
         cargo = self._cargo.pop((Kind.FORWARD, chunk), {})
         if self._is_remote(-1):
@@ -92,7 +92,7 @@ class _Stage(PipelineStage):
             self._cargo[Kind.FORWARD, chunk] = cargo
         return cargo
 
-    def backward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:
+    def backward_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:  # type: ignore[override]
         if self._trains(chunk):
             device = self._relay.stage.place.device
             cargo = self._cargo.pop((Kind.BACKWARD, chunk), {})

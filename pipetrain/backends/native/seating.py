@@ -47,7 +47,7 @@ def assign_gpus(places: Sequence[Place], seats: Sequence[Seat]) -> list[int | No
             gpus.append(None)
             continue
         if alike:
-            gpu = places[lane].index + replica * (max(numbers) - min(numbers) + 1)
+            gpu: int | None = places[lane].index + replica * (max(numbers) - min(numbers) + 1)
         else:
             gpu = next((n for n, uuid in enumerate(seat.gpus) if uuid not in owners), None)
         if gpu is None or gpu >= len(seat.gpus) or seat.gpus[gpu] in owners:

@@ -32,7 +32,8 @@ class Activity(StrEnum):
 class Watchdog:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.activity = Activity.ALONE
-        self._store, self._rank, self.timeout = store.clone(), rank, timeout
+        self._store = store.clone()  # type: ignore[attr-defined]
+        self._rank, self.timeout = rank, timeout
         self._keys = [f"pulse/{other}" for other in range(size)]
         self._progress = 0
         self._stopped = threading.Event()

@@ -55,7 +55,7 @@ class RankWorker(Worker):
             if len(tie.lanes) > 1
         }
         if job.replicas > 1:
-            named[REPLICAS] = [range(member, team.size, lanes) for member in range(lanes)]
+            named[REPLICAS] = [[*range(member, team.size, lanes)] for member in range(lanes)]
         groups = Groups()
         for name, teams in named.items():
             if (group := self._connect(teams)) is not None:
