@@ -70,15 +70,15 @@ def padded(sentences, device):
     return pad_sequence(sentences, batch_first=True, padding_value=PAD).to(device)
 
 
-def main():
-    _, config = parse_arguments(COMMANDS["train"], lambda parser: None, sys.argv[1:])
+def updates(config):
+    """Makes one update for each row that it yields."""
     device, settings = "cpu" if config.common.cpu else "cuda", config.optimization
     corpus = open_corpus(config.data, ["train"], None)
     split, codec = corpus.splits["train"], corpus.codec
     batches = Loader(split, config, training=True).batches
     order = chain.from_iterable(epoch_order(len(batches), config.common.seed, e) for e in count(1))
     model = Plain(config.model, len(codec.source_dictionary), len(codec.target_dictionary))
-    optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-5, fused=device == "cuda")
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-5, fused=True)
 
     for index in islice(order, settings.max_update):
         start = time.perf_counter()
@@ -98,9 +98,10 @@ def main():
         loss.backward()
         optimizer.step()
         row = {"loss": loss.item() / math.log(2), "wpb": sum(map(len, targets))}
-        row["wps"] = row["wpb"] / (time.perf_counter() - start)
-        print(f"train_inner | {json.dumps(row)}", flush=True)
+        yield row | {"wps": row["wpb"] / (time.perf_counter() - start)}
 
 
 if __name__ == "__main__":
-    main()
+    _, config = parse_arguments(COMMANDS["train"], lambda parser: None, sys.argv[1:])
+    for row in updates(config):
+        print(f"train_inner | {json.dumps(row)}", flush=True)

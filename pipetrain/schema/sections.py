@@ -270,7 +270,7 @@ class CheckpointConfig:
         "loss", "the score that picks the best", choices=["loss", "nll_loss", "ppl", "bleu"]
     )
     maximize_best_checkpoint_metric: bool = option(False, "higher is better; implied by bleu")
-    restore_file: str | None = option(None, "resume from this, while SAVE_DIR has no checkpoint")
+    restore_file: str | None = option(None, "go on from this, once; a rerun resumes from SAVE_DIR")
     finetune_from_model: str | None = option(None, "start from this model's weights alone")
     reset_optimizer: bool = option(False, "on restoring, forget Adam's state and the update count")
     reset_lr_scheduler: bool = option(False, "on restoring, start the rate schedule again")
