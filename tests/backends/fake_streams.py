@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch.cuda._sanitizer import EventHandler
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from pipetrain.backends.streams.devices import Devices
 from pipetrain.planning.placement import Place
@@ -96,7 +96,9 @@ class FakeDevices(Devices):
     def use(self, stream):
         with ExitStack() as stack:
             if not self._thread.streams:
-                stack.enter_context(_Operators(self._launch))
+                # `with` would also set flags of the whole process, which threads leave wrong.
+                _push_mode(_Operators(self._launch))
+                stack.callback(_pop_mode)
             self._thread.streams.append(stream)
             stack.callback(self._thread.streams.pop)
             yield
