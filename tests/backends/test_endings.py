@@ -2,11 +2,12 @@
 
 import os
 import signal
+import time
 from contextlib import contextmanager
 
 import pytest
 
-from tests.backends.runs import running
+from tests.backends.runs import running, wait_for
 from tests.command import COMMAND, in_process, metrics
 from tests.toy import TOY
 
@@ -76,6 +77,16 @@ def test_a_frozen_rank_ends_the_run_after_the_timeout(toy, tmp_path):
 @backends
 def test_a_killed_driver_leaves_no_workers(toy, tmp_path, backend):
     with training(toy, tmp_path, backend) as (run, _):
+        run.process.kill()
+        assert run.status() == -signal.SIGKILL
+
+
+@backends
+def test_nor_does_one_that_is_killed_while_they_start(toy, tmp_path, backend):
+    """They used to wait for ever for a store whose folder one of them had removed."""
+    with running(command(toy, tmp_path, backend), env=NO_GPU) as run:
+        wait_for(lambda: sum(w.memory_info().rss > 2**26 for w in run.workers()) == 2)
+        time.sleep(0.2)
         run.process.kill()
         assert run.status() == -signal.SIGKILL
 

@@ -2,12 +2,10 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +15,7 @@ import psutil
 from pipetrain.backends.native.meeting import FOLDER
 from pipetrain.backends.native.watchdog import GRACE, frozen
 from pipetrain.errors import RunError
+from pipetrain.runtime.orphans import end_with_parent
 
 _TICK = 0.1
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -52,15 +51,8 @@ def run_ranks(command: Sequence[str], count: int, timeout: float) -> int:
 
 
 def end_with_launcher() -> None:
-    """In a rank: its standard input ends when the launcher does, however that happens."""
-
-    def watch(folder: str) -> None:
-        os.read(0, 1)
-        shutil.rmtree(folder, ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)
-
     if FOLDER in os.environ and os.getpgrp() == os.getpid():
-        threading.Thread(target=watch, args=(os.environ[FOLDER],), daemon=True).start()
+        end_with_parent(Path(os.environ[FOLDER]), lambda: os.killpg(0, signal.SIGKILL))
 
 
 @contextlib.contextmanager

@@ -2,23 +2,22 @@
 
 import os
 import pickle
-import shutil
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from threading import Thread
 from typing import Any
 
 import torch
 from torch.distributed import rpc
 
 from pipetrain.backends.rpc.link import RpcLink
-from pipetrain.backends.rpc.network import DRIVER, Meeting
+from pipetrain.backends.rpc.network import DRIVER
 from pipetrain.planning.placement import Place
 from pipetrain.runtime.cores import use_threads
 from pipetrain.runtime.engine import Job
+from pipetrain.runtime.orphans import end_with_parent
 from pipetrain.runtime.worker import Worker
 
 _threads: dict[int, ThreadPoolExecutor] = {}
@@ -35,8 +34,7 @@ class Failure:
 
 def main() -> None:
     meeting, rank, announce = pickle.load(sys.stdin.buffer)
-    watch = Thread(target=_exit_with_driver, args=(meeting,))
-    watch.start()
+    watch = end_with_parent(meeting.folder, lambda: os._exit(1))
     try:
         meeting.join(rank)
         rpc.rpc_sync(DRIVER, announce, (rank,))
@@ -89,9 +87,3 @@ def _attempt(lane: int, work: Callable[..., Any], *args: Any) -> Any:
         error = RuntimeError(repr(error))
     error.__notes__ = [f"\nIn the worker process:\n{shown}"]
     return Failure(error)
-
-
-def _exit_with_driver(meeting: Meeting) -> None:
-    sys.stdin.buffer.read()  # It ends when the driver does, however that happens.
-    shutil.rmtree(meeting.folder, ignore_errors=True)
-    os._exit(1)
