@@ -1,5 +1,7 @@
 """How much memory tensors take, and how much a device has."""
 
+import ctypes
+import platform
 import resource
 import sys
 import weakref
@@ -15,6 +17,7 @@ from pipetrain.runtime.values import tensors_in
 _GPU_SHARE = 0.9  # The rest goes to the CUDA context and to gaps in the allocator's blocks.
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _STATUS = Path("/proc/self/status")
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class TensorMemory(TorchDispatchMode):
@@ -58,6 +61,15 @@ def capacity(device: str) -> float:
     host = psutil.virtual_memory().total
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     return min(host, int(limit)) if limit.isdigit() else host
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each step's activations back to the system, and fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
+        mallopt(_M_TOP_PAD, 64 << 20)  # The size of one of a thread's heaps.
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def peak_so_far(device: str) -> int:

@@ -13,6 +13,7 @@ from pipetrain.runtime.engine import AdamStep, Batch, Job, Totals
 from pipetrain.runtime.groups import Groups, LinkGroup, tie_group
 from pipetrain.runtime.lane import Lane
 from pipetrain.runtime.link import Link
+from pipetrain.runtime.memory import keep_freed_memory
 from pipetrain.runtime.stage import Values, blame
 from pipetrain.runtime.weights import Weights
 
@@ -29,6 +30,8 @@ class Worker:
         self._where = f"the lane on {job.plan.places[lane]} (stages {job.plan.stages_on(lane)})"
         if job.tf32:
             torch.set_float32_matmul_precision("high")
+        if job.plan.places[lane].kind == "cpu":
+            keep_freed_memory()
         blocks = job.make_blocks()
         with blame(self._where, "building its blocks"):
             self.weights = Weights(blocks, job.plan, lane, job.seed)
