@@ -18,8 +18,8 @@ T = TypeVar("T")
 Task = Callable[[], Iterator[None]]
 """Work that yields at the end of each of its parts."""
 
-_SECONDS = 0.06  # For which short work is repeated.
-_MOST_ROUNDS = 15
+_SECONDS = 0.4  # For which short work is repeated. A shared machine drifts over shorter times.
+_MOST_ROUNDS = 25
 
 
 @dataclass(frozen=True)

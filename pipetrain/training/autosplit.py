@@ -19,6 +19,7 @@ from pipetrain.planning.simulation import Prediction
 from pipetrain.runtime.autobalance import Profiler
 from pipetrain.runtime.cores import usable_cores
 from pipetrain.runtime.engine import Chunk
+from pipetrain.runtime.memory import keep_freed_memory
 from pipetrain.runtime.profiling import Sample
 from pipetrain.schema import MAX_CHUNKS, Config
 from pipetrain.training.loader import Sentences
@@ -119,6 +120,8 @@ def _profiler(
     if backend != "streams":
         everywhere = len(set(places)) * pipeline.data_parallel
         processes = int(os.environ.get("LOCAL_WORLD_SIZE", everywhere))
+    if any(place.kind == "cpu" for place in places):
+        keep_freed_memory()  # As the lanes will.
     if config.common.tf32:
         torch.set_float32_matmul_precision("high")
     return Profiler(
