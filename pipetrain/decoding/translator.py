@@ -9,6 +9,7 @@ import torch
 from pipetrain.data.batching import make_batches
 from pipetrain.data.dictionary import EOS
 from pipetrain.decoding.beam import Decoder, beam_search
+from pipetrain.runtime.cores import side_by_side
 from pipetrain.schema import Config
 
 _MAX_ROWS = 4096  # Hypotheses decoded at once; it keeps a wide beam within memory.
@@ -18,6 +19,8 @@ _MAX_ROWS = 4096  # Hypotheses decoded at once; it keeps a wide beam within memo
 class Translator:
     start: Callable[[Sequence[np.ndarray]], Decoder]
     config: Config
+    threads: int = 1
+    """Batches to decode at once. On a CPU that is faster than sharing each small operation."""
 
     def translate(
         self, sources: Sequence[np.ndarray], on_batch: Callable[[int], object] = int
@@ -40,11 +43,17 @@ class Translator:
         limits = generation.max_len_a * sizes + generation.max_len_b
         limits = limits.clip(max=model.max_target_positions - 1).astype(int)
         outputs = [[EOS] for _ in sources]
-        for batch in batches:
-            with torch.no_grad():
-                decoder = self.start([sources[index] for index in batch])
-                best = beam_search(decoder, limits[batch].tolist(), generation)
+
+        @torch.no_grad()
+        def search(batch: np.ndarray) -> int:
+            decoder = self.start([sources[index] for index in batch])
+            best = beam_search(decoder, limits[batch].tolist(), generation)
             for index, hypothesis in zip(batch, best, strict=True):
                 outputs[index] = hypothesis.tokens
-            on_batch(len(batch))
+            return len(batch)
+
+        # The longest first, so that the threads end together.
+        with side_by_side(min(self.threads, len(batches))) as each:
+            for done in each(search, batches[::-1]):
+                on_batch(done)
         return outputs

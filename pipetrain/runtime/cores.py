@@ -1,5 +1,9 @@
 """Dividing the CPU among lanes."""
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import joblib
 import torch
 
@@ -17,3 +21,19 @@ def use_threads(count: int) -> None:
     """Set the intra-op threads of the calling thread alone."""
     torch.get_num_threads()  # Until a thread has asked, it follows any thread's setting.
     torch.set_num_threads(count)
+
+
+@contextmanager
+def side_by_side(threads: int) -> Iterator[Callable]:
+    """A `map` over at most so many threads, which divide the caller's cores."""
+    own, cores = torch.get_num_threads(), usable_cores()
+    threads = min(threads, cores)
+    if threads < 2:
+        yield map
+        return
+    pool = ThreadPoolExecutor(threads, initializer=use_threads, initargs=(cores // threads,))
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)
+        use_threads(own)  # A new thread starts from the last setting that any thread made.

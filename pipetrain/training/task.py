@@ -21,6 +21,8 @@ from pipetrain.runtime.engine import Job
 from pipetrain.schema import CommonConfig, Config
 from pipetrain.training.lanes import TRACED_UPDATES
 
+_CPU_DECODERS = 4  # More threads mostly wait for the interpreter.
+
 
 def compute_dtype(common: CommonConfig) -> torch.dtype | None:
     return torch.bfloat16 if common.bf16 else torch.float16 if common.fp16 else None
@@ -69,4 +71,7 @@ class Task:
                 return RerunDecoder(blocks, modules, sources, context)
             return CachedDecoder(modules, sources, context)
 
-        return Translator(start, self.config)
+        # A user's own modules may keep state, and so cannot serve two threads.
+        on_cpu = not any(weight.is_cuda for m in modules.values() for weight in m.parameters())
+        threads = _CPU_DECODERS if on_cpu and not self.config.model.factory else 1
+        return Translator(start, self.config, threads)
