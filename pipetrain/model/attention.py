@@ -12,6 +12,7 @@ from pipetrain.model.pairs import Packed
 from pipetrain.runtime.context import Context
 
 _GAIN = 0.5**0.5
+_SMALL = 64  # Up to this length and head width, plain products train faster on a CPU.
 
 # torch prefers it on recent GPUs, but it compiles for each new shape, and chunks rarely repeat one.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -39,15 +40,16 @@ class _Attention(nn.Module):
         causal: bool = False,
     ) -> Tensor:
         """Returns [B, T, heads, d / heads]."""
-        if not self.dropout.active:
+        # The fused kernel's dropout takes no generator, so it could not be recomputed.
+        small = self.training and query.is_cpu and max(key.shape[2:]) <= _SMALL
+        if not small and not self.dropout.active:
             mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
             return mixed.transpose(1, 2)
-        # The fused kernel's dropout takes no generator, so it could not be recomputed.
-        scores = (query * self.head_width**-0.5) @ key.mT
+        scores = (query @ key.mT).mul_(self.head_width**-0.5)
         if causal:
             mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril_()
         if mask is not None:
-            scores = scores.masked_fill(~mask, -torch.inf)
+            scores.masked_fill_(~mask, -torch.inf)
         weights = self.dropout(context, scores.softmax(-1).to(value.dtype))
         return (weights @ value).transpose(1, 2)
 
