@@ -90,8 +90,8 @@ def check_split(blocks: Sequence[Block], balance: Sequence[int], places: int) ->
         )
     if places != len(balance):
         raise UserError(
-            f"{flag} has {len(balance)} stages, but --pipeline-devices names {places} places.\n"
-            "  Give one place for each stage; a place may be repeated."
+            f"{flag} has {len(balance)} stages, but --pipeline-devices names {places}.\n"
+            "  Give one place for each stage (a place may be repeated), or --pipeline-balance auto."
         )
 
 

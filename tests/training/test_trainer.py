@@ -144,8 +144,8 @@ def test_log_formats(train, tmp_path):
     ("flags", "words"),
     [
         (["--pipeline-balance", "2,3"], ["covers 5 blocks", "has 6", "--pipeline-balance auto"]),
-        (["--pipeline-balance", "3,3", "--pipeline-devices", "0,1,2"], ["2 stages", "3 places"]),
-        (["--pipeline-balance", "3,3", "--pipeline-devices", "0"], ["2 stages", "1 place"]),
+        (["--pipeline-balance", "3,3", "--pipeline-devices", "0,1,2"], ["2 stages", "names 3"]),
+        (["--pipeline-balance", "3,3", "--pipeline-devices", "0"], ["2 stages", "names 1"]),
         (["--pipeline-chunks", 0], ["--pipeline-chunks", "0", "1"]),
     ],
 )
