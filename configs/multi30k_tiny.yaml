@@ -4,7 +4,8 @@ defaults:
   - optimization: inverse_sqrt
 
 pipeline:
-  balance: [6, 6]  # The encoder, then the decoder.
+  balance: [10, 2]  # The output layer is half of the work.
+  chunks: 4
 data:
   source_lang: en
   target_lang: de
