@@ -8,7 +8,7 @@ from typing import Any
 from pipetrain.cli import fairseq_flags
 from pipetrain.config import parse
 from pipetrain.errors import UserError, did_you_mean
-from pipetrain.schema import KEYS, ModelConfig
+from pipetrain.schema import KEYS, SEARCH_KEYS, ModelConfig
 
 Flags = Mapping[str, str | None]  # as typed; None for a switch
 
@@ -24,7 +24,6 @@ EQUIVALENTS: dict[str, tuple[str, Any]] = {
     "--continue-once": ("checkpoint.restore_file", None),
     "--eval-tokenized-bleu": ("generation.sacrebleu_tokenizer", "none"),
 }
-_SEARCH = ["beam", "lenpen", "unkpen", "max_len_a", "max_len_b", "min_len"]
 
 
 @dataclass
@@ -92,15 +91,15 @@ def _json_object(flags: Flags, flag: str, example: str) -> dict[str, Any]:
 def _bleu_arguments(flags: Flags, settings: Settings) -> None:
     for name, value in _json_object(flags, "--eval-bleu-args", '{"beam": 5}').items():
         flag = "--" + name.replace("_", "-")
-        if name in _SEARCH:
+        if name in SEARCH_KEYS:
             settings.add(f"generation.{name}", value, f"{name} in --eval-bleu-args")
         elif flag in fairseq_flags.ONE_WAY or flag in fairseq_flags.REFUSED:
             if value not in (False, None) or flag in fairseq_flags.ONE_WAY:
                 fairseq_flags.check_supported(flag, str(value))
         else:
             raise UserError(
-                f"--eval-bleu-args has {name}, but takes {', '.join(_SEARCH)}."
-                + did_you_mean(name, _SEARCH)
+                f"--eval-bleu-args has {name}, but takes {', '.join(SEARCH_KEYS)}."
+                + did_you_mean(name, SEARCH_KEYS)
             )
     detok = _json_object(flags, "--eval-bleu-detok-args", '{"target_lang": "de"}')
     for name, value in detok.items():

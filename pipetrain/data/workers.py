@@ -35,7 +35,9 @@ def map_lines(
     slow: bool = False,
 ) -> Iterator[Result]:
     """`function` of each block of lines, in order. `slow` says that it runs Moses."""
-    workers = workers or min(_cores(), MOST_DEFAULT_WORKERS)
+    import joblib  # Slow to import, and the workers do without.
+
+    workers = workers or min(joblib.cpu_count(), MOST_DEFAULT_WORKERS)
     blocks = _blocks(tqdm(lines, label, total, leave=False, unit=" lines", disable=None))
     enough = _SLOW_BLOCKS_FOR_A_POOL if slow else _BLOCKS_FOR_A_POOL
     first = list(itertools.islice(blocks, enough))
@@ -61,10 +63,6 @@ def map_lines(
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[list[str]]:

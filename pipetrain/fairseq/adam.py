@@ -5,8 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from pipetrain.fairseq.weights import is_unused
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from pipetrain.runtime.weights import MOMENTS
 
 
 def read_moments(

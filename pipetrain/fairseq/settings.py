@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.errors import UserError
-from pipetrain.schema import Config, GenerationConfig, ModelConfig
+from pipetrain.schema import SEARCH_KEYS, Config, GenerationConfig, ModelConfig
 
 Settings = dict[str, Any]
 
@@ -29,7 +29,6 @@ _UNSUPPORTED = (
     "scale_resids",
     "base_layers",
 )
-_SEARCH = ("beam", "lenpen", "unkpen", "max_len_a", "max_len_b", "min_len")
 
 
 def flat_settings(state: dict[str, Any]) -> Settings:
@@ -92,7 +91,7 @@ def _model(settings: Settings) -> ModelConfig:
 def _generation(settings: Settings) -> GenerationConfig:
     generation = GenerationConfig(remove_bpe=settings.get("eval_bleu_remove_bpe"))
     search = json.loads(settings.get("eval_bleu_args") or "{}")
-    for name in _SEARCH:
+    for name in SEARCH_KEYS:
         _take(generation, name, search)
     if settings.get("eval_bleu_detok") == "moses":
         generation.detok = "moses"

@@ -14,14 +14,12 @@ from pipetrain.api.block import as_blocks
 from pipetrain.errors import UserError
 from pipetrain.model.factory import find_factory
 from pipetrain.model.loss import smoothed_loss
-from pipetrain.model.pairs import DevicePairs, Packed, Pairs
+from pipetrain.model.pairs import PAD, DevicePairs, Packed, Pairs
 from pipetrain.planning.blocks import Block, Shape
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.values import map_tensors, tensors_in
 from pipetrain.runtime.weights import build_block
 from pipetrain.schema import ModelConfig
-
-_PAD = 1
 
 
 def custom_blocks(
@@ -47,7 +45,7 @@ def custom_blocks(
 
 def _input(data: DevicePairs, side: str) -> Tensor:
     packed: Packed = getattr(data, side)
-    padded = packed.tokens.new_full((len(packed.rows),), _PAD)
+    padded = packed.tokens.new_full((len(packed.rows),), PAD)
     return padded.index_copy_(0, packed.slots, packed.tokens).view(-1, packed.width)
 
 

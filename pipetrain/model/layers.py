@@ -11,11 +11,11 @@ from pipetrain.model.attention import CrossAttention, History, Memory, SelfAtten
 from pipetrain.model.dropout import Dropout
 from pipetrain.model.linear import Linear, Lookup
 from pipetrain.model.loss import projected_loss
+from pipetrain.model.pairs import PAD
 from pipetrain.runtime.context import Context
 from pipetrain.schema import ModelConfig
 
-_PAD = 1
-_FIRST_POSITION = _PAD + 1  # fairseq numbers positions from just after the padding index.
+_FIRST_POSITION = PAD + 1  # fairseq numbers positions from just after the padding index.
 
 
 def _sinusoids(count: int, width: int) -> Tensor:
@@ -30,7 +30,7 @@ class Embedding(nn.Module):
         super().__init__()
         self.side = side
         self.weight = nn.Parameter(torch.empty(vocab, width).normal_(std=width**-0.5))
-        nn.init.zeros_(self.weight[_PAD])
+        nn.init.zeros_(self.weight[PAD])
         self.dropout = Dropout(dropout)
         self._table = torch.empty(0)
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+PAD = 1
+
 
 @dataclass(frozen=True)
 class Packed:

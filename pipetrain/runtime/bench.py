@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from pipetrain.planning.placement import Place
-from pipetrain.runtime.cores import use_threads
+from pipetrain.runtime.cores import become_lane, use_threads
 
 T = TypeVar("T")
 Task = Callable[[], Iterator[None]]
@@ -35,10 +35,7 @@ class Bench:
         """All at once, each in a thread that is set up as a lane's is."""
 
         def as_lane(work: Callable[[], T]) -> T:
-            use_threads(self.threads)
-            torch.autograd.set_multithreading_enabled(False)
-            if self.place.kind == "cuda":
-                torch.cuda.set_device(self.place.device)
+            become_lane(self.threads, self.place.device)
             return work()
 
         own = torch.get_num_threads()

@@ -5,6 +5,7 @@ from pipetrain.schema.rules import complete, from_dict
 from pipetrain.schema.sections import (
     MAX_BEAM,
     MAX_CHUNKS,
+    SEARCH_KEYS,
     CheckpointConfig,
     CommonConfig,
     Config,
@@ -20,6 +21,7 @@ __all__ = [
     "KEYS",
     "MAX_BEAM",
     "MAX_CHUNKS",
+    "SEARCH_KEYS",
     "SECTIONS",
     "CheckpointConfig",
     "CommonConfig",

@@ -12,6 +12,9 @@ MAX_CHUNKS = 4096
 MAX_LAYERS = 4096
 MAX_WIDTH = 2**20
 
+SEARCH_KEYS = ("beam", "lenpen", "unkpen", "max_len_a", "max_len_b", "min_len")
+"""The keys of `generation` that fairseq takes in --eval-bleu-args."""
+
 
 @dataclass
 class PipelineConfig:

@@ -12,7 +12,7 @@ _ADVICE = "Average checkpoints of one run."
 def average(names: Sequence[str]) -> Checkpoint:
     """With the config and progress of the last one named, and no optimiser state."""
     last = open_model(names[-1])
-    weights = {key: tensor for key, tensor in last.tensors.items() if key.startswith("model/")}
+    weights = last.weights
     shapes = {key: tensor.shape for key, tensor in weights.items()}
     sums = {key: t.double().clone() for key, t in weights.items() if t.is_floating_point()}
     codec = last.codec
@@ -21,7 +21,7 @@ def average(names: Sequence[str]) -> Checkpoint:
         check_same_model(other.config.model, last.config.model, name, _ADVICE)
         codec = codec or other.codec
         same_words = not (codec and other.codec) or codec.same_vocabulary(other.codec)
-        found = {key: t.shape for key, t in other.tensors.items() if key.startswith("model/")}
+        found = {key: tensor.shape for key, tensor in other.weights.items()}
         if found != shapes or not same_words:
             raise UserError(f"{name} and {names[-1]} differ in vocabulary or tensors. {_ADVICE}")
         for key, total in sums.items():

@@ -35,6 +35,11 @@ class Checkpoint:
     progress: Progress
     tensors: Mapping[str, Tensor]
 
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The tensors without Adam's moments."""
+        return {key: tensor for key, tensor in self.tensors.items() if key.startswith("model/")}
+
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     files = checkpoint.codec.to_files() if checkpoint.codec else {}

@@ -53,5 +53,5 @@ def loaded(task: Task, checkpoint: Checkpoint) -> Iterator[Engine]:
     # Decoding visits one device at a time, so all that a split can do is spread the weights.
     balance = balance or [len(part) for part in np.array_split(range(len(blocks)), len(places))]
     with closing(StreamsEngine(task.job(make_plan(blocks, balance, places)))) as engine:
-        engine.load({k: t for k, t in checkpoint.tensors.items() if k.startswith("model/")})
+        engine.load(checkpoint.weights)
         yield engine

@@ -100,5 +100,5 @@ def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None
     if flags.reset_meters:
         progress = replace(progress, interval=Meter(), train_seconds=0.0, wall_seconds=0.0)
     if not progress.adam_steps:
-        checkpoint.tensors = {k: t for k, t in checkpoint.tensors.items() if k.startswith("model/")}
+        checkpoint.tensors = checkpoint.weights
     checkpoint.progress = progress

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from pipetrain.backends import rpc
-from pipetrain.backends.rpc import engine as engine_module
 from pipetrain.backends.rpc.engine import RpcEngine
 from pipetrain.errors import RunError, UserError
 from tests.backends import puppets
@@ -30,7 +29,7 @@ def nothing_is_left(tmp_path, monkeypatch):
 
 
 def test_named_workers_from_start_to_an_exception(monkeypatch, capfd):
-    monkeypatch.setattr(engine_module, "usable_cores", lambda: 4)
+    monkeypatch.setattr("pipetrain.runtime.cores.usable_cores", lambda: 4)
     ports = psutil.Process().net_connections("inet")
     with closing(RpcEngine(puppet_job("a/cpu:0", "b/cpu:0", "a/cpu:1"))) as engine:
         pids = [pid_of(engine, stage) for stage in range(3)]

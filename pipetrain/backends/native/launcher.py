@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from pipetrain.backends.failures import killed
 from pipetrain.backends.native.meeting import FOLDER
-from pipetrain.backends.native.watchdog import GRACE, frozen
+from pipetrain.backends.native.watchdog import GRACE, frozen_ranks
 from pipetrain.errors import RunError
 from pipetrain.runtime.orphans import end_with_parent
 
@@ -92,7 +93,7 @@ def _supervise(ranks: Sequence[subprocess.Popen], timeout: float, signals: Seque
             if status is not None and status < 0:
                 if -status in signals:  # It came before there was anything to save.
                     return 128 - status
-                raise RunError(_killed(rank, -status))
+                raise RunError(killed(f"rank {rank}", -status))
         running = [rank for rank, status in enumerate(statuses) if status is None]
         stopped = [
             seconds + _TICK if rank in running and _is_stopped(ranks[rank]) else 0.0
@@ -104,9 +105,9 @@ def _supervise(ranks: Sequence[subprocess.Popen], timeout: float, signals: Seque
         if not running or (failure and (ending > GRACE or all(stopped[r] for r in running))):
             return failure
         if ending > timeout + GRACE:
-            raise RunError(frozen(running, timeout))
+            raise RunError(frozen_ranks(running, timeout))
         if not failure and max(stopped) > timeout + GRACE / 2:
-            raise RunError(frozen([rank for rank in running if stopped[rank]], timeout))
+            raise RunError(frozen_ranks([rank for rank in running if stopped[rank]], timeout))
         time.sleep(_TICK)
 
 
@@ -115,9 +116,3 @@ def _is_stopped(process: subprocess.Popen) -> bool:
         return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
     except psutil.NoSuchProcess:
         return False
-
-
-def _killed(rank: int, number: int) -> str:
-    hint = " The system does that when memory runs out." if number == signal.SIGKILL else ""
-    name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-    return f"rank {rank} was killed by {name}.{hint}"

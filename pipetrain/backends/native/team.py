@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from pipetrain.backends.failures import portable
 from pipetrain.backends.native.launcher import end_with_launcher
 from pipetrain.backends.native.meeting import meet
 from pipetrain.backends.native.watchdog import GRACE, Activity, Watchdog
@@ -50,7 +51,7 @@ class RankTeam:
                 result = function()
                 message = pickle.dumps((result, None))
         except Exception as error:
-            self._broadcast(pickle.dumps((None, _portable(error))))
+            self._broadcast(pickle.dumps((None, portable(error))))
             raise
         self._broadcast(message)
         return result
@@ -147,10 +148,3 @@ def _exit(status: int) -> None:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     os._exit(status)
-
-
-def _portable(error: Exception) -> Exception:
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RunError(f"rank 0 failed with {error!r}")

@@ -14,6 +14,8 @@ from enum import StrEnum
 
 import torch.distributed as dist
 
+from pipetrain.backends.failures import frozen
+
 log = logging.getLogger(__name__)
 
 GRACE = 3.0
@@ -102,16 +104,12 @@ class Watchdog:
             if max(*silent, stalled) >= self.timeout:
                 gone = [rank for rank, s in enumerate(silent) if s >= self.timeout / 2]
                 busy = [rank for rank, a in enumerate(activities) if a != Activity.WAITING]
-                return frozen(gone or busy, self.timeout)
+                return frozen_ranks(gone or busy, self.timeout)
         return ""
 
     def _report(self, beat: int) -> None:
         self._store.set(self._keys[self._rank], f"{beat} {self._progress} {self.activity}")
 
 
-def frozen(ranks: Sequence[int], timeout: float) -> str:
-    who = ", ".join(f"rank {rank}" for rank in ranks) or "the ranks"
-    return (
-        f"{who} made no progress for {timeout:g} seconds. "
-        "If one chunk really takes that long, raise --pipeline-timeout."
-    )
+def frozen_ranks(ranks: Sequence[int], timeout: float) -> str:
+    return frozen(", ".join(f"rank {rank}" for rank in ranks) or "the ranks", timeout)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pipetrain.backends.rpc import server
 from pipetrain.backends.rpc.processes import START_TIMEOUT, Processes
-from pipetrain.runtime.cores import share_of, usable_cores
+from pipetrain.runtime.cores import lane_cores
 from pipetrain.runtime.driver import Driver
 from pipetrain.runtime.engine import Job
 from pipetrain.runtime.weights import MOMENTS, Weights
@@ -19,10 +19,9 @@ class RpcEngine(Driver):
     def __init__(self, job: Job) -> None:
         self.job, places = job, job.plan.places
         self._lanes = range(len(places))
-        on_cpu = [lane for lane in self._lanes if places[lane].kind == "cpu"]
-        cores = {lane: share_of(usable_cores(), len(on_cpu), i) for i, lane in enumerate(on_cpu)}
+        cores = lane_cores(places)
         self._processes = processes = Processes(places, job.timeout)
-        orders = {lane: (job, processes.ranks, cores.get(lane, 1)) for lane in self._lanes}
+        orders = {lane: (job, processes.ranks, cores[lane]) for lane in self._lanes}
         self._names = processes.run(server.build, orders, max(job.timeout, START_TIMEOUT))
         self.call("equalise_ties")
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.distributed import rpc
 
+from pipetrain.backends.failures import frozen, killed
 from pipetrain.backends.rpc import server
 from pipetrain.backends.rpc.network import DRIVER, NO_TIMEOUT, Meeting, leave
 from pipetrain.errors import RunError
@@ -123,15 +124,16 @@ class Processes:
     def _check_alive(self) -> None:
         for rank, process in self._processes.items():
             if (status := process.poll()) is not None:
-                raise RunError(f"{self._name(rank)} {_ending(status)}") from None
+                who = self._name(rank)
+                cause = (
+                    killed(who, -status) if status < 0 else f"{who} exited with status {status}."
+                )
+                raise RunError(cause) from None
 
     def _frozen(self, pulse: "_Pulse", busy: set[int], timeout: float) -> RunError:
         names = [self._name(rank) for rank in sorted(pulse.silent)]
         names = names or [str(self._places[lane]) for lane in sorted(busy - pulse.waiting())]
-        return RunError(
-            f"{', '.join(names) or 'a lane'} made no progress for {timeout:g} seconds. "
-            "If one chunk really takes that long, raise --pipeline-timeout."
-        )
+        return RunError(frozen(", ".join(names) or "a lane", timeout))
 
     def _name(self, rank: int) -> str:
         places = [str(p) for p, own in zip(self._places, self.ranks, strict=True) if own == rank]
@@ -170,10 +172,3 @@ class _Pulse:
 
 def _announce(rank: int) -> None:
     _joined.add(rank)
-
-
-def _ending(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}."
-    advice = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-status).name}.{advice}"

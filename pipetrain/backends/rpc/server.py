@@ -9,13 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.distributed import rpc
 
+from pipetrain.backends.failures import portable
 from pipetrain.backends.rpc.link import RpcLink
 from pipetrain.backends.rpc.network import DRIVER
-from pipetrain.planning.placement import Place
-from pipetrain.runtime.cores import use_threads
+from pipetrain.runtime.cores import become_lane
 from pipetrain.runtime.engine import Job
 from pipetrain.runtime.orphans import end_with_parent
 from pipetrain.runtime.worker import Worker
@@ -49,7 +48,7 @@ def build(lane: int, job: Job, ranks: Sequence[int], cores: int) -> Any:
     place = job.plan.places[lane]
 
     def work() -> list[str]:
-        _prepare_thread(place, cores)
+        become_lane(cores, place.device)
         _workers[lane] = Worker(job, lane, _links[lane])
         return list(_workers[lane].weights.tensors)
 
@@ -68,22 +67,12 @@ def progress() -> tuple[int, list[int]]:
     return done, [lane for lane, link in list(_links.items()) if link.waiting]
 
 
-def _prepare_thread(place: Place, cores: int) -> None:
-    use_threads(cores)
-    torch.autograd.set_multithreading_enabled(False)
-    if place.kind == "cuda":
-        torch.cuda.set_device(place.device)
-
-
 def _attempt(lane: int, work: Callable[..., Any], *args: Any) -> Any:
     future = _threads[lane].submit(work, *args)
     error = future.exception()
     if error is None:
         return future.result()
     shown = "".join(traceback.format_exception(error))
-    try:
-        error = pickle.loads(pickle.dumps(error))
-    except Exception:
-        error = RuntimeError(repr(error))
+    error = portable(error)
     error.__notes__ = [f"\nIn the worker process:\n{shown}"]
     return Failure(error)

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-import torch
-
+from pipetrain.backends.failures import frozen
 from pipetrain.backends.streams.devices import Devices
 from pipetrain.backends.streams.link import LaneEnd, StreamLink
 from pipetrain.errors import RunError
 from pipetrain.planning.placement import Place
-from pipetrain.runtime.cores import share_of, usable_cores, use_threads
+from pipetrain.runtime.cores import become_lane, lane_cores
 from pipetrain.runtime.link import Aborted
 
 T = TypeVar("T")
@@ -31,12 +30,11 @@ class LaneThreads:
         self._orders: list[SimpleQueue] = [SimpleQueue() for _ in places]
         self._replies: SimpleQueue = SimpleQueue()
         self._busy: set[int] = set()
-        on_cpu = [lane for lane, place in enumerate(places) if place.kind == "cpu"]
-        cores = {lane: share_of(usable_cores(), len(on_cpu), i) for i, lane in enumerate(on_cpu)}
+        cores = lane_cores(places)
         # Daemons, so that a frozen lane cannot keep the process alive.
         self._threads = [
             threading.Thread(
-                target=self._serve, args=(lane, cores.get(lane, 1)), name=str(place), daemon=True
+                target=self._serve, args=(lane, cores[lane]), name=str(place), daemon=True
             )
             for lane, place in enumerate(places)
         ]
@@ -82,9 +80,7 @@ class LaneThreads:
                 thread.join()
 
     def _serve(self, lane: int, cores: int) -> None:
-        use_threads(cores)
-        # Otherwise torch runs the backward passes of all lanes on one GPU in one thread of its own.
-        torch.autograd.set_multithreading_enabled(False)
+        become_lane(cores)
         while work := self._orders[lane].get():
             self._replies.put((lane, *self._attempt(work, lane)))
             del work  # It may hold a batch, or the only reference to whatever owns these threads.
@@ -111,11 +107,8 @@ class LaneThreads:
                 self._busy.remove(reply[0])
                 return reply
         self._abort()
-        frozen = ", ".join(str(self.ends[lane].place) for lane in sorted(self._busy)) or "a lane"
-        raise RunError(
-            f"{frozen} made no progress for {self._timeout:g} seconds. "
-            "If one chunk really takes that long, raise --pipeline-timeout."
-        )
+        who = ", ".join(str(self.ends[lane].place) for lane in sorted(self._busy)) or "a lane"
+        raise RunError(frozen(who, self._timeout))
 
     def _abort(self) -> None:
         for end in self.ends:
