@@ -13,9 +13,18 @@ from pipetrain.runtime.context import Context
 
 _GAIN = 0.5**0.5
 _SMALL = 64  # Up to this length and head width, plain products train faster on a CPU.
+_VECTOR = 16  # Floats in a CPU's widest register.
 
 # torch prefers it on recent GPUs, but it compiles for each new shape, and chunks rarely repeat one.
 torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    length = scores.shape[-1]
+    if length >= _VECTOR or not scores.is_cpu:
+        return scores.softmax(-1)
+    # torch is several times slower on rows that do not fill a register.
+    return F.pad(scores, (0, _VECTOR - length), value=-torch.inf).softmax(-1)[..., :length]
 
 
 class _Attention(nn.Module):
@@ -45,12 +54,15 @@ class _Attention(nn.Module):
         if not small and not self.dropout.active:
             mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
             return mixed.transpose(1, 2)
-        scores = (query @ key.mT).mul_(self.head_width**-0.5)
+        # Left to the product, the keys would be copied while transposed, which is slower.
+        scores, scale = query @ key.contiguous().mT, self.head_width**-0.5
         if causal:
             mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril_()
-        if mask is not None:
-            scores.masked_fill_(~mask, -torch.inf)
-        weights = self.dropout(context, scores.softmax(-1).to(value.dtype))
+        if mask is None:
+            scores = scores.mul_(scale)
+        else:
+            scores = torch.where(mask, 0, -torch.inf).add(scores, alpha=scale)
+        weights = self.dropout(context, _softmax(scores).to(value.dtype))
         return (weights @ value).transpose(1, 2)
 
 
