@@ -45,6 +45,7 @@ def beam_search(
         _constrain(log_probs, step, [limits[sentence] for sentence in active], config)
         # Twice the beam, as up to half of the candidates may end here.
         scores, parents, tokens = _best_candidates(log_probs, scores, 2 * beam)
+        del log_probs  # The largest tensor by far; the next step can then reuse its memory.
 
         ends = tokens == EOS
         finishing = (ends & scores.isfinite())[:, :beam].nonzero()

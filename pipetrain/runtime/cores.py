@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 
 import joblib
 import torch
@@ -48,9 +49,13 @@ def side_by_side(threads: int) -> Iterator[Callable]:
     if threads < 2:
         yield map
         return
-    pool = ThreadPoolExecutor(threads, initializer=use_threads, initargs=(cores // threads,))
     try:
-        yield pool.map
+        yield _pool(threads, cores // threads).map
     finally:
-        pool.shutdown(cancel_futures=True)
         use_threads(own)  # A new thread starts from the last setting that any thread made.
+
+
+@cache
+def _pool(threads: int, cores_each: int) -> ThreadPoolExecutor:
+    """Kept, because new threads move to other heaps of glibc's, and memory grows with each."""
+    return ThreadPoolExecutor(threads, initializer=use_threads, initargs=(cores_each,))
