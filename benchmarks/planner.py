@@ -216,7 +216,7 @@ def main() -> int:
     for name in args.models:
         vocabulary, flags = MODELS[name]
         data = args.workdir / f"multi30k-{vocabulary}"
-        if not data.exists():
+        if not any(data.glob("*.idx")):  # A failed download leaves the folder.
             options = ["--destdir", data, "--vocab-size", vocabulary]
             options += ["--from", args.archive] if args.archive else []
             measure.run([*measure.PIPETRAIN, "prepare", "multi30k", *options])
