@@ -5,15 +5,14 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.command import in_process
+from tests.command import PINNED_KERNELS, in_process
 from tests.toy import TOY, write_toy
 
 # Threads that spin while they wait make tests many times slower when several run at once.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # The same kernels on every x86 CPU, so that a seeded test rounds alike wherever it runs.
 if platform.machine() == "x86_64":
-    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
-    os.environ.setdefault("MKL_CBWR", "COMPATIBLE")
+    os.environ.update(PINNED_KERNELS | os.environ)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -6,7 +6,6 @@ import math
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.nn import functional as F
 
 from pipetrain.fairseq import read_checkpoint
 from tests.command import in_process
@@ -107,27 +106,20 @@ def test_resuming_with_adams_state(reference, split, tmp_path):
     assert_same_updates(found, rows(reference / "trace/updates_resumed.jsonl"), **USUAL)
 
 
-@pytest.fixture
-def float64():
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
-
-
 @split_and_unsplit
-def test_updates_of_the_pipeline_architecture(reference, split, tmp_path, float64, monkeypatch):
-    """In update 3 one input of a ReLU is 7.7e-8, which fairseq rounded to below zero.
+def test_updates_of_the_pipeline_architecture(reference, split, tmp_path):
+    """In update 3 one input of a ReLU is 7.7e-8, and rounding decides on which side it falls.
 
-    Adam makes 5e-4 bits of that one gradient by update 30. Other inputs are as near to zero, so
-    in float32 their sides are chance. In float64 they are not, and that one is set to fairseq's.
+    Up to there the usual tolerance holds. Adam makes 5e-4 bits of that gradient by update 30.
     """
-    monkeypatch.setattr(F, "relu_", lambda x: x * ((x > 0) & ((x - 7.7e-8).abs() > 1e-8)))
     folder = reference / "pipeline"
     start = with_weights(folder / "model.pt", folder / "init.safetensors", tmp_path)
     placement = f"{SPLIT_PIPELINED} --pipeline-chunks 16" if split else ""
     flags = f"{PIPELINED} {TRACE} {placement} --max-update 30 --no-save".split()
     found = train(reference / "data-bin", tmp_path / "run", *flags, "--finetune-from-model", start)
-    assert_same_updates(found, rows(folder / "updates.jsonl"), **USUAL)
+    expected = rows(folder / "updates.jsonl")
+    assert_same_updates(found[:3], expected[:3], **USUAL)
+    assert_same_updates(found, expected, loss=2e-3, gnorm=0.05)
 
 
 @split_and_unsplit
