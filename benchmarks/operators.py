@@ -19,12 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
-from pipetrain.data.corpus import open_corpus
+from pipetrain.data.opening import open_corpus
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
-from pipetrain.runtime.engine import AdamStep, Chunk
+from pipetrain.runtime.engine import Chunk, OptimizerStep
+from pipetrain.task import Task
 from pipetrain.training.loader import Loader
-from pipetrain.training.task import Task
 
 READS = {"item", "tolist", "nonzero", "__bool__", "__float__", "__int__"}
 
@@ -52,12 +52,15 @@ def count(update: Callable[[], object]) -> Counter:
 
 def count_ours(config, chunks: int) -> Counter:
     corpus = open_corpus(config.data, ["train"], None)
-    task, loader = Task(config, corpus.codec), Loader(corpus.splits["train"], config, training=True)
+    task, loader = (
+        Task(config, corpus.tokenizer),
+        Loader(corpus.splits["train"], config, training=True),
+    )
     blocks, groups = task.make_blocks(), loader.epoch(1, 0, 1, chunks)
 
     def update():
         engine.workers[0].accumulate([[Chunk(pairs) for pairs in next(groups)[0]]], 1.0)
-        engine.workers[0].step(AdamStep(1, 1e-4, (0.9, 0.98), 1e-8, 0.0, 1.0))
+        engine.workers[0].step(OptimizerStep(1, 1e-4, (0.9, 0.98), 1e-8, 0.0, 1.0))
 
     job = task.job(make_plan(blocks, [len(blocks)], [Place("cpu", 0)]))
     with closing(groups), closing(StreamsEngine(job)) as engine:

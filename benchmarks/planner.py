@@ -24,23 +24,23 @@ import measure
 import psutil
 
 from pipetrain.backends.streams.engine import StreamsEngine
+from pipetrain.checkpoints.progress import Progress
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
-from pipetrain.data.corpus import open_corpus
-from pipetrain.model.pairs import split_pairs
+from pipetrain.data.opening import open_corpus
+from pipetrain.models.pairs import split_pairs
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import BlockCost, Limit, Workload, format_bytes
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import as_flag, make_plan
 from pipetrain.planning.search import Goal, best_balance, best_split
 from pipetrain.runtime.cores import use_threads
-from pipetrain.runtime.engine import AdamStep, Chunk
+from pipetrain.runtime.engine import Chunk, OptimizerStep
 from pipetrain.runtime.memory import TensorMemory
+from pipetrain.task import Task
+from pipetrain.training.balancing import default_chunks
+from pipetrain.training.dry_run import plan_run
 from pipetrain.training.loader import Loader
-from pipetrain.training.planner import plan_run
-from pipetrain.training.progress import Progress
-from pipetrain.training.split import default_chunks
-from pipetrain.training.task import Task
 from pipetrain.training.updater import Updater
 
 SPEED_ERROR, MEMORY_ERROR, BEHIND_THE_BEST = 0.15, 0.20, 0.05
@@ -80,7 +80,7 @@ class Model:
     def __init__(self, flags: Sequence[str]) -> None:
         _, self.config = parse_arguments(COMMANDS["plan"], lambda parser: None, flags)
         corpus = open_corpus(self.config.data, ["train"], None)
-        self.task = Task(self.config, corpus.codec)
+        self.task = Task(self.config, corpus.tokenizer)
         self.loader = Loader(corpus.splits["train"], self.config, training=True)
 
     def start(self, split: Split) -> StreamsEngine:
@@ -132,7 +132,7 @@ class Model:
             with TensorMemory() as memory:
                 for number in (1, 2):  # Adam's moments appear at the end of the first.
                     worker.accumulate([batch], 1.0)
-                    worker.step(AdamStep(number, 1e-4, (0.9, 0.98), 1e-8, 0.0, 1.0))
+                    worker.step(OptimizerStep(number, 1e-4, (0.9, 0.98), 1e-8, 0.0, 1.0))
             return memory.peak + sum(tensor.nbytes for tensor in worker.weights.tensors.values())
 
         with closing(self.start(split)) as engine:

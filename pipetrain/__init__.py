@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pipetrain.planning.blocks import Block
+
 if TYPE_CHECKING:
-    from pipetrain.api.block import Block
     from pipetrain.api.pipeline import Pipeline
 
 __version__ = "0.1.0"

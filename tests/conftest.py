@@ -48,6 +48,17 @@ def toy_run(toy, tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def train(toy, tmp_path):
+    """Trains the toy model in `tmp_path / name`, and returns the log."""
+
+    def run(*flags, name="run", data=toy, status=0):
+        flags = [*TOY, "--save-dir", tmp_path / name, *flags]
+        return in_process("train", data, *flags, status=status).stderr
+
+    return run
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from pipetrain.training.atomic import SCRATCH_PREFIX
+from pipetrain.files import SCRATCH_PREFIX
 from tests.backends.runs import Running, wait_for
 from tests.command import COMMAND, in_process, pipetrain
 from tests.toy import TOY, history, tensors, write_toy

@@ -1,21 +1,46 @@
 """A tiny transformer, random batches for it, and the check of an engine against the oracle."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from pipetrain.model.pairs import split_pairs
-from pipetrain.model.transformer import transformer_blocks
+from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
+from pipetrain.inference.beam import BeamSearch
+from pipetrain.models.pairs import Pairs, even_runs
+from pipetrain.models.transformer import TransformerFamily
+from pipetrain.objectives.smoothed import SmoothedCrossEntropy
+from pipetrain.optimizers.adam import Adam
 from pipetrain.planning.placement import parse_place
 from pipetrain.planning.plan import make_plan
-from pipetrain.runtime.engine import AdamStep, Chunk, Job
-from pipetrain.schema import ModelConfig
+from pipetrain.runtime.decoding import Request
+from pipetrain.runtime.job import Chunk, Job
+from pipetrain.runtime.optimizer import OptimizerStep
+from pipetrain.runtime.tensors import TensorSource
+from pipetrain.schema import GenerationConfig, ModelConfig
 from tests.oracle import EOS, Oracle
 
 VOCAB = 40
+VOCABULARY = dictionary_vocabulary(VOCAB, VOCAB)
 SMOOTHING = 0.1
+
+
+@dataclass(frozen=True)
+class WatchedAdam(Adam):
+    """With one more slot, in which any backend's engine shows its latest gradients."""
+
+    def slots(self, weight):
+        return super().slots(weight) | {"gradient": tuple(weight.shape)}
+
+    def step(self, weights, slots, step):
+        for weight, own in zip(weights, slots, strict=True):
+            own["gradient"].copy_(weight.grad)
+        super().step(weights, slots, step)
+
+
+OPTIMIZER = WatchedAdam((0.9, 0.98), eps=1e-4, weight_decay=0.01)
 
 
 def model_config(layers=2, **changes):
@@ -27,11 +52,29 @@ def model_config(layers=2, **changes):
 
 
 def make_job(config, balance=None, devices=(0,), **options):
+    make_blocks = partial(
+        TransformerFamily(config, VOCABULARY).blocks, SmoothedCrossEntropy(SMOOTHING)
+    )
+    return job_of(make_blocks, balance, devices, **{"thread_safe": True, **options})
+
+
+def job_of(make_blocks, balance=None, devices=(0,), optimizer=OPTIMIZER, **options):
     """A number in `devices` is a CPU lane."""
-    make_blocks = partial(transformer_blocks, config, VOCAB, VOCAB, SMOOTHING)
     places = [parse_place(f"cpu:{d}" if isinstance(d, int) else d) for d in devices]
     blocks = make_blocks()
-    return Job(make_blocks, make_plan(blocks, balance or [len(blocks)], places), **options)
+    return Job(
+        make_blocks, make_plan(blocks, balance or [len(blocks)], places), optimizer, **options
+    )
+
+
+def freezing(make_blocks, names):
+    def frozen(block):
+        return block.build().requires_grad_(False)
+
+    return [
+        block._replace(module=partial(frozen, block), frozen=True) if block.name in names else block
+        for block in make_blocks()
+    ]
 
 
 def sentences(rng, lengths):
@@ -42,25 +85,55 @@ def random_pairs(rng, count, longest=9):
     return tuple(sentences(rng, rng.integers(1, longest + 1, count)) for _ in range(2))
 
 
-def as_batch(pairs, chunks, seed=0):
-    return [Chunk(data, seed + i) for i, data in enumerate(split_pairs(*pairs, chunks))]
+def as_batch(pairs, chunks, seed=0, start=EOS):
+    sources, targets = pairs
+    runs = even_runs(sources, targets, chunks)
+    return [Chunk(Pairs(sources[r], targets[r], start), seed + i) for i, r in enumerate(runs)]
 
 
-def adam(number=1, **changes):
-    settings = {"lr": 0.01, "betas": (0.9, 0.98), "eps": 1e-4, "weight_decay": 0.01, "divisor": 1.0}
-    return AdamStep(number, **{**settings, **changes})
+def step(number=1, lr=0.01, divisor=1.0):
+    return OptimizerStep(number, lr, divisor)
+
+
+def whole(source):
+    return {key: source.read(key) for key in source.specs}
+
+
+def state_of(engine):
+    """In every process of a team."""
+    return engine.read_state(whole)
+
+
+def load(engine, state):
+    engine.load(TensorSource.of(state))
+
+
+def modules_of(engine):
+    """The live ones of a streams engine."""
+    return {name: m for worker in engine.workers for name, m in worker.weights.modules.items()}
 
 
 def gradients_of(engine):
-    """Through the Engine protocol alone: with no decay, Adam's first moment is the gradient."""
-    engine.step(adam(lr=0.0, betas=(0.0, 0.0)))
-    state = engine.state()
-    return {k.removeprefix("exp_avg/"): v.clone() for k, v in state.items() if "exp_avg/" in k}
+    engine.step(step(lr=0.0))
+    found = engine.read_state(lambda state: whole(state.starting("gradient/")))
+    return {key.removeprefix("gradient/"): tensor for key, tensor in found.items()}
+
+
+def search(engine, sources, limits, config=None, batch=99, room=np.inf, vocabulary=VOCABULARY):
+    """Each sentence's best hypothesis."""
+    start = partial(BeamSearch, config or GenerationConfig(), vocabulary)
+    runs = [slice(first, first + batch) for first in range(0, len(sources), batch)]
+    requests = [
+        Request(Pairs(sources[r], sources[r], vocabulary.start), partial(start, limits[r], room))
+        for r in runs
+    ]
+    found = engine.decode(requests, engine.decoding_capacity().in_flight)
+    return [hypothesis for own in found for hypothesis in own]
 
 
 def assert_matches_oracle(engine, config, batches, chunks):
     """`batches` holds (sources, targets) for each batch of one update."""
-    oracle = Oracle(config, engine.state())
+    oracle = Oracle(config, state_of(engine))
     sources, targets = ([s for batch in batches for s in batch[side]] for side in (0, 1))
     loss, nll = oracle.loss(sources, targets, SMOOTHING)
     totals = engine.accumulate([as_batch(batch, chunks) for batch in batches])
@@ -81,7 +154,7 @@ def curve(engine, updates=4, chunks=3, batches=1):
             as_batch(random_pairs(rng, 7), chunks, 100 * number + 10 * b) for b in range(batches)
         ]
         losses.append(engine.accumulate(update).results["loss"])
-        engine.step(adam(number))
+        engine.step(step(number))
     return losses
 
 

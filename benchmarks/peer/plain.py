@@ -17,9 +17,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
-from pipetrain.data.batching import epoch_order
-from pipetrain.data.corpus import open_corpus
-from pipetrain.data.dictionary import PAD
+from pipetrain.data.corpora.batching import epoch_order
+from pipetrain.data.opening import open_corpus
+from pipetrain.data.tokenizers.dictionary import PAD
 from pipetrain.training.loader import Loader
 
 
@@ -74,10 +74,10 @@ def updates(config):
     """Makes one update for each row that it yields."""
     device, settings = "cpu" if config.common.cpu else "cuda", config.optimization
     corpus = open_corpus(config.data, ["train"], None)
-    split, codec = corpus.splits["train"], corpus.codec
+    split, tokenizer = corpus.splits["train"], corpus.tokenizer
     batches = Loader(split, config, training=True).batches
     order = chain.from_iterable(epoch_order(len(batches), config.common.seed, e) for e in count(1))
-    model = Plain(config.model, len(codec.source_dictionary), len(codec.target_dictionary))
+    model = Plain(config.model, len(tokenizer.source_dictionary), len(tokenizer.target_dictionary))
     optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-5, fused=True)
 
     for index in islice(order, settings.max_update):

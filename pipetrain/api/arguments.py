@@ -7,7 +7,7 @@ import torch
 
 from pipetrain.errors import UserError
 from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
-from pipetrain.runtime.cores import usable_cores
+from pipetrain.runtime.cores import usable_cores, usable_gpus
 
 Device = int | str | torch.device
 
@@ -26,7 +26,7 @@ def settle_split(
 ) -> tuple[list[int] | None, list[Place]]:
     """The balance, or None where it is to be measured, and a place for each stage."""
     sizes = None if balance is None or balance == "auto" else _sizes(balance, blocks)
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = usable_gpus()
     if devices is None:
         lanes = gpus or usable_cores()
         stages = len(sizes) if sizes else min(lanes, blocks) if balance else 1

@@ -6,15 +6,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from pipetrain.api.adapter import engine_blocks
 from pipetrain.api.arguments import Device, check_choice, is_count, settle_split
 from pipetrain.api.batches import Loss, chunk_losses, count_rows, join, split
-from pipetrain.api.block import Block, Model, Names, as_blocks, as_names
 from pipetrain.api.runner import ENDS, Feed, Runner, autocast_dtype
 from pipetrain.errors import UserError
-from pipetrain.planning.placement import Place
-from pipetrain.runtime.autobalance import choose_balance
-from pipetrain.runtime.engine import Chunk
+from pipetrain.models.custom.adapter import adapt
+from pipetrain.models.custom.wiring import Model, as_blocks
+from pipetrain.planning.blocks import Block, Names, as_names
+from pipetrain.planning.placement import Place, default_chunks
+from pipetrain.profiling.profiler import choose_balance
+from pipetrain.runtime.building import tied
+from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.values import map_tensors
 
 
@@ -56,8 +58,7 @@ class Pipeline(nn.Module):
         self._inputs = as_names(inputs, "inputs")
         blocks = as_blocks(model, self._inputs)
         sizes, places = settle_split(len(blocks), balance, devices)
-        lanes = len(set(places))
-        self._chunks = int(chunks or (1 if lanes == 1 else 4 * lanes))
+        self._chunks = int(chunks or default_chunks(len(set(places))))
         self._schedule, self._recompute = schedule, recompute
         self._runner = Runner(blocks, sizes or self._measure(blocks, places, sample), places)
         self.training = getattr(model, "training", True)
@@ -126,7 +127,7 @@ class Pipeline(nn.Module):
             )
         chunks = split(map_tensors(Tensor.detach, sample), self._chunks)
         return choose_balance(
-            engine_blocks(blocks, ENDS),
+            adapt(blocks, ENDS),
             [Chunk(Feed(self._named(chunk))) for chunk in chunks],
             places,
             schedule=self._schedule,
@@ -137,18 +138,8 @@ class Pipeline(nn.Module):
     def _build(self, blocks: Sequence[Block]) -> None:
         """One block at a time, so that the whole model never has to be on one device."""
         devices = [self._runner.plan.places[lane].device for lane in self._runner.lanes]
-        tied: dict[str, nn.Parameter] = {}
-        for block, device in zip(blocks, devices, strict=True):
-            module = self._modules[block.name] = block.build().to(device)
-            for path, tie in block.shares.items():
-                own = module.get_parameter(path)
-                if tied.setdefault(tie, own).shape != own.shape:
-                    raise UserError(
-                        f"{block.name}.{path} has shape {list(own.shape)}, but its tie {tie!r} has "
-                        f"{list(tied[tie].shape)}. Only weights of one shape can be shared."
-                    )
-                parent, _, name = path.rpartition(".")
-                setattr(module.get_submodule(parent), name, tied[tie])
+        built = ((b, b.build().to(device)) for b, device in zip(blocks, devices, strict=True))
+        self._modules.update(tied(built))
         # Backwards, so that whatever is shared ends up with the first block that uses it.
         for module, device in reversed(list(zip(self._blocks(), devices, strict=True))):
             module.to(device)

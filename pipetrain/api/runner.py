@@ -9,20 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipetrain.api.adapter import Adapter, Ends, engine_blocks, wire
 from pipetrain.api.batches import Loss
-from pipetrain.api.block import Block
-from pipetrain.api.buffers import Statistics
-from pipetrain.api.loans import Loans, find_owners, repay
+from pipetrain.api.copies import LaneCopies, find_owners, return_gradients
 from pipetrain.backends.streams.threads import LaneThreads
 from pipetrain.errors import RunError
-from pipetrain.planning.blocks import derive_seed
+from pipetrain.models.custom.adapter import Adapter, Ends, adapt, wire
+from pipetrain.models.custom.buffers import Statistics
+from pipetrain.planning.blocks import Block, derive_seed
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.planning.schedule import FORWARD_ONLY, make_schedule
 from pipetrain.runtime.context import Context
-from pipetrain.runtime.engine import Chunk
-from pipetrain.runtime.lane import Lane
+from pipetrain.runtime.job import Chunk
+from pipetrain.runtime.lane import Lane, Round
 from pipetrain.runtime.values import map_tensors
 
 _RESULT = "result"
@@ -55,7 +54,7 @@ class Runner:
     ) -> None:
         self.wirings = wire(blocks)
         # Without their builders, which would keep a replaced module alive and may not pickle.
-        self._blocks = [replace(b, build=nn.Module) for b in engine_blocks(blocks, ENDS)]
+        self._blocks = [b._replace(module=nn.Module, shapes=None) for b in adapt(blocks, ENDS)]
         self.plan = plan = make_plan(self._blocks, balance, places)
         self.lanes = [plan.lane_of[s] for s, stage in enumerate(plan.stages) for _ in stage]
         """The lane of each block."""
@@ -74,25 +73,25 @@ class Runner:
     ) -> list[Any]:
         """Each chunk's result. Unless `style` is FORWARD_ONLY, gradients are added to `.grad`."""
         plan = self.plan
-        owners, borrowers = find_owners(modules, self.lanes)
-        loans = [Loans(lane, place.device, owners) for lane, place in enumerate(plan.places)]
+        owners, sharers = find_owners(modules, self.lanes)
+        copies = [LaneCopies(lane, place.device, owners) for lane, place in enumerate(plan.places)]
         statistics = [Statistics() for _ in modules]
         seeded = style != FORWARD_ONLY or any(module.training for module in modules)
         adapters = {}
         for index, (module, wiring) in enumerate(zip(modules, self.wirings, strict=True)):
-            own = loans[self.lanes[index]].module(module) if index in borrowers else module
+            own = copies[self.lanes[index]].module(module) if index in sharers else module
             adapters[wiring.name] = Adapter(own, wiring, ENDS, statistics[index])
             adapters[wiring.name].training = seeded  # `train()` would overrule the user's modes.
 
         # From the caller's generator, so that `torch.manual_seed` repeats a run.
         seed = int(torch.randint(1 << 62, (), device="cpu")) if seeded else 0
-        chunks = [self._chunks(feeds, lane, lent, seed) for lane, lent in enumerate(loans)]
+        chunks = [self._chunks(feeds, lane, copied, seed) for lane, copied in enumerate(copies)]
         schedule = make_schedule(plan, len(feeds), style, recompute)
         context, threads = Context(dtype=autocast_dtype(plan.places)), self._started()
 
         def work(index: int) -> list[Any]:
             lane = Lane(plan, index, self._blocks, adapters, threads.links[index])
-            return lane.run(schedule[index], chunks[index], context)
+            return lane.run(Round(schedule[index], chunks[index], context))
 
         try:
             results = threads.run(work)[plan.lane_of[-1]]
@@ -105,21 +104,23 @@ class Runner:
                 raise error.__cause__ from None
             raise
         finally:
-            _follow(threads)
-        repay(loans)
-        originals = {twin: module for lent in loans for twin, module in lent.originals.items()}
+            threads.follow()
+        return_gradients(copies)
+        originals = {twin: module for copied in copies for twin, module in copied.originals.items()}
         for seen in statistics:
             seen.commit(lambda norm: originals.get(norm, norm))
         return [result[_RESULT] for result in results]
 
-    def _chunks(self, feeds: Sequence[Feed], lane: int, loans: Loans, seed: int) -> list[Chunk]:
+    def _chunks(
+        self, feeds: Sequence[Feed], lane: int, copies: LaneCopies, seed: int
+    ) -> list[Chunk]:
         """With only the inputs that the lane reads, and the target if it has the last stage."""
         own = [wiring for wiring, at in zip(self.wirings, self.lanes, strict=True) if at == lane]
         names = sorted({name for wiring in own for name in wiring.fed})
         chunks = []
         for index, feed in enumerate(feeds):
             wanted = {name: feed.inputs[name] for name in names}, own[-1].is_last and feed.target
-            inputs, target = map_tensors(loans.tensor, wanted)
+            inputs, target = map_tensors(copies.tensor, wanted)
             chunks.append(Chunk(Feed(inputs, target, feed.loss), derive_seed(seed, index)))
         return chunks
 
@@ -128,13 +129,6 @@ class Runner:
             self._threads = LaneThreads(self.plan.places, timeout=math.inf)
             weakref.finalize(self, self._threads.close)
         return self._threads
-
-
-def _follow(threads: LaneThreads) -> None:
-    """Order the caller's later work, such as its optimiser's, after that of the lanes."""
-    devices = threads.devices
-    for end in threads.ends:
-        devices.wait(devices.current(end.place), devices.record(end.compute))
 
 
 def autocast_dtype(places: Sequence[Place]) -> torch.dtype | None:

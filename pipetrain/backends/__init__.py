@@ -1,14 +1,15 @@
 """Engines that run a plan. None of them knows translation, and each is imported on use."""
 
 import importlib
-import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from pipetrain.errors import UserError
 from pipetrain.planning.placement import Place
-from pipetrain.runtime.engine import Engine, Job, Team
+from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.job import Job
+from pipetrain.runtime.team import Team
 
 
 class Backend(Protocol):
@@ -20,23 +21,16 @@ class Backend(Protocol):
     def start(self, job: Job, team: Team) -> Engine: ...
 
 
-def launched_ranks() -> int:
-    """How many processes torchrun or srun started for this command; 0 without either."""
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return int(os.environ["WORLD_SIZE"])
-    # A batch script has SLURM_NTASKS too, but only srun starts a step with several tasks.
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    return tasks if tasks > 1 else 0
-
-
-def choose_backend(wanted: str, places: Sequence[Place], replicas: int) -> tuple[str, str]:
-    """The backend's name, and the reason for it."""
+def choose_backend(
+    wanted: str, places: Sequence[Place], replicas: int, ranks: int
+) -> tuple[str, str]:
+    """The backend's name, and the reason for it. `ranks` is those that have been started."""
     needs = []
     if any(place.worker for place in places):
         needs.append(("rpc", "a place names a worker"))
     if replicas > 1:
         needs.append(("native", f"there are {replicas} replicas"))
-    if launched_ranks() > 1 or (launched_ranks() and wanted == "auto" and not needs):
+    if ranks > 1 or (ranks and wanted == "auto" and not needs):
         needs.append(("native", "torchrun or Slurm started this process"))
     if wanted != "auto":
         name, reason = wanted, "--pipeline-backend asks for it"

@@ -1,14 +1,7 @@
-"""How every backend words a frozen lane or a killed process, and carries an error elsewhere."""
+"""How every backend words a killed process, and carries an error elsewhere."""
 
 import pickle
 import signal
-
-
-def frozen(who: str, timeout: float) -> str:
-    return (
-        f"{who} made no progress for {timeout:g} seconds. "
-        "If one chunk really takes that long, raise --pipeline-timeout."
-    )
 
 
 def killed(who: str, number: int) -> str:

@@ -17,8 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
-    from pipetrain.training.average import average
-    from pipetrain.training.checkpoint import write_checkpoint
+    from pipetrain.checkpoints.average import average
+    from pipetrain.checkpoints.format import write_checkpoint
+    from pipetrain.inference.opening import open_model
 
-    write_checkpoint(average(args.checkpoints), Path(args.output).expanduser())
+    mean = average([(name, open_model(name)) for name in args.checkpoints])
+    write_checkpoint(mean, Path(args.output).expanduser())
     log.info(f"wrote the mean of {len(args.checkpoints)} checkpoints to {args.output}")

@@ -24,6 +24,7 @@ _TEXT = _keys(
 _PREPARING = _TEXT | _keys("data.archive", "data.vocab_size", "data.joined_dictionary")
 _DECODING = _TEXT | _keys(
     *("pipeline.balance", "pipeline.devices", "pipeline.share_devices"),
+    *("pipeline.backend", "pipeline.data_parallel", "pipeline.timeout"),
     *("common.cpu", "common.bf16", "common.fp16", "common.tf32"),
     *("data.path", "data.max_tokens", "data.batch_size", "model.factory", "generation"),
 )

@@ -3,9 +3,15 @@
 import argparse
 import logging
 import time
+from typing import TYPE_CHECKING
 
 from pipetrain.cli.commands import add_model_argument
+from pipetrain.cli.ranks import launch_ranks
+from pipetrain.planning.placement import default_chunks
 from pipetrain.schema import Config
+
+if TYPE_CHECKING:
+    from pipetrain.inference.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -22,33 +28,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def run(args: argparse.Namespace, config: Config) -> None:
-    from pipetrain.data.corpus import open_corpus
-    from pipetrain.data.report import report
-    from pipetrain.training.inference import inference_config, loaded
+def run(args: argparse.Namespace, config: Config) -> int:
+    from pipetrain.inference.session import open_session, place_for_inference
+
+    placement = place_for_inference(config)
+    if placement.needs_launch:
+        return launch_ranks(args, config, placement)
+    with open_session(args.path, config, args.given, placement) as session:
+        _evaluate(args, session)
+    return 0
+
+
+def _evaluate(args: argparse.Namespace, session: "Session") -> None:
+    from pipetrain.checkpoints.fit import check_dictionaries
+    from pipetrain.data.corpora.report import report
+    from pipetrain.data.opening import open_corpus
+    from pipetrain.inference.translator import Translator
+    from pipetrain.runtime.team import leader_first
+    from pipetrain.task import Task
     from pipetrain.training.loader import Loader
-    from pipetrain.training.models import check_dictionaries, open_model
-    from pipetrain.training.reporting import format_values, to_json
-    from pipetrain.training.task import Task
+    from pipetrain.training.reporting.reporter import format_values, to_json
     from pipetrain.training.validation import measure_loss, translate_split
 
-    checkpoint = open_model(args.path)
-    config = inference_config(config, args.given, checkpoint, args.path)
-    if not config.data.path and checkpoint.codec:
+    config, checkpoint = session.config, session.checkpoint
+    if not config.data.path and checkpoint.tokenizer:
         config.data.path = checkpoint.config.data.path
         log.info(f"DATA is {config.data.path}, as in training")
-    corpus = open_corpus(config.data, [args.split], checkpoint.codec)
-    if not checkpoint.codec:
-        check_dictionaries(checkpoint, corpus.codec, args.path)
+    corpus = leader_first(
+        session.team, lambda: open_corpus(config.data, [args.split], checkpoint.tokenizer)
+    )
+    if not checkpoint.tokenizer:
+        check_dictionaries(checkpoint, corpus.tokenizer, args.path)
     report(corpus, "", config.model.max_source_positions, config.model.max_target_positions)
 
-    task, split = Task(config, corpus.codec), corpus.splits[args.split]
-    loader = Loader(split, config, training=False)
-    with loaded(task, checkpoint) as engine:
-        losses = measure_loss(engine, loader, chunks=1, replicas=1).summary()
+    task, split = Task(config, corpus.tokenizer), corpus.splits[args.split]
+    loader = Loader(split, task, training=False)
+    with session.engine(task) as engine:
+        chunks = default_chunks(session.placement.lanes)
+        losses = measure_loss(engine, loader, chunks).summary()
         started = time.perf_counter()
-        text = translate_split(task, task.translator(engine.modules()), split)
+        text = translate_split(task, Translator(task, engine), split)
         speed = len(split) / (time.perf_counter() - started)
+    if not session.team.is_leader:
+        return
 
     scores = {key: losses[key] for key in ("loss", "nll_loss", "ppl")}
     scores["bleu"], signature = text.bleu(config.generation.sacrebleu_tokenizer)

@@ -27,7 +27,7 @@ EQUIVALENTS: dict[str, tuple[str, Any]] = {
 
 
 @dataclass
-class Settings:
+class FlagValues:
     """The keys that flags have set."""
 
     values: dict[str, Any] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Settings:
         self.flags.setdefault(name, flag)
 
 
-def translate(flags: Flags, settings: Settings) -> None:
+def translate(flags: Flags, settings: FlagValues) -> None:
     """Add to `settings` what fairseq's flags mean."""
     settings.idle += [flag for flag in flags if flag in fairseq_flags.IDLE]
     if settings.values.get("checkpoint.restore_file") == "checkpoint_last.pt":
@@ -88,7 +88,7 @@ def _json_object(flags: Flags, flag: str, example: str) -> dict[str, Any]:
     return content
 
 
-def _bleu_arguments(flags: Flags, settings: Settings) -> None:
+def _bleu_arguments(flags: Flags, settings: FlagValues) -> None:
     for name, value in _json_object(flags, "--eval-bleu-args", '{"beam": 5}').items():
         flag = "--" + name.replace("_", "-")
         if name in SEARCH_KEYS:
@@ -109,7 +109,7 @@ def _bleu_arguments(flags: Flags, settings: Settings) -> None:
         settings.idle.append("--eval-bleu-detok-args")
 
 
-def _halves(flags: Flags, settings: Settings, what: str) -> None:
+def _halves(flags: Flags, settings: FlagValues, what: str) -> None:
     """fairseq splits encoder and decoder apart for decoding; here one list covers both."""
     name, halves = f"pipeline.{what}", [f"--pipeline-{half}coder-{what}" for half in ("en", "de")]
     given = [flag for flag in halves if flag in flags]
@@ -127,7 +127,7 @@ def _halves(flags: Flags, settings: Settings, what: str) -> None:
     settings.add(name, joined, halves[0])
 
 
-def _world_size(flags: Flags, settings: Settings) -> None:
+def _world_size(flags: Flags, settings: FlagValues) -> None:
     flag = "--distributed-world-size"
     if flag not in flags:
         return

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from pipetrain.cli import fairseq_flags
 from pipetrain.cli.commands import COMMANDS, Command
-from pipetrain.cli.fairseq_settings import Settings, check_output_width, translate
+from pipetrain.cli.fairseq_settings import FlagValues, check_output_width, translate
 from pipetrain.config import compose, packaged_configs, parse
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.schema import KEYS, SECTIONS, Config, Key, find_key
@@ -40,7 +40,7 @@ class _Arguments:
     """The arguments, sorted by who reads them."""
 
     own: list[str] = field(default_factory=list)
-    settings: Settings = field(default_factory=Settings)
+    settings: FlagValues = field(default_factory=FlagValues)
     fairseq: dict[str, str | None] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
 
@@ -77,12 +77,28 @@ def parse_arguments(
         settings.idle.append(settings.flags[name])
 
     config, args.given = compose(args.config, settings.values, arguments.overrides)
+    if "pipeline.backend" in command.keys and "pipeline.chunks" not in command.keys:
+        _leave_trainings_processes(config, arguments)
     check_output_width(arguments.fairseq, config.model)
     if "data.corpus" in command.keys and config.data.archive and not config.data.corpus:
         raise UserError("--from names a copy of a known corpus. Add --corpus to say which.")
     if settings.idle:
         logger.info("flags that make no difference here: %s", " ".join(sorted(set(settings.idle))))
     return args, config
+
+
+def _leave_trainings_processes(config: Config, arguments: _Arguments) -> None:
+    """A run's config and flags are also given to decode with its model, on a smaller machine."""
+    settings, pipeline = arguments.settings, config.pipeline
+    typed = [
+        *settings.values,
+        *(word.lstrip("+").partition("=")[0] for word in arguments.overrides),
+    ]
+    if "pipeline.backend" not in typed:
+        pipeline.backend = "auto"
+    if pipeline.backend != "native":
+        pipeline.data_parallel = 1
+        settings.idle += filter(None, [settings.flags.get("pipeline.data_parallel")])
 
 
 def _parser(command: Command, add_arguments: Callable[[argparse.ArgumentParser], None]) -> _Parser:

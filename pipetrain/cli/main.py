@@ -14,6 +14,7 @@ from pipetrain import __version__
 from pipetrain.cli.commands import COMMANDS, overview
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.config import to_yaml
+from pipetrain.environment import is_first_rank
 from pipetrain.errors import RunError, UserError, did_you_mean
 
 
@@ -105,7 +106,7 @@ class _Console(logging.StreamHandler):
 @contextlib.contextmanager
 def _logging_to_stderr() -> Iterator[None]:
     console = _Console(sys.stderr)
-    if os.environ.get("RANK", os.environ.get("SLURM_PROCID")) not in (None, "", "0"):
+    if not is_first_rank():
         console.setLevel(logging.ERROR)
     logger = logging.getLogger("pipetrain")
     logger.setLevel(logging.INFO)

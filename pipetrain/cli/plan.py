@@ -27,7 +27,7 @@ def run(args: argparse.Namespace, config: Config) -> int:
         check_target(picture)
 
     from pipetrain.cli.plan_text import as_json, as_text
-    from pipetrain.training.planner import plan_run
+    from pipetrain.training.dry_run import plan_run
 
     found = plan_run(config)
     try:

@@ -10,7 +10,7 @@ from pipetrain.planning.schedule import Kind
 from pipetrain.planning.timeline import duration, optimiser_span
 
 if TYPE_CHECKING:
-    from pipetrain.training.autosplit import Forecast
+    from pipetrain.profiling.forecast import Forecast
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS: dict[str, str] = {

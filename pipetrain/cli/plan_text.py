@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipetrain.planning.blocks import describe
+from pipetrain.planning.choice import as_flags
 from pipetrain.planning.costs import format_bytes
 from pipetrain.planning.simulation import Prediction
 from pipetrain.planning.timeline import LEGEND, duration, timeline
-from pipetrain.training.autosplit import Forecast
-from pipetrain.training.split import as_flags
+from pipetrain.profiling.forecast import Forecast
 
 
 def as_json(found: Forecast) -> dict[str, Any]:

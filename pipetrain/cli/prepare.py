@@ -46,11 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
-    from pipetrain.data.bitext import Bitext, check_languages, text_files
-    from pipetrain.data.known import NAMES, prepare_known
-    from pipetrain.data.learning import DictionaryRule, Recipe
-    from pipetrain.data.preparing import prepare_text
-    from pipetrain.data.tokenizers import Tokenizer
+    from pipetrain.data.corpora.bitext import Bitext, check_languages, text_files
+    from pipetrain.data.known.named import NAMES, prepare_known
+    from pipetrain.data.preparing.folder import prepare_text
+    from pipetrain.data.preparing.learning import DictionaryRule, Recipe
+    from pipetrain.data.tokenizers.segmenter import Segmenter
 
     data, name = config.data, args.name or config.data.corpus
     destdir = _path(args.destdir or data.path or "data-bin")
@@ -80,8 +80,8 @@ def run(args: argparse.Namespace, config: Config) -> None:
         whole = split == "train" or text_files(_path(prefix), source)
         for index, part in enumerate([prefix] if whole else prefix.split(",")):
             texts[f"{split}{index or ''}"] = Bitext.find(_path(part), source, target)
-    tokenizer = Tokenizer.requested(data, default="sentencepiece")
-    recipe = Recipe(source, target, tokenizer, data.vocab_size, data.joined_dictionary, rules)
+    segmenter = Segmenter.requested(data, default="sentencepiece")
+    recipe = Recipe(source, target, segmenter, data.vocab_size, data.joined_dictionary, rules)
     prepare_text(texts, recipe, destdir, args.workers)
 
 

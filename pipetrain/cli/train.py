@@ -2,6 +2,7 @@
 
 import argparse
 
+from pipetrain.cli.ranks import launch_ranks
 from pipetrain.config import to_yaml
 from pipetrain.schema import Config
 
@@ -11,14 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> int:
-    from pipetrain.backends import launched_ranks
-    from pipetrain.training.places import place_stages
+    from pipetrain.backends.placing import place_stages
+    from pipetrain.task import check_balance
     from pipetrain.training.run import train
 
     placement = place_stages(config)
-    if placement.backend == "native" and not launched_ranks():
-        from pipetrain.backends.native import launch
-
-        ranks = placement.lanes * config.pipeline.data_parallel
-        return launch(args.argv, ranks, config.pipeline.timeout)
+    check_balance(config, len(placement.places))
+    if placement.needs_launch:
+        return launch_ranks(args, config, placement)
     return train(config, placement, to_yaml)

@@ -7,13 +7,19 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from queue import Empty, Queue
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from pipetrain.cli.commands import add_model_argument
+from pipetrain.cli.ranks import launch_ranks
 from pipetrain.errors import UserError
 from pipetrain.schema import Config
+
+if TYPE_CHECKING:
+    from pipetrain.data.tokenizers.interface import Tokenizer
+    from pipetrain.inference.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -27,49 +33,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", default="-", metavar="FILE", help="standard output by default")
 
 
-def run(args: argparse.Namespace, config: Config) -> None:
-    from pipetrain.data.corpus import read_codec
-    from pipetrain.data.dictionary import UNK
-    from pipetrain.data.report import warn_of_unknown
-    from pipetrain.training.inference import inference_config, loaded
-    from pipetrain.training.models import check_dictionaries, check_direction, open_model
-    from pipetrain.training.task import Task
+def run(args: argparse.Namespace, config: Config) -> int:
+    from pipetrain.inference.session import open_session, place_for_inference
 
-    checkpoint = open_model(args.path)
-    config = inference_config(config, args.given, checkpoint, args.path)
-    if checkpoint.codec:
-        check_direction(checkpoint.codec, config.data, args.path, "Leave the flags out.")
-        codec = checkpoint.codec.with_tokenizers(config.data)
-    elif config.data.path:
-        codec = read_codec(config.data)
-        check_dictionaries(checkpoint, codec, args.path)
-    else:
-        raise UserError(
-            f"{args.path} comes from fairseq, which keeps dictionaries with the data. "
-            "Give DATA: the folder that has its dict.*.txt files."
-        )
+    placement = place_for_inference(config)
+    if placement.needs_launch:
+        return launch_ranks(args, config, placement, with_input=args.input in ("-", "/dev/stdin"))
+    with open_session(args.path, config, args.given, placement) as session:
+        _translate(args, session)
+    return 0
 
-    task, style = Task(config, codec), config.generation
-    limit = config.model.max_source_positions
+
+def _translate(args: argparse.Namespace, session: "Session") -> None:
+    """Only the leader reads and writes."""
+    from pipetrain.data.corpora.report import warn_of_unknown
+    from pipetrain.inference.translator import Translator
+    from pipetrain.task import Task
+
+    config, team = session.config, session.team
+    tokenizer = team.decide(lambda: _tokenizer(session, args.path))
+    task, style = Task(config, tokenizer), config.generation
+    limit, unknown_id = config.model.max_source_positions, tokenizer.vocabulary.unknown
+    blocks = _blocks(_lines(args.input))
     done = tokens = unknown = 0
-    with _output(args.output) as output, loaded(task, checkpoint) as engine:
-        translator = task.translator(engine.modules())
-        for block in _blocks(_lines(args.input)):
-            sources = []
-            for line in block:
-                ids, done = codec.encode_source(line), done + 1
+    with _output(args.output if team.is_leader else "-") as output, session.engine(task) as engine:
+        translator = Translator(task, engine)
+        while sources := team.decide(lambda: list(map(tokenizer.encode_source, next(blocks, [])))):
+            for ids in sources:
+                done += 1
                 if len(ids) > limit:
                     log.warning(
                         f"line {done} has {len(ids):,} tokens; only {limit:,} are translated"
                     )
-                tokens, unknown = tokens + len(ids), unknown + int((ids == UNK).sum())
-                sources.append(ids)
-            for best in translator.translate(sources):
-                print(
-                    codec.decode(best, remove_bpe=style.remove_bpe, detok=style.detok), file=output
-                )
-            output.flush()
+                tokens, unknown = tokens + len(ids), unknown + int((ids == unknown_id).sum())
+            decode = partial(tokenizer.decode, remove_bpe=style.remove_bpe, detok=style.detok)
+            team.decide(partial(_write, output, map(decode, translator.translate(sources))))
     warn_of_unknown("the input", unknown / max(tokens, 1))
+
+
+def _write(output: TextIO, lines: Iterator[str]) -> None:
+    output.writelines(f"{line}\n" for line in lines)
+    output.flush()
+
+
+def _tokenizer(session: "Session", name: str) -> "Tokenizer":
+    from pipetrain.checkpoints.fit import check_dictionaries, check_direction
+    from pipetrain.data.opening import read_tokenizer
+
+    data, checkpoint = session.config.data, session.checkpoint
+    if checkpoint.tokenizer:
+        check_direction(checkpoint.tokenizer, data, name, "Leave the flags out.")
+        return checkpoint.tokenizer.with_flags(data)
+    if not data.path:
+        raise UserError(
+            f"{name} comes from fairseq, which keeps dictionaries with the data. "
+            "Give DATA: the folder that has its dict.*.txt files."
+        )
+    tokenizer = read_tokenizer(data)
+    check_dictionaries(checkpoint, tokenizer, name)
+    return tokenizer
 
 
 def _lines(name: str) -> Iterator[str]:
@@ -117,7 +139,7 @@ def _blocks(lines: Iterator[str]) -> Iterator[list[str]]:
 @contextmanager
 def _output(name: str) -> Iterator[TextIO]:
     """A file appears only when it is complete, so it may be the input too."""
-    from pipetrain.training.atomic import replacing
+    from pipetrain.files import replacing
 
     if name in ("-", "/dev/stdout"):
         yield sys.stdout

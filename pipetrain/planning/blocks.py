@@ -1,35 +1,102 @@
-"""A model as the engine sees it: a list of blocks that pass named values."""
+"""A model is a list of blocks that pass named values."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
+from pipetrain.errors import UserError, did_you_mean
+
+Names = str | Sequence[str]
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class Block:
-    """A module that is not built until a lane needs it.
+    """A module, or a function without arguments that builds one, and how it is wired.
 
-    The module is called as `module(context, *reads)` and returns its one write, or a tuple of
-    them. A read gets the value from the latest block that wrote that name. What the last block
-    writes is the model's result, and training differentiates the first of those values.
+    The module is called with the values named in `reads`, each from the latest block that wrote
+    that name. With one name in `writes`, that name gets whatever the module returns; with several,
+    the module returns a tuple of as many.
+
+    Args:
+        name: The prefix of its keys in a state dict. By default, its position.
+        shares: Paths of its parameters, each with a tie's name. One tie is one weight.
+        shapes: For the launcher's native backend: the shape of each write, from the number of
+            sentences and the padded source and target lengths.
     """
 
-    name: str
-    build: Callable[[], Any]
-    reads: tuple[str, ...] = ()
-    writes: tuple[str, ...] = ()
-    shares: Mapping[str, str] = field(default_factory=dict)
-    """Parameters of this block, each with a tie's name. One tie is one weight."""
-    kind: str = ""
+    # The rest is for pipetrain's own use, and is set with `_replace`. In a lane, a module takes a
+    # Context before its reads, and `shapes` takes a chunk's data; `adapt` makes a user's do so.
+    kind = ""
     """Blocks of one kind cost the same, so only one of them is profiled."""
-    cost: float = 1.0
+    cost = 1.0
     """Rough time beside the other blocks. It orders the work of stages that share a lane."""
-    shapes: Callable[[Any], Sequence[Shape]] | None = None
-    """The shape of each write, from a chunk's data, for backends that size buffers ahead."""
+    frozen = False
+    """It has no weight that is trained."""
+    per_token = False
+    """In decoding it runs for each new token, and not once for each sentence."""
+    cached = 0
+    """The numbers that it keeps for each token while it decodes."""
+
+    def __init__(
+        self,
+        module: Callable[..., Any],
+        *,
+        reads: Names = "x",
+        writes: Names = "x",
+        name: str | None = None,
+        shares: Mapping[str, str] | None = None,
+        shapes: Callable[..., Sequence[Sequence[int]]] | None = None,
+    ) -> None:
+        if not callable(module):
+            raise UserError(
+                f"a block needs a module or a function that builds one, not {an_object(module)}."
+            )
+        if name is not None and (not isinstance(name, str) or not name or "." in name):
+            raise UserError(f"a block is named {name!r}. Use some text without dots.")
+        self.module, self.name, self.shapes = module, name or "", shapes
+        self.reads, self.writes = as_names(reads, "reads"), as_names(writes, "writes")
+        self.shares = dict(shares or {})
+        if not self.writes or len(set(self.writes)) < len(self.writes):
+            raise UserError(f"a block writes {self.writes}. Give one name or more, each once.")
+
+    def build(self) -> Any:
+        try:
+            module: Any = self.module if _is_module(self.module) else self.module()
+        except Exception as error:
+            error.add_note(f"in building block {self.name}")
+            raise
+        if not _is_module(module):
+            raise UserError(f"block {self.name} built {an_object(module)}; expected an nn.Module.")
+        known = dict(module.named_parameters(remove_duplicate=False))
+        for path in self.shares.keys() - known.keys():
+            raise UserError(
+                f"block {self.name} shares {path!r}, but has no such parameter."
+                + did_you_mean(path, known)
+            )
+        return module
+
+    def _replace(self, **changes: Any) -> Self:
+        block = copy.copy(self)
+        vars(block).update(changes)
+        return block
+
+
+def _is_module(thing: object) -> bool:
+    """Without importing torch, which plans do not need."""
+    return hasattr(type(thing), "named_parameters")
+
+
+def as_names(names: Names, what: str) -> tuple[str, ...]:
+    found = tuple(names) if isinstance(names, tuple | list) else (names,)
+    if not all(isinstance(name, str) for name in found):
+        raise UserError(f"{what} is {names!r}; expected a name or a tuple of names.")
+    return tuple(map(str, found))
+
+
+def an_object(thing: object) -> str:
+    return f"an object of type {type(thing).__name__}"
 
 
 def describe(blocks: Sequence[Block]) -> str:

@@ -18,7 +18,7 @@ class BlockCost:
     launching: float = 0.0
     """The host's time to give a GPU both passes."""
     resident: int = 0
-    """Weights and buffers, with their gradients, Adam's moments and lower-precision copies."""
+    """Weights and buffers, with their gradients, optimiser state and lower-precision copies."""
     trained: int = 0
     """The weights that the optimiser steps."""
     tied: Mapping[str, tuple[int, int]] = field(default_factory=dict)
@@ -31,11 +31,11 @@ class BlockCost:
 
 
 @dataclass(frozen=True)
-class Rates:
+class Speeds:
     """What a step costs besides its blocks."""
 
     update: Mapping[Place, float] = field(default_factory=dict)
-    """For each byte of weights: clearing the gradient, its norm, and Adam."""
+    """For each byte of weights: clearing the gradient, its norm, and the optimiser's step."""
     latency: float = 0.0
     """For a message to wake another lane."""
     transfer: float = 0.0
@@ -58,7 +58,7 @@ class Workload:
     recompute: str = "never"
     batches: int = 1
     replicas: int = 1
-    rates: Rates = Rates()
+    speeds: Speeds = Speeds()
     relayed: bool = False
     """As in the native backend: values pass through every stage on their way, a recomputation
     waits for its gradient, and the pipeline drains after each batch."""

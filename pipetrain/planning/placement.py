@@ -9,6 +9,7 @@ from pipetrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_CHUNKS_PER_LANE = 4
 _PLACE = re.compile(
     r"(?:(?P<worker>[a-z][\w-]{0,63})/)?"
     r"(?:(?P<gpu>\d{1,4})|(?P<kind>cpu|cuda)(?::(?P<index>\d{1,4}))?)",
@@ -52,6 +53,10 @@ def default_places(stages: int, lanes: int, kind: str) -> list[Place]:
     """The stages spread over at most `lanes` devices, with neighbours together."""
     lanes = min(stages, lanes)
     return [Place(kind, stage * lanes // stages) for stage in range(stages)]
+
+
+def default_chunks(lanes: int) -> int:
+    return 1 if lanes == 1 else _CHUNKS_PER_LANE * lanes
 
 
 def fit_places(places: Sequence[Place], *, gpus: int, cpu: bool, share: bool) -> list[Place]:

@@ -16,6 +16,8 @@ class Route:
     name: str
     source: int
     target: int
+    has_gradient: bool = True
+    """False for a value that no trained weight has a part in."""
 
 
 @dataclass(frozen=True)
@@ -96,18 +98,20 @@ def check_split(blocks: Sequence[Block], balance: Sequence[int], places: int) ->
 
 
 def _routes(blocks: Sequence[Block], stage_of: Sequence[int]) -> tuple[Route, ...]:
-    writer: dict[str, int] = {}
+    written: dict[str, tuple[int, bool]] = {}  # By which stage, and whether it has a gradient.
     routes = []
     for block, stage in zip(blocks, stage_of, strict=True):
         for name in block.reads:
-            if name not in writer:
+            if name not in written:
                 raise UserError(
                     f"block {block.name} reads {name!r}, which no block before it writes."
-                    + did_you_mean(name, writer)
+                    + did_you_mean(name, written)
                 )
-            if writer[name] != stage:
-                routes.append(Route(name, writer[name], stage))
-        writer.update(dict.fromkeys(block.writes, stage))
+            source, has_gradient = written[name]
+            if source != stage:
+                routes.append(Route(name, source, stage, has_gradient))
+        trained = not block.frozen or any(written[name][1] for name in block.reads)
+        written.update(dict.fromkeys(block.writes, (stage, trained)))
     return tuple(dict.fromkeys(routes))
 
 

@@ -23,6 +23,8 @@ class Kind(StrEnum):
     FORWARD = "forward"
     RECOMPUTE = "recompute"
     BACKWARD = "backward"
+    WEIGHTS = "weights"
+    """The weights' gradients, where a schedule puts them off until after the backward pass."""
 
 
 class Action(NamedTuple):

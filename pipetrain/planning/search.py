@@ -8,6 +8,7 @@ from functools import cache, partial
 from itertools import accumulate, combinations, cycle, pairwise, permutations
 
 from pipetrain.errors import UserError
+from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import BlockCost, Limit, Workload, format_bytes
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import as_flag, make_plan
@@ -60,7 +61,7 @@ class Goal:
             f"{'this split' if fixed_balance else 'even the best split'} does not fit in memory.\n"
             f"  {as_flag(plan.balance)} in {work.chunks} chunk(s) needs {format_bytes(need)} on "
             f"{limit.name}, which is {format_bytes(need - limit.size)} over the cap of "
-            f"{format_bytes(limit.size)}.\n  Weights, gradients and Adam's state take "
+            f"{format_bytes(limit.size)}.\n  Weights, gradients and optimiser state take "
             f"{format_bytes(weights)} of that.\n  Try {', '.join(remedies)} or a smaller model."
         )
 
@@ -95,11 +96,7 @@ def best_split(work: Workload, places: Sequence[Place], goal: Goal) -> Predictio
 def best_balance(work: Workload, places: Sequence[Place], goal: Goal) -> Prediction:
     """With one stage at each of `places`."""
     blocks, stages = len(work.blocks), len(places)
-    if stages > blocks:
-        raise UserError(
-            f"{stages} places are named, but this model has {blocks} blocks and every stage "
-            f"needs one. Name at most {blocks}."
-        )
+    _check_stages(blocks, stages)
     search = _Search(work, places, goal)
     starts = [_even_by_time(work, places), _even_by_memory(work, places)]
     if goal.by_memory or search.score(starts[1]) < search.score(starts[0]):
@@ -113,6 +110,21 @@ def best_balance(work: Workload, places: Sequence[Place], goal: Goal) -> Predict
         for balance in [*starts, *(search.cut(sorted(draw())) for _ in range(_RANDOM_STARTS))]:
             search.descend(balance)
     return search.best
+
+
+def decoding_balance(blocks: Sequence[Block], places: Sequence[Place], beam: int) -> Balance:
+    """From rough costs. A block that runs for each token does so for every hypothesis."""
+    _check_stages(len(blocks), len(places))
+    costs = [block.cost * (beam if block.per_token else 1) for block in blocks]
+    return _even([costs] * len(places), places)
+
+
+def _check_stages(blocks: int, stages: int) -> None:
+    if stages > blocks:
+        raise UserError(
+            f"{stages} places are named, but this model has {blocks} blocks and every stage "
+            f"needs one. Name at most {blocks}."
+        )
 
 
 class _Search:
@@ -169,7 +181,8 @@ def _use(prediction: Prediction, limit: Limit) -> int:
 
 def _even_by_time(work: Workload, places: Sequence[Place]) -> Balance:
     # A later stage also waits for one chunk to pass through all before it, and back.
-    return _even(work, places, lambda _, cost: cost.forward + cost.backward, 1 / work.chunks)
+    times = [[cost.forward + cost.backward for cost in work.costs[place]] for place in places]
+    return _even(times, places, 1 / work.chunks)
 
 
 def _even_by_memory(work: Workload, places: Sequence[Place]) -> Balance:
@@ -183,23 +196,21 @@ def _even_by_memory(work: Workload, places: Sequence[Place]) -> Balance:
     def size(stage: int, cost: BlockCost) -> float:
         return cost.resident + sum(s[0] for s in cost.tied.values()) + held[stage] * cost.kept
 
-    return _even(work, places, size)
+    return _even([[size(s, cost) for cost in work.costs[p]] for s, p in enumerate(places)], places)
 
 
 def _even(
-    work: Workload,
-    places: Sequence[Place],
-    load: Callable[[int, BlockCost], float],
-    waiting: float = 0.0,
+    loads: Sequence[Sequence[float]], places: Sequence[Place], waiting: float = 0.0
 ) -> Balance:
-    """Stages of nearly equal load, as a start. Those that share a lane share its due.
+    """Stages of nearly equal load. Those that share a lane share its due.
 
-    `waiting` is the share of the earlier blocks' load that a stage bears as well.
+    `loads[s][b]` is that of block b in stage s. `waiting` is the share of the earlier blocks' load
+    that a stage bears as well.
     """
-    blocks, stages = len(work.blocks), len(places)
+    blocks, stages = len(loads[0]), len(places)
     before = [
-        list(accumulate((load(s, c) * places.count(p) for c in work.costs[p]), initial=0.0))
-        for s, p in enumerate(places)
+        list(accumulate((load * places.count(place) for load in own), initial=0.0))
+        for own, place in zip(loads, places, strict=True)
     ]
 
     @cache

@@ -96,17 +96,17 @@ class Prediction:
     def updates(self) -> list[float]:
         """Each lane's time in the optimiser."""
         pairs = zip(self.plan.places, self.weights, strict=True)
-        return [self.work.rates.update.get(place, 0.0) * trained for place, (_, trained) in pairs]
+        return [self.work.speeds.update.get(place, 0.0) * trained for place, (_, trained) in pairs]
 
     @cached_property
     def closing(self) -> float:
         """From the last backward pass to the end of the update."""
-        rates = self.work.rates
+        speeds = self.work.speeds
         summed = sum(self.tie_traffic.get(t.name, 0) * (len(t.lanes) - 1) for t in self.plan.ties)
         if self.work.replicas > 1:
             summed += max(trained for _, trained in self.weights)
         # The trainer calls the lanes twice in an update, and waits for their answers.
-        return summed * rates.summing + max(self.updates) + 4 * rates.latency
+        return summed * speeds.summing + max(self.updates) + 4 * speeds.latency
 
     @cached_property
     def floor(self) -> float:
@@ -115,7 +115,7 @@ class Prediction:
         for place, time in zip(self.plan.places, self.passes, strict=True):
             processor = place if place.kind == "cpu" else place.device
             shared[processor] = shared.get(processor, 0.0) + time
-        if self.work.rates.one_process:
+        if self.work.speeds.one_process:
             launching = sum(cost.launching for costs in self._costs for cost in costs)
             shared["host"] = self.rounds * (self.chunks + self._recomputed / 3) * launching
         return max(shared.values()) + self.closing
@@ -123,10 +123,10 @@ class Prediction:
     @cached_property
     def spans(self) -> list[Span]:
         """One round of the schedule."""
-        plan, rates = self.plan, self.work.rates
+        plan, speeds = self.plan, self.work.speeds
         waits: dict[Kind, list[list]] = {kind: [[] for _ in plan.stages] for kind in Kind}
         for route, size in (self._relays() if self.work.relayed else self.traffic).items():
-            delay = rates.latency + size * rates.transfer if self.crosses(route) else 0.0
+            delay = speeds.latency + size * speeds.transfer if self.crosses(route) else 0.0
             waits[Kind.FORWARD][route.target].append((route.source, delay))
             waits[Kind.BACKWARD][route.source].append((route.target, delay))
         done_at = {kind: [[0.0] * self.chunks for _ in plan.stages] for kind in Kind}

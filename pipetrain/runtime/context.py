@@ -1,5 +1,6 @@
 """What a block's module is told about the call that it is in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,30 @@ from pipetrain.planning.blocks import derive_seed
 
 
 @dataclass
+class Backward:
+    """The one backward pass that will follow a stage's forward pass."""
+
+    loss_weight: float = 1.0
+    """Gradients are those of the loss times this."""
+    roots: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Values with their gradients, from a block that has differentiated its loss itself."""
+    deferred: list[Callable[[], object]] | None = None
+    """Where weights' gradients wait for a pass of their own; None to take them at once."""
+
+    def for_weights(self, work: Callable[[], object]) -> None:
+        if self.deferred is None:
+            work()
+        else:
+            self.deferred.append(work)
+
+    def run(self, roots: list[tuple[Tensor, Tensor]]) -> None:
+        wanted = [root for root in [*roots, *self.roots] if root[0].requires_grad]
+        self.roots.clear()
+        if wanted:
+            torch.autograd.backward([root[0] for root in wanted], [root[1] for root in wanted])
+
+
+@dataclass
 class Context:
     data: Any = None
     """The chunk's data, on this block's device."""
@@ -17,10 +42,11 @@ class Context:
     """Of the chunk and the block, so that a recomputation or another split draws the same."""
     recomputing: bool = False
     """This call repeats an earlier one, and must not repeat its side effects."""
-    loss_scale: float = 1.0
-    """A call with gradients on is followed by one backward pass, which starts from this."""
+    backward: Backward = field(default_factory=Backward)
     dtype: torch.dtype | None = None
     casts: dict[Tensor, Tensor] = field(default_factory=dict)
+    caches: dict[Any, Any] = field(default_factory=dict)
+    """In decoding, what each module keeps from token to token of one batch."""
     draws: int = 0
 
     def next_seed(self) -> int:

@@ -1,9 +1,7 @@
 """Dividing the CPU among lanes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Sequence
+from threading import Thread
 
 import joblib
 import torch
@@ -14,6 +12,10 @@ from pipetrain.planning.placement import Place
 def usable_cores() -> int:
     """Within the affinity mask, a container's quota and OMP_NUM_THREADS."""
     return max(1, min(torch.get_num_threads(), joblib.cpu_count()))
+
+
+def usable_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def share_of(cores: int, lanes: int, lane: int) -> int:
@@ -41,21 +43,30 @@ def become_lane(cores: int, device: str = "cpu") -> None:
         torch.cuda.set_device(device)
 
 
-@contextmanager
-def side_by_side(threads: int) -> Iterator[Callable]:
-    """A `map` over at most so many threads, which divide the caller's cores."""
-    own, cores = torch.get_num_threads(), usable_cores()
-    threads = min(threads, cores)
-    if threads < 2:
-        yield map
+def side_by_side(works: Sequence[Callable[[], object]], on_failure: Callable[[], object]) -> None:
+    """Do each in a thread, with a share of the caller's cores, and raise the first failure.
+
+    `on_failure` must wake those that wait for something.
+    """
+    if len(works) == 1:
+        works[0]()
         return
-    try:
-        yield _pool(threads, cores // threads).map
-    finally:
-        use_threads(own)  # A new thread starts from the last setting that any thread made.
+    own, errors = torch.get_num_threads(), list[BaseException]()
 
+    def attempt(work: Callable[[], object]) -> None:
+        try:
+            use_threads(max(1, own // len(works)))
+            work()
+        except BaseException as error:
+            errors.append(error)
+            on_failure()
 
-@cache
-def _pool(threads: int, cores_each: int) -> ThreadPoolExecutor:
-    """Kept, because new threads move to other heaps of glibc's, and memory grows with each."""
-    return ThreadPoolExecutor(threads, initializer=use_threads, initargs=(cores_each,))
+    # Daemons, so that a frozen one cannot keep the process alive.
+    threads = [Thread(target=attempt, args=(work,), daemon=True) for work in works]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    use_threads(own)  # A new thread starts from the last setting that any thread made.
+    if errors:
+        raise errors[0]

@@ -1,129 +1,115 @@
-"""All that a trainer knows of a backend."""
+"""A model on its lanes: all that training and inference know of a backend."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pipetrain.planning.blocks import Block
-from pipetrain.planning.plan import Plan
-from pipetrain.runtime.clock import LaneReport
+from pipetrain.errors import UserError
+from pipetrain.runtime.decoding import Capacity, Request
+from pipetrain.runtime.job import Batch, Job, Totals
+from pipetrain.runtime.optimizer import OptimizerStep
+from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.runtime.weights import Inventory
 
 T = TypeVar("T")
 
 
-class Chunk(NamedTuple):
-    """A micro-batch. Every stage has it; only what blocks write travels."""
+class Engine(ABC):
+    """A backend says how calls reach the workers. In a team, all processes make the same calls.
 
-    data: Any
-    """Anything with a `to(device, non_blocking=...)` method."""
-    seed: int = 0
-
-
-Batch = Sequence[Chunk]
-
-
-@dataclass(frozen=True)
-class Job:
-    """What an engine is built from. It can be pickled."""
-
-    make_blocks: Callable[[], Sequence[Block]]
-    plan: Plan
-    seed: int = 1
-    schedule: str = "1f1b"
-    recompute: str = "never"
-    dtype: torch.dtype | None = None
-    """The lower precision to compute in. Weights and their gradients keep their own."""
-    tf32: bool = False
-    replicas: int = 1
-    timeout: float = 600.0
-    traced_updates: int = 0
-    """Lanes report every span of their work in so many updates, from the first."""
-
-
-@dataclass(frozen=True)
-class Totals:
-    """What one lane, or all of them, found in the batches of one update."""
-
-    results: Mapping[str, float]
-    """Each value that the last block writes, summed over chunks."""
-    squared_norm: float
-    """Of the summed gradient, with a tied weight counted once."""
-    lanes: tuple[LaneReport, ...] = field(default=(), compare=False)
-
-    @staticmethod
-    def of(parts: Sequence["Totals"]) -> "Totals":
-        results: dict[str, float] = {}
-        for part in parts:
-            for name, value in part.results.items():
-                results[name] = results.get(name, 0.0) + value
-        lanes = tuple(lane for part in parts for lane in part.lanes)
-        return Totals(results, sum(part.squared_norm for part in parts), lanes)
-
-
-@dataclass(frozen=True)
-class AdamStep:
-    number: int
-    """Counted from 1; it sets the bias correction."""
-    lr: float
-    betas: tuple[float, float]
-    eps: float
-    weight_decay: float
-    divisor: float
-    """Gradients are divided by this first: tokens, loss scale and clipping in one number."""
-
-
-class Engine(Protocol):
-    """A model on its lanes. Where several processes run the trainer, all make the same calls.
-
-    State is keyed `model/NAME`, `exp_avg/NAME` and `exp_avg_sq/NAME`, where NAME is a block's name
-    and a tensor's name in it. A tied weight appears once, under its first name.
+    State is keyed `model/NAME` and `SLOT/NAME`, where NAME is a block's name and a tensor's name
+    in it. A tied weight appears once, under its first name.
     """
 
-    def accumulate(self, batches: Sequence[Batch], loss_scale: float = 1.0) -> Totals:
-        """Replace the gradients by those of the summed loss of all replicas' `batches`."""
+    job: Job
 
-    def step(self, adam: AdamStep) -> None: ...
+    @abstractmethod
+    def call(self, method: str, *args: Any) -> list[Any]:
+        """Call a method of every Worker at once; return the results, or raise the first error."""
+
+    @abstractmethod
+    def call_lane(self, lane: int, method: str, *args: Any) -> Any:
+        """The same for one Worker of the first replica. Only within `lead`."""
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Run `work` in the leader, and give every process its result or its error."""
+        return work()
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def accumulate(self, batches: Sequence[Batch], loss_weight: float = 1.0) -> Totals:
+        """Replace the gradients by those of the summed loss of `batches`, times `loss_weight`."""
+        return Totals.of(self.call("accumulate", batches, loss_weight))
+
+    def step(self, step: OptimizerStep) -> None:
+        self.call("step", step)
 
     def evaluate(self, batches: Sequence[Batch]) -> Mapping[str, float]:
         """The summed results, without dropout or gradients."""
+        return Totals.of(self.call("evaluate", batches)).results
 
-    def state(self, optimizer: bool = True) -> dict[str, Tensor]:
-        """On the CPU, valid until the next step. Empty in all processes but the leader."""
+    def decoding_capacity(self) -> Capacity:
+        return Capacity.of(self.call("decoding_capacity"), len(self.job.plan.places))
 
-    def load(self, state: Mapping[str, Tensor]) -> None:
-        """Take every weight, and Adam's moments if `state` has them. Each lane reads its own."""
-
-    def modules(self) -> dict[str, nn.Module]:
-        """Every block's module by name, to run until the next step. Only the leader gets them."""
+    def decode(self, requests: Sequence[Request], in_flight: int) -> list[Any]:
+        """The result of each request's search. Each replica has so many under way at once."""
+        found = ChainMap(*self.call("decode", requests, in_flight))
+        return [found[index] for index in range(len(requests))]
 
     def parameter_counts(self) -> list[int]:
         """Of each stage."""
+        counts = ChainMap(*self.call("parameter_counts"))
+        return [counts[stage] for stage in sorted(counts)]
 
-    def close(self) -> None: ...
+    def read_state(self, use: Callable[[TensorSource], T], optimizer: bool = True) -> T:
+        """Have the leader `use` the state, whose pieces come from their lanes as it reads them."""
+        owners: dict[str, int] = {}
+        specs: dict[str, Spec] = {}
+        for lane, (model, slots, has_slots) in enumerate(self._inventories()):
+            own = model | slots if optimizer and has_slots else model
+            owners, specs = dict.fromkeys(own, lane) | owners, specs | own
+
+        def pieces(key: str) -> Iterator[Tensor]:
+            return (self.call_lane(owners[key], "read", key, start) for start in specs[key].starts)
+
+        return self.lead(lambda: use(TensorSource(specs, pieces)))
+
+    def load(self, source: TensorSource) -> bool:
+        """Take every weight from the leader's `source`. True if it had optimiser state too."""
+        lanes = self._inventories()
+        with_slots = self.lead(lambda: _check_fit(source, lanes))
+        self.call("reset_slots", with_slots)
+
+        def send() -> None:
+            for key, spec in source.specs.items():
+                takers = [n for n, own in enumerate(lanes) if key in own.model or key in own.slots]
+                if takers:
+                    for start, piece in zip(spec.starts, source.pieces(key), strict=True):
+                        for lane in takers:
+                            self.call_lane(lane, "write", key, start, piece)
+
+        self.lead(send)
+        self.call("finish_loading")
+        return with_slots
+
+    def _inventories(self) -> list[Inventory]:
+        return self.call("inventory")[: len(self.job.plan.places)]
 
 
-class Team(Protocol):
-    """The processes that run the same command. The leader alone writes and decides."""
-
-    is_leader: bool
-
-    def decide(self, function: Callable[[], T]) -> T:
-        """Run `function` in the leader, and give every process its result or its error."""
-
-    def highest(self, value: int) -> int:
-        """The largest value that any process passed."""
-
-
-class Solo:
-    """The team of a backend in which one process runs the command."""
-
-    is_leader = True
-
-    def decide(self, function: Callable[[], T]) -> T:
-        return function()
-
-    def highest(self, value: int) -> int:
-        return value
+def _check_fit(source: TensorSource, lanes: Sequence[Inventory]) -> bool:
+    """Whether it has any of the optimiser's slots."""
+    model = {key: spec for lane in lanes for key, spec in lane.model.items()}
+    slots = {key: spec for lane in lanes for key, spec in lane.slots.items() if key in source.specs}
+    for key, spec in (model | slots).items():
+        stored = source.specs.get(key)
+        if stored is None or stored.shape != spec.shape:
+            found = "none" if stored is None else f"one of {list(stored.shape)}"
+            raise UserError(
+                f"this model needs a tensor {key} of shape {list(spec.shape)}, but the checkpoint "
+                f"has {found}. Use the model and the vocabulary that it was trained with."
+            )
+    return bool(slots)

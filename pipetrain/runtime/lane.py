@@ -1,7 +1,8 @@
 """The loop that works through one lane's schedule."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -11,9 +12,28 @@ from pipetrain.planning.plan import Plan
 from pipetrain.planning.schedule import Action, Kind
 from pipetrain.runtime.clock import LaneClock
 from pipetrain.runtime.context import Context
-from pipetrain.runtime.engine import Chunk
+from pipetrain.runtime.job import Batch
 from pipetrain.runtime.link import Link
-from pipetrain.runtime.stage import Stage, Values, blame
+from pipetrain.runtime.stage import Gradients, Stage, Values, blame
+
+
+@dataclass
+class Round:
+    """One run of a lane's schedule."""
+
+    actions: Sequence[Action]
+    chunks: Batch
+    context: Context
+    contexts: dict[int, Context] = field(default_factory=dict)
+    """Of the chunks whose data is on the lane's device."""
+    results: list[Values] = field(default_factory=list)
+    """Of each chunk, in the lane of the last stage."""
+
+    def __post_init__(self) -> None:
+        self._planned = set(self.actions)
+
+    def has(self, kind: Kind, stage: Stage, chunk: int) -> bool:
+        return Action(kind, stage.index, chunk) in self._planned
 
 
 class Lane:
@@ -25,62 +45,74 @@ class Lane:
         modules: Mapping[str, nn.Module],
         link: Link,
     ) -> None:
-        self.plan, self.index, self.link = plan, index, link
+        self.plan, self.index, self.blocks, self.modules = plan, index, blocks, modules
+        self.link, self.device = link, plan.places[index].device
         self.clock = LaneClock(plan.places[index])
         self.stages = {
             s: Stage(plan, s, blocks, modules, self.clock) for s in plan.stages_on(index)
         }
-        self.actions_done = 0
-        """A watchdog reads this to tell a slow lane from a frozen one."""
+        self.passes_done = 0
+        self.under_way: list[Stage] = []
+        """These two tell a watchdog a slow lane from a frozen one."""
 
     def start(self, training: bool) -> None:
         for stage in self.stages.values():
-            stage.start(training)
+            stage.forget()
+        for module in self.modules.values():
+            if module.training != training:
+                module.train(training)
 
-    def run(
-        self, actions: Sequence[Action], chunks: Sequence[Chunk], context: Context
-    ) -> list[Values]:
-        """Do the actions. The lane of the last stage returns each chunk's results."""
-        planned = set(actions)
-        contexts: dict[int, Context] = {}
-        results = []
-        for kind, index, chunk in actions:
+    def run(self, round: Round) -> list[Values]:
+        for kind, index, chunk in round.actions:
             stage = self.stages[index]
-            with blame(stage, f"the {kind} pass of chunk {chunk}"):
-                if kind is Kind.FORWARD:
-                    if chunk not in contexts:
-                        contexts[chunk] = self.context_for(chunks[chunk], context)
-                    outputs = self._forward(stage, chunk, contexts[chunk], planned)
-                    if stage.is_last:
-                        results.append(outputs)
-                elif kind is Kind.RECOMPUTE:
-                    stage.recompute(chunk)
-                else:
-                    self._backward(stage, chunk)
-            self.actions_done += 1
-        return results
+            if kind is Kind.FORWARD:
+                inputs = {r.name: self.link.take((kind, r, chunk)) for r in stage.incoming}
+                outputs = self.forward(round, stage, chunk, inputs)
+                for route in stage.outgoing:
+                    self.send(route.target, (kind, route, chunk), outputs[route.name])
+            elif kind is Kind.BACKWARD:
+                # Taken in the order of the routes, so gradients that meet are always summed alike.
+                routes = [route for route in stage.outgoing if route.has_gradient]
+                received = [(r.name, self.link.take((kind, r, chunk))) for r in routes]
+                gradients = self.backward(round, stage, chunk, received)
+                for route in stage.incoming:
+                    if route.has_gradient:
+                        self.send(route.source, (kind, route, chunk), gradients[route.name])
+            else:
+                with self.working(stage, f"the {kind} pass of chunk {chunk}"):
+                    (stage.recompute if kind is Kind.RECOMPUTE else stage.weights)(chunk)
+        return round.results
 
-    def context_for(self, chunk: Chunk, step: Context) -> Context:
-        data = chunk.data.to(self.plan.places[self.index].device, non_blocking=True)
-        return replace(step, data=data, seed=chunk.seed)
-
-    def _forward(self, stage: Stage, chunk: int, context: Context, actions: set[Action]) -> Values:
-        inputs = {r.name: self.link.take((Kind.FORWARD, r, chunk)) for r in stage.incoming}
-        if Action(Kind.BACKWARD, stage.index, chunk) in actions:
-            recompute = Action(Kind.RECOMPUTE, stage.index, chunk) in actions
-            outputs = stage.forward(chunk, context, inputs, recompute)
-        else:
-            outputs = stage.infer(context, inputs)
-        for route in stage.outgoing:
-            self._send(route.target, (Kind.FORWARD, route, chunk), outputs[route.name])
+    def forward(self, round: Round, stage: Stage, chunk: int, inputs: Values) -> Values:
+        with self.working(stage, f"the forward pass of chunk {chunk}"):
+            if chunk not in round.contexts:
+                data, seed = round.chunks[chunk]
+                data = data.to(self.device, non_blocking=True)
+                round.contexts[chunk] = replace(round.context, data=data, seed=seed)
+            if round.has(Kind.BACKWARD, stage, chunk):
+                recompute = round.has(Kind.RECOMPUTE, stage, chunk)
+                outputs = stage.forward(chunk, round.contexts[chunk], inputs, recompute)
+            else:
+                outputs = stage.infer(round.contexts[chunk], inputs)
+        if stage.is_last:
+            round.results.append(outputs)
         return outputs
 
-    def _backward(self, stage: Stage, chunk: int) -> None:
-        # Taken in the order of the routes, so gradients that meet are always summed alike.
-        received = [(r.name, self.link.take((Kind.BACKWARD, r, chunk))) for r in stage.outgoing]
-        gradients = stage.backward(chunk, received)
-        for route in stage.incoming:
-            self._send(route.source, (Kind.BACKWARD, route, chunk), gradients[route.name])
+    def backward(
+        self, round: Round, stage: Stage, chunk: int, received: Sequence[tuple[str, Gradients]]
+    ) -> dict[str, Gradients]:
+        with self.working(stage, f"the backward pass of chunk {chunk}"):
+            return stage.backward(chunk, received, defer=round.has(Kind.WEIGHTS, stage, chunk))
 
-    def _send(self, stage: int, key: tuple, value: Any) -> None:
+    def send(self, stage: int, key: tuple, value: Any) -> None:
         self.link.put(self.plan.lane_of[stage], key, value)
+
+    @contextmanager
+    def working(self, stage: Stage, doing: str) -> Iterator[None]:
+        self.under_way.append(stage)
+        try:
+            with blame(stage, doing):
+                yield
+        finally:
+            self.under_way.remove(stage)
+            self.passes_done += 1

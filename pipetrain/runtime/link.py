@@ -1,22 +1,13 @@
 """How lanes hand values to each other."""
 
 import threading
-from collections.abc import Hashable
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable
+from typing import Any
 
 
 class Aborted(Exception):
     """Another lane failed; its error is the one to report."""
-
-
-class Link(Protocol):
-    """One lane's end. Messages have keys, so they may arrive in any order."""
-
-    def put(self, lane: int, key: Hashable, value: Any) -> None:
-        """Send without waiting. The sender must not change the value's tensors afterwards."""
-
-    def take(self, key: Hashable) -> Any:
-        """Wait for the value; it is on this lane's device and ready for its work."""
 
 
 class Mailbox:
@@ -24,23 +15,29 @@ class Mailbox:
         self._messages: dict[Hashable, Any] = {}
         self._changed = threading.Condition()
         self._aborted = False
+        self.waiters = 0
 
     def put(self, key: Hashable, message: Any) -> None:
         with self._changed:
             if self._aborted:
                 raise Aborted
             self._messages[key] = message
-            self._changed.notify()
+            self._changed.notify_all()
 
-    def take(self, key: Hashable) -> Any:
+    def take_any(self, keys: Collection[Hashable]) -> tuple[Hashable, Any]:
+        """The oldest message that has one of the keys."""
         with self._changed:
-            self._changed.wait_for(lambda: self._aborted or key in self._messages)
-            if self._aborted:
-                raise Aborted
-            return self._messages.pop(key)
+            while not self._aborted:
+                for key in self._messages:
+                    if key in keys:
+                        return key, self._messages.pop(key)
+                self.waiters += 1
+                self._changed.wait()
+                self.waiters -= 1
+            raise Aborted
 
     def abort(self) -> None:
-        """Wake the waiter and refuse all further traffic."""
+        """Wake every waiter and refuse all further traffic."""
         with self._changed:
             self._aborted = True
             self._messages.clear()
@@ -49,3 +46,24 @@ class Mailbox:
     def reopen(self) -> None:
         with self._changed:
             self._aborted = False
+
+
+class Link(ABC):
+    """One lane's end. Messages have keys, so they may arrive in any order."""
+
+    mailbox: Mailbox
+
+    @abstractmethod
+    def put(self, lane: int, key: Hashable, value: Any) -> None:
+        """Send without waiting. The sender must not change the value's tensors afterwards."""
+
+    @abstractmethod
+    def unpack(self, message: Any) -> Any:
+        """The value in a message of the mailbox, on this lane's device and ready for its work."""
+
+    def take_any(self, keys: Collection[Hashable]) -> tuple[Hashable, Any]:
+        key, message = self.mailbox.take_any(keys)
+        return key, self.unpack(message)
+
+    def take(self, key: Hashable) -> Any:
+        return self.take_any([key])[1]

@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pipetrain.runtime.values import tensors_in
 
 _GPU_SHARE = 0.9  # The rest goes to the CUDA context and to gaps in the allocator's blocks.
+_SPARE_ON_CPU = 16 << 20  # Little beside torch itself, and enough for a small model.
+_GLIBC = platform.libc_ver()[0] == "glibc"
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _STATUS = Path("/proc/self/status")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
@@ -63,9 +65,22 @@ def capacity(device: str) -> float:
     return min(host, int(limit)) if limit.isdigit() else host
 
 
+def spare_bytes(device: str) -> float:
+    """What a lane may take for a while, beyond its peak in training."""
+    return torch.cuda.mem_get_info(device)[0] / 4 if device.startswith("cuda") else _SPARE_ON_CPU
+
+
+def return_freed_memory(device: str) -> None:
+    """Between kinds of work whose tensors would not fit into each other's gaps."""
+    if device.startswith("cuda"):
+        torch.cuda.empty_cache()
+    elif _GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """glibc would hand each step's activations back to the system, and fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
         mallopt(_M_TOP_PAD, 64 << 20)  # The size of one of a thread's heaps.

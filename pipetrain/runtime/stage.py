@@ -1,19 +1,19 @@
 """A run of blocks with its own autograd graph for each chunk in flight."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipetrain.errors import RunError
 from pipetrain.planning.blocks import Block, derive_seed
 from pipetrain.planning.plan import Plan
 from pipetrain.planning.schedule import Kind
 from pipetrain.runtime.clock import LaneClock
-from pipetrain.runtime.context import Context
+from pipetrain.runtime.context import Backward, Context
 from pipetrain.runtime.values import map_tensors, tensors_in
 
 Values = dict[str, Any]
@@ -21,11 +21,12 @@ Gradients = list[Tensor | None]
 """One for each tensor in a value."""
 
 
-def run_block(block: Block, module: nn.Module, context: Context, values: Values) -> None:
+def run_block(block: Block, module: Callable, context: Context, values: Values) -> None:
     """Call a block's module on what it reads from `values`, and put there what it writes."""
     own = replace(context, seed=derive_seed(context.seed, block.name))
     result = module(own, *(values[name] for name in block.reads))
-    values.update(zip(block.writes, [result] if len(block.writes) == 1 else result, strict=True))
+    if block.writes:
+        values.update(zip(block.writes, result if block.writes[1:] else [result], strict=True))
 
 
 @dataclass
@@ -43,24 +44,25 @@ class Stage:
         plan: Plan,
         index: int,
         blocks: Sequence[Block],
-        modules: Mapping[str, nn.Module],
+        calls: Mapping[str, Callable],
         clock: LaneClock,
     ) -> None:
+        """`calls` has each block's module, or a method of it. A block without one is skipped."""
         self.index, self._clock = index, clock
         self.place = plan.places[plan.lane_of[index]]
         self.blocks = [blocks[position] for position in plan.stages[index]]
-        self.modules = [modules[block.name] for block in self.blocks]
+        self.calls = [(block, calls[block.name]) for block in self.blocks if block.name in calls]
         self.incoming = plan.routes_into(index)
         self.outgoing = plan.routes_from(index)
         self.is_last = index == len(plan.stages) - 1
         self.outputs = blocks[-1].writes if self.is_last else [r.name for r in self.outgoing]
         self._in_flight: dict[int, _InFlight] = {}
+        self._deferred: dict[int, list[Callable[[], object]]] = {}
 
-    def start(self, training: bool) -> None:
+    def forget(self) -> None:
+        """What a failed call may have left."""
         self._in_flight.clear()
-        for module in self.modules:
-            if module.training != training:
-                module.train(training)
+        self._deferred.clear()
 
     def infer(self, context: Context, inputs: Values) -> Values:
         """A forward pass that no backward pass follows."""
@@ -69,7 +71,13 @@ class Stage:
 
     def forward(self, chunk: int, context: Context, inputs: Values, recompute: bool) -> Values:
         """With `recompute`, keep only the inputs; `recompute()` must then precede `backward()`."""
-        inputs = map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), inputs)
+        inputs = {
+            route.name: map_tensors(
+                _leaf if route.has_gradient else Tensor.detach, inputs[route.name]
+            )
+            for route in self.incoming
+        }
+        context = replace(context, backward=Backward(context.backward.loss_weight))
         with (
             self._clock.span(Kind.FORWARD, self.index, chunk),
             torch.set_grad_enabled(not recompute),
@@ -84,38 +92,52 @@ class Stage:
             flight.outputs = self._run(replace(flight.context, recomputing=True), flight.inputs)
 
     def backward(
-        self, chunk: int, gradients: Sequence[tuple[str, Gradients]]
+        self, chunk: int, gradients: Sequence[tuple[str, Gradients]], defer: bool = False
     ) -> dict[str, Gradients]:
-        """From the gradients of outputs to those of inputs. An output may be named repeatedly."""
+        """From the gradients of outputs to those of inputs. An output may be named repeatedly.
+
+        With `defer`, the weights' gradients are not whole until `weights()` has been called.
+        """
         flight = self._in_flight.pop(chunk)
         assert flight.outputs is not None
+        backward = flight.context.backward
+        if defer:
+            backward.deferred = self._deferred[chunk] = []
         if self.is_last:
             loss = flight.outputs[self.outputs[0]]
-            gradients = [(self.outputs[0], [torch.full_like(loss, flight.context.loss_scale)])]
+            gradients = [(self.outputs[0], [torch.full_like(loss, backward.loss_weight)])]
         roots = [
             (tensor, gradient)
             for name, received in gradients
             for tensor, gradient in zip(tensors_in(flight.outputs[name]), received, strict=True)
-            if gradient is not None and tensor.requires_grad
+            if gradient is not None
         ]
         with self._clock.span(Kind.BACKWARD, self.index, chunk):
-            if roots:
-                torch.autograd.backward([root[0] for root in roots], [root[1] for root in roots])
+            backward.run(roots)
         return {name: [t.grad for t in tensors_in(value)] for name, value in flight.inputs.items()}
+
+    def weights(self, chunk: int) -> None:
+        with self._clock.span(Kind.WEIGHTS, self.index, chunk), torch.no_grad():
+            for work in self._deferred.pop(chunk):
+                work()
 
     def _run(self, context: Context, inputs: Values) -> Values:
         values = dict(inputs)
         lower = context.dtype is not None
         # Autocast's cache would hand a cast made without gradients to a pass that needs them.
         with torch.autocast(self.place.kind, context.dtype, enabled=lower, cache_enabled=False):
-            for block, module in zip(self.blocks, self.modules, strict=True):
-                run_block(block, module, context, values)
+            for block, call in self.calls:
+                run_block(block, call, context, values)
         return {name: values[name] for name in self.outputs}
 
     def __str__(self) -> str:
         first, last = self.blocks[0].name, self.blocks[-1].name
         span = first if first == last else f"{first} to {last}"
         return f"stage {self.index} ({span}) on {self.place}"
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
 @contextmanager

@@ -1,21 +1,28 @@
 """One lane's part in each call of an engine."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pipetrain.planning.schedule import FORWARD_ONLY, make_schedule
-from pipetrain.runtime.context import Context
-from pipetrain.runtime.engine import AdamStep, Batch, Job, Totals
+from pipetrain.runtime.building import build_modules, empty_modules
+from pipetrain.runtime.context import Backward, Context
+from pipetrain.runtime.decoding import Capacity, LaneDecoder, Request
 from pipetrain.runtime.groups import Groups, LinkGroup, tie_group
-from pipetrain.runtime.lane import Lane
+from pipetrain.runtime.job import Batch, Job, Totals, set_up_kernels
+from pipetrain.runtime.lane import Lane, Round
 from pipetrain.runtime.link import Link
-from pipetrain.runtime.memory import keep_freed_memory
+from pipetrain.runtime.memory import keep_freed_memory, return_freed_memory, spare_bytes
+from pipetrain.runtime.optimizer import OptimizerStep
 from pipetrain.runtime.stage import Values, blame
-from pipetrain.runtime.weights import Weights
+from pipetrain.runtime.weights import Inventory, Weights
+
+_CPU_DECODERS = 4  # Threads; more of them mostly wait for the interpreter.
 
 
 class Worker:
@@ -24,43 +31,50 @@ class Worker:
     joins_batches = True
     """Whether 1F1B runs through the batches of an update without a pause."""
 
-    def __init__(self, job: Job, lane: int, link: Link, groups: Groups | None = None) -> None:
+    def __init__(
+        self, job: Job, lane: int, link: Link, groups: Groups | None = None, replica: int = 0
+    ) -> None:
         """Tied weights are summed over the link, unless `groups` already has their groups."""
-        self.job = job
-        self._where = f"the lane on {job.plan.places[lane]} (stages {job.plan.stages_on(lane)})"
-        if job.tf32:
-            torch.set_float32_matmul_precision("high")
-        if job.plan.places[lane].kind == "cpu":
+        self.job, self._replica, plan = job, replica, job.plan
+        self._place = place = plan.places[lane]
+        self._where = f"the lane on {place} (stages {plan.stages_on(lane)})"
+        set_up_kernels(job.tf32)
+        if place.kind == "cpu":
             keep_freed_memory()
         blocks = job.make_blocks()
+        self._blocks = [blocks[i] for stage in plan.stages_on(lane) for i in plan.stages[stage]]
         with blame(self._where, "building its blocks"):
-            self.weights = Weights(blocks, job.plan, lane, job.seed)
-        self.lane = Lane(job.plan, lane, blocks, self.weights.modules, link)
+            if job.starts_empty:
+                modules = empty_modules(self._blocks, place.device)
+            else:
+                modules = build_modules(self._blocks, job.seed, place.device)
+        self.weights = Weights(modules, plan, lane, job.optimizer)
+        self.lane = Lane(plan, lane, blocks, modules, link)
         self.lane.clock.running, self._updates = True, 0
         self.groups = groups or Groups()
-        self._ties = [tie for tie in job.plan.ties if lane in tie.lanes and len(tie.lanes) > 1]
+        self._ties = [tie for tie in plan.ties if lane in tie.lanes and len(tie.lanes) > 1]
         for tie in self._ties:
             name = tie_group(tie)
             self.groups.declare(name, partial(LinkGroup, name, tie.lanes, lane, link))
 
     def equalise_ties(self) -> None:
         """Give every copy of a tied weight the owner's first value."""
-        for tie in self._ties:
+        for tie in [] if self.job.starts_empty else self._ties:
             weight = self.weights.tensors[tie.parameters[0]].detach()
             if tie.parameters[0] in self.weights.copies:
                 weight.zero_()
             self.groups[tie_group(tie)].sum_(weight)
 
-    def accumulate(self, batches: Sequence[Batch], loss_scale: float) -> Totals:
-        clock = self.lane.clock
+    def accumulate(self, batches: Sequence[Batch], loss_weight: float) -> Totals:
+        clock, batches = self.lane.clock, batches[self._replica :: self.job.replicas]
         with blame(self._where, "making room for gradients"), clock.span("clear gradients"):
             self.weights.zero_gradients()
         self.lane.start(training=True)
-        context = Context(loss_scale=loss_scale, dtype=self.job.dtype)
+        context = Context(backward=Backward(loss_weight), dtype=self.job.dtype)
         if self.job.schedule == "1f1b" and self.joins_batches:
             # Its memory does not grow with the chunks, so batches need no pause between them.
             batches = [[chunk for batch in batches for chunk in batch]]
-        results = [r for batch in batches for r in self.run(batch, self.job.schedule, context)]
+        results = [r for batch in batches for r in self._run(batch, self.job.schedule, context)]
         self.sum_gradients()
         with clock.span("gradient norm"):
             norm = self.weights.gradient_norm()
@@ -68,38 +82,83 @@ class Worker:
         totals = _read(results, norm)
         self._updates += 1
         report = clock.report(last, with_spans=self._updates <= self.job.traced_updates)
-        return replace(totals, lanes=(report,))
-
-    def evaluate(self, batches: Sequence[Batch]) -> Totals:
-        self.lane.start(training=False)
-        context = Context(dtype=self.job.dtype)
-        results = [r for batch in batches for r in self.run(batch, FORWARD_ONLY, context)]
-        return _read(results, torch.zeros((), device=self.weights.device))
-
-    def run(self, chunks: Batch, style: str, context: Context) -> list[Values]:
-        schedule = make_schedule(self.job.plan, len(chunks), style, self.job.recompute)
-        return self.lane.run(schedule[self.lane.index], chunks, context)
+        # Every replica now has the same gradient, and it counts once.
+        return replace(
+            totals, squared_norm=0 if self._replica else totals.squared_norm, lanes=(report,)
+        )
 
     def sum_gradients(self) -> None:
         for tie in self._ties:
-            if tie.parameters[0] in self.weights.parameters:
+            if tie.parameters[0] in self.weights.trained:
                 self.groups[tie_group(tie)].sum_(self.weights.gradient(tie.parameters[0]))
 
-    def step(self, adam: AdamStep) -> None:
+    def step(self, step: OptimizerStep) -> None:
         with blame(self._where, "the optimiser's step"), self.lane.clock.span("optimiser"):
-            self.weights.step(adam)
+            self.weights.step(step)
 
-    def state(self, optimizer: bool) -> dict[str, Tensor]:
-        return self.weights.state(optimizer)
+    def evaluate(self, batches: Sequence[Batch]) -> Totals:
+        self.lane.start(training=False)
+        context, own = Context(dtype=self.job.dtype), batches[self._replica :: self.job.replicas]
+        results = [r for batch in own for r in self._run(batch, FORWARD_ONLY, context)]
+        return _read(results, torch.zeros((), device=self.weights.device))
 
-    def load(self, state: Mapping[str, Tensor]) -> None:
-        self.weights.load(state)
+    def decoding_capacity(self) -> Capacity:
+        token = (
+            sum(block.cached for block in self._blocks) * (self.job.dtype or torch.float).itemsize
+        )
+        gradients = sum(weight.nbytes for weight in self.weights.trained.values())
+        spare = gradients + spare_bytes(self._place.device)
+        return Capacity(self._decoders, spare / token if token else math.inf)
+
+    def decode(self, requests: Sequence[Request], in_flight: int) -> dict[int, Any]:
+        """The caches take the memory that gradients and activations have during an update."""
+        own = dict(list(enumerate(requests))[self._replica :: self.job.replicas])
+        self.lane.start(training=False)
+        self.weights.drop_gradients()
+        return_freed_memory(self._place.device)
+        decoder = LaneDecoder(self.lane, own, Context(dtype=self.job.dtype))
+        found = decoder.run(in_flight, self._decoders)
+        return_freed_memory(self._place.device)
+        return found
 
     def parameter_counts(self) -> dict[int, int]:
+        modules = self.weights.modules
         return {
-            index: sum(p.numel() for p in {p for m in stage.modules for p in m.parameters()})
+            index: sum(
+                p.numel() for p in {p for b in stage.blocks for p in modules[b.name].parameters()}
+            )
             for index, stage in self.lane.stages.items()
         }
+
+    def inventory(self) -> Inventory:
+        return self.weights.inventory()
+
+    def read(self, key: str, start: int) -> Tensor:
+        return self.weights.read(key, start)
+
+    def reset_slots(self, make: bool) -> None:
+        with blame(self._where, "making room for the optimiser's state"):
+            self.weights.reset_slots(make)
+
+    def write(self, key: str, start: int, piece: Tensor) -> None:
+        self.weights.write(key, start, piece)
+
+    def finish_loading(self) -> None:
+        return_freed_memory(self._place.device)
+
+    def run_round(self, round: Round, style: str) -> list[Values]:
+        return self.lane.run(round)
+
+    @property
+    def _decoders(self) -> int:
+        """Batches to decode at once. That is faster than sharing each small operation among cores,
+        and it lets a lane use those of lanes that wait for it."""
+        several = self._place.kind == "cpu" and self.job.thread_safe
+        return min(_CPU_DECODERS, self.job.cores) if several else 1
+
+    def _run(self, chunks: Batch, style: str, context: Context) -> list[Values]:
+        schedule = make_schedule(self.job.plan, len(chunks), style, self.job.recompute)
+        return self.run_round(Round(schedule[self.lane.index], chunks, context), style)
 
 
 def _read(results: Sequence[Values], norm: Tensor) -> Totals:

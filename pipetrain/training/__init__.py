@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it: rates, validation, checkpoints, reports."""
+"""The training loop, and what it does between updates."""

@@ -1,26 +1,29 @@
 """A split's batches, cut into chunks ahead of the step that needs them."""
 
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
-from pipetrain.data.batching import epoch_order, make_batches, too_long, usable
-from pipetrain.data.split import Split
+from pipetrain.checkpoints.progress import Meter
+from pipetrain.data.corpora.batching import epoch_order, make_batches, too_long, usable
+from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
-from pipetrain.model.pairs import Pairs, split_pairs
-from pipetrain.schema import Config
+from pipetrain.models.pairs import Pairs
+from pipetrain.objectives.objective import Rows
+from pipetrain.task import Task
 
-Sentences = list[np.ndarray]
-Group = list[list[Pairs]]
+Batches = list[list[Pairs]]
 """The batches of one call of the engine, each as its chunks."""
 
 _AHEAD = 2
 
 
 class Loader:
-    def __init__(self, split: Split, config: Config, *, training: bool, pin: bool = False) -> None:
+    def __init__(self, split: Split, task: Task, *, training: bool, pin: bool = False) -> None:
+        self._task, config = task, task.config
         data, self._seed = config.data, config.common.seed
         limits = config.model.max_source_positions, config.model.max_target_positions
         keep = usable(split, *limits) if training else ~too_long(split, *limits)
@@ -41,7 +44,9 @@ class Loader:
         )
         self.tokens_per_batch = split.target.sizes[keep].sum() / len(self.batches)
 
-    def epoch(self, epoch: int, done: int, size: int, chunks: int) -> Generator[Group, None, None]:
+    def epoch(
+        self, epoch: int, done: int, size: int, chunks: int
+    ) -> Generator[Batches, None, None]:
         """The batches that remain after the first `done`, `size` at a time."""
         order = epoch_order(len(self.batches), self._seed, epoch)[done:]
         with ThreadPoolExecutor(1, thread_name_prefix="loader") as thread:
@@ -53,21 +58,31 @@ class Loader:
             while ahead:
                 yield ahead.popleft().result()
 
-    def sample(self) -> list[tuple[Sentences, Sentences]]:
-        """A few batches to plan with, the two most like the mean, and last the largest."""
+    def count(self, batches: Batches) -> Meter:
+        chunks, views = [pairs for batch in batches for pairs in batch], self._task.objective.views
+        return Meter(
+            tokens=sum(pairs.target_tokens for pairs in chunks) // views,
+            sentences=sum(pairs.sentences for pairs in chunks) // views,
+        )
+
+    def sample(self) -> list[Callable[[int], list[Pairs]]]:
+        """A few batches to plan with, the two most like the mean, and last the largest.
+
+        Each is a function that cuts it into so many chunks.
+        """
         sizes = self.split.source.sizes, self.split.target.sizes
         # The balance depends on the ratio of source to target tokens, and overhead on sentences.
         counts = np.array([[len(b), *(side[b].sum() for side in sizes)] for b in self.batches])
         unusual = np.abs(counts / counts.mean(0) - 1) @ [0.2, 1, 1]
         picks = [*unusual.argsort()[:2], counts[:, 1:].sum(1).argmax()]
-        return [self._sentences(index) for index in picks]
+        return [partial(self._task.cut, *self._sentences(index)) for index in picks]
 
-    def _sentences(self, batch: int) -> tuple[Sentences, Sentences]:
+    def _sentences(self, batch: int) -> tuple[Rows, Rows]:
         source, target, lines = self.split.source, self.split.target, self.batches[batch]
         return [source[line] for line in lines], [target[line] for line in lines]
 
-    def _group(self, batches: Sequence[int] | np.ndarray, chunks: int) -> Group:
-        group = [split_pairs(*self._sentences(batch), chunks) for batch in batches]
+    def _group(self, batches: Sequence[int] | np.ndarray, chunks: int) -> Batches:
+        group = [self._task.cut(*self._sentences(batch), chunks) for batch in batches]
         if self._pin:
             for batch in group:
                 for pairs in batch:

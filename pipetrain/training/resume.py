@@ -4,21 +4,15 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipetrain.data.codec import Codec
-from pipetrain.data.corpus import stored_vocabulary
+from pipetrain.checkpoints.fit import check_dictionaries, check_direction, check_same_model
+from pipetrain.checkpoints.folder import BEST, LAST, first_existing
+from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.checkpoints.progress import Meter, Progress
+from pipetrain.data.opening import stored_vocabulary
+from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
+from pipetrain.inference.opening import open_model
 from pipetrain.schema import CheckpointConfig, Config
-from pipetrain.training.checkpoint import Checkpoint
-from pipetrain.training.models import (
-    BEST,
-    LAST,
-    check_dictionaries,
-    check_direction,
-    check_same_model,
-    first_existing,
-    open_model,
-)
-from pipetrain.training.progress import Meter, Progress
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +27,10 @@ class Start:
     """With what the flags reset left out."""
     advice: str
 
-    def check_vocabulary(self, codec: Codec, config: Config) -> None:
-        own = self.checkpoint.codec
+    def check_vocabulary(self, tokenizer: Tokenizer, config: Config) -> None:
+        own = self.checkpoint.tokenizer
         if own is None:
-            check_dictionaries(self.checkpoint, codec, self.path)
+            check_dictionaries(self.checkpoint, tokenizer, self.path)
         elif not own.same_vocabulary(stored_vocabulary(config.data, own) or own):
             raise UserError(
                 f"{self.path} was trained with another vocabulary than DATA's.\n  {self.advice}"
@@ -54,13 +48,13 @@ def find_start(config: Config) -> Start | None:
     if own := first_existing(folder, [LAST, BEST, _FAIRSEQ_LAST]):
         start = _open(own, config, "Use the same flags to resume, or another --save-dir.")
         stored = start.checkpoint
-        if stored.codec and stored.config.data.vocab_size != config.data.vocab_size:
+        if stored.tokenizer and stored.config.data.vocab_size != config.data.vocab_size:
             raise UserError(
                 f"{own} has a vocabulary made with --vocab-size {stored.config.data.vocab_size}, "
                 f"not {config.data.vocab_size}.\n  {start.advice}"
             )
-        if stored.codec:
-            check_direction(stored.codec, config.data, own, start.advice)
+        if stored.tokenizer:
+            check_direction(stored.tokenizer, config.data, own, start.advice)
         if origin in ("", stored.progress.origin):
             log.info(f"resuming from {own} after update {stored.progress.num_updates}")
             return start
@@ -89,7 +83,9 @@ def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None
     if flags.finetune_from_model:
         progress = Progress()
     if flags.reset_optimizer:
-        progress = replace(progress, num_updates=0, adam_steps=0, schedule_start=0, loss_scale=None)
+        progress = replace(
+            progress, num_updates=0, optimizer_steps=0, schedule_start=0, loss_scale=None
+        )
     if flags.reset_lr_scheduler and progress.num_updates:
         progress.schedule_start = progress.num_updates
         log.warning("--reset-lr-scheduler starts the schedule again; fairseq would keep its rate")
@@ -99,6 +95,6 @@ def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None
         progress = replace(progress, best=None, validations_since_best=0)
     if flags.reset_meters:
         progress = replace(progress, interval=Meter(), train_seconds=0.0, wall_seconds=0.0)
-    if not progress.adam_steps:
+    if not progress.optimizer_steps:
         checkpoint.tensors = checkpoint.weights
     checkpoint.progress = progress

@@ -5,26 +5,29 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pipetrain.backends import load_backend
-from pipetrain.data.corpus import open_corpus
-from pipetrain.data.report import report
-from pipetrain.data.split import Corpus
+from pipetrain.backends.placing import Placement
+from pipetrain.checkpoints.folder import claim
+from pipetrain.checkpoints.progress import Progress
+from pipetrain.data.corpora.report import report
+from pipetrain.data.corpora.split import Corpus
+from pipetrain.data.opening import open_corpus
 from pipetrain.errors import UserError
+from pipetrain.files import replacing
+from pipetrain.planning.choice import SplitChoice
 from pipetrain.planning.plan import Plan, make_plan
-from pipetrain.runtime.engine import Engine, Team
+from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.team import Team, leader_first
 from pipetrain.schema import Config
-from pipetrain.training.atomic import replacing
-from pipetrain.training.folder import claim
+from pipetrain.task import Task
+from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
 from pipetrain.training.loader import Loader
-from pipetrain.training.places import Placement
-from pipetrain.training.progress import Progress
-from pipetrain.training.reporting import FolderReporter, Reporter, held_log
+from pipetrain.training.reporting.reporter import FolderReporter, Reporter, held_log
 from pipetrain.training.resume import Start, find_start
-from pipetrain.training.split import SplitChoice, advise_on_chunks, choose_split, stage_table
 from pipetrain.training.stopping import StopRequest
-from pipetrain.training.task import Task
 from pipetrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -39,29 +42,28 @@ def train(config: Config, placement: Placement, to_yaml: Callable[[Config], str]
         team = stack.enter_context(backend.join(config.pipeline.timeout))
         team.decide(lambda: stack.enter_context(claim(folder)))
 
-        # The leader goes first, so that it alone prepares the data and reports what is wrong.
-        opened: list[tuple[Start | None, Corpus]] = []
-        team.decide(lambda: opened.append(_open(config, describe=True)))
-        start, corpus = opened.pop() if opened else _open(config, describe=False)
-        task = Task(config, corpus.codec)
+        start = team.decide(partial(find_start, config))
+        corpus = leader_first(team, partial(_open_corpus, config, start, team.is_leader))
+        task = Task(config, corpus.tokenizer)
         pin = placement.backend == "streams" and any(p.kind == "cuda" for p in placement.places)
         data, valid = config.data, None
-        loader = Loader(corpus.splits[data.train_subset], config, training=True, pin=pin)
+        loader = Loader(corpus.splits[data.train_subset], task, training=True, pin=pin)
         if not config.validation.disable_validation:
-            valid = Loader(corpus.splits[data.valid_subset], config, training=False, pin=pin)
+            valid = Loader(corpus.splits[data.valid_subset], task, training=False, pin=pin)
         progress = start.checkpoint.progress if start else Progress()
-        _check_alike(team, folder, progress, loader)
+        _check_alike(team, loader)
         _fit_position(progress, len(loader.batches))
 
-        blocks, offered = task.make_blocks(), placement.places
+        blocks, offered = task.blocks(), placement.places
         choice = progress.split = team.decide(
-            lambda: choose_split(config, blocks, offered, loader, progress.split)
+            lambda: choose_split(task, offered, loader, progress.split)
         )
         plan = make_plan(blocks, choice.balance, [offered[index] for index in choice.devices])
-        engine = stack.enter_context(closing(backend.start(task.job(plan), team)))
+        job = task.job(plan, will_load=start is not None)
+        engine = stack.enter_context(closing(backend.start(job, team)))
         if start:
             _load(engine, start)
-            del start  # It keeps the whole checkpoint mapped.
+            del start  # It keeps the file open, whose room on the disk a later save should free.
         log.info(
             f"{len(plan.stages)} stage(s) on {len(plan.places)} lane(s), {choice.chunks} chunk(s), "
             f"{len(loader.batches):,} batches an epoch:\n"
@@ -79,29 +81,25 @@ def train(config: Config, placement: Placement, to_yaml: Callable[[Config], str]
         ).run()
 
 
-def _open(config: Config, describe: bool) -> tuple[Start | None, Corpus]:
+def _open_corpus(config: Config, start: Start | None, describe: bool) -> Corpus:
     data, model = config.data, config.model
-    start = find_start(config)
     splits = [data.train_subset] + [data.valid_subset] * (not config.validation.disable_validation)
-    corpus = open_corpus(data, splits, start.checkpoint.codec if start else None)
+    corpus = open_corpus(data, splits, start.checkpoint.tokenizer if start else None)
     if start:
-        start.check_vocabulary(corpus.codec, config)
+        start.check_vocabulary(corpus.tokenizer, config)
     if describe:
         report(corpus, data.train_subset, model.max_source_positions, model.max_target_positions)
-    return start, corpus
+    return corpus
 
 
-def _check_alike(team: Team, folder: Path, progress: Progress, loader: Loader) -> None:
+def _check_alike(team: Team, loader: Loader) -> None:
     """Hosts with files of their own would otherwise train on without a sign, or hang."""
-    own = (
-        f"{len(loader.batches):,} batches of {loader.tokens_per_batch:,.3f} target tokens "
-        f"and a run at update {progress.num_updates}"
-    )
+    own = f"{len(loader.batches):,} batches of {loader.tokens_per_batch:,.3f} target tokens"
     leaders = team.decide(lambda: own)
     if own != leaders:
         raise UserError(
             f"rank 0 finds {leaders}, but a rank on {socket.gethostname()} finds {own}.\n"
-            f"  Every host needs the same DATA and flags, and {folder} on a shared file system."
+            "  Every host needs the same DATA and flags."
         )
 
 
@@ -117,11 +115,10 @@ def _fit_position(progress: Progress, batches: int) -> None:
 
 def _load(engine: Engine, start: Start) -> None:
     checkpoint = start.checkpoint
-    engine.load(checkpoint.tensors)
-    if not any(key.startswith("exp_avg/") for key in checkpoint.tensors):
-        checkpoint.progress.adam_steps = 0
+    if not engine.load(checkpoint.tensors):
+        checkpoint.progress.optimizer_steps = 0
         if checkpoint.progress.num_updates:
-            log.warning(f"{start.path} has no optimiser state, so Adam starts afresh")
+            log.warning(f"{start.path} has no optimiser state, so the optimiser starts afresh")
 
 
 def _as_chosen(config: Config, choice: SplitChoice, plan: Plan) -> Config:

@@ -4,7 +4,7 @@ import signal
 import time
 from types import FrameType
 
-from pipetrain.runtime.engine import Team
+from pipetrain.runtime.team import Team
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ECHO = 1.0  # Seconds within which a second Ctrl-C is the same one, passed on by a launcher.
@@ -38,11 +38,6 @@ class StopRequest:
         """Called by every process at once; all stop if any was asked to."""
         if number := self._team.highest(self._signal):
             raise Stopped(number)
-
-    def check_alone(self) -> None:
-        """For the leader inside `Team.decide`, which passes the exception on."""
-        if self._signal:
-            raise Stopped(self._signal)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self._signal:

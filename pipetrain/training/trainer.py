@@ -6,15 +6,17 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 
-from pipetrain.runtime.engine import Engine, Team
-from pipetrain.training import folder
-from pipetrain.training.checkpoint import Checkpoint
+from pipetrain.checkpoints import folder
+from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.checkpoints.progress import Meter, Progress
+from pipetrain.inference.translator import Translator
+from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.team import Team
+from pipetrain.runtime.tensors import TensorSource
+from pipetrain.task import Task
 from pipetrain.training.loader import Loader
-from pipetrain.training.models import BEST
-from pipetrain.training.progress import Meter, Progress
-from pipetrain.training.reporting import Reporter
+from pipetrain.training.reporting.reporter import Reporter
 from pipetrain.training.stopping import Stopped, StopRequest
-from pipetrain.training.task import Task
 from pipetrain.training.updater import Updater
 from pipetrain.training.validation import measure_loss, translate_split
 
@@ -64,7 +66,7 @@ class Trainer:
         with closing(groups), bar:
             started = time.perf_counter()
             for group in groups:
-                meter = self.updater.update(group)
+                meter = self.updater.update(group, self.train.count(group))
                 meter.seconds = time.perf_counter() - started
                 progress.batches_done += len(group)
                 progress.settled = False
@@ -105,7 +107,7 @@ class Trainer:
         names = []
         due = scheduled or self._limit(epoch_over)
         if self.valid and due and update >= checking.validate_after_updates:
-            names += [BEST] * self._validate(self.valid, scheduled)
+            names += [folder.BEST] * self._validate(self.valid, scheduled)
 
         last = bool(self._limit(epoch_over))
         if (epoch_over or last) and progress.whole_epoch.steps:
@@ -142,8 +144,7 @@ class Trainer:
     def _validate(self, loader: Loader, scheduled: bool) -> bool:
         """True if this is the best model so far."""
         progress, choosing = self.progress, self.config.checkpoint
-        replicas = self.config.pipeline.data_parallel
-        scores = measure_loss(self.engine, loader, self.chunks, replicas, self.stop.check).summary()
+        scores = measure_loss(self.engine, loader, self.chunks, self.stop.check).summary()
         if self.config.validation.eval_bleu:
             scores["bleu"] = self._bleu(loader)
         metric = choosing.best_checkpoint_metric
@@ -164,18 +165,14 @@ class Trainer:
         return better
 
     def _bleu(self, loader: Loader) -> float:
-        modules, split = self.engine.modules(), loader.split
-
-        def decode() -> float:
-            translator = self.task.translator(modules)
-            text = translate_split(self.task, translator, split, self.stop.check_alone)
-            lines = range(min(_SAMPLES, len(split)))
-            sources = [self.task.codec.decode_source(split.source[line]) for line in lines]
-            samples = list(zip(sources, text.hypotheses, text.references, strict=False))
-            self.reporter.samples(samples, self.progress.num_updates)
-            return text.bleu(self.config.generation.sacrebleu_tokenizer)[0]
-
-        return self.team.decide(decode)
+        split, generation = loader.split, self.config.generation
+        translator = Translator(self.task, self.engine, self.train.tokens_per_batch / self.chunks)
+        text = translate_split(self.task, translator, split, self.stop.check)
+        lines = range(min(_SAMPLES, len(split)))
+        sources = [self.task.tokenizer.decode_source(split.source[line]) for line in lines]
+        samples = list(zip(sources, text.hypotheses, text.references, strict=False))
+        self.reporter.samples(samples, self.progress.num_updates)
+        return self.team.decide(lambda: text.bleu(generation.sacrebleu_tokenizer)[0])
 
     def _report_training(self, event: str, meter: Meter) -> None:
         values = meter.summary() | {"lr": self.updater.rate, "gnorm": meter.gnorm / meter.steps}
@@ -191,16 +188,15 @@ class Trainer:
         saving = self.config.checkpoint
         if saving.no_save:
             return
-        state = self.engine.state(optimizer=not saving.no_save_optimizer_state)
 
-        def write() -> None:
+        def write(state: TensorSource) -> None:
             self.progress.wall_seconds = time.monotonic() - self._began
             self.progress.metrics_bytes = self.reporter.sync()
             folder.save(
-                Checkpoint(self.config, self.task.codec, self.progress, state), names, saving
+                Checkpoint(self.config, self.task.tokenizer, self.progress, state), names, saving
             )
 
-        self.team.decide(write)
+        self.engine.read_state(write, optimizer=not saving.no_save_optimizer_state)
 
 
 def _every(interval: int, count: int) -> bool:

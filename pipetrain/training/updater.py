@@ -3,26 +3,20 @@
 import logging
 import math
 
+from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.errors import RunError
 from pipetrain.planning.blocks import derive_seed
 from pipetrain.runtime.clock import LaneReport
-from pipetrain.runtime.engine import AdamStep, Chunk, Engine
+from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.job import Chunk
+from pipetrain.runtime.optimizer import OptimizerStep
 from pipetrain.schema import Config
-from pipetrain.training.loader import Group
-from pipetrain.training.progress import Meter, Progress
-from pipetrain.training.rates import learning_rate
+from pipetrain.training.learning_rates import learning_rate
+from pipetrain.training.loader import Batches
 
 log = logging.getLogger(__name__)
 
 _MAX_SKIPS = 10
-
-
-def count(group: Group) -> Meter:
-    chunks = [pairs for batch in group for pairs in batch]
-    return Meter(
-        tokens=sum(pairs.target_tokens for pairs in chunks),
-        sentences=sum(pairs.sentences for pairs in chunks),
-    )
 
 
 class Updater:
@@ -44,8 +38,8 @@ class Updater:
     def loss_scale(self) -> float:
         return (self._config.common.fp16 and self._progress.loss_scale) or 1.0
 
-    def update(self, group: Group) -> Meter:
-        """What the update measured; nothing, if it was skipped."""
+    def update(self, group: Batches, meter: Meter) -> Meter:
+        """`meter`, which has the batches' counts, with what was measured. Empty on a skip."""
         progress, settings = self._progress, self._config.optimization
         # A batch's number counts over all replicas, so replicas draw what --update-freq does.
         key = self._config.common.seed, progress.num_updates
@@ -56,27 +50,16 @@ class Updater:
         totals = self._engine.accumulate(batches, self.loss_scale)
         self.lanes = totals.lanes
 
-        meter = count(group)
         divisor = meter.tokens * self.loss_scale
         meter.gnorm = math.sqrt(totals.squared_norm) / divisor
-        meter.loss, meter.nll_loss = totals.results["loss"], totals.results["nll_loss"]
-        if not math.isfinite(meter.gnorm + meter.loss):
+        meter.sums = dict(totals.results)
+        if not math.isfinite(meter.gnorm + meter.sums["loss"]):
             self._skip()
             return Meter()
         if settings.clip_norm:
             divisor *= max(1.0, (meter.gnorm + 1e-6) / settings.clip_norm)
-        first, second = settings.adam_betas
-        self._engine.step(
-            AdamStep(
-                progress.adam_steps + 1,
-                self.rate,
-                (first, second),
-                settings.adam_eps,
-                settings.weight_decay,
-                divisor,
-            )
-        )
-        progress.adam_steps += 1
+        self._engine.step(OptimizerStep(progress.optimizer_steps + 1, self.rate, divisor))
+        progress.optimizer_steps += 1
         progress.num_updates += 1
         self._skips, meter.steps = 0, 1
         self._grow_scale(len(group))

@@ -11,9 +11,8 @@ from torch import nn
 
 from pipetrain.errors import UserError
 from pipetrain.planning.blocks import Block
-from pipetrain.planning.placement import parse_place
-from pipetrain.planning.plan import make_plan
-from pipetrain.runtime.engine import Chunk, Job
+from pipetrain.runtime.job import Chunk
+from tests.tiny import job_of
 
 
 @dataclass
@@ -42,15 +41,13 @@ def one_scalar(order):
 
 def puppet_blocks(count):
     return [
-        Block(f"puppet{i}", partial(Puppet, i), ("x",) if i else (), ("x",), shapes=one_scalar)
+        Block(partial(Puppet, i), reads="x" if i else (), name=f"puppet{i}", shapes=one_scalar)
         for i in range(count)
     ]
 
 
 def puppet_job(*places, **options):
-    make_blocks = partial(puppet_blocks, len(places))
-    plan = make_plan(make_blocks(), [1] * len(places), [parse_place(p) for p in places])
-    return Job(make_blocks, plan, **options)
+    return job_of(partial(puppet_blocks, len(places)), [1] * len(places), places, **options)
 
 
 def ask(engine, stage, action, chunks=1):

@@ -3,13 +3,13 @@
 Processes are slow to start, so all scenarios run in one go and each reports its own outcome.
 """
 
-import gc
 import json
 import sys
 import time
 import traceback
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,18 +19,23 @@ import torch
 from pipetrain.backends import load_backend
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.errors import UserError
-from pipetrain.runtime.weights import named_tensors
 from tests.oracle import Oracle
 from tests.tiny import (
     SMOOTHING,
     as_batch,
     assert_matches_oracle,
     curve,
+    freezing,
+    job_of,
+    load,
     make_job,
     model_config,
+    modules_of,
     random_pairs,
     random_split,
+    search,
     sentences,
+    state_of,
 )
 
 RANKS = 4
@@ -48,20 +53,6 @@ def scenario(registry):
     return lambda function: registry.append(function) or function
 
 
-class Shared:
-    """An engine whose state every rank gets, so that all assert the same and stay in step."""
-
-    def __init__(self, engine, team):
-        self._engine, self._team = engine, team
-
-    def __getattr__(self, name):
-        return getattr(self._engine, name)
-
-    def state(self):
-        state = self._engine.state()
-        return self._team.decide(lambda: {key: tensor.clone() for key, tensor in state.items()})
-
-
 class Bench:
     def __init__(self, backend, team, stack):
         self.backend, self.team, self._stack = backend, team, stack
@@ -71,15 +62,15 @@ class Bench:
         """Under native, the ranks that the lanes leave over serve replicas."""
         replicas = getattr(self.team, "size", 0) // len(job.plan.places) or 1
         engine = self.backend.start(replace(job, replicas=replicas), self.team)
-        return closing(Shared(engine, self.team))
+        return closing(engine)
 
     def engine(self, job):
         """Kept for the next scenario that wants the same job, and given its first weights again."""
         if job is not self._job:
             self._stack.close()
             self._job, self._engine = job, self._stack.enter_context(self.start(job))
-            self._first = self._engine.state()
-        self._engine.load(self._first)
+            self._first = state_of(self._engine)
+        load(self._engine, self._first)
         return self._engine
 
 
@@ -90,7 +81,9 @@ def unsplit(config):
 @scenario(FOR_ALL)
 def first_weights_are_the_unsplit_ones(bench):
     with unsplit(SIX_LAYERS) as whole:
-        torch.testing.assert_close(bench.engine(SIX_STAGES).state(), whole.state(), rtol=0, atol=0)
+        torch.testing.assert_close(
+            state_of(bench.engine(SIX_STAGES)), state_of(whole), rtol=0, atol=0
+        )
 
 
 @scenario(FOR_ALL)
@@ -107,7 +100,7 @@ def changing_shapes_with_validation_between(bench):
         batch = sentences(rng, [length] * count), sentences(rng, [length] * count)
         assert_matches_oracle(engine, SIX_LAYERS, [batch], chunks=3)
         valid = random_pairs(rng, 4, longest=17)
-        loss, _ = Oracle(SIX_LAYERS, engine.state()).loss(*valid, SMOOTHING)
+        loss, _ = Oracle(SIX_LAYERS, state_of(engine)).loss(*valid, SMOOTHING)
         assert engine.evaluate([as_batch(valid, 3)])["loss"] == pytest.approx(loss, rel=1e-5)
 
 
@@ -121,15 +114,37 @@ def a_token_weighs_the_same_in_any_chunk_and_batch(bench):
 
 
 @scenario(FOR_ALL)
-def updates_follow_the_unsplit_ones_and_the_leader_gets_the_modules(bench):
+def updates_follow_the_unsplit_ones(bench):
     engine = bench.engine(SIX_STAGES)
     with unsplit(SIX_LAYERS) as whole:
         assert curve(engine, updates=3) == pytest.approx(curve(whole, updates=3), rel=1e-5)
-    state, modules = engine.state(), engine.modules()
-    found = bench.team.decide(lambda: named_tensors(modules, SIX_STAGES.plan))
-    weights = {key[6:]: tensor for key, tensor in state.items() if key.startswith("model/")}
-    torch.testing.assert_close(found, weights, rtol=0, atol=0)
-    assert bench.team.decide(lambda: set(modules)) == {b.name for b in SIX_STAGES.make_blocks()}
+
+
+@scenario(FOR_ALL)
+def translations_are_the_unsplit_ones_and_training_goes_on(bench):
+    rng = np.random.default_rng(3)
+    sources, limits = sentences(rng, rng.integers(2, 9, 23)), rng.integers(0, 12, 23).tolist()
+    for job, config in [(NEIGHBOURS, DROPOUT), (SIX_STAGES, SIX_LAYERS)]:
+        engine = bench.engine(job)
+        with unsplit(config) as whole:
+            for _ in range(2):
+                assert curve(engine, updates=2) == pytest.approx(curve(whole, updates=2), rel=1e-5)
+                expected = [
+                    (h.tokens, pytest.approx(h.score, rel=1e-4))
+                    for h in search(whole, sources, limits)
+                ]
+                assert search(engine, sources, limits, batch=2) == expected
+
+
+@scenario(FOR_ALL)
+def an_error_while_the_state_is_read_reaches_all_and_harms_nothing(bench):
+    engine = bench.engine(SIX_STAGES)
+    before = state_of(engine)
+    with pytest.raises(ZeroDivisionError):
+        engine.read_state(lambda state: len(state.read("model/decoder.5.attention.out.bias")) / 0)
+    with pytest.raises(UserError, match=r"needs a tensor model/source_embedding\.weight"):
+        load(engine, {})
+    torch.testing.assert_close(state_of(engine), before, rtol=0, atol=0)
 
 
 @scenario(FOR_ALL)
@@ -154,8 +169,8 @@ def state_moves_both_ways_between_backends(bench):
     with unsplit(DROPOUT) as whole:
         for saver, loader in [(engine, whole), (whole, engine)]:
             curve(saver, updates=2, chunks=2)
-            loader.load(saver.state())
-            torch.testing.assert_close(loader.state(), saver.state(), rtol=0, atol=0)
+            load(loader, state_of(saver))
+            torch.testing.assert_close(state_of(loader), state_of(saver), rtol=0, atol=0)
             assert curve(loader) == pytest.approx(curve(saver), rel=1e-5)
 
 
@@ -180,7 +195,7 @@ def any_split_with_any_replicas_gives_the_unsplit_gradients(bench):
         with bench.start(make_job(config, balance, devices, **options)) as engine:
             batches = [random_pairs(rng, rng.integers(1, 7)) for _ in range(rng.integers(1, 6))]
             assert_matches_oracle(engine, config, batches, chunks=int(rng.integers(1, 7)))
-            expected = sum(Oracle(config, engine.state()).loss(*b, SMOOTHING)[0] for b in batches)
+            expected = sum(Oracle(config, state_of(engine)).loss(*b, SMOOTHING)[0] for b in batches)
             found = engine.evaluate([as_batch(batch, 2) for batch in batches])["loss"]
             assert found == pytest.approx(expected, rel=1e-5)
 
@@ -188,11 +203,10 @@ def any_split_with_any_replicas_gives_the_unsplit_gradients(bench):
 @scenario(FOR_NATIVE)
 def a_rank_holds_its_own_blocks_and_all_copies_stay_identical(bench):
     engine = bench.engine(NEIGHBOURS)
+    with unsplit(DROPOUT) as whole:
+        curve(whole)
+        load(engine, state_of(whole))
     curve(engine, batches=3)
-    gc.collect()
-    before = count_parameters()
-    engine.modules()
-    assert all(bench.team.gather(count_parameters() == before))
     weights = engine.worker.weights
     held = bench.team.gather((list(weights.modules), weights.tensors))
     assert held[0][0] == held[2][0] == ["source_embedding", "encoder.0", "encoder.1"]
@@ -201,10 +215,6 @@ def a_rank_holds_its_own_blocks_and_all_copies_stay_identical(bench):
         torch.testing.assert_close(held[lane][1], held[lane + 2][1], rtol=0, atol=0)
     tied = [tensors["source_embedding.weight"] for _, tensors in held]
     assert torch.equal(tied[0], tied[1])
-
-
-def count_parameters():
-    return sum(type(thing) is torch.nn.Parameter for thing in gc.get_objects())
 
 
 @scenario(FOR_NATIVE)
@@ -230,10 +240,26 @@ def lower_precision_and_a_loss_scale_equal_those_of_streams(bench):
 
 
 @scenario(FOR_NATIVE)
+def frozen_stages_and_bf16_values_are_as_on_streams(bench):
+    frozen = {"source_embedding", "encoder.0", "target_embedding", "output"}
+    blocks = partial(freezing, NEIGHBOURS.make_blocks, frozen)
+    job = job_of(blocks, [1, 2, 2, 3], [0, 1, 2, 3], dtype=torch.bfloat16)
+    with bench.start(job) as engine, closing(StreamsEngine(job)) as reference:
+        arrived = set()
+        for modules in engine.worker.weights.modules, modules_of(reference):
+            if "encoder.1" in modules:
+                modules["encoder.1"].register_forward_hook(lambda *call: call[2].bfloat16())
+        if norm := engine.worker.weights.modules.get("encoder_norm"):
+            norm.register_forward_pre_hook(lambda _, args: arrived.add(args[1].dtype))
+        assert curve(engine) == pytest.approx(curve(reference), rel=1e-3)
+        assert bench.team.gather(arrived)[2] == {torch.bfloat16}
+
+
+@scenario(FOR_NATIVE)
 def impossible_jobs_are_refused_in_every_rank(bench):
     with pytest.raises(UserError, match=r"4 rank\(s\) were started, but 3 lane"):
         bench.start(make_job(DROPOUT, [3, 3, 2], [0, 1, 2]))
-    blocks = [replace(block, shapes=None) for block in NEIGHBOURS.make_blocks()]
+    blocks = [block._replace(shapes=None) for block in NEIGHBOURS.make_blocks()]
     with pytest.raises(UserError, match=r"encoder\.1 writes 'source'.*declares no shapes"):
         bench.start(replace(NEIGHBOURS, make_blocks=lambda: blocks))
 

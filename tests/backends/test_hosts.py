@@ -74,21 +74,25 @@ def test_torchrun_restarts_a_killed_rank_and_ends_where_one_process_does(hosts, 
     torch.testing.assert_close(tensors(broken), tensors(whole), rtol=0, atol=0)
 
 
-def test_slurm_tasks_save_on_a_signal_and_need_a_shared_folder(hosts, toy, tmp_path):
+def test_slurm_tasks_save_on_a_signal_and_resume_with_no_shared_folder(hosts, toy, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
     commands = [
         [*host, *srun(task), "train", toy, *FLAGS, "--save-dir", "run"]
         for task, host in enumerate(hosts)
     ]
-    with running(commands[0], tmp_path) as first, running(commands[1], tmp_path) as second:
+    with running(commands[0], tmp_path) as first, running(commands[1], elsewhere) as second:
         first.until("| loss")
         second.process.send_signal(signal.SIGUSR1)
         assert [first.status(), second.status()] == [128 + signal.SIGUSR1] * 2
         assert "stopped by SIGUSR1" in first.shown and "| loss" not in second.shown
     saved = history(tmp_path / "run", "train_inner")[-1]["num_updates"]
 
-    (elsewhere := tmp_path / "elsewhere").mkdir()
+    limit = ["--max-update", saved + 3]
+    commands = [[*command, *limit] for command in commands]
     with running(commands[0], tmp_path) as first, running(commands[1], elsewhere) as second:
-        assert [first.status(), second.status()] == [2, 2]
-        shown = first.shown + second.shown
-    assert shown.count("error: ") == 1 and "Traceback" not in shown
-    assert f"a run at update {saved}, but a rank on" in shown and "shared file system" in shown
+        assert [first.status(), second.status()] == [0, 0], first.shown + second.shown
+    assert not list(elsewhere.iterdir())
+    in_process("train", toy, *FLAGS, *limit, "--save-dir", tmp_path / "whole")
+    torch.testing.assert_close(
+        tensors(tmp_path / "run"), tensors(tmp_path / "whole"), rtol=0, atol=0
+    )

@@ -1,4 +1,4 @@
-"""The native backend's launcher, seats and failures. test_parity.py checks its numbers."""
+"""The native backend's launcher, hardware and failures. test_parity.py checks its numbers."""
 
 import signal
 import sys
@@ -8,9 +8,10 @@ import pytest
 import torch.distributed as dist
 
 from pipetrain.backends import choose_backend, native
+from pipetrain.backends.native.hardware import Hardware, assign_gpus, threads_of
 from pipetrain.backends.native.launcher import run_ranks
-from pipetrain.backends.native.meeting import master_address
-from pipetrain.backends.native.seating import Seat, assign_gpus, threads_of
+from pipetrain.backends.native.rendezvous import master_address
+from pipetrain.environment import launched_ranks
 from pipetrain.errors import RunError, UserError
 from pipetrain.planning.placement import parse_place
 from tests.backends.runs import running, wait_for
@@ -45,7 +46,7 @@ def test_auto_chooses_the_backend_that_can_serve(
     environment, devices, replicas, variables, backend
 ):
     environment(variables)
-    assert choose_backend("auto", places(devices), replicas)[0] == backend
+    assert choose_backend("auto", places(devices), replicas, launched_ranks())[0] == backend
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_auto_chooses_the_backend_that_can_serve(
 def test_a_backend_that_cannot_is_refused(environment, wanted, devices, replicas, variables, why):
     environment(variables)
     with pytest.raises(UserError, match=f"but .*{why}"):
-        choose_backend(wanted, places(devices), replicas)
+        choose_backend(wanted, places(devices), replicas, launched_ranks())
 
 
 def test_a_build_of_torch_without_gloo_is_refused(monkeypatch):
@@ -86,9 +87,9 @@ def test_a_rank_without_an_address_is_refused():
         master_address(TORCHRUN | {"MASTER_ADDR": "x"})
 
 
-def seats(*views):
+def hardware(*views):
     """Each view is a host's letter and the GPUs that a rank sees there."""
-    return [Seat(v[0], tuple(v[0] + gpu for gpu in v[1:]), frozenset({0})) for v in views]
+    return [Hardware(v[0], tuple(v[0] + gpu for gpu in v[1:]), frozenset({0})) for v in views]
 
 
 @pytest.mark.parametrize(
@@ -102,17 +103,17 @@ def seats(*views):
     ],
 )
 def test_every_rank_gets_a_gpu_of_its_own(devices, views, gpus):
-    assert assign_gpus(places(devices), seats(*views)) == gpus
+    assert assign_gpus(places(devices), hardware(*views)) == gpus
 
 
 @pytest.mark.parametrize("views", [["a012"] * 4, ["a01", "a01", "b0", "b0"]])
 def test_too_few_gpus_are_refused(views):
     with pytest.raises(UserError, match=r"rank 3 \(replica 1, cuda:1\) needs"):
-        assign_gpus(places("0,1"), seats(*views))
+        assign_gpus(places("0,1"), hardware(*views))
 
 
 def test_cores_are_divided_among_the_ranks_of_a_host():
-    assert [threads_of(rank, seats("a", "a", "b"), 5) for rank in range(3)] == [3, 2, 5]
+    assert [threads_of(rank, hardware("a", "a", "b"), 5) for rank in range(3)] == [3, 2, 5]
 
 
 def ranks_of(*lines):

@@ -4,7 +4,6 @@ import os
 import signal
 import tempfile
 import traceback
-from collections import UserDict
 from contextlib import closing
 from dataclasses import replace
 
@@ -15,8 +14,10 @@ import torch
 from pipetrain.backends import rpc
 from pipetrain.backends.rpc.engine import RpcEngine
 from pipetrain.errors import RunError, UserError
+from pipetrain.runtime.tensors import TensorSource
 from tests.backends import puppets
 from tests.backends.puppets import ask, nap, pid_of, puppet_job
+from tests.tiny import state_of
 
 
 @pytest.fixture(autouse=True)
@@ -42,18 +43,11 @@ def test_named_workers_from_start_to_an_exception(monkeypatch, capfd):
             for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP:
                 worker.send_signal(number)
 
-        reads = []
-
-        class Lazy(UserDict):
-            def __getitem__(self, key):
-                reads.append(key)
-                return super().__getitem__(key)
-
-        state = {f"model/puppet{i}.weight": torch.tensor(i + 2.0) for i in range(3)}
-        engine.load(Lazy({**state, "model/unused": torch.zeros(())}))
+        state, reads = {f"model/puppet{i}.weight": torch.tensor(i + 2.0) for i in range(3)}, []
+        specs = TensorSource.of({**state, "model/unused": torch.zeros(())}).specs
+        engine.load(TensorSource.lazy(specs, lambda key: reads.append(key) or state[key]))
         assert reads == list(state)
-        assert engine.state() == state
-        assert [module.weight for module in engine.modules().values()] == [2, 3, 4]
+        assert state_of(engine) == state
 
         with pytest.raises(ZeroDivisionError, match="usér 数据") as caught:
             ask(engine, 1, puppets.the_faulty_line, chunks=3)

@@ -13,7 +13,18 @@ from pipetrain.backends import streams
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.planning.placement import fit_places
 from tests.backends.fake_streams import FakeDevices, FakeGpu
-from tests.tiny import adam, as_batch, assert_matches_oracle, make_job, model_config, random_pairs
+from tests.tiny import (
+    as_batch,
+    assert_matches_oracle,
+    load,
+    make_job,
+    model_config,
+    modules_of,
+    random_pairs,
+    search,
+    state_of,
+    step,
+)
 
 CONFIG = model_config(layers=1, share_all_embeddings=True)
 # The stages: source embedding and encoder; its norm; target embedding and decoder; output.
@@ -40,22 +51,27 @@ def call_sites():
 
 def faults_of(setup, devices):
     gpus, places, options = SETUPS[setup]
-    job = make_job(CONFIG, BALANCE, places, **options)
+    job = make_job(
+        CONFIG, BALANCE, places, thread_safe=False, **options
+    )  # A GPU lane has one thread.
     fitted = fit_places(job.plan.places, gpus=gpus, cpu=False, share=True)
     plan = replace(job.plan, places=tuple(map(FakeGpu.instead_of, fitted)))
     pairs = random_pairs(np.random.default_rng(0), 6)
     with closing(StreamsEngine(replace(job, plan=plan), devices)) as engine:
         assert_matches_oracle(engine, CONFIG, [pairs], chunks=3)
         read_weights(engine, devices, plan)
-        engine.step(adam(2))
+        engine.step(step(2))
         engine.evaluate([as_batch(pairs, 2)])
+        search(engine, pairs[0], [3, 0, 2, 3, 1, 2], batch=3)
+        load(engine, state_of(engine))
         engine.accumulate([as_batch(pairs, 1)])
         return list(devices.faults)
 
 
 def read_weights(engine, devices, plan):
-    """In this thread and on its own streams, as decoding does."""
-    modules = engine.modules()
+    """In this thread and on its own streams, as the optimiser of a `Pipeline` does."""
+    modules = modules_of(engine)
+    engine._threads.follow()
     for place, worker in zip(plan.places, engine.workers, strict=True):
         with devices.use(devices.current(place)), torch.no_grad():
             for name in worker.weights.modules:

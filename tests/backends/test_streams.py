@@ -11,21 +11,23 @@ import torch
 
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.errors import RunError
-from pipetrain.model.pairs import Pairs
-from pipetrain.runtime.engine import Chunk
+from pipetrain.models.pairs import Pairs
+from pipetrain.runtime.job import Chunk
 from tests.oracle import Oracle
 from tests.tiny import (
     SMOOTHING,
-    adam,
     as_batch,
     assert_matches_oracle,
     curve,
     gradients_of,
     make_job,
     model_config,
+    modules_of,
     random_pairs,
     random_split,
     sentences,
+    state_of,
+    step,
 )
 
 DROPOUTS = {"dropout": 0.3, "attention_dropout": 0.2, "activation_dropout": 0.1}
@@ -61,7 +63,7 @@ def test_shapes_may_change_and_validation_may_come_between():
             batch = sentences(rng, [length] * count), sentences(rng, [length] * count)
             assert_matches_oracle(engine, config, [batch], chunks=4)
             valid = random_pairs(rng, 11, longest=17)
-            loss, _ = Oracle(config, engine.state()).loss(*valid, SMOOTHING)
+            loss, _ = Oracle(config, state_of(engine)).loss(*valid, SMOOTHING)
             assert engine.evaluate([as_batch(valid, 3)])["loss"] == pytest.approx(loss, rel=1e-5)
 
 
@@ -88,11 +90,11 @@ def test_a_clipped_update_is_the_unsplit_one_and_tied_copies_stay_identical():
     config = model_config(share_all_embeddings=True)
     pairs = random_pairs(np.random.default_rng(3), 9)
     with start(config, [2, 2, 2, 2], [0, 1, 2, 3]) as engine:
-        oracle = Oracle(config, engine.state())
+        oracle = Oracle(config, state_of(engine))
         moments = dict.fromkeys(oracle.weights, (0.0, 0.0))
         for t in (1, 2, 3):
             norm = engine.accumulate([as_batch(pairs, 3)]).squared_norm ** 0.5
-            engine.step(adam(t, divisor=norm / 0.1))
+            engine.step(step(t, divisor=norm / 0.1))
             oracle.loss(*pairs, SMOOTHING)
             torch.nn.utils.clip_grad_norm_(oracle.weights.values(), 0.1)
             for name, weight in oracle.weights.items():
@@ -100,10 +102,10 @@ def test_a_clipped_update_is_the_unsplit_one_and_tied_copies_stay_identical():
                 m, v = moments[name] = 0.9 * m + 0.1 * weight.grad, 0.98 * v + 0.02 * weight.grad**2
                 size = 0.01 * (1 - 0.98**t) ** 0.5 / (1 - 0.9**t)
                 weight.data.mul_(1 - 0.01 * 0.01).sub_(size * m / (v.sqrt() + 1e-4))
-        found = Oracle(config, engine.state()).weights
+        found = Oracle(config, state_of(engine)).weights
         torch.testing.assert_close(found, oracle.weights, rtol=0, atol=2e-6)
         copies = [
-            engine.modules()[name].weight
+            modules_of(engine)[name].weight
             for name in ("source_embedding", "target_embedding", "output")
         ]
         assert len({copy.data_ptr() for copy in copies}) == 3
@@ -136,7 +138,7 @@ def test_the_explicit_attention_of_attention_dropout_is_the_same_attention():
         pairs = random_pairs(np.random.default_rng(0), 4, longest=5)
         engine.accumulate([as_batch(pairs, 1)])
         found = {name: gradient.double() for name, gradient in gradients_of(engine).items()}
-        oracle = Oracle(config, engine.state())
+        oracle = Oracle(config, state_of(engine))
     oracle.loss(*pairs, SMOOTHING)
     torch.testing.assert_close(found, oracle.gradients(), rtol=1e-3, atol=1e-3)
 
@@ -156,7 +158,7 @@ def test_lower_precision_is_near_full_precision_but_not_it(dtype):
     config = model_config(**DROPOUTS)
     batches = [as_batch(random_pairs(np.random.default_rng(0), 6), 2)]
     with start(config) as full, start(config, [5, 3], [0, 1], dtype=dtype) as lower:
-        exact, rough = full.accumulate(batches), lower.accumulate(batches, loss_scale=8.0)
+        exact, rough = full.accumulate(batches), lower.accumulate(batches, loss_weight=8.0)
     assert rough.results != exact.results
     assert rough.results == pytest.approx(exact.results, rel=1e-2)
     assert rough.squared_norm == pytest.approx(64 * exact.squared_norm, rel=5e-2)
@@ -166,7 +168,7 @@ def test_recomputation_repeats_the_forward_passes_that_it_says():
     for mode, expected in [("never", 4), ("except_last", 7), ("always", 8)]:
         with start(model_config(), [4, 4], [0, 1], recompute=mode) as engine:
             calls = []
-            engine.modules()["encoder.0"].register_forward_hook(lambda *_, c=calls: c.append(1))
+            modules_of(engine)["encoder.0"].register_forward_hook(lambda *_, c=calls: c.append(1))
             engine.accumulate([as_batch(random_pairs(np.random.default_rng(0), 8), 4)])
             assert len(calls) == expected
 
@@ -174,7 +176,7 @@ def test_recomputation_repeats_the_forward_passes_that_it_says():
 def test_lanes_run_at_the_same_time():
     """Lane 0 in chunk 1 and lane 1 in chunk 0 each wait for the other."""
     meeting = threading.Barrier(2, timeout=20)
-    pairs = [Pairs(*random_pairs(np.random.default_rng(0), n)) for n in (1, 2)]
+    pairs = [Pairs(*random_pairs(np.random.default_rng(0), n), 2) for n in (1, 2)]
 
     def meet_in(count):
         def hook(module, args):
@@ -184,15 +186,15 @@ def test_lanes_run_at_the_same_time():
         return hook
 
     with start(model_config(), [4, 4], [0, 1]) as engine:
-        engine.modules()["encoder.0"].register_forward_pre_hook(meet_in(2))
-        engine.modules()["decoder.0"].register_forward_pre_hook(meet_in(1))
+        modules_of(engine)["encoder.0"].register_forward_pre_hook(meet_in(2))
+        modules_of(engine)["decoder.0"].register_forward_pre_hook(meet_in(1))
         engine.accumulate([[Chunk(data) for data in pairs]])
     assert not meeting.broken
 
 
 def fail_in(block, action, **options):
     with start(model_config(), [2, 4, 2], [0, 1, 2], **options) as engine:
-        engine.modules()[block].register_forward_pre_hook(lambda *_: action())
+        modules_of(engine)[block].register_forward_pre_hook(lambda *_: action())
         engine.accumulate([as_batch(random_pairs(np.random.default_rng(0), 8), 4)])
 
 
@@ -228,6 +230,6 @@ def test_first_weights_depend_on_the_seed_and_not_on_the_split():
         closing(StreamsEngine(replace(job, seed=2))) as other,
         start(model_config(share_all_embeddings=True), [1, 4, 3], [2, 1, 0]) as split,
     ):
-        torch.testing.assert_close(split.state(), whole.state(), rtol=0, atol=0)
+        torch.testing.assert_close(state_of(split), state_of(whole), rtol=0, atol=0)
         key = "model/encoder.0.attention.qkv.weight"
-        assert not torch.equal(other.state()[key], whole.state()[key])
+        assert not torch.equal(state_of(other)[key], state_of(whole)[key])

@@ -11,7 +11,7 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pipetrain.runtime import bench
+from pipetrain.profiling import bench
 from tests.command import in_process
 from tests.toy import TOY, history, tensors, write_toy
 
@@ -152,7 +152,7 @@ def test_auto_takes_more_chunks_to_fit(plan):
 
 
 def test_a_given_split_too_large_for_the_device_is_shown_with_a_warning(plan, monkeypatch):
-    monkeypatch.setattr("pipetrain.runtime.autobalance.capacity", lambda device: 1000)
+    monkeypatch.setattr("pipetrain.profiling.profiler.capacity", lambda device: 1000)
     done = plan(*HALVES)
     assert "warning: this split does not fit" in done.stderr and "predicted" in done.stdout
 
@@ -180,7 +180,7 @@ def test_a_resumed_run_chooses_again_for_other_batches_or_devices(train):
 
 
 def test_the_config_names_the_default_lanes_that_stages_shared(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipetrain.training.places.usable_cores", lambda: 2)
+    monkeypatch.setattr("pipetrain.backends.placing.usable_cores", lambda: 2)
     train("--pipeline-balance", "2,1,2,1", "--pipeline-chunks", "auto", "--no-save", updates=1)
     pipeline = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["pipeline"]
     assert pipeline["devices"] == ["cpu:0", "cpu:0", "cpu:1", "cpu:1"]

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from pipetrain.data.corpus import open_corpus
+from pipetrain.data.opening import open_corpus
 from pipetrain.schema import DataConfig
 from tests.command import COMMAND, pipetrain
 from tests.data.corpora import PAIRS, contents, iwslt_archive, write_corpus
@@ -43,7 +43,7 @@ def test_cyrillic_in_an_odd_folder_under_the_c_locale(tmp_path):
     done = pipetrain(*own_text(folder, folder), env={"LC_ALL": "C"})
     assert done.stdout == "" and "\r" not in done.stderr and "vocabulary shrinks" in done.stderr
     corpus = opened(folder, "valid")
-    assert corpus.codec.decode_source(corpus.splits["valid"].source[0]) == "Привет, мир!"
+    assert corpus.tokenizer.decode_source(corpus.splits["valid"].source[0]) == "Привет, мир!"
     after = contents(folder)
     assert before.items() < after.items()
     refused = pipetrain(*own_text(folder, folder, "--vocab-size", 100), status=2)
@@ -54,16 +54,16 @@ def test_dictionary_flags_and_several_prefixes(tmp_path):
     text = write_corpus(tmp_path, train=[("a a a b b c", "x x x y y z")], valid=[("c", "z")])
     limits = ["--bpe", "none", "--thresholdsrc", 2, "--nwordstgt", 5]
     pipetrain(*own_text(text, tmp_path / "one", *limits))
-    codec = opened(tmp_path / "one").codec
-    assert codec.decode_source(codec.encode_source("a b c")) == "a b <unk>"
-    assert codec.decode(codec.encode_target("x y z")) == "x <unk> <unk>"
+    tokenizer = opened(tmp_path / "one").tokenizer
+    assert tokenizer.decode_source(tokenizer.encode_source("a b c")) == "a b <unk>"
+    assert tokenizer.decode(tokenizer.encode_target("x y z")) == "x <unk> <unk>"
     pipetrain(
         *("prepare", "-s", "de", "-t", "en", "--testpref", "valid,train", "--destdir", "two"),
         *("--bpe", "none", "--joined-dictionary", "--tgtdict", "one/dict.de.txt"),
         cwd=tmp_path,
     )
     corpus = opened(tmp_path / "two", "test", "test1")
-    assert corpus.codec.target_dictionary == codec.source_dictionary
+    assert corpus.tokenizer.target_dictionary == tokenizer.source_dictionary
     assert [split.references() for split in corpus.splits.values()] == [["z"], ["x x x y y z"]]
 
 
@@ -97,7 +97,7 @@ def test_iwslt_from_an_archive_of_real_samples(reference_data, tmp_path):
     assert "\r" not in done.stderr
     corpus = opened(tmp_path / "bin", "train", "valid", "test")
     assert [len(split) for split in corpus.splits.values()] == [181, 8, 50]
-    title = corpus.codec.decode(corpus.splits["train"].target[0])
+    title = corpus.tokenizer.decode(corpus.splits["train"].target[0])
     assert title == "david gallo : life in the deep oceans"
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipetrain.data.batching import epoch_order, make_batches
-from pipetrain.data.corpus import open_corpus
+from pipetrain.data.corpora.batching import epoch_order, make_batches
+from pipetrain.data.opening import open_corpus
 from tests.data.corpora import de_en
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipetrain.data.dictionary import SPECIALS, Dictionary
 from pipetrain.data.text import stream_lines
+from pipetrain.data.tokenizers.dictionary import SPECIALS, Dictionary
 from pipetrain.errors import UserError
 
 

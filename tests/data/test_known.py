@@ -9,8 +9,8 @@ import zipfile
 
 import pytest
 
-from pipetrain.data import fetching, iwslt14, multi30k
-from pipetrain.data.corpus import open_corpus
+from pipetrain.data.known import fetching, iwslt14, multi30k
+from pipetrain.data.opening import open_corpus
 from pipetrain.data.text import read_lines
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -130,8 +130,8 @@ def test_iwslt_is_downloaded_and_prepared_in_either_direction(tmp_path, served, 
     corpus = first_use("iwslt14", tmp_path / "bin", source_lang="en")
     assert sizes(corpus) == [29, 1, 5] and "published corpus has 160,239 train" in log.text
     assert corpus.splits["valid"].references() == ["ein hund , ein hund ."]
-    assert corpus.codec.decode_source(corpus.codec.encode_source("One DOG")) == "one dog"
-    assert corpus.codec.tokenizer.model.startswith(b"#version: 0.2\n")
+    assert corpus.tokenizer.decode_source(corpus.tokenizer.encode_source("One DOG")) == "one dog"
+    assert corpus.tokenizer.segmenter.model.startswith(b"#version: 0.2\n")
 
 
 def test_iwslt_cleaning(tmp_path):

@@ -3,11 +3,11 @@ import os
 
 import pytest
 
-from pipetrain.data import learning
-from pipetrain.data.batching import usable
-from pipetrain.data.corpus import open_corpus
-from pipetrain.data.dictionary import EOS, UNK
-from pipetrain.data.raw import cache_folder
+from pipetrain.data.corpora.batching import usable
+from pipetrain.data.opening import open_corpus
+from pipetrain.data.preparing import learning
+from pipetrain.data.preparing.cache import cache_folder
+from pipetrain.data.tokenizers.dictionary import EOS, UNK
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 from tests.data.corpora import PAIRS, contents, de_en, ids, write_corpus
@@ -20,7 +20,7 @@ def folder(tmp_path):
 
 def seen(corpus):
     splits = corpus.splits.values()
-    return corpus.codec, [(ids(s.source), ids(s.target), s.references()) for s in splits]
+    return corpus.tokenizer, [(ids(s.source), ids(s.target), s.references()) for s in splits]
 
 
 def test_a_small_corpus_shrinks_the_vocabulary_and_keeps_every_character(tmp_path, log):
@@ -28,9 +28,9 @@ def test_a_small_corpus_shrinks_the_vocabulary_and_keeps_every_character(tmp_pat
     corpus = open_corpus(de_en(write_corpus(tmp_path, train=pairs)), ["train"])
     train = corpus.splits["train"]
     assert "too small for --vocab-size 8000: the vocabulary shrinks to" in log.text
-    assert corpus.codec.source_dictionary == corpus.codec.target_dictionary
-    assert len(corpus.codec.source_dictionary) in range(8, 1000, 8)
-    decoded = [corpus.codec.decode(tokens) for tokens in ids(train.target)]
+    assert corpus.tokenizer.source_dictionary == corpus.tokenizer.target_dictionary
+    assert len(corpus.tokenizer.source_dictionary) in range(8, 1000, 8)
+    decoded = [corpus.tokenizer.decode(tokens) for tokens in ids(train.target)]
     assert decoded == train.references() == [english for _, english in pairs]
 
 
@@ -45,13 +45,13 @@ def test_the_cache_is_keyed_by_content_and_settings(folder, cache, log):
     before = contents(folder)
     folder.chmod(0o555)
 
-    def works(path=folder, codec=None, **settings):
+    def works(path=folder, tokenizer=None, **settings):
         log.clear()
-        open_corpus(de_en(path, **settings), ["train", "valid"], codec)
+        open_corpus(de_en(path, **settings), ["train", "valid"], tokenizer)
         return log.text.count("tokenising")
 
     assert [works(), works()] == [2, 0]
-    assert works(codec=open_corpus(de_en(folder), []).codec) == 0
+    assert works(tokenizer=open_corpus(de_en(folder), []).tokenizer) == 0
     assert works(write_corpus(folder.with_name("copy"))) == 0
     assert [works(vocab_size=100), works(bpe="none"), works(bpe="none", vocab_size=9)] == [2, 2, 0]
     assert works(bpe="none", joined_dictionary=True) == works(bpe="none", tokenizer="moses") == 2
@@ -91,21 +91,22 @@ def test_odd_lines_keep_their_place(tmp_path, settings):
     train = corpus.splits["train"]
     assert train.source[6].tolist() == train.target[7].tolist() == [EOS]
     assert usable(train, 1024, 1024).tolist() == [True] * 6 + [False] * 4 + [True] * 9
-    assert corpus.codec.decode_source(train.source[18]) == pairs[18][0]
-    assert corpus.codec.decode(train.target[18]) == train.references()[18] == pairs[18][1]
+    assert corpus.tokenizer.decode_source(train.source[18]) == pairs[18][0]
+    assert corpus.tokenizer.decode(train.target[18]) == train.references()[18] == pairs[18][1]
 
 
-def test_a_models_codec_needs_no_training_text_or_languages(folder, tmp_path):
-    codec = open_corpus(de_en(folder), []).codec
+def test_a_models_tokenizer_needs_no_training_text_or_languages(folder, tmp_path):
+    tokenizer = open_corpus(de_en(folder), []).tokenizer
     other = write_corpus(tmp_path / "other", test_2016=[("Der Ж", "The dog")], empty=[])
-    corpus = open_corpus(DataConfig(path=str(other)), ["test", "empty"], codec)
-    assert corpus.codec == codec and len(corpus.splits["empty"]) == 0
+    corpus = open_corpus(DataConfig(path=str(other)), ["test", "empty"], tokenizer)
+    assert corpus.tokenizer == tokenizer and len(corpus.splits["empty"]) == 0
     assert corpus.splits["test"].source[0].tolist()[-2:] == [UNK, EOS]
 
 
 def test_one_language_implies_the_only_other(folder):
     assert (
-        open_corpus(de_en(folder, source_lang="en", target_lang=None), []).codec.target_lang == "de"
+        open_corpus(de_en(folder, source_lang="en", target_lang=None), []).tokenizer.target_lang
+        == "de"
     )
 
 

@@ -1,7 +1,5 @@
-import numpy as np
-
-from pipetrain.data.corpus import open_corpus
-from pipetrain.data.report import report, unknown_rate
+from pipetrain.data.corpora.report import report
+from pipetrain.data.opening import open_corpus
 from tests.data.corpora import de_en, write_corpus
 
 LONG = "a " * 2000
@@ -32,7 +30,3 @@ def test_the_report_accounts_for_every_pair(tmp_path, log):
 def test_a_sentence_that_differs_anywhere_is_no_overlap(tmp_path, log):
     valid = [("a " * at + "b " + "a " * (19 - at), "a") for at in range(20)]
     assert reported(tmp_path, log, train=[("a " * 20, "a"), ("b", "a")], valid=valid)[1] == []
-
-
-def test_unknown_rate():
-    assert (unknown_rate(np.array([3, 4, 5, 2])), unknown_rate(np.array([]))) == (0.25, 0)

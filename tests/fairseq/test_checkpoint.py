@@ -13,8 +13,9 @@ import pytest
 import torch
 
 from pipetrain.errors import UserError
-from pipetrain.fairseq import read_checkpoint
+from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from pipetrain.schema import GenerationConfig, ModelConfig
+from tests.tiny import whole
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -27,18 +28,18 @@ def load(name):
 def reread(tmp_path):
     def save_and_read(state, **options):
         torch.save(state, tmp_path / "edited.pt", **options)
-        return read_checkpoint(tmp_path / "edited.pt")
+        return read_fairseq(tmp_path / "edited.pt")
 
     return save_and_read
 
 
 def assert_same_tensors(found, name):
-    expected = read_checkpoint(FIXTURES / f"{name}.pt").tensors
-    torch.testing.assert_close(found.tensors, expected, rtol=0, atol=0)
+    expected = read_fairseq(FIXTURES / f"{name}.pt").tensors
+    torch.testing.assert_close(whole(found.tensors), whole(expected), rtol=0, atol=0)
 
 
 def test_settings_and_progress():
-    checkpoint = read_checkpoint(FIXTURES / "post_norm.pt")
+    checkpoint = read_fairseq(FIXTURES / "post_norm.pt")
     config = checkpoint.config
     assert config.model == ModelConfig(
         encoder_layers=2,
@@ -58,13 +59,17 @@ def test_settings_and_progress():
     assert (config.data.source_lang, config.data.target_lang) == ("de", "en")
     assert config.optimization.label_smoothing == 0.1
     entries = [(FIXTURES / f"separate/dict.{lang}.txt").read_bytes() for lang in ("de", "en")]
-    assert [checkpoint.source_vocab, checkpoint.target_vocab] == [
-        4 + text.count(b"\n") for text in entries
-    ]
-    assert (checkpoint.num_updates, checkpoint.adam_steps) == (610, 610)
-    assert (checkpoint.epoch - 1) * 22 + checkpoint.batches_done == 610  # 22 batches an epoch
-    assert checkpoint.best == json.loads((FIXTURES / "post_norm.json").read_text())["valid"]["bleu"]
-    assert checkpoint.loss_scale is None
+    tables = [checkpoint.tensors.specs[f"model/{s}_embedding.weight"] for s in ("source", "target")]
+    assert [table.shape[0] for table in tables] == [4 + text.count(b"\n") for text in entries]
+    assert (checkpoint.progress.num_updates, checkpoint.progress.optimizer_steps) == (610, 610)
+    assert (
+        checkpoint.progress.epoch - 1
+    ) * 22 + checkpoint.progress.batches_done == 610  # 22 batches an epoch
+    assert (
+        checkpoint.progress.best
+        == json.loads((FIXTURES / "post_norm.json").read_text())["valid"]["bleu"]
+    )
+    assert checkpoint.progress.loss_scale is None
 
 
 @pytest.mark.parametrize(
@@ -77,24 +82,23 @@ def test_settings_and_progress():
     ],
 )
 def test_a_tied_weight_is_stored_once(name, tables):
-    tensors = read_checkpoint(FIXTURES / f"{name}.pt").tensors
+    tensors = read_fairseq(FIXTURES / f"{name}.pt").tensors.specs
     assert {m[1] for key in tensors if (m := re.fullmatch(r"model/(\w+)\.weight", key))} == tables
-    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors.values()}) == len(tensors)
 
 
 def test_every_worker_has_consumed_batches(reread):
     state = load("post_norm")
     state["cfg"]["distributed_training"]["distributed_world_size"] = 4
     done = state["extra_state"]["train_iterator"]["iterations_in_epoch"]
-    assert reread(state).batches_done == 4 * done > 0
+    assert reread(state).progress.batches_done == 4 * done > 0
 
 
 def test_flat_fp16_moments_are_those_of_a_run_that_kept_them_apart():
-    checkpoint = read_checkpoint(FIXTURES / "fp16.pt")
-    assert (checkpoint.adam_steps, checkpoint.loss_scale) == (3, 4.0)
+    checkpoint = read_fairseq(FIXTURES / "fp16.pt")
+    assert (checkpoint.progress.optimizer_steps, checkpoint.progress.loss_scale) == (3, 4.0)
     for moment, expected in json.loads((FIXTURES / "fp16.json").read_text()).items():
-        first = checkpoint.tensors[f"{moment}/source_embedding.weight"]
-        last = checkpoint.tensors[f"{moment}/decoder.0.feed_forward_norm.bias"]
+        first = checkpoint.tensors.read(f"{moment}/source_embedding.weight")
+        last = checkpoint.tensors.read(f"{moment}/decoder.0.feed_forward_norm.bias")
         assert first[4].tolist() == expected["first_parameter_row_4"]
         assert last.tolist() == expected["last"]
 
@@ -136,7 +140,7 @@ def test_the_layout_of_old_releases(reread, monkeypatch):
     checkpoint = reread(state, _use_new_zipfile_serialization=False)
     assert_same_tensors(checkpoint, "unequal_untied")
     assert checkpoint.config.model.activation_dropout == 0.25
-    assert (checkpoint.epoch, checkpoint.batches_done) == (1, 5)
+    assert (checkpoint.progress.epoch, checkpoint.progress.batches_done) == (1, 5)
 
 
 def test_files_from_numpy_1_and_optimisers_that_number_by_address(tmp_path):
@@ -149,7 +153,7 @@ def test_files_from_numpy_1_and_optimisers_that_number_by_address(tmp_path):
     torch.save(state, path, _use_new_zipfile_serialization=False)
     assert re.search(rb"numpy\._?core", path.read_bytes())
     path.write_bytes(path.read_bytes().replace(b"numpy._core", b"numpy.core"))
-    assert_same_tensors(read_checkpoint(path), "post_norm")
+    assert_same_tensors(read_fairseq(path), "post_norm")
 
 
 def test_blocks_numbered_within_each_stage_and_embeddings_in_columns(reread):
@@ -166,16 +170,18 @@ def test_blocks_numbered_within_each_stage_and_embeddings_in_columns(reread):
                 weights[f"{prefix}.embed_tokens.{i}.weight"] = columns
         else:
             weights[f"{prefix}.{name}"] = tensor
-    expected = reread(state).tensors
-    torch.testing.assert_close(reread(state | {"model": weights}).tensors, expected, rtol=0, atol=0)
+    expected = whole(reread(state).tensors)
+    torch.testing.assert_close(
+        whole(reread(state | {"model": weights}).tensors), expected, rtol=0, atol=0
+    )
 
 
 def test_another_optimisers_state_is_left_out(reread, caplog):
     state = load("post_norm")
     state["cfg"]["optimizer"]["_name"] = "adamax"
     checkpoint = reread(state)
-    assert {key.split("/")[0] for key in checkpoint.tensors} == {"model"}
-    assert checkpoint.adam_steps == 0
+    assert {key.split("/")[0] for key in checkpoint.tensors.specs} == {"model"}
+    assert checkpoint.progress.optimizer_steps == 0
     assert "left out" in caplog.text
 
 
@@ -237,12 +243,12 @@ def test_nothing_in_a_file_is_executed(reread, tmp_path, monkeypatch):
 
 
 def test_truncated_and_missing_files_are_refused(tmp_path):
-    whole = (FIXTURES / "unequal_untied.pt").read_bytes()
+    full = (FIXTURES / "unequal_untied.pt").read_bytes()
     path = tmp_path / "cut.pt"
     with pytest.raises(UserError, match=r"cannot open .*cut\.pt"):
-        read_checkpoint(path)
-    cuts = [0, 3, len(whole) - 1, *random.Random(1).sample(range(len(whole)), 20)]
-    for content in [b"<html>Not found</html>", *(whole[:cut] for cut in cuts)]:
+        read_fairseq(path)
+    cuts = [0, 3, len(full) - 1, *random.Random(1).sample(range(len(full)), 20)]
+    for content in [b"<html>Not found</html>", *(full[:cut] for cut in cuts)]:
         path.write_bytes(content)
         with pytest.raises(UserError, match=r"cut\.pt is truncated"):
-            read_checkpoint(path)
+            read_fairseq(path)

@@ -1,11 +1,11 @@
-"""Rates, resets, and when a run validates, saves and stops, against what fairseq did."""
+"""Speeds, resets, and when a run validates, saves and stops, against what fairseq did."""
 
 import json
 
 import pytest
 
 from pipetrain.schema import OptimizationConfig
-from pipetrain.training.rates import learning_rate
+from pipetrain.training.learning_rates import learning_rate
 from tests.command import metrics
 from tests.fairseq.parity import FIXTURES, assert_same_updates, train
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pipetrain.fairseq import read_checkpoint
+from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from tests.command import PINNED_KERNELS, in_process, metrics, pipetrain
 from tests.fairseq.parity import FIXTURES, assert_same_updates, evaluate, train
+from tests.tiny import whole
 
 CASES = {
     name: json.loads((FIXTURES / f"{name}.json").read_text("utf-8"))
@@ -125,7 +126,7 @@ def test_averaging_fairseq_checkpoints(tmp_path):
     mean = tmp_path / "mean.safetensors"
     in_process("average", *paths, "--output", mean)
 
-    weights = {k: t for k, t in read_checkpoint(model).tensors.items() if k.startswith("model/")}
+    weights = whole(read_fairseq(model).weights)
     stored = load_file(mean)
     torch.testing.assert_close({key: stored[key] for key in weights}, weights)
     found = evaluate(data, "--path", mean, "--split", "valid")

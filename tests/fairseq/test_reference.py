@@ -7,9 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pipetrain.fairseq import read_checkpoint
+from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from tests.command import in_process
 from tests.fairseq.parity import assert_same_updates, evaluate, train
+from tests.tiny import whole
 
 PLAIN = """--arch transformer --encoder-layers 2 --decoder-layers 2 --encoder-attention-heads 4
     --decoder-attention-heads 4"""
@@ -57,7 +58,7 @@ def stored(save_dir, group):
 
 def converted(reference, name, folder):
     path = with_weights(reference / "trace/init.pt", reference / "trace" / name, folder)
-    return {key.split("/")[1]: tensor for key, tensor in read_checkpoint(path).tensors.items()}
+    return {key.split("/")[1]: tensor for key, tensor in whole(read_fairseq(path).tensors).items()}
 
 
 def train_plain(reference, save_dir, split, flags, start=("--finetune-from-model", "init.pt")):

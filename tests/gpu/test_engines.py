@@ -14,19 +14,22 @@ import torch
 from pipetrain.backends.rpc.engine import RpcEngine
 from pipetrain.backends.streams.devices import Devices
 from pipetrain.backends.streams.engine import StreamsEngine
-from pipetrain.runtime.weights import named_tensors
 from tests.gpu.layouts import SHARED, TIED, gpu_job, layouts, two_gpus
 from tests.oracle import Oracle
 from tests.tiny import (
     SMOOTHING,
-    adam,
     as_batch,
     assert_matches_oracle,
     curve,
     gradients_of,
+    load,
     make_job,
     model_config,
+    modules_of,
     random_pairs,
+    search,
+    state_of,
+    step,
 )
 
 pytestmark = pytest.mark.gpu
@@ -45,7 +48,7 @@ def assert_right_as_shapes_change(engine):
     for count, longest, chunks in [(7, 5, 3), (3, 41, 2), (24, 9, 8), (24, 9, 8)]:
         assert_matches_oracle(engine, TIED, [random_pairs(rng, count, longest)], chunks)
         valid = random_pairs(rng, 11)
-        loss, _ = Oracle(TIED, engine.state()).loss(*valid, SMOOTHING)
+        loss, _ = Oracle(TIED, state_of(engine)).loss(*valid, SMOOTHING)
         assert engine.evaluate([as_batch(valid, 6)])["loss"] == pytest.approx(loss, rel=1e-5)
 
 
@@ -54,6 +57,18 @@ def assert_right_as_shapes_change(engine):
 def test_any_layout_gives_the_unsplit_gradients(gpus, places, schedule, recompute):
     with start(gpu_job(TIED, gpus, places, schedule=schedule, recompute=recompute)) as engine:
         assert_right_as_shapes_change(engine)
+
+
+def assert_same_translations(engine, reference):
+    sources, limits = random_pairs(np.random.default_rng(0), 12)[0], [3, 11, 6] * 4
+    found, expected = (search(each, sources, limits, batch=3) for each in (engine, reference))
+    assert found == [(h.tokens, pytest.approx(h.score, rel=1e-3)) for h in expected]
+
+
+@layouts
+def test_translations_are_those_of_the_cpu(gpus, places):
+    with start(gpu_job(TIED, gpus, places)) as engine, start(make_job(TIED)) as reference:
+        assert_same_translations(engine, reference)
 
 
 @layouts
@@ -87,7 +102,7 @@ def test_a_slow_stage_changes_nothing(gpus, places, block):
             output.register_hook(delay)
 
     with start(gpu_job(TIED, gpus, places)) as engine:
-        module = engine.modules()[block]
+        module = modules_of(engine)[block]
         module.register_forward_pre_hook(lambda _, args: delay(args[1]))
         module.register_forward_hook(delay_backward)
         assert_right_as_shapes_change(engine)
@@ -96,11 +111,12 @@ def test_a_slow_stage_changes_nothing(gpus, places, block):
 def test_a_step_waits_for_the_callers_reading_of_the_weights():
     with start(gpu_job()) as engine:
         curve(engine, updates=1)
-        weight = engine.modules()["decoder.0"].attention.qkv.weight.detach()
+        engine._threads.follow()
+        weight = modules_of(engine)["decoder.0"].attention.qkv.weight.detach()
         before, late = weight.cpu(), torch.empty_like(weight)
         torch.cuda._sleep(20 * CYCLES)
         late.copy_(weight)
-        engine.step(adam(2))
+        engine.step(step(2))
         torch.cuda.synchronize()
         assert torch.equal(late.cpu(), before) and not torch.equal(weight.cpu(), before)
 
@@ -135,7 +151,7 @@ def test_lower_precision_is_near_full_precision_but_not_it(dtype, attention_drop
     config = model_config(share_all_embeddings=True, attention_dropout=attention_dropout)
     batches = [as_batch(random_pairs(np.random.default_rng(0), 12), 3)]
     with start(gpu_job(config)) as full, start(gpu_job(config, dtype=dtype)) as lower:
-        exact, rough = full.accumulate(batches), lower.accumulate(batches, loss_scale=8.0)
+        exact, rough = full.accumulate(batches), lower.accumulate(batches, loss_weight=8.0)
         expected, found = gradients_of(full), gradients_of(lower)
     assert rough.results != exact.results
     assert rough.results == pytest.approx(exact.results, rel=1e-2)
@@ -146,7 +162,7 @@ def test_lower_precision_is_near_full_precision_but_not_it(dtype, attention_drop
 def test_an_overflow_in_float16_shows_in_the_norm():
     with start(gpu_job(dtype=torch.float16)) as engine:
         batches = [as_batch(random_pairs(np.random.default_rng(0), 6), 2)]
-        assert not np.isfinite(engine.accumulate(batches, loss_scale=2.0**30).squared_norm)
+        assert not np.isfinite(engine.accumulate(batches, loss_weight=2.0**30).squared_norm)
         assert np.isfinite(engine.accumulate(batches).squared_norm)
 
 
@@ -178,7 +194,7 @@ def test_each_lane_waits_for_its_gpu_once_in_an_update(gpus, dtype):
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 engine.accumulate([batch])
-                engine.step(adam(2))
+                engine.step(step(2))
             finally:
                 torch.cuda.set_sync_debug_mode("default")
     waits = [w for w in caught if "called a synchronizing" in str(w.message)]
@@ -189,11 +205,8 @@ def test_each_lane_waits_for_its_gpu_once_in_an_update(gpus, dtype):
 def test_rpc_workers_with_gpu_and_cpu_lanes(gpus):
     job = gpu_job(TIED, gpus, ["a/cuda:0", "a/cuda:1", "b/cpu", "b/cuda:1"])
     with closing(RpcEngine(job)) as engine, start(make_job(TIED)) as reference:
-        first = engine.state()
+        first = state_of(engine)
         assert_right_as_shapes_change(engine)
-        engine.load(first)
+        load(engine, first)
         assert curve(engine) == pytest.approx(curve(reference), rel=1e-4)
-        modules, state = engine.modules(), engine.state()
-    assert modules["output"].weight.device == torch.device(job.plan.places[-1].device)
-    for name, tensor in named_tensors(modules, job.plan).items():
-        assert torch.equal(tensor.cpu(), state[f"model/{name}"])
+        assert_same_translations(engine, reference)

@@ -18,7 +18,7 @@ def lanes(indices):
 
 def chain(costs):
     return [
-        Block(f"b{i}", object, reads=("x",) if i else (), writes=("x",), cost=cost.forward)
+        Block(object, reads="x" if i else (), name=f"b{i}")._replace(cost=cost.forward)
         for i, cost in enumerate(costs)
     ]
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipetrain.planning.costs import BlockCost, Rates
+from pipetrain.planning.costs import BlockCost, Speeds
 from pipetrain.planning.placement import Place
 from pipetrain.planning.schedule import make_schedule
 from pipetrain.planning.timeline import lane_spans, timeline
@@ -55,9 +55,9 @@ def test_memory_follows_the_chunks_in_flight(options, activations):
 
 
 def test_messages_and_the_optimiser_take_time():
-    rates = Rates(dict.fromkeys(lanes(range(2)), 0.01), latency=0.5, transfer=0.1)
+    speeds = Speeds(dict.fromkeys(lanes(range(2)), 0.01), latency=0.5, transfer=0.1)
     passes, messages, optimiser, calls = 6, 2 * (0.5 + 1), 2.5, 4 * 0.5
-    prediction = straight(2, 1, rates=rates)
+    prediction = straight(2, 1, speeds=speeds)
     assert prediction.seconds == pytest.approx(passes + messages + optimiser + calls)
     assert prediction.busy == pytest.approx([5.5 / 13.5] * 2)
 
@@ -72,7 +72,7 @@ def test_a_tie_is_held_once_in_a_lane_and_summed_between_lanes():
     tied = replace(UNIT, resident=0, trained=0, tied={"w": (4000, 1000)})
     costs = [tied, UNIT, tied]
     blocks = [replace(b, shares={"weight": "w"} if b.name != "b1" else {}) for b in chain(costs)]
-    work = workload(costs, lanes(range(2)), 4, blocks, rates=Rates(summing=0.001))
+    work = workload(costs, lanes(range(2)), 4, blocks, speeds=Speeds(summing=0.001))
     together, apart = (predict(work, [1, 1, 1], lanes(i)) for i in ([0, 1, 0], [0, 1, 1]))
     assert (together.weights, together.closing) == ([(4000, 1000), (1000, 250)], 0)
     assert (apart.weights, apart.closing) == ([(4000, 1000), (5000, 1250)], 1)
@@ -81,7 +81,7 @@ def test_a_tie_is_held_once_in_a_lane_and_summed_between_lanes():
 def test_lanes_gain_nothing_when_they_share_a_gpu_or_wait_for_one_interpreter():
     sharing = [Place("cuda", 0), Place("cuda", 1, gpu=0)]
     assert predict(workload([UNIT] * 2, sharing, 8), [1, 1], sharing).seconds == 48
-    assert straight(2, 8, replace(UNIT, launching=3), rates=Rates(one_process=True)).seconds == 48
+    assert straight(2, 8, replace(UNIT, launching=3), speeds=Speeds(one_process=True)).seconds == 48
     assert straight(2, 8, replace(UNIT, launching=3)).seconds == 27
 
 

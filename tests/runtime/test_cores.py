@@ -1,22 +1,25 @@
 import threading
 
+import pytest
 import torch
 
 from pipetrain.runtime import cores
 
 
-def test_work_side_by_side_divides_the_cores_and_keeps_its_threads(monkeypatch):
-    monkeypatch.setattr(cores, "usable_cores", lambda: 6)
-    own, both = torch.get_num_threads(), threading.Barrier(2, timeout=10)
+def test_work_side_by_side_divides_the_callers_cores():
+    own, both, found = torch.get_num_threads(), threading.Barrier(2, timeout=10), []
 
-    def work(_):
+    def work():
         both.wait()
-        return threading.current_thread(), torch.get_num_threads()
+        found.append(torch.get_num_threads())
 
-    rounds = []
-    for _ in range(2):
-        with cores.side_by_side(2) as each:
-            rounds.append(dict(each(work, range(2))))
-    assert list(rounds[0].values()) == [3, 3]
-    assert rounds[1] == rounds[0]
-    assert torch.get_num_threads() == own
+    cores.use_threads(6)
+    cores.side_by_side([work, work], both.abort)
+    assert (found, torch.get_num_threads()) == ([3, 3], 6)
+    cores.use_threads(own)
+
+
+def test_the_first_failure_wakes_the_others_and_is_the_one_raised():
+    never = threading.Barrier(2, timeout=60)
+    with pytest.raises(ZeroDivisionError):
+        cores.side_by_side([never.wait, lambda: 1 / 0], never.abort)

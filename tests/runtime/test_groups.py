@@ -45,7 +45,8 @@ def test_every_member_gets_the_sum_in_the_groups_order_to_the_bit():
 
     def sum_twice(lane):
         link = SimpleNamespace(
-            put=lambda to, key, value: mailboxes[to].put(key, value), take=mailboxes[lane].take
+            put=lambda to, key, value: mailboxes[to].put(key, value),
+            take=lambda key: mailboxes[lane].take_any([key])[1],
         )
         for _ in range(2):
             LinkGroup("tie/embedding", lanes, lane, link).sum_(tensors[lane])

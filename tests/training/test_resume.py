@@ -7,9 +7,9 @@ import signal
 import pytest
 import torch
 
+from pipetrain.checkpoints.folder import claim
+from pipetrain.checkpoints.format import read_checkpoint
 from pipetrain.training import trainer
-from pipetrain.training.checkpoint import read_checkpoint
-from pipetrain.training.folder import claim
 from pipetrain.training.updater import Updater
 from tests.command import in_process
 from tests.toy import history, tensors, write_toy
@@ -119,7 +119,9 @@ def test_another_precision_keeps_step_rate_and_moments(precision, train, tmp_pat
         for name in ("run", "unbroken")
     ]
     assert rates[0] == rates[1]
-    assert read_checkpoint(tmp_path / "run/checkpoint_last.safetensors").progress.adam_steps == 6
+    assert (
+        read_checkpoint(tmp_path / "run/checkpoint_last.safetensors").progress.optimizer_steps == 6
+    )
     key = "exp_avg_sq/source_embedding.weight"
     found, expected = tensors(tmp_path / "run")[key], tensors(tmp_path / "unbroken")[key]
     assert 0 < (found - expected).norm() < 0.02 * expected.norm()

@@ -5,7 +5,9 @@ Every rank runs the same command. Rank `replica * lanes + lane` serves that lane
 
 from pipetrain.backends.native.launcher import launch
 from pipetrain.backends.native.team import RankTeam, join
-from pipetrain.runtime.engine import Engine, Job, Team
+from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.job import Job
+from pipetrain.runtime.team import Team
 
 __all__ = ["join", "launch", "start"]
 

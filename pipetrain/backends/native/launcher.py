@@ -9,51 +9,80 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from threading import Thread
 
 import psutil
 
 from pipetrain.backends.failures import killed
-from pipetrain.backends.native.meeting import FOLDER
-from pipetrain.backends.native.watchdog import GRACE, frozen_ranks
+from pipetrain.backends.native.monitor import GRACE
+from pipetrain.backends.native.rendezvous import FOLDER
+from pipetrain.backends.orphans import end_with_parent, lifeline
+from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
 from pipetrain.errors import RunError
-from pipetrain.runtime.orphans import end_with_parent
 
+_LIFELINE = "PIPETRAIN_LIFELINE"
 _TICK = 0.1
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
-def launch(argv: Sequence[str], ranks: int, timeout: float) -> int:
-    """Run `python -m pipetrain ARGV` in every rank, and return the run's exit status."""
+def launch(argv: Sequence[str], ranks: int, timeout: float, with_input: bool = False) -> int:
+    """Run `python -m pipetrain ARGV` in every rank, and return the run's exit status.
+
+    With `with_input`, this process's standard input is passed on as rank 0's.
+    """
     # The ranks look for modules in the working folder only if this process does.
     safe_path = [] if str(Path.cwd()) in sys.path else ["-P"]
-    return run_ranks([sys.executable, *safe_path, "-m", "pipetrain", *argv], ranks, timeout)
+    command = [sys.executable, *safe_path, "-m", "pipetrain", *argv]
+    return run_ranks(command, ranks, timeout, with_input)
 
 
-def run_ranks(command: Sequence[str], count: int, timeout: float) -> int:
+def run_ranks(command: Sequence[str], count: int, timeout: float, with_input: bool = False) -> int:
     ranks: list[subprocess.Popen] = []
-    with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder, _forwarding(ranks) as signals:
-        shared = {**os.environ, "WORLD_SIZE": str(count), FOLDER: folder}
+    with (
+        tempfile.TemporaryDirectory(prefix="pipetrain-") as folder,
+        _forwarding(ranks) as signals,
+        lifeline() as watched,
+    ):
+        shared = {**os.environ, "WORLD_SIZE": str(count), FOLDER: folder, _LIFELINE: str(watched)}
         try:
             for rank in range(count):
                 environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+                stdin = _pipe_of_input() if with_input and not rank else os.open(os.devnull, 0)
                 # In a group of its own, a rank gets Ctrl-C once, and its children die with it.
+                # It inherits open files, which an argument such as /dev/fd/63 may name.
                 ranks.append(
                     subprocess.Popen(
-                        command, env=environment, stdin=subprocess.PIPE, process_group=0
+                        command, env=environment, stdin=stdin, process_group=0, close_fds=False
                     )
                 )
+                os.close(stdin)
             return _supervise(ranks, timeout, signals)
         finally:
             for process in ranks:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
             for process in ranks:
-                process.communicate()
+                process.wait()
 
 
 def end_with_launcher() -> None:
     if FOLDER in os.environ and os.getpgrp() == os.getpid():
-        end_with_parent(Path(os.environ[FOLDER]), lambda: os.killpg(0, signal.SIGKILL))
+        folder, watched = Path(os.environ[FOLDER]), int(os.environ[_LIFELINE])
+        end_with_parent(watched, folder, lambda: os.killpg(0, signal.SIGKILL))
+
+
+def _pipe_of_input() -> int:
+    """A rank is not in the terminal's process group, so it may not read the terminal itself."""
+    reading, writing = os.pipe()
+
+    def pass_on() -> None:
+        with contextlib.suppress(OSError), os.fdopen(writing, "wb") as pipe:
+            while block := os.read(0, 1 << 16):
+                pipe.write(block)
+                pipe.flush()
+
+    Thread(target=pass_on, daemon=True).start()
+    return reading
 
 
 @contextlib.contextmanager
@@ -86,7 +115,7 @@ def _forwarding(ranks: Sequence[subprocess.Popen]) -> Iterator[list[int]]:
 
 def _supervise(ranks: Sequence[subprocess.Popen], timeout: float, signals: Sequence[int]) -> int:
     """Ranks report their own errors and each other's freezes. The rest is reported here."""
-    stopped, ending = [0.0] * len(ranks), 0.0
+    watchdog, ending = Watchdog(timeout, _TICK, GRACE), 0.0
     while True:
         statuses = [process.poll() for process in ranks]
         for rank, status in enumerate(statuses):
@@ -95,19 +124,17 @@ def _supervise(ranks: Sequence[subprocess.Popen], timeout: float, signals: Seque
                     return 128 - status
                 raise RunError(killed(f"rank {rank}", -status))
         running = [rank for rank, status in enumerate(statuses) if status is None]
-        stopped = [
-            seconds + _TICK if rank in running and _is_stopped(ranks[rank]) else 0.0
-            for rank, seconds in enumerate(stopped)
-        ]
+        # Once a rank has ended, the others are expected to.
+        activity = Activity.IDLE if len(running) == len(ranks) else Activity.COMPUTING
+        pulses = {f"rank {r}": Pulse(activity, alive=not _is_stopped(ranks[r])) for r in running}
         failure = next(filter(None, statuses), 0)
-        ending += _TICK if len(running) < len(ranks) else 0.0
+        ending += _TICK if failure else 0.0
         # The rank that has the cause gets time to show it.
-        if not running or (failure and (ending > GRACE or all(stopped[r] for r in running))):
+        if not running or (
+            failure and (ending > GRACE or not any(p.alive for p in pulses.values()))
+        ):
             return failure
-        if ending > timeout + GRACE:
-            raise RunError(frozen_ranks(running, timeout))
-        if not failure and max(stopped) > timeout + GRACE / 2:
-            raise RunError(frozen_ranks([rank for rank in running if stopped[rank]], timeout))
+        watchdog.check(pulses)
         time.sleep(_TICK)
 
 

@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 from pipetrain.backends.failures import portable
 from pipetrain.backends.native.launcher import end_with_launcher
-from pipetrain.backends.native.meeting import meet
-from pipetrain.backends.native.watchdog import GRACE, Activity, Watchdog
+from pipetrain.backends.native.monitor import GRACE, Monitor
+from pipetrain.backends.native.rendezvous import meet
+from pipetrain.backends.watchdog import Activity
 from pipetrain.errors import RunError, UserError
 from pipetrain.runtime.cores import usable_cores, use_threads
 
@@ -30,8 +31,8 @@ class LostRank(RunError):
 
 
 class RankTeam:
-    def __init__(self, rank: int, size: int, watchdog: Watchdog) -> None:
-        self.rank, self.size, self.watchdog = rank, size, watchdog
+    def __init__(self, rank: int, size: int, monitor: Monitor) -> None:
+        self.rank, self.size, self.monitor = rank, size, monitor
         self.is_leader = rank == 0
         self.cores = usable_cores()
         """Before they are divided among the host's ranks."""
@@ -39,7 +40,7 @@ class RankTeam:
         self.leaders_error: BaseException | None = None
 
     def decide(self, function: Callable[[], T]) -> T:
-        if self.watchdog.activity is Activity.DECIDING:
+        if self.monitor.activity is Activity.DECIDING:
             return function()
         if not self.is_leader:
             result, self.leaders_error = pickle.loads(self._broadcast(b""))
@@ -75,7 +76,7 @@ class RankTeam:
         own = torch.get_num_threads()
         use_threads(self.cores)
         try:
-            with self.watchdog.doing(Activity.DECIDING):
+            with self.monitor.doing(Activity.DECIDING):
                 yield
         finally:
             use_threads(own)
@@ -83,7 +84,7 @@ class RankTeam:
     @contextlib.contextmanager
     def talking(self) -> Iterator[None]:
         try:
-            with self.watchdog.doing(Activity.WAITING):
+            with self.monitor.doing(Activity.WAITING):
                 yield
         except RuntimeError as error:
             # gloo raises plain RuntimeErrors, which name its source file.
@@ -108,14 +109,14 @@ def join(timeout: float) -> Iterator[RankTeam]:
             "lacks. Install another, or use --pipeline-backend streams."
         )
     end_with_launcher()
-    meeting = meet(timeout)
-    watchdog = Watchdog(meeting.store, meeting.rank, meeting.size, timeout)
-    team = RankTeam(meeting.rank, meeting.size, watchdog)
+    rendezvous = meet(timeout)
+    monitor = Monitor(rendezvous.store, rendezvous.rank, rendezvous.size, timeout)
+    team = RankTeam(rendezvous.rank, rendezvous.size, monitor)
     hook = sys.excepthook
     try:
         with team.talking():
             dist.init_process_group(
-                "gloo", store=meeting.store, rank=team.rank, world_size=team.size, timeout=NEVER
+                "gloo", store=rendezvous.store, rank=team.rank, world_size=team.size, timeout=NEVER
             )
         sys.excepthook = hook  # torch's would put the rank before each line.
         yield team
@@ -125,7 +126,7 @@ def join(timeout: float) -> Iterator[RankTeam]:
             _fail(team, error)
         raise
     finally:
-        watchdog.stop()
+        monitor.stop()
         use_threads(team.cores)
         if dist.is_initialized() and not team.failed:
             dist.destroy_process_group()
@@ -137,7 +138,7 @@ def _fail(team: RankTeam, error: BaseException) -> None:
     # Whoever knows the cause better gets time to speak first.
     shared = error is team.leaders_error or (isinstance(error, UserError) and not team.is_leader)
     second_hand = shared or isinstance(error, LostRank)
-    first, status = team.watchdog.claim(status, after=GRACE / 2 if second_hand else 0.0)
+    first, status = team.monitor.claim(status, after=GRACE / 2 if second_hand else 0.0)
     # Process groups with unfinished work would hang or abort an orderly exit.
     atexit.register(_exit, status)
     if not first:

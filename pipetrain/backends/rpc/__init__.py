@@ -4,7 +4,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 from pipetrain.backends.rpc.engine import RpcEngine
 from pipetrain.backends.rpc.network import require_rpc
-from pipetrain.runtime.engine import Engine, Job, Solo, Team
+from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.job import Job
+from pipetrain.runtime.team import Solo, Team
 
 
 def join(timeout: float) -> AbstractContextManager[Team]:

@@ -7,20 +7,19 @@ from torch import Tensor
 from torch.distributed import rpc
 
 from pipetrain.backends.rpc.network import NO_TIMEOUT
-from pipetrain.runtime.link import Mailbox
+from pipetrain.runtime.link import Link, Mailbox
 from pipetrain.runtime.values import map_tensors
 
 _mailboxes: dict[int, Mailbox] = {}
 """Of the lanes in this process."""
 
 
-class RpcLink:
+class RpcLink(Link):
     """Lanes compute on their devices' default streams, on which torch orders copies itself."""
 
     def __init__(self, ranks: Sequence[int], lane: int, device: str) -> None:
         self._ranks, self._device = ranks, device
-        self._mailbox = _mailboxes[lane] = Mailbox()
-        self.waiting = False
+        self.mailbox = _mailboxes[lane] = Mailbox()
 
     def put(self, lane: int, key: Hashable, value: Any) -> None:
         if lane in _mailboxes:
@@ -29,11 +28,8 @@ class RpcLink:
             message = lane, key, map_tensors(Tensor.cpu, value)
             rpc.rpc_async(self._ranks[lane], _deliver, message, timeout=NO_TIMEOUT)
 
-    def take(self, key: Hashable) -> Any:
-        self.waiting = True
-        value = self._mailbox.take(key)
-        self.waiting = False
-        return map_tensors(lambda tensor: tensor.to(self._device), value)
+    def unpack(self, message: Any) -> Any:
+        return map_tensors(lambda tensor: tensor.to(self._device), message)
 
 
 def _deliver(lane: int, key: Hashable, value: Any) -> None:

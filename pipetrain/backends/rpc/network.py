@@ -26,7 +26,7 @@ def require_rpc() -> None:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class RpcGroup:
     """Where the processes find each other. The folder is needed only until all have joined."""
 
     folder: Path
@@ -34,9 +34,9 @@ class Meeting:
     number: int
 
     @staticmethod
-    def at(folder: Path, lanes: int) -> "Meeting":
+    def at(folder: Path, lanes: int) -> "RpcGroup":
         # Each lane's call occupies a thread; the rest deliver messages meanwhile.
-        return Meeting(folder, lanes + 4, rpc._init_counter)
+        return RpcGroup(folder, lanes + 4, rpc._init_counter)
 
     def join(self, rank: int) -> None:
         # torch keys the store by how often this process has joined a group before.

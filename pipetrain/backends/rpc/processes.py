@@ -15,9 +15,10 @@ from typing import Any
 
 from torch.distributed import rpc
 
-from pipetrain.backends.failures import frozen, killed
+from pipetrain.backends.failures import killed
 from pipetrain.backends.rpc import server
-from pipetrain.backends.rpc.network import DRIVER, NO_TIMEOUT, Meeting, leave
+from pipetrain.backends.rpc.network import DRIVER, NO_TIMEOUT, RpcGroup, leave
+from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
 from pipetrain.errors import RunError
 from pipetrain.planning.placement import Place
 
@@ -40,12 +41,12 @@ class Processes:
         """Of each lane's process."""
         self._processes: dict[int, subprocess.Popen] = {}
         with ExitStack() as stack, tempfile.TemporaryDirectory(prefix="pipetrain-rpc-") as folder:
-            meeting = Meeting.at(Path(folder), len(places))
-            meeting.join(DRIVER)
+            group = RpcGroup.at(Path(folder), len(places))
+            group.join(DRIVER)
             stack.callback(leave, self._end_workers)
             _joined.clear()
             for rank in sorted(set(self.ranks)):
-                self._spawn(meeting, rank)
+                self._spawn(group, rank)
             self._await_workers(max(timeout, START_TIMEOUT))
             self._cleanup = stack.pop_all()
 
@@ -62,7 +63,7 @@ class Processes:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _spawn(self, meeting: Meeting, rank: int) -> None:
+    def _spawn(self, group: RpcGroup, rank: int) -> None:
         environment = {
             "TORCH_CPP_LOG_LEVEL": "ERROR",  # The driver reports a lost connection, once.
             **os.environ,
@@ -78,7 +79,7 @@ class Processes:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         assert process.stdin
         with suppress(BrokenPipeError):  # A death shows in the exit status.
-            process.stdin.write(pickle.dumps((meeting, rank, _announce)))
+            process.stdin.write(pickle.dumps((group, rank, _announce)))
 
     def _await_workers(self, timeout: float) -> None:
         for _ in range(round(timeout / 0.02)):
@@ -94,18 +95,15 @@ class Processes:
             call = rpc.rpc_async(self.ranks[lane], function, (lane, *args[lane]), {}, NO_TIMEOUT)
             call.add_done_callback(lambda done, lane=lane: replies.put((lane, done)))
         results: dict[int, Any] = {}
-        # Counted in ticks, so that time for which the whole job was suspended is left out.
-        pulse, quiet, tick = _Pulse(set(self.ranks)), 0.0, min(1.0, timeout / 8)
+        watchdog, poll = Watchdog(timeout), _Poll(set(self.ranks))
         while len(results) < len(args):
             try:
-                lane, call = replies.get(timeout=tick)
+                lane, call = replies.get(timeout=watchdog.tick)
             except Empty:
                 self._check_alive()
-                quiet = 0.0 if pulse.advanced() else quiet + tick
-                if quiet >= timeout:
-                    raise self._frozen(pulse, args.keys() - results.keys(), timeout) from None
+                watchdog.check(self._pulses(poll, args.keys() - results.keys()))
             else:
-                results[lane], quiet = self._result(lane, call), 0.0
+                results[lane] = self._result(lane, call)
         return [results[lane] for lane in args]
 
     def _result(self, lane: int, call: Any) -> Any:
@@ -130,10 +128,15 @@ class Processes:
                 )
                 raise RunError(cause) from None
 
-    def _frozen(self, pulse: "_Pulse", busy: set[int], timeout: float) -> RunError:
-        names = [self._name(rank) for rank in sorted(pulse.silent)]
-        names = names or [str(self._places[lane]) for lane in sorted(busy - pulse.waiting())]
-        return RunError(frozen(", ".join(names) or "a lane", timeout))
+    def _pulses(self, poll: "_Poll", busy: set[int]) -> dict[str, Pulse]:
+        silent, unbuilt = poll.ask(), Pulse(Activity.COMPUTING)
+        return {
+            **{
+                self._name(r): Pulse(Activity.WAITING, alive=r not in silent)
+                for r in self._processes
+            },
+            **{str(self._places[lane]): poll.lanes.get(lane, unbuilt) for lane in sorted(busy)},
+        }
 
     def _name(self, rank: int) -> str:
         places = [str(p) for p, own in zip(self._places, self.ranks, strict=True) if own == rank]
@@ -147,27 +150,23 @@ class Processes:
             self._processes.popitem()[1].communicate()
 
 
-class _Pulse:
-    """Asks the workers how far they are, without ever waiting for an answer."""
+class _Poll:
+    """Asks the workers for their lanes' pulses, without ever waiting for an answer."""
 
     def __init__(self, ranks: set[int]) -> None:
-        self.silent: set[int] = set()
-        """Ranks that have not answered the latest question."""
-        self._answers: dict[int, tuple[int, list[int]]] = dict.fromkeys(ranks, (0, []))
+        self.lanes: dict[int, Pulse] = {}
+        self._ranks = ranks
         self._questions: dict[int, Any] = {}
 
-    def advanced(self) -> bool:
-        before = sum(done for done, _ in self._answers.values())
-        self.silent = {rank for rank, question in self._questions.items() if not question.done()}
-        for rank in self._answers.keys() - self.silent:
+    def ask(self) -> set[int]:
+        """Returns the ranks that have not answered the latest question."""
+        silent = {rank for rank, question in self._questions.items() if not question.done()}
+        for rank in self._ranks - silent:
             if rank in self._questions:
                 with suppress(RuntimeError):  # A death shows in the exit status.
-                    self._answers[rank] = self._questions[rank].wait()
-            self._questions[rank] = rpc.rpc_async(rank, server.progress, timeout=NO_TIMEOUT)
-        return sum(done for done, _ in self._answers.values()) > before
-
-    def waiting(self) -> set[int]:
-        return {lane for _, lanes in self._answers.values() for lane in lanes}
+                    self.lanes |= self._questions[rank].wait()
+            self._questions[rank] = rpc.rpc_async(rank, server.pulses, timeout=NO_TIMEOUT)
+        return silent
 
 
 def _announce(rank: int) -> None:

@@ -12,15 +12,15 @@ from typing import Any
 from torch.distributed import rpc
 
 from pipetrain.backends.failures import portable
+from pipetrain.backends.orphans import end_with_parent
 from pipetrain.backends.rpc.link import RpcLink
 from pipetrain.backends.rpc.network import DRIVER
+from pipetrain.backends.watchdog import Pulse
 from pipetrain.runtime.cores import become_lane
-from pipetrain.runtime.engine import Job
-from pipetrain.runtime.orphans import end_with_parent
+from pipetrain.runtime.job import Job
 from pipetrain.runtime.worker import Worker
 
 _threads: dict[int, ThreadPoolExecutor] = {}
-_links: dict[int, RpcLink] = {}
 _workers: dict[int, Worker] = {}
 
 
@@ -32,10 +32,10 @@ class Failure:
 
 
 def main() -> None:
-    meeting, rank, announce = pickle.load(sys.stdin.buffer)
-    watch = end_with_parent(meeting.folder, lambda: os._exit(1))
+    group, rank, announce = pickle.load(sys.stdin.buffer)
+    watch = end_with_parent(sys.stdin.fileno(), group.folder, lambda: os._exit(1))
     try:
-        meeting.join(rank)
+        group.join(rank)
         rpc.rpc_sync(DRIVER, announce, (rank,))
     except Exception:
         traceback.print_exc()
@@ -44,16 +44,13 @@ def main() -> None:
 
 
 def build(lane: int, job: Job, ranks: Sequence[int], cores: int) -> Any:
-    """Returns the names of the lane's tensors."""
     place = job.plan.places[lane]
 
-    def work() -> list[str]:
+    def work() -> None:
         become_lane(cores, place.device)
-        _workers[lane] = Worker(job, lane, _links[lane])
-        return list(_workers[lane].weights.tensors)
+        _workers[lane] = Worker(job, lane, RpcLink(ranks, lane, place.device))
 
     _threads[lane] = ThreadPoolExecutor(1, str(place))
-    _links[lane] = RpcLink(ranks, lane, place.device)
     return _attempt(lane, work)
 
 
@@ -61,10 +58,8 @@ def call(lane: int, method: str, *args: Any) -> Any:
     return _attempt(lane, getattr(_workers[lane], method), *args)
 
 
-def progress() -> tuple[int, list[int]]:
-    """A count that grows with the work done, and the lanes that wait for another."""
-    done = sum(worker.lane.actions_done for worker in list(_workers.values()))
-    return done, [lane for lane, link in list(_links.items()) if link.waiting]
+def pulses() -> dict[int, Pulse]:
+    return {lane: Pulse.of(worker.lane) for lane, worker in list(_workers.items())}
 
 
 def _attempt(lane: int, work: Callable[..., Any], *args: Any) -> Any:

@@ -3,7 +3,9 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from pipetrain.backends.streams.engine import StreamsEngine
-from pipetrain.runtime.engine import Engine, Job, Solo, Team
+from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.job import Job
+from pipetrain.runtime.team import Solo, Team
 
 
 def join(timeout: float) -> AbstractContextManager[Team]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from pipetrain.backends.streams.devices import Devices, Stream
 from pipetrain.planning.placement import Place
-from pipetrain.runtime.link import Mailbox
+from pipetrain.runtime.link import Link, Mailbox
 from pipetrain.runtime.values import map_tensors, tensors_in
 
 
@@ -24,9 +24,10 @@ class LaneEnd:
     mailbox: Mailbox = field(default_factory=Mailbox)
 
 
-class StreamLink:
+class StreamLink(Link):
     def __init__(self, devices: Devices, ends: Sequence[LaneEnd], lane: int) -> None:
         self._devices, self._ends, self._own = devices, ends, ends[lane]
+        self.mailbox = self._own.mailbox
         self._copy_streams: dict[int, tuple[Stream, Stream]] = {}
 
     def put(self, lane: int, key: Hashable, value: Any) -> None:
@@ -43,8 +44,8 @@ class StreamLink:
             devices.keep(tensor, leaving)
         other.mailbox.put(key, (copy, devices.record(arriving)))
 
-    def take(self, key: Hashable) -> Any:
-        value, copied = self._own.mailbox.take(key)
+    def unpack(self, message: Any) -> Any:
+        value, copied = message
         if copied is not None:
             self._devices.wait(self._own.compute, copied)
             for tensor in tensors_in(value):

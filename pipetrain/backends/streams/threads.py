@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from pipetrain.backends.failures import frozen
 from pipetrain.backends.streams.devices import Devices
 from pipetrain.backends.streams.link import LaneEnd, StreamLink
+from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
 from pipetrain.errors import RunError
 from pipetrain.planning.placement import Place
 from pipetrain.runtime.cores import become_lane, lane_cores
@@ -41,24 +41,26 @@ class LaneThreads:
         for thread in self._threads:
             thread.start()
 
-    def run(self, work: Callable[[int], T], progress: Callable[[], object] = int) -> list[T]:
-        """Call `work(lane)` in every lane's thread, and raise the first failure.
-
-        The lanes count as frozen when `progress()` stays the same for the whole timeout.
-        """
+    def run(
+        self,
+        work: Callable[[int], T],
+        pulse: Callable[[int], Pulse] = lambda lane: Pulse(Activity.COMPUTING),
+        lanes: Sequence[int] | None = None,
+    ) -> list[T]:
+        """Call `work(lane)` in the thread of each lane, and raise the first failure."""
         if self._busy:
             raise RunError("a lane is still stuck in an earlier call")
         for end in self.ends:
             end.mailbox.reopen()
-            # The caller's own stream may still be reading weights, as it does when decoding.
+            # The caller's own stream may still be using the weights, as its optimiser does.
             self.devices.wait(end.compute, self.devices.record(self.devices.current(end.place)))
-        self._busy = set(range(len(self.ends)))
-        for orders in self._orders:
-            orders.put(work)
+        self._busy = set(lanes or range(len(self.ends)))
+        for lane in self._busy:
+            self._orders[lane].put(work)
         results: dict[int, T] = {}
         try:
             while self._busy:
-                lane, result, error = self._next_reply(progress)
+                lane, result, error = self._next_reply(pulse)
                 if error:
                     raise error
                 results[lane] = result
@@ -67,10 +69,10 @@ class LaneThreads:
             raise
         return [results[lane] for lane in sorted(results)]
 
-    def synchronize(self) -> None:
-        """Wait until the devices have done all that the lanes gave them."""
+    def follow(self) -> None:
+        """Order the caller's later work, such as its optimiser's, after that of the lanes."""
         for end in self.ends:
-            self.devices.wait(None, self.devices.record(end.compute))
+            self.devices.wait(self.devices.current(end.place), self.devices.record(end.compute))
 
     def close(self) -> None:
         for orders in self._orders:
@@ -94,21 +96,16 @@ class LaneThreads:
         except BaseException as error:
             return None, error
 
-    def _next_reply(self, progress: Callable[[], object]) -> tuple[int, Any, BaseException | None]:
-        # Counted in ticks, so that time for which the whole process was suspended is left out.
-        seen, quiet, tick = progress(), 0.0, min(1.0, self._timeout / 4)
-        while quiet < self._timeout:
+    def _next_reply(self, pulse: Callable[[int], Pulse]) -> tuple[int, Any, BaseException | None]:
+        watchdog = Watchdog(self._timeout)
+        while True:
             try:
-                reply = self._replies.get(timeout=tick)
+                reply = self._replies.get(timeout=watchdog.tick)
             except Empty:
-                now = progress()
-                seen, quiet = now, quiet + tick if now == seen else 0.0
+                watchdog.check({str(self.ends[n].place): pulse(n) for n in sorted(self._busy)})
             else:
                 self._busy.remove(reply[0])
                 return reply
-        self._abort()
-        who = ", ".join(str(self.ends[lane].place) for lane in sorted(self._busy)) or "a lane"
-        raise RunError(frozen(who, self._timeout))
 
     def _abort(self) -> None:
         for end in self.ends:

@@ -1,0 +1,72 @@
+"""A lane's own copies, for one call, of what belongs to the caller or to another lane.
+
+Each lane then has gradients of its own, and they are summed afterwards in a fixed order.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+Owners = dict[nn.Module | Tensor, int]
+
+
+def find_owners(modules: Sequence[nn.Module], lanes: Sequence[int]) -> tuple[Owners, set[int]]:
+    """The first lane to use each weight or module with buffers, and the blocks that need copies."""
+    owners: Owners = {}
+    sharers = set()
+    for index, (module, lane) in enumerate(zip(modules, lanes, strict=True)):
+        for part in module.modules():
+            stateful = [part] if part._buffers else []
+            for held in [*stateful, *part._parameters.values()]:
+                if held is not None and owners.setdefault(held, lane) != lane:
+                    sharers.add(index)
+    return owners, sharers
+
+
+class LaneCopies:
+    def __init__(self, lane: int, device: str, owners: Owners) -> None:
+        self._lane, self._device, self._owners = lane, device, owners
+        self._tensors: dict[Tensor, Tensor] = {}
+        self.originals: dict[nn.Module, nn.Module] = {}
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        """On the same device this shares the memory, so it costs nothing."""
+        if tensor not in self._tensors:
+            copied = tensor.detach().to(self._device)
+            self._tensors[tensor] = copied.requires_grad_() if tensor.requires_grad else copied
+        return self._tensors[tensor]
+
+    def module(self, module: nn.Module) -> nn.Module:
+        """The module, or a shallow copy in which all that other lanes own is replaced."""
+        children = {n: m if m is None else self.module(m) for n, m in module._modules.items()}
+        weights = {
+            name: self.tensor(weight) if weight is not None and self._is_foreign(weight) else weight
+            for name, weight in module._parameters.items()
+        }
+        parts = zip(
+            [*children.values(), *weights.values()],
+            [*module._modules.values(), *module._parameters.values()],
+            strict=True,
+        )
+        if not self._is_foreign(module) and all(new is old for new, old in parts):
+            return module
+        buffers = {n: t if t is None else self.tensor(t) for n, t in module._buffers.items()}
+        twin = object.__new__(type(module))
+        vars(twin).update(vars(module), _modules=children, _parameters=weights, _buffers=buffers)
+        self.originals[twin] = module
+        return twin
+
+    def _is_foreign(self, held: nn.Module | Tensor) -> bool:
+        return self._owners.get(held, self._lane) != self._lane
+
+    def gradients(self) -> list[tuple[Tensor, Tensor]]:
+        return [
+            (own, t.grad.to(own.device)) for own, t in self._tensors.items() if t.grad is not None
+        ]
+
+
+def return_gradients(copies: Sequence[LaneCopies]) -> None:
+    """In one backward pass, since the inputs of all chunks may come from one graph."""
+    if pairs := [pair for lane in copies for pair in lane.gradients()]:
+        torch.autograd.backward([pair[0] for pair in pairs], [pair[1] for pair in pairs])

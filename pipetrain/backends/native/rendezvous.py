@@ -1,0 +1,91 @@
+"""How ranks find each other: under our own launcher, torchrun or srun."""
+
+import os
+import re
+import sys
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from pipetrain.environment import launched_ranks
+from pipetrain.errors import RunError, UserError
+
+FOLDER = "PIPETRAIN_LAUNCH_FOLDER"
+"""Set by our launcher to a private folder for the store."""
+
+_SLOWEST_START = 120.0  # Seconds. One host may import torch much later than another.
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    store: dist.Store
+    rank: int
+    size: int
+
+
+def meet(timeout: float) -> Rendezvous:
+    size, folder = launched_ranks(), os.environ.get(FOLDER)
+    if folder or not size:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    if not size:
+        return Rendezvous(dist.HashStore(), 0, 1)
+    rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
+    patience = timedelta(seconds=max(timeout, _SLOWEST_START))
+    if folder:
+        store = dist.FileStore(str(Path(folder, "store")))
+        store.set_timeout(patience)
+        return Rendezvous(store, rank, size)
+    host, port = master_address(os.environ)
+    os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)
+    try:
+        shared, _, _ = next(dist.rendezvous("env://", rank, size, timeout=patience))
+        return Rendezvous(_fresh_part(shared, rank, size, patience), rank, size)
+    except (dist.DistError, TimeoutError) as error:
+        raise RunError(
+            f"rank {rank} of {size} could not meet the others at {host}:{port}: "
+            + str(error).partition("\n")[0]
+        ) from None
+
+
+def master_address(environment: Mapping[str, str]) -> tuple[str, str]:
+    """MASTER_ADDR and MASTER_PORT, or else a Slurm step's first node and a port for its job."""
+    host, port = environment.get("MASTER_ADDR"), environment.get("MASTER_PORT")
+    if nodes := environment.get("SLURM_STEP_NODELIST"):
+        host = host or re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]
+        step = int(environment["SLURM_JOB_ID"]) * 8 + int(environment.get("SLURM_STEP_ID", 0))
+        port = port or str(20000 + step % 10000)
+    if not host or not port:
+        raise UserError(
+            "the environment says that this is one of several ranks, but MASTER_ADDR and "
+            "MASTER_PORT are not both set.\n  Set them to the host of rank 0 and a free port "
+            "there, or unset RANK and WORLD_SIZE."
+        )
+    return host, port
+
+
+def _fresh_part(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
+    """A part of the store that no earlier attempt has used, once every rank has come.
+
+    torchrun keeps its store across restarts, and its count of them can differ between hosts. So
+    each rank asks under a name never used before, and rank 0 answers with its own.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"pipetrain/asks/{rank}", name)
+        name = store.get(f"pipetrain/answer/{name}").decode()
+        store.add(f"pipetrain/came/{name}", 1)
+    else:
+        deadline = time.monotonic() + patience.total_seconds()
+        while (came := 1 + store.add(f"pipetrain/came/{name}", 0)) < size:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"only {came} came in {patience.total_seconds():g} seconds")
+            for asker in store.multi_get([f"pipetrain/asks/{other}" for other in range(1, size)]):
+                store.set(f"pipetrain/answer/{asker.decode()}", name)
+            time.sleep(0.05)
+    return dist.PrefixStore(f"pipetrain/{name}", store)

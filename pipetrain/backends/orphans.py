@@ -1,0 +1,42 @@
+"""Ending a process when the one that started it has gone."""
+
+import os
+import select
+import shutil
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Thread
+
+
+@contextmanager
+def lifeline() -> Iterator[int]:
+    """The end of a pipe for children to inherit. The other end closes however this process ends."""
+    watched, held = os.pipe()
+    os.set_inheritable(watched, True)
+    try:
+        yield watched
+    finally:
+        os.close(watched)
+        os.close(held)
+
+
+def end_with_parent(pipe: int, folder: Path, end: Callable[[], object]) -> Thread:
+    """When the pipe from the parent closes, remove the parent's `folder` and call `end`.
+
+    Once the folder is gone, torch's file store waits for it and holds the interpreter's lock, so
+    that no Python code could end the process any more.
+    """
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        signal.alarm(1)
+        shutil.rmtree(folder, ignore_errors=True)
+        end()
+
+    if select.select([pipe], [], [], 0)[0]:  # A sibling may have removed the folder already.
+        watch()
+    thread = Thread(target=watch, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,57 @@
+"""From the pipeline flags to a backend and a place for each stage, on this machine."""
+
+from dataclasses import dataclass
+
+from pipetrain.backends import choose_backend
+from pipetrain.environment import launched_ranks
+from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
+from pipetrain.runtime.cores import usable_cores, usable_gpus
+from pipetrain.schema import Config
+
+_CPU_LANES = 4  # For an automatic split; more threads than this mostly wait for the interpreter.
+
+
+@dataclass(frozen=True)
+class Placement:
+    backend: str
+    reason: str
+    places: list[Place]
+
+    @property
+    def lanes(self) -> int:
+        return len(set(self.places))
+
+    @property
+    def needs_launch(self) -> bool:
+        """Its ranks have yet to be started."""
+        return self.backend == "native" and not launched_ranks()
+
+
+def count_gpus(config: Config) -> int:
+    return 0 if config.common.cpu else usable_gpus()
+
+
+def place_stages(config: Config, alone: bool = False, cpu_lanes: int = _CPU_LANES) -> Placement:
+    """With `alone`, other tasks of torchrun or srun are no ranks of this command."""
+    pipeline, gpus = config.pipeline, count_gpus(config)
+    ranks = 0 if alone else launched_ranks()
+    named = [parse_place(text) for text in pipeline.devices or []]
+    backend, reason = choose_backend(pipeline.backend, named, pipeline.data_parallel, ranks)
+    places = named or _default_places(config, gpus, ranks, cpu_lanes)
+    if backend != "native" or not gpus:  # Its ranks may be on other hosts, and find their own GPUs.
+        # The launcher of native ranks leaves it to rank 0 to warn that there is no GPU.
+        cpu = config.common.cpu or (backend == "native" and not ranks)
+        places = fit_places(places, gpus=gpus, cpu=cpu, share=pipeline.share_devices)
+    return Placement(backend, reason, places)
+
+
+def _default_places(config: Config, gpus: int, ranks: int, cpu_lanes: int) -> list[Place]:
+    balance, replicas = config.pipeline.balance, config.pipeline.data_parallel
+    lanes = max(1, (ranks or gpus or usable_cores()) // replicas)
+    if isinstance(balance, list):
+        stages = len(balance)
+    elif balance is None:
+        stages = 1
+    else:
+        stages = lanes if gpus or ranks else min(lanes, cpu_lanes)
+    return default_places(stages, lanes, "cuda" if gpus else "cpu")

@@ -1,0 +1,62 @@
+"""Whether a checkpoint fits the model, the languages and the dictionaries that it is used with."""
+
+from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.errors import UserError
+from pipetrain.schema import KEYS, DataConfig, ModelConfig
+
+# Weights mean the same whatever these are.
+_FREE = {"arch", "factory", "dropout", "attention_dropout", "activation_dropout"}
+_FREE |= {"max_source_positions", "max_target_positions"}
+
+
+def check_same_model(stored: ModelConfig, wanted: ModelConfig, name: object, advice: str) -> None:
+    def shape(model: ModelConfig) -> dict[str, object]:
+        tied = model.share_decoder_input_output_embed or model.share_all_embeddings
+        return {**vars(model), "share_decoder_input_output_embed": tied}
+
+    check_factory(stored, wanted, name, advice)
+    there, here = shape(stored), shape(wanted)
+    differences = [
+        f"\n  {KEYS[f'model.{key}'].flags[0]} is {there[key]} there and {here[key]} here"
+        for key in there
+        if key not in _FREE and there[key] != here[key]
+    ]
+    if differences:
+        raise UserError(f"{name} holds another model:{''.join(differences)}\n  {advice}")
+
+
+def check_direction(tokenizer: Tokenizer, data: DataConfig, name: object, advice: str) -> None:
+    own = tokenizer.source_lang, tokenizer.target_lang
+    asked = data.source_lang or own[0], data.target_lang or own[1]
+    if asked != own:
+        raise UserError(
+            f"found -s {asked[0]} -t {asked[1]}, but {name} translates {own[0]} to {own[1]}. "
+            + advice
+        )
+
+
+def check_factory(stored: ModelConfig, wanted: ModelConfig, name: object, advice: str) -> None:
+    if stored.factory and not wanted.factory:
+        raise UserError(
+            f"{name} was built by the function {stored.factory!r}, and a checkpoint never imports "
+            "code by itself.\n  If you trust that code, name it with --model-factory."
+        )
+    if wanted.factory and not stored.factory:
+        raise UserError(
+            f"{name} is pipetrain's own transformer, not a model from --model-factory. {advice}"
+        )
+
+
+def check_dictionaries(checkpoint: Checkpoint, tokenizer: Tokenizer, name: object) -> None:
+    """A fairseq model has no dictionaries to compare, but its embeddings have their sizes."""
+    specs = checkpoint.tensors.specs
+    source = specs["model/source_embedding.weight"]
+    sizes = source.shape[0], specs.get("model/target_embedding.weight", source).shape[0]
+    found = tokenizer.vocabulary.source.size, tokenizer.vocabulary.target.size
+    if found != sizes:
+        raise UserError(
+            f"{name} was trained with dictionaries of {sizes[0]:,} and {sizes[1]:,} entries, "
+            f"but DATA has {found[0]:,} ({tokenizer.source_lang}) and {found[1]:,} "
+            f"({tokenizer.target_lang}). Give the folder that the model was trained on."
+        )

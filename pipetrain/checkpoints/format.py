@@ -1,0 +1,125 @@
+"""The checkpoint format: one safetensors file, which holds data and never code.
+
+Tensors are `model/NAME`, the optimiser's `SLOT/NAME`, and `codec/FILE` for the tokenizer's bytes.
+The metadata has the format version; the config, the progress and each tensor's checksum as JSON;
+and a digest over those, the tensors' names and shapes, and the tokenizer.
+
+Format 1 has no checksums, and other names in its progress.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+
+from pipetrain.checkpoints.progress import Progress
+from pipetrain.checkpoints.tensor_file import Checksums, TensorFile, write_tensors
+from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.errors import RunError, UserError
+from pipetrain.files import replacing
+from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.schema import Config, from_dict
+
+FORMAT_VERSION = 2
+_FILES = "codec/"
+
+
+@dataclass
+class Checkpoint:
+    config: Config
+    tokenizer: Tokenizer | None
+    """None for a model from fairseq, which keeps its dictionaries with the data."""
+    progress: Progress
+    tensors: TensorSource
+
+    @property
+    def weights(self) -> TensorSource:
+        """The tensors without the optimiser's state."""
+        return self.tensors.starting("model/")
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    files = checkpoint.tokenizer.to_files() if checkpoint.tokenizer else {}
+    tensors = checkpoint.tensors | TensorSource.of(
+        {_FILES + n: torch.frombuffer(bytearray(b), dtype=torch.uint8) for n, b in files.items()}
+    )
+    config, progress = (json.dumps(asdict(p)) for p in (checkpoint.config, checkpoint.progress))
+
+    def metadata(checksums: Checksums) -> dict[str, str]:
+        parts = {"config": config, "progress": progress, "checksums": json.dumps(checksums)}
+        digest = _digest(list(parts.values()), tensors.specs, files)
+        return {"format_version": str(FORMAT_VERSION), **parts, "digest": digest}
+
+    try:
+        with replacing(path) as partial_file:
+            write_tensors(partial_file, tensors, metadata)
+    except OSError as error:
+        raise could_not_save(path, error) from None
+
+
+def could_not_save(path: Path, error: Exception) -> RunError:
+    return RunError(
+        f"could not write {path}: {error}\n"
+        "  Earlier checkpoints are whole. Make room, then run the same command again."
+    )
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Tensors stay on the disk, and are checked as they are read."""
+    try:
+        file = TensorFile(path)
+        metadata, tensors = file.metadata, TensorSource(file.specs, file.pieces)
+        version = _version(metadata.get("format_version", ""), path)
+        files = {
+            key.removeprefix(_FILES): tensors.read(key).numpy().tobytes()
+            for key in tensors.starting(_FILES).specs
+        }
+        parts = [metadata[name] for name in ["config", "progress"] + ["checksums"] * (version > 1)]
+        if metadata.get("digest") != _digest(parts, file.specs, files):
+            raise _damaged(path, "its header does not match its digest")
+        specs = {key: spec for key, spec in file.specs.items() if not key.startswith(_FILES)}
+        pieces = file.pieces
+        if version > 1:
+            pieces = partial(file.checked_pieces, json.loads(parts[2]), partial(_damaged, path))
+        return Checkpoint(
+            from_dict(json.loads(metadata["config"])),
+            SubwordTokenizer.from_files(files) if files else None,
+            Progress.from_dict(json.loads(metadata["progress"]), version),
+            TensorSource(specs, pieces),
+        )
+    except UserError:
+        raise
+    except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
+        raise _damaged(path, str(error)) from None
+
+
+def _version(text: str, path: Path) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise _damaged(path, "it has no format version")
+    if int(text) > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has checkpoint format {text}, which is newer than this pipetrain's "
+            f"{FORMAT_VERSION}. Upgrade pipetrain."
+        )
+    return int(text)
+
+
+def _digest(parts: list[str], specs: Mapping[str, Spec], files: Mapping[str, bytes]) -> str:
+    layout = [[key, str(specs[key].dtype), *specs[key].shape] for key in sorted(specs)]
+    digest = hashlib.sha256(json.dumps([*parts, layout]).encode())
+    for name in sorted(files):
+        digest.update(files[name])
+    return digest.hexdigest()
+
+
+def _damaged(path: Path, why: str) -> UserError:
+    return UserError(
+        f"{path} is truncated, damaged or not a pipetrain checkpoint: {why}.\n"
+        "  Copy it again, or use another checkpoint."
+    )

@@ -1,0 +1,86 @@
+"""All that a run must remember, beside its tensors, to go on as if it had never stopped."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipetrain.planning.choice import SplitChoice
+
+
+@dataclass
+class Meter:
+    """Sums over some updates or validation batches."""
+
+    steps: int = 0
+    sums: dict[str, float] = field(default_factory=dict)
+    """The objective's metrics, in nats."""
+    tokens: int = 0
+    sentences: int = 0
+    gnorm: float = 0.0
+    seconds: float = 0.0
+
+    def add(self, other: "Meter") -> None:
+        for name, value in vars(other).items():
+            if name != "sums":
+                setattr(self, name, getattr(self, name) + value)
+        for name, nats in other.sums.items():
+            self.sums[name] = self.sums.get(name, 0.0) + nats
+
+    def summary(self) -> dict[str, float]:
+        """In fairseq's units: losses are bits per target token."""
+        bits = {name: nats / self.tokens / math.log(2) for name, nats in self.sums.items()}
+        return {
+            **bits,
+            "ppl": 2 ** bits["nll_loss"] if bits["nll_loss"] < 1000 else math.inf,
+            "wps": self.tokens / self.seconds,
+            "ups": self.steps / self.seconds,
+            "wpb": self.tokens / self.steps,
+            "bsz": self.sentences / self.steps,
+        }
+
+
+@dataclass
+class Progress:
+    num_updates: int = 0
+    optimizer_steps: int = 0
+    """Fewer than `num_updates` when the optimiser's state was lost or reset on the way."""
+    schedule_start: int = 0
+    """The update from which the learning-rate schedule counts."""
+    epoch: int = 1
+    batches_done: int = 0
+    batches_per_epoch: int = 0
+    settled: bool = True
+    """False from an update until the validation and the saving that follow it are done."""
+    loss_scale: float | None = None
+    updates_at_scale: int = 0
+    best: float | None = None
+    best_metric: str = ""
+    validations_since_best: int = 0
+    interval: Meter = field(default_factory=Meter)
+    whole_epoch: Meter = field(default_factory=Meter)
+    train_seconds: float = 0.0
+    wall_seconds: float = 0.0
+    metrics_bytes: int = 0
+    """The length of metrics.jsonl. What follows it is repeated by a resumed run, and so cut."""
+    origin: str = ""
+    """The --restore-file and --reset-* that have been applied, so that a restart does not again."""
+    split: SplitChoice | None = None
+
+    @staticmethod
+    def from_dict(stored: Mapping[str, Any], version: int) -> "Progress":
+        if version == 1:
+            stored = _from_format_1(dict(stored))
+        nested: dict[str, Any] = {
+            name: Meter(**stored[name]) for name in ("interval", "whole_epoch")
+        }
+        nested["split"] = stored["split"] and SplitChoice(**stored["split"])
+        return Progress(**{**stored, **nested})
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    stored["optimizer_steps"] = stored.pop("adam_steps")
+    for name in ("interval", "whole_epoch"):
+        meter = stored[name] = dict(stored[name])
+        meter["sums"] = {metric: meter.pop(metric) for metric in ("loss", "nll_loss")}
+    return stored

@@ -1,0 +1,18 @@
+"""Running a command again in each rank of the native backend."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from pipetrain.schema import Config
+
+if TYPE_CHECKING:
+    from pipetrain.backends.placing import Placement
+
+
+def launch_ranks(
+    args: argparse.Namespace, config: Config, placement: "Placement", with_input: bool = False
+) -> int:
+    from pipetrain.backends.native import launch
+
+    ranks = placement.lanes * config.pipeline.data_parallel
+    return launch(args.argv, ranks, config.pipeline.timeout, with_input)

@@ -1,0 +1,1 @@
+"""Parallel text and its token ids, as they are read."""

@@ -1,0 +1,55 @@
+"""Which pairs share a batch, and the order of the batches: both as in fairseq."""
+
+import numpy as np
+
+from pipetrain.data.corpora.split import Split
+
+
+def blank(split: Split) -> np.ndarray:
+    return (split.source.sizes == split.source.side.blank) | (
+        split.target.sizes == split.target.side.blank
+    )
+
+
+def too_long(split: Split, max_source: int, max_target: int) -> np.ndarray:
+    return (split.source.sizes > max_source) | (split.target.sizes > max_target)
+
+
+def usable(split: Split, max_source: int, max_target: int) -> np.ndarray:
+    """A mask of the pairs to train on."""
+    return ~(blank(split) | too_long(split, max_source, max_target))
+
+
+def make_batches(
+    source_sizes: np.ndarray,
+    target_sizes: np.ndarray,
+    *,
+    keep: np.ndarray | None,
+    max_tokens: int | None,
+    batch_size: int | None,
+    multiple: int,
+    seed: int,
+) -> list[np.ndarray]:
+    """Line numbers of pairs of like length. A pair longer than `max_tokens` gets its own batch."""
+    order = np.random.RandomState(seed).permutation(len(source_sizes))
+    order = order[np.lexsort((target_sizes[order], source_sizes[order]))]
+    if keep is not None:
+        order = order[keep[order]]
+    lengths = np.maximum(source_sizes, target_sizes)[order].astype(np.int64)
+    batches, start = [], 0
+    while start < len(order):
+        count = min(len(order) - start, batch_size or len(order))
+        if max_tokens and count > 1:
+            count = min(count, max_tokens // max(int(lengths[start]), 1))
+            padded = np.maximum.accumulate(lengths[start : start + count]) * np.arange(1, count + 1)
+            count = max(int(padded.searchsorted(max_tokens, side="right")), 1)
+        if count > multiple:
+            count -= count % multiple
+        batches.append(order[start : start + count])
+        start += count
+    return batches
+
+
+def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    """The order of `count` batches. Epochs count from 1."""
+    return np.random.RandomState(seed + epoch).permutation(count)

@@ -1,0 +1,125 @@
+"""Token ids on disk, in fairseq's memory-mapped layout.
+
+PREFIX.bin holds every sentence's ids, end to end. PREFIX.idx holds a header, then each sentence's
+length (int32), then each sentence's offset in bytes (int64).
+"""
+
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipetrain.data.text import unreadable
+from pipetrain.data.tokenizers.interface import Side
+from pipetrain.errors import UserError
+
+_HEADER = struct.Struct("<9sQBQ")  # magic, version, code of the ids' type, sentences
+_MAGIC = b"MMIDIDX\0\0"
+_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_BLOCK = 1 << 22
+
+
+class Sentences:
+    """One language's side of a split. The files are checked once, here.
+
+    `renumber` maps the stored ids to those of another dictionary.
+    """
+
+    def __init__(self, prefix: Path, side: Side, renumber: np.ndarray | None = None) -> None:
+        self._prefix, self.side, self._renumber = prefix, side, renumber
+        index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+        dtype, self.sizes, offsets = _read_index(index)
+        self._ends = np.cumsum(self.sizes, dtype=np.int64)
+        starts = self._ends - self.sizes
+        if (self.sizes < 1).any() or (offsets != starts * dtype.itemsize).any():
+            raise _damaged(index, "its lengths and offsets disagree")
+        raw, expected = _map(data), int(self.sizes.sum()) * dtype.itemsize
+        if len(raw) != expected:
+            raise _damaged(data, f"it has {len(raw):,} bytes and its index expects {expected:,}")
+        self._tokens = raw.view(dtype)
+        if len(unended := np.flatnonzero(self._tokens[self._ends - 1] != side.after[-1])):
+            raise _damaged(data, f"sentence {unended[0] + 1} does not end with </s>")
+        for token in (self._tokens.min(initial=0), self._tokens.max(initial=0)):
+            if not 0 <= int(token) < side.size:
+                raise UserError(
+                    f"{data} holds token id {token}, but its dictionary has {side.size} entries. "
+                    "Use the dictionary it was prepared with, or prepare the data again."
+                )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, index: int | np.integer) -> np.ndarray:
+        """A sentence's ids as int64, EOS included."""
+        end = self._ends[index]
+        return self._ids(self._tokens[end - self.sizes[index] : end]).astype(np.int64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process maps the files itself instead of receiving a copy.
+        return Sentences, (self._prefix, self.side, self._renumber)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """All ids in order, a few million at a time."""
+        for start in range(0, len(self._tokens), _BLOCK):
+            yield self._ids(self._tokens[start : start + _BLOCK])
+
+    def token_at(self, share: float) -> np.ndarray:
+        """Of every sentence, the id that lies this share of the way through it."""
+        return self._ids(
+            self._tokens[self._ends - 1 - ((1 - share) * (self.sizes - 1)).astype(int)]
+        )
+
+    def _ids(self, stored: np.ndarray) -> np.ndarray:
+        return stored if self._renumber is None else self._renumber[stored]
+
+
+def write_sentences(
+    prefix: Path, vocab_size: int, blocks: Iterable[tuple[np.ndarray, np.ndarray]]
+) -> None:
+    """Each block is the ids of some sentences, end to end, and their lengths."""
+    code = 8 if vocab_size < 65500 else 9  # fairseq's threshold
+    dtype, lengths = np.dtype(_TYPES[code]), [np.zeros(0, np.int64)]
+    with Path(f"{prefix}.bin").open("wb") as file:
+        for tokens, sizes in blocks:
+            file.write(tokens.astype(dtype).tobytes())
+            lengths.append(sizes)
+    sizes = np.concatenate(lengths)
+    with Path(f"{prefix}.idx").open("wb") as file:
+        file.write(_HEADER.pack(_MAGIC, 1, code, len(sizes)))
+        file.write(sizes.astype("<i4").tobytes())
+        file.write(((sizes.cumsum() - sizes) * dtype.itemsize).astype("<i8").tobytes())
+
+
+def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
+    raw = _map(path)
+    header = raw[: _HEADER.size].tobytes()
+    if header.startswith(b"TNTIDX"):
+        raise UserError(
+            f"{path} is in fairseq's old 'lazy' or 'cached' layout, expected 'mmap'. "
+            "Prepare the text again, with pipetrain prepare or --dataset-impl mmap."
+        )
+    if len(header) < _HEADER.size:
+        raise _damaged(path, "it is shorter than a header")
+    magic, version, code, count = _HEADER.unpack(header)
+    if magic != _MAGIC or version != 1 or code not in _TYPES:
+        raise _damaged(path, "it does not start as an index of token ids does")
+    middle, expected = _HEADER.size + 4 * count, _HEADER.size + 12 * count
+    if len(raw) != expected:
+        raise _damaged(path, f"it has {len(raw):,} bytes and {count:,} sentences need {expected:,}")
+    sizes = raw[_HEADER.size : middle].view("<i4").astype(np.int64)
+    return np.dtype(_TYPES[code]), sizes, raw[middle:].view("<i8")
+
+
+def _map(path: Path) -> np.ndarray:
+    try:
+        if not path.stat().st_size:
+            return np.zeros(0, np.uint8)
+        return np.asarray(np.memmap(path, mode="r"))
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _damaged(path: Path, reason: str) -> UserError:
+    return UserError(f"{path} is damaged: {reason}. Copy it again, or prepare the data again.")

@@ -1,0 +1,172 @@
+"""Reading, in place, a folder that `pipetrain prepare` or `fairseq-preprocess` wrote."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipetrain.data.corpora.indexed import Sentences
+from pipetrain.data.corpora.report import share_of
+from pipetrain.data.corpora.split import Corpus, Split, check_aligned
+from pipetrain.data.text import read_text, unreadable
+from pipetrain.data.tokenizers.dictionary import SPECIALS, UNK, Dictionary
+from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tokenizers.segmenter import Segmenter, read_merges, sentencepiece_dictionary
+from pipetrain.data.tokenizers.subwords import (
+    MANIFEST,
+    MODEL_FILES,
+    SubwordTokenizer,
+    dictionary_name,
+    dictionary_vocabulary,
+    parse_manifest,
+)
+from pipetrain.errors import UserError
+from pipetrain.schema import DataConfig
+
+log = logging.getLogger(__name__)
+
+
+def dictionary_languages(folder: Path) -> list[str]:
+    return sorted(path.name[len("dict.") : -len(".txt")] for path in folder.glob("dict.*.txt"))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Empty for a folder of fairseq's."""
+    path = folder / MANIFEST
+    return parse_manifest(read_text(path), str(path)) if path.exists() else {}
+
+
+def stored_tokenizer(
+    folder: Path, data: DataConfig, model: Tokenizer | None = None
+) -> SubwordTokenizer:
+    manifest = read_manifest(folder)
+    source, target = _languages(folder, data, model)
+    segmenter = Segmenter()
+    if manifest:
+        content = _read_model(folder, manifest["bpe"])
+        segmenter = Segmenter(manifest["bpe"], content, manifest["moses"], manifest["lowercase"])
+    dictionaries = [Dictionary.load(folder / dictionary_name(lang)) for lang in (source, target)]
+    if (
+        segmenter.bpe == "sentencepiece"
+        and dictionaries != [sentencepiece_dictionary(segmenter.model)] * 2
+    ):
+        raise UserError(
+            f"the dictionaries in {folder} do not list the pieces of its sentencepiece.model. "
+            "Copy the folder again, or prepare the data again."
+        )
+    return SubwordTokenizer(source, target, dictionaries[0], dictionaries[1], segmenter)
+
+
+def open_prepared(
+    folder: Path, data: DataConfig, names: Sequence[str], model: Tokenizer | None
+) -> Corpus:
+    stored = stored_tokenizer(folder, data, model)
+    assert model is None or isinstance(model, SubwordTokenizer)
+    if model is None:
+        tokenizer = stored
+        size = read_manifest(folder).get("vocab_size")
+        if data.vocab_size not in (size, DataConfig.vocab_size):
+            log.warning(f"{folder} is prepared already, so --vocab-size does not apply to it")
+    else:
+        tokenizer = model.with_languages(stored.source_lang, stored.target_lang)
+    tokenizer = tokenizer.with_flags(data)
+    splits = {}
+    for name in names:
+        prefix = _prefix(folder, name, stored)
+        source, target = (
+            Path(f"{prefix}.{lang}") for lang in (tokenizer.source_lang, tokenizer.target_lang)
+        )
+        sides = (
+            _open_side(source, stored.source_dictionary, tokenizer.source_dictionary),
+            _open_side(target, stored.target_dictionary, tokenizer.target_dictionary),
+        )
+        check_aligned(Path(f"{source}.idx"), len(sides[0]), Path(f"{target}.idx"), len(sides[1]))
+        # The stored lines are references only if decoding undoes what preparing did, and no more.
+        text = Path(f"{target}.txt")
+        known = text.exists() and _steps(tokenizer.segmenter) == _steps(stored.segmenter)
+        splits[name] = Split(name, *sides, text if known else None)
+    return Corpus(tokenizer, splits)
+
+
+def _steps(segmenter: Segmenter) -> tuple[str, bool]:
+    return segmenter.bpe, segmenter.moses
+
+
+def _read_model(folder: Path, bpe: str) -> bytes:
+    if bpe == "none":
+        return b""
+    path = folder / MODEL_FILES[bpe]
+    try:
+        return read_merges(path) if bpe == "subword_nmt" else path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple[str, str]:
+    langs = dictionary_languages(folder)
+    pairs = [
+        (source, target)
+        for source, target in itertools.permutations(langs, 2)
+        if data.source_lang in (None, source) and data.target_lang in (None, target)
+    ]
+    if len(pairs) > 1 and model and (model.source_lang, model.target_lang) in pairs:
+        return model.source_lang, model.target_lang
+    if not pairs:
+        asked = " and ".join(filter(None, [data.source_lang, data.target_lang])) or "two languages"
+        raise UserError(
+            f"{folder} has dictionaries (dict.LANG.txt) for {', '.join(langs) or 'no language'}, "
+            f"expected {asked}. Check -s and -t, and that the folder is complete."
+        )
+    if len(pairs) > 1:
+        pairs = [pair for pair in pairs if _split_names(folder, *pair)]
+    if len(pairs) != 1:
+        raise UserError(
+            f"{folder} holds {', '.join(langs)}, but not which to translate into which. "
+            "Give -s and -t."
+        )
+    return pairs[0]
+
+
+def _split_names(folder: Path, source: str, target: str) -> list[str]:
+    end = f".{source}-{target}.{source}.idx"
+    return [path.name.removesuffix(end) for path in folder.iterdir() if path.name.endswith(end)]
+
+
+def _prefix(folder: Path, name: str, tokenizer: SubwordTokenizer) -> Path:
+    found = []
+    for source, target in itertools.permutations((tokenizer.source_lang, tokenizer.target_lang)):
+        names = _split_names(folder, source, target)
+        if name == "train" and {"train", "train1"} <= set(names):
+            raise UserError(
+                f"{folder} holds training data in shards (train, train1), which fairseq would "
+                "join. Prepare the text as one file, or move the other shards away."
+            )
+        if name in names:
+            return folder / f"{name}.{source}-{target}"
+        found += names
+    raise UserError(
+        f"{folder} has no {name} split for {tokenizer.source_lang} and {tokenizer.target_lang}. "
+        f"It has: {', '.join(sorted(set(found))) or 'none'}. Name one of those, or prepare it."
+    )
+
+
+def _open_side(prefix: Path, stored: Dictionary, wanted: Dictionary) -> Sentences:
+    side = dictionary_vocabulary(len(stored), len(stored)).source
+    if stored == wanted:
+        return Sentences(prefix, side)
+    if len(stored) != len(wanted):
+        raise UserError(
+            f"the dictionary of {prefix}.bin has {len(stored):,} entries, but the model's has "
+            f"{len(wanted):,}. Use the data that the model was trained on, or give the text itself."
+        )
+    renumber = np.array([wanted.ids.get(symbol, UNK) for symbol in stored.symbols])
+    renumber[: len(SPECIALS)] = range(len(SPECIALS))
+    sentences = Sentences(prefix, side, renumber)
+    log.warning(
+        f"the dictionary of {prefix}.bin is not the model's. Its tokens are looked up in the "
+        f"model's, where {share_of(UNK, sentences):.2%} of them are unknown."
+    )
+    return sentences

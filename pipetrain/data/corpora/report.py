@@ -1,0 +1,85 @@
+"""The short account of the data that is logged before training."""
+
+import logging
+
+import numpy as np
+
+from pipetrain.data.corpora.batching import blank, too_long, usable
+from pipetrain.data.corpora.indexed import Sentences
+from pipetrain.data.corpora.split import Corpus, Split
+
+log = logging.getLogger(__name__)
+
+HIGH_UNKNOWN_RATE = 0.05
+
+
+def report(corpus: Corpus, train: str, max_source: int, max_target: int) -> None:
+    tokenizer, vocabulary = corpus.tokenizer, corpus.tokenizer.vocabulary
+    log.info(
+        f"data: {tokenizer.source_lang} to {tokenizer.target_lang}, dictionaries of "
+        f"{vocabulary.source.size:,} and {vocabulary.target.size:,}"
+    )
+    for name, split in corpus.splits.items():
+        blanks, long = blank(split), too_long(split, max_source, max_target)
+        if name == train:
+            log.info(
+                f"{name}: kept {usable(split, max_source, max_target).sum():,} of {len(split):,} "
+                f"pairs; dropped {blanks.sum():,} blank and {(long & ~blanks).sum():,} too long"
+            )
+        else:
+            log.info(f"{name}: {len(split):,} pairs, {blanks.sum():,} with a blank side")
+        if long.any():
+            log.warning(
+                f"{name}: {long.sum():,} of the pairs exceed the limits of {max_source} source and "
+                f"{max_target} target tokens, the first on line {long.argmax() + 1}. "
+                "--max-source-positions and --max-target-positions set the limits."
+            )
+        describe(f"{name} {tokenizer.source_lang}", split.source, vocabulary.unknown)
+        describe(f"{name} {tokenizer.target_lang}", split.target, vocabulary.unknown)
+        if name != train and train in corpus.splits:
+            _warn_of_overlap(split, corpus.splits[train])
+
+
+def share_of(token: int, sentences: Sentences) -> float:
+    """Among all their tokens. The end of a sentence counts as one, as in fairseq's logs."""
+    found = sum(int(np.count_nonzero(block == token)) for block in sentences.blocks())
+    return found / max(int(sentences.sizes.sum()), 1)
+
+
+def describe(name: str, sentences: Sentences, unknown: int) -> None:
+    if not len(sentences):
+        return
+    sizes, rate = sentences.sizes, share_of(unknown, sentences)
+    log.info(
+        f"{name}: {sizes.sum():,} tokens, {sizes.mean():.1f} a line, longest {sizes.max():,}, "
+        f"{rate:.2%} unknown"
+    )
+    warn_of_unknown(name, rate)
+
+
+def warn_of_unknown(name: str, rate: float) -> None:
+    if rate > HIGH_UNKNOWN_RATE:
+        log.warning(
+            f"{name}: {rate:.1%} of the tokens are unknown. "
+            "Check that the dictionary and the tokeniser fit this text."
+        )
+
+
+def _warn_of_overlap(split: Split, train: Split) -> None:
+    # Only the few training sentences whose sketch matches are compared in full.
+    suspects = np.flatnonzero(np.isin(_sketch(train.source), _sketch(split.source)))
+    known = {train.source[index].tobytes() for index in suspects}
+    written = np.flatnonzero(split.source.sizes > split.source.side.blank)
+    if shared := [index for index in written if split.source[index].tobytes() in known]:
+        log.warning(
+            f"{split.name}: {len(shared):,} of {len(split):,} source sentences also occur in "
+            f"{train.name}, the first on line {shared[0] + 1}. Scores on them flatter the model."
+        )
+
+
+def _sketch(sentences: Sentences) -> np.ndarray:
+    """A hash of each sentence's length and of six of its tokens."""
+    sketch = sentences.sizes.astype(np.int64)
+    for share in np.arange(6) / 7:
+        sketch = sketch * 1_000_003 + sentences.token_at(share).astype(np.int64)
+    return sketch

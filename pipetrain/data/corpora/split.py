@@ -1,0 +1,48 @@
+"""A corpus as the trainer sees it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipetrain.data.corpora.indexed import Sentences
+from pipetrain.data.text import read_lines
+from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Split:
+    """Pair i is line i + 1 of the text. A blank line is a sentence too."""
+
+    name: str
+    source: Sentences
+    target: Sentences
+    target_text: Path | None = None
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def references(self) -> list[str] | None:
+        """The target lines as they were given, where known. See `Tokenizer.postprocess`."""
+        if self.target_text is None:
+            return None
+        lines = list(read_lines(self.target_text))
+        if len(lines) != len(self):
+            raise UserError(
+                f"{self.target_text} has {len(lines):,} lines, but {len(self):,} were prepared. "
+                "Prepare the data again."
+            )
+        return lines
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: Tokenizer
+    splits: dict[str, Split]
+
+
+def check_aligned(source: Path, source_lines: int, target: Path, target_lines: int) -> None:
+    if source_lines != target_lines:
+        raise UserError(
+            f"{source} has {source_lines:,} lines, but {target} has {target_lines:,}. "
+            "Expected one translation for each line: align the files."
+        )

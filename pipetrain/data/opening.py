@@ -1,0 +1,74 @@
+"""Opening DATA, of whichever kind it is."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipetrain.data.corpora.prepared import dictionary_languages, open_prepared, stored_tokenizer
+from pipetrain.data.corpora.split import Corpus
+from pipetrain.data.known.named import prepare_known
+from pipetrain.data.preparing.cache import languages_of, open_raw
+from pipetrain.data.text import unreadable
+from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.errors import UserError
+from pipetrain.schema import DataConfig
+
+
+def open_corpus(
+    data: DataConfig, splits: Sequence[str], tokenizer: Tokenizer | None = None
+) -> Corpus:
+    """The named splits, in the ids of a model's `tokenizer` if one is given."""
+    folder = _folder(data)
+    opener = open_prepared if _is_prepared(folder) else open_raw
+    corpus = opener(folder, data, splits, tokenizer)
+    if data.joined_dictionary and isinstance(corpus.tokenizer, SubwordTokenizer):
+        _check_joined(corpus.tokenizer)
+    return corpus
+
+
+def _check_joined(tokenizer: SubwordTokenizer) -> None:
+    source, target = tokenizer.source_dictionary, tokenizer.target_dictionary
+    if source != target:
+        raise UserError(
+            "--share-all-embeddings and --joined-dictionary need one dictionary for both "
+            f"languages, but found two, of {len(source):,} and {len(target):,} entries. Prepare "
+            "the data with --joined-dictionary, or use --share-decoder-input-output-embed."
+        )
+
+
+def read_tokenizer(data: DataConfig) -> Tokenizer:
+    """The dictionaries of a prepared folder, with its tokenisers and those that the flags add."""
+    return stored_tokenizer(_folder(data), data).with_flags(data)
+
+
+def stored_vocabulary(data: DataConfig, model: Tokenizer) -> Tokenizer | None:
+    """That of a prepared folder. Raw text has none: it is read with the model's."""
+    folder = _folder(data)
+    return stored_tokenizer(folder, data, model) if _is_prepared(folder) else None
+
+
+def _folder(data: DataConfig) -> Path:
+    if not data.path:
+        raise UserError("found no DATA. Name a folder of parallel text or of prepared data.")
+    folder = Path(data.path).expanduser().absolute()
+    try:
+        if data.corpus and not _holds_data(folder, data):
+            prepare_known(data.corpus, data, folder)
+        next(folder.iterdir(), None)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(
+            f"{data.path} is not a folder. Expected one of parallel text or of prepared data."
+        ) from None
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    return folder
+
+
+def _holds_data(folder: Path, data: DataConfig) -> bool:
+    return folder.is_dir() and (
+        len(dictionary_languages(folder)) > 1 or bool(languages_of(folder, data.train_subset))
+    )
+
+
+def _is_prepared(folder: Path) -> bool:
+    return any(folder.glob("*.*-*.*.idx"))

@@ -1,0 +1,1 @@
+"""Learning a vocabulary, and writing a corpus's token ids."""

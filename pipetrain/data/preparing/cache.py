@@ -1,0 +1,122 @@
+"""A folder of raw text, tokenised once into a cache."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipetrain.data.corpora.bitext import Bitext, check_languages, text_files
+from pipetrain.data.corpora.indexed import Sentences
+from pipetrain.data.corpora.prepared import stored_tokenizer
+from pipetrain.data.corpora.split import Corpus, Split
+from pipetrain.data.preparing.learning import Recipe, learn_tokenizer
+from pipetrain.data.preparing.staging import build_once, fingerprint
+from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tokenizers.segmenter import Segmenter
+from pipetrain.data.tokenizers.subwords import FORMAT_VERSION, dictionary_name
+from pipetrain.errors import UserError
+from pipetrain.schema import DataConfig
+
+log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("PIPETRAIN_CACHE"):
+        return Path(folder).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pipetrain"
+
+
+def languages_of(folder: Path, split: str) -> list[str]:
+    """The endings of a split's text files."""
+    names = [path.name.removesuffix(".gz").rpartition(".") for path in folder.iterdir()]
+    return sorted({lang for name, _, lang in names if name == split})
+
+
+def open_raw(
+    folder: Path, data: DataConfig, names: Sequence[str], model: Tokenizer | None
+) -> Corpus:
+    source, target = _languages(folder, data, model)
+    needed = names if model else [data.train_subset, *names]
+    texts = {name: _find(folder, name, source, target) for name in needed}
+    if model is None:
+        segmenter = Segmenter.requested(data, default="sentencepiece")
+        recipe = Recipe(source, target, segmenter, data.vocab_size, data.joined_dictionary)
+        tokenizer = _learned(recipe, texts)
+    else:
+        tokenizer = model.with_languages(source, target).with_flags(data)
+    key = fingerprint(tokenizer.to_files())
+    return Corpus(tokenizer, {name: _encoded(name, texts[name], tokenizer, key) for name in names})
+
+
+def _languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple[str, str]:
+    source, target = data.source_lang, data.target_lang
+    if model:
+        source, target = source or model.source_lang, target or model.target_lang
+    found = languages_of(folder, data.train_subset)
+    others = [lang for lang in found if lang not in (source, target)]
+    if len(others) == 1 and (source or target):
+        source, target = source or others[0], target or others[0]
+    if not found and not (source and target):
+        raise UserError(
+            f"{folder} holds no data. Expected text such as {data.train_subset}.de and "
+            f"{data.train_subset}.en, or what pipetrain prepare or fairseq-preprocess wrote."
+        )
+    if not (source and target):
+        raise UserError(
+            f"{folder} holds text in {', '.join(found)}. Say which to translate into which, "
+            f"for example -s {found[0]} -t {found[-1]}."
+        )
+    check_languages(source, target)
+    return source, target
+
+
+def _find(folder: Path, name: str, source: str, target: str) -> Bitext:
+    stems = {path.name.removesuffix(".gz").rpartition(".")[0] for path in folder.iterdir()}
+    found = sorted(
+        stem
+        for stem in stems
+        if text_files(folder / stem, source) + text_files(folder / stem, target)
+    )
+    if name not in found:
+        # Multi30k, for one, calls them val and test_2016_flickr.
+        tests = [stem for stem in found if stem.startswith("test")]
+        if name == "valid" and "val" in found:
+            name = "val"
+        elif name == "test" and len(tests) == 1:
+            log.info(f"using {tests[0]} as the test split")
+            name = tests[0]
+        else:
+            raise UserError(
+                f"{folder} has no {name}.{source} and {name}.{target}, plain or .gz. Its splits in "
+                f"these languages: {', '.join(found) or 'none'}. Check -s and -t, or add the files."
+            )
+    return Bitext.find(folder / name, source, target)
+
+
+def _learned(recipe: Recipe, texts: dict[str, Bitext]) -> Tokenizer:
+    """The vocabulary of the first text."""
+    train = next(iter(texts.values()))
+
+    def write(staging: Path) -> None:
+        for text in texts.values():
+            text.check()
+        for name, content in learn_tokenizer(recipe, train, workers=None).to_files().items():
+            (staging / name).write_bytes(content)
+
+    entry = cache_folder() / fingerprint(FORMAT_VERSION, recipe.key(), train.checksums)
+    source, target = recipe.source_lang, recipe.target_lang
+    build_once(entry, [dictionary_name(source), dictionary_name(target)], write)
+    return stored_tokenizer(entry, DataConfig(source_lang=source, target_lang=target))
+
+
+def _encoded(name: str, text: Bitext, tokenizer: Tokenizer, key: str) -> Split:
+    entry = cache_folder() / fingerprint(key, text.checksums)
+
+    def write(staging: Path) -> None:
+        log.info(f"tokenising {text.size[0]:,} {name} pairs into {entry}")
+        text.binarize(tokenizer, staging / "source", staging / "target", workers=None)
+
+    build_once(entry, ["source.idx", "target.idx"], write)
+    source = Sentences(entry / "source", tokenizer.vocabulary.source)
+    target = Sentences(entry / "target", tokenizer.vocabulary.target)
+    return Split(name, source, target, text.target)

@@ -1,0 +1,200 @@
+"""Learning a vocabulary from training text."""
+
+import contextlib
+import io
+import itertools
+import logging
+import random
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from pipetrain.data.corpora.bitext import Bitext
+from pipetrain.data.text import checksum, read_lines
+from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, SPECIALS, UNK, Dictionary
+from pipetrain.data.tokenizers.segmenter import (
+    Segmenter,
+    sentencepiece_dictionary,
+    sentencepiece_model,
+)
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer, require_merges
+from pipetrain.data.workers import map_lines
+from pipetrain.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SAMPLE_CHARACTERS = 30_000_000  # sentencepiece keeps all that it learns from in memory.
+_SLICE = 1000  # It also skips lines of over 4,192 bytes.
+
+
+@dataclass(frozen=True)
+class DictionaryRule:
+    """One side's dictionary: a file to reuse, or limits on the one that is counted."""
+
+    file: Path | None = None
+    threshold: int = 0
+    most: int = -1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a vocabulary depends on besides the text."""
+
+    source_lang: str
+    target_lang: str
+    segmenter: Segmenter
+    vocab_size: int
+    joined: bool
+    rules: tuple[DictionaryRule, DictionaryRule] = (DictionaryRule(), DictionaryRule())
+
+    def __post_init__(self) -> None:
+        source, target = self.rules
+        if self.segmenter.bpe == "sentencepiece" and {source, target} != {DictionaryRule()}:
+            raise UserError(
+                "sentencepiece, the default, makes its own dictionary of --vocab-size entries. Add "
+                "--bpe none to use --srcdict, --tgtdict, --threshold* or --nwords*."
+            )
+        if self.joined and source.file and target.file and source.file != target.file:
+            raise UserError("--joined-dictionary takes --srcdict or --tgtdict, but found both.")
+
+    def key(self) -> tuple[object, ...]:
+        """The settings that take effect, with contents in place of paths."""
+        rules = [
+            (rule.file and checksum(rule.file), rule.threshold, rule.most) for rule in self.rules
+        ]
+        shape = self.vocab_size if self.segmenter.bpe == "sentencepiece" else (self.joined, rules)
+        return self.source_lang, self.target_lang, self.segmenter, shape
+
+
+def learn_tokenizer(recipe: Recipe, train: Bitext | None, workers: int | None) -> SubwordTokenizer:
+    segmenter, langs = recipe.segmenter, (recipe.source_lang, recipe.target_lang)
+    require_merges(segmenter)
+    given = [Dictionary.load(rule.file) if rule.file else None for rule in recipe.rules]
+    if recipe.joined:
+        given = [given[0] or given[1]] * 2
+    if given[0] and given[1]:
+        return SubwordTokenizer(*langs, given[0], given[1], segmenter)
+    if train is None:
+        raise UserError("found no training text. Give --trainpref, or --srcdict and --tgtdict.")
+    if not train.size[1]:
+        raise _no_text(train)
+    sides = list(zip((train.source, train.target), langs, strict=True))
+    if segmenter.bpe == "sentencepiece":
+        model = _learn_sentencepiece(recipe, train, workers)
+        joint = sentencepiece_dictionary(model)
+        return SubwordTokenizer(*langs, joint, joint, replace(segmenter, model=model))
+
+    def counted(sides: list[tuple[Path, str]], rule: DictionaryRule) -> Dictionary:
+        counts: Counter[str] = Counter()
+        for path, lang in sides:
+            for block in map_lines(
+                partial(_count, segmenter, lang),
+                read_lines(path),
+                label=f"counting {path.name}",
+                total=train.size[0],
+                workers=workers,
+                slow=segmenter.moses,
+            ):
+                counts.update(block)
+        if not counts:
+            raise _no_text(train)
+        return Dictionary.from_counts(counts, rule.threshold, rule.most)
+
+    if recipe.joined:
+        joint = counted(sides, recipe.rules[0])
+        return SubwordTokenizer(*langs, joint, joint, segmenter)
+    source = given[0] or counted(sides[:1], recipe.rules[0])
+    return SubwordTokenizer(
+        *langs, source, given[1] or counted(sides[1:], recipe.rules[1]), segmenter
+    )
+
+
+def learn_merges(train: Bitext, count: int) -> bytes:
+    """subword-nmt's merges, learned from both sides of tokenised text."""
+    from subword_nmt.learn_bpe import learn_bpe
+
+    log.info(f"learning {count:,} joint merges")
+    codes = io.StringIO()
+    # The library draws its bar even when standard error is no terminal.
+    with contextlib.redirect_stderr(sys.stderr if sys.stderr.isatty() else io.StringIO()):
+        learn_bpe(itertools.chain(read_lines(train.source), read_lines(train.target)), codes, count)
+    return codes.getvalue().encode()
+
+
+def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> bytes:
+    import sentencepiece
+
+    share = SAMPLE_CHARACTERS / train.size[1]
+    sample = list(_sample(recipe, train, share, workers))
+    if not sample:
+        raise _no_text(train)
+    if sum("@@ " in line for line in sample) > len(sample) / 10:
+        log.warning(
+            f"{train.source} has many '@@ ', so it seems to be segmented already. "
+            "If so, use --bpe none, and --remove-bpe for the output."
+        )
+    log.info(f"learning {recipe.vocab_size:,} sentencepiece subwords from {len(sample):,} lines")
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sample),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=recipe.vocab_size,
+            hard_vocab_limit=False,
+            character_coverage=1.0 if share >= 1 else 0.9999,
+            normalization_rule_name="identity",  # NFKC would rewrite punctuation in the output.
+            bos_id=BOS,
+            pad_id=PAD,
+            eos_id=EOS,
+            unk_id=UNK,
+            num_threads=1,  # It is stored in the model, which must not depend on the machine.
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        alphabet = len(set().union(*sample)) + len(SPECIALS) + 1
+        if alphabet > recipe.vocab_size:
+            raise UserError(
+                f"--vocab-size {recipe.vocab_size} cannot hold the text's characters. "
+                f"Use at least {alphabet}."
+            ) from None
+        raise UserError(
+            f"sentencepiece could learn nothing from {train.source} and {train.target} ({error}). "
+            "Check that they hold sentences."
+        ) from None
+    if (size := len(sentencepiece_model(model.getvalue()))) < recipe.vocab_size:
+        log.info(
+            f"the text is too small for --vocab-size {recipe.vocab_size}: "
+            f"the vocabulary shrinks to {size}"
+        )
+    return model.getvalue()
+
+
+def _sample(recipe: Recipe, train: Bitext, share: float, workers: int | None) -> Iterator[str]:
+    rng = random.Random(1)
+    for path, lang in ((train.source, recipe.source_lang), (train.target, recipe.target_lang)):
+        for block in map_lines(
+            partial(_slices, recipe.segmenter, lang),
+            (line for line in read_lines(path) if rng.random() < share),
+            label=f"reading {path.name}",
+            total=round(train.size[0] * min(share, 1)),
+            workers=workers if recipe.segmenter.moses else 1,
+            slow=True,
+        ):
+            yield from block
+
+
+def _slices(segmenter: Segmenter, lang: str, lines: list[str]) -> list[str]:
+    texts = (" ".join(segmenter.words(line, lang)) for line in lines)
+    return [text[start : start + _SLICE] for text in texts for start in range(0, len(text), _SLICE)]
+
+
+def _count(segmenter: Segmenter, lang: str, lines: list[str]) -> Counter[str]:
+    return Counter(itertools.chain.from_iterable(segmenter.split(line, lang) for line in lines))
+
+
+def _no_text(train: Bitext) -> UserError:
+    return UserError(f"found no text in {train.source} or {train.target}. Expected sentence pairs.")

@@ -1,0 +1,94 @@
+"""What the rest of pipetrain knows of a tokenizer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from pipetrain.schema import DataConfig
+
+
+@dataclass(frozen=True)
+class Side:
+    """The ids of one language: how many there are, and which stand around every sentence."""
+
+    size: int
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    @property
+    def blank(self) -> int:
+        """The length of a sentence without text."""
+        return len(self.before) + len(self.after)
+
+    def framed(self, ids: Iterable[int]) -> np.ndarray:
+        return np.array([*self.before, *ids, *self.after], dtype=np.int64)
+
+    def cut(self, sentence: np.ndarray, limit: int) -> np.ndarray:
+        """At most so many tokens, with the same ending."""
+        if len(sentence) <= limit:
+            return sentence
+        return np.append(sentence[: limit - len(self.after)], self.after)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """All that a model or a search needs to know of the tokens."""
+
+    source: Side
+    target: Side
+    start: int
+    """The decoder's first input."""
+    end: int
+    """It finishes a translation."""
+    pad: int
+    unknown: int
+
+
+class Tokenizer(Protocol):
+    """Text to ids and back, for one pair of languages. It can be pickled."""
+
+    @property
+    def source_lang(self) -> str: ...
+
+    @property
+    def target_lang(self) -> str: ...
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    @property
+    def is_slow(self) -> bool:
+        """Even a small corpus is worth several processes."""
+
+    def encode_source(self, line: str) -> np.ndarray: ...
+
+    def encode_target(self, line: str) -> np.ndarray: ...
+
+    def decode(
+        self,
+        ids: Iterable[int],
+        *,
+        remove_bpe: str | None = None,
+        detok: str | None = None,
+        unknown: str = "<unk>",
+    ) -> str:
+        """One line of target text."""
+
+    def decode_source(self, ids: Iterable[int]) -> str: ...
+
+    def postprocess(
+        self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
+    ) -> str:
+        """A reference, in the form that `decode` gives."""
+
+    def same_vocabulary(self, other: Any) -> bool: ...
+
+    def with_languages(self, source: str, target: str) -> Self: ...
+
+    def with_flags(self, data: DataConfig) -> Self:
+        """With what the flags add to it. Those that contradict it are refused."""
+
+    def to_files(self) -> dict[str, bytes]:
+        """By name, as they lie in a checkpoint."""

@@ -1,0 +1,134 @@
+"""Between a line of text and its symbols: Moses for words, then a subword method."""
+
+import functools
+import io
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipetrain.data.text import read_lines
+from pipetrain.data.tokenizers.dictionary import SPECIALS, Dictionary
+from pipetrain.errors import UserError
+from pipetrain.schema import DataConfig
+
+_LONGEST_WORD = 1000  # subword-nmt's time grows faster than a word's length.
+_MOST_CACHED_WORDS = 200_000
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    """Plain data, the same for both languages. The libraries behind it load on first use."""
+
+    bpe: str = "none"
+    model: bytes = b""  # sentencepiece's model, or subword-nmt's merges
+    moses: bool = False
+    lowercase: bool = False
+
+    @classmethod
+    def requested(cls, data: DataConfig, default: str) -> "Segmenter":
+        """What the flags ask for. A sentencepiece model has yet to be learned."""
+        bpe = data.bpe or ("subword_nmt" if data.bpe_codes else default)
+        if data.bpe_codes and bpe != "subword_nmt":
+            raise UserError(f"--bpe-codes needs --bpe subword_nmt, but found --bpe {bpe}.")
+        model = read_merges(Path(data.bpe_codes).expanduser()) if data.bpe_codes else b""
+        return cls(bpe, model, data.tokenizer == "moses")
+
+    def words(self, line: str, lang: str) -> list[str]:
+        """The line as the subword method receives it."""
+        if self.moses:
+            line = moses_tokenize(line, lang, split_dashes=True)
+        if self.lowercase:
+            line = line.lower()
+        if self.bpe == "sentencepiece":
+            line = unicodedata.normalize("NFC", line)
+        return line.split()
+
+    def split(self, line: str, lang: str) -> list[str]:
+        words = self.words(line, lang)
+        if self.bpe == "sentencepiece":
+            return sentencepiece_model(self.model).encode(" ".join(words), out_type=str)
+        if self.bpe == "subword_nmt":
+            merges = _merges(self.model)
+            if len(merges.cache) > _MOST_CACHED_WORDS:
+                merges.cache.clear()
+            if len(line) > _LONGEST_WORD:
+                words = [word if len(word) <= _LONGEST_WORD else "<unk>" for word in words]
+            return merges.segment_tokens(words)
+        return words
+
+    def join(self, symbols: list[str], lang: str) -> str:
+        text = join_subwords(" ".join(symbols), self.bpe)
+        return moses_detokenize(text, lang) if self.moses else text
+
+
+def join_subwords(text: str, method: str) -> str:
+    if method == "sentencepiece":
+        return text.replace(" ", "").replace("\u2581", " ")
+    if method in ("subword_nmt", "@@ ", "@@"):
+        return f"{text} ".replace("@@ ", "").rstrip()
+    if method == "none":
+        return text
+    raise UserError(f"--remove-bpe takes '@@ ', subword_nmt or sentencepiece, not {method!r}.")
+
+
+def moses_tokenize(line: str, lang: str, *, split_dashes: bool) -> str:
+    return _moses(lang)[0].tokenize(line, aggressive_dash_splits=split_dashes, return_str=True)
+
+
+def moses_detokenize(text: str, lang: str) -> str:
+    return _moses(lang)[1].detokenize(text.split())
+
+
+def read_merges(path: Path) -> bytes:
+    """subword-nmt's codes, checked here because the library exits on a bad line."""
+    version, merges = "", []
+    for number, line in enumerate(read_lines(path), 1):
+        line = line.strip("\r ")
+        if number == 1 and line in ("#version: 0.1", "#version: 0.2"):
+            version = f"{line}\n"
+        elif line.count(" ") == 1 and not line.startswith("#version:"):
+            merges.append(f"{line}\n")
+        elif line:
+            raise UserError(
+                f"{path}, line {number}: found {line[:60]!r}, expected two symbols with a space "
+                "between them. Give --bpe-codes the file that subword-nmt learn-bpe wrote."
+            )
+    if not merges:
+        raise UserError(f"{path} holds no merges. Expected what subword-nmt learn-bpe writes.")
+    return "".join([version, *merges]).encode()
+
+
+@functools.lru_cache(maxsize=4)
+def sentencepiece_model(model: bytes) -> Any:
+    import sentencepiece
+
+    processor = sentencepiece.SentencePieceProcessor()
+    try:
+        processor.LoadFromSerializedProto(model)
+    except RuntimeError:
+        raise UserError(
+            "the stored sentencepiece.model is damaged. Copy the data or the checkpoint again."
+        ) from None
+    return processor
+
+
+def sentencepiece_dictionary(model: bytes) -> Dictionary:
+    """The model's pieces under the model's own ids."""
+    pieces = sentencepiece_model(model)
+    ids = range(len(SPECIALS), len(pieces))
+    return Dictionary.padded([(pieces.id_to_piece(index), 1) for index in ids])
+
+
+@functools.lru_cache(maxsize=4)
+def _merges(codes: bytes) -> Any:
+    from subword_nmt.apply_bpe import BPE
+
+    return BPE(io.StringIO(codes.decode()))
+
+
+@functools.cache
+def _moses(lang: str) -> tuple[Any, Any]:
+    import sacremoses
+
+    return sacremoses.MosesTokenizer(lang), sacremoses.MosesDetokenizer(lang)

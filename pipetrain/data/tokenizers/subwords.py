@@ -1,0 +1,189 @@
+"""pipetrain's own tokenizer, a segmenter and two dictionaries, and the files that store it."""
+
+import io
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from pipetrain.data.text import stream_lines
+from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
+from pipetrain.data.tokenizers.interface import Side, Vocabulary
+from pipetrain.data.tokenizers.segmenter import Segmenter, join_subwords, moses_detokenize
+from pipetrain.errors import UserError
+from pipetrain.schema import DataConfig
+
+FORMAT_VERSION = 1
+MANIFEST = "pipetrain.json"
+MODEL_FILES = {"sentencepiece": "sentencepiece.model", "subword_nmt": "bpe.codes"}
+_FIELDS = {"source_lang": str, "target_lang": str, "bpe": str, "moses": bool, "lowercase": bool}
+
+
+@dataclass(frozen=True)
+class SubwordTokenizer:
+    source_lang: str
+    target_lang: str
+    source_dictionary: Dictionary
+    target_dictionary: Dictionary
+    segmenter: Segmenter = field(default_factory=Segmenter, repr=False)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return dictionary_vocabulary(len(self.source_dictionary), len(self.target_dictionary))
+
+    @property
+    def is_slow(self) -> bool:
+        return self.segmenter.moses
+
+    def encode_source(self, line: str) -> np.ndarray:
+        return _to_ids(self.segmenter.split(line, self.source_lang), self.source_dictionary)
+
+    def encode_target(self, line: str) -> np.ndarray:
+        return _to_ids(self.segmenter.split(line, self.target_lang), self.target_dictionary)
+
+    def decode(
+        self,
+        ids: Iterable[int],
+        *,
+        remove_bpe: str | None = None,
+        detok: str | None = None,
+        unknown: str = "<unk>",
+    ) -> str:
+        """One line of target text."""
+        symbols = _to_symbols(ids, self.target_dictionary, unknown)
+        if remove_bpe and self.segmenter.bpe == "none":  # Subwords are joined before words are.
+            symbols = join_subwords(" ".join(symbols), remove_bpe).split()
+        return self.postprocess(self.segmenter.join(symbols, self.target_lang), detok=detok)
+
+    def decode_source(self, ids: Iterable[int]) -> str:
+        symbols = _to_symbols(ids, self.source_dictionary, "<unk>")
+        return " ".join(self.segmenter.join(symbols, self.source_lang).split())
+
+    def postprocess(
+        self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
+    ) -> str:
+        """Undo what was done to target text before this tokenizer saw it, as `decode` does.
+
+        A line of `Split.references()` goes through here before it is compared with `decode`'s.
+        """
+        if remove_bpe and self.segmenter.bpe == "none":
+            line = join_subwords(line, remove_bpe)
+        if detok == "moses" and not self.segmenter.moses:
+            line = moses_detokenize(line, self.target_lang)
+        return " ".join(line.split())  # Every kind of line break is white space.
+
+    def same_vocabulary(self, other: object) -> bool:
+        return (
+            isinstance(other, SubwordTokenizer)
+            and self.source_dictionary == other.source_dictionary
+            and self.target_dictionary == other.target_dictionary
+        )
+
+    def with_languages(self, source: str, target: str) -> "SubwordTokenizer":
+        return replace(self, source_lang=source, target_lang=target)
+
+    def with_flags(self, data: DataConfig) -> "SubwordTokenizer":
+        """With the steps of segmenting that the flags name and it lacks."""
+        own = self.segmenter
+        asked = Segmenter.requested(data, default=own.bpe)
+        if own.bpe == "none" and asked.bpe == "subword_nmt":
+            require_merges(asked)
+            own = replace(own, bpe=asked.bpe, model=asked.model)
+        elif asked.bpe != own.bpe:
+            raise UserError(
+                f"found --bpe {asked.bpe}, but this vocabulary was made with --bpe {own.bpe}. "
+                "Leave the flag out."
+            )
+        elif asked.model and asked.model != own.model:
+            raise UserError(
+                f"--bpe-codes {data.bpe_codes} differs from the merges that this vocabulary was "
+                "made with. Leave the flag out: they are stored with it."
+            )
+        if asked.moses and not own.moses and own.bpe == "sentencepiece":
+            raise UserError(
+                "found --tokenizer moses, but this sentencepiece vocabulary was learned without "
+                "it. Leave the flag out."
+            )
+        return replace(self, segmenter=replace(own, moses=own.moses or asked.moses))
+
+    def to_files(self) -> dict[str, bytes]:
+        """By name, as they lie in a prepared folder and in a checkpoint."""
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "source_lang": self.source_lang,
+            "target_lang": self.target_lang,
+            "bpe": self.segmenter.bpe,
+            "moses": self.segmenter.moses,
+            "lowercase": self.segmenter.lowercase,
+        }
+        files = {
+            MANIFEST: f"{json.dumps(manifest, indent=2)}\n".encode(),
+            dictionary_name(self.source_lang): self.source_dictionary.to_bytes(),
+            dictionary_name(self.target_lang): self.target_dictionary.to_bytes(),
+        }
+        if self.segmenter.bpe in MODEL_FILES:
+            files[MODEL_FILES[self.segmenter.bpe]] = self.segmenter.model
+        return files
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> "SubwordTokenizer":
+        def stored(name: str) -> bytes:
+            if not files.get(name):
+                raise UserError(f"the stored vocabulary lacks {name}. Copy the checkpoint again.")
+            return files[name]
+
+        def dictionary(lang: str) -> Dictionary:
+            name = dictionary_name(lang)
+            return Dictionary.parse(stream_lines(io.BytesIO(stored(name)), name), name)
+
+        manifest = parse_manifest(stored(MANIFEST), MANIFEST)
+        source, target, bpe = manifest["source_lang"], manifest["target_lang"], manifest["bpe"]
+        model = stored(MODEL_FILES[bpe]) if bpe in MODEL_FILES else b""
+        segmenter = Segmenter(bpe, model, manifest["moses"], manifest["lowercase"])
+        return cls(source, target, dictionary(source), dictionary(target), segmenter)
+
+
+def dictionary_vocabulary(source_size: int, target_size: int) -> Vocabulary:
+    """As in fairseq, EOS ends both sides and starts the decoder."""
+    source, target = (Side(size, (), (EOS,)) for size in (source_size, target_size))
+    return Vocabulary(source, target, start=EOS, end=EOS, pad=PAD, unknown=UNK)
+
+
+def dictionary_name(lang: str) -> str:
+    return f"dict.{lang}.txt"
+
+
+def require_merges(segmenter: Segmenter) -> None:
+    if segmenter.bpe == "subword_nmt" and not segmenter.model:
+        raise UserError(
+            "--bpe subword_nmt applies existing merges: add --bpe-codes FILE. "
+            "For text that is segmented already, use --bpe none."
+        )
+
+
+def parse_manifest(content: str | bytes, name: str) -> dict[str, Any]:
+    try:
+        manifest = json.loads(content)
+        if (version := manifest["format_version"]) > FORMAT_VERSION:
+            raise UserError(
+                f"{name} has data format {version}, and this pipetrain reads up to "
+                f"{FORMAT_VERSION}. Upgrade pipetrain."
+            )
+        typed = all(isinstance(manifest[key], kind) for key, kind in _FIELDS.items())
+        if typed and manifest["bpe"] in (*MODEL_FILES, "none"):
+            return manifest
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
+        pass
+    raise UserError(f"{name} is damaged. Copy it again, or prepare the data again.")
+
+
+def _to_ids(symbols: list[str], dictionary: Dictionary) -> np.ndarray:
+    find = dictionary.ids.get
+    return np.array([*[find(symbol, UNK) for symbol in symbols], EOS], dtype=np.int64)
+
+
+def _to_symbols(ids: Iterable[int], dictionary: Dictionary, unknown: str) -> list[str]:
+    kept = [token for token in map(int, ids) if token not in (BOS, PAD, EOS)]
+    return [unknown if token == UNK else dictionary.symbols[token] for token in kept]

@@ -1,0 +1,1 @@
+"""Opening a trained model, searching for its translations and scoring them."""

@@ -1,0 +1,155 @@
+"""Beam search by fairseq's rules, for a batch of sentences."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipetrain.data.tokenizers.interface import Vocabulary
+from pipetrain.runtime.decoding import Logits, Step
+from pipetrain.schema import GenerationConfig
+
+# Logits held at once: within the cache on a CPU, enough to fill a GPU.
+_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 26}
+_MIN_ROWS = 64  # Fewer make the product with a large vocabulary slow.
+
+
+class Hypothesis(NamedTuple):
+    tokens: list[int]
+    """With the token that ends it."""
+    score: float
+
+
+class BeamSearch:
+    """The best hypothesis of each sentence, with at most `limits[i]` tokens before its end.
+
+    The sentences may try `room` tokens between them, which bounds the caches. Past that, half of
+    them are given up, and their result is None.
+    """
+
+    def __init__(
+        self,
+        config: GenerationConfig,
+        vocabulary: Vocabulary,
+        limits: Sequence[int],
+        room: float,
+        device: str,
+    ) -> None:
+        self._config, self._vocabulary, self._limits, self._room = config, vocabulary, limits, room
+        count = len(limits)
+        self.result: list[Hypothesis | None] = [Hypothesis([vocabulary.end], -torch.inf)] * count
+        self._finished = [0] * count
+        self._active = list(range(count))
+        self._prefixes = torch.full((count, 1), vocabulary.start, device=device)  # [B * K, T]
+        self._scores = torch.zeros(count, 1, device=device)  # [B, K]
+        self._ancestors = torch.ones(count, 1, 1, dtype=torch.bool, device=device)
+
+    @property
+    def _position(self) -> int:
+        return self._prefixes.shape[1] - 1
+
+    def first(self) -> Step:
+        rows = torch.arange(len(self._active), device=self._scores.device)
+        return Step(0, self._prefixes[:, 0], rows, self._ancestors, None)
+
+    def advance(self, logits: Logits) -> Step | None:
+        beam = self._config.beam
+        # Twice the beam, as up to half of the candidates may end here.
+        scores, parents, tokens = self._candidates(logits, 2 * beam)
+        ends = tokens == self._vocabulary.end
+        self._finish((ends & scores.isfinite())[:, :beam].nonzero().unbind(1), scores, parents)
+        rows = self._going_on()
+        if not rows:
+            return None
+        scores = scores.masked_fill(ends, -torch.inf)
+        best = ends.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
+        return self._extend(rows, *(t.gather(1, best) for t in (scores, parents, tokens)))
+
+    def _candidates(self, logits: Logits, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Their scores, the rows that they extend and their tokens, best first: [B, count] each."""
+        (sentences, width), device = self._scores.shape, self._scores.device
+        vocab = self._vocabulary.target.size
+        at_once = max(1, max(_MIN_ROWS, _LOGITS[device.type] // vocab) // width)
+        found = []
+        for first in range(0, sentences, at_once):
+            own = slice(first, first + at_once)
+            log_probs = logits(slice(own.start * width, own.stop * width))
+            log_probs = log_probs.log_softmax(1, dtype=torch.float32).view(-1, width, vocab)
+            self._constrain(log_probs, own)
+            totals = log_probs.add_(self._scores[own, :, None]).flatten(1)
+            found.append(_top(totals, min(count, width * vocab)))
+        scores, places = map(torch.cat, zip(*found, strict=True))
+        first_rows = torch.arange(sentences, device=device)[:, None] * width
+        # A diverged model's NaN would otherwise beat every number.
+        scores.nan_to_num_(-torch.inf, None, -torch.inf)
+        return scores, first_rows + places // vocab, places % vocab
+
+    def _constrain(self, log_probs: Tensor, own: slice) -> None:
+        config, position, end = self._config, self._position, self._vocabulary.end
+        limits = [self._limits[sentence] for sentence in self._active[own]]
+        log_probs[:, :, self._vocabulary.pad] = -torch.inf
+        if config.unkpen:
+            log_probs[:, :, self._vocabulary.unknown] -= config.unkpen
+        if full := [row for row, limit in enumerate(limits) if position >= limit]:
+            log_probs[full, :, :end] = -torch.inf
+            log_probs[full, :, end + 1 :] = -torch.inf
+        if position < config.min_len:
+            short = [row for row, limit in enumerate(limits) if position < limit]
+            log_probs[short, :, end] = -torch.inf
+
+    def _finish(self, where: tuple[Tensor, ...], scores: Tensor, parents: Tensor) -> None:
+        for row, score, prefix in zip(
+            where[0].tolist(),
+            (scores[where] / (self._position + 1) ** self._config.lenpen).tolist(),
+            self._prefixes[parents[where], 1:].tolist(),
+            strict=True,
+        ):
+            sentence = self._active[row]
+            self._finished[sentence] += 1
+            if (best := self.result[sentence]) and score > best.score:
+                self.result[sentence] = Hypothesis([*prefix, self._vocabulary.end], score)
+
+    def _going_on(self) -> list[int]:
+        beam, position = self._config.beam, self._position
+        rows = [
+            row
+            for row, sentence in enumerate(self._active)
+            if self._finished[sentence] < beam and position < self._limits[sentence]
+        ]
+        if len(rows) > 1 and len(rows) * beam * (position + 2) > self._room:
+            for row in rows[len(rows) // 2 :]:
+                self.result[self._active[row]] = None
+            return rows[: len(rows) // 2]
+        return rows
+
+    def _extend(self, rows: list[int], scores: Tensor, parents: Tensor, tokens: Tensor) -> Step:
+        device, moves = scores.device, None
+        if len(rows) < len(self._active):
+            # The last sentences take the free places, so that most of each cache stays put.
+            free = sorted(set(range(len(rows))) - set(rows))
+            last = rows[len(rows) - len(free) :]
+            moved = dict(zip(free, last, strict=True))
+            order = [moved.get(row, row) for row in range(len(rows))]
+            moves = torch.tensor([free, last], device=device) if free else None
+            self._active = [self._active[row] for row in order]
+            kept = torch.tensor(order, device=device)
+            scores, parents, tokens = scores[kept], parents[kept], tokens[kept]
+        sentences, width = scores.shape
+        itself = torch.eye(width, dtype=torch.bool, device=device).expand(sentences, -1, -1)
+        self._ancestors = torch.cat([self._ancestors.flatten(0, 1)[parents], itself], dim=2)
+        self._prefixes = torch.cat([self._prefixes[parents.flatten()], tokens.view(-1, 1)], dim=1)
+        self._scores = scores
+        return Step(self._position, tokens.flatten(), parents.flatten(), self._ancestors, moves)
+
+
+def _top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` along rows. It is slow, so a quick maximum first finds the groups worth searching."""
+    rows, length = values.shape
+    size = next(size for size in (64, 32, 16, 8, 1) if length % size == 0)
+    if size == 1 or length < 4 * size * count:
+        return values.topk(count)
+    groups = values.view(rows, size, -1)  # A group is a column, so the maximum is vectorised.
+    chosen = groups.amax(1).topk(count).indices
+    best, places = groups.gather(2, chosen[:, None].expand(-1, size, -1)).flatten(1).topk(count)
+    return best, places // count * groups.shape[2] + chosen.gather(1, places % count)

@@ -1,0 +1,67 @@
+"""Setting a trained model up on its lanes, for the commands that use one."""
+
+import copy
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+
+from pipetrain.backends import load_backend
+from pipetrain.backends.placing import Placement, place_stages
+from pipetrain.checkpoints.fit import check_factory
+from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.inference.opening import open_model
+from pipetrain.planning.plan import make_plan
+from pipetrain.planning.search import decoding_balance
+from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.team import Team
+from pipetrain.schema import Config
+from pipetrain.task import Task
+
+
+def place_for_inference(config: Config) -> Placement:
+    """Tasks of torchrun or srun each work alone, unless the native backend is asked for."""
+    return place_stages(config, alone=config.pipeline.backend != "native", cpu_lanes=1)
+
+
+@dataclass(frozen=True)
+class Session:
+    config: Config
+    """With the checkpoint's model, and its way of decoding unless the user says otherwise."""
+    checkpoint: Checkpoint
+    team: Team
+    placement: Placement
+
+    @contextmanager
+    def engine(self, task: Task) -> Iterator[Engine]:
+        blocks, places, balance = task.blocks(), self.placement.places, self.config.pipeline.balance
+        if not isinstance(balance, list):
+            balance = decoding_balance(blocks, places, self.config.generation.beam)
+        job = task.job(make_plan(blocks, balance, places), will_load=True)
+        with closing(load_backend(self.placement.backend).start(job, self.team)) as engine:
+            engine.load(self.checkpoint.weights)
+            yield engine
+
+
+@contextmanager
+def open_session(
+    name: str, config: Config, given: Collection[str], placement: Placement
+) -> Iterator[Session]:
+    with load_backend(placement.backend).join(config.pipeline.timeout) as team:
+        checkpoint = team.decide(lambda: open_model(name))
+        yield Session(_with_stored(config, given, checkpoint, name), checkpoint, team, placement)
+
+
+def _with_stored(
+    config: Config, given: Collection[str], checkpoint: Checkpoint, name: str
+) -> Config:
+    stored, merged = checkpoint.config, copy.deepcopy(config)
+    check_factory(stored.model, config.model, name, "Leave --model-factory out.")
+    merged.model = replace(stored.model, factory=config.model.factory)
+    merged.optimization = stored.optimization
+    for key, value in vars(stored.generation).items():
+        if f"generation.{key}" not in given:
+            setattr(merged.generation, key, value)
+    if not checkpoint.tokenizer and not (config.data.source_lang or config.data.target_lang):
+        merged.data.source_lang = stored.data.source_lang
+        merged.data.target_lang = stored.data.target_lang
+    return merged

@@ -1,0 +1,55 @@
+"""Rearranging fairseq's parameters into the blocks' own."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
+from pipetrain.errors import UserError
+from pipetrain.interop.naming import stacked
+from pipetrain.models.transformer import TransformerFamily
+from pipetrain.runtime.tensors import TensorSource
+from pipetrain.schema import ModelConfig
+
+# fairseq 0.12.2 saves these in each encoder layer for an inference shortcut, and never trains them.
+_UNUSED = re.compile(r"encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)")
+_FUSED = re.compile(r"(.+_attn)\.in_proj_(weight|bias)")
+_EMBEDDING_COLUMNS = re.compile(r"(.+\.embed_tokens)\.\d+\.weight")
+
+
+def rearrange(
+    group: str, parameters: dict[str, Tensor], model: ModelConfig, path: Path
+) -> TensorSource:
+    """Under the keys `group/NAME`. Serves the weights and Adam's moments alike."""
+    given = _regrouped(parameters)
+    source = len(given.get("encoder.embed_tokens.weight", ()))
+    target = len(given.get("decoder.embed_tokens.weight", ())) or source
+    family = TransformerFamily(model, dictionary_vocabulary(source, target))
+    try:
+        return stacked(TensorSource.of(given), family.weight_names(), family.outline(), group)
+    except LookupError as error:
+        raise UserError(
+            f"{path} {error.args[0]}. "
+            "Expected fairseq's standard transformer; run this model with fairseq."
+        ) from None
+
+
+def _regrouped(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Splits the fused projections of old releases and joins --num-embedding-chunks."""
+    result: dict[str, Tensor] = {}
+    for name, tensor in parameters.items():
+        if fused := _FUSED.fullmatch(name):
+            for letter, rows in zip("qkv", tensor.chunk(3), strict=True):
+                result[f"{fused[1]}.{letter}_proj.{fused[2]}"] = rows
+        elif columns := _EMBEDDING_COLUMNS.fullmatch(name):
+            whole = f"{columns[1]}.weight"
+            result[whole] = torch.cat([result[whole], tensor], 1) if whole in result else tensor
+        elif not is_unused(name):
+            result[name] = tensor
+    return result
+
+
+def is_unused(name: str) -> bool:
+    return _UNUSED.fullmatch(name) is not None

@@ -1,1 +1,0 @@
-"""The translation transformer as a list of blocks."""

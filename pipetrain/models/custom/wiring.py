@@ -1,0 +1,67 @@
+"""Checking a user's list of modules and blocks."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from torch import nn
+
+from pipetrain.errors import UserError, did_you_mean
+from pipetrain.planning.blocks import Block, an_object
+
+Model = nn.Sequential | Iterable[Block | nn.Module]
+
+
+def as_blocks(model: Model, inputs: Sequence[str]) -> list[Block]:
+    """Named blocks whose wiring is sound. Nothing is built."""
+    items: Iterable[tuple[str, object]]
+    if isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward:
+        items = model._modules.items()  # `named_children` would leave out a reused layer.
+    elif isinstance(model, list | tuple | nn.ModuleList):
+        items = ((str(index), item) for index, item in enumerate(model))
+    else:
+        raise UserError(
+            f"the model is {an_object(model)}, whose order of layers is not known. "
+            "Give a plain nn.Sequential, or a list of modules and pipetrain.Block."
+        )
+    blocks = []
+    for name, item in items:
+        if not isinstance(item, Block | nn.Module):
+            raise UserError(
+                f"item {name} of the model is {an_object(item)}; expected a module or a "
+                "pipetrain.Block. A function that builds a module goes inside a Block."
+            )
+        block = item if isinstance(item, Block) else Block(item)
+        blocks.append(block._replace(name=block.name or name))
+    if not blocks:
+        raise UserError("the model has no blocks. Give it at least one.")
+    name, count = Counter(block.name for block in blocks).most_common(1)[0]
+    if count > 1:
+        raise UserError(f"{count} blocks are named {name!r}. Give each a name of its own.")
+    check_wiring(blocks, inputs)
+    return blocks
+
+
+def check_wiring(blocks: Sequence[Block], inputs: Sequence[str]) -> None:
+    known = set(inputs)
+    for block in blocks:
+        for name in block.reads:
+            if name not in known:
+                raise UserError(
+                    f"block {block.name} reads {name!r}, which no block before it writes. "
+                    f"The model's inputs are {', '.join(map(repr, inputs))}."
+                    + did_you_mean(name, known)
+                )
+        known.update(block.writes)
+    for index, block in enumerate(blocks[:-1]):
+        for name in block.writes:
+            if not is_read(name, blocks[index + 1 :]):
+                raise UserError(
+                    f"block {block.name} writes {name!r}, which is never read. "
+                    "Add it to the reads of a later block, before any block writes it again."
+                )
+
+
+def is_read(name: str, later: Sequence[Block]) -> bool:
+    """Whether one of these blocks reads the value that the name has before them."""
+    first = next((block for block in later if name in block.reads + block.writes), None)
+    return first is not None and name in first.reads

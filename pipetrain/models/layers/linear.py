@@ -1,0 +1,89 @@
+"""Layers whose backward pass adds straight into the weight's gradient.
+
+Autograd would allocate a whole gradient for each chunk and then add it, which for small chunks
+costs as much as the matrix product. A frozen weight gets none, and nothing is kept for it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pipetrain.runtime.context import Context
+
+
+def drawn(draw: Callable[[Tensor], object], *shape: int) -> nn.Parameter:
+    """A new weight. One that is only an outline, on the meta device, needs no values."""
+    weight = torch.empty(shape)
+    if not weight.is_meta:
+        draw(weight)
+    return nn.Parameter(weight)
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+def add_gradients(weight: Tensor, bias: Tensor | None, slopes: Tensor, x: Tensor | None) -> None:
+    """Those of `x @ weight.T + bias`, whose own gradient is `slopes`. A frozen weight has no x."""
+    if x is not None:
+        if weight.dtype == x.dtype:
+            gradient_of(weight).addmm_(slopes.T, x)
+        else:
+            gradient_of(weight).add_(slopes.T @ x)
+    if bias is not None and bias.requires_grad:
+        gradient_of(bias).add_(slopes.sum(0, dtype=bias.dtype))
+
+
+class Linear(nn.Module):
+    """Starts as torch's does, or as Xavier's with `gain`, taken for each of `parts` matrices."""
+
+    def __init__(
+        self, inputs: int, outputs: int, *, parts: int = 1, gain: float = 0, zero_bias: bool = False
+    ) -> None:
+        super().__init__()
+        bound = gain * (6 / (inputs + outputs)) ** 0.5 if gain else inputs**-0.5
+        bias_bound = 0 if zero_bias else inputs**-0.5
+        self.weight = drawn(lambda t: t.uniform_(-bound, bound), parts * outputs, inputs)
+        self.bias = drawn(lambda t: t.uniform_(-bias_bound, bias_bound), parts * outputs)
+
+    def forward(self, context: Context, x: Tensor) -> Tensor:
+        if context.dtype is not None:
+            x = x.to(context.dtype)
+        if torch.is_grad_enabled():
+            return _Linear.apply(x, self.weight, self.bias, context)
+        return F.linear(x, context.cast(self.weight), context.cast(self.bias))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, context: Context) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.weight, ctx.bias, ctx.cast = weight, bias, context.cast(weight)
+        ctx.backward_pass = context.backward
+        return F.linear(x, ctx.cast, context.cast(bias))
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, None, None, None]:
+        work = partial(add_gradients, ctx.weight, ctx.bias, slopes, *ctx.saved_tensors)
+        ctx.backward_pass.for_weights(work)
+        return slopes @ ctx.cast if ctx.needs_input_grad[0] else None, None, None, None
+
+
+class Lookup(torch.autograd.Function):
+    """An embedding whose backward pass touches only the rows that were read."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, tokens: Tensor) -> Tensor:
+        ctx.weight, ctx.tokens = weight, tokens
+        return weight.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        gradient_of(ctx.weight).index_add_(0, ctx.tokens, gradient)
+        return None, None

@@ -1,0 +1,114 @@
+"""Sentence pairs as a chunk's data: tokens packed end to end, with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Sentences of N tokens in all, and how to lay them out as B rows of width T."""
+
+    tokens: Tensor  # [N]
+    positions: Tensor  # [N], each token's place in its sentence
+    slots: Tensor  # [N], each token's place among the B * T
+    rows: Tensor  # [B * T], the token in each slot; padding repeats token 0
+    lengths: Tensor  # [B]
+    width: int
+    mask: Tensor | None  # [B, 1, 1, T], true for tokens; None when there is no padding
+
+    def pad(self, packed: Tensor) -> Tensor:
+        """[N, d] to [B, T, d]. What stands in the padding is arbitrary and must be masked."""
+        if self.mask is not None:
+            packed = _Pad.apply(packed, self)
+        return packed.view(len(self.lengths), self.width, -1)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        """[B, T, d] to [N, d]."""
+        flat = padded.reshape(len(self.rows), -1)
+        return flat if self.mask is None else flat.index_select(0, self.slots)
+
+
+class _Pad(torch.autograd.Function):
+    """Masked padding gets no gradient, so the backward pass is a gather and not a scatter."""
+
+    @staticmethod
+    def forward(ctx: Any, packed: Tensor, layout: Packed) -> Tensor:
+        ctx.slots = layout.slots
+        return packed.index_select(0, layout.rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.index_select(0, ctx.slots), None
+
+
+@dataclass(frozen=True)
+class DevicePairs:
+    source: Packed
+    target: Packed
+    """The decoder's input: the start token, and each target sentence without its last."""
+    labels: Tensor  # [N], the token to predict at each target position
+
+
+class Pairs:
+    """All the indices that blocks need, made once on the host and sent to a device in one copy."""
+
+    def __init__(
+        self, sources: Sequence[np.ndarray], targets: Sequence[np.ndarray], start: int
+    ) -> None:
+        source, target = _pack(sources), _pack(targets)
+        labels, positions, *_ = target
+        target[0] = np.roll(labels, 1)
+        target[0][positions == 0] = start
+        parts = [*source, *target, labels]
+        self.sentences = len(sources)
+        self.source_tokens, self.target_tokens = len(source[0]), len(labels)
+        self._sizes = [len(part) for part in parts]
+        self._indices: np.ndarray | Tensor = np.concatenate(parts, dtype=np.int64)
+
+    def pin_memory(self) -> None:
+        self._indices = torch.as_tensor(self._indices).pin_memory()
+
+    def to(self, device: str | torch.device, non_blocking: bool = False) -> DevicePairs:
+        indices = torch.as_tensor(self._indices).to(device, non_blocking=non_blocking)
+        parts = indices.split(self._sizes)
+        return DevicePairs(_unpack(*parts[:5]), _unpack(*parts[5:10]), parts[10])
+
+
+def even_runs(
+    sources: Sequence[np.ndarray], targets: Sequence[np.ndarray], chunks: int
+) -> list[slice]:
+    """At most `chunks` runs of sentences, none empty, with about the same number of tokens."""
+    count = len(sources)
+    chunks = min(chunks, count)
+    sizes = np.array([len(s) + len(t) for s, t in zip(sources, targets, strict=True)])
+    middles = sizes.cumsum() - sizes / 2
+    cuts = [0]
+    for chunk in range(1, chunks):
+        even = int(middles.searchsorted(sizes.sum() * chunk / chunks))
+        cuts.append(min(max(even, cuts[-1] + 1), count - (chunks - chunk)))
+    return [slice(a, b) for a, b in pairwise([*cuts, count])]
+
+
+def _pack(sentences: Sequence[np.ndarray]) -> list[np.ndarray]:
+    lengths = np.array([len(sentence) for sentence in sentences])
+    filled = np.arange(lengths.max()) < lengths[:, None]
+    slots = np.flatnonzero(filled)
+    rows = np.zeros(filled.size, dtype=np.int64)
+    rows[slots] = np.arange(len(slots))
+    return [np.concatenate(sentences), slots % filled.shape[1], slots, rows, lengths]
+
+
+def _unpack(
+    tokens: Tensor, positions: Tensor, slots: Tensor, rows: Tensor, lengths: Tensor
+) -> Packed:
+    width = len(rows) // len(lengths)
+    mask = None
+    if len(rows) > len(tokens):
+        mask = torch.arange(width, device=lengths.device) < lengths.view(-1, 1, 1, 1)
+    return Packed(tokens, positions, slots, rows, lengths, width, mask)

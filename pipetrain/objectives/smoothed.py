@@ -1,0 +1,49 @@
+"""fairseq's label-smoothed cross-entropy."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pipetrain.objectives.objective import Objective
+
+_LOG2_E = math.log2(math.e)  # On some CPUs `exp` takes three times as long as `exp2`.
+
+
+@dataclass(frozen=True)
+class SmoothedCrossEntropy(Objective):
+    smoothing: float
+
+    def sums(self, logits: Tensor, labels: Tensor) -> Tensor:
+        log_probs = logits.log_softmax(-1)
+        nll = -log_probs.gather(-1, labels[..., None]).sum()
+        return self._combine(nll, -log_probs.sum(), logits.shape[-1])
+
+    def sums_and_slopes(
+        self, logits: Tensor, labels: Tensor, weight: float | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """One buffer goes from logits to slopes in place, with a single exponential."""
+        vocab, values, wanted = logits.shape[-1], logits[0], labels[0, :, None]
+        values.sub_(values.amax(1, keepdim=True))
+        picked, total = values.gather(1, wanted), values.sum(1, keepdim=True)
+        norm = values.mul_(_LOG2_E).exp2_().sum(1, keepdim=True)
+        log_norm = norm.log()
+        terms = torch.cat([log_norm - picked, vocab * log_norm - total], 1)
+        nll, spread = terms.sum(0, dtype=torch.float64)
+        sums = self._combine(nll, spread, vocab)
+        if weight is None:
+            return sums, None
+        right, each = self._shares(vocab)
+        values.mul_(weight / norm).sub_(each * weight)
+        values.scatter_add_(1, wanted, values.new_full(wanted.shape, -right * weight))
+        return sums, logits
+
+    def _shares(self, vocab: int) -> tuple[float, float]:
+        """Of the right token and of every token. Unlike torch, fairseq spreads over vocab - 1."""
+        each = self.smoothing / (vocab - 1)
+        return 1 - self.smoothing - each, each
+
+    def _combine(self, nll: Tensor, spread: Tensor, vocab: int) -> Tensor:
+        right, each = self._shares(vocab)
+        return torch.stack([right * nll + each * spread if self.smoothing else nll, nll])

@@ -1,0 +1,47 @@
+"""fairseq's Adam, on torch's fused kernel."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from pipetrain.planning.blocks import Shape
+from pipetrain.runtime.optimizer import OptimizerStep, Slots
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Adam:
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+    def slots(self, weight: Tensor) -> dict[str, Shape]:
+        return dict.fromkeys(MOMENTS, tuple(weight.shape))
+
+    def step(self, weights: Sequence[Tensor], slots: Sequence[Slots], step: OptimizerStep) -> None:
+        first, second = ([own[moment] for own in slots] for moment in MOMENTS)
+        full = partial(torch.full, dtype=torch.float32, device=weights[0].device)
+        adamw(
+            list(weights),
+            [weight.grad for weight in weights],  # type: ignore[misc]
+            first,
+            second,
+            [],
+            list(full((len(weights),), step.number - 1.0).unbind()),
+            fused=True,
+            grad_scale=full((), step.divisor),
+            lr=step.lr,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            # fairseq adds epsilon before the bias correction, torch after it.
+            eps=self.eps / math.sqrt(1 - self.betas[1] ** step.number),
+            weight_decay=self.weight_decay,
+            amsgrad=False,
+            maximize=False,
+        )

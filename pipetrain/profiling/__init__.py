@@ -1,0 +1,1 @@
+"""Measuring blocks and hardware, and choosing a split from that."""

@@ -1,0 +1,178 @@
+"""Measures a model one block at a time, so that the whole of it never has to fit."""
+
+import copy
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+
+from pipetrain.planning.blocks import Block
+from pipetrain.planning.costs import BlockCost
+from pipetrain.profiling.bench import Bench
+from pipetrain.runtime.building import seeded
+from pipetrain.runtime.context import Backward, Context
+from pipetrain.runtime.job import Chunk
+from pipetrain.runtime.memory import TensorMemory, bytes_in
+from pipetrain.runtime.optimizer import Optimizer
+from pipetrain.runtime.stage import Values, blame, run_block
+from pipetrain.runtime.values import map_tensors, tensors_in
+
+
+@dataclass(frozen=True)
+class Sample:
+    typical: Sequence[Chunk]
+    """Times are the mean over these."""
+    largest: Chunk
+    """Memory is measured on this."""
+
+
+def profile_blocks(
+    blocks: Sequence[Block],
+    sample: Sample,
+    bench: Bench,
+    optimizer: Optimizer,
+    dtype: torch.dtype | None = None,
+    recomputing: bool = False,
+) -> list[BlockCost]:
+    """Each block gets the real outputs of those before it. No existing module is changed."""
+    device = bench.place.device
+    chunks = [sample.largest, *sample.typical]
+    contexts = [Context(chunk.data.to(device), chunk.seed, dtype=dtype) for chunk in chunks]
+    flows: list[Values] = [{} for _ in chunks]
+    measured: dict[Hashable, tuple[Block, BlockCost, list[Values]]] = {}
+    costs = []
+    for index, block in enumerate(blocks):
+        shapes = tuple(t.shape for name in block.reads for t in tensors_in(flows[0][name]))
+        key = (block.kind, shapes, len(block.writes), tuple(block.shares), block.frozen)
+        if block.kind and key in measured:
+            twin, cost, written = measured[key]
+        else:
+            forked = [device] if bench.place.kind == "cuda" else []
+            where = f"block {block.name} on {bench.place}"
+            with torch.random.fork_rng(forked, device_type="cuda"), blame(where, "profiling"):
+                cost, written = _profile(block, contexts, flows, bench, optimizer, recomputing)
+            twin = block
+            if block.kind:
+                measured[key] = twin, cost, written
+        ties = dict(zip(twin.shares.values(), block.shares.values(), strict=True))
+        costs.append(replace(cost, tied={ties[tie]: size for tie, size in cost.tied.items()}))
+        still_read = {name for later in blocks[index + 1 :] for name in later.reads}
+        for flow, values in zip(flows, written, strict=True):
+            flow.update(zip(block.writes, (values[name] for name in twin.writes), strict=True))
+            for name in flow.keys() - still_read:
+                del flow[name]
+    return costs
+
+
+class _Trial:
+    """A private copy of a block's module, run as a stage runs it."""
+
+    def __init__(self, block: Block, module: nn.Module, bench: Bench) -> None:
+        self.block, self._kind = block, bench.place.kind
+        self.module = copy.deepcopy(module).to(bench.place.device).train()
+        self.casts: dict[Tensor, Tensor] = {}
+        self._backward = Backward()
+
+    def inputs(self, flow: Values) -> Values:
+        """Copies that are not leaves, since a block may change its input in place."""
+        return map_tensors(
+            lambda t: t.detach().requires_grad_(t.is_floating_point()).clone(),
+            {name: flow[name] for name in self.block.reads},
+        )
+
+    def forward(self, context: Context, inputs: Values) -> Values:
+        values, lower = dict(inputs), context.dtype is not None
+        with torch.autocast(self._kind, context.dtype, enabled=lower, cache_enabled=False):
+            own = replace(context, casts=self.casts, backward=self._backward)
+            run_block(self.block, self.module, own, values)
+        return {name: values[name] for name in self.block.writes}
+
+    def backward(self, outputs: Values) -> None:
+        # Any values will do for gradients, and an output's own are at hand.
+        self._backward.run([(tensor, tensor.detach()) for tensor in tensors_in(outputs)])
+
+    def passes(
+        self, contexts: Sequence[Context], flows: Sequence[Values], recomputing: bool
+    ) -> Iterator[None]:
+        """Four parts for each chunk: setting up, inference, forward and backward."""
+        for context, flow in zip(contexts, flows, strict=True):
+            inputs, spare = self.inputs(flow), self.inputs(flow) if recomputing else None
+            yield
+            if spare is not None:
+                with torch.no_grad():
+                    self.forward(context, spare)
+            yield
+            outputs = self.forward(context, inputs)
+            yield
+            self.backward(outputs)
+            yield
+
+    def warm_up(self, contexts: Sequence[Context], flows: Sequence[Values]) -> list[Values]:
+        """Make what lasts (lazy weights, casts, gradients), and return each chunk's writes."""
+        with torch.no_grad():
+            written = [
+                self.forward(c, self.inputs(f)) for c, f in zip(contexts, flows, strict=True)
+            ]
+        for weight in self.module.parameters():
+            weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+        return written
+
+    def activations(self, context: Context, flow: Values) -> tuple[int, int]:
+        """The bytes that are kept for the backward pass, and the most at any moment."""
+        inputs = self.inputs(flow)
+        with TensorMemory() as memory:
+            outputs = self.forward(context, inputs)
+            kept = memory.held
+            self.backward(outputs)
+        return kept, memory.peak
+
+    def weights(self, optimizer: Optimizer) -> dict[str | None, tuple[int, int]]:
+        """Resident and trained bytes of each tie, and under None of all the rest."""
+        tie_of = {self.module.get_parameter(p): tie for p, tie in self.block.shares.items()}
+        sizes: dict[str | None, tuple[int, int]] = {None: (bytes_in([*self.module.buffers()]), 0)}
+        for weight in self.module.parameters():
+            trained = weight.nbytes * weight.requires_grad
+            slots = sum(map(math.prod, optimizer.slots(weight).values())) * weight.itemsize
+            resident = weight.nbytes + (trained and trained + slots)
+            resident += bytes_in(self.casts.get(weight))
+            before = sizes.get(tie_of.get(weight), (0, 0))
+            sizes[tie_of.get(weight)] = before[0] + resident, before[1] + trained
+        return sizes
+
+
+def _profile(
+    block: Block,
+    contexts: Sequence[Context],
+    flows: Sequence[Values],
+    bench: Bench,
+    optimizer: Optimizer,
+    recomputing: bool,
+) -> tuple[BlockCost, list[Values]]:
+    trial = _Trial(block, seeded(block.build, 0, block.name), bench)
+    (written,) = bench.run(partial(trial.warm_up, contexts, flows))
+    ((kept, peak),) = bench.run(partial(trial.activations, contexts[0], flows[0]))
+    trials = [trial, *(_Trial(block, trial.module, bench) for _ in range(bench.at_once - 1))]
+    for other in trials[1:]:
+        other.warm_up([], [])
+    whole, host = bench.time(
+        [partial(each.passes, contexts[1:], flows[1:], recomputing) for each in trials]
+    )
+    sizes = trial.weights(optimizer)
+    resident, trained = sizes.pop(None)
+    cost = BlockCost(
+        inference=fmean(whole[1::4]),
+        forward=fmean(whole[2::4]),
+        backward=fmean(whole[3::4]),
+        launching=fmean(host[2::4]) + fmean(host[3::4]) if bench.place.kind == "cuda" else 0.0,
+        resident=resident,
+        trained=trained,
+        tied={tie: size for tie, size in sizes.items() if tie is not None},
+        kept=kept,
+        peak=peak,
+        writes=[bytes_in(written[0][name]) for name in block.writes],
+    )
+    return cost, written

@@ -1,0 +1,136 @@
+"""Chooses a translation model's balance, stages and chunks from a profile on real batches."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from statistics import fmean
+from typing import Any
+
+from pipetrain.backends import choose_backend
+from pipetrain.backends.placing import count_gpus
+from pipetrain.environment import launched_ranks
+from pipetrain.optimizers import make_optimizer
+from pipetrain.planning.blocks import Block
+from pipetrain.planning.choice import given_balance, given_chunks
+from pipetrain.planning.placement import Place, default_chunks
+from pipetrain.planning.plan import check_split, make_plan
+from pipetrain.planning.search import Goal, best_chunks, best_split
+from pipetrain.planning.simulation import Prediction
+from pipetrain.profiling.block_costs import Sample
+from pipetrain.profiling.profiler import Profiler
+from pipetrain.runtime.cores import usable_cores
+from pipetrain.runtime.job import Chunk, compute_dtype, set_up_kernels
+from pipetrain.runtime.memory import keep_freed_memory
+from pipetrain.schema import MAX_CHUNKS, Config
+
+log = logging.getLogger(__name__)
+
+Cutter = Callable[[int], Sequence[Any]]
+"""A batch, as a function that cuts it into the data of at most so many chunks."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    config: Config
+    prediction: Prediction
+    goal: Goal
+    chunks: int
+    """As --pipeline-chunks; a batch of fewer sentences has fewer."""
+    tokens: float
+    """Target tokens in an update, over all replicas."""
+
+    @property
+    def wps(self) -> float:
+        return self.tokens / self.prediction.seconds
+
+    @property
+    def assumption(self) -> str:
+        """A sentence on the machine that this is for."""
+        places, replicas = self.prediction.plan.places, self.prediction.work.replicas
+        gpus = len({place.device for place in places if place.kind == "cuda"}) * replicas
+        cores = sum(place.kind == "cpu" for place in places) * replicas
+        needs = ("GPU", gpus, count_gpus(self.config)), ("core", cores, usable_cores())
+        for name, needed, here in needs:
+            if needed > here:
+                return f"A prediction for {needed} {name}s like this machine's; it has only {here}."
+        return "A prediction, from a profile of each kind of block on this machine."
+
+    def check_memory(self) -> None:
+        pipeline, plan = self.config.pipeline, self.prediction.plan
+        self.goal.check(
+            self.prediction,
+            fixed_balance=isinstance(pipeline.balance, list),
+            fixed_chunks=given_chunks(pipeline, [plan.places[n] for n in plan.lane_of]) is not None,
+        )
+
+
+def forecast(
+    config: Config, blocks: Sequence[Block], places: Sequence[Place], sample: Sequence[Cutter]
+) -> Forecast:
+    """For the best choice of all that is left open, whether or not it fits in memory.
+
+    `sample` is a few typical batches, and last the largest.
+    """
+    pipeline = config.pipeline
+    balance = given_balance(pipeline, blocks, places)
+    backend, _ = choose_backend(pipeline.backend, places, pipeline.data_parallel, launched_ranks())
+    if balance:
+        check_split(blocks, balance, len(places))
+    elif backend == "streams" and len(set(places)) == len(places) > len(blocks):
+        places = places[: len(blocks)]
+        log.warning(f"this model has {len(blocks)} blocks, so it uses only that many devices")
+    profiler = _profiler(config, blocks, places, backend)
+    cap = pipeline.memory_cap and pipeline.memory_cap * 2**30
+    goal = Goal(profiler.limits(cap), by_memory=pipeline.balance == "memory")
+
+    @cache
+    def at(chunks: int) -> Forecast:
+        log.info(f"profiling the blocks with {chunks} chunk(s) a batch")
+        typical = [cut(chunks) for cut in sample[:-1] or sample]
+        timed = [batch[len(batch) // 2] for batch in typical]
+        largest = max(sample[-1](chunks), key=lambda p: p.source_tokens + p.target_tokens)
+        probes = Sample([Chunk(pairs) for pairs in timed], Chunk(largest))
+        work = profiler.measure(probes, max(map(len, typical)))
+        if balance:
+            prediction = Prediction(work, make_plan(blocks, balance, places))
+        else:
+            prediction = best_split(work, places, goal)
+        count = work.chunks * work.batches * work.replicas
+        tokens = count * fmean(pairs.target_tokens for pairs in timed)
+        return Forecast(config, prediction, goal, chunks, tokens)
+
+    if chunks := given_chunks(pipeline, places):
+        return at(chunks)
+
+    def score(chunks: int) -> tuple[float, float]:
+        return goal.score(at(chunks).prediction)[0], 1 / at(chunks).wps
+
+    # Even on one lane, start from several: a whole batch may be too large to profile.
+    most = max(len(cut(MAX_CHUNKS)) for cut in sample)
+    return at(best_chunks(score, start=default_chunks(max(2, len(set(places)))), most=most))
+
+
+def _profiler(
+    config: Config, blocks: Sequence[Block], places: Sequence[Place], backend: str
+) -> Profiler:
+    pipeline, processes = config.pipeline, 0
+    if backend != "streams":
+        everywhere = len(set(places)) * pipeline.data_parallel
+        processes = int(os.environ.get("LOCAL_WORLD_SIZE", everywhere))
+    if any(place.kind == "cpu" for place in places):
+        keep_freed_memory()  # As the lanes will.
+    set_up_kernels(config.common.tf32)
+    return Profiler(
+        blocks,
+        places,
+        pipeline.schedule,
+        pipeline.checkpoint,
+        compute_dtype(config.common),
+        batches=config.optimization.update_freq[-1],
+        replicas=pipeline.data_parallel,
+        processes=processes,
+        relayed=backend == "native",
+        optimizer=make_optimizer(config.optimization),
+    )

@@ -1,0 +1,129 @@
+"""Profiles any list of blocks on the lanes that will run it, and chooses its balance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from pipetrain.optimizers.adam import Adam
+from pipetrain.planning.blocks import Block
+from pipetrain.planning.costs import Limit, Speeds, Workload
+from pipetrain.planning.placement import Place
+from pipetrain.planning.plan import make_plan
+from pipetrain.planning.search import Goal, best_balance
+from pipetrain.profiling.bench import Bench
+from pipetrain.profiling.block_costs import Sample, profile_blocks
+from pipetrain.profiling.speeds import measure_speeds
+from pipetrain.runtime.cores import share_of, usable_cores
+from pipetrain.runtime.job import Chunk
+from pipetrain.runtime.memory import capacity
+from pipetrain.runtime.optimizer import Optimizer
+
+_MOST_AT_ONCE = 4  # Each needs a copy of the block.
+
+
+def choose_balance(
+    blocks: Sequence[Block],
+    sample: Sequence[Chunk],
+    places: Sequence[Place],
+    *,
+    schedule: str = "1f1b",
+    recompute: str = "never",
+    dtype: torch.dtype | None = None,
+    by_memory: bool = False,
+    memory_cap: float | None = None,
+) -> list[int]:
+    """Blocks for one stage at each place. `sample` is a batch's chunks; the cap is in bytes."""
+    if len(places) == 1:
+        return [len(blocks)]
+    profiler = Profiler(blocks, places, schedule, recompute, dtype)
+    work = profiler.measure(Sample([sample[len(sample) // 2]], sample[0]), len(sample))
+    goal = Goal(profiler.limits(memory_cap), by_memory)
+    best = best_balance(work, places, goal)
+    goal.check(best)
+    return best.plan.balance
+
+
+@dataclass
+class Profiler:
+    """A place that this machine lacks is measured on one that it has."""
+
+    blocks: Sequence[Block]
+    places: Sequence[Place]
+    schedule: str = "1f1b"
+    recompute: str = "never"
+    dtype: torch.dtype | None = None
+    batches: int = 1
+    replicas: int = 1
+    processes: int = 0
+    """Those on this host, each with one lane; 0 when the lanes are threads of this one."""
+    relayed: bool = False
+    optimizer: Optimizer = field(default_factory=Adam)
+    _speeds: Speeds | None = field(default=None, init=False)
+
+    def measure(self, sample: Sample, chunks: int) -> Workload:
+        make_plan(self.blocks, [len(self.blocks)], self.places[:1])  # Refuses a broken model.
+        benches = self._benches()
+        found = {
+            bench: profile_blocks(
+                self.blocks, sample, bench, self.optimizer, self.dtype, self.recompute != "never"
+            )
+            for bench in dict.fromkeys(benches.values())
+        }
+        costs = {place: found[bench] for place, bench in benches.items()}
+        if self._speeds is None:
+            self._speeds = measure_speeds(
+                benches, costs[self.places[0]], self.optimizer, not self.processes
+            )
+        for device in {b.place.device for b in benches.values() if b.place.kind == "cuda"}:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)  # A run reports its own peak.
+        return Workload(
+            self.blocks,
+            costs,
+            chunks,
+            self.schedule,
+            self.recompute,
+            self.batches,
+            self.replicas,
+            self._speeds,
+            self.relayed,
+        )
+
+    def limits(self, cap: float | None) -> list[Limit]:
+        """Lanes on one device share its memory. To `cap`, each CPU lane counts as a device."""
+        sharing: dict[str, set[Place]] = {}
+        for place in self.places:
+            name = str(place) if cap and place.kind == "cpu" else place.device
+            sharing.setdefault(name, set()).add(place)
+        limits = []
+        for name, places in sharing.items():
+            place = next(iter(places))
+            size = cap or capacity(_stand_in(place).device)
+            if not cap and place.kind == "cpu" and self.processes:
+                size *= len(places) / self.processes  # Other replicas are here, or lanes elsewhere.
+            limits.append(Limit(name, frozenset(places), size))
+        return limits
+
+    def _benches(self) -> dict[Place, Bench]:
+        lanes = list(dict.fromkeys(self.places))
+        on_cpu = [place for place in lanes if place.kind == "cpu"]
+        cores, sharers = usable_cores(), self.processes or len(on_cpu)
+        at_once = 1 if self.processes else min(len(on_cpu), cores, _MOST_AT_ONCE)
+        like: dict[str, Bench] = {}
+        benches = {}
+        for place in lanes:
+            if place.kind == "cpu":
+                threads = share_of(cores, sharers, on_cpu.index(place))
+                benches[place] = Bench(on_cpu[0], threads, at_once)
+            else:
+                here = _stand_in(place)
+                model = torch.cuda.get_device_name(here.device)
+                benches[place] = like.setdefault(model, Bench(here))
+        return benches
+
+
+def _stand_in(place: Place) -> Place:
+    if place.kind == "cpu" or place.gpu is not None:
+        return place
+    return replace(place, gpu=place.index % torch.cuda.device_count())

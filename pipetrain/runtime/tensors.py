@@ -1,0 +1,82 @@
+"""Named tensors that are read a piece at a time, so that nobody has to hold them all."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipetrain.planning.blocks import Shape
+
+PIECE = 1 << 19
+"""Elements in every piece of a tensor but its last."""
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Spec":
+        return Spec(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def starts(self) -> range:
+        """Of its pieces, in elements."""
+        return range(0, self.size, PIECE)
+
+
+@dataclass(frozen=True)
+class TensorSource:
+    """A file, the lanes of an engine, another tool's model, or something computed from those."""
+
+    specs: Mapping[str, Spec]
+    pieces: Callable[[str], Iterator[Tensor]]
+    """A tensor's elements in order, as flat tensors on the CPU that must not be changed."""
+
+    @staticmethod
+    def lazy(specs: Mapping[str, Spec], read: Callable[[str], Tensor]) -> "TensorSource":
+        """From a function that gives one whole tensor."""
+
+        def pieces(key: str) -> Iterator[Tensor]:
+            flat = read(key).detach().flatten()
+            for start in specs[key].starts:
+                yield flat[start : start + PIECE].to("cpu", specs[key].dtype)
+
+        return TensorSource(specs, pieces)
+
+    @staticmethod
+    def of(tensors: Mapping[str, Tensor]) -> "TensorSource":
+        return TensorSource.lazy({k: Spec.of(t) for k, t in tensors.items()}, tensors.__getitem__)
+
+    def read(self, key: str) -> Tensor:
+        spec = self.specs[key]
+        flat = torch.empty(spec.size, dtype=spec.dtype)
+        for start, piece in zip(spec.starts, self.pieces(key), strict=True):
+            flat[start : start + PIECE] = piece
+        return flat.view(spec.shape)
+
+    def starting(self, *prefixes: str) -> "TensorSource":
+        """Only the tensors whose keys start so."""
+        specs = {key: spec for key, spec in self.specs.items() if key.startswith(prefixes)}
+        return TensorSource(specs, self.pieces)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process learns what the tensors are. Only this one can read them."""
+        return TensorSource, (dict(self.specs), None)
+
+    def __or__(self, other: "TensorSource") -> "TensorSource":
+        return TensorSource(
+            {**self.specs, **other.specs},
+            lambda key: (other if key in other.specs else self).pieces(key),
+        )

@@ -1,0 +1,70 @@
+"""Where translation meets the engine: a config and a tokenizer give blocks, chunks and a job."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from pipetrain.data.tokenizers.interface import Side, Tokenizer, Vocabulary
+from pipetrain.models.families import family_of
+from pipetrain.models.family import Family
+from pipetrain.models.pairs import Pairs, even_runs
+from pipetrain.objectives import make_objective
+from pipetrain.objectives.objective import Objective, Rows
+from pipetrain.optimizers import make_optimizer
+from pipetrain.planning.blocks import Block
+from pipetrain.planning.plan import Plan, check_split
+from pipetrain.runtime.job import Job, compute_dtype
+from pipetrain.schema import Config
+
+TRACED_UPDATES = 8
+
+
+@dataclass(frozen=True)
+class Task:
+    config: Config
+    tokenizer: Tokenizer
+
+    @cached_property
+    def family(self) -> Family:
+        config = self.config
+        return family_of(config.model)(config.model, self.tokenizer.vocabulary, config.common.seed)
+
+    @cached_property
+    def objective(self) -> Objective:
+        return make_objective(self.config.optimization)
+
+    def blocks(self) -> list[Block]:
+        return self.family.blocks(self.objective)
+
+    def cut(self, sources: Rows, targets: Rows, chunks: int) -> list[Pairs]:
+        """A batch as the data of its chunks."""
+        return [
+            Pairs(*self.objective.expand(sources[run], targets[run]), self.family.vocabulary.start)
+            for run in even_runs(sources, targets, chunks)
+        ]
+
+    def job(self, plan: Plan, will_load: bool) -> Job:
+        common, pipeline = self.config.common, self.config.pipeline
+        return Job(
+            partial(self.family.blocks, self.objective),
+            plan,
+            make_optimizer(self.config.optimization),
+            seed=common.seed,
+            starts_empty=will_load and self.family.is_builtin,
+            thread_safe=self.family.is_builtin,
+            schedule=pipeline.schedule,
+            recompute=pipeline.checkpoint,
+            dtype=compute_dtype(common),
+            tf32=common.tf32,
+            replicas=pipeline.data_parallel,
+            timeout=pipeline.timeout,
+            traced_updates=TRACED_UPDATES if common.profile else 0,
+        )
+
+
+def check_balance(config: Config, stages: int) -> None:
+    """Before any data is read, where the blocks do not depend on it."""
+    family, balance = family_of(config.model), config.pipeline.balance
+    if family.is_builtin and isinstance(balance, list):
+        side = Side(0, (), ())
+        unsized = family(config.model, Vocabulary(side, side, 0, 0, 0, 0))
+        check_split(unsized.blocks(make_objective(config.optimization)), balance, stages)

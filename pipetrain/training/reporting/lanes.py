@@ -1,0 +1,109 @@
+"""What the lanes of a real run did: their busy share, their peak memory, and a trace."""
+
+import json
+import logging
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pipetrain.files import replacing
+from pipetrain.planning.costs import format_bytes
+from pipetrain.runtime.clock import LaneReport
+
+log = logging.getLogger(__name__)
+
+_KEPT_UPDATES = 5  # The last of those that are traced; the first few are slowed by warming up.
+
+Lanes = dict[str, LaneReport]
+
+
+def by_name(reports: Sequence[LaneReport]) -> Lanes:
+    """Replicas have the same places, and report one after another."""
+    replicated = len({report.place for report in reports}) < len(reports)
+    seen: Counter[str] = Counter()
+    lanes = {}
+    for report in reports:
+        prefix = f"replica {seen[report.place]} " if replicated else ""
+        lanes[prefix + report.place] = report
+        seen[report.place] += 1
+    return lanes
+
+
+class Usage:
+    """Of the updates that one log event covers."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._busy: dict[str, float] = {}
+        self._latest: Lanes = {}
+
+    def add(self, lanes: Lanes, seconds: float) -> None:
+        self._seconds += seconds
+        self._latest = lanes
+        for name, report in lanes.items():
+            self._busy[name] = self._busy.get(name, 0.0) + report.busy
+
+    def scalars(self) -> dict[str, float]:
+        busy = {f"busy/{name}": self._share(name) for name in self._latest}
+        return busy | {f"peak_bytes/{name}": r.peak_bytes for name, r in self._latest.items()}
+
+    def __bool__(self) -> bool:
+        return bool(self._latest)
+
+    def __str__(self) -> str:
+        pools: dict[tuple, list[str]] = {}
+        for name, report in self._latest.items():
+            pools.setdefault(report.pool, []).append(name)
+        peaks = []
+        for (*_, device), names in pools.items():
+            peak = format_bytes(max(self._latest[name].peak_bytes for name in names))
+            what = "whole process" if device == "cpu" else "tensors"
+            peaks.append(f"{' + '.join(names)} {peak} ({what})")
+        busy = ", ".join(f"{name} {self._share(name):.0%}" for name in self._latest)
+        return f"busy {busy} | peak memory {', '.join(peaks)}"
+
+    def _share(self, name: str) -> float:
+        return min(1.0, self._busy[name] / self._seconds)
+
+
+class Trace:
+    """A few updates in Chrome's trace format, with a track for each lane."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._updates: deque[tuple[int, Lanes]] = deque(maxlen=_KEPT_UPDATES)
+
+    def add(self, lanes: Lanes, update: int) -> None:
+        if any(report.spans for report in lanes.values()):
+            self._updates.append((update, lanes))
+        else:
+            self.write()
+
+    def write(self) -> None:
+        if not self._updates:
+            return
+        with replacing(self._path) as file:
+            file.write_text(json.dumps({"traceEvents": list(self._events())}), encoding="utf-8")
+        first, last = self._updates[0][0], self._updates[-1][0]
+        log.info(f"wrote {self._path}, a trace of updates {first} to {last} that Perfetto opens")
+        self._updates.clear()
+
+    def _events(self) -> Iterator[dict[str, Any]]:
+        first = self._updates[0][1]
+        origin = min(span.start for report in first.values() for span in report.spans)
+        yield {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "pipetrain"}}
+        for track, name in enumerate(first, 1):
+            yield {"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": name}}
+            for _, lanes in self._updates:
+                for what, stage, chunk, start, end in lanes[name].spans:
+                    yield {
+                        "ph": "X",
+                        "name": what if stage is None else f"{what} stage {stage} chunk {chunk}",
+                        "cat": what,
+                        "pid": 1,
+                        "tid": track,
+                        # Whole microseconds, so that rounding cannot make neighbours overlap.
+                        "ts": (begun := round(1e6 * (start - origin))),
+                        "dur": round(1e6 * (end - origin)) - begun,
+                    }
