@@ -2,12 +2,14 @@
 
     python benchmarks/backends.py speed DATA
     python benchmarks/backends.py memory DATA
+    python benchmarks/backends.py decoding DATA --path MODEL
 
-DATA is any prepared corpus. The model is transformer_iwslt_de_en, in 16 chunks. Every run has the
-same batches, and the baseline is one lane of `streams`, which has no cost of communication.
+DATA is any prepared corpus. Training takes transformer_iwslt_de_en, in 16 chunks. Every run has
+the same batches, and the baseline is one lane of `streams`, with no cost of communication.
 """
 
 import argparse
+import json
 import re
 import sys
 from pathlib import Path
@@ -16,6 +18,7 @@ import measure
 from measure import Spread, Training
 
 SPEEDUPS = {"streams": 1.6, "native": 1.5, "rpc": 1.5}
+DECODING_SPEEDUP = 1.5
 MEMORY_SLACK = 0.15  # of the whole model's memory. Early stages keep more chunks in flight.
 UNEVEN = [1, 3, 5, 7]
 
@@ -65,6 +68,31 @@ def speed(flags: list, args: argparse.Namespace) -> list[str]:
     return missed
 
 
+def decoding(flags: list, args: argparse.Namespace) -> list[str]:
+    def evaluate(cores: int, *more: object) -> dict:
+        command = ["evaluate", args.data, "--path", args.path, "--cpu", "--json", *more]
+        return json.loads(measure.run([*measure.PIPETRAIN, *command], cores).output.splitlines()[0])
+
+    lanes = ["--pipeline-devices", "0,1", "--pipeline-balance", args.balance]
+    runs: dict[str, list[dict]] = {name: [] for name in ["baseline", *args.backends]}
+    for _ in range(args.repeats):
+        runs["baseline"].append(evaluate(1))
+        for name in args.backends:
+            runs[name].append(evaluate(2, *lanes, "--pipeline-backend", name))
+
+    print("| Backend | Sentences/s | Speed-up | BLEU |\n| --- | --- | --- | --- |")
+    missed, baseline = [], runs["baseline"]
+    for name, own in runs.items():
+        speeds = [[run["sentences_per_second"] for run in each] for each in (baseline, own)]
+        gain = Spread.of(two / one for one, two in zip(*speeds, strict=True))
+        print(f"| {name} | {Spread.of(speeds[1]):.1f} | {gain:.2f} | {own[0]['bleu']:.4f} |")
+        if name != "baseline" and gain.median < DECODING_SPEEDUP:
+            missed.append(f"{name} gains only {gain.median:.2f} times")
+        if {run["chrf"] for run in own} != {baseline[0]["chrf"]}:
+            missed.append(f"{name} gives other translations than one lane")
+    return missed
+
+
 def memory(flags: list, args: argparse.Namespace) -> list[str]:
     # The second update is the first with both Adam's state and activations.
     floor = measure.train(*flags, *NEXT_TO_NO_MODEL, updates=2, cores=1).peaks[0]
@@ -95,8 +123,9 @@ def memory(flags: list, args: argparse.Namespace) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("part", choices=["speed", "memory"])
+    parser.add_argument("part", choices=["speed", "memory", "decoding"])
     parser.add_argument("data", type=Path)
+    parser.add_argument("--path", metavar="MODEL", help="to decode with")
     parser.add_argument("--backends", nargs="+", choices=SPEEDUPS, default=list(SPEEDUPS))
     parser.add_argument("--max-tokens", type=int, default=4096)
     parser.add_argument("--balance", default="auto", help="of the two lanes")
@@ -105,7 +134,7 @@ def main() -> None:
     args = parser.parse_args()
 
     print(measure.machine(), end="\n\n")
-    part = {"speed": speed, "memory": memory}[args.part]
+    part = {"speed": speed, "memory": memory, "decoding": decoding}[args.part]
     if missed := part([args.data, *MODEL, "--max-tokens", args.max_tokens], args):
         sys.exit(f"failed: {'; '.join(missed)}")
 

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import resource
 import select
 import statistics
 import subprocess
@@ -70,8 +71,12 @@ def run(
     cores: int | None = None,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
+    limit: int | None = None,
 ) -> Run:
-    """Run a command on so many cores, or on all. Its failure ends the benchmark."""
+    """Run a command on so many cores, or on all. Its failure ends the benchmark.
+
+    `limit` is the bytes that each of its processes may allocate.
+    """
     words, env = list(map(str, command)), {**os.environ, **(env or {})}
     if cores:
         env |= {"OMP_NUM_THREADS": str(cores), "MKL_NUM_THREADS": str(cores)}
@@ -79,6 +84,8 @@ def run(
         start, peak, peaks, own = time.perf_counter(), 0, {}, []
         with _pinned(cores):
             process = subprocess.Popen(words, cwd=cwd, env=env, stdout=out, stderr=err)
+        if limit:
+            resource.prlimit(process.pid, resource.RLIMIT_DATA, (limit, limit))
         ended = os.pidfd_open(process.pid)
         try:
             while not select.select([ended], [], [], _POLL)[0]:
@@ -99,11 +106,13 @@ def run(
     return Run(seconds, output, peak, list(peaks.values()), own)
 
 
-def train(*flags: object, updates: int, cores: int | None = None) -> Training:
+def train(
+    *flags: object, updates: int, cores: int | None = None, cwd: Path | None = None
+) -> Training:
     """`pipetrain train` for so many updates, without validating or saving."""
     with tempfile.TemporaryDirectory(prefix="pipetrain-benchmark-") as folder:
         bare = ["--disable-validation", "--no-save", "--log-interval", 1, "--save-dir", folder]
-        done = run([*PIPETRAIN, "train", *flags, *bare, "--max-update", updates], cores)
+        done = run([*PIPETRAIN, "train", *flags, *bare, "--max-update", updates], cores, cwd)
         return Training(**vars(done), rows=metrics(Path(folder), "train_inner"))
 
 

@@ -22,7 +22,8 @@ from pipetrain.cli.flags import parse_arguments
 from pipetrain.data.opening import open_corpus
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
-from pipetrain.runtime.engine import Chunk, OptimizerStep
+from pipetrain.runtime.job import Chunk
+from pipetrain.runtime.optimizer import OptimizerStep
 from pipetrain.task import Task
 from pipetrain.training.loader import Loader
 
@@ -52,17 +53,15 @@ def count(update: Callable[[], object]) -> Counter:
 
 def count_ours(config, chunks: int) -> Counter:
     corpus = open_corpus(config.data, ["train"], None)
-    task, loader = (
-        Task(config, corpus.tokenizer),
-        Loader(corpus.splits["train"], config, training=True),
-    )
-    blocks, groups = task.make_blocks(), loader.epoch(1, 0, 1, chunks)
+    task = Task(config, corpus.tokenizer)
+    loader = Loader(corpus.splits["train"], task, training=True)
+    blocks, groups = task.blocks(), loader.epoch(1, 0, 1, chunks)
 
     def update():
         engine.workers[0].accumulate([[Chunk(pairs) for pairs in next(groups)[0]]], 1.0)
-        engine.workers[0].step(OptimizerStep(1, 1e-4, (0.9, 0.98), 1e-8, 0.0, 1.0))
+        engine.workers[0].step(OptimizerStep(1, 1e-4, 1.0))
 
-    job = task.job(make_plan(blocks, [len(blocks)], [Place("cpu", 0)]))
+    job = task.job(make_plan(blocks, [len(blocks)], [Place("cpu", 0)]), will_load=False)
     with closing(groups), closing(StreamsEngine(job)) as engine:
         return count(update)
 

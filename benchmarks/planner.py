@@ -28,17 +28,16 @@ from pipetrain.checkpoints.progress import Progress
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.data.opening import open_corpus
-from pipetrain.models.pairs import split_pairs
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import BlockCost, Limit, Workload, format_bytes
-from pipetrain.planning.placement import Place
+from pipetrain.planning.placement import Place, default_chunks
 from pipetrain.planning.plan import as_flag, make_plan
 from pipetrain.planning.search import Goal, best_balance, best_split
 from pipetrain.runtime.cores import use_threads
-from pipetrain.runtime.engine import Chunk, OptimizerStep
+from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.memory import TensorMemory
+from pipetrain.runtime.optimizer import OptimizerStep
 from pipetrain.task import Task
-from pipetrain.training.balancing import default_chunks
 from pipetrain.training.dry_run import plan_run
 from pipetrain.training.loader import Loader
 from pipetrain.training.updater import Updater
@@ -81,12 +80,12 @@ class Model:
         _, self.config = parse_arguments(COMMANDS["plan"], lambda parser: None, flags)
         corpus = open_corpus(self.config.data, ["train"], None)
         self.task = Task(self.config, corpus.tokenizer)
-        self.loader = Loader(corpus.splits["train"], self.config, training=True)
+        self.loader = Loader(corpus.splits["train"], self.task, training=True)
 
     def start(self, split: Split) -> StreamsEngine:
         places = [Place("cpu", lane) for lane in split.lanes]
-        plan = make_plan(self.task.make_blocks(), split.balance, places)
-        return StreamsEngine(self.task.job(plan))
+        plan = make_plan(self.task.blocks(), split.balance, places)
+        return StreamsEngine(self.task.job(plan, will_load=False))
 
     def rivals(self, chosen: Split) -> list[Split]:
         balance, chunks = chosen
@@ -118,21 +117,22 @@ class Model:
                 random.Random(update).shuffle(runs)
                 for split, updater, groups in runs:
                     start = time.perf_counter()
-                    meter = updater.update(next(groups))
+                    group = next(groups)
+                    meter = updater.update(group, self.loader.count(group))
                     if update:
                         seconds[split] += time.perf_counter() - start
                         tokens[split] += meter.tokens
         return {split: tokens[split] / seconds[split] for split in seconds}
 
     def tensor_bytes(self, split: Split) -> list[int]:
-        batch = [Chunk(pairs) for pairs in split_pairs(*self.loader.sample()[-1], split.chunks)]
+        batch = [Chunk(pairs) for pairs in self.loader.sample()[-1](split.chunks)]
 
         def peak(lane: int) -> int:
             worker = engine.workers[lane]
             with TensorMemory() as memory:
                 for number in (1, 2):  # Adam's moments appear at the end of the first.
                     worker.accumulate([batch], 1.0)
-                    worker.step(OptimizerStep(number, 1e-4, (0.9, 0.98), 1e-8, 0.0, 1.0))
+                    worker.step(OptimizerStep(number, 1e-4, 1.0))
             return memory.peak + sum(tensor.nbytes for tensor in worker.weights.tensors.values())
 
         with closing(self.start(split)) as engine:
@@ -190,7 +190,7 @@ def time_a_large_plan() -> None:
     blocks, costs = [], []
     for index in range(100):
         seconds, kept, resident = (rng.lognormvariate(0, 0.8) * scale for scale in (1, 1e8, 1e9))
-        blocks.append(Block(str(index), object, ("x",) if index else (), ("x",), cost=seconds))
+        blocks.append(Block(object, reads="x" if index else ())._replace(cost=seconds))
         costs.append(BlockCost(seconds, 2 * seconds, resident=int(resident), kept=int(kept)))
     work = Workload(blocks, dict.fromkeys(places, costs), chunks=default_chunks(len(places)))
     start = time.perf_counter()

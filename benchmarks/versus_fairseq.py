@@ -31,7 +31,7 @@ print(2 * 4096 * 4096 * 2048 / min(timeit.repeat(lambda: (a @ a.T)[0, 0].item(),
 def operations_per_token(flags: list) -> float:
     """In the products with weights: two for each multiplication, and three products a step."""
     _, config = parse_arguments(COMMANDS["train"], lambda parser: None, list(map(str, flags)))
-    return 6 * sum(block.cost for block in Task(config, read_tokenizer(config.data)).make_blocks())
+    return 6 * sum(block.cost for block in Task(config, read_tokenizer(config.data)).blocks())
 
 
 def compare(name: str, args: argparse.Namespace) -> None:
