@@ -1,5 +1,6 @@
 """Where translation meets the engine: a config and a tokenizer give blocks, chunks and a job."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -7,6 +8,7 @@ from pipetrain.data.tokenizers.interface import Side, Tokenizer, Vocabulary
 from pipetrain.models.families import family_of
 from pipetrain.models.family import Family
 from pipetrain.models.pairs import Pairs, even_runs
+from pipetrain.models.tuning import tuned_blocks
 from pipetrain.objectives import make_objective
 from pipetrain.objectives.objective import Objective, Rows
 from pipetrain.optimizers import make_optimizer
@@ -30,10 +32,12 @@ class Task:
 
     @cached_property
     def objective(self) -> Objective:
-        return make_objective(self.config.optimization)
+        return make_objective(self.config)
 
-    def blocks(self) -> list[Block]:
-        return self.family.blocks(self.objective)
+    @property
+    def blocks(self) -> Callable[[], list[Block]]:
+        """A function that can be pickled."""
+        return partial(tuned_blocks, self.family, self.objective, self.config.common.frozen_bf16)
 
     def cut(self, sources: Rows, targets: Rows, chunks: int) -> list[Pairs]:
         """A batch as the data of its chunks."""
@@ -45,7 +49,7 @@ class Task:
     def job(self, plan: Plan, will_load: bool) -> Job:
         common, pipeline = self.config.common, self.config.pipeline
         return Job(
-            partial(self.family.blocks, self.objective),
+            self.blocks,
             plan,
             make_optimizer(self.config.optimization),
             seed=common.seed,
@@ -67,4 +71,4 @@ def check_balance(config: Config, stages: int) -> None:
     if family.is_builtin and isinstance(balance, list):
         side = Side(0, (), ())
         unsized = family(config.model, Vocabulary(side, side, 0, 0, 0, 0))
-        check_split(unsized.blocks(make_objective(config.optimization)), balance, stages)
+        check_split(unsized.blocks(make_objective(config)), balance, stages)

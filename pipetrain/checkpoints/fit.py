@@ -4,23 +4,47 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, DataConfig, ModelConfig
+from pipetrain.schema.pretrained import Pretrained
 
-# Weights mean the same whatever these are.
-_FREE = {"arch", "factory", "dropout", "attention_dropout", "activation_dropout"}
-_FREE |= {"max_source_positions", "max_target_positions"}
+FREE_KEYS = {
+    *("arch", "factory", "max_source_positions", "max_target_positions"),
+    *(
+        "dropout",
+        "attention_dropout",
+        "activation_dropout",
+        "encoder_layerdrop",
+        "decoder_layerdrop",
+    ),
+}
+"""Weights mean the same whatever these are."""
+TUNING_KEYS = {"freeze", "lora_rank", "lora_alpha", "lora_targets"}
 
 
-def check_same_model(stored: ModelConfig, wanted: ModelConfig, name: object, advice: str) -> None:
+def check_same_model(
+    stored: ModelConfig, wanted: ModelConfig, name: object, advice: str, tuning: bool = True
+) -> None:
+    """With `tuning`, they must also have the same adapters."""
+    free = FREE_KEYS | ({"freeze"} if tuning else TUNING_KEYS)
+    for side, lengths in [("encoder", "max_source_positions"), ("decoder", "max_target_positions")]:
+        if getattr(stored, f"{side}_learned_pos") and not stored.pretrained:
+            free -= {lengths}
+
     def shape(model: ModelConfig) -> dict[str, object]:
         tied = model.share_decoder_input_output_embed or model.share_all_embeddings
         return {**vars(model), "share_decoder_input_output_embed": tied}
 
+    if stored.pretrained != wanted.pretrained:
+        kinds = [
+            Pretrained.parse(m.pretrained).type if m.pretrained else "" for m in (stored, wanted)
+        ]
+        other = "one of another type" if kinds[0] != kinds[1] else "one with other settings"
+        raise UserError(f"{name} holds another model: {other}.\n  {advice}")
     check_factory(stored, wanted, name, advice)
     there, here = shape(stored), shape(wanted)
     differences = [
         f"\n  {KEYS[f'model.{key}'].flags[0]} is {there[key]} there and {here[key]} here"
         for key in there
-        if key not in _FREE and there[key] != here[key]
+        if key not in free and there[key] != here[key]
     ]
     if differences:
         raise UserError(f"{name} holds another model:{''.join(differences)}\n  {advice}")
@@ -29,7 +53,7 @@ def check_same_model(stored: ModelConfig, wanted: ModelConfig, name: object, adv
 def check_direction(tokenizer: Tokenizer, data: DataConfig, name: object, advice: str) -> None:
     own = tokenizer.source_lang, tokenizer.target_lang
     asked = data.source_lang or own[0], data.target_lang or own[1]
-    if asked != own:
+    if asked != own and any(own):  # A model from the hub has no direction yet.
         raise UserError(
             f"found -s {asked[0]} -t {asked[1]}, but {name} translates {own[0]} to {own[1]}. "
             + advice
@@ -48,11 +72,15 @@ def check_factory(stored: ModelConfig, wanted: ModelConfig, name: object, advice
         )
 
 
-def check_dictionaries(checkpoint: Checkpoint, tokenizer: Tokenizer, name: object) -> None:
-    """A fairseq model has no dictionaries to compare, but its embeddings have their sizes."""
+def embedding_rows(checkpoint: Checkpoint) -> tuple[int, int]:
     specs = checkpoint.tensors.specs
     source = specs["model/source_embedding.weight"]
-    sizes = source.shape[0], specs.get("model/target_embedding.weight", source).shape[0]
+    return source.shape[0], specs.get("model/target_embedding.weight", source).shape[0]
+
+
+def check_dictionaries(checkpoint: Checkpoint, tokenizer: Tokenizer, name: object) -> None:
+    """A fairseq model has no dictionaries to compare, but its embeddings have their sizes."""
+    sizes = embedding_rows(checkpoint)
     found = tokenizer.vocabulary.source.size, tokenizer.vocabulary.target.size
     if found != sizes:
         raise UserError(

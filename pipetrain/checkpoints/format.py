@@ -20,6 +20,7 @@ from safetensors import SafetensorError
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.tensor_file import Checksums, TensorFile, write_tensors
 from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tokenizers.pretrained import MANIFEST, PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import RunError, UserError
 from pipetrain.files import replacing
@@ -89,7 +90,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             pieces = partial(file.checked_pieces, json.loads(parts[2]), partial(_damaged, path))
         return Checkpoint(
             from_dict(json.loads(metadata["config"])),
-            SubwordTokenizer.from_files(files) if files else None,
+            _tokenizer(files),
             Progress.from_dict(json.loads(metadata["progress"]), version),
             TensorSource(specs, pieces),
         )
@@ -97,6 +98,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise
     except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise _damaged(path, str(error)) from None
+
+
+def _tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:
+    if MANIFEST in files:
+        return PretrainedTokenizer.from_files(files)
+    return SubwordTokenizer.from_files(files) if files else None
 
 
 def _version(text: str, path: Path) -> int:

@@ -11,7 +11,10 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoints", nargs="+", metavar="CHECKPOINT", help="pipetrain's or fairseq's"
+        "checkpoints",
+        nargs="+",
+        metavar="CHECKPOINT",
+        help="pipetrain's, fairseq's or Hugging Face's",
     )
     parser.add_argument("--output", required=True, metavar="FILE", help="the checkpoint to write")
 

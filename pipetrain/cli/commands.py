@@ -26,6 +26,7 @@ _DECODING = _TEXT | _keys(
     *("pipeline.balance", "pipeline.devices", "pipeline.share_devices"),
     *("pipeline.backend", "pipeline.data_parallel", "pipeline.timeout"),
     *("common.cpu", "common.bf16", "common.fp16", "common.tf32"),
+    *("data.source_prefix", "data.lang_codes"),
     *("data.path", "data.max_tokens", "data.batch_size", "model.factory", "generation"),
 )
 
@@ -88,5 +89,7 @@ def overview() -> str:
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    meaning = "a run's folder, a checkpoint or a fairseq .pt"
+    meaning = (
+        "a run's folder, a checkpoint, a fairseq .pt, a Hugging Face folder or hf://OWNER/NAME"
+    )
     parser.add_argument("--path", required=True, metavar="MODEL", help=meaning)

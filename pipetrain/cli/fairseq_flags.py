@@ -49,9 +49,9 @@ _ONE_WAY = """
     --curriculum=0 --num-shards=1 --shard-id=0 --upsample-primary=-1|1 --num-batch-buckets=0
     --ignore-prefix-size=0 --optimizer-overrides={} --model-overrides={}
     --keep-best-checkpoints=-1|1 --keep-interval-updates-pattern=-1
-    --encoder-layerdrop=0 --decoder-layerdrop=0 --quant-noise-pq=0 --quant-noise-scalar=0
+    --quant-noise-pq=0 --quant-noise-scalar=0
     --base-layers=0 --num-embedding-chunks=1
-    --nbest=1 --prefix-size=0 --no-repeat-ngram-size=0 --temperature=1 --sampling-topk=-1
+    --nbest=1 --prefix-size=0 --temperature=1 --sampling-topk=-1
     --sampling-topp=-1 --diverse-beam-groups=-1 --diversity-rate=-1 --bpe-separator=@@
     --padding-factor=8 --pad=1 --eos=2 --unk=3
 """
@@ -62,12 +62,12 @@ REFUSED = frozenset(
     --distributed-init-method --fix-batches-to-gpus --use-bmuf --store-ema
     --combine-valid-subsets --combine-val --max-valid-steps --nval --grouped-shuffling
     --update-epoch-batch-itr --update-ordered-indices-seed --skip-remainder-batch
-    --load-alignments --truncate-source --sentence-avg --force-anneal --checkpoint-suffix
-    --encoder-embed-path --decoder-embed-path --encoder-learned-pos --decoder-learned-pos
+    --load-alignments --sentence-avg --force-anneal --checkpoint-suffix
+    --encoder-embed-path --decoder-embed-path
     --encoder-layers-to-keep --decoder-layers-to-keep --encoder-xformers-att-config
     --decoder-xformers-att-config --adaptive-input --adaptive-softmax-cutoff --char-inputs
-    --no-token-positional-embeddings --layernorm-embedding --no-scale-embedding
-    --no-cross-attention --cross-self-attention --no-decoder-final-norm
+    --no-token-positional-embeddings
+    --no-cross-attention --cross-self-attention
     --match-source-len --unnormalized --replace-unk --score-reference --sampling --constraints
     --print-alignment --print-step --lm-path --retain-dropout --eos-token --decoding-format
     --iter-decode-eos-penalty --iter-decode-max-iter --iter-decode-force-max-iter

@@ -22,7 +22,8 @@ from pipetrain.schema import KEYS, SECTIONS, Config, Key, find_key
 
 logger = logging.getLogger(__name__)
 
-_FLAGGED = [key for key in KEYS.values() if key.name != "data.path"]  # That one is DATA.
+WITHOUT_FLAG = {"data.path": "DATA", "model.pretrained": ""}
+_FLAGGED = [key for key in KEYS.values() if key.name not in WITHOUT_FLAG]
 FLAGS = {flag: key for key in _FLAGGED for flag in key.flags}
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=")
 

@@ -11,9 +11,17 @@ from pipetrain.schema import Config
 
 log = logging.getLogger(__name__)
 
+_LENGTH = 32
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--sentence-length",
+        type=int,
+        metavar="N",
+        help=f"without DATA: the tokens of each source and target ({_LENGTH})",
+    )
     parser.add_argument(
         "--plot", metavar="FILE", help="draw the timeline as a .png, .svg or .pdf; needs matplotlib"
     )
@@ -27,9 +35,17 @@ def run(args: argparse.Namespace, config: Config) -> int:
         check_target(picture)
 
     from pipetrain.cli.plan_text import as_json, as_text
-    from pipetrain.training.dry_run import plan_run
+    from pipetrain.training.dry_run import estimate_run, plan_run
 
-    found = plan_run(config)
+    length = args.sentence_length
+    if length is not None and (config.data.path or length < 1):
+        raise UserError(
+            "--sentence-length takes a number above 0, and stands in the place of DATA."
+        )
+    if config.data.path:
+        found = plan_run(config, args.given)
+    else:
+        found = estimate_run(config, args.given, length or _LENGTH)
     try:
         found.check_memory()
     except UserError as error:

@@ -17,7 +17,8 @@ def run(args: argparse.Namespace, config: Config) -> int:
     from pipetrain.training.run import train
 
     placement = place_stages(config)
-    check_balance(config, len(placement.places))
+    if not config.checkpoint.finetune_from_model:  # That brings the blocks.
+        check_balance(config, len(placement.places))
     if placement.needs_launch:
         return launch_ranks(args, config, placement)
-    return train(config, placement, to_yaml)
+    return train(config, args.given, placement, to_yaml)

@@ -81,9 +81,11 @@ def _tokenizer(session: "Session", name: str) -> "Tokenizer":
     from pipetrain.data.opening import read_tokenizer
 
     data, checkpoint = session.config.data, session.checkpoint
-    if checkpoint.tokenizer:
-        check_direction(checkpoint.tokenizer, data, name, "Leave the flags out.")
-        return checkpoint.tokenizer.with_flags(data)
+    if own := checkpoint.tokenizer:
+        if not own.is_multilingual:
+            check_direction(own, data, name, "Leave the flags out.")
+        langs = data.source_lang or own.source_lang, data.target_lang or own.target_lang
+        return own.with_languages(*langs).with_flags(data)
     if not data.path:
         raise UserError(
             f"{name} comes from fairseq, which keeps dictionaries with the data. "

@@ -39,11 +39,12 @@ class BeamSearch:
         self._config, self._vocabulary, self._limits, self._room = config, vocabulary, limits, room
         count = len(limits)
         self.result: list[Hypothesis | None] = [Hypothesis([vocabulary.end], -torch.inf)] * count
-        self._finished = [0] * count
+        self._finished: list[list[float]] = [[] for _ in limits]
         self._active = list(range(count))
         self._prefixes = torch.full((count, 1), vocabulary.start, device=device)  # [B * K, T]
         self._scores = torch.zeros(count, 1, device=device)  # [B, K]
         self._ancestors = torch.ones(count, 1, 1, dtype=torch.bool, device=device)
+        self._positions = torch.zeros(1, dtype=torch.long, device=device)
 
     @property
     def _position(self) -> int:
@@ -51,18 +52,18 @@ class BeamSearch:
 
     def first(self) -> Step:
         rows = torch.arange(len(self._active), device=self._scores.device)
-        return Step(0, self._prefixes[:, 0], rows, self._ancestors, None)
+        return Step(0, self._prefixes[:, 0], rows, self._ancestors, self._positions, None)
 
     def advance(self, logits: Logits) -> Step | None:
         beam = self._config.beam
         # Twice the beam, as up to half of the candidates may end here.
         scores, parents, tokens = self._candidates(logits, 2 * beam)
-        ends = tokens == self._vocabulary.end
-        self._finish((ends & scores.isfinite())[:, :beam].nonzero().unbind(1), scores, parents)
-        rows = self._going_on()
-        if not rows:
-            return None
+        ends = self._ends(tokens)
+        where = (ends & scores.isfinite())[:, :beam].nonzero().unbind(1)
+        self._finish(where[0], scores[where], parents[where], tokens[where])
         scores = scores.masked_fill(ends, -torch.inf)
+        if not (rows := self._going_on(scores.amax(1).tolist())):
+            return None
         best = ends.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
         return self._extend(rows, *(t.gather(1, best) for t in (scores, parents, tokens)))
 
@@ -86,36 +87,56 @@ class BeamSearch:
         return scores, first_rows + places // vocab, places % vocab
 
     def _constrain(self, log_probs: Tensor, own: slice) -> None:
-        config, position, end = self._config, self._position, self._vocabulary.end
-        limits = [self._limits[sentence] for sentence in self._active[own]]
+        """`log_probs` is [sentences, K, vocab], for the sentences in the rows `own`."""
+        end, full = self._vocabulary.end, self._at_limit(own)
         log_probs[:, :, self._vocabulary.pad] = -torch.inf
-        if config.unkpen:
-            log_probs[:, :, self._vocabulary.unknown] -= config.unkpen
-        if full := [row for row, limit in enumerate(limits) if position >= limit]:
-            log_probs[full, :, :end] = -torch.inf
-            log_probs[full, :, end + 1 :] = -torch.inf
-        if position < config.min_len:
-            short = [row for row, limit in enumerate(limits) if position < limit]
-            log_probs[short, :, end] = -torch.inf
+        ending = log_probs[full, :, end]
+        self._discourage(log_probs, own)
+        if self._position < self._config.min_len:
+            log_probs[:, :, end] = -torch.inf
+        if full:
+            log_probs[full] = -torch.inf
+            log_probs[full, :, end] = ending
 
-    def _finish(self, where: tuple[Tensor, ...], scores: Tensor, parents: Tensor) -> None:
-        for row, score, prefix in zip(
-            where[0].tolist(),
-            (scores[where] / (self._position + 1) ** self._config.lenpen).tolist(),
-            self._prefixes[parents[where], 1:].tolist(),
+    def _discourage(self, log_probs: Tensor, own: slice) -> None:
+        """The unknown token, and any that would repeat an n-gram."""
+        if self._config.unkpen:
+            log_probs[:, :, self._vocabulary.unknown] -= self._config.unkpen
+        size, width = self._config.no_repeat_ngram_size, log_probs.shape[1]
+        if 0 < size <= self._position + 1:
+            prefixes = self._prefixes[own.start * width : own.stop * width]
+            grams, latest = prefixes.unfold(1, size, 1), prefixes[:, self._position + 2 - size :]
+            rows, places = (grams[:, :, :-1] == latest[:, None]).all(2).nonzero().unbind(1)
+            log_probs.flatten(0, 1)[rows, grams[rows, places, -1]] = -torch.inf
+
+    def _at_limit(self, own: slice) -> list[int]:
+        """Counted within the rows `own`."""
+        return [r for r, s in enumerate(self._active[own]) if self._position >= self._limits[s]]
+
+    def _ends(self, tokens: Tensor) -> Tensor:
+        return tokens == self._vocabulary.end
+
+    def _may_improve(self, sentence: int, best_running: float) -> bool:
+        return len(self._finished[sentence]) < self._config.beam
+
+    def _finish(self, rows: Tensor, scores: Tensor, parents: Tensor, tokens: Tensor) -> None:
+        for row, score, hypothesis in zip(
+            rows.tolist(),
+            (scores / (self._position + 1) ** self._config.lenpen).tolist(),
+            torch.cat([self._prefixes[parents, 1:], tokens[:, None]], dim=1).tolist(),
             strict=True,
         ):
             sentence = self._active[row]
-            self._finished[sentence] += 1
+            self._finished[sentence].append(score)
             if (best := self.result[sentence]) and score > best.score:
-                self.result[sentence] = Hypothesis([*prefix, self._vocabulary.end], score)
+                self.result[sentence] = Hypothesis(hypothesis, score)
 
-    def _going_on(self) -> list[int]:
+    def _going_on(self, best_running: list[float]) -> list[int]:
         beam, position = self._config.beam, self._position
         rows = [
             row
             for row, sentence in enumerate(self._active)
-            if self._finished[sentence] < beam and position < self._limits[sentence]
+            if position < self._limits[sentence] and self._may_improve(sentence, best_running[row])
         ]
         if len(rows) > 1 and len(rows) * beam * (position + 2) > self._room:
             for row in rows[len(rows) // 2 :]:
@@ -139,8 +160,16 @@ class BeamSearch:
         itself = torch.eye(width, dtype=torch.bool, device=device).expand(sentences, -1, -1)
         self._ancestors = torch.cat([self._ancestors.flatten(0, 1)[parents], itself], dim=2)
         self._prefixes = torch.cat([self._prefixes[parents.flatten()], tokens.view(-1, 1)], dim=1)
+        self._positions = torch.cat([self._positions, tokens.new_full((width,), self._position)])
         self._scores = scores
-        return Step(self._position, tokens.flatten(), parents.flatten(), self._ancestors, moves)
+        return Step(
+            self._position,
+            tokens.flatten(),
+            parents.flatten(),
+            self._ancestors,
+            self._positions,
+            moves,
+        )
 
 
 def _top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:

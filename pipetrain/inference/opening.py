@@ -1,15 +1,24 @@
-"""Opening MODEL: a run's folder, a checkpoint, or a file that fairseq wrote."""
+"""Opening MODEL: a run's folder, a checkpoint, or a model from fairseq or Hugging Face."""
 
 from pathlib import Path
 
+from pipetrain.checkpoints.fit import embedding_rows
 from pipetrain.checkpoints.folder import BEST, LAST, first_existing
 from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
 from pipetrain.data.text import unreadable
+from pipetrain.data.tokenizers.interface import Vocabulary
+from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
+from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outline
+from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface
+from pipetrain.schema import Config
 
 
-def open_model(name: str | Path) -> Checkpoint:
+def open_model(name: str | Path, with_weights: bool = True) -> Checkpoint:
+    """Without `with_weights`, none need be downloaded."""
+    if _is_pretrained(name):
+        return read_huggingface(str(name), with_weights)
     path = Path(name).expanduser()
     try:
         if path.is_dir():
@@ -20,15 +29,29 @@ def open_model(name: str | Path) -> Checkpoint:
         with path.open("rb") as file:
             start = file.read(9)
     except FileNotFoundError:
-        ensemble = (
-            " Ensembles are not supported; see pipetrain average." if ":" in str(name) else ""
-        )
-        raise UserError(
-            f"{name} does not exist. Expected a run's folder, a checkpoint or a fairseq .pt file."
-            + ensemble
-        ) from None
+        advice = "Expected a run's folder, a checkpoint, a fairseq .pt or a Hugging Face model."
+        if ":" in str(name):
+            advice += " Ensembles are not supported; see pipetrain average."
+        elif HUB_NAME.fullmatch(str(name)) and path.suffix not in (".pt", ".safetensors"):
+            advice += f" For a model on the hub, write {HUB}{name}"
+        raise UserError(f"{name} does not exist. {advice}") from None
     except OSError as error:
         raise unreadable(path, error) from None
     if path.suffix == ".safetensors" or start.endswith(b"{"):
         return read_checkpoint(path)
     return read_fairseq(path)
+
+
+def open_outline(name: str) -> tuple[Config, Vocabulary]:
+    """Enough to list the model's blocks. A Hugging Face model needs only its config for it."""
+    if _is_pretrained(name):
+        return read_outline(name)
+    checkpoint = open_model(name)
+    own = checkpoint.tokenizer
+    return checkpoint.config, own.vocabulary if own else dictionary_vocabulary(
+        *embedding_rows(checkpoint)
+    )
+
+
+def _is_pretrained(name: str | Path) -> bool:
+    return is_huggingface(str(name)) and not first_existing(Path(name).expanduser(), [BEST, LAST])

@@ -10,11 +10,14 @@ from pipetrain.backends.placing import Placement, place_stages
 from pipetrain.checkpoints.fit import check_factory
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.inference.opening import open_model
+from pipetrain.models.adapting import merged
+from pipetrain.models.tuning import without_tuning
 from pipetrain.planning.plan import make_plan
 from pipetrain.planning.search import decoding_balance
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Team
 from pipetrain.schema import Config
+from pipetrain.schema.rules import check_tuning
 from pipetrain.task import Task
 
 
@@ -38,7 +41,8 @@ class Session:
             balance = decoding_balance(blocks, places, self.config.generation.beam)
         job = task.job(make_plan(blocks, balance, places), will_load=True)
         with closing(load_backend(self.placement.backend).start(job, self.team)) as engine:
-            engine.load(self.checkpoint.weights)
+            trained = replace(task.family, config=self.checkpoint.config.model)
+            engine.load(merged(self.checkpoint.weights, trained))
             yield engine
 
 
@@ -54,14 +58,16 @@ def open_session(
 def _with_stored(
     config: Config, given: Collection[str], checkpoint: Checkpoint, name: str
 ) -> Config:
-    stored, merged = checkpoint.config, copy.deepcopy(config)
+    stored, found = checkpoint.config, copy.deepcopy(config)
     check_factory(stored.model, config.model, name, "Leave --model-factory out.")
-    merged.model = replace(stored.model, factory=config.model.factory)
-    merged.optimization = stored.optimization
+    found.model = replace(without_tuning(stored.model), factory=config.model.factory)
+    found.common.frozen_bf16, found.data.add_tokens = False, None
+    found.optimization = stored.optimization
     for key, value in vars(stored.generation).items():
         if f"generation.{key}" not in given:
-            setattr(merged.generation, key, value)
+            setattr(found.generation, key, value)
     if not checkpoint.tokenizer and not (config.data.source_lang or config.data.target_lang):
-        merged.data.source_lang = stored.data.source_lang
-        merged.data.target_lang = stored.data.target_lang
-    return merged
+        found.data.source_lang = stored.data.source_lang
+        found.data.target_lang = stored.data.target_lang
+    check_tuning(found)
+    return found

@@ -7,9 +7,11 @@ import numpy as np
 
 from pipetrain.data.corpora.batching import make_batches
 from pipetrain.inference.beam import BeamSearch
+from pipetrain.inference.pretrained_search import PretrainedSearch
 from pipetrain.models.pairs import Pairs
 from pipetrain.runtime.decoding import Request
 from pipetrain.runtime.engine import Engine
+from pipetrain.schema.pretrained import Pretrained
 from pipetrain.task import Task
 
 # Hypotheses in a batch. A CPU gains nothing from more, and small batches share out more evenly.
@@ -24,7 +26,10 @@ class Translator:
         """In training, `chunk_tokens` keeps it within the memory that an update needs."""
         self._task, self._engine, data = task, engine, task.config.data
         self._in_flight, spare = engine.decoding_capacity()
-        beam = task.config.generation.beam
+        beam, pretrained = task.config.generation.beam, task.config.model.pretrained
+        self._search: Callable[..., BeamSearch] = BeamSearch
+        if pretrained:
+            self._search = partial(PretrainedSearch, Pretrained.parse(pretrained))
         rows = min(_MOST_ROWS[place.kind] for place in engine.job.plan.places)
         self._batch_size = min(
             data.batch_size_valid or data.batch_size or rows, max(1, rows // beam)
@@ -85,5 +90,5 @@ class Translator:
         room: float = len(own) * generation.beam * (int(length) + 1)
         if np.isfinite(self._budget):
             room = max(room, self._budget - len(own) * max(map(len, own)))
-        search = partial(BeamSearch, generation, vocabulary, limits.tolist(), room)
+        search = partial(self._search, generation, vocabulary, limits.tolist(), room)
         return Request(Pairs(own, [source[-1:] for source in own], vocabulary.start), search)

@@ -1,12 +1,11 @@
 """Reading a family's table of weight names."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-import torch
 from torch import Tensor
 
 from pipetrain.models.family import WeightNames
-from pipetrain.runtime.tensors import PIECE, Spec, TensorSource
+from pipetrain.runtime.tensors import Spec, TensorSource, as_pieces
 
 
 def stacked(
@@ -35,15 +34,3 @@ def stacked(
         return as_pieces(part.to(outline[name].dtype) for part in parts)
 
     return TensorSource({f"{group}/{name}": spec for name, spec in outline.items()}, pieces)
-
-
-def as_pieces(parts: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Flat tensors of any lengths, end to end, cut as a TensorSource cuts them."""
-    rest = torch.empty(0)
-    for part in parts:
-        rest = torch.cat([rest, part]) if len(rest) else part
-        while len(rest) >= PIECE:
-            yield rest[:PIECE]
-            rest = rest[PIECE:]
-    if len(rest):
-        yield rest

@@ -2,8 +2,8 @@
 
 from pipetrain.objectives.objective import Objective
 from pipetrain.objectives.smoothed import SmoothedCrossEntropy
-from pipetrain.schema import OptimizationConfig
+from pipetrain.schema import Config
 
 
-def make_objective(config: OptimizationConfig) -> Objective:
-    return SmoothedCrossEntropy(config.label_smoothing)
+def make_objective(config: Config) -> Objective:
+    return SmoothedCrossEntropy(config.optimization.label_smoothing, bool(config.model.pretrained))

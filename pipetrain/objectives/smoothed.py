@@ -1,4 +1,4 @@
-"""fairseq's label-smoothed cross-entropy."""
+"""Label-smoothed cross-entropy."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _LOG2_E = math.log2(math.e)  # On some CPUs `exp` takes three times as long as `
 @dataclass(frozen=True)
 class SmoothedCrossEntropy(Objective):
     smoothing: float
+    over_all: bool = False
+    """torch and transformers spread it over every token, and fairseq over the wrong ones."""
 
     def sums(self, logits: Tensor, labels: Tensor) -> Tensor:
         log_probs = logits.log_softmax(-1)
@@ -40,7 +42,9 @@ class SmoothedCrossEntropy(Objective):
         return sums, logits
 
     def _shares(self, vocab: int) -> tuple[float, float]:
-        """Of the right token and of every token. Unlike torch, fairseq spreads over vocab - 1."""
+        """Of the right token and of every token."""
+        if self.over_all:
+            return 1 - self.smoothing, self.smoothing / vocab
         each = self.smoothing / (vocab - 1)
         return 1 - self.smoothing - each, each
 

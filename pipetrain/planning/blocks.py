@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Self
 
@@ -30,6 +30,8 @@ class Block:
     # Context before its reads, and `shapes` takes a chunk's data; `adapt` makes a user's do so.
     kind = ""
     """Blocks of one kind cost the same, so only one of them is profiled."""
+    variant: Hashable = None
+    """It tells blocks of one kind apart where they do not."""
     cost = 1.0
     """Rough time beside the other blocks. It orders the work of stages that share a lane."""
     frozen = False

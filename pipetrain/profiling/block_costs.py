@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -42,20 +42,32 @@ def profile_blocks(
     device = bench.place.device
     chunks = [sample.largest, *sample.typical]
     contexts = [Context(chunk.data.to(device), chunk.seed, dtype=dtype) for chunk in chunks]
-    flows: list[Values] = [{} for _ in chunks]
+
+    def profile(block: Block, flows: Sequence[Values]) -> tuple[BlockCost, list[Values]]:
+        forked = [device] if bench.place.kind == "cuda" else []
+        where = f"block {block.name} on {bench.place}"
+        with torch.random.fork_rng(forked, device_type="cuda"), blame(where, "profiling"):
+            return _profile(block, contexts, flows, bench, optimizer, recomputing)
+
+    return each_kind(blocks, len(chunks), profile)
+
+
+def each_kind(
+    blocks: Sequence[Block],
+    chunks: int,
+    measure: Callable[[Block, Sequence[Values]], tuple[BlockCost, list[Values]]],
+) -> list[BlockCost]:
+    """`measure` gets a block of each kind and each chunk's values, and returns its writes."""
+    flows: list[Values] = [{} for _ in range(chunks)]
     measured: dict[Hashable, tuple[Block, BlockCost, list[Values]]] = {}
     costs = []
     for index, block in enumerate(blocks):
         shapes = tuple(t.shape for name in block.reads for t in tensors_in(flows[0][name]))
-        key = (block.kind, shapes, len(block.writes), tuple(block.shares), block.frozen)
+        key = (block.kind, shapes, len(block.writes), tuple(block.shares), block.variant)
         if block.kind and key in measured:
             twin, cost, written = measured[key]
         else:
-            forked = [device] if bench.place.kind == "cuda" else []
-            where = f"block {block.name} on {bench.place}"
-            with torch.random.fork_rng(forked, device_type="cuda"), blame(where, "profiling"):
-                cost, written = _profile(block, contexts, flows, bench, optimizer, recomputing)
-            twin = block
+            twin, (cost, written) = block, measure(block, flows)
             if block.kind:
                 measured[key] = twin, cost, written
         ties = dict(zip(twin.shares.values(), block.shares.values(), strict=True))
@@ -68,12 +80,12 @@ def profile_blocks(
     return costs
 
 
-class _Trial:
+class Trial:
     """A private copy of a block's module, run as a stage runs it."""
 
-    def __init__(self, block: Block, module: nn.Module, bench: Bench) -> None:
-        self.block, self._kind = block, bench.place.kind
-        self.module = copy.deepcopy(module).to(bench.place.device).train()
+    def __init__(self, block: Block, module: nn.Module, device: str) -> None:
+        self.block, self._kind = block, "cuda" if device.startswith("cuda") else "cpu"
+        self.module = copy.deepcopy(module).to(device).train()
         self.casts: dict[Tensor, Tensor] = {}
         self._backward = Backward()
 
@@ -121,16 +133,29 @@ class _Trial:
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         return written
 
-    def activations(self, context: Context, flow: Values) -> tuple[int, int]:
-        """The bytes that are kept for the backward pass, and the most at any moment."""
+    def sizes(
+        self, context: Context, flow: Values, written: Values, optimizer: Optimizer
+    ) -> BlockCost:
+        """All of its cost but the times."""
         inputs = self.inputs(flow)
         with TensorMemory() as memory:
             outputs = self.forward(context, inputs)
             kept = memory.held
             self.backward(outputs)
-        return kept, memory.peak
+        weights = self._weights(optimizer)
+        resident, trained = weights.pop(None)
+        return BlockCost(
+            forward=0.0,
+            backward=0.0,
+            resident=resident,
+            trained=trained,
+            tied={tie: size for tie, size in weights.items() if tie is not None},
+            kept=kept,
+            peak=memory.peak,
+            writes=[bytes_in(written[name]) for name in self.block.writes],
+        )
 
-    def weights(self, optimizer: Optimizer) -> dict[str | None, tuple[int, int]]:
+    def _weights(self, optimizer: Optimizer) -> dict[str | None, tuple[int, int]]:
         """Resident and trained bytes of each tie, and under None of all the rest."""
         tie_of = {self.module.get_parameter(p): tie for p, tie in self.block.shares.items()}
         sizes: dict[str | None, tuple[int, int]] = {None: (bytes_in([*self.module.buffers()]), 0)}
@@ -138,7 +163,8 @@ class _Trial:
             trained = weight.nbytes * weight.requires_grad
             slots = sum(map(math.prod, optimizer.slots(weight).values())) * weight.itemsize
             resident = weight.nbytes + (trained and trained + slots)
-            resident += bytes_in(self.casts.get(weight))
+            cast = self.casts.get(weight, weight)
+            resident += cast.nbytes * (cast.dtype != weight.dtype)
             before = sizes.get(tie_of.get(weight), (0, 0))
             sizes[tie_of.get(weight)] = before[0] + resident, before[1] + trained
         return sizes
@@ -152,27 +178,23 @@ def _profile(
     optimizer: Optimizer,
     recomputing: bool,
 ) -> tuple[BlockCost, list[Values]]:
-    trial = _Trial(block, seeded(block.build, 0, block.name), bench)
+    trial = Trial(block, seeded(block.build, 0, block.name), bench.place.device)
     (written,) = bench.run(partial(trial.warm_up, contexts, flows))
-    ((kept, peak),) = bench.run(partial(trial.activations, contexts[0], flows[0]))
-    trials = [trial, *(_Trial(block, trial.module, bench) for _ in range(bench.at_once - 1))]
+    (sizes,) = bench.run(partial(trial.sizes, contexts[0], flows[0], written[0], optimizer))
+    trials = [
+        trial,
+        *(Trial(block, trial.module, bench.place.device) for _ in range(bench.at_once - 1)),
+    ]
     for other in trials[1:]:
         other.warm_up([], [])
     whole, host = bench.time(
         [partial(each.passes, contexts[1:], flows[1:], recomputing) for each in trials]
     )
-    sizes = trial.weights(optimizer)
-    resident, trained = sizes.pop(None)
-    cost = BlockCost(
+    cost = replace(
+        sizes,
         inference=fmean(whole[1::4]),
         forward=fmean(whole[2::4]),
         backward=fmean(whole[3::4]),
         launching=fmean(host[2::4]) + fmean(host[3::4]) if bench.place.kind == "cuda" else 0.0,
-        resident=resident,
-        trained=trained,
-        tied={tie: size for tie, size in sizes.items() if tie is not None},
-        kept=kept,
-        peak=peak,
-        writes=[bytes_in(written[0][name]) for name in block.writes],
     )
     return cost, written

@@ -40,6 +40,7 @@ class Forecast:
     """As --pipeline-chunks; a batch of fewer sentences has fewer."""
     tokens: float
     """Target tokens in an update, over all replicas."""
+    estimated: bool = False
 
     @property
     def wps(self) -> float:
@@ -48,6 +49,11 @@ class Forecast:
     @property
     def assumption(self) -> str:
         """A sentence on the machine that this is for."""
+        if self.estimated:
+            return (
+                "A prediction from the model's shapes alone. Times are those of its matrix "
+                "products on this machine's processor."
+            )
         places, replicas = self.prediction.plan.places, self.prediction.work.replicas
         gpus = len({place.device for place in places if place.kind == "cuda"}) * replicas
         cores = sum(place.kind == "cpu" for place in places) * replicas
@@ -67,7 +73,11 @@ class Forecast:
 
 
 def forecast(
-    config: Config, blocks: Sequence[Block], places: Sequence[Place], sample: Sequence[Cutter]
+    config: Config,
+    blocks: Sequence[Block],
+    places: Sequence[Place],
+    sample: Sequence[Cutter],
+    estimating: bool = False,
 ) -> Forecast:
     """For the best choice of all that is left open, whether or not it fits in memory.
 
@@ -82,12 +92,15 @@ def forecast(
         places = places[: len(blocks)]
         log.warning(f"this model has {len(blocks)} blocks, so it uses only that many devices")
     profiler = _profiler(config, blocks, places, backend)
+    profiler.estimating = estimating
     cap = pipeline.memory_cap and pipeline.memory_cap * 2**30
     goal = Goal(profiler.limits(cap), by_memory=pipeline.balance == "memory")
 
     @cache
     def at(chunks: int) -> Forecast:
-        log.info(f"profiling the blocks with {chunks} chunk(s) a batch")
+        log.info(
+            f"{'sizing' if estimating else 'profiling'} the blocks with {chunks} chunk(s) a batch"
+        )
         typical = [cut(chunks) for cut in sample[:-1] or sample]
         timed = [batch[len(batch) // 2] for batch in typical]
         largest = max(sample[-1](chunks), key=lambda p: p.source_tokens + p.target_tokens)
@@ -99,7 +112,7 @@ def forecast(
             prediction = best_split(work, places, goal)
         count = work.chunks * work.batches * work.replicas
         tokens = count * fmean(pairs.target_tokens for pairs in timed)
-        return Forecast(config, prediction, goal, chunks, tokens)
+        return Forecast(config, prediction, goal, chunks, tokens, estimating)
 
     if chunks := given_chunks(pipeline, places):
         return at(chunks)

@@ -7,12 +7,13 @@ import torch
 
 from pipetrain.optimizers.adam import Adam
 from pipetrain.planning.blocks import Block
-from pipetrain.planning.costs import Limit, Speeds, Workload
+from pipetrain.planning.costs import BlockCost, Limit, Speeds, Workload
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.planning.search import Goal, best_balance
 from pipetrain.profiling.bench import Bench
 from pipetrain.profiling.block_costs import Sample, profile_blocks
+from pipetrain.profiling.estimates import estimate_blocks
 from pipetrain.profiling.speeds import measure_speeds
 from pipetrain.runtime.cores import share_of, usable_cores
 from pipetrain.runtime.job import Chunk
@@ -59,17 +60,14 @@ class Profiler:
     """Those on this host, each with one lane; 0 when the lanes are threads of this one."""
     relayed: bool = False
     optimizer: Optimizer = field(default_factory=Adam)
+    estimating: bool = False
+    """No block is built or run for real."""
     _speeds: Speeds | None = field(default=None, init=False)
 
     def measure(self, sample: Sample, chunks: int) -> Workload:
         make_plan(self.blocks, [len(self.blocks)], self.places[:1])  # Refuses a broken model.
         benches = self._benches()
-        found = {
-            bench: profile_blocks(
-                self.blocks, sample, bench, self.optimizer, self.dtype, self.recompute != "never"
-            )
-            for bench in dict.fromkeys(benches.values())
-        }
+        found = {bench: self._costs(sample, bench) for bench in dict.fromkeys(benches.values())}
         costs = {place: found[bench] for place, bench in benches.items()}
         if self._speeds is None:
             self._speeds = measure_speeds(
@@ -104,6 +102,12 @@ class Profiler:
                 size *= len(places) / self.processes  # Other replicas are here, or lanes elsewhere.
             limits.append(Limit(name, frozenset(places), size))
         return limits
+
+    def _costs(self, sample: Sample, bench: Bench) -> list[BlockCost]:
+        if self.estimating:
+            return estimate_blocks(self.blocks, sample.largest, bench, self.optimizer, self.dtype)
+        recomputing = self.recompute != "never"
+        return profile_blocks(self.blocks, sample, bench, self.optimizer, self.dtype, recomputing)
 
     def _benches(self) -> dict[Place, Bench]:
         lanes = list(dict.fromkeys(self.places))

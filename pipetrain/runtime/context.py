@@ -54,9 +54,9 @@ class Context:
         self.draws += 1
         return derive_seed(self.seed, self.draws)
 
-    def cast(self, weight: Tensor) -> Tensor:
+    def cast(self, weight: Any) -> Any:
         """The weight in the precision to compute in; converted once for all chunks of a step."""
-        if self.dtype is None:
+        if self.dtype is None or weight is None:
             return weight
         if weight not in self.casts:
             self.casts[weight] = weight.detach().to(self.dtype)

@@ -36,6 +36,7 @@ class Step(NamedTuple):
     tokens: Tensor  # [B * K]
     parents: Tensor  # [B * K], the row of the step before that each continues
     ancestors: Tensor  # [B, K, S], true for those of a sentence's S tokens so far that it has
+    positions: Tensor  # [S], of each of those
     moves: Tensor | None  # [2, M], to and from: sentences that take the places of finished ones
 
 

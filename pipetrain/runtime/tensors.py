@@ -1,7 +1,7 @@
 """Named tensors that are read a piece at a time, so that nobody has to hold them all."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -80,3 +80,15 @@ class TensorSource:
             {**self.specs, **other.specs},
             lambda key: (other if key in other.specs else self).pieces(key),
         )
+
+
+def as_pieces(parts: Iterable[Tensor], size: int = PIECE) -> Iterator[Tensor]:
+    """Flat tensors of any lengths, end to end, in pieces of one size but for the last."""
+    rest = torch.empty(0)
+    for part in parts:
+        rest = torch.cat([rest, part]) if len(rest) else part
+        while len(rest) >= size:
+            yield rest[:size]
+            rest = rest[size:]
+    if len(rest):
+        yield rest

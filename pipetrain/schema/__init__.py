@@ -3,6 +3,7 @@
 from pipetrain.schema.keys import KEYS, SECTIONS, Key, find_key, flatten, nest
 from pipetrain.schema.rules import complete, from_dict
 from pipetrain.schema.sections import (
+    LORA_TARGETS,
     MAX_BEAM,
     MAX_CHUNKS,
     SEARCH_KEYS,
@@ -19,6 +20,7 @@ from pipetrain.schema.sections import (
 
 __all__ = [
     "KEYS",
+    "LORA_TARGETS",
     "MAX_BEAM",
     "MAX_CHUNKS",
     "SEARCH_KEYS",

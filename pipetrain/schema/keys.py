@@ -73,7 +73,11 @@ class Key:
         if self.kind is bool or isinstance(value, bool):
             return self.kind is type(value)
         if self.kind is str:
-            return isinstance(value, str) and value != "" and not self.choices
+            return (
+                isinstance(value, str)
+                and not self.choices
+                and (value != "" or self.field == "source_prefix")
+            )
         return (
             isinstance(value, int | float)
             and (self.kind is float or isinstance(value, int))

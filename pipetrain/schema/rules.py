@@ -4,7 +4,14 @@ from typing import Any
 
 from pipetrain.errors import UserError
 from pipetrain.schema.keys import KEYS, flatten
-from pipetrain.schema.sections import CheckpointConfig, Config, ModelConfig, OptimizationConfig
+from pipetrain.schema.pretrained import Pretrained
+from pipetrain.schema.sections import (
+    LORA_TARGETS,
+    CheckpointConfig,
+    Config,
+    ModelConfig,
+    OptimizationConfig,
+)
 
 
 def from_dict(tree: Any) -> Config:
@@ -45,6 +52,7 @@ def complete(config: Config) -> None:
             "--fp16 and --bf16 are both on. Keep one; common.fp16=false or common.bf16=false "
             "switches off a config's."
         )
+    check_tuning(config)
     validation = config.validation
     by_bleu = config.checkpoint.best_checkpoint_metric == "bleu"
     if by_bleu and not validation.eval_bleu and not validation.disable_validation:
@@ -57,10 +65,21 @@ def complete(config: Config) -> None:
 
 
 def _check_model(model: ModelConfig) -> None:
+    details = Pretrained.parse(model.pretrained) if model.pretrained else Pretrained("")
+    longest = max(model.max_source_positions, model.max_target_positions)
+    if 0 < details.positions < longest:
+        raise UserError(
+            f"this model knows {details.positions} positions, so --max-source-positions and "
+            f"--max-target-positions cannot be {longest}. --truncate-source cuts longer sources."
+        )
+    for target in set(model.lora_targets) - set(LORA_TARGETS):
+        raise UserError(f"--lora-targets has {target}, but takes {', '.join(LORA_TARGETS)}.")
     for side, width, heads in [
         ("encoder", model.encoder_embed_dim, model.encoder_attention_heads),
         ("decoder", model.decoder_embed_dim, model.decoder_attention_heads),
     ]:
+        if details.head_width:
+            break
         if width % 2:
             raise UserError(
                 f"--{side}-embed-dim is {width}, but must be even: positions are half sines "
@@ -77,6 +96,18 @@ def _check_model(model: ModelConfig) -> None:
             f"{model.encoder_embed_dim} and --decoder-embed-dim is {model.decoder_embed_dim}. "
             "Make them equal, or use --share-decoder-input-output-embed."
         )
+
+
+def check_tuning(config: Config) -> None:
+    model, common = config.model, config.common
+    if not model.lora_rank and (model.lora_alpha or model.lora_targets != list(LORA_TARGETS)):
+        raise UserError("--lora-alpha and --lora-targets need adapters. Add --lora-rank N.")
+    if common.frozen_bf16 and not (common.bf16 and (model.lora_rank or model.freeze)):
+        raise UserError(
+            "--frozen-bf16 needs --bf16, and --lora-rank or --freeze. Add those, or drop it."
+        )
+    if common.fp16 and model.pretrained and Pretrained.parse(model.pretrained).head_width:
+        raise UserError("T5's activations overflow in float16. Use --bf16 in the place of --fp16.")
 
 
 def _check_schedule(optimization: OptimizationConfig) -> None:

@@ -12,7 +12,27 @@ MAX_CHUNKS = 4096
 MAX_LAYERS = 4096
 MAX_WIDTH = 2**20
 
-SEARCH_KEYS = ("beam", "lenpen", "unkpen", "max_len_a", "max_len_b", "min_len")
+LORA_TARGETS = ("q", "k", "v", "out", "ffn_in", "ffn_out")
+_ACTIVATIONS = [
+    "relu",
+    "gelu",
+    "gelu_accurate",
+    "gelu_fast",
+    "relu_squared",
+    "swish",
+    "tanh",
+    "linear",
+]
+
+SEARCH_KEYS = (
+    "beam",
+    "lenpen",
+    "unkpen",
+    "max_len_a",
+    "max_len_b",
+    "min_len",
+    "no_repeat_ngram_size",
+)
 """The keys of `generation` that fairseq takes in --eval-bleu-args."""
 
 
@@ -89,6 +109,7 @@ class CommonConfig:
     cpu: bool = option(False, "use no GPU; device N means CPU lane N")
     bf16: bool = option(False, "compute in bfloat16, with float32 weights")
     fp16: bool = option(False, "compute in float16 with loss scaling, with float32 weights")
+    frozen_bf16: bool = option(False, "with --bf16, also hold and save frozen matrices in bfloat16")
     tf32: bool = option(False, "allow TF32 in float32 matrix products on GPUs")
     fp16_init_scale: float = option(128.0, "first loss scale", above=0)
     fp16_scale_window: int | None = option(
@@ -127,6 +148,14 @@ class DataConfig:
     tokenizer: str | None = option(None, "tokenise words before subwords", choices=["moses"])
     vocab_size: int = option(8000, "size of the joint sentencepiece vocabulary", low=8)
     joined_dictionary: bool = option(False, "one dictionary for both languages")
+    source_prefix: str | None = option(None, "text to put before each source, as T5 needs")
+    lang_codes: list[str] | None = option(
+        None, "a multilingual model's names for the languages, such as de=deu_Latn"
+    )
+    add_tokens: list[str] | None = option(
+        None, "tokens or language codes to add to the vocabulary of --finetune-from-model"
+    )
+    truncate_source: bool = option(False, "cut sources to --max-source-positions, and keep them")
     train_subset: str = option("train", "the split to train on")
     valid_subset: str = option("valid", "the split to validate on")
     max_tokens: int | None = option(
@@ -167,7 +196,12 @@ class ModelConfig:
     decoder_ffn_embed_dim: int = option(2048, "decoder feed-forward width", low=1, high=MAX_WIDTH)
     decoder_attention_heads: int = option(8, "decoder heads", low=1)
     decoder_normalize_before: bool = option(False, "pre-norm decoder")
-    activation_fn: str = option("relu", "feed-forward activation", choices=["relu", "gelu"])
+    no_decoder_final_norm: bool = option(False, "no norm after a pre-norm decoder's last layer")
+    encoder_learned_pos: bool = option(False, "learn the source's positions")
+    decoder_learned_pos: bool = option(False, "learn the target's positions")
+    layernorm_embedding: bool = option(False, "a norm after each embedding")
+    no_scale_embedding: bool = option(False, "do not multiply embeddings by the root of the width")
+    activation_fn: str = option("relu", "feed-forward activation", choices=_ACTIVATIONS)
     dropout: float = option(0.1, "dropout of embeddings and sublayer outputs", low=0, high=0.99)
     attention_dropout: float = option(0.0, "dropout of attention weights", low=0, high=0.99)
     activation_dropout: float = option(
@@ -177,10 +211,31 @@ class ModelConfig:
         low=0,
         high=0.99,
     )
+    encoder_layerdrop: float = option(
+        0.0, "chance that a chunk skips an encoder layer", low=0, high=0.99
+    )
+    decoder_layerdrop: float = option(
+        0.0, "chance that a chunk skips a decoder layer", low=0, high=0.99
+    )
     share_decoder_input_output_embed: bool = option(False, "tie the output to the target embedding")
     share_all_embeddings: bool = option(False, "tie both embeddings and the output")
     max_source_positions: int = option(1024, "longest source, in tokens", low=2, high=65536)
     max_target_positions: int = option(1024, "longest target, in tokens", low=2, high=65536)
+    pretrained: str | None = option(
+        None, "the rest of a Hugging Face model's architecture, as JSON; it comes with the model"
+    )
+    freeze: list[str] | None = option(
+        None, "weights not to train: encoder, decoder, embeddings, or names such as decoder.0"
+    )
+    lora_rank: int = option(
+        0, "train adapters of this rank, and no other weight; 0 for none", low=0, high=MAX_WIDTH
+    )
+    lora_alpha: float | None = option(
+        None, "adapters count alpha / rank times; twice the rank by default", above=0
+    )
+    lora_targets: list[str] = option(
+        list(LORA_TARGETS), "the matrices that get adapters, in every layer"
+    )
 
 
 @dataclass
@@ -238,6 +293,9 @@ class GenerationConfig:
     max_len_a: float = option(0.0, "output is at most a * source length + b tokens", low=0)
     max_len_b: int = option(200, "see --max-len-a", low=0)
     min_len: int = option(1, "shortest output, in tokens", low=0)
+    no_repeat_ngram_size: int = option(
+        0, "no run of this many tokens occurs twice; 0 for no limit", low=0
+    )
     remove_bpe: str | None = option(
         None,
         "join the subwords of data that came segmented; '@@ ' if the flag stands alone",

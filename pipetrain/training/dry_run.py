@@ -1,23 +1,75 @@
 """Setting a run up as far as its forecast, with nothing trained and no folder written."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
 
 from pipetrain.backends.placing import place_stages
+from pipetrain.checkpoints.fit import check_same_model
 from pipetrain.data.opening import open_corpus
+from pipetrain.data.tokenizers.interface import Vocabulary
+from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
+from pipetrain.errors import UserError
+from pipetrain.inference.opening import open_model, open_outline
+from pipetrain.planning.placement import Place
 from pipetrain.profiling.forecast import Forecast, forecast
 from pipetrain.schema import Config
 from pipetrain.task import Task, check_balance
+from pipetrain.training.adopting import adopt
 from pipetrain.training.loader import Loader
 
 
-def plan_run(config: Config) -> Forecast:
-    pipeline, data = config.pipeline, config.data
-    lenient = replace(config, pipeline=replace(pipeline, share_devices=True))
-    places = place_stages(lenient).places
-    check_balance(config, len(places))
-    if not pipeline.share_devices:
-        places = [replace(place, gpu=None) for place in places]  # As if every GPU were here.
-    corpus = open_corpus(data, [data.train_subset], None)
+def plan_run(config: Config, given: Collection[str] = ()) -> Forecast:
+    """From a profile on real batches."""
+    tokenizer = None
+    if name := config.checkpoint.finetune_from_model:
+        stored = open_model(name, with_weights=False)
+        config, tokenizer = _adopted(config, given, stored.config), stored.tokenizer
+    places, data = _places(config), config.data
+    corpus = open_corpus(data, [data.train_subset], tokenizer)
     task = Task(config, corpus.tokenizer)
     loader = Loader(corpus.splits[data.train_subset], task, training=True)
     return forecast(config, task.blocks(), places, loader.sample())
+
+
+def estimate_run(config: Config, given: Collection[str], length: int) -> Forecast:
+    """From the model's shapes alone, for full batches of sentences of this many tokens."""
+    vocabulary: Vocabulary | None = None
+    if name := config.checkpoint.finetune_from_model:
+        stored, vocabulary = open_outline(name)
+        config = _adopted(config, given, stored)
+    data, model = config.data, config.model
+    if model.factory:
+        raise UserError("a model from --model-factory is planned from a profile. Give DATA.")
+    if length > (limit := min(model.max_source_positions, model.max_target_positions)):
+        raise UserError(
+            f"--sentence-length is {length}, but this model takes at most {limit} tokens."
+        )
+    sizes: Any = SimpleNamespace(
+        vocabulary=vocabulary or dictionary_vocabulary(*[data.vocab_size] * 2)
+    )
+    task = Task(config, sizes)
+    count = min(
+        filter(None, [data.batch_size, data.max_tokens and max(1, data.max_tokens // length)])
+    )
+    rows = [np.zeros(length, dtype=np.int64)] * count
+    return forecast(config, task.blocks(), _places(config), [partial(task.cut, rows, rows)], True)
+
+
+def _adopted(config: Config, given: Collection[str], stored: Config) -> Config:
+    config, name = adopt(config, given, stored), config.checkpoint.finetune_from_model
+    check_same_model(stored.model, config.model, name, "Leave those flags out.", tuning=False)
+    return config
+
+
+def _places(config: Config) -> list[Place]:
+    lenient = replace(config, pipeline=replace(config.pipeline, share_devices=True))
+    places = place_stages(lenient).places
+    check_balance(config, len(places))
+    if config.pipeline.share_devices:
+        return places
+    return [replace(place, gpu=None) for place in places]  # As if every GPU were here.

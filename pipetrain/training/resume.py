@@ -1,10 +1,16 @@
 """Where a run starts: from its own last checkpoint, from another, or from nothing."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipetrain.checkpoints.fit import check_dictionaries, check_direction, check_same_model
+from pipetrain.checkpoints.fit import (
+    TUNING_KEYS,
+    check_dictionaries,
+    check_direction,
+    check_same_model,
+)
 from pipetrain.checkpoints.folder import BEST, LAST, first_existing
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
@@ -12,9 +18,15 @@ from pipetrain.data.opening import stored_vocabulary
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
 from pipetrain.inference.opening import open_model
+from pipetrain.models.adapting import merged, with_new_adapters, with_new_rows
+from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import CheckpointConfig, Config
+from pipetrain.task import Task
+from pipetrain.training.adopting import adopt
 
 log = logging.getLogger(__name__)
+
+NEW_TOKENS_ADVICE = "Tokens are added when a new run starts with --finetune-from-model."
 
 _FAIRSEQ_LAST = "checkpoint_last.pt"
 _RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_dataloader", "reset_meters")
@@ -22,13 +34,32 @@ _RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_dataloader", "reset_m
 
 @dataclass
 class Start:
-    path: Path
+    path: str
     checkpoint: Checkpoint
     """With what the flags reset left out."""
     advice: str
+    config: Config
+    """Of the run, with what it takes from the checkpoint."""
+    is_new_run: bool = False
+    """It takes the weights alone."""
 
-    def check_vocabulary(self, tokenizer: Tokenizer, config: Config) -> None:
-        own = self.checkpoint.tokenizer
+    def tensors_for(self, task: Task) -> TensorSource:
+        stored, family = self.checkpoint, task.family
+        if not (self.is_new_run and family.is_builtin):
+            return stored.tensors
+        weights, before = stored.weights, replace(family, config=stored.config.model)
+        if any(
+            getattr(before.config, k) != getattr(family.config, k) for k in TUNING_KEYS - {"freeze"}
+        ):
+            weights = with_new_adapters(merged(weights, before), family)
+        if family.config.lora_rank and self.config.data.add_tokens:
+            log.warning("LoRA trains no embeddings, so those of the new tokens stay as they start")
+        return with_new_rows(weights, family.outline())
+
+    def check_vocabulary(self, tokenizer: Tokenizer) -> None:
+        own, config = self.checkpoint.tokenizer, self.config
+        if config.data.add_tokens and not self.is_new_run and not tokenizer.same_vocabulary(own):
+            raise UserError(f"{self.path} lacks some of --add-tokens. {NEW_TOKENS_ADVICE}")
         if own is None:
             check_dictionaries(self.checkpoint, tokenizer, self.path)
         elif not own.same_vocabulary(stored_vocabulary(config.data, own) or own):
@@ -37,7 +68,7 @@ class Start:
             )
 
 
-def find_start(config: Config) -> Start | None:
+def find_start(config: Config, given: Collection[str]) -> Start | None:
     flags, folder = config.checkpoint, Path(config.checkpoint.save_dir)
     # fairseq's default --restore-file is a name in the run's folder.
     restore = None if flags.restore_file in (_FAIRSEQ_LAST, LAST) else flags.restore_file
@@ -46,7 +77,7 @@ def find_start(config: Config) -> Start | None:
     start = None
 
     if own := first_existing(folder, [LAST, BEST, _FAIRSEQ_LAST]):
-        start = _open(own, config, "Use the same flags to resume, or another --save-dir.")
+        start = _open(own, config, given, "Use the same flags to resume, or another --save-dir.")
         stored = start.checkpoint
         if stored.tokenizer and stored.config.data.vocab_size != config.data.vocab_size:
             raise UserError(
@@ -59,7 +90,8 @@ def find_start(config: Config) -> Start | None:
             log.info(f"resuming from {own} after update {stored.progress.num_updates}")
             return start
     if other := restore or flags.finetune_from_model:
-        start = _open(Path(other), config, "Give the flags that it was trained with.")
+        advice = "Give the flags that it was trained with." if restore else "Leave those flags out."
+        start = _open(other, config, given, advice, is_new_run=not restore)
         start.checkpoint.progress.settled = True
         metrics = folder / "metrics.jsonl"
         start.checkpoint.progress.metrics_bytes = (
@@ -72,10 +104,13 @@ def find_start(config: Config) -> Start | None:
     return start
 
 
-def _open(path: Path, config: Config, advice: str) -> Start:
-    checkpoint = open_model(path)
-    check_same_model(checkpoint.config.model, config.model, path, advice)
-    return Start(path, checkpoint, advice)
+def _open(
+    name: str | Path, config: Config, given: Collection[str], advice: str, is_new_run: bool = False
+) -> Start:
+    checkpoint = open_model(name)
+    config = adopt(config, given, checkpoint.config)
+    check_same_model(checkpoint.config.model, config.model, name, advice, tuning=not is_new_run)
+    return Start(str(name), checkpoint, advice, config, is_new_run)
 
 
 def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None:

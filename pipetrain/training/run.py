@@ -2,7 +2,7 @@
 
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -22,18 +22,20 @@ from pipetrain.planning.plan import Plan, make_plan
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Team, leader_first
 from pipetrain.schema import Config
-from pipetrain.task import Task
+from pipetrain.task import Task, check_balance
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
 from pipetrain.training.loader import Loader
 from pipetrain.training.reporting.reporter import FolderReporter, Reporter, held_log
-from pipetrain.training.resume import Start, find_start
+from pipetrain.training.resume import NEW_TOKENS_ADVICE, Start, find_start
 from pipetrain.training.stopping import StopRequest
 from pipetrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, placement: Placement, to_yaml: Callable[[Config], str]) -> int:
+def train(
+    config: Config, given: Collection[str], placement: Placement, to_yaml: Callable[[Config], str]
+) -> int:
     """Every process of a team runs this. Returns the exit status."""
     folder, backend = Path(config.checkpoint.save_dir), load_backend(placement.backend)
     with ExitStack() as stack:
@@ -42,7 +44,9 @@ def train(config: Config, placement: Placement, to_yaml: Callable[[Config], str]
         team = stack.enter_context(backend.join(config.pipeline.timeout))
         team.decide(lambda: stack.enter_context(claim(folder)))
 
-        start = team.decide(partial(find_start, config))
+        start = team.decide(partial(find_start, config, given))
+        config = start.config if start else config
+        check_balance(config, len(placement.places))
         corpus = leader_first(team, partial(_open_corpus, config, start, team.is_leader))
         task = Task(config, corpus.tokenizer)
         pin = placement.backend == "streams" and any(p.kind == "cuda" for p in placement.places)
@@ -62,7 +66,7 @@ def train(config: Config, placement: Placement, to_yaml: Callable[[Config], str]
         job = task.job(plan, will_load=start is not None)
         engine = stack.enter_context(closing(backend.start(job, team)))
         if start:
-            _load(engine, start)
+            _load(engine, start, task)
             del start  # It keeps the file open, whose room on the disk a later save should free.
         log.info(
             f"{len(plan.stages)} stage(s) on {len(plan.places)} lane(s), {choice.chunks} chunk(s), "
@@ -83,10 +87,16 @@ def train(config: Config, placement: Placement, to_yaml: Callable[[Config], str]
 
 def _open_corpus(config: Config, start: Start | None, describe: bool) -> Corpus:
     data, model = config.data, config.model
+    if data.add_tokens and not (start and start.checkpoint.tokenizer):
+        raise UserError(f"--add-tokens needs a model with its own tokeniser. {NEW_TOKENS_ADVICE}")
     splits = [data.train_subset] + [data.valid_subset] * (not config.validation.disable_validation)
     corpus = open_corpus(data, splits, start.checkpoint.tokenizer if start else None)
     if start:
-        start.check_vocabulary(corpus.tokenizer, config)
+        start.check_vocabulary(corpus.tokenizer)
+    elif model.lora_rank or model.pretrained:
+        raise UserError(
+            "adapters and pretrained families start from a model. Add --finetune-from-model."
+        )
     if describe:
         report(corpus, data.train_subset, model.max_source_positions, model.max_target_positions)
     return corpus
@@ -113,9 +123,9 @@ def _fit_position(progress: Progress, batches: int) -> None:
     progress.batches_per_epoch = batches
 
 
-def _load(engine: Engine, start: Start) -> None:
+def _load(engine: Engine, start: Start, task: Task) -> None:
     checkpoint = start.checkpoint
-    if not engine.load(checkpoint.tensors):
+    if not engine.load(start.tensors_for(task)):
         checkpoint.progress.optimizer_steps = 0
         if checkpoint.progress.num_updates:
             log.warning(f"{start.path} has no optimiser state, so the optimiser starts afresh")

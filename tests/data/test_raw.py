@@ -45,13 +45,13 @@ def test_the_cache_is_keyed_by_content_and_settings(folder, cache, log):
     before = contents(folder)
     folder.chmod(0o555)
 
-    def works(path=folder, tokenizer=None, **settings):
+    def works(path=folder, model=None, **settings):
         log.clear()
-        open_corpus(de_en(path, **settings), ["train", "valid"], tokenizer)
+        open_corpus(de_en(path, **settings), ["train", "valid"], model)
         return log.text.count("tokenising")
 
     assert [works(), works()] == [2, 0]
-    assert works(tokenizer=open_corpus(de_en(folder), []).tokenizer) == 0
+    assert works(model=open_corpus(de_en(folder), []).tokenizer) == 0
     assert works(write_corpus(folder.with_name("copy"))) == 0
     assert [works(vocab_size=100), works(bpe="none"), works(bpe="none", vocab_size=9)] == [2, 2, 0]
     assert works(bpe="none", joined_dictionary=True) == works(bpe="none", tokenizer="moses") == 2

@@ -9,7 +9,7 @@ from pipetrain.data.text import MAX_LINE_BYTES, read_lines, read_text, stream_li
 from pipetrain.errors import UserError
 
 INSIDE = ["\r", "\x85", "\u2028", "\u2029", "\f", "\v", "\x1c", "\t", "\0"]
-WORD = st.text(st.characters(tokenizer="utf-8", exclude_characters="\n\r\0\ufeff"), min_size=1)
+WORD = st.text(st.characters(codec="utf-8", exclude_characters="\n\r\0\ufeff"), min_size=1)
 LINE = st.just("") | WORD | st.tuples(WORD, st.sampled_from(INSIDE), WORD).map("".join)
 
 

@@ -27,7 +27,8 @@ def test_the_same_lines_and_scores(setup, toy, toy_run):
     assert pipetrain("translate", *flags, *SETUPS[setup].split(), stdin=text).stdout == expected
 
     found, whole = (
-        json.loads(run("evaluate", *flags, "--json", *more).stdout) | {"sentences_per_second": 0}
+        json.loads(run("evaluate", *flags, "--json", *more).stdout)
+        | {"sentences_per_second": 0, "signature": 0}
         for run, more in [(pipetrain, SETUPS[setup].split()), (in_process, [])]
     )
     assert found == pytest.approx(whole, rel=1e-5)

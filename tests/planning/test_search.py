@@ -76,7 +76,7 @@ def test_the_stages_return_to_the_first_lane_only_when_that_is_faster():
     costs = [BlockCost(1, 2, tied={"w": (4, 1)})] + [BlockCost(1, 2)] * 4
     costs.append(costs[0])
     blocks = [
-        replace(b, shares={"weight": "w"} if c.tied else {})
+        b._replace(shares={"weight": "w"} if c.tied else {})
         for b, c in zip(chain(costs), costs, strict=True)
     ]
     cheap, dear = (workload(costs, two, 8, blocks, speeds=Speeds(summing=s)) for s in (0, 50))

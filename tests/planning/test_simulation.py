@@ -71,7 +71,7 @@ def test_only_1f1b_without_relays_runs_through_the_batches_of_an_update():
 def test_a_tie_is_held_once_in_a_lane_and_summed_between_lanes():
     tied = replace(UNIT, resident=0, trained=0, tied={"w": (4000, 1000)})
     costs = [tied, UNIT, tied]
-    blocks = [replace(b, shares={"weight": "w"} if b.name != "b1" else {}) for b in chain(costs)]
+    blocks = [b._replace(shares={"weight": "w"} if b.name != "b1" else {}) for b in chain(costs)]
     work = workload(costs, lanes(range(2)), 4, blocks, speeds=Speeds(summing=0.001))
     together, apart = (predict(work, [1, 1, 1], lanes(i)) for i in ([0, 1, 0], [0, 1, 1]))
     assert (together.weights, together.closing) == ([(4000, 1000), (1000, 250)], 0)

@@ -11,12 +11,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.models.layers.linear import Linear
+from pipetrain.models.transformer import TransformerFamily
 from pipetrain.planning.schedule import Action, Kind, make_schedule
 from pipetrain.runtime import worker
 from pipetrain.runtime.context import Backward, Context
 from tests.oracle import Oracle
 from tests.tiny import (
     SMOOTHING,
+    VOCABULARY,
     as_batch,
     assert_matches_oracle,
     freezing,
@@ -31,12 +33,13 @@ from tests.tiny import (
 )
 
 CONFIG = model_config()
+STACK = TransformerFamily(CONFIG, VOCABULARY).stack("encoder")
 PAIRS = random_pairs(np.random.default_rng(0), 9)
 
 
 @pytest.mark.parametrize(("weight", "inputs"), [(True, True), (True, False), (False, True)])
 def test_a_product_is_taken_only_for_a_gradient_that_is_wanted(weight, inputs):
-    layer, x = Linear(4, 3), torch.ones(5, 4, requires_grad=inputs)
+    layer, x = Linear(STACK, 4, 3, ("out",)), torch.ones(5, 4, requires_grad=inputs)
     layer.weight.requires_grad_(weight)
     output = layer(Context(), x)
     assert (output.grad_fn.saved_tensors[0] is not None) == weight
@@ -79,7 +82,7 @@ def test_a_frozen_prefix_of_stages_keeps_no_graph_and_gets_no_gradient():
 
 
 def test_a_deferred_product_waits_until_it_is_run():
-    layer, backward = Linear(4, 3), Backward(deferred=[])
+    layer, backward = Linear(STACK, 4, 3, ("out",)), Backward(deferred=[])
     layer(Context(backward=backward), torch.ones(5, 4)).sum().backward()
     assert layer.weight.grad is None
     backward.deferred.pop()()

@@ -109,7 +109,7 @@ class _Bytes:
 
     def __reduce__(self) -> tuple[Any, ...]:
         tensor = self._tensor
-        content = pickle.PickleBuffer(tensor.view(-1).view(torch.uint8).numpy())
+        content = pickle.PickleBuffer(tensor.view(-1).view(torch.uint8).numpy().data)
         return _tensor, (content, tuple(tensor.shape), tensor.dtype)
 
 

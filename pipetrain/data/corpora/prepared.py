@@ -64,7 +64,11 @@ def open_prepared(
     folder: Path, data: DataConfig, names: Sequence[str], model: Tokenizer | None
 ) -> Corpus:
     stored = stored_tokenizer(folder, data, model)
-    assert model is None or isinstance(model, SubwordTokenizer)
+    if not (model is None or isinstance(model, SubwordTokenizer)):
+        raise UserError(
+            f"{folder} holds token ids of its own vocabulary, but a pretrained model brings "
+            "another. Give a folder of plain text as DATA."
+        )
     if model is None:
         tokenizer = stored
         size = read_manifest(folder).get("vocab_size")
@@ -73,6 +77,10 @@ def open_prepared(
     else:
         tokenizer = model.with_languages(stored.source_lang, stored.target_lang)
     tokenizer = tokenizer.with_flags(data)
+    if data.source_prefix:
+        raise UserError(
+            f"{folder} is tokenised already, so --source-prefix needs plain text as DATA."
+        )
     splits = {}
     for name in names:
         prefix = _prefix(folder, name, stored)

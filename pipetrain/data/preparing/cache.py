@@ -41,7 +41,7 @@ def open_raw(
     if model is None:
         segmenter = Segmenter.requested(data, default="sentencepiece")
         recipe = Recipe(source, target, segmenter, data.vocab_size, data.joined_dictionary)
-        tokenizer = _learned(recipe, texts)
+        tokenizer = _learned(recipe, texts).with_flags(data)
     else:
         tokenizer = model.with_languages(source, target).with_flags(data)
     key = fingerprint(tokenizer.to_files())

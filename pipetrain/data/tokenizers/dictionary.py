@@ -78,6 +78,10 @@ class Dictionary:
         missing = -(len(SPECIALS) + len(entries)) % _SIZE_MULTIPLE
         return cls([*entries, *itertools.islice(filler, missing)])
 
+    def extended(self, symbols: Iterable[str]) -> "Dictionary":
+        new = [(symbol, 0) for symbol in dict.fromkeys(symbols) if symbol not in self.ids]
+        return Dictionary.padded([*self.entries, *new]) if new else self
+
     def to_bytes(self) -> bytes:
         lines, seen = [], set(SPECIALS)
         for symbol, count in self.entries:

@@ -44,6 +44,8 @@ class Vocabulary:
     """It finishes a translation."""
     pad: int
     unknown: int
+    first: int | None = None
+    """Every translation must begin with it."""
 
 
 class Tokenizer(Protocol):
@@ -61,6 +63,10 @@ class Tokenizer(Protocol):
     @property
     def is_slow(self) -> bool:
         """Even a small corpus is worth several processes."""
+
+    @property
+    def is_multilingual(self) -> bool:
+        """It serves other languages than its present two."""
 
     def encode_source(self, line: str) -> np.ndarray: ...
 

@@ -1,9 +1,11 @@
 """Between a line of text and its symbols: Moses for words, then a subword method."""
 
 import functools
+import importlib
 import io
 import unicodedata
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ class Segmenter:
     model: bytes = b""  # sentencepiece's model, or subword-nmt's merges
     moses: bool = False
     lowercase: bool = False
+    whole_words: tuple[str, ...] = ()  # that subword-nmt leaves as they are
 
     @classmethod
     def requested(cls, data: DataConfig, default: str) -> "Segmenter":
@@ -33,6 +36,24 @@ class Segmenter:
             raise UserError(f"--bpe-codes needs --bpe subword_nmt, but found --bpe {bpe}.")
         model = read_merges(Path(data.bpe_codes).expanduser()) if data.bpe_codes else b""
         return cls(bpe, model, data.tokenizer == "moses")
+
+    def with_tokens(self, tokens: Sequence[str]) -> "Segmenter":
+        """It never splits these. sentencepiece finds them inside words too."""
+        for token in tokens:
+            if self.words(token, "en") != [token]:
+                raise UserError(
+                    f"--add-tokens has {token!r}, but this tokeniser first makes that "
+                    f"{' '.join(self.words(token, 'en'))!r}. Add a token that it leaves as it is."
+                )
+        if self.bpe != "sentencepiece":
+            return replace(self, whole_words=tuple(dict.fromkeys([*self.whole_words, *tokens])))
+        proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
+        model = proto.FromString(self.model)
+        known = {piece.piece for piece in model.pieces}
+        new = [token for token in dict.fromkeys(tokens) if token not in known]
+        for token in new:
+            model.pieces.add(piece=token, score=0, type=proto.SentencePiece.USER_DEFINED)
+        return replace(self, model=model.SerializeToString()) if new else self
 
     def words(self, line: str, lang: str) -> list[str]:
         """The line as the subword method receives it."""
@@ -54,6 +75,11 @@ class Segmenter:
                 merges.cache.clear()
             if len(line) > _LONGEST_WORD:
                 words = [word if len(word) <= _LONGEST_WORD else "<unk>" for word in words]
+            if self.whole_words:
+                whole = self.whole_words
+                return [
+                    s for w in words for s in ([w] if w in whole else merges.segment_tokens([w]))
+                ]
             return merges.segment_tokens(words)
         return words
 

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,12 @@ import numpy as np
 from pipetrain.data.text import stream_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Side, Vocabulary
-from pipetrain.data.tokenizers.segmenter import Segmenter, join_subwords, moses_detokenize
+from pipetrain.data.tokenizers.segmenter import (
+    Segmenter,
+    join_subwords,
+    moses_detokenize,
+    sentencepiece_dictionary,
+)
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -28,6 +33,9 @@ class SubwordTokenizer:
     source_dictionary: Dictionary
     target_dictionary: Dictionary
     segmenter: Segmenter = field(default_factory=Segmenter, repr=False)
+    source_prefix: str = ""
+
+    is_multilingual = False
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -38,6 +46,7 @@ class SubwordTokenizer:
         return self.segmenter.moses
 
     def encode_source(self, line: str) -> np.ndarray:
+        line = self.source_prefix + line if line.strip() else line
         return _to_ids(self.segmenter.split(line, self.source_lang), self.source_dictionary)
 
     def encode_target(self, line: str) -> np.ndarray:
@@ -106,7 +115,26 @@ class SubwordTokenizer:
                 "found --tokenizer moses, but this sentencepiece vocabulary was learned without "
                 "it. Leave the flag out."
             )
-        return replace(self, segmenter=replace(own, moses=own.moses or asked.moses))
+        if data.lang_codes:
+            raise UserError("--lang-codes is for a multilingual pretrained model. Leave it out.")
+        prefix = self.source_prefix if data.source_prefix is None else data.source_prefix
+        found = replace(
+            self, segmenter=replace(own, moses=own.moses or asked.moses), source_prefix=prefix
+        )
+        return found._with_tokens(data.add_tokens) if data.add_tokens else found
+
+    def _with_tokens(self, tokens: Sequence[str]) -> "SubwordTokenizer":
+        """Every id keeps its meaning, but for those that only filled a dictionary up."""
+        segmenter = self.segmenter.with_tokens(tokens)
+        if segmenter.bpe == "sentencepiece":
+            source = target = sentencepiece_dictionary(segmenter.model)
+        else:
+            source, target = (
+                d.extended(tokens) for d in (self.source_dictionary, self.target_dictionary)
+            )
+        return replace(
+            self, segmenter=segmenter, source_dictionary=source, target_dictionary=target
+        )
 
     def to_files(self) -> dict[str, bytes]:
         """By name, as they lie in a prepared folder and in a checkpoint."""
@@ -118,6 +146,8 @@ class SubwordTokenizer:
             "moses": self.segmenter.moses,
             "lowercase": self.segmenter.lowercase,
         }
+        optional = {"source_prefix": self.source_prefix, "whole_words": self.segmenter.whole_words}
+        manifest |= {key: value for key, value in optional.items() if value}
         files = {
             MANIFEST: f"{json.dumps(manifest, indent=2)}\n".encode(),
             dictionary_name(self.source_lang): self.source_dictionary.to_bytes(),
@@ -141,8 +171,10 @@ class SubwordTokenizer:
         manifest = parse_manifest(stored(MANIFEST), MANIFEST)
         source, target, bpe = manifest["source_lang"], manifest["target_lang"], manifest["bpe"]
         model = stored(MODEL_FILES[bpe]) if bpe in MODEL_FILES else b""
-        segmenter = Segmenter(bpe, model, manifest["moses"], manifest["lowercase"])
-        return cls(source, target, dictionary(source), dictionary(target), segmenter)
+        whole_words = tuple(manifest.get("whole_words", ()))
+        segmenter = Segmenter(bpe, model, manifest["moses"], manifest["lowercase"], whole_words)
+        prefix = manifest.get("source_prefix", "")
+        return cls(source, target, dictionary(source), dictionary(target), segmenter, prefix)
 
 
 def dictionary_vocabulary(source_size: int, target_size: int) -> Vocabulary:

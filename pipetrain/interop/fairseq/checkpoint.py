@@ -10,8 +10,8 @@ from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.adam import read_moments
 from pipetrain.interop.fairseq.names import parameter_names
 from pipetrain.interop.fairseq.settings import flat_settings, refuse_unsupported, to_config
-from pipetrain.interop.fairseq.unpickle import unpickle
 from pipetrain.interop.fairseq.weights import rearrange
+from pipetrain.interop.unpickle import unpickle
 
 log = logging.getLogger(__name__)
 

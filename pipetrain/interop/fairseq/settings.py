@@ -11,6 +11,16 @@ from pipetrain.schema import SEARCH_KEYS, Config, GenerationConfig, ModelConfig
 
 Settings = dict[str, Any]
 
+_NOT_FAIRSEQS = {
+    "arch",
+    "factory",
+    "pretrained",
+    "freeze",
+    "lora_rank",
+    "lora_alpha",
+    "lora_targets",
+}
+
 # Each of these, when set, makes fairseq's transformer compute something else.
 _UNSUPPORTED = (
     "encoder_learned_pos",
@@ -81,7 +91,7 @@ def to_config(settings: Settings) -> Config:
 def _model(settings: Settings) -> ModelConfig:
     model = ModelConfig()
     # Every size is spelt out, so the architecture's name, which may be a user's own, is not kept.
-    for name in {field.name for field in dataclasses.fields(model)} - {"arch", "factory"}:
+    for name in {field.name for field in dataclasses.fields(model)} - _NOT_FAIRSEQS:
         _take(model, name, settings)
     model.activation_dropout = model.activation_dropout or float(settings.get("relu_dropout", 0))
     model.share_decoder_input_output_embed |= model.share_all_embeddings

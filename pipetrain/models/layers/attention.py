@@ -6,7 +6,9 @@ from torch.nn import functional as F
 
 from pipetrain.models.layers.caches import History, Memory
 from pipetrain.models.layers.dropout import Dropout
-from pipetrain.models.layers.linear import Linear
+from pipetrain.models.layers.linear import Linear, drawn
+from pipetrain.models.layers.options import Stack
+from pipetrain.models.layers.positions import relative_buckets
 from pipetrain.models.pairs import Packed
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.decoding import Step
@@ -25,11 +27,13 @@ def _softmax(scores: Tensor) -> Tensor:
 
 
 class _Attention(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
+    def __init__(self, stack: Stack) -> None:
         super().__init__()
-        self.heads, self.head_width = heads, width // heads
-        self.out = Linear(width, width, gain=1, zero_bias=True)
-        self.dropout = Dropout(dropout)
+        self.heads, self.head_width = stack.heads, stack.head_width
+        self.inner = stack.heads * stack.head_width
+        self.scale = stack.head_width**-0.5 if stack.scaled_scores else 1.0
+        self.out = Linear(stack, self.inner, stack.width, ("out",), gain=1, zero_bias=True)
+        self.dropout = Dropout(stack.attention_dropout)
 
     def _split(self, padded: Tensor) -> list[Tensor]:
         """[B, T, n * d] to n times [B, heads, T, d / heads]."""
@@ -45,36 +49,46 @@ class _Attention(nn.Module):
         mask: Tensor | None = None,
         causal: bool = False,
     ) -> Tensor:
-        """Returns [B, T, heads, d / heads]."""
+        """Returns [B, T, heads, d / heads]. `mask` is true for keys that count, or is added."""
         # The fused kernel's dropout takes no generator, so it could not be recomputed.
         small = self.training and query.is_cpu and max(key.shape[2:]) <= _SMALL
         if not small and not self.dropout.active:
-            mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+            mixed = F.scaled_dot_product_attention(
+                query, key, value, mask, is_causal=causal, scale=self.scale
+            )
             return mixed.transpose(1, 2)
         # Left to the product, the keys would be copied while transposed, which is slower.
-        scores, scale = query @ key.contiguous().mT, self.head_width**-0.5
+        scores = query @ key.contiguous().mT
         if causal:
             mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril_()
         if mask is None:
-            scores = scores.mul_(scale)
+            scores = scores.mul_(self.scale)
         else:
-            scores = torch.where(mask, 0, -torch.inf).add(scores, alpha=scale)
+            added = mask if mask.is_floating_point() else torch.where(mask, 0, -torch.inf)
+            scores = added.add(scores, alpha=self.scale)
         weights = self.dropout(context, _softmax(scores).to(value.dtype))
         return (weights @ value).transpose(1, 2)
 
 
 class SelfAttention(_Attention):
-    def __init__(self, width: int, heads: int, dropout: float, causal: bool) -> None:
-        super().__init__(width, heads, dropout)
-        self.qkv = Linear(width, width, parts=3, gain=_GAIN)
-        self.causal = causal
+    def __init__(self, stack: Stack) -> None:
+        super().__init__(stack)
+        self.qkv = Linear(stack, stack.width, self.inner, ("q", "k", "v"), _GAIN)
+        self._stack, relative = stack, stack.positions == "relative"
+        self.relative = drawn(Tensor.zero_, stack.buckets, stack.heads) if relative else None
 
     def forward(self, context: Context, x: Tensor, layout: Packed) -> Tensor:
         query, key, value = self._split(layout.pad(self.qkv(context, x)))
         # Padding comes last, so the causal mask already hides it from every real token.
-        mask = None if self.causal else layout.mask
-        mixed = self._attend(context, query, key, value, mask, self.causal)
-        return self.out(context, layout.unpad(mixed))
+        causal = self._stack.is_decoder
+        mask = None if causal else layout.mask
+        if self.relative is not None:
+            places = torch.arange(layout.width, device=x.device)
+            distances = places - places[:, None]
+            mask, causal = self._biased(distances, distances <= 0 if causal else mask), False
+        return self.out(
+            context, layout.unpad(self._attend(context, query, key, value, mask, causal))
+        )
 
     def step(self, context: Context, x: Tensor, history: History) -> Tensor:
         """For the newest token of each hypothesis; x is [B * K, d]."""
@@ -83,17 +97,25 @@ class SelfAttention(_Attention):
         qkv = qkv.permute(0, 2, 3, 1, 4)
         key, value = history.extend(qkv[:, 1:], step).unbind(1)
         mask = step.ancestors[:, None] if qkv.shape[3] > 1 else None
-        return self.out(
-            context, self._attend(context, qkv[:, 0], key, value, mask).reshape(x.shape)
-        )
+        if self.relative is not None:
+            mask = self._biased(step.positions[None] - step.position, mask)
+        mixed = self._attend(context, qkv[:, 0], key, value, mask)
+        return self.out(context, mixed.reshape(len(x), -1))
+
+    def _biased(self, distances: Tensor, mask: Tensor | None) -> Tensor:
+        """What relative positions add to the scores, from [queries, keys]."""
+        assert self.relative is not None
+        buckets = relative_buckets(self._stack, distances)
+        bias = self.relative.T.index_select(1, buckets.flatten()).view(1, -1, *buckets.shape)
+        return bias if mask is None else torch.where(mask, bias, -torch.inf)
 
 
 class CrossAttention(_Attention):
-    def __init__(self, width: int, source_width: int, heads: int, dropout: float) -> None:
-        super().__init__(width, heads, dropout)
-        gain = _GAIN if width == source_width else 1
-        self.query = Linear(width, width, gain=gain)
-        self.key_value = Linear(source_width, width, parts=2, gain=gain)
+    def __init__(self, stack: Stack) -> None:
+        super().__init__(stack)
+        gain = _GAIN if stack.width == stack.source_width else 1
+        self.query = Linear(stack, stack.width, self.inner, ("q",), gain)
+        self.key_value = Linear(stack, stack.source_width, self.inner, ("k", "v"), gain)
 
     def read(self, context: Context, encoded: Tensor, source: Packed) -> Memory:
         key, value = self._split(source.pad(self.key_value(context, encoded)))
@@ -107,8 +129,8 @@ class CrossAttention(_Attention):
     def step(self, context: Context, x: Tensor, memory: Memory) -> Tensor:
         """A sentence's hypotheses stand where its positions do in training; x is [B * K, d]."""
         memory.follow(context.data)
-        queries = self.query(context, x).view(len(memory.key), -1, x.shape[1])
-        return self.out(context, self._mix(context, queries, memory).reshape(x.shape))
+        queries = self.query(context, x).view(len(memory.key), -1, self.inner)
+        return self.out(context, self._mix(context, queries, memory).reshape(len(x), -1))
 
     def _mix(self, context: Context, queries: Tensor, memory: Memory) -> Tensor:
         query = queries.unflatten(2, (self.heads, self.head_width)).transpose(1, 2)

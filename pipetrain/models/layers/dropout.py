@@ -29,6 +29,8 @@ class Dropout(nn.Module):
         return torch.addcmul(residual, x, mask, value=1 / self._kept)
 
     def _mask(self, seed: int, like: Tensor) -> Tensor:
+        if like.is_meta:
+            return like.new_empty(like.shape)
         if like.is_cuda:
             generator = torch.Generator(like.device).manual_seed(seed)
             return like.new_empty(like.shape).bernoulli_(self._kept, generator=generator)

@@ -12,7 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pipetrain.models.layers.lora import LoRA
+from pipetrain.models.layers.options import Stack
 from pipetrain.runtime.context import Context
+
+BERT_DEVIATION = 0.02
 
 
 def drawn(draw: Callable[[Tensor], object], *shape: int) -> nn.Parameter:
@@ -41,28 +45,46 @@ def add_gradients(weight: Tensor, bias: Tensor | None, slopes: Tensor, x: Tensor
 
 
 class Linear(nn.Module):
-    """Starts as torch's does, or as Xavier's with `gain`, taken for each of `parts` matrices."""
+    """A matrix for each of `roles`, stacked. Each starts as torch's, or as Xavier's with `gain`."""
 
     def __init__(
-        self, inputs: int, outputs: int, *, parts: int = 1, gain: float = 0, zero_bias: bool = False
+        self,
+        stack: Stack,
+        inputs: int,
+        outputs: int,
+        roles: tuple[str, ...],
+        gain: float = 0,
+        zero_bias: bool = False,
     ) -> None:
         super().__init__()
+        self.roles, bert, rows = roles, stack.first_weights == "bert", len(roles) * outputs
         bound = gain * (6 / (inputs + outputs)) ** 0.5 if gain else inputs**-0.5
-        bias_bound = 0 if zero_bias else inputs**-0.5
-        self.weight = drawn(lambda t: t.uniform_(-bound, bound), parts * outputs, inputs)
-        self.bias = drawn(lambda t: t.uniform_(-bias_bound, bias_bound), parts * outputs)
+        bias_bound = 0 if zero_bias or bert else inputs**-0.5
+        self.weight = drawn(
+            lambda t: t.normal_(std=BERT_DEVIATION) if bert else t.uniform_(-bound, bound),
+            rows,
+            inputs,
+        )
+        self.bias = (
+            drawn(lambda t: t.uniform_(-bias_bound, bias_bound), rows) if stack.bias else None
+        )
+        self.lora: LoRA | None = None
 
     def forward(self, context: Context, x: Tensor) -> Tensor:
         if context.dtype is not None:
             x = x.to(context.dtype)
         if torch.is_grad_enabled():
-            return _Linear.apply(x, self.weight, self.bias, context)
-        return F.linear(x, context.cast(self.weight), context.cast(self.bias))
+            projected = _Linear.apply(x, self.weight, self.bias, context)
+        else:
+            projected = F.linear(x, context.cast(self.weight), context.cast(self.bias))
+        return projected if self.lora is None else self.lora(x, projected)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, context: Context) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, context: Context
+    ) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight, ctx.bias, ctx.cast = weight, bias, context.cast(weight)
         ctx.backward_pass = context.backward
@@ -79,11 +101,13 @@ class Lookup(torch.autograd.Function):
     """An embedding whose backward pass touches only the rows that were read."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, tokens: Tensor) -> Tensor:
-        ctx.weight, ctx.tokens = weight, tokens
-        return weight.index_select(0, tokens)
+    def forward(ctx: Any, weight: Tensor, tokens: Tensor, fixed_row: int | None) -> Tensor:
+        ctx.weight, ctx.tokens, ctx.fixed_row = weight, tokens, fixed_row
+        return weight.index_select(0, tokens).to(torch.promote_types(weight.dtype, torch.float32))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        if ctx.fixed_row is not None:
+            gradient = gradient * (ctx.tokens != ctx.fixed_row)[:, None]
         gradient_of(ctx.weight).index_add_(0, ctx.tokens, gradient)
-        return None, None
+        return None, None, None

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from pipetrain.models.layers.linear import add_gradients
 from pipetrain.objectives.objective import Objective
@@ -12,8 +13,10 @@ _LOGITS = {"cpu": 1 << 20, "cuda": 1 << 26}
 _MIN_ROWS = 256  # Fewer make the matrix products slow.
 
 
-def projected_sums(context: Context, x: Tensor, weight: Tensor, objective: Objective) -> Tensor:
-    """The objective's sums for the logits `x @ weight.T`. They have no autograd graph.
+def projected_sums(
+    context: Context, x: Tensor, weight: Tensor, objective: Objective, bias: Tensor | None = None
+) -> Tensor:
+    """The objective's sums for the logits `x @ weight.T + bias`. They have no autograd graph.
 
     With gradients on, each slice is differentiated while its logits are at hand, for the loss's
     weight in the context. The backward pass then starts from `x`.
@@ -21,13 +24,17 @@ def projected_sums(context: Context, x: Tensor, weight: Tensor, objective: Objec
     wanted = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     loss_weight = context.backward.loss_weight if wanted else None
     cast, views = context.cast(weight), objective.views
-    slices = max(1, round(len(x) / max(_MIN_ROWS, _LOGITS[x.device.type] // len(weight))))
+    slices = max(
+        1, round(len(x) / max(_MIN_ROWS, _LOGITS["cpu" if x.is_cpu else "cuda"] // len(weight)))
+    )
     sums, gradients = [], []
     with torch.no_grad():
         rows = x.to(cast.dtype).unflatten(0, (views, -1)).chunk(slices, 1)
         labels = context.data.labels.view(views, -1).chunk(slices, 1)
         for part, right in zip(rows, labels, strict=True):
-            logits = (part @ cast.T).to(torch.promote_types(weight.dtype, torch.float32))
+            logits = F.linear(part, cast, context.cast(bias)).to(
+                torch.promote_types(weight.dtype, torch.float32)
+            )
             found, slopes = objective.sums_and_slopes(logits, right, loss_weight)
             sums.append(found)
             if slopes is not None:

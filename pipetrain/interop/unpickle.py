@@ -54,6 +54,6 @@ def unpickle(path: Path) -> Any:
             "where it was made and save it again without that object."
         )
     raise UserError(
-        f"{path} is truncated, damaged or not a checkpoint; expected a .pt file that "
-        "fairseq-train wrote. Copy or download it again."
+        f"{path} is truncated, damaged or not a checkpoint; expected a file that "
+        "torch.save wrote. Copy or download it again."
     )

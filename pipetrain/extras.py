@@ -1,0 +1,18 @@
+"""Importing what only some installations have."""
+
+import importlib
+from typing import Any
+
+from pipetrain.errors import UserError
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise UserError(
+            f"this needs {error.name}, which pipetrain's extra {extra} installs. In pipetrain's "
+            f'folder, run: pip install ".[{extra}]"'
+        ) from None

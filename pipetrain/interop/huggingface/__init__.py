@@ -1,0 +1,1 @@
+"""Hugging Face models: a folder, or hf://OWNER/NAME."""

@@ -1,0 +1,123 @@
+"""A Hugging Face model in pipetrain's terms."""
+
+import re
+from dataclasses import replace
+
+import torch
+
+from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.checkpoints.progress import Progress
+from pipetrain.data.tokenizers.interface import Side, Vocabulary
+from pipetrain.data.tokenizers.pretrained import FILES, ModelTokens, PretrainedTokenizer
+from pipetrain.errors import UserError
+from pipetrain.interop.huggingface.repository import Repository
+from pipetrain.interop.huggingface.settings import read_settings
+from pipetrain.interop.huggingface.weights import are_equal, stored_tensors
+from pipetrain.interop.naming import stacked
+from pipetrain.models.families import family_of
+from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.schema import Config, ModelConfig
+from pipetrain.schema.pretrained import Pretrained
+
+_BIAS = "final_logits_bias"
+# Files of older releases have these, and transformers never reads them.
+_UNUSED = re.compile(
+    r"\.version$|\.embed_positions\.(weights|_float_tensor)$|EncDecAttention\.relative_attention_bias"
+)
+_VOCABULARIES = {"tokenizer.json", "vocab.json", "spiece.model", "sentencepiece.bpe.model"}
+
+
+def read_outline(name: str) -> tuple[Config, Vocabulary]:
+    """From its config alone."""
+    config, tokens = _settings(Repository(name))
+    return config, _sizes(tokens)
+
+
+def read_huggingface(name: str, with_weights: bool = True) -> Checkpoint:
+    repository = Repository(name)
+    config, tokens = _settings(repository)
+    found = ((file, repository.find(file)) for file in FILES)
+    files = tuple((file, path.read_bytes()) for file, path in found if path and path.stat().st_size)
+    if _VOCABULARIES.isdisjoint(dict(files)):
+        raise UserError(
+            f"{name} has no tokeniser. Save the model's tokeniser into the same folder."
+        )
+    tensors = TensorSource.of({})
+    if with_weights:
+        try:
+            config.model, tensors = _weights(stored_tensors(repository), config.model, tokens)
+        except LookupError as error:
+            raise UserError(
+                f"{name} {error.args[0]}. Expected a model for generating text."
+            ) from None
+    return Checkpoint(config, PretrainedTokenizer(files, tokens), Progress(), tensors)
+
+
+def _settings(repository: Repository) -> tuple[Config, ModelTokens]:
+    if (raw := repository.read_json("config.json")) is None:
+        raise UserError(f"{repository.name} has no config.json, so it is no model of transformers.")
+    return read_settings(repository.name, raw, repository.read_json("generation_config.json"))
+
+
+def _sizes(tokens: ModelTokens) -> Vocabulary:
+    source, target = (Side(n, (), (tokens.end,)) for n in (tokens.source_rows, tokens.target_rows))
+    start = tokens.end if tokens.start is None else tokens.start
+    return Vocabulary(source, target, start, tokens.end, tokens.pad, tokens.pad)
+
+
+def _weights(
+    stored: TensorSource, model: ModelConfig, tokens: ModelTokens
+) -> tuple[ModelConfig, TensorSource]:
+    details = Pretrained.parse(model.pretrained or "")
+    prefix = "" if details.type in ("t5", "mt5") else "model."
+    # A model that was saved without its head has no prefix.
+    keys = {
+        key if key.startswith(("lm_head.", _BIAS, prefix)) else prefix + key: key
+        for key in stored.specs
+        if not _UNUSED.search(key) and not (details.type == "marian" and "embed_positions" in key)
+    }
+    names = [
+        f"{prefix}{name}.weight"
+        for name in ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
+    ]
+    shared, source, target, output = (keys.pop(name, None) for name in [*names, "lm_head.weight"])
+    if not (source := source or shared or target or output):
+        raise LookupError(f"lacks {names[0]}")
+    target = (
+        target
+        or shared
+        or (
+            output
+            if not model.share_all_embeddings and model.share_decoder_input_output_embed
+            else None
+        )
+        or source
+    )
+    output = output or target
+    keys |= {names[1]: source, names[2]: target, "lm_head.weight": output}
+
+    # As in transformers, weights that are stored with other values are never tied.
+    may_tie = model.share_decoder_input_output_embed or not prefix
+    inputs = source == target or (
+        (model.share_all_embeddings or not prefix) and are_equal(stored, source, target)
+    )
+    decoder = target == output or (may_tie and are_equal(stored, target, output))
+    model = replace(
+        model,
+        share_all_embeddings=inputs and decoder,
+        share_decoder_input_output_embed=decoder,
+        pretrained=replace(details, tied_inputs=inputs).to_json(),
+    )
+    family = family_of(model)(model, _sizes(tokens))
+    outline, table = family.outline(), family.weight_names()
+    for ours in ("target_embedding.weight", "output.weight"):
+        if ours not in outline:
+            del keys[table[ours][0]]
+
+    specs = {name: stored.specs[key] for name, key in keys.items()}
+    if _BIAS in specs:
+        specs[_BIAS] = Spec((specs[_BIAS].size,), specs[_BIAS].dtype)
+    theirs = TensorSource(specs, lambda name: stored.pieces(keys[name]))
+    if "output.bias" in outline:
+        theirs = TensorSource.of({_BIAS: torch.zeros(tokens.target_rows)}) | theirs
+    return model, stacked(theirs, table, outline)

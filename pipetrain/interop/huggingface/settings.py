@@ -1,0 +1,226 @@
+"""A Hugging Face model's two configs, as a Config."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from pipetrain.data.tokenizers.pretrained import ModelTokens
+from pipetrain.errors import UserError
+from pipetrain.extras import import_extra
+from pipetrain.schema import Config, GenerationConfig, ModelConfig, from_dict
+from pipetrain.schema.pretrained import TYPES, Pretrained
+
+ACTIVATIONS = {
+    **{"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "swish": "swish", "silu": "swish"},
+    **dict.fromkeys(
+        ["gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh"], "gelu_accurate"
+    ),
+    **{"relu2": "relu_squared", "tanh": "tanh", "linear": "linear"},
+}
+
+# With any other value than this, each would make the model compute what pipetrain does not.
+_REQUIRED = {
+    **{"is_encoder_decoder": True, "is_decoder": False, "tie_encoder_decoder": False},
+    **{"quantization_config": None, "auto_map": None, "pruned_heads": None},
+    **{"static_position_embeddings": False, "add_cross_attention": False},
+}
+_SEARCH_READ = {
+    *(
+        "num_beams",
+        "length_penalty",
+        "early_stopping",
+        "no_repeat_ngram_size",
+        "renormalize_logits",
+    ),
+    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "bad_words_ids"),
+    *("suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+}
+# These choose how transformers does its work, or only tune sampling.
+_SEARCH_IDLE = {
+    *(
+        "transformers_version",
+        "use_cache",
+        "cache_implementation",
+        "cache_config",
+        "compile_config",
+    ),
+    *("temperature", "top_k", "top_p", "typical_p", "min_p", "epsilon_cutoff", "eta_cutoff"),
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+    *("return_dict_in_generate", "num_return_sequences", "remove_invalid_values", "max_time"),
+}
+_SEARCH_NEUTRAL = {"repetition_penalty": 1, "encoder_repetition_penalty": 1, "num_beam_groups": 1}
+
+
+def read_settings(
+    name: str, raw: dict[str, Any], generation: dict[str, Any] | None
+) -> tuple[Config, ModelTokens]:
+    """Whether weights are tied is as the config has it; the weights may yet say otherwise."""
+    kind = raw.get("model_type")
+    if kind not in TYPES:
+        raise UserError(
+            f"{name} has the model_type {kind}, which pipetrain does not implement. "
+            f"It reads {', '.join(TYPES)}."
+        )
+    # Marian's configs have static positions, as its class does.
+    fields = raw | {"static_position_embeddings": False} if kind == "marian" else raw
+    _refuse(
+        name,
+        [
+            key
+            for key, usual in _REQUIRED.items()
+            if (fields.get(key, usual) or None) != (usual or None)
+        ],
+        raw,
+    )
+    transformers = import_extra("transformers", "huggingface")
+    try:
+        theirs = transformers.CONFIG_MAPPING[kind].from_dict(dict(raw))
+    except Exception as error:
+        raise UserError(f"transformers refuses the config of {name}: {error}") from None
+    if generation is None:  # Older models have these settings in their one config.
+        known = vars(transformers.GenerationConfig())
+        generation = {key: value for key, value in raw.items() if key in known}
+    search = {key: value for key, value in generation.items() if value is not None}
+
+    model, details = (_t5 if kind in ("t5", "mt5") else _bart)(name, theirs, raw)
+    tokens = _tokens(name, theirs, search)
+    decoding, details = _search(name, search, details, tokens)
+    config = Config(model=replace(model, pretrained=details.to_json()), generation=decoding)
+    try:
+        return from_dict(asdict(config)), tokens
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+
+
+def _t5(name: str, theirs: Any, raw: dict[str, Any]) -> tuple[ModelConfig, Pretrained]:
+    scaled = getattr(theirs, "scale_decoder_outputs", False) and theirs.model_type == "t5"
+    rate, width, heads = theirs.dropout_rate, theirs.d_model, theirs.num_heads
+    model = ModelConfig(
+        encoder_layers=theirs.num_layers,
+        decoder_layers=theirs.num_decoder_layers,
+        **_both(
+            embed_dim=width, ffn_embed_dim=theirs.d_ff, attention_heads=heads, normalize_before=True
+        ),
+        activation_fn=_activation(name, "feed_forward_proj", theirs.dense_act_fn),
+        no_scale_embedding=True,
+        dropout=rate,
+        attention_dropout=rate,
+        activation_dropout=rate,
+        share_all_embeddings=scaled,
+    )
+    return model, Pretrained(
+        theirs.model_type,
+        tied_inputs=True,
+        head_width=theirs.d_kv,
+        gated=theirs.is_gated_act,
+        norm_eps=float(theirs.layer_norm_epsilon),
+        buckets=theirs.relative_attention_num_buckets,
+        max_distance=theirs.relative_attention_max_distance,
+        scaled_output=scaled,
+    )
+
+
+def _bart(name: str, theirs: Any, raw: dict[str, Any]) -> tuple[ModelConfig, Pretrained]:
+    kind, longest = theirs.model_type, theirs.max_position_embeddings
+    learned, tied = kind in ("bart", "mbart"), theirs.tie_word_embeddings
+    shared = getattr(theirs, "share_encoder_decoder_embeddings", True)
+    sizes = {
+        f"{side}_{ours}": getattr(theirs, f"{side}_{key}")
+        for side in ("encoder", "decoder")
+        for ours, key in [
+            ("layers", "layers"),
+            ("ffn_embed_dim", "ffn_dim"),
+            ("attention_heads", "attention_heads"),
+            ("layerdrop", "layerdrop"),
+        ]
+    }
+    model = ModelConfig(
+        **sizes,
+        **_both(
+            embed_dim=theirs.d_model,
+            normalize_before=kind in ("mbart", "m2m_100"),
+            learned_pos=learned,
+        ),
+        layernorm_embedding=learned,
+        no_scale_embedding=not theirs.scale_embedding,
+        activation_fn=_activation(name, "activation_function", theirs.activation_function),
+        dropout=theirs.dropout,
+        attention_dropout=theirs.attention_dropout,
+        activation_dropout=theirs.activation_dropout,
+        share_all_embeddings=tied and shared,
+        share_decoder_input_output_embed=tied,
+        max_source_positions=longest,
+        max_target_positions=longest,
+    )
+    return model, Pretrained(kind, positions=0 if kind == "m2m_100" else longest)
+
+
+def _both(**values: Any) -> dict[str, Any]:
+    return {f"{side}_{key}": v for side in ("encoder", "decoder") for key, v in values.items()}
+
+
+def _activation(name: str, field: str, theirs: str) -> str:
+    _refuse(name, [field] * (theirs not in ACTIVATIONS), {field: theirs})
+    return ACTIVATIONS[theirs]
+
+
+def _tokens(name: str, theirs: Any, search: dict[str, Any]) -> ModelTokens:
+    def one(field: str) -> Any:
+        value = search.get(field, getattr(theirs, field, None))
+        _refuse(name, [field] * (isinstance(value, list) and len(value) != 1), {field: value})
+        return value[0] if isinstance(value, list) else value
+
+    start, pad = one("decoder_start_token_id"), theirs.pad_token_id
+    end, forced_end = one("eos_token_id"), search.get("forced_eos_token_id")
+    _refuse(name, ["forced_eos_token_id"] * (forced_end not in (None, end, [end])), search)
+    _refuse(name, ["eos_token_id"] * (end is None) + ["pad_token_id"] * (pad is None), {})
+    separate = not getattr(theirs, "share_encoder_decoder_embeddings", True)
+    return ModelTokens(
+        source_rows=theirs.vocab_size,
+        target_rows=theirs.decoder_vocab_size if separate else theirs.vocab_size,
+        start=None if theirs.model_type == "mbart" else pad if start is None else start,
+        end=end,
+        pad=pad,
+        first=search.get("forced_bos_token_id"),
+    )
+
+
+def _search(
+    name: str, search: dict[str, Any], details: Pretrained, tokens: ModelTokens
+) -> tuple[GenerationConfig, Pretrained]:
+    other = search.keys() - _SEARCH_READ - _SEARCH_IDLE
+    fields = [
+        k
+        for k in sorted(other)
+        if k[0] != "_" and search[k] and search[k] != _SEARCH_NEUTRAL.get(k)
+    ]
+    words = search.get("bad_words_ids") or []
+    _refuse(name, fields + ["bad_words_ids"] * any(len(word) != 1 for word in words), search)
+    banned = {word[0] for word in words} - {tokens.end} | set(search.get("suppress_tokens") or [])
+    # transformers counts the start token in a length.
+    longest = search.get(
+        "max_new_tokens", search.get("max_length", GenerationConfig.max_len_b + 1) - 1
+    )
+    decoding = GenerationConfig(
+        beam=search.get("num_beams", 1),
+        lenpen=search.get("length_penalty", 1.0),
+        max_len_b=longest,
+        min_len=search.get("min_new_tokens", max(0, search.get("min_length", 0) - 1)),
+        no_repeat_ngram_size=search.get("no_repeat_ngram_size", 0),
+    )
+    return decoding, replace(
+        details,
+        early_stopping=str(search.get("early_stopping", False)).lower(),
+        forces_end="forced_eos_token_id" in search,
+        banned=sorted(banned | {tokens.pad} if details.type == "marian" else banned),
+        renormalizes=bool(search.get("renormalize_logits")),
+    )
+
+
+def _refuse(name: str, fields: list[str], values: dict[str, Any]) -> None:
+    if fields:
+        found = ", ".join(f"{field} = {str(values.get(field))[:60]}" for field in fields)
+        raise UserError(
+            f"the config of {name} has {found}, which would change its results and which pipetrain "
+            "does not implement. If you can do without that, remove it from a copy of the model."
+        )

@@ -1,0 +1,96 @@
+"""The blocks before and after the layers: embeddings, the encoder's last norm and the output."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pipetrain.models.layers.dropout import Dropout
+from pipetrain.models.layers.linear import BERT_DEVIATION, Lookup, drawn
+from pipetrain.models.layers.options import Stack
+from pipetrain.models.layers.positions import sinusoids
+from pipetrain.models.layers.projection import projected_sums
+from pipetrain.objectives.objective import Objective
+from pipetrain.runtime.context import Context
+from pipetrain.runtime.decoding import Logits
+
+
+def _table(stack: Stack, rows: int, zero_row: int | None = None) -> nn.Parameter:
+    def draw(table: Tensor) -> None:
+        table.normal_(std=BERT_DEVIATION if stack.first_weights == "bert" else stack.width**-0.5)
+        if zero_row is not None:
+            table[zero_row] = 0
+
+    return drawn(draw, rows, stack.width)
+
+
+class Embedding(nn.Module):
+    def __init__(self, stack: Stack, vocab: int, pad: int | None, reads_pad: bool) -> None:
+        """The row of `pad` starts as zeros. If it is ever read, that gives it no gradient."""
+        super().__init__()
+        self._stack, self._fixed_row = stack, pad if reads_pad else None
+        self.weight = _table(stack, vocab, pad)
+        if stack.positions == "learned":
+            first = stack.first_position
+            self.positions = _table(stack, first + stack.learned_positions, first - 1)
+        self.norm = stack.norm(stack.embedding_norm)
+        self.dropout = Dropout(stack.dropout)
+        self._sinusoids = torch.empty(0)
+
+    def forward(self, context: Context) -> Tensor:
+        packed = context.data.target if self._stack.is_decoder else context.data.source
+        return self.dropout(context, self._embed(packed.tokens, packed.positions, packed.width))
+
+    def start(self, context: Context) -> None:
+        pass
+
+    def step(self, context: Context) -> Tensor:
+        step = context.data
+        return self._embed(step.tokens, step.positions[-1:], step.position + 1)
+
+    def _embed(self, tokens: Tensor, positions: Tensor, longest: int) -> Tensor:
+        stack, x = self._stack, Lookup.apply(self.weight, tokens, self._fixed_row)
+        if stack.positions == "relative":
+            return x
+        if stack.positions == "learned":
+            places = Lookup.apply(self.positions, positions + stack.first_position, None)
+        else:
+            if len(table := self._sinusoids) < longest or table.device != x.device:
+                table = self._sinusoids = sinusoids(stack, max(1024, 2 * longest)).to(x)
+            places = table.index_select(0, positions)
+        return self.norm(torch.add(places, x, alpha=stack.embedding_scale))
+
+
+class FinalNorm(nn.Module):
+    def __init__(self, stack: Stack) -> None:
+        super().__init__()
+        self.norm = stack.norm(stack.final_norm)
+        self.dropout = Dropout(stack.final_dropout)
+
+    def forward(self, context: Context, x: Tensor) -> Tensor:
+        return self.dropout(context, self.norm(x))
+
+
+class Output(nn.Module):
+    def __init__(self, stack: Stack, vocab: int, objective: Objective) -> None:
+        super().__init__()
+        self.norm = stack.norm(stack.final_norm)
+        self.dropout = Dropout(stack.final_dropout)
+        self.weight = _table(stack, vocab)
+        self.bias = nn.Parameter(torch.zeros(vocab), False) if stack.output_bias else None
+        self._scale, self._objective = stack.output_scale, objective
+
+    def forward(self, context: Context, x: Tensor) -> tuple[Tensor, ...]:
+        x = self._features(context, x)
+        return projected_sums(context, x, self.weight, self._objective, self.bias).unbind()
+
+    def start(self, context: Context) -> None:
+        pass
+
+    def step(self, context: Context, x: Tensor) -> Logits:
+        weight, bias = context.cast(self.weight), context.cast(self.bias)
+        x = self._features(context, x).to(weight.dtype)
+        return lambda rows: F.linear(x[rows], weight, bias)
+
+    def _features(self, context: Context, x: Tensor) -> Tensor:
+        x = self.dropout(context, self.norm(x))
+        return x if self._scale == 1 else x * self._scale
