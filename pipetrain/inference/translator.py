@@ -15,7 +15,7 @@ from pipetrain.schema.pretrained import Pretrained
 from pipetrain.task import Task
 
 # Hypotheses in a batch. A CPU gains nothing from more, and small batches share out more evenly.
-_MOST_ROWS = {"cpu": 384, "cuda": 4096}
+_MOST_ROWS = {"cpu": 512, "cuda": 4096}
 _ROUNDS = 6  # Of batches in flight, in one call of the engine. Between calls a run can stop.
 
 
