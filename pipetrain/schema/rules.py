@@ -116,6 +116,11 @@ def _check_schedule(optimization: OptimizationConfig) -> None:
             "--lr-scheduler inverse_sqrt decays as sqrt(warm-up / update), so --warmup-updates 0 "
             "would train at rate 0. Give at least 1, or use --lr-scheduler fixed."
         )
+    has_end = optimization.total_num_update or optimization.max_update
+    if optimization.lr_scheduler == "polynomial_decay" and not has_end:
+        raise UserError(
+            "--lr-scheduler polynomial_decay needs an end. Give --total-num-update or --max-update."
+        )
     if optimization.lr_scheduler != "cosine":
         return
     if optimization.lr_period_updates <= 0 and optimization.max_update == 0:

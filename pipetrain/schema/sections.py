@@ -259,7 +259,9 @@ class OptimizationConfig:
     )
     lr: float = option(5e-4, "peak learning rate", flags=["--lr", "--learning-rate"], low=0)
     lr_scheduler: str = option(
-        "fixed", "how the rate changes after warm-up", choices=["fixed", "inverse_sqrt", "cosine"]
+        "fixed",
+        "how the rate changes after warm-up",
+        choices=["fixed", "inverse_sqrt", "cosine", "polynomial_decay"],
     )
     warmup_updates: int | None = option(None, "4000 for inverse_sqrt, else 0", low=0)
     warmup_init_lr: float = option(-1.0, "first rate of the warm-up; if negative, 0 or --min-lr")
@@ -268,6 +270,11 @@ class OptimizationConfig:
     lr_period_updates: float = option(-1.0, "cosine: first period; the rest of the run by default")
     t_mult: float = option(1.0, "cosine: growth of each period", low=1)
     lr_shrink: float = option(0.1, "cosine: factor on the rates after each period", low=0)
+    total_num_update: float | None = option(
+        None, "polynomial_decay: the update at which the decay ends; --max-update by default", low=1
+    )
+    end_learning_rate: float = option(0.0, "polynomial_decay: the rate from then on", low=0)
+    power: float = option(1.0, "polynomial_decay: the exponent; 1 is a straight line", low=0)
 
 
 @dataclass
