@@ -47,6 +47,11 @@ class Progress:
     """Fewer than `num_updates` when the optimiser's state was lost or reset on the way."""
     schedule_start: int = 0
     """The update from which the learning-rate schedule counts."""
+    plateau_best: float | None = None
+    plateau_epochs: int = 0
+    """Those since reduce_lr_on_plateau last saw a gain or lowered the rate."""
+    plateau_factor: float = 1.0
+    """What that schedule has left of --lr."""
     epoch: int = 1
     batches_done: int = 0
     batches_per_epoch: int = 0

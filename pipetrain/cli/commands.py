@@ -43,7 +43,7 @@ COMMANDS = {
             "evaluate",
             "report a model's loss, BLEU and chrF on one split",
             ("[DATA] --path MODEL [--split test] [--json] [FLAG ...]",),
-            _DECODING,
+            _DECODING | {"data.truncate_source"},
         ),
         Command(
             "translate",

@@ -59,7 +59,8 @@ def _evaluate(args: argparse.Namespace, session: "Session") -> None:
     )
     if not checkpoint.tokenizer:
         check_dictionaries(checkpoint, corpus.tokenizer, args.path)
-    report(corpus, "", config.model.max_source_positions, config.model.max_target_positions)
+    limits = config.model.max_source_positions, config.model.max_target_positions
+    report(corpus, "", *limits, config.data.truncate_source)
 
     task, split = Task(config, corpus.tokenizer), corpus.splits[args.split]
     loader = Loader(split, task, training=False)

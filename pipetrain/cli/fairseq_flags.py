@@ -40,11 +40,12 @@ _IDLE = """
     --adaptive-softmax-dropout= --adaptive-softmax-factor= --tie-adaptive-weights
     --tie-adaptive-proj --quant-noise-pq-block-size= --base-sublayers= --base-shuffle=
     --ema-decay= --ema-start-update= --ema-seed-model= --ema-update-freq= --ema-fp32
+    --pooler-dropout= --pooler-activation-fn= --spectral-norm-classification-head
 """
 
 # Any other value would change results.
 _ONE_WAY = """
-    --task=translation --optimizer=adam --dataset-impl=mmap --model-parallel-size=1
+    --task=translation --dataset-impl=mmap --model-parallel-size=1
     --fp16-scale-tolerance=0 --ddp-comm-hook=none --distributed-rank=0 --device-id=0
     --curriculum=0 --num-shards=1 --shard-id=0 --upsample-primary=-1|1 --num-batch-buckets=0
     --ignore-prefix-size=0 --optimizer-overrides={} --model-overrides={}
@@ -99,7 +100,7 @@ IDLE_KEYS = frozenset(
     common.seed common.cpu common.fp16 common.bf16 common.log_format common.log_interval
     common.tensorboard_logdir pipeline.chunks pipeline.checkpoint pipeline.data_parallel
     pipeline.timeout data.required_batch_size_multiple validation.eval_bleu
-    validation.eval_bleu_print_samples generation.sacrebleu_tokenizer
+    validation.eval_bleu_print_samples generation.sacrebleu_tokenizer data.truncate_source
     """.split()  # noqa: SIM905
 )
 

@@ -1,6 +1,7 @@
 """Turning the fairseq flags that have a counterpart here into keys."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 from pipetrain.cli import fairseq_flags
 from pipetrain.config import parse
 from pipetrain.errors import UserError, did_you_mean
-from pipetrain.schema import KEYS, SEARCH_KEYS, ModelConfig
+from pipetrain.schema import KEYS, SEARCH_KEYS, ModelConfig, OptimizationConfig
+from pipetrain.schema.unused import unused_keys
+
+log = logging.getLogger(__name__)
 
 Flags = Mapping[str, str | None]  # as typed; None for a switch
 
@@ -75,6 +79,20 @@ def check_output_width(flags: Flags, model: ModelConfig) -> None:
             f"fairseq's --decoder-output-dim {width} is not implemented, only the decoder's own "
             f"width, {model.decoder_embed_dim}. Leave it out."
         )
+
+
+def warn_of_unused(optimization: OptimizationConfig, settings: FlagValues) -> None:
+    """A run's config.yaml has every key, so a default counts only if it was typed as a flag."""
+    for reason, fields in unused_keys(optimization).items():
+        keys = [KEYS[f"optimization.{name}"] for name in sorted(fields)]
+        flags = [
+            key.flags[0]
+            for key in keys
+            if key.name in settings.values
+            or (getattr(optimization, key.field) or None) != (key.default or None)
+        ]
+        if flags:
+            log.warning(f"with {reason}, these have no effect: {' '.join(flags)}")
 
 
 def _json_object(flags: Flags, flag: str, example: str) -> dict[str, Any]:

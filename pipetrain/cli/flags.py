@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from pipetrain.cli import fairseq_flags
 from pipetrain.cli.commands import COMMANDS, Command
-from pipetrain.cli.fairseq_settings import FlagValues, check_output_width, translate
+from pipetrain.cli.fairseq_settings import FlagValues, check_output_width, translate, warn_of_unused
 from pipetrain.config import compose, packaged_configs, parse
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.schema import KEYS, SECTIONS, Config, Key, find_key
@@ -81,6 +81,8 @@ def parse_arguments(
     if "pipeline.backend" in command.keys and "pipeline.chunks" not in command.keys:
         _leave_trainings_processes(config, arguments)
     check_output_width(arguments.fairseq, config.model)
+    if "optimization.optimizer" in command.keys:
+        warn_of_unused(config.optimization, settings)
     if "data.corpus" in command.keys and config.data.archive and not config.data.corpus:
         raise UserError("--from names a copy of a known corpus. Add --corpus to say which.")
     if settings.idle:

@@ -59,5 +59,6 @@ def run(args: argparse.Namespace, config: Config) -> int:
         log.info(found.assumption)
         print(json.dumps(as_json(found)))
     else:
-        print(as_text(found, shutil.get_terminal_size((100, 24)).columns))
+        width = shutil.get_terminal_size((100, 24)).columns
+        print(as_text(found, config.optimization.optimizer, width))
     return 0

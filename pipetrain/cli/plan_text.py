@@ -24,14 +24,14 @@ def as_json(found: Forecast) -> dict[str, Any]:
     }
 
 
-def as_text(found: Forecast, width: int) -> str:
+def as_text(found: Forecast, optimizer: str, width: int) -> str:
     prediction, plan = found.prediction, found.prediction.plan
     summary = (
         f"predicted {found.wps:,.0f} wps (an update of {found.tokens:,.0f} target tokens takes "
         f"{_time(prediction.seconds)}), with a bubble of {prediction.bubble:.0%}"
     )
     flags = as_flags(plan.balance, plan.devices, found.chunks)
-    tables = _stages(prediction), _lanes(prediction), _traffic(prediction)
+    tables = _stages(prediction), _lanes(prediction, optimizer), _traffic(prediction)
     parts = found.assumption, *tables, _timeline(prediction, width), summary, flags
     return "\n\n".join(filter(None, parts))
 
@@ -46,14 +46,15 @@ def _stages(prediction: Prediction) -> str:
     return _table(("stage", "lane", "forward", "backward", "blocks"), "><>><", rows)
 
 
-def _lanes(prediction: Prediction) -> str:
+def _lanes(prediction: Prediction, optimizer: str) -> str:
     rows = []
     for lane, place in enumerate(prediction.plan.places):
         stages = ",".join(map(str, prediction.plan.stages_on(lane)))
         weights, peak = prediction.weights[lane][0], prediction.peak_bytes[lane]
         sizes = map(format_bytes, (weights, peak - weights, peak))
         rows.append((place, stages, f"{prediction.busy[lane]:.0%}", *sizes))
-    titles = "lane", "stages", "busy", "weights and Adam", "activations", "peak memory"
+    held = f"weights and {optimizer.capitalize()}"
+    titles = "lane", "stages", "busy", held, "activations", "peak memory"
     return _table(titles, "<<>>>>", rows)
 
 

@@ -63,6 +63,8 @@ def _with_stored(
     found.model = replace(without_tuning(stored.model), factory=config.model.factory)
     found.common.frozen_bf16, found.data.add_tokens = False, None
     found.optimization = stored.optimization
+    if "data.truncate_source" not in given:
+        found.data.truncate_source = stored.data.truncate_source
     for key, value in vars(stored.generation).items():
         if f"generation.{key}" not in given:
             setattr(found.generation, key, value)

@@ -21,7 +21,7 @@ class Adam:
     eps: float = 1e-8
     weight_decay: float = 0.0
 
-    def slots(self, weight: Tensor) -> dict[str, Shape]:
+    def slots(self, weight: Tensor, parts: int) -> dict[str, Shape]:
         return dict.fromkeys(MOMENTS, tuple(weight.shape))
 
     def step(self, weights: Sequence[Tensor], slots: Sequence[Slots], step: OptimizerStep) -> None:

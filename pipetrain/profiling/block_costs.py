@@ -17,7 +17,7 @@ from pipetrain.runtime.building import seeded
 from pipetrain.runtime.context import Backward, Context
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.memory import TensorMemory, bytes_in
-from pipetrain.runtime.optimizer import Optimizer
+from pipetrain.runtime.optimizer import Optimizer, stacked_parts
 from pipetrain.runtime.stage import Values, blame, run_block
 from pipetrain.runtime.values import map_tensors, tensors_in
 
@@ -159,9 +159,9 @@ class Trial:
         """Resident and trained bytes of each tie, and under None of all the rest."""
         tie_of = {self.module.get_parameter(p): tie for p, tie in self.block.shares.items()}
         sizes: dict[str | None, tuple[int, int]] = {None: (bytes_in([*self.module.buffers()]), 0)}
-        for weight in self.module.parameters():
+        for weight, parts in stacked_parts(self.module).items():
             trained = weight.nbytes * weight.requires_grad
-            slots = sum(map(math.prod, optimizer.slots(weight).values())) * weight.itemsize
+            slots = sum(map(math.prod, optimizer.slots(weight, parts).values())) * weight.itemsize
             resident = weight.nbytes + (trained and trained + slots)
             cast = self.casts.get(weight, weight)
             resident += cast.nbytes * (cast.dtype != weight.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pipetrain.planning.plan import Plan
 from pipetrain.runtime.building import named_tensors
-from pipetrain.runtime.optimizer import Optimizer, OptimizerStep, Slots
+from pipetrain.runtime.optimizer import Optimizer, OptimizerStep, Slots, stacked_parts
 from pipetrain.runtime.tensors import PIECE, Spec
 
 _ALIGNMENT = 64  # Elements; vector kernels want each gradient to start on a boundary.
@@ -36,6 +36,11 @@ class Weights:
         # A module may know one weight by two names; it is still stepped once.
         names = {t: name for name, t in reversed(self.tensors.items()) if t.requires_grad}
         self.trained = {name: tensor for tensor, name in reversed(names.items())}
+        parts = stacked_parts(nn.ModuleList(modules.values()))
+        self._shapes = {
+            name: optimizer.slots(weight, parts.get(weight, 1))
+            for name, weight in self.trained.items()
+        }
         self.flat_gradient: Tensor | None = None
         self._slots: dict[str, Slots] = {}
 
@@ -77,14 +82,14 @@ class Weights:
     def reset_slots(self, make: bool) -> None:
         self._slots.clear()
         for name, weight in self.trained.items() if make else ():
-            shapes = self._optimizer.slots(weight)
+            shapes = self._shapes[name]
             self._slots[name] = {slot: _zeros(weight, shape) for slot, shape in shapes.items()}
 
     def inventory(self) -> Inventory:
         slots = {
             f"{slot}/{name}": Spec(shape, weight.dtype)
             for name, weight in self.trained.items()
-            for slot, shape in self._optimizer.slots(weight).items()
+            for slot, shape in self._shapes[name].items()
         }
         model = {f"model/{name}": Spec.of(tensor) for name, tensor in self.tensors.items()}
         return Inventory(model, slots, bool(self._slots))

@@ -28,6 +28,7 @@ def from_dict(tree: Any) -> Config:
     betas = config.optimization.adam_betas
     if len(betas) != 2 or max(betas) >= 1:
         raise UserError(f"--adam-betas is {betas}, but must be two numbers below 1: '(0.9, 0.98)'.")
+    _check_adafactor(config.optimization)
     return config
 
 
@@ -61,6 +62,11 @@ def complete(config: Config) -> None:
             "Add --eval-bleu, or use --best-checkpoint-metric loss."
         )
     _check_schedule(optimization)
+    if optimization.lr_scheduler == "reduce_lr_on_plateau" and validation.disable_validation:
+        raise UserError(
+            "--lr-scheduler reduce_lr_on_plateau follows the validation score, so it cannot go "
+            "with --disable-validation. Drop one."
+        )
     _check_start(config.checkpoint)
 
 
@@ -110,7 +116,32 @@ def check_tuning(config: Config) -> None:
         raise UserError("T5's activations overflow in float16. Use --bf16 in the place of --fp16.")
 
 
+def _check_adafactor(optimization: OptimizationConfig) -> None:
+    eps, beta1, decay = optimization.adafactor_eps, optimization.beta1, optimization.decay_rate
+    if len(eps) != 2:
+        raise UserError(f"--adafactor-eps is {eps}, but must be two numbers: '(1e-30, 1e-3)'.")
+    if beta1 is not None and beta1 >= 1:
+        raise UserError(f"--beta1 is {beta1}, but must be below 1, such as 0.9.")
+    if decay > 0:
+        raise UserError(f"--decay-rate is {decay}, but cannot be above 0. Did you mean -{decay}?")
+
+
 def _check_schedule(optimization: OptimizationConfig) -> None:
+    if optimization.warmup_init and not optimization.relative_step:
+        raise UserError(
+            "--warmup-init is the warm-up of Adafactor's --relative-step. Add that, or warm --lr "
+            "up with --warmup-updates."
+        )
+    if optimization.steps_relatively and optimization.lr_scheduler != "fixed":
+        raise UserError(
+            f"--relative-step and --lr-scheduler {optimization.lr_scheduler} both set the rate. "
+            "Drop --relative-step, or give --lr-scheduler fixed."
+        )
+    if optimization.lr_scheduler == "reduce_lr_on_plateau" and optimization.lr_shrink >= 1:
+        raise UserError(
+            f"--lr-shrink is {optimization.lr_shrink}, but must be below 1 for "
+            "--lr-scheduler reduce_lr_on_plateau to lower the rate."
+        )
     if optimization.lr_scheduler == "inverse_sqrt" and optimization.warmup_updates == 0:
         raise UserError(
             "--lr-scheduler inverse_sqrt decays as sqrt(warm-up / update), so --warmup-updates 0 "

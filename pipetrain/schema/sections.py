@@ -252,8 +252,18 @@ class OptimizationConfig:
     label_smoothing: float = option(
         0.0, "share of probability given to other tokens", low=0, high=1
     )
+    optimizer: str = option("adam", "the optimiser", choices=["adam", "adafactor"])
     adam_betas: list[float] = option([0.9, 0.999], "Adam's two decay rates", low=0)
     adam_eps: float = option(1e-8, "Adam's epsilon", low=0)
+    adafactor_eps: list[float] = option(
+        [1e-30, 1e-3], "Adafactor's epsilons: for squared gradients, and a weight's scale", above=0
+    )
+    clip_threshold: float = option(1.0, "Adafactor: an update's largest root mean square", above=0)
+    decay_rate: float = option(-0.8, "Adafactor: update t has weight t to this power in the means")
+    beta1: float | None = option(None, "Adafactor: decay of a momentum; none by default", low=0)
+    scale_parameter: bool = option(False, "Adafactor: scale the rate by each weight's size")
+    relative_step: bool = option(False, "Adafactor: the rate is min(0.01, 1 / sqrt(update))")
+    warmup_init: bool = option(False, "with --relative-step, 1e-6 * update in the place of 0.01")
     weight_decay: float = option(
         0.0, "decoupled weight decay", flags=["--weight-decay", "--wd"], low=0
     )
@@ -261,7 +271,7 @@ class OptimizationConfig:
     lr_scheduler: str = option(
         "fixed",
         "how the rate changes after warm-up",
-        choices=["fixed", "inverse_sqrt", "cosine", "polynomial_decay"],
+        choices=["fixed", "inverse_sqrt", "cosine", "polynomial_decay", "reduce_lr_on_plateau"],
     )
     warmup_updates: int | None = option(None, "4000 for inverse_sqrt, else 0", low=0)
     warmup_init_lr: float = option(-1.0, "first rate of the warm-up; if negative, 0 or --min-lr")
@@ -269,12 +279,25 @@ class OptimizationConfig:
     min_lr: float = option(0.0, "cosine: lowest rate", low=0)
     lr_period_updates: float = option(-1.0, "cosine: first period; the rest of the run by default")
     t_mult: float = option(1.0, "cosine: growth of each period", low=1)
-    lr_shrink: float = option(0.1, "cosine: factor on the rates after each period", low=0)
+    lr_shrink: float = option(
+        0.1, "cosine, reduce_lr_on_plateau: factor on the rate after a period or a plateau", low=0
+    )
     total_num_update: float | None = option(
         None, "polynomial_decay: the update at which the decay ends; --max-update by default", low=1
     )
     end_learning_rate: float = option(0.0, "polynomial_decay: the rate from then on", low=0)
     power: float = option(1.0, "polynomial_decay: the exponent; 1 is a straight line", low=0)
+    lr_threshold: float = option(
+        1e-4, "reduce_lr_on_plateau: the least relative gain that counts as one", low=0
+    )
+    lr_patience: int = option(
+        0, "reduce_lr_on_plateau: validated epochs without a gain that keep the rate", low=0
+    )
+
+    @property
+    def steps_relatively(self) -> bool:
+        """Adafactor sets the rate, and no schedule does."""
+        return self.optimizer == "adafactor" and self.relative_step
 
 
 @dataclass
@@ -333,14 +356,16 @@ class CheckpointConfig:
     no_epoch_checkpoints: bool = option(False, "keep no checkpoint for each epoch")
     keep_last_epochs: int = option(-1, "keep only the last N epoch checkpoints")
     keep_interval_updates: int = option(-1, "keep only the last N update checkpoints")
-    no_save_optimizer_state: bool = option(False, "leave Adam's moments out of checkpoints")
+    no_save_optimizer_state: bool = option(False, "leave the optimiser's state unsaved")
     best_checkpoint_metric: str = option(
         "loss", "the score that picks the best", choices=["loss", "nll_loss", "ppl", "bleu"]
     )
     maximize_best_checkpoint_metric: bool = option(False, "higher is better; implied by bleu")
     restore_file: str | None = option(None, "go on from this, once; a rerun resumes from SAVE_DIR")
     finetune_from_model: str | None = option(None, "start from this model's weights alone")
-    reset_optimizer: bool = option(False, "on restoring, forget Adam's state and the update count")
+    reset_optimizer: bool = option(
+        False, "on restoring, forget the optimiser's state and the update count"
+    )
     reset_lr_scheduler: bool = option(False, "on restoring, start the rate schedule again")
     reset_dataloader: bool = option(False, "on restoring, start from epoch 1")
     reset_meters: bool = option(False, "on restoring, forget the best score and the clocks")

@@ -2,11 +2,40 @@
 
 import math
 
+from pipetrain.checkpoints.progress import Progress
 from pipetrain.schema import OptimizationConfig
+
+_LEAST_REDUCTION = 1e-8
+
+
+def next_rate(config: OptimizationConfig, progress: Progress) -> float:
+    if config.steps_relatively:
+        step = progress.optimizer_steps + 1
+        return min(1e-6 * step if config.warmup_init else 1e-2, 1 / math.sqrt(step))
+    rate = learning_rate(config, progress.num_updates - progress.schedule_start)
+    return rate * progress.plateau_factor if config.lr_scheduler == "reduce_lr_on_plateau" else rate
+
+
+def note_epoch(config: OptimizationConfig, progress: Progress, score: float, sign: int) -> None:
+    """Show reduce_lr_on_plateau an epoch's last score. `sign` is 1 if higher is better, else -1."""
+    warming_up = progress.num_updates - progress.schedule_start <= (config.warmup_updates or 0)
+    if config.lr_scheduler != "reduce_lr_on_plateau" or warming_up:
+        return
+    best = progress.plateau_best
+    if math.isfinite(score) and (
+        best is None or sign * score > sign * best * (1 + sign * config.lr_threshold)
+    ):
+        progress.plateau_best, progress.plateau_epochs = score, 0
+        return
+    progress.plateau_epochs += 1
+    if progress.plateau_epochs > config.lr_patience:
+        progress.plateau_epochs = 0
+        if next_rate(config, progress) * (1 - config.lr_shrink) > _LEAST_REDUCTION:
+            progress.plateau_factor *= config.lr_shrink
 
 
 def learning_rate(config: OptimizationConfig, done: int) -> float:
-    """The rate of the update that follows `done` updates."""
+    """The rate of the update that follows `done` updates, before any plateau."""
     warmup = config.warmup_updates or 0
     if config.lr_scheduler == "fixed":
         return config.lr * min(1.0, (done + 1) / max(warmup, 1))
@@ -18,6 +47,8 @@ def learning_rate(config: OptimizationConfig, done: int) -> float:
         if first < 0:
             first = config.min_lr if cosine else 0.0
         return first + (config.lr - first) * done / warmup
+    if config.lr_scheduler == "reduce_lr_on_plateau":
+        return config.lr
     return _cosine(config, done - warmup) if cosine else config.lr * math.sqrt(warmup / done)
 
 

@@ -26,7 +26,8 @@ class Loader:
         self._task, config = task, task.config
         data, self._seed = config.data, config.common.seed
         limits = config.model.max_source_positions, config.model.max_target_positions
-        keep = usable(split, *limits) if training else ~too_long(split, *limits)
+        truncate, self._longest = data.truncate_source, limits[0]
+        keep = usable(split, *limits, truncate) if training else ~too_long(split, *limits, truncate)
         if not keep.any():
             raise UserError(
                 f"{split.name} has no usable pair among its {len(split):,}. Expected text on both "
@@ -34,7 +35,8 @@ class Loader:
             )
         self.split, self._pin = split, pin
         self.batches = make_batches(
-            split.source.sizes,
+            # When it truncates, fairseq counts the end of each shorter source twice.
+            np.minimum(split.source.sizes + truncate, self._longest),
             split.target.sizes,
             keep=keep,
             max_tokens=(not training and data.max_tokens_valid) or data.max_tokens,
@@ -70,7 +72,7 @@ class Loader:
 
         Each is a function that cuts it into so many chunks.
         """
-        sizes = self.split.source.sizes, self.split.target.sizes
+        sizes = np.minimum(self.split.source.sizes, self._longest), self.split.target.sizes
         # The balance depends on the ratio of source to target tokens, and overhead on sentences.
         counts = np.array([[len(b), *(side[b].sum() for side in sizes)] for b in self.batches])
         unusual = np.abs(counts / counts.mean(0) - 1) @ [0.2, 1, 1]
@@ -79,7 +81,8 @@ class Loader:
 
     def _sentences(self, batch: int) -> tuple[Rows, Rows]:
         source, target, lines = self.split.source, self.split.target, self.batches[batch]
-        return [source[line] for line in lines], [target[line] for line in lines]
+        sources = [source.side.cut(source[line], self._longest) for line in lines]
+        return sources, [target[line] for line in lines]
 
     def _group(self, batches: Sequence[int] | np.ndarray, chunks: int) -> Batches:
         group = [self._task.cut(*self._sentences(batch), chunks) for batch in batches]

@@ -124,6 +124,8 @@ def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None
     if flags.reset_lr_scheduler and progress.num_updates:
         progress.schedule_start = progress.num_updates
         log.warning("--reset-lr-scheduler starts the schedule again; fairseq would keep its rate")
+    if flags.reset_lr_scheduler or flags.reset_optimizer:
+        progress = replace(progress, plateau_best=None, plateau_epochs=0, plateau_factor=1.0)
     if flags.reset_dataloader:
         progress = replace(progress, epoch=1, batches_done=0, whole_epoch=Meter(), settled=True)
     if flags.reset_meters or flags.reset_optimizer:

@@ -98,7 +98,8 @@ def _open_corpus(config: Config, start: Start | None, describe: bool) -> Corpus:
             "adapters and pretrained families start from a model. Add --finetune-from-model."
         )
     if describe:
-        report(corpus, data.train_subset, model.max_source_positions, model.max_target_positions)
+        limits = model.max_source_positions, model.max_target_positions
+        report(corpus, data.train_subset, *limits, data.truncate_source)
     return corpus
 
 
@@ -124,8 +125,14 @@ def _fit_position(progress: Progress, batches: int) -> None:
 
 
 def _load(engine: Engine, start: Start, task: Task) -> None:
-    checkpoint = start.checkpoint
-    if not engine.load(start.tensors_for(task)):
+    checkpoint, tensors = start.checkpoint, start.tensors_for(task)
+    before, now = (config.optimization.optimizer for config in (checkpoint.config, task.config))
+    if before != now and checkpoint.progress.optimizer_steps:
+        # Two optimisers may have slots of one name and shape, but never of one meaning.
+        engine.load(tensors.starting("model/"))
+        checkpoint.progress.optimizer_steps = 0
+        log.warning(f"{start.path} has the state of --optimizer {before}, so {now} starts afresh")
+    elif not engine.load(tensors):
         checkpoint.progress.optimizer_steps = 0
         if checkpoint.progress.num_updates:
             log.warning(f"{start.path} has no optimiser state, so the optimiser starts afresh")

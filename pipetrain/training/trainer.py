@@ -14,6 +14,7 @@ from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Team
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.task import Task
+from pipetrain.training.learning_rates import note_epoch
 from pipetrain.training.loader import Loader
 from pipetrain.training.reporting.reporter import Reporter
 from pipetrain.training.stopping import Stopped, StopRequest
@@ -107,7 +108,7 @@ class Trainer:
         names = []
         due = scheduled or self._limit(epoch_over)
         if self.valid and due and update >= checking.validate_after_updates:
-            names += [folder.BEST] * self._validate(self.valid, scheduled)
+            names += [folder.BEST] * self._validate(self.valid, scheduled, epoch_over)
 
         last = bool(self._limit(epoch_over))
         if (epoch_over or last) and progress.whole_epoch.steps:
@@ -141,7 +142,7 @@ class Trainer:
             return f"reached --stop-time-hours {hours}"
         return ""
 
-    def _validate(self, loader: Loader, scheduled: bool) -> bool:
+    def _validate(self, loader: Loader, scheduled: bool, epoch_over: bool) -> bool:
         """True if this is the best model so far."""
         progress, choosing = self.progress, self.config.checkpoint
         scores = measure_loss(self.engine, loader, self.chunks, self.stop.check).summary()
@@ -149,7 +150,7 @@ class Trainer:
             scores["bleu"] = self._bleu(loader)
         metric = choosing.best_checkpoint_metric
         if progress.best_metric not in ("", metric):
-            progress.best = None
+            progress.best = progress.plateau_best = None
         sign = 1 if choosing.maximize_best_checkpoint_metric or metric == "bleu" else -1
         score, progress.best_metric = scores[metric], metric
         better = math.isfinite(score + scores["loss"]) and (
@@ -159,6 +160,10 @@ class Trainer:
             progress.best, progress.validations_since_best = score, 0
         elif scheduled:  # Stopping and resuming must not use up patience.
             progress.validations_since_best += 1
+        if scheduled and epoch_over:
+            # fairseq's schedule sees the score as its log shows it, which is often a tie.
+            shown = round(score, 2 if metric in ("ppl", "bleu") else 3)
+            note_epoch(self.config.optimization, progress, shown, sign)
         if progress.best is not None:
             scores[f"best_{metric}"] = progress.best
         self._report("valid", scores)

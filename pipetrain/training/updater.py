@@ -11,7 +11,7 @@ from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.optimizer import OptimizerStep
 from pipetrain.schema import Config
-from pipetrain.training.learning_rates import learning_rate
+from pipetrain.training.learning_rates import next_rate
 from pipetrain.training.loader import Batches
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,7 @@ class Updater:
     @property
     def rate(self) -> float:
         """Of the next update."""
-        done = self._progress.num_updates - self._progress.schedule_start
-        return learning_rate(self._config.optimization, done)
+        return next_rate(self._config.optimization, self._progress)
 
     @property
     def loss_scale(self) -> float:

@@ -124,6 +124,25 @@ def test_idle_flags_change_nothing():
     assert read(" ".join(typed)) == read("")
 
 
+@pytest.mark.parametrize(
+    ("line", "reason", "flags"),
+    [
+        ("--beta1 0.9 --clip-threshold 1", "--optimizer adam", "--beta1 --clip-threshold"),
+        ("--config iwslt --optimizer adafactor", "--optimizer adafactor", "--adam-betas"),
+        (
+            "--lr-scheduler inverse_sqrt optimization.power=2",
+            "--lr-scheduler inverse_sqrt",
+            "--power",
+        ),
+        ("--optimizer adafactor --relative-step --lr 1e-3", "--relative-step", "--lr"),
+    ],
+)
+def test_flags_of_another_optimiser_or_schedule_are_named(line, reason, flags, caplog):
+    with caplog.at_level(logging.WARNING, "pipetrain"):
+        read(line)
+    assert caplog.messages == [f"with {reason}, these have no effect: {flags}"]
+
+
 def test_no_flag_is_in_two_tables():
     tables = [FLAGS, fairseq_flags.TRANSLATED, fairseq_flags.IDLE, fairseq_flags.ONE_WAY]
     flags = [flag for table in [*tables, fairseq_flags.REFUSED] for flag in table]
@@ -139,9 +158,17 @@ def test_what_would_change_results_is_refused_by_name():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--optimizer nag", "--optimizer nag is not implemented, only adam"),
+        ("--optimizer nag", "--optimizer is 'nag', but must be adam or adafactor"),
         ("--arch fconv_wmt_en_de", "--arch fconv_wmt_en_de is not implemented"),
-        ("--lr-scheduler polynomial_decay", "--lr-scheduler is 'polynomial_decay', but"),
+        ("--lr-scheduler tri_stage", "--lr-scheduler is 'tri_stage', but"),
+        ("--lr-scheduler polynomial_decay", "Give --total-num-update or --max-update"),
+        ("--lr-scheduler reduce_lr_on_plateau --disable-validation", "follows the validation"),
+        ("--lr-scheduler reduce_lr_on_plateau --lr-shrink 1", "must be below 1"),
+        ("--optimizer adafactor --warmup-init", "warm-up of Adafactor's --relative-step"),
+        ("--optimizer adafactor --relative-step --lr-scheduler inverse_sqrt", "both set the rate"),
+        ("--optimizer adafactor --adafactor-eps 1e-30", "must be two numbers"),
+        ("--optimizer adafactor --decay-rate 0.8", "Did you mean -0.8"),
+        ("--optimizer adafactor --beta1 1", "must be below 1"),
         ("--lr 0.1,0.05", "--lr is"),
         ("--remove-bpe wordpiece", "--remove-bpe is 'wordpiece'"),
         ("--ddp-backend slowmo", "--ddp-backend slowmo is not implemented"),

@@ -63,6 +63,11 @@ FAIRSEQ = {
     "transformer_wmt_en_de_big": (6, 1024, 4096, 16, False, 0.3, 0.1, 0),
     "transformer_wmt_en_de_big_pipeline_parallel": (6, 1024, 4096, 16, False, 0.3, 0.1, 0),
     "transformer_wmt_en_de_big_t2t": (6, 1024, 4096, 16, True, 0.3, 0.1, 0.1),
+    "bart_base": (6, 768, 3072, 12, False, 0.1, 0, 0),
+    "bart_large": (12, 1024, 4096, 16, False, 0.1, 0, 0),
+    "mbart_base": (6, 768, 3072, 12, False, 0.1, 0, 0),
+    "mbart_base_wmt20": (6, 768, 3072, 12, False, 0.1, 0, 0),
+    "mbart_large": (12, 1024, 4096, 16, False, 0.1, 0, 0),
 }
 
 
@@ -75,6 +80,22 @@ def test_architectures_are_fairseqs(arch):
         names = [f"{side}_{size}" for size in sizes]
         names += ["dropout", "attention_dropout", "activation_dropout"]
         assert tuple(model[name] for name in names) == FAIRSEQ[arch]
+
+
+@pytest.mark.parametrize(
+    ("arch", "like", "normed"),
+    [
+        ("bart_large", "bart_base", True),
+        ("mbart_large", "mbart_base", True),
+        ("mbart_base_wmt20", "mbart_base", False),
+    ],
+)
+def test_barts_have_the_switches_of_their_base_models(arch, like, normed):
+    """Those two are compared with fairseq in tests/fairseq."""
+    model, base = (vars(compose(flags={"model.arch": name})[0].model) for name in (arch, like))
+    expected = base | {"layernorm_embedding": normed}
+    switches = [key for key, value in base.items() if isinstance(value, bool)] + ["activation_fn"]
+    assert {key: model[key] for key in switches} == {key: expected[key] for key in switches}
 
 
 def test_the_decoder_follows_the_encoder_only_where_fairseqs_does():

@@ -5,10 +5,10 @@ from tests.data.corpora import de_en, write_corpus
 LONG = "a " * 2000
 
 
-def reported(folder, log, **splits):
+def reported(folder, log, truncate=False, **splits):
     corpus = open_corpus(de_en(write_corpus(folder, **splits), bpe="none"), list(splits))
     log.clear()
-    report(corpus, "train", 1024, 1024)
+    report(corpus, "train", 1024, 1024, truncate)
     warnings = [record.message for record in log.records if record.levelname == "WARNING"]
     return log.text, warnings
 
@@ -30,3 +30,11 @@ def test_the_report_accounts_for_every_pair(tmp_path, log):
 def test_a_sentence_that_differs_anywhere_is_no_overlap(tmp_path, log):
     valid = [("a " * at + "b " + "a " * (19 - at), "a") for at in range(20)]
     assert reported(tmp_path, log, train=[("a " * 20, "a"), ("b", "a")], valid=valid)[1] == []
+
+
+def test_cut_sources_are_kept_and_counted(tmp_path, log):
+    train = [("a b", "a"), (LONG, "a"), (LONG, LONG)]
+    text, [warning] = reported(tmp_path, log, truncate=True, train=train)
+    assert "train: kept 2 of 3 pairs; dropped 0 blank and 1 too long" in text
+    assert "train: 1 sources are cut to 1024 tokens" in text
+    assert "line 3" in warning

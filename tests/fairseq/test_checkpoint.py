@@ -176,6 +176,46 @@ def test_blocks_numbered_within_each_stage_and_embeddings_in_columns(reread):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "task"), [("bart", "denoising"), ("mbart", "multilingual_denoising")]
+)
+def test_a_pretrained_bart_as_it_was_published(reread, name, task):
+    """Flat `args` that lack the later flags, a row for <mask>, and a head for classifying."""
+    state = load(name)
+    args = state["args"] = state.pop("cfg")["model"]
+    del args.layernorm_embedding, args.no_scale_embedding, state["last_optimizer_state"]
+    del args.max_source_positions, args.max_target_positions
+    args.task, weights = task, state["model"]
+    del weights["decoder.output_projection.weight"]
+    for key in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
+        weights[key] = torch.cat([weights[key], weights[key][:1]])
+    weights["classification_heads.mnli.dense.bias"] = torch.zeros(3)
+
+    found, expected = reread(state), read_fairseq(FIXTURES / f"{name}.pt")
+    model = found.config.model
+    assert model == expected.config.model
+    assert (model.max_source_positions, model.max_target_positions) == (48, 40)
+    torch.testing.assert_close(whole(found.tensors), whole(expected.weights), rtol=0, atol=0)
+
+
+def test_an_early_decoder_has_no_last_norm(reread):
+    state = load("truncating")
+    del state["cfg"]["model"].no_decoder_final_norm
+    with pytest.raises(UserError, match=r"lacks parameters .* decoder\.layer_norm"):
+        reread(state)
+    state["model"]["decoder.version"] = torch.tensor([2.0])
+    assert reread(state).config == read_fairseq(FIXTURES / "truncating.pt").config
+
+
+def test_a_rate_that_plateaus_have_lowered(reread):
+    state = load("post_norm")
+    state["cfg"]["lr_scheduler"] = {"_name": "reduce_lr_on_plateau", "lr": [0.01]}
+    state["optimizer_history"][-1]["lr_scheduler_state"] = {"best": 3.5, "last_epoch": 9}
+    state["last_optimizer_state"]["param_groups"][0]["lr"] = 0.0025
+    progress = reread(state).progress
+    assert (progress.plateau_best, progress.plateau_factor) == (3.5, 0.25)
+
+
 def test_another_optimisers_state_is_left_out(reread, caplog):
     state = load("post_norm")
     state["cfg"]["optimizer"]["_name"] = "adamax"
@@ -188,13 +228,11 @@ def test_another_optimisers_state_is_left_out(reread, caplog):
 @pytest.mark.parametrize(
     ("setting", "value", "named"),
     [
-        ("encoder_learned_pos", True, "--encoder-learned-pos"),
-        ("layernorm_embedding", True, "--layernorm-embedding"),
-        ("no_scale_embedding", True, "--no-scale-embedding"),
+        ("encoder_learned_pos", True, "lacks parameters .* encoder.embed_positions"),
         ("no_token_positional_embeddings", True, "--no-token-positional-embeddings"),
         ("adaptive_softmax_cutoff", "100,200", "--adaptive-softmax-cutoff"),
         ("cross_self_attention", True, "--cross-self-attention"),
-        ("activation_fn", "gelu_accurate", "--activation-fn gelu_accurate"),
+        ("activation_fn", "mish", "--activation-fn mish"),
         ("arch", "lstm", "--arch lstm"),
         ("encoder_layers", 2, "has parameters .* encoder.layers.2"),
         ("decoder_layers", 2, "lacks parameters .* decoder.layers.1"),
@@ -208,10 +246,11 @@ def test_other_models_are_refused_by_name(reread, setting, value, named):
         reread(state)
 
 
-def test_other_tasks_are_refused_by_name(reread):
+@pytest.mark.parametrize("task", ["language_modeling", "translation_from_pretrained_bart"])
+def test_other_tasks_are_refused_by_name(reread, task):
     state = load("unequal_untied")
-    state["cfg"]["task"]["_name"] = "language_modeling"
-    with pytest.raises(UserError, match="--task language_modeling"):
+    state["cfg"]["task"]["_name"] = task
+    with pytest.raises(UserError, match=f"--task {task}"):
         reread(state)
 
 

@@ -13,7 +13,10 @@ from tests.tiny import whole
 
 CASES = {
     name: json.loads((FIXTURES / f"{name}.json").read_text("utf-8"))
-    for name in ("post_norm", "pre_norm_joined", "unequal_untied", "pipelined")
+    for name in (
+        *("post_norm", "pre_norm_joined", "unequal_untied", "pipelined"),
+        *("bart", "mbart", "truncating", "pipelined_learned"),
+    )
 }
 # Every split puts the tied weights, and the readers of the encoder's output, on different lanes.
 SPLITS = {
@@ -21,6 +24,10 @@ SPLITS = {
     "pre_norm_joined": "--pipeline-balance 1,3,1,2 --pipeline-devices 0,1,2,3",
     "unequal_untied": "--pipeline-balance 3,2,3 --pipeline-devices 0,1,0",
     "pipelined": "--pipeline-balance 2,3,2 --pipeline-devices 0,1,2",
+    "bart": "--pipeline-balance 1,2,2,1 --pipeline-devices 0,1,2,3",
+    "mbart": "--pipeline-balance 2,2,2 --pipeline-devices 0,1,2",
+    "truncating": "--pipeline-balance 3,2,1 --pipeline-devices 0,1,0",
+    "pipelined_learned": "--pipeline-balance 1,3,2 --pipeline-devices 0,1,2",
 }
 BLEU = "--beam 4 --max-len-a 1.2 --max-len-b 3 --remove-bpe --detok moses"
 
@@ -51,8 +58,9 @@ def test_training_follows_fairseq(name, trace, start, split, tmp_path):
     flags = [*expected["flags"].split(), start, model, "--disable-validation", "--no-save"]
     if split:
         flags += [*SPLITS[name].split(), "--pipeline-chunks", 3]
-    elif name == "pipelined":
-        flags += ["--pipeline-balance", "7", "--pipeline-devices", "0", "--pipeline-chunks", 1]
+    elif name.startswith("pipelined"):
+        flags += ["--pipeline-balance", 7 if name == "pipelined" else 6, "--pipeline-devices", "0"]
+        flags += ["--pipeline-chunks", 1]
     assert_same_updates(train(data, tmp_path, *flags), expected["updates"], loss=1e-5, gnorm=1e-4)
 
 
@@ -86,6 +94,16 @@ def test_a_checkpoint_brings_its_bleu_settings():
     data, model = files("post_norm")
     found = evaluate(data, "--path", model, "--split", "valid")
     assert round(found["bleu"], 2) == CASES["post_norm"]["valid"]["bleu"]
+
+
+def test_evaluation_can_be_told_whether_to_cut_sources():
+    data, model = files("truncating")
+    cut, uncut = (
+        evaluate(data, "--path", model, "--split", "valid", flag)["loss"]
+        for flag in ("--truncate-source", "data.truncate_source=false")
+    )
+    assert cut == pytest.approx(CASES["truncating"]["valid"]["loss"], abs=1e-5)
+    assert abs(cut - uncut) > 0.01  # That loss leaves the long pairs out.
 
 
 @pytest.mark.parametrize(("decoding", "split"), [(0, False), (1, True)])

@@ -11,13 +11,15 @@ def blank(split: Split) -> np.ndarray:
     )
 
 
-def too_long(split: Split, max_source: int, max_target: int) -> np.ndarray:
-    return (split.source.sizes > max_source) | (split.target.sizes > max_target)
+def too_long(split: Split, max_source: int, max_target: int, truncate: bool = False) -> np.ndarray:
+    """With `truncate`, sources are cut and so never too long."""
+    long = split.target.sizes > max_target
+    return long if truncate else long | (split.source.sizes > max_source)
 
 
-def usable(split: Split, max_source: int, max_target: int) -> np.ndarray:
+def usable(split: Split, max_source: int, max_target: int, truncate: bool = False) -> np.ndarray:
     """A mask of the pairs to train on."""
-    return ~(blank(split) | too_long(split, max_source, max_target))
+    return ~(blank(split) | too_long(split, max_source, max_target, truncate))
 
 
 def make_batches(

@@ -13,21 +13,26 @@ log = logging.getLogger(__name__)
 HIGH_UNKNOWN_RATE = 0.05
 
 
-def report(corpus: Corpus, train: str, max_source: int, max_target: int) -> None:
+def report(
+    corpus: Corpus, train: str, max_source: int, max_target: int, truncate: bool = False
+) -> None:
     tokenizer, vocabulary = corpus.tokenizer, corpus.tokenizer.vocabulary
     log.info(
         f"data: {tokenizer.source_lang} to {tokenizer.target_lang}, dictionaries of "
         f"{vocabulary.source.size:,} and {vocabulary.target.size:,}"
     )
     for name, split in corpus.splits.items():
-        blanks, long = blank(split), too_long(split, max_source, max_target)
+        blanks, long = blank(split), too_long(split, max_source, max_target, truncate)
         if name == train:
+            kept = usable(split, max_source, max_target, truncate)
             log.info(
-                f"{name}: kept {usable(split, max_source, max_target).sum():,} of {len(split):,} "
-                f"pairs; dropped {blanks.sum():,} blank and {(long & ~blanks).sum():,} too long"
+                f"{name}: kept {kept.sum():,} of {len(split):,} pairs; "
+                f"dropped {blanks.sum():,} blank and {(long & ~blanks).sum():,} too long"
             )
         else:
             log.info(f"{name}: {len(split):,} pairs, {blanks.sum():,} with a blank side")
+        if truncate and (cut := ((split.source.sizes > max_source) & ~long).sum()):
+            log.info(f"{name}: {cut:,} sources are cut to {max_source} tokens")
         if long.any():
             log.warning(
                 f"{name}: {long.sum():,} of the pairs exceed the limits of {max_source} source and "

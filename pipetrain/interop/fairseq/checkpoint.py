@@ -1,6 +1,7 @@
 """A fairseq `.pt` file, plain or pipelined, in pipetrain's terms."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,15 @@ from pipetrain.checkpoints.progress import Progress
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.adam import read_moments
 from pipetrain.interop.fairseq.names import parameter_names
-from pipetrain.interop.fairseq.settings import flat_settings, refuse_unsupported, to_config
-from pipetrain.interop.fairseq.weights import rearrange
+from pipetrain.interop.fairseq.settings import (
+    PRETRAINING_TASKS,
+    Settings,
+    fit_positions,
+    flat_settings,
+    refuse_unsupported,
+    to_config,
+)
+from pipetrain.interop.fairseq.weights import rearrange, without_mask
 from pipetrain.interop.unpickle import unpickle
 
 log = logging.getLogger(__name__)
@@ -35,16 +43,18 @@ def read_fairseq(path: str | Path) -> Checkpoint:
 def _interpret(state: dict[str, Any], path: Path) -> Checkpoint:
     settings = flat_settings(state)
     refuse_unsupported(settings, path)
-    config = to_config(settings)
+    config = to_config(settings, state["model"])
     names = parameter_names(state["model"], config.model)
     parameters = {name: state["model"][key] for key, name in names.items()}
-    tensors = rearrange("model", parameters, config.model, path)
+    fit_positions(config.model, parameters)
+    trim = without_mask if settings.get("task") in PRETRAINING_TASKS else dict
+    tensors = rearrange("model", trim(parameters), config.model, path)
 
     optimizer = state.get("last_optimizer_state") or {}
     adam = read_moments(optimizer, parameters) if settings.get("optimizer") == "adam" else None
     moments, optimizer_steps = adam or ({}, 0)
     for moment, values in moments.items():
-        tensors |= rearrange(moment, values, config.model, path)
+        tensors |= rearrange(moment, trim(values), config.model, path)
     if optimizer.get("state") and not adam:
         log.warning("%s: its optimiser state is not whole Adam state, and is left out", path)
 
@@ -61,7 +71,20 @@ def _interpret(state: dict[str, Any], path: Path) -> Checkpoint:
         best=_number(extra.get("best")),
         loss_scale=_number(optimizer.get("loss_scale")),
     )
+    if settings.get("lr_scheduler") == "reduce_lr_on_plateau":
+        _take_plateau(progress, settings, history[-1], optimizer)
     return Checkpoint(config, None, progress, tensors)
+
+
+def _take_plateau(
+    progress: Progress, settings: Settings, history: dict[str, Any], optimizer: dict[str, Any]
+) -> None:
+    """The lowered rate is known only to the optimiser."""
+    best = _number(history.get("lr_scheduler_state", {}).get("best"))
+    if best is not None and math.isfinite(best):  # It is infinite until the warm-up is over.
+        progress.plateau_best = best
+        if optimizer.get("param_groups") and (first := settings["lr"][0]):
+            progress.plateau_factor = optimizer["param_groups"][0]["lr"] / first
 
 
 def _number(value: Any) -> float | None:

@@ -3,11 +3,14 @@
 import argparse
 import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from pipetrain.errors import UserError
-from pipetrain.schema import SEARCH_KEYS, Config, GenerationConfig, ModelConfig
+from pipetrain.schema import KEYS, SEARCH_KEYS, Config, GenerationConfig, ModelConfig
 
 Settings = dict[str, Any]
 
@@ -21,18 +24,19 @@ _NOT_FAIRSEQS = {
     "lora_targets",
 }
 
+PRETRAINING_TASKS = ("denoising", "multilingual_denoising")
+"""BART's and mBART's. Their dictionaries end with a <mask> that translation data lacks."""
+
+_BARTS = ("bart_", "mbart_")
+_ROWS_BEFORE_POSITIONS = 2
+
 # Each of these, when set, makes fairseq's transformer compute something else.
 _UNSUPPORTED = (
-    "encoder_learned_pos",
-    "decoder_learned_pos",
     "no_token_positional_embeddings",
-    "layernorm_embedding",
-    "no_scale_embedding",
     "adaptive_softmax_cutoff",
     "adaptive_input",
     "no_cross_attention",
     "cross_self_attention",
-    "no_decoder_final_norm",
     "scale_attn",
     "scale_fc",
     "scale_heads",
@@ -49,7 +53,7 @@ def flat_settings(state: dict[str, Any]) -> Settings:
     settings = _given(groups["model"])
     settings.setdefault("arch", settings.get("_name"))
     # The model's group is a copy of the command line; these hold the values that the run used.
-    for name in ("task", "criterion", "optimizer", "distributed_training"):
+    for name in ("task", "criterion", "optimizer", "lr_scheduler", "distributed_training"):
         group = _given(groups.get(name) or {})
         settings |= group
         if "_name" in group:
@@ -64,28 +68,56 @@ def _given(group: argparse.Namespace | Settings) -> Settings:
 
 def refuse_unsupported(settings: Settings, path: Path) -> None:
     found = [f"--{name.replace('_', '-')}" for name in _UNSUPPORTED if settings.get(name)]
-    if settings.get("activation_fn", "relu") not in ("relu", "gelu"):
+    if settings.get("activation_fn", "relu") not in KEYS["model.activation_fn"].choices:
         found.append(f"--activation-fn {settings['activation_fn']}")
-    if not settings["arch"].startswith("transformer"):
+    if not settings["arch"].startswith(("transformer", *_BARTS)):
         found.append(f"--arch {settings['arch']}")
-    if settings.get("task", "translation") != "translation":
+    if settings.get("task", "translation") not in ("translation", *PRETRAINING_TASKS):
         found.append(f"--task {settings['task']}")
     if found:
         raise UserError(
             f"{path} was trained with {', '.join(found)}, which pipetrain does not implement. "
-            "It reads translation transformers with sinusoidal positions, scaled embeddings, "
-            "relu or gelu, and a full softmax. Run this model with fairseq."
+            "It reads transformers and BARTs with positions and a full softmax, from the tasks "
+            f"translation, {' and '.join(PRETRAINING_TASKS)}. Run this model with fairseq."
         )
 
 
-def to_config(settings: Settings) -> Config:
-    config = Config(model=_model(settings))
+def to_config(settings: Settings, weights: Mapping[str, Tensor]) -> Config:
+    config = Config(model=_model(_bart_defaults(settings["arch"]) | settings))
+    # Up to its version 2, a pre-norm decoder had no last norm. A pipelined one has no version.
+    version = weights.get("decoder.version", [1])[0]
+    if "decoder.embed_tokens.weight" in weights and version <= 2:
+        lacks_norm = "decoder.layer_norm.weight" not in weights
+        config.model.no_decoder_final_norm = config.model.decoder_normalize_before and lacks_norm
     config.data.source_lang = settings.get("source_lang")
     config.data.target_lang = settings.get("target_lang")
+    config.data.truncate_source = bool(settings.get("truncate_source"))
     config.optimization.label_smoothing = float(settings.get("label_smoothing", 0))
     if settings.get("eval_bleu"):
         config.generation = _generation(settings)
     return config
+
+
+def fit_positions(model: ModelConfig, parameters: Mapping[str, Tensor]) -> None:
+    """A learned table says how many positions there are. Old releases name the limits otherwise."""
+    for side, limit in (("encoder", "max_source_positions"), ("decoder", "max_target_positions")):
+        table = parameters.get(f"{side}.embed_positions.weight")
+        if table is not None:
+            setattr(model, limit, len(table) - _ROWS_BEFORE_POSITIONS)
+
+
+def _bart_defaults(arch: str) -> Settings:
+    """The published files are older than some flags, and fairseq goes by their architecture."""
+    if not arch.startswith(_BARTS):
+        return {}
+    return {
+        "encoder_learned_pos": True,
+        "decoder_learned_pos": True,
+        "share_all_embeddings": True,
+        "activation_fn": "gelu",
+        "layernorm_embedding": arch != "mbart_base_wmt20",
+        "no_scale_embedding": arch.startswith("bart_"),
+    }
 
 
 def _model(settings: Settings) -> ModelConfig:

@@ -14,7 +14,9 @@ from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import ModelConfig
 
 # fairseq 0.12.2 saves these in each encoder layer for an inference shortcut, and never trains them.
-_UNUSED = re.compile(r"encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)")
+_SHORTCUT = r"encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)"
+_UNUSED = re.compile(rf"{_SHORTCUT}|classification_heads\..+")
+_BY_TOKEN = (".embed_tokens.weight", ".output_projection.weight")
 _FUSED = re.compile(r"(.+_attn)\.in_proj_(weight|bias)")
 _EMBEDDING_COLUMNS = re.compile(r"(.+\.embed_tokens)\.\d+\.weight")
 
@@ -34,6 +36,11 @@ def rearrange(
             f"{path} {error.args[0]}. "
             "Expected fairseq's standard transformer; run this model with fairseq."
         ) from None
+
+
+def without_mask(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Less the last token's rows."""
+    return {name: t[:-1] if name.endswith(_BY_TOKEN) else t for name, t in parameters.items()}
 
 
 def _regrouped(parameters: dict[str, Tensor]) -> dict[str, Tensor]:

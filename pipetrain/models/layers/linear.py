@@ -58,6 +58,7 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         self.roles, bert, rows = roles, stack.first_weights == "bert", len(roles) * outputs
+        self.stacked_parts = len(roles)
         bound = gain * (6 / (inputs + outputs)) ** 0.5 if gain else inputs**-0.5
         bias_bound = 0 if zero_bias or bert else inputs**-0.5
         self.weight = drawn(

@@ -17,6 +17,7 @@ class LoRA(nn.Module):
     ) -> None:
         super().__init__()
         self.adapted, self.rank, self.scale = tuple(adapted), rank, alpha / rank
+        self.stacked_parts = sum(adapted)
         self.down = nn.Parameter(torch.empty(sum(adapted) * rank, shape[1]))
         self.up = nn.Parameter(torch.empty(sum(adapted) * shape[0] // len(adapted), rank))
 

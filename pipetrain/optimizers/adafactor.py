@@ -1,0 +1,80 @@
+"""Adafactor (Shazeer and Stern, 2018), with fairseq's numbers.
+
+A matrix keeps the means of its squared gradient along rows and along columns, in place of all the
+squares. Those means, the clipping and the scale belong to one matrix, so the parts of a stacked
+weight each have their own: every tensor here has the parts as its first dimension.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from pipetrain.planning.blocks import Shape
+from pipetrain.runtime.optimizer import OptimizerStep, Slots
+
+
+@dataclass(frozen=True)
+class Adafactor:
+    eps: tuple[float, float] = (1e-30, 1e-3)
+    """What is added to each square, and the least scale of a weight."""
+    clip_threshold: float = 1.0
+    decay_rate: float = -0.8
+    beta1: float | None = None
+    scale_parameter: bool = False
+    weight_decay: float = 0.0
+
+    def slots(self, weight: Tensor, parts: int) -> dict[str, Shape]:
+        shape = tuple(_apart(weight.detach(), parts).shape)
+        slots: dict[str, Shape] = {"exp_avg_sq": shape}
+        if weight.dim() > 1:
+            slots = {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": (*shape[:-2], shape[-1])}
+        return slots if self.beta1 is None else slots | {"exp_avg": shape}
+
+    def step(self, weights: Sequence[Tensor], slots: Sequence[Slots], step: OptimizerStep) -> None:
+        for whole, own in zip(weights, slots, strict=True):
+            assert whole.grad is not None
+            parts = len(next(iter(own.values())))
+            # The gradient becomes the update in place, so nothing of a matrix's size is allocated.
+            weight, update = _apart(whole, parts), _apart(whole.grad, parts).div_(step.divisor)
+            self._normalise(update, own, share=step.number**self.decay_rate)
+            scale = _rms(weight).clamp_(min=self.eps[1]) if self.scale_parameter else 1.0
+            rate = step.lr * scale
+            update.mul_(rate / _rms(update).div_(self.clip_threshold).clamp_(min=1))
+            if self.beta1 is not None:
+                update = own["exp_avg"].lerp_(update, 1 - self.beta1)
+            if self.weight_decay:
+                weight.mul_(1 - self.weight_decay * rate)
+            weight.sub_(update)
+
+    def _normalise(self, gradient: Tensor, slots: Slots, share: float) -> None:
+        """Divide it by the root of its running mean square, in which it has this share."""
+
+        def running(slot: str, squares: Tensor) -> Tensor:
+            return slots[slot].lerp_(squares.add_(self.eps[0]), share)
+
+        if "exp_avg_sq" in slots:
+            gradient.mul_(running("exp_avg_sq", gradient.square()).rsqrt())
+            return
+        rows = running("exp_avg_sq_row", _mean_square(gradient, -1))
+        columns = running("exp_avg_sq_col", _mean_square(gradient, -2))
+        gradient.mul_((rows / rows.mean(-1, keepdim=True)).rsqrt_().unsqueeze(-1))
+        gradient.mul_(columns.rsqrt().unsqueeze(-2))
+
+
+def _apart(tensor: Tensor, parts: int) -> Tensor:
+    return torch.atleast_1d(tensor).unflatten(0, (parts, -1))
+
+
+def _mean_square(tensor: Tensor, dim: int) -> Tensor:
+    return vector_norm(tensor, dim=dim).square_().div_(tensor.shape[dim])
+
+
+def _rms(tensor: Tensor) -> Tensor:
+    """Of each part. Rows go first, since one long sum in float32 loses digits."""
+    rows = vector_norm(tensor, dim=-1, keepdim=True)
+    norms = vector_norm(rows, dim=tuple(range(1, tensor.dim())), keepdim=True)
+    return norms.div_(math.sqrt(math.prod(tensor.shape[1:])))
