@@ -81,7 +81,7 @@ def kill_once(arguments, folder, moment, rng):
 
 def is_saving(run):
     with contextlib.suppress(FileNotFoundError):
-        return any(run.glob(f"{SCRATCH_PREFIX}*/*.safetensors"))
+        return any(run.glob(f"{SCRATCH_PREFIX}*/*/*.safetensors"))
     return False
 
 

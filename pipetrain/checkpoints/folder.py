@@ -2,7 +2,6 @@
 
 import logging
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ import filelock
 
 from pipetrain.checkpoints.format import Checkpoint, could_not_save, write_checkpoint
 from pipetrain.errors import UserError
-from pipetrain.files import SCRATCH_PREFIX, link_or_copy
+from pipetrain.files import link_or_copy, sweep
 from pipetrain.schema import CheckpointConfig
 
 log = logging.getLogger(__name__)
@@ -40,8 +39,7 @@ def claim(folder: Path) -> Iterator[None]:
             f"cannot write in {folder}: {error.strerror}. Choose another --save-dir."
         ) from None
     try:
-        for leftover in folder.glob(f"{SCRATCH_PREFIX}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        sweep(folder)
         yield
     finally:
         lock.release()

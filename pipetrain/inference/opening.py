@@ -1,5 +1,6 @@
 """Opening MODEL: a run's folder, a checkpoint, or a model from fairseq or Hugging Face."""
 
+import re
 from pathlib import Path
 
 from pipetrain.checkpoints.fit import embedding_rows
@@ -13,6 +14,11 @@ from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outline
 from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface
 from pipetrain.schema import Config
+
+_MODEL_FILE = re.compile(
+    r".*\.(safetensors|pt|bin|json|model|spm)|(merges|vocab|dict\..*)\.txt"
+    r"|config\.yaml|metrics\.jsonl|train\.log"
+)
 
 
 def open_model(name: str | Path, with_weights: bool = True) -> Checkpoint:
@@ -51,6 +57,14 @@ def open_outline(name: str) -> tuple[Config, Vocabulary]:
     return checkpoint.config, own.vocabulary if own else dictionary_vocabulary(
         *embedding_rows(checkpoint)
     )
+
+
+def model_files(name: str | Path) -> list[Path]:
+    """The files that make up MODEL, and that no output may replace. Its folder may hold others."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        return [path]
+    return [file for file in path.iterdir() if _MODEL_FILE.fullmatch(file.name)]
 
 
 def _is_pretrained(name: str | Path) -> bool:
