@@ -137,6 +137,8 @@ def save_model(kind, folder, generation=None, changes=None, **saving):
             if weight.requires_grad:
                 weight.normal_(1 if "norm" in name and "bias" not in name else 0, 0.3)
         getattr(model, "final_logits_bias", torch.empty(0)).normal_(std=0.3)
+        if kind == "nllb":  # Its 200 languages would be all that it writes.
+            model.lm_head.weight[len(PIECES) + 4 :] *= 0.3
         model.lm_head.weight[config.eos_token_id] *= 2  # So that hypotheses end at different steps.
     model.generation_config.update(**generation or {})
     model.save_pretrained(folder, **saving)

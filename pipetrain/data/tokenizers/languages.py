@@ -1,5 +1,6 @@
 """Finding a multilingual model's name for a language of the data."""
 
+import re
 from collections.abc import Sequence
 
 from pipetrain.errors import UserError, did_you_mean
@@ -17,8 +18,11 @@ def find_code(lang: str, named: str | None, known: Sequence[str]) -> str:
         )
     if lang in known:
         return lang
-    meaning = _meaning(lang)
-    found = [code for code in known if meaning and _meaning(code) == meaning]
+    if len(re.split("[-_]", lang)[0]) == 2:
+        meaning = _meaning(lang)
+        found = [code for code in known if meaning and _meaning(code) == meaning]
+    else:  # Almost any three letters are some language's old code: `src` is Sardinian.
+        found = [code for code in known if code.startswith(f"{lang}_")]
     if len(found) == 1:
         return found[0]
     problem = f"could mean {' or '.join(found)}" if found else "is not among its languages"

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pipetrain.data.tokenizers.added_tokens import add_tokens, language_token
 from pipetrain.data.tokenizers.interface import Side, Vocabulary
 from pipetrain.data.tokenizers.languages import find_code
 from pipetrain.errors import UserError
@@ -53,7 +54,9 @@ class PretrainedTokenizer:
     prefix: str | None = None
     """None for the one that the model has for these languages, if any."""
     added_tokens: tuple[str, ...] = ()
+    """In the order of their ids."""
     added_languages: tuple[str, ...] = ()
+    """Those of the added tokens that are language codes."""
 
     is_slow = False
 
@@ -83,7 +86,7 @@ class PretrainedTokenizer:
         frame = library("")["input_ids"]
         languages = [self._languages[code] for code in self.language_codes]
         added = library.convert_tokens_to_ids(
-            [*self.added_tokens, *map(self._token_of, self.added_languages)]
+            [self._token_of(t) if t in self.added_languages else t for t in self.added_tokens]
         )
         sides = []
         for index, rows in enumerate((model.source_rows, model.target_rows)):
@@ -123,10 +126,12 @@ class PretrainedTokenizer:
         unknown: str = "<unk>",
     ) -> str:
         kept = [token for token in map(int, ids) if token not in self._silent]
-        return self.postprocess(self.library.decode(kept, True), remove_bpe=remove_bpe, detok=detok)
+        text = self.library.decode(kept, skip_special_tokens=True)
+        return self.postprocess(text, remove_bpe=remove_bpe, detok=detok)
 
     def decode_source(self, ids: Iterable[int]) -> str:
-        return self.postprocess(self.library.decode(list(ids), True, use_source_tokenizer=True))
+        text = self.library.decode(list(ids), skip_special_tokens=True, use_source_tokenizer=True)
+        return self.postprocess(text)
 
     def postprocess(
         self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
@@ -154,13 +159,14 @@ class PretrainedTokenizer:
             )
         named = _parse_codes([*self.codes, *(data.lang_codes or [])])
         known = self.library.get_vocab() if data.add_tokens else {}
-        new = [t for t in dict.fromkeys(data.add_tokens or []) if t not in known]
-        languages = [t for t in new if t in named.values() and t not in self._languages]
+        asked = dict.fromkeys(data.add_tokens or [])
+        languages = [t for t in asked if t in named.values() and t not in self._languages]
+        new = [t for t in asked if t in languages or not (t in known or t in self._languages)]
         found = replace(
             self,
             codes=tuple(f"{lang}={code}" for lang, code in named.items()),
             prefix=self.prefix if data.source_prefix is None else data.source_prefix,
-            added_tokens=(*self.added_tokens, *(t for t in new if t not in named.values())),
+            added_tokens=(*self.added_tokens, *new),
             added_languages=(*self.added_languages, *languages),
         )
         if data.lang_codes and not found.is_multilingual:
@@ -197,7 +203,7 @@ class PretrainedTokenizer:
         return np.where(ids < side.size, ids, self.vocabulary.unknown)
 
     def _token_of(self, code: str) -> str:
-        return _language_token(self.library, code)
+        return language_token(self.library, code)
 
     @cached_property
     def _languages(self) -> dict[str, int]:
@@ -258,10 +264,6 @@ def _parse_codes(entries: Iterable[str]) -> dict[str, str]:
     return {lang: code for lang, _, code in pairs}
 
 
-def _language_token(library: Any, code: str) -> str:
-    return f"__{code}__" if hasattr(library, "get_lang_token") else code
-
-
 @lru_cache(maxsize=4)
 def _load(
     files: tuple[tuple[str, bytes], ...], tokens: tuple[str, ...], languages: tuple[str, ...]
@@ -275,6 +277,5 @@ def _load(
         except Exception as error:  # Damaged files raise errors of almost any type.
             reason = str(error).strip().partition("\n")[0]
             raise UserError(f"transformers cannot load the model's tokeniser: {reason}") from None
-    library.add_tokens(list(tokens))
-    library.add_tokens([_language_token(library, code) for code in languages], special_tokens=True)
+    add_tokens(library, tokens, languages)
     return library

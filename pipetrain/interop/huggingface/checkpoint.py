@@ -1,7 +1,9 @@
 """A Hugging Face model in pipetrain's terms."""
 
+import codecs
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -37,11 +39,13 @@ def read_huggingface(name: str, with_weights: bool = True) -> Checkpoint:
     repository = Repository(name)
     config, tokens = _settings(repository)
     found = ((file, repository.find(file)) for file in FILES)
-    files = tuple((file, path.read_bytes()) for file, path in found if path and path.stat().st_size)
+    files = tuple((file, _content(path)) for file, path in found if path and path.stat().st_size)
     if _VOCABULARIES.isdisjoint(dict(files)):
         raise UserError(
             f"{name} has no tokeniser. Save the model's tokeniser into the same folder."
         )
+    if "auto_map" in (repository.read_json("tokenizer_config.json") or {}):
+        raise UserError(f"the tokeniser of {name} has its own code (auto_map), which is never run.")
     tensors = TensorSource.of({})
     if with_weights:
         try:
@@ -51,6 +55,11 @@ def read_huggingface(name: str, with_weights: bool = True) -> Checkpoint:
                 f"{name} {error.args[0]}. Expected a model for generating text."
             ) from None
     return Checkpoint(config, PretrainedTokenizer(files, tokens), Progress(), tensors)
+
+
+def _content(path: Path) -> bytes:
+    """An editor may have given a config a byte-order mark, which transformers cannot read."""
+    return path.read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
 def _settings(repository: Repository) -> tuple[Config, ModelTokens]:
