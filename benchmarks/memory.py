@@ -2,8 +2,10 @@
 
     python benchmarks/memory.py saving DATA
     python benchmarks/memory.py large DATA
+    python benchmarks/memory.py pretrained TEXT
 
-DATA is any prepared corpus with a validation set. A peak is a process's own resident memory. After
+DATA is any prepared corpus with a validation set, and TEXT a folder of English and German text for
+bart-large-cnn. A peak is a process's own resident memory. After
 two updates a model never ends a sentence, so every hypothesis runs to the length limit.
 """
 
@@ -16,6 +18,8 @@ import measure
 from measure import PIPETRAIN
 
 MOST_GROWTH = 0.15
+MOST_SHARE = 0.4
+BART = "facebook/bart-large-cnn"
 BACKENDS = ["native", "rpc"]
 
 COMMON = ["--cpu", "--share-decoder-input-output-embed", "--dropout", 0.3, "--lr", 1e-4]
@@ -79,15 +83,33 @@ def large(args: argparse.Namespace) -> list[str]:
     return missed
 
 
+def pretrained(args: argparse.Namespace) -> list[str]:
+    flags = [args.data, "-s", "en", "-t", "de", "--finetune-from-model", f"hf://{BART}", "--cpu"]
+    flags += ["--max-tokens", 256, "--pipeline-chunks", 4, "--lr", 1e-5, "--max-update", 2]
+    flags += ["--eval-bleu", "--min-len", 1, "--max-len-b", args.max_len]
+    unsplit = max(train(*flags).peaks)
+    print(f"Unsplit: {unsplit >> 20:,} MiB\n")
+    print("| Backend | Processes, MiB | Largest share of unsplit |\n| --- | --- | --- |")
+    missed = []
+    for name in args.backends:
+        lanes = [*FOUR_LANES, "--pipeline-backend", name, "--pipeline-balance", "6,11,6,5"]
+        peaks = train(*flags, *lanes).peaks
+        each = ", ".join(f"{peak >> 20:,}" for peak in peaks)
+        print(f"| {name} | {each} | {max(peaks) / unsplit:.0%} |", flush=True)
+        missed += [f"a lane of {name} holds too much"] * (max(peaks) > MOST_SHARE * unsplit)
+    return missed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("part", choices=["saving", "large"])
+    parts = {"saving": saving, "large": large, "pretrained": pretrained}
+    parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--max-len", type=int, default=200)
     args = parser.parse_args()
     print(measure.machine(), end="\n\n")
-    if missed := {"saving": saving, "large": large}[args.part](args):
+    if missed := parts[args.part](args):
         sys.exit(f"failed: {'; '.join(missed)}")
 
 

@@ -95,7 +95,7 @@ def test_resetting_the_schedule_forgets_its_plateaus(tmp_path):
     case = VARIANTS["plateaus"][1]
     lowered = finetune(case, tmp_path / "first", "--max-update", 25)[-1]["lr"]
     flags = [*case["flags"].split(), "--restore-file", tmp_path / "first", "--max-update", 26]
-    [again] = train(DATA, tmp_path / "again", *flags, "--reset-lr-scheduler")
+    *_, again = train(DATA, tmp_path / "again", *flags, "--reset-lr-scheduler")
     assert (lowered, again["lr"]) == (1.5e-3, 3e-3)
 
 
