@@ -1,5 +1,7 @@
 """Opening DATA, of whichever kind it is."""
 
+import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,10 +10,13 @@ from pipetrain.data.corpora.split import Corpus
 from pipetrain.data.known.named import prepare_known
 from pipetrain.data.preparing.cache import languages_of, open_raw
 from pipetrain.data.text import unreadable
+from pipetrain.data.tokenizers.dictionary import SIZE_MULTIPLE
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
+
+log = logging.getLogger(__name__)
 
 
 def open_corpus(
@@ -23,7 +28,25 @@ def open_corpus(
     corpus = opener(folder, data, splits, tokenizer)
     if data.joined_dictionary and isinstance(corpus.tokenizer, SubwordTokenizer):
         _check_joined(corpus.tokenizer)
+    if data.train_subset in splits and (tokenizer or opener is open_raw):
+        _note_unused_size(data.vocab_size, corpus.tokenizer, is_stored=tokenizer is not None)
     return corpus
+
+
+def _note_unused_size(asked: int, tokenizer: Tokenizer, is_stored: bool) -> None:
+    if asked == DataConfig.vocab_size:
+        return
+    own = tokenizer.segmenter.bpe if isinstance(tokenizer, SubwordTokenizer) else ""
+    size = tokenizer.vocabulary.target.size
+    if is_stored:
+        # A run that resumes with the flags that it began with has made no mistake.
+        fits = own == "sentencepiece" and 0 <= size - asked < SIZE_MULTIPLE
+        log.log(
+            logging.INFO if fits else logging.WARNING,
+            f"--vocab-size {asked} is unused: the model keeps its vocabulary of {size:,}",
+        )
+    elif own != "sentencepiece":
+        log.warning(f"--vocab-size {asked} is unused: it is for sentencepiece, not --bpe {own}")
 
 
 def _check_joined(tokenizer: SubwordTokenizer) -> None:
@@ -56,6 +79,12 @@ def _folder(data: DataConfig) -> Path:
             prepare_known(data.corpus, data, folder)
         next(folder.iterdir(), None)
     except (FileNotFoundError, NotADirectoryError):
+        parts = [part for part in re.split("[:,;]", data.path) if part]
+        if len(parts) > 1 and Path(parts[0]).expanduser().is_dir():
+            raise UserError(
+                f"{data.path} names several folders, as fairseq's shards do, but pipetrain takes "
+                "one. Join the shards' text into one corpus: it need not fit in memory."
+            ) from None
         raise UserError(
             f"{data.path} is not a folder. Expected one of parallel text or of prepared data."
         ) from None

@@ -12,13 +12,27 @@ from typing import IO
 from pipetrain.errors import UserError
 
 MAX_LINE_BYTES = 1_000_000
+GZIP_ENDINGS = (".gz", ".GZ", ".Gz", ".gZ")
+
+_AS_UTF8 = "Save it as UTF-8."
+_UNPACK = "Unpack it, or compress it with gzip."
+# No UTF-8 sentence starts with any of these.
+_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): ("the mark of UTF-32", _AS_UTF8),
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): ("the mark of UTF-16", _AS_UTF8),
+    (b"\x1f\x8b",): ("gzip data", "Unpack it, or give it as a file whose name ends in .gz."),
+    (b"\xfd7zXZ",): ("xz data", _UNPACK),
+    (b"\x28\xb5\x2f\xfd",): ("zstd data", _UNPACK),
+    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): ("bzip2 data", _UNPACK),
+    (b"PK\x03\x04",): ("a zip archive or an Office file", "Save its text as UTF-8."),
+}
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
     """The lines of a UTF-8 file, plain or `.gz`, without their line ends."""
     path = Path(path)
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        with gzip.open(path) if path.suffix in GZIP_ENDINGS else path.open("rb") as file:
             yield from stream_lines(file, str(path))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
@@ -29,14 +43,20 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
 def stream_lines(file: IO[bytes] | gzip.GzipFile, name: str) -> Iterator[str]:
     """Lines as they arrive. Only a line feed ends one, so that parallel files stay aligned."""
     room = MAX_LINE_BYTES + len(codecs.BOM_UTF8 + b"\r\n")
-    for number, raw in enumerate(iter(lambda: file.readline(room), b""), 1):
+    waiting: list[bytes] = []
+    raws = iter(lambda: waiting.pop() if waiting else file.readline(room), b"")
+    for number, raw in enumerate(raws, 1):
         if number == 1 and not (raw := raw.removeprefix(codecs.BOM_UTF8)):
             return
-        if number == 1 and not raw.endswith(b"\n") and raw.count(b"\r") > 1:
-            raise UserError(
-                f"{name}, line 1, has several carriage returns and no line feed, as on old Macs. "
-                "Save it with LF or CRLF line ends."
-            )
+        if number == 1:
+            _check_mark(raw, name)
+        if number == 1 and _may_be_cr_lines(raw):
+            if not raw.endswith(b"\n") or not (ahead := file.readline(room)):
+                raise UserError(
+                    f"{name}, line 1, is all of the text and has several carriage returns (CR), "
+                    "the line ends of old Macs. Save it with LF or CRLF line ends."
+                )
+            waiting.append(ahead)
         raw = raw.removesuffix(b"\n").removesuffix(b"\r")
         if len(raw) > MAX_LINE_BYTES:
             raise UserError(
@@ -74,11 +94,33 @@ def unreadable(path: Path, error: OSError) -> UserError:
     return UserError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.")
 
 
+def changed(path: Path) -> UserError:
+    return UserError(
+        f"{path} changed while it was being read, so nothing made from it is kept. "
+        "Run the command again once the file is complete."
+    )
+
+
+def without_gzip_ending(name: str) -> str:
+    return name[:-3] if name.endswith(GZIP_ENDINGS) else name
+
+
+def _check_mark(start: bytes, name: str) -> None:
+    for marks, (found, remedy) in _MARKS.items():
+        if start.startswith(marks):
+            raise _not_utf8(name, 1, found, remedy)
+
+
+def _may_be_cr_lines(first: bytes) -> bool:
+    # An editor or `echo` may have added one last line feed.
+    return (first.rstrip(b"\r\n") if first.endswith(b"\n") else first).count(b"\r") > 1
+
+
 def _is_utf16(raw: bytes) -> bool:
     # Without a byte-order mark, UTF-16 in most alphabets also decodes as UTF-8. It gives itself
     # away by half of the line end beside the line feed, and by a tiny byte in every character.
     return 0 in raw[:1] + raw[-1:] and 4 * sum(byte < 9 for byte in raw) >= len(raw)
 
 
-def _not_utf8(name: str, number: int, found: str) -> UserError:
-    return UserError(f"{name}, line {number}, is not UTF-8: found {found}. Save it as UTF-8.")
+def _not_utf8(name: str, number: int, found: str, remedy: str = _AS_UTF8) -> UserError:
+    return UserError(f"{name}, line {number}, is not UTF-8: found {found}. {remedy}")

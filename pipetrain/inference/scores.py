@@ -1,20 +1,34 @@
 """A split's translations as text, and sacreBLEU's scores for them."""
 
+import logging
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
+import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
 from pipetrain.data.corpora.split import Split
 from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.inference import word_breaks
 from pipetrain.schema import GenerationConfig
+
+log = logging.getLogger(__name__)
+
+Form = Literal["NFC", "NFKC"]
 
 
 @dataclass(frozen=True)
 class Translations:
     hypotheses: list[str]
     references: list[str]
+    language: str = ""
+    form: Form | None = None
+    """The model's tokeniser puts text in this form of Unicode, so both sides are scored in it."""
 
     @staticmethod
     def of(
@@ -26,18 +40,76 @@ class Translations:
         decode = partial(tokenizer.decode, remove_bpe=config.remove_bpe, detok=config.detok)
         if (lines := split.references()) is not None:
             clean = partial(tokenizer.postprocess, remove_bpe=config.remove_bpe, detok=config.detok)
-            return Translations([decode(ids) for ids in outputs], [clean(line) for line in lines])
-        # Only ids are known. As in fairseq, an unknown token is one word that matches nothing.
-        return Translations(
-            [decode(ids, unknown="UNKNOWNTOKENINHYP") for ids in outputs],
-            [decode(split.target[i], unknown="UNKNOWNTOKENINREF") for i in range(len(split))],
-        )
+            hypotheses, references = [decode(ids) for ids in outputs], list(map(clean, lines))
+        else:
+            # Only ids are known. As in fairseq, an unknown token is one word that matches nothing.
+            hypotheses = [decode(ids, unknown="UNKNOWNTOKENINHYP") for ids in outputs]
+            targets = (split.target[line] for line in range(len(split)))
+            references = [decode(ids, unknown="UNKNOWNTOKENINREF") for ids in targets]
+        return Translations(hypotheses, references, _language(tokenizer), _form(tokenizer))
 
     def bleu(self, tokenizer: str) -> tuple[float, str]:
         """The score and its signature."""
-        metric = BLEU(tokenize=tokenizer, force=True)
-        score = metric.corpus_score(self.hypotheses, [self.references]).score
+        metric = BLEU(tokenize=self._word_breaks(tokenizer), force=True)
+        hypotheses, references = self._normalised()
+        score = metric.corpus_score(hypotheses, [references]).score
+        if (hypotheses, references) != (self.hypotheses, self.references):
+            plain = metric.corpus_score(self.hypotheses, [self.references]).score
+            log.log(
+                logging.INFO if plain == score else logging.WARNING,
+                f"the tokeniser normalises text to Unicode's {self.form}, so scores compare both "
+                f"sides in that form. The sacrebleu command does not: it gives BLEU {plain:.2f}.",
+            )
         return score, str(metric.get_signature())
 
     def chrf(self) -> float:
-        return CHRF().corpus_score(self.hypotheses, [self.references]).score
+        hypotheses, references = self._normalised()
+        return CHRF().corpus_score(hypotheses, [references]).score
+
+    def _normalised(self) -> tuple[list[str], list[str]]:
+        if self.form is None:
+            return self.hypotheses, self.references
+        normalise = partial(unicodedata.normalize, self.form)
+        return list(map(normalise, self.hypotheses)), list(map(normalise, self.references))
+
+    def _word_breaks(self, asked: str) -> str:
+        own = word_breaks.for_language(self.language)
+        needed = word_breaks.for_text(self.references)
+        name = (own or needed or "13a") if asked == "auto" else asked
+        if needed and name in ("13a", "intl", "none"):
+            log.warning(
+                f"the references have few spaces between words, so BLEU with {name} means little. "
+                f"Use --sacrebleu-tokenizer {own or needed}."
+            )
+        elif needed and asked == "auto" and not own:
+            log.info(
+                "the references have few spaces between words, so BLEU is that of "
+                f"--sacrebleu-tokenizer {name}. Give the sacrebleu command -tok {name}."
+            )
+        word_breaks.require(name)
+        return name
+
+
+def prepare_to_score(split: Split, tokenizer: Tokenizer, config: GenerationConfig) -> None:
+    """Read the references, and refuse ahead of the slow work if the scores would fail."""
+    split.references()
+    asked = config.sacrebleu_tokenizer
+    word_breaks.require(
+        word_breaks.for_language(_language(tokenizer)) or "" if asked == "auto" else asked
+    )
+
+
+def _language(tokenizer: Tokenizer) -> str:
+    if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.language_codes:
+        return tokenizer.language_codes[1]
+    return tokenizer.target_lang
+
+
+def _form(tokenizer: Tokenizer) -> Form | None:
+    if isinstance(tokenizer, SubwordTokenizer):
+        return "NFC" if tokenizer.segmenter.bpe == "sentencepiece" else None
+    probes: dict[Form, tuple[str, str]] = {"NFKC": ("\uff41", "a"), "NFC": ("e\u0301", "\xe9")}
+    for form, spellings in probes.items():
+        if np.array_equal(*(tokenizer.encode_target(f"a{text}a") for text in spellings)):
+            return form
+    return None

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipetrain.objectives.objective import NO_LABEL
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -21,6 +23,7 @@ class Packed:
     lengths: Tensor  # [B]
     width: int
     mask: Tensor | None  # [B, 1, 1, T], true for tokens; None when there is no padding
+    hidden: Tensor | None = None  # [N], true for a target's tokens that `hide` has marked
 
     def pad(self, packed: Tensor) -> Tensor:
         """[N, d] to [B, T, d]. What stands in the padding is arbitrary and must be masked."""
@@ -52,7 +55,7 @@ class DevicePairs:
     source: Packed
     target: Packed
     """The decoder's input: the start token, and each target sentence without its last."""
-    labels: Tensor  # [N], the token to predict at each target position
+    labels: Tensor  # [N], the token to predict at each target position, or NO_LABEL
 
 
 class Pairs:
@@ -63,9 +66,17 @@ class Pairs:
     ) -> None:
         source, target = _pack(sources), _pack(targets)
         labels, positions, *_ = target
+        self.hidden_tokens = int(np.count_nonzero(labels < 0))
         target[0] = np.roll(labels, 1)
         target[0][positions == 0] = start
-        parts = [*source, *target, labels]
+        hidden = np.zeros(0, np.int64)
+        if self.hidden_tokens:
+            hidden = target[0] < 0
+            target[0] = np.where(hidden, ~target[0], target[0])
+            before = hidden.cumsum()
+            target[1] = positions - (before - before[np.arange(len(labels)) - positions])
+            labels = np.where(labels < 0, NO_LABEL, labels)
+        parts = [*source, *target, hidden, labels]
         self.sentences = len(sources)
         self.source_tokens, self.target_tokens = len(source[0]), len(labels)
         self._sizes = [len(part) for part in parts]
@@ -77,7 +88,12 @@ class Pairs:
     def to(self, device: str | torch.device, non_blocking: bool = False) -> DevicePairs:
         indices = torch.as_tensor(self._indices).to(device, non_blocking=non_blocking)
         parts = indices.split(self._sizes)
-        return DevicePairs(_unpack(*parts[:5]), _unpack(*parts[5:10]), parts[10])
+        return DevicePairs(_unpack(*parts[:5]), _unpack(*parts[5:11]), parts[11])
+
+
+def hide(target: np.ndarray, token: int | None) -> np.ndarray:
+    """Marks a token as fairseq treats <pad>: it is not predicted, and takes up no position."""
+    return target if token is None else np.where(target == token, ~token, target)
 
 
 def even_runs(
@@ -105,10 +121,16 @@ def _pack(sentences: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 def _unpack(
-    tokens: Tensor, positions: Tensor, slots: Tensor, rows: Tensor, lengths: Tensor
+    tokens: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    rows: Tensor,
+    lengths: Tensor,
+    hidden: Tensor | None = None,
 ) -> Packed:
     width = len(rows) // len(lengths)
     mask = None
     if len(rows) > len(tokens):
         mask = torch.arange(width, device=lengths.device) < lengths.view(-1, 1, 1, 1)
-    return Packed(tokens, positions, slots, rows, lengths, width, mask)
+    hidden = hidden.bool() if hidden is not None and len(hidden) else None
+    return Packed(tokens, positions, slots, rows, lengths, width, mask, hidden)

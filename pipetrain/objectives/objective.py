@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 Rows = Sequence[np.ndarray]
+NO_LABEL = -100
+"""A position with this label adds nothing to any sum. torch's losses ignore it too."""
 
 
 class Objective(ABC):

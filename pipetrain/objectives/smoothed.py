@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipetrain.objectives.objective import Objective
+from pipetrain.objectives.objective import NO_LABEL, Objective
 
 _LOG2_E = math.log2(math.e)  # On some CPUs `exp` takes three times as long as `exp2`.
 
@@ -18,27 +18,30 @@ class SmoothedCrossEntropy(Objective):
     """torch and transformers spread it over every token, and fairseq over the wrong ones."""
 
     def sums(self, logits: Tensor, labels: Tensor) -> Tensor:
-        log_probs = logits.log_softmax(-1)
-        nll = -log_probs.gather(-1, labels[..., None]).sum()
-        return self._combine(nll, -log_probs.sum(), logits.shape[-1])
+        log_probs, counts = logits.log_softmax(-1), labels != NO_LABEL
+        picked = log_probs.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+        nll, spread = (-terms.where(counts, 0).sum() for terms in (picked, log_probs.sum(-1)))
+        return self._combine(nll, spread, logits.shape[-1])
 
     def sums_and_slopes(
         self, logits: Tensor, labels: Tensor, weight: float | None
     ) -> tuple[Tensor, Tensor | None]:
         """One buffer goes from logits to slopes in place, with a single exponential."""
         vocab, values, wanted = logits.shape[-1], logits[0], labels[0, :, None]
+        counts, wanted = wanted != NO_LABEL, wanted.clamp(min=0)
         values.sub_(values.amax(1, keepdim=True))
         picked, total = values.gather(1, wanted), values.sum(1, keepdim=True)
         norm = values.mul_(_LOG2_E).exp2_().sum(1, keepdim=True)
         log_norm = norm.log()
         terms = torch.cat([log_norm - picked, vocab * log_norm - total], 1)
-        nll, spread = terms.sum(0, dtype=torch.float64)
+        nll, spread = terms.mul_(counts).sum(0, dtype=torch.float64)
         sums = self._combine(nll, spread, vocab)
         if weight is None:
             return sums, None
         right, each = self._shares(vocab)
-        values.mul_(weight / norm).sub_(each * weight)
-        values.scatter_add_(1, wanted, values.new_full(wanted.shape, -right * weight))
+        counts = counts.to(values.dtype)
+        values.mul_(weight / norm * counts).sub_(each * weight * counts)
+        values.scatter_add_(1, wanted, -right * weight * counts)
         return sums, logits
 
     def _shares(self, vocab: int) -> tuple[float, float]:

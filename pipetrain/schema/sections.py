@@ -339,9 +339,9 @@ class GenerationConfig:
         choices=["space", "moses"],
     )
     sacrebleu_tokenizer: str = option(
-        "13a",
-        "sacreBLEU's tokeniser; none gives tokenised BLEU",
-        choices=["13a", "none", "intl", "char", "zh"],
+        "auto",
+        "sacreBLEU's tokeniser; auto follows the target language, and none gives tokenised BLEU",
+        choices=["auto", "13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab"],
     )
 
 

@@ -11,7 +11,8 @@ from pipetrain.checkpoints.progress import Meter
 from pipetrain.data.corpora.batching import epoch_order, make_batches, too_long, usable
 from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
-from pipetrain.models.pairs import Pairs
+from pipetrain.inference.scores import prepare_to_score
+from pipetrain.models.pairs import Pairs, hide
 from pipetrain.objectives.objective import Rows
 from pipetrain.task import Task
 
@@ -33,6 +34,10 @@ class Loader:
                 f"{split.name} has no usable pair among its {len(split):,}. Expected text on both "
                 f"sides, of at most {limits[0]} source and {limits[1]} target tokens."
             )
+        if not training:
+            split.hold()
+            if config.validation.eval_bleu:
+                prepare_to_score(split, task.tokenizer, config.generation)
         self.split, self._pin = split, pin
         self.batches = make_batches(
             # When it truncates, fairseq counts the end of each shorter source twice.
@@ -63,7 +68,7 @@ class Loader:
     def count(self, batches: Batches) -> Meter:
         chunks, views = [pairs for batch in batches for pairs in batch], self._task.objective.views
         return Meter(
-            tokens=sum(pairs.target_tokens for pairs in chunks) // views,
+            tokens=sum(pairs.target_tokens - pairs.hidden_tokens for pairs in chunks) // views,
             sentences=sum(pairs.sentences for pairs in chunks) // views,
         )
 
@@ -82,7 +87,7 @@ class Loader:
     def _sentences(self, batch: int) -> tuple[Rows, Rows]:
         source, target, lines = self.split.source, self.split.target, self.batches[batch]
         sources = [source.side.cut(source[line], self._longest) for line in lines]
-        return sources, [target[line] for line in lines]
+        return sources, [hide(target[line], target.side.masked) for line in lines]
 
     def _group(self, batches: Sequence[int] | np.ndarray, chunks: int) -> Batches:
         group = [self._task.cut(*self._sentences(batch), chunks) for batch in batches]

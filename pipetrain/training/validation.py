@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pipetrain.checkpoints.progress import Meter
 from pipetrain.data.corpora.split import Split
-from pipetrain.inference.scores import Translations
+from pipetrain.inference.scores import Translations, prepare_to_score
 from pipetrain.inference.translator import Translator
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Chunk
@@ -31,6 +31,7 @@ def measure_loss(
 def translate_split(
     task: Task, translator: Translator, split: Split, check: Callable[[], object] = int
 ) -> Translations:
+    prepare_to_score(split, task.tokenizer, task.config.generation)
     with progress_bar(task.config.common, f"translating {split.name}", len(split)) as bar:
         sources = [split.source[line] for line in range(len(split))]
         outputs = translator.translate(sources, lambda done: (check(), bar.update(done)))

@@ -97,7 +97,7 @@ def test_a_bad_download_is_refused_and_leaves_nothing(tmp_path, captions, monkey
         captions["val.en.gz"] = content
         with pytest.raises(UserError, match=f"(?s){message}.*--from FOLDER"):
             first_use("multi30k", tmp_path / "bin")
-        assert contents(tmp_path / "bin") == {}
+        assert not (tmp_path / "bin").exists()
     captions["val.en.gz"] = whole
     assert sizes(first_use("multi30k", tmp_path / "bin")) == [50, 10, 20]
 
@@ -187,7 +187,7 @@ def test_a_bad_archive_is_refused(tmp_path, served):
         served["de-en.tgz"] = content
         with pytest.raises(UserError, match=message):
             first_use("iwslt14", tmp_path / "bin")
-        assert contents(tmp_path / "bin") == {}
+        assert not (tmp_path / "bin").exists()
 
 
 def test_an_archives_paths_are_never_written_to(tmp_path):

@@ -127,3 +127,17 @@ def test_refusals(tmp_path, copies, settings, message):
     data = de_en(folder, **settings)
     with pytest.raises(UserError, match=message):
         open_corpus(data, [data.train_subset])
+
+
+def test_stored_tokenizers_keep_their_ways():
+    """Each folder is as that format's release wrote it. Never make them again."""
+    old, new = (
+        open_corpus(DataConfig(path=str(folder)), ["valid"])
+        for folder in (FORMAT_1, FORMAT_1.with_name("format_2"))
+    )
+    found = [c.tokenizer.decode(c.tokenizer.encode_target("The\xa0 dog ☃")) for c in (old, new)]
+    assert found == ["The dog <unk>", "The\xa0 dog ☃"]
+    assert b'"format_version": 1' in old.tokenizer.to_files()["pipetrain.json"]
+    valid = new.splits["valid"]
+    assert list(map(new.tokenizer.decode, ids(valid.target))) == ["A cat\u202fsleeps!"]
+    assert new.tokenizer.encode_source("Eine Katze schläft!").tolist() == valid.source[0].tolist()

@@ -6,8 +6,8 @@ import pytest
 from pipetrain.data.corpora.batching import usable
 from pipetrain.data.opening import open_corpus
 from pipetrain.data.preparing import learning
-from pipetrain.data.preparing.cache import cache_folder
-from pipetrain.data.tokenizers.dictionary import EOS, UNK
+from pipetrain.data.preparing.entries import cache_folder
+from pipetrain.data.tokenizers.dictionary import EOS
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 from tests.data.corpora import PAIRS, contents, de_en, ids, write_corpus
@@ -64,21 +64,19 @@ def test_the_cache_is_keyed_by_content_and_settings(folder, cache, log):
 
 def test_where_the_cache_is(folder, monkeypatch, tmp_path):
     monkeypatch.setenv("PIPETRAIN_CACHE", str(folder / "train.de" / "cache"))
-    with pytest.raises(UserError, match=r"cannot write to.*PIPETRAIN_CACHE"):
+    with pytest.raises(UserError, match=r"cannot write .*PIPETRAIN_CACHE"):
         open_corpus(de_en(folder), ["train"])
     monkeypatch.delenv("PIPETRAIN_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert cache_folder() == tmp_path / "pipetrain"
 
 
-@pytest.mark.parametrize("bpe", ["sentencepiece", "none"])
-def test_files_as_users_save_them(folder, bpe):
+@pytest.mark.parametrize(("bpe", "end"), [("sentencepiece", ".gz"), ("none", ".GZ")])
+def test_files_as_users_save_them(folder, bpe, end):
     clean = seen(open_corpus(de_en(folder, bpe=bpe), ["train", "valid"]))
     for path in list(folder.iterdir()):
         content = b"\xef\xbb\xbf" + path.read_bytes().rstrip().replace(b"\n", b"\r\n")
-        path.with_name(path.name.replace("valid", "val") + ".gz").write_bytes(
-            gzip.compress(content)
-        )
+        path.with_name(path.name.replace("valid", "val") + end).write_bytes(gzip.compress(content))
         path.unlink()
     assert seen(open_corpus(de_en(f"{folder}/", bpe=bpe), ["train", "valid"])) == clean
 
@@ -100,7 +98,7 @@ def test_a_models_tokenizer_needs_no_training_text_or_languages(folder, tmp_path
     other = write_corpus(tmp_path / "other", test_2016=[("Der Ж", "The dog")], empty=[])
     corpus = open_corpus(DataConfig(path=str(other)), ["test", "empty"], tokenizer)
     assert corpus.tokenizer == tokenizer and len(corpus.splits["empty"]) == 0
-    assert corpus.splits["test"].source[0].tolist()[-2:] == [UNK, EOS]
+    assert tokenizer.decode_source(corpus.splits["test"].source[0]) == "Der Ж"
 
 
 def test_one_language_implies_the_only_other(folder):
@@ -132,6 +130,8 @@ def test_segmented_text_is_noticed(tmp_path, log):
         ({}, {"bpe": "subword_nmt"}, "add --bpe-codes"),
         ({}, {"path": "nowhere"}, "nowhere is not a folder"),
         ({}, {"path": None}, "found no DATA"),
+        ({}, {"path": ".:.."}, "several folders, as fairseq's shards"),
+        ({"train.en": None}, {"source_lang": None, "target_lang": None}, "holds only train.de"),
     ],
 )
 def test_refusals(folder, files, settings, message):
@@ -139,3 +139,23 @@ def test_refusals(folder, files, settings, message):
         (folder / name).unlink() if text is None else (folder / name).write_text(text)
     with pytest.raises(UserError, match=message):
         open_corpus(de_en(folder, **settings), ["train", "valid"])
+
+
+@pytest.mark.parametrize("ending", ["tsv", "CSV", "jsonl.gz", "parquet", "tmx"])
+@pytest.mark.parametrize("langs", [(None, None), ("de", None), ("de", "en")])
+def test_a_file_of_both_languages_is_named_as_the_cause(tmp_path, ending, langs):
+    (tmp_path / f"train.{ending}").write_text("a\tb\n")
+    with pytest.raises(UserError, match=f"train.{ending} is a .* one file for each language"):
+        open_corpus(de_en(tmp_path, source_lang=langs[0], target_lang=langs[1]), ["train"])
+
+
+def test_what_has_no_effect_is_said_to_be_unused(folder, log):
+    model = open_corpus(de_en(folder, vocab_size=400), ["train", "valid"]).tokenizer
+    assert "unused" not in log.text
+    open_corpus(de_en(folder, vocab_size=900), ["train"], model)
+    assert "--vocab-size 900 is unused: the model keeps its vocabulary of 400" in log.text
+    open_corpus(de_en(folder, vocab_size=50, bpe="none"), ["train"])
+    assert "--vocab-size 50 is unused" in log.text
+    write_corpus(folder, train1=PAIRS[:2], train2=PAIRS[:2])
+    assert len(open_corpus(de_en(folder), ["train"]).splits["train"]) == 50
+    assert "train1.*, train2.*, unused" in log.text

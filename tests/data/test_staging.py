@@ -17,7 +17,7 @@ def write(staging):
 
 @pytest.mark.parametrize("moves", range(3))
 def test_an_interrupted_move_is_never_taken_for_done(tmp_path, monkeypatch, moves):
-    rename, allowed = Path.rename, iter(range(moves))
+    rename, allowed = Path.replace, iter(range(moves))
 
     def interrupted(path, target):
         if next(allowed, None) is None:
@@ -25,7 +25,7 @@ def test_an_interrupted_move_is_never_taken_for_done(tmp_path, monkeypatch, move
         rename(path, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Path, "rename", interrupted)
+        patch.setattr(Path, "replace", interrupted)
         build_once(tmp_path, ["done"], write)
     assert len(contents(tmp_path)) == moves
     assert [build_once(tmp_path, ["done"], write) for _ in range(2)] == [True, False]
@@ -45,5 +45,5 @@ def test_a_full_disk_leaves_nothing(tmp_path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(RunError, match="No space left"):
-        build_once(tmp_path, ["done"], fail)
-    assert not list(tmp_path.rglob("a"))
+        build_once(tmp_path / "new" / "folder", ["done"], fail)
+    assert not list(tmp_path.iterdir())

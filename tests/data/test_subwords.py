@@ -34,8 +34,8 @@ def test_sentencepiece_gives_the_text_back(learned):
         assert learned.decode(learned.encode_target(english), remove_bpe="sentencepiece") == english
     assert learned.encode_source(" \t").tolist() == [EOS]
     composed = learned.encode_source("Die Vögel").tolist()
-    assert learned.encode_source("Die\xa0 Vo\u0308gel").tolist() == composed
-    assert learned.decode(learned.encode_target("the 猫."), unknown="?") == "the ?."
+    assert learned.encode_source("Die Vo\u0308gel").tolist() == composed
+    assert learned.decode(learned.encode_target("the 猫.")) == "the 猫."
     assert not {BOS, PAD, EOS} & set(learned.encode_source("<s> <pad> </s>")[:-1])
 
 
@@ -99,6 +99,29 @@ def test_merges_as_windows_saves_them_and_bad_ones(merges, tmp_path):
             PLAIN.with_flags(DataConfig(bpe_codes=merges))
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "l o 90\n@ - 70\n@- @</w> 5\n",
+        "#version: 0.2 - Trained by another tool\nl o\n@ -\n@- @</w>\n",
+        "\n#version:0.2\nl o \n\n@ -\n@- @</w>\n",
+    ],
+)
+def test_merges_of_fastbpe_and_of_other_tools(merges, tmp_path, content):
+    (path := tmp_path / "other").write_text(content)
+    flags = (DataConfig(bpe_codes=name) for name in (str(path), merges))
+    assert PLAIN.with_flags(next(flags)) == PLAIN.with_flags(next(flags))
+
+
+@pytest.mark.parametrize("content", [WORDS.to_bytes(), b"a 7\n<s> 1 #fairseq:overwrite", b"a\t7"])
+def test_a_dictionary_is_not_taken_for_merges(tmp_path, content):
+    (path := tmp_path / "vocab").write_bytes(content)
+    with pytest.raises(UserError, match="is a dictionary"):
+        PLAIN.with_flags(DataConfig(bpe_codes=str(path)))
+    path.write_text("1 0\nl o\n")
+    assert PLAIN.with_flags(DataConfig(bpe_codes=str(path))).segmenter.model == b"1 0\nl o\n"
+
+
 def test_a_tokenizer_survives_its_files_and_a_pickle(learned, merges, tmp_path):
     for tokenizer in (learned, PLAIN, PLAIN.with_flags(DataConfig(bpe_codes=merges))):
         tokenizer.encode_source("low")
@@ -113,8 +136,8 @@ def test_a_tokenizer_survives_its_files_and_a_pickle(learned, merges, tmp_path):
 
 def test_damaged_or_newer_files_are_refused(learned):
     files = learned.to_files()
-    newer = json.dumps(json.loads(files[MANIFEST]) | {"format_version": 2}).encode()
-    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
+    newer = json.dumps(json.loads(files[MANIFEST]) | {"format_version": 3}).encode()
+    with pytest.raises(UserError, match=r"format 3.*Upgrade"):
         SubwordTokenizer.from_files(files | {MANIFEST: newer})
     for name in files:
         for content in (b"", b"[]", b"\xff\xfe\xfd", b'{"format_version": 1}x'):

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import io
+import lzma
 
 import pytest
 from hypothesis import given
@@ -51,10 +53,28 @@ def test_latin1_is_refused_at_its_line(tmp_path):
         read_text(path)
 
 
-def test_carriage_returns_alone_are_not_taken_for_one_long_line():
-    assert lines_of(b"a\rb\rc\n") == ["a\rb\rc"]
+@pytest.mark.parametrize("last", [b"", b"\r", b"\n", b"\r\n"])
+def test_carriage_returns_alone_are_not_taken_for_one_long_line(last):
+    assert lines_of(b"a\rb\rc\nd" + last) == ["a\rb\rc", "d"]
     with pytest.raises(UserError, match="Save it with LF or CRLF"):
-        lines_of(b"a\rb\rc\r")
+        lines_of(b"a\rb\rc" + last)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("a\r\nb\r\nc".encode("utf-16"), "UTF-16"),
+        ("\ufeff猫\r犬\r鳥".encode("utf-16-be"), "UTF-16"),
+        ("a".encode("utf-32"), "UTF-32"),
+        (gzip.compress(b"a"), "gzip"),
+        (bz2.compress(b"a"), "bzip2"),
+        (lzma.compress(b"a"), "xz"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_a_file_is_instead_of_text_is_named(content, cause):
+    with pytest.raises(UserError, match=f"input, line 1, is not UTF-8: found .*{cause}"):
+        lines_of(content)
 
 
 def test_reading_is_lazy_and_stops_at_the_limit():

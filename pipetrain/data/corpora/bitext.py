@@ -1,5 +1,6 @@
 """A split's two text files: finding them, checking them and turning them into ids."""
 
+import glob
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,10 +10,32 @@ import numpy as np
 
 from pipetrain.data.corpora.indexed import write_sentences
 from pipetrain.data.corpora.split import check_aligned
-from pipetrain.data.text import checksum, read_lines
+from pipetrain.data.text import (
+    GZIP_ENDINGS,
+    changed,
+    checksum,
+    read_lines,
+    unreadable,
+    without_gzip_ending,
+)
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.workers import map_lines
 from pipetrain.errors import UserError
+
+TABLES = (
+    "tsv",
+    "csv",
+    "jsonl",
+    "json",
+    "ndjson",
+    "parquet",
+    "arrow",
+    "tmx",
+    "xlf",
+    "xliff",
+    "xlsx",
+)
+"""The endings of files that hold both languages."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +49,12 @@ class Bitext:
 
     @cached_property
     def checksums(self) -> tuple[str, str]:
+        _ = self._first_stamps
         return checksum(self.source), checksum(self.target)
+
+    @cached_property
+    def _first_stamps(self) -> list[object]:
+        return [_stamp(self.source), _stamp(self.target)]
 
     @cached_property
     def size(self) -> tuple[int, int]:
@@ -39,7 +67,14 @@ class Bitext:
 
     def check(self) -> None:
         """Find any fault in the text now, ahead of the slow work."""
-        _ = self.size
+        _ = self.checksums, self.size
+
+    def check_unchanged(self) -> None:
+        """Since `checksums` was taken. The stamps give away a change that was undone again."""
+        paths = self.source, self.target
+        for path, digest, stamp in zip(paths, self.checksums, self._first_stamps, strict=True):
+            if _stamp(path) != stamp or checksum(path) != digest:
+                raise changed(path)
 
     def binarize(
         self, tokenizer: Tokenizer, source: Path, target: Path, workers: int | None
@@ -61,7 +96,30 @@ class Bitext:
 
 
 def text_files(prefix: Path, lang: str) -> list[Path]:
-    return [path for end in ("", ".gz") if (path := Path(f"{prefix}.{lang}{end}")).is_file()]
+    found: list[Path] = []
+    for end in ("", *GZIP_ENDINGS):
+        # Some file systems find one file under each spelling.
+        if (path := Path(f"{prefix}.{lang}{end}")).is_file() and not any(map(path.samefile, found)):
+            found.append(path)
+    return found
+
+
+def name_and_ending(path: Path) -> tuple[str, str]:
+    """train and de, for train.de.gz."""
+    name, _, ending = without_gzip_ending(path.name).rpartition(".")
+    return name, ending
+
+
+def refuse_tables(prefix: Path) -> None:
+    """For a split whose two files were not found. `prefix` may be a whole file's name too."""
+    for path in sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}*")):
+        name, ending = name_and_ending(path)
+        if ending.lower() in TABLES and prefix.name in (name, path.name):
+            raise UserError(
+                f"{path} is a {ending.upper()} file, and pipetrain reads only plain text, with one "
+                f"file for each language. Write its two sides to files such as {name}.de and "
+                f"{name}.en, one sentence on each line."
+            )
 
 
 def check_languages(source: str, target: str) -> None:
@@ -78,12 +136,20 @@ def check_languages(source: str, target: str) -> None:
 def _find(prefix: Path, lang: str) -> Path:
     found = text_files(prefix, lang)
     if not found:
+        refuse_tables(prefix)
         raise UserError(
             f"found no {prefix}.{lang}, plain or .gz. Check the path and the languages (-s, -t)."
         )
     if len(found) > 1:
         raise UserError(f"found both {found[0]} and {found[1]}. Remove the one you do not mean.")
     return found[0]
+
+
+def _stamp(path: Path) -> object:
+    try:
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def _encode(encode: Callable[[str], np.ndarray], lines: list[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -60,6 +60,10 @@ class Sentences:
         # Another process maps the files itself instead of receiving a copy.
         return Sentences, (self._prefix, self.side, self._renumber)
 
+    def hold(self) -> None:
+        """Copy the ids into memory, where a change to the file cannot reach them."""
+        self._tokens = self._tokens.copy()
+
     def blocks(self) -> Iterator[np.ndarray]:
         """All ids in order, a few million at a time."""
         for start in range(0, len(self._tokens), _BLOCK):

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from pipetrain.data.corpora.bitext import text_files
 from pipetrain.data.corpora.indexed import Sentences
-from pipetrain.data.corpora.report import share_of
+from pipetrain.data.corpora.report import unknown_share
 from pipetrain.data.corpora.split import Corpus, Split, check_aligned
-from pipetrain.data.text import read_text, unreadable
+from pipetrain.data.text import checksum, read_text, unreadable
 from pipetrain.data.tokenizers.dictionary import SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.data.tokenizers.segmenter import Segmenter, read_merges, sentencepiece_dictionary
+from pipetrain.data.tokenizers.merges import read_merges
+from pipetrain.data.tokenizers.segmenter import Segmenter, sentencepiece_dictionary
 from pipetrain.data.tokenizers.subwords import (
     MANIFEST,
     MODEL_FILES,
@@ -27,6 +29,8 @@ from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
+
+_COPYING_SECONDS = 1
 
 
 def dictionary_languages(folder: Path) -> list[str]:
@@ -63,7 +67,7 @@ def stored_tokenizer(
 def open_prepared(
     folder: Path, data: DataConfig, names: Sequence[str], model: Tokenizer | None
 ) -> Corpus:
-    stored = stored_tokenizer(folder, data, model)
+    stored, manifest = stored_tokenizer(folder, data, model), read_manifest(folder)
     if not (model is None or isinstance(model, SubwordTokenizer)):
         raise UserError(
             f"{folder} holds token ids of its own vocabulary, but a pretrained model brings "
@@ -71,8 +75,7 @@ def open_prepared(
         )
     if model is None:
         tokenizer = stored
-        size = read_manifest(folder).get("vocab_size")
-        if data.vocab_size not in (size, DataConfig.vocab_size):
+        if data.vocab_size not in (manifest.get("vocab_size"), DataConfig.vocab_size):
             log.warning(f"{folder} is prepared already, so --vocab-size does not apply to it")
     else:
         tokenizer = model.with_languages(stored.source_lang, stored.target_lang)
@@ -92,11 +95,29 @@ def open_prepared(
             _open_side(target, stored.target_dictionary, tokenizer.target_dictionary),
         )
         check_aligned(Path(f"{source}.idx"), len(sides[0]), Path(f"{target}.idx"), len(sides[1]))
+        if edited := _edited_texts(folder, name, manifest, stored, Path(f"{source}.idx")):
+            log.warning(
+                f"{' and '.join(map(str, edited))} changed after {name} was prepared, and the "
+                "stale token ids are used. To use the new text, prepare it into another --destdir."
+            )
         # The stored lines are references only if decoding undoes what preparing did, and no more.
         text = Path(f"{target}.txt")
         known = text.exists() and _steps(tokenizer.segmenter) == _steps(stored.segmenter)
         splits[name] = Split(name, *sides, text if known else None)
     return Corpus(tokenizer, splits)
+
+
+def _edited_texts(
+    folder: Path, name: str, manifest: dict[str, Any], stored: Tokenizer, index: Path
+) -> list[Path]:
+    """Among a split's raw files that lie beside its ids."""
+    if record := manifest.get("texts", {}).get(name):
+        files = {folder / file: digest for file, digest in record.items()}
+        return [file for file in files if file.is_file() and checksum(file) != files[file]]
+    # Without checksums, only the clock tells. A copy's files differ a little in age.
+    langs, prepared = (stored.source_lang, stored.target_lang), index.stat().st_mtime
+    texts = [file for lang in langs for file in text_files(folder / name, lang)]
+    return [file for file in texts if file.stat().st_mtime > prepared + _COPYING_SECONDS]
 
 
 def _steps(segmenter: Segmenter) -> tuple[str, bool]:
@@ -162,7 +183,8 @@ def _prefix(folder: Path, name: str, tokenizer: SubwordTokenizer) -> Path:
 
 
 def _open_side(prefix: Path, stored: Dictionary, wanted: Dictionary) -> Sentences:
-    side = dictionary_vocabulary(len(stored), len(stored)).source
+    vocabulary = dictionary_vocabulary(len(stored), len(stored))
+    side = vocabulary.source
     if stored == wanted:
         return Sentences(prefix, side)
     if len(stored) != len(wanted):
@@ -175,6 +197,6 @@ def _open_side(prefix: Path, stored: Dictionary, wanted: Dictionary) -> Sentence
     sentences = Sentences(prefix, side, renumber)
     log.warning(
         f"the dictionary of {prefix}.bin is not the model's. Its tokens are looked up in the "
-        f"model's, where {share_of(UNK, sentences):.2%} of them are unknown."
+        f"model's, where {unknown_share(vocabulary, sentences):.2%} of them are unknown."
     )
     return sentences

@@ -7,6 +7,7 @@ import numpy as np
 from pipetrain.data.corpora.batching import blank, too_long, usable
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.split import Corpus, Split
+from pipetrain.data.tokenizers.interface import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -39,22 +40,22 @@ def report(
                 f"{max_target} target tokens, the first on line {long.argmax() + 1}. "
                 "--max-source-positions and --max-target-positions set the limits."
             )
-        describe(f"{name} {tokenizer.source_lang}", split.source, vocabulary.unknown)
-        describe(f"{name} {tokenizer.target_lang}", split.target, vocabulary.unknown)
+        describe(f"{name} {tokenizer.source_lang}", split.source, vocabulary)
+        describe(f"{name} {tokenizer.target_lang}", split.target, vocabulary)
         if name != train and train in corpus.splits:
             _warn_of_overlap(split, corpus.splits[train])
 
 
-def share_of(token: int, sentences: Sentences) -> float:
+def unknown_share(vocabulary: Vocabulary, sentences: Sentences) -> float:
     """Among all their tokens. The end of a sentence counts as one, as in fairseq's logs."""
-    found = sum(int(np.count_nonzero(block == token)) for block in sentences.blocks())
+    found = sum(map(vocabulary.count_unknown, sentences.blocks()))
     return found / max(int(sentences.sizes.sum()), 1)
 
 
-def describe(name: str, sentences: Sentences, unknown: int) -> None:
+def describe(name: str, sentences: Sentences, vocabulary: Vocabulary) -> None:
     if not len(sentences):
         return
-    sizes, rate = sentences.sizes, share_of(unknown, sentences)
+    sizes, rate = sentences.sizes, unknown_share(vocabulary, sentences)
     log.info(
         f"{name}: {sizes.sum():,} tokens, {sizes.mean():.1f} a line, longest {sizes.max():,}, "
         f"{rate:.2%} unknown"

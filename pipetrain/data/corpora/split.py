@@ -1,10 +1,11 @@
 """A corpus as the trainer sees it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pipetrain.data.corpora.indexed import Sentences
-from pipetrain.data.text import read_lines
+from pipetrain.data.text import changed, checksum, read_lines
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
 
@@ -17,15 +18,30 @@ class Split:
     source: Sentences
     target: Sentences
     target_text: Path | None = None
+    target_checksum: str | None = None
+    """Of that file, when the ids were made from it."""
 
     def __len__(self) -> int:
         return len(self.source)
 
+    def hold(self) -> None:
+        self.source.hold()
+        self.target.hold()
+
     def references(self) -> list[str] | None:
-        """The target lines as they were given, where known. See `Tokenizer.postprocess`."""
+        """The target lines as they were given, where known. See `Tokenizer.postprocess`.
+
+        They are read once, so a run keeps them whatever becomes of the file.
+        """
+        return self._references
+
+    @cached_property
+    def _references(self) -> list[str] | None:
         if self.target_text is None:
             return None
         lines = list(read_lines(self.target_text))
+        if self.target_checksum and checksum(self.target_text) != self.target_checksum:
+            raise changed(self.target_text)
         if len(lines) != len(self):
             raise UserError(
                 f"{self.target_text} has {len(lines):,} lines, but {len(self):,} were prepared. "

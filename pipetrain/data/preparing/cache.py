@@ -1,35 +1,38 @@
 """A folder of raw text, tokenised once into a cache."""
 
 import logging
-import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipetrain.data.corpora.bitext import Bitext, check_languages, text_files
+from pipetrain.data.corpora.bitext import (
+    TABLES,
+    Bitext,
+    check_languages,
+    name_and_ending,
+    refuse_tables,
+    text_files,
+)
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import stored_tokenizer
 from pipetrain.data.corpora.split import Corpus, Split
+from pipetrain.data.preparing.entries import cache_folder, cached
 from pipetrain.data.preparing.learning import Recipe, learn_tokenizer
-from pipetrain.data.preparing.staging import build_once, fingerprint
+from pipetrain.data.preparing.staging import fingerprint
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.segmenter import Segmenter
-from pipetrain.data.tokenizers.subwords import FORMAT_VERSION, dictionary_name
+from pipetrain.data.tokenizers.subwords import FORMAT_VERSION
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
 
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("PIPETRAIN_CACHE"):
-        return Path(folder).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pipetrain"
+_NO_LANGUAGES = ("txt", "zip", "log", "sh", "py", "yaml", "bak")
 
 
 def languages_of(folder: Path, split: str) -> list[str]:
     """The endings of a split's text files."""
-    names = [path.name.removesuffix(".gz").rpartition(".") for path in folder.iterdir()]
-    return sorted({lang for name, _, lang in names if name == split})
+    return sorted({lang for name, lang in map(name_and_ending, folder.iterdir()) if name == split})
 
 
 def open_raw(
@@ -52,14 +55,18 @@ def _languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple
     source, target = data.source_lang, data.target_lang
     if model:
         source, target = source or model.source_lang, target or model.target_lang
-    found = languages_of(folder, data.train_subset)
+    endings = languages_of(folder, data.train_subset)
+    found = [end for end in endings if end.lower() not in (*TABLES, *_NO_LANGUAGES)]
     others = [lang for lang in found if lang not in (source, target)]
     if len(others) == 1 and (source or target):
         source, target = source or others[0], target or others[0]
-    if not found and not (source and target):
+    if len(found) < 2 and not (source and target):
+        refuse_tables(folder / data.train_subset)
+        names = ", ".join(f"{data.train_subset}.{end}" for end in endings)
         raise UserError(
-            f"{folder} holds no data. Expected text such as {data.train_subset}.de and "
-            f"{data.train_subset}.en, or what pipetrain prepare or fairseq-preprocess wrote."
+            f"{folder} holds {f'only {names}' if names else 'no data'}. Expected text such as "
+            f"{data.train_subset}.de and {data.train_subset}.en, or what pipetrain prepare or "
+            "fairseq-preprocess wrote."
         )
     if not (source and target):
         raise UserError(
@@ -71,7 +78,7 @@ def _languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple
 
 
 def _find(folder: Path, name: str, source: str, target: str) -> Bitext:
-    stems = {path.name.removesuffix(".gz").rpartition(".")[0] for path in folder.iterdir()}
+    stems = {name_and_ending(path)[0] for path in folder.iterdir()}
     found = sorted(
         stem
         for stem in stems
@@ -86,10 +93,16 @@ def _find(folder: Path, name: str, source: str, target: str) -> Bitext:
             log.info(f"using {tests[0]} as the test split")
             name = tests[0]
         else:
+            refuse_tables(folder / name)
             raise UserError(
                 f"{folder} has no {name}.{source} and {name}.{target}, plain or .gz. Its splits in "
                 f"these languages: {', '.join(found) or 'none'}. Check -s and -t, or add the files."
             )
+    if unused := [stem for stem in found if re.fullmatch(rf"{re.escape(name)}[0-9]+", stem)]:
+        log.warning(
+            f"{folder} also holds {', '.join(f'{stem}.*' for stem in unused)}, unused: only "
+            f"{name}.* is read. To use those shards, append them to it."
+        )
     return Bitext.find(folder / name, source, target)
 
 
@@ -102,21 +115,20 @@ def _learned(recipe: Recipe, texts: dict[str, Bitext]) -> Tokenizer:
             text.check()
         for name, content in learn_tokenizer(recipe, train, workers=None).to_files().items():
             (staging / name).write_bytes(content)
+        train.check_unchanged()
 
-    entry = cache_folder() / fingerprint(FORMAT_VERSION, recipe.key(), train.checksums)
-    source, target = recipe.source_lang, recipe.target_lang
-    build_once(entry, [dictionary_name(source), dictionary_name(target)], write)
-    return stored_tokenizer(entry, DataConfig(source_lang=source, target_lang=target))
+    entry = cached((FORMAT_VERSION, recipe.key(), train.checksums), write)
+    languages = DataConfig(source_lang=recipe.source_lang, target_lang=recipe.target_lang)
+    return stored_tokenizer(entry, languages)
 
 
 def _encoded(name: str, text: Bitext, tokenizer: Tokenizer, key: str) -> Split:
-    entry = cache_folder() / fingerprint(key, text.checksums)
-
     def write(staging: Path) -> None:
-        log.info(f"tokenising {text.size[0]:,} {name} pairs into {entry}")
+        log.info(f"tokenising {text.size[0]:,} {name} pairs into {cache_folder()}")
         text.binarize(tokenizer, staging / "source", staging / "target", workers=None)
+        text.check_unchanged()
 
-    build_once(entry, ["source.idx", "target.idx"], write)
+    entry = cached((key, text.checksums), write)
     source = Sentences(entry / "source", tokenizer.vocabulary.source)
     target = Sentences(entry / "target", tokenizer.vocabulary.target)
-    return Split(name, source, target, text.target)
+    return Split(name, source, target, text.target, text.checksums[1])

@@ -36,7 +36,7 @@ def prepare(
 
     def write(staging: Path) -> None:
         (staging / "scratch").mkdir()
-        _write(*supply(staging / "scratch"), key, staging, workers)
+        _write(*supply(staging / "scratch"), key, staging, destdir, workers)
 
     last = [dictionary_name(recipe.source_lang), dictionary_name(recipe.target_lang)]
     if build_once(destdir, last, write):
@@ -51,7 +51,12 @@ def prepare(
 
 
 def _write(
-    texts: Mapping[str, Bitext], recipe: Recipe, key: str, folder: Path, workers: int | None
+    texts: Mapping[str, Bitext],
+    recipe: Recipe,
+    key: str,
+    folder: Path,
+    destdir: Path,
+    workers: int | None,
 ) -> None:
     for text in texts.values():
         text.check()
@@ -60,6 +65,8 @@ def _write(
     manifest = json.loads(files[MANIFEST]) | {"fingerprint": key}
     if recipe.segmenter.bpe == "sentencepiece":
         manifest["vocab_size"] = recipe.vocab_size
+    if beside := _texts_in(destdir, texts):
+        manifest["texts"] = beside
     files[MANIFEST] = f"{json.dumps(manifest, indent=2)}\n".encode()
     for name, content in files.items():
         (folder / name).write_bytes(content)
@@ -71,6 +78,18 @@ def _write(
         text.binarize(tokenizer, prefixes[0], prefixes[1], workers)
         for side, path in enumerate((text.source, text.target)):
             ids = Sentences(prefixes[side], (vocabulary.source, vocabulary.target)[side])
-            describe(f"{name} {langs[side]}", ids, vocabulary.unknown)
+            describe(f"{name} {langs[side]}", ids, vocabulary)
             if name != "train":  # Ids cannot give back a reference's unknown words.
                 write_lines(Path(f"{prefixes[side]}.txt"), read_lines(path))
+    for text in texts.values():
+        text.check_unchanged()
+
+
+def _texts_in(destdir: Path, texts: Mapping[str, Bitext]) -> dict[str, dict[str, str]]:
+    """For each split, the checksums of those of its files that lie in the prepared folder."""
+    found: dict[str, dict[str, str]] = {}
+    for name, text in texts.items():
+        for path, digest in zip((text.source, text.target), text.checksums, strict=True):
+            if path.parent.samefile(destdir):
+                found.setdefault(name, {})[path.name] = digest
+    return found

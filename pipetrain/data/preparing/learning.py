@@ -13,9 +13,11 @@ from functools import partial
 from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
+from pipetrain.data.preparing.composing import nfc_table, without_table_path
 from pipetrain.data.text import checksum, read_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.segmenter import (
+    BYTE_IDS,
     Segmenter,
     sentencepiece_dictionary,
     sentencepiece_model,
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 
 SAMPLE_CHARACTERS = 30_000_000  # sentencepiece keeps all that it learns from in memory.
 _SLICE = 1000  # It also skips lines of over 4,192 bytes.
+_FEWEST_MERGES = 64
 
 
 @dataclass(frozen=True)
@@ -137,25 +140,30 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
             "If so, use --bpe none, and --remove-bpe for the output."
         )
     log.info(f"learning {recipe.vocab_size:,} sentencepiece subwords from {len(sample):,} lines")
+    alphabet, size = len(set().union(*sample)) + len(SPECIALS) + 1, recipe.vocab_size
+    if size < alphabet + len(BYTE_IDS) + _FEWEST_MERGES:
+        size += len(BYTE_IDS)
     model = io.BytesIO()
     try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(sample),
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=recipe.vocab_size,
-            hard_vocab_limit=False,
-            character_coverage=1.0 if share >= 1 else 0.9999,
-            normalization_rule_name="identity",  # NFKC would rewrite punctuation in the output.
-            bos_id=BOS,
-            pad_id=PAD,
-            eos_id=EOS,
-            unk_id=UNK,
-            num_threads=1,  # It is stored in the model, which must not depend on the machine.
-            minloglevel=2,
-        )
+        with nfc_table() as table:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(sample),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=size,
+                hard_vocab_limit=False,
+                character_coverage=1.0 if share >= 1 else 0.9999,
+                normalization_rule_tsv=table,  # NFKC would rewrite punctuation in the output.
+                byte_fallback=True,
+                remove_extra_whitespaces=False,
+                bos_id=BOS,
+                pad_id=PAD,
+                eos_id=EOS,
+                unk_id=UNK,
+                num_threads=1,  # The model stores it, and must not depend on the machine.
+                minloglevel=2,
+            )
     except (RuntimeError, ValueError) as error:
-        alphabet = len(set().union(*sample)) + len(SPECIALS) + 1
         if alphabet > recipe.vocab_size:
             raise UserError(
                 f"--vocab-size {recipe.vocab_size} cannot hold the text's characters. "
@@ -165,12 +173,17 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
             f"sentencepiece could learn nothing from {train.source} and {train.target} ({error}). "
             "Check that they hold sentences."
         ) from None
-    if (size := len(sentencepiece_model(model.getvalue()))) < recipe.vocab_size:
+    if (size := len(sentencepiece_model(model.getvalue()))) > recipe.vocab_size:
+        log.info(
+            f"--vocab-size {recipe.vocab_size} has no room for the {len(BYTE_IDS)} bytes that "
+            f"spell unseen characters, so they come on top: the vocabulary has {size}"
+        )
+    elif size < recipe.vocab_size:
         log.info(
             f"the text is too small for --vocab-size {recipe.vocab_size}: "
             f"the vocabulary shrinks to {size}"
         )
-    return model.getvalue()
+    return without_table_path(model.getvalue())
 
 
 def _sample(recipe: Recipe, train: Bitext, share: float, workers: int | None) -> Iterator[str]:
@@ -188,7 +201,8 @@ def _sample(recipe: Recipe, train: Bitext, share: float, workers: int | None) ->
 
 
 def _slices(segmenter: Segmenter, lang: str, lines: list[str]) -> list[str]:
-    texts = (" ".join(segmenter.words(line, lang)) for line in lines)
+    # sentencepiece learns nothing from a line with U+2585, which it uses as a mark of its own.
+    texts = (segmenter.text(line, lang).replace("\u2585", " ") for line in lines)
     return [text[start : start + _SLICE] for text in texts for start in range(0, len(text), _SLICE)]
 
 

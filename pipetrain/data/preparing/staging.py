@@ -1,19 +1,19 @@
 """Filling a folder exactly once, whoever else tries and wherever the work is interrupted."""
 
-import errno
-import filecmp
+import fcntl
 import hashlib
 import logging
 import os
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pipetrain.errors import RunError, UserError
+from pipetrain.files import NO_ROOM, adding, making
 
 log = logging.getLogger(__name__)
 
-_LOCK, _STAGING = ".pipetrain.lock", ".pipetrain.staging"
+_WHERE = "--destdir sets it for prepared data, and PIPETRAIN_CACHE for raw text's cache."
 
 
 def build_once(folder: Path, last: Sequence[str], write: Callable[[Path], None]) -> bool:
@@ -29,28 +29,19 @@ def build_once(folder: Path, last: Sequence[str], write: Callable[[Path], None])
     try:
         if done():
             return False
-        import filelock
-
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _LOCK)
-        try:
-            lock.acquire(timeout=1)
-        except filelock.Timeout:
-            log.info(f"waiting for another process that is preparing {folder}")
-            lock.acquire()
-        try:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(making(folder))
+            except UserError as error:
+                raise UserError(f"{error} {_WHERE}") from None
+            stack.enter_context(taking_turns(folder))
             if done():
                 return False
-            _stage_and_move(folder, last, write)
+            with adding(folder, last) as staging:
+                write(staging)
             return True
-        finally:
-            lock.release()
     except OSError as error:
-        kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UserError
-        raise kind(
-            f"cannot write to {folder}: {error.strerror}. Expected a writable folder with room; "
-            "--destdir sets it for prepared data, and PIPETRAIN_CACHE for raw text's cache."
-        ) from None
+        raise unwritable(folder, error) from None
 
 
 def fingerprint(*parts: object) -> str:
@@ -58,22 +49,25 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def _stage_and_move(folder: Path, last: Sequence[str], write: Callable[[Path], None]) -> None:
-    staging = folder / _STAGING
-    shutil.rmtree(staging, ignore_errors=True)  # Left by a process that was killed.
-    staging.mkdir()
+@contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """The lock is on the folder itself, so it leaves no file, and ends with its process."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        write(staging)
-        files = [file for file in staging.iterdir() if file.is_file()]
-        for file in files:
-            # Preparing is deterministic, so an interrupted move left files equal to these.
-            there = folder / file.name
-            if there.exists() and not filecmp.cmp(file, there, shallow=False):
-                raise UserError(f"{there} exists and would be replaced. Choose another folder.")
-            with file.open("ab") as opened:
-                os.fsync(opened.fileno())
-        for file in sorted(files, key=lambda file: file.name in last):
-            if not (folder / file.name).exists():
-                file.rename(folder / file.name)
+        # Where a file system has no such locks, each process makes the same files for itself.
+        with suppress(OSError):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.info(f"waiting for another process that is preparing {folder}")
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        os.close(descriptor)
+
+
+def unwritable(folder: Path, error: OSError) -> Exception:
+    kind = RunError if error.errno in NO_ROOM else UserError
+    return kind(
+        f"cannot write {folder}: {error.strerror}. Expected a writable folder with room. {_WHERE}"
+    )

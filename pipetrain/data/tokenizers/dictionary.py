@@ -10,7 +10,7 @@ from pipetrain.errors import UserError
 BOS, PAD, EOS, UNK = range(4)
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 _OVERWRITE = " #fairseq:overwrite"
-_SIZE_MULTIPLE = 8
+SIZE_MULTIPLE = 8
 
 
 class Dictionary:
@@ -75,7 +75,7 @@ class Dictionary:
         taken = {symbol for symbol, _ in entries}
         names = (f"madeupword{index:04d}" for index in itertools.count())
         filler = ((name, 0) for name in names if name not in taken)
-        missing = -(len(SPECIALS) + len(entries)) % _SIZE_MULTIPLE
+        missing = -(len(SPECIALS) + len(entries)) % SIZE_MULTIPLE
         return cls([*entries, *itertools.islice(filler, missing)])
 
     def extended(self, symbols: Iterable[str]) -> "Dictionary":

@@ -16,6 +16,8 @@ class Side:
     size: int
     before: tuple[int, ...]
     after: tuple[int, ...]
+    masked: int | None = None
+    """A model does not see it in a sentence. In fairseq, that is so for a literal <pad>."""
 
     @property
     def blank(self) -> int:
@@ -26,10 +28,10 @@ class Side:
         return np.array([*self.before, *ids, *self.after], dtype=np.int64)
 
     def cut(self, sentence: np.ndarray, limit: int) -> np.ndarray:
-        """At most so many tokens, with the same ending."""
-        if len(sentence) <= limit:
-            return sentence
-        return np.append(sentence[: limit - len(self.after)], self.after)
+        """What a model reads of a source: at most so many tokens, with the same ending."""
+        if len(sentence) > limit:
+            sentence = np.append(sentence[: limit - len(self.after)], self.after)
+        return sentence if self.masked is None else sentence[sentence != self.masked]
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,13 @@ class Vocabulary:
     unknown: int
     first: int | None = None
     """Every translation must begin with it."""
+    spelling: range = range(0)
+    """The bytes that spell the characters which have no token."""
+
+    def count_unknown(self, ids: np.ndarray) -> int:
+        """The tokens that stand for text which the vocabulary has not learned."""
+        spelled = (ids >= self.spelling.start) & (ids < self.spelling.stop)
+        return int(np.count_nonzero(spelled | (ids == self.unknown)))
 
 
 class Tokenizer(Protocol):

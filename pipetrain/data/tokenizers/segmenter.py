@@ -3,19 +3,23 @@
 import functools
 import importlib
 import io
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.dictionary import SPECIALS, Dictionary
+from pipetrain.data.tokenizers.merges import read_merges
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
 _LONGEST_WORD = 1000  # subword-nmt's time grows faster than a word's length.
 _MOST_CACHED_WORDS = 200_000
+BYTE_IDS = range(len(SPECIALS), len(SPECIALS) + 256)
+_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+_LINE_BREAK = re.compile("[\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,16 @@ class Segmenter:
             raise UserError(f"--bpe-codes needs --bpe subword_nmt, but found --bpe {bpe}.")
         model = read_merges(Path(data.bpe_codes).expanduser()) if data.bpe_codes else b""
         return cls(bpe, model, data.tokenizer == "moses")
+
+    @functools.cached_property
+    def is_lossless(self) -> bool:
+        """It keeps spaces as they are, and spells in bytes what it has no piece for.
+
+        The sentencepiece models of data format 1 do neither.
+        """
+        if self.bpe != "sentencepiece":
+            return False
+        return not self.model or sentencepiece_model(self.model).is_byte(BYTE_IDS[0])
 
     def with_tokens(self, tokens: Sequence[str]) -> "Segmenter":
         """It never splits these. sentencepiece finds them inside words too."""
@@ -65,10 +79,22 @@ class Segmenter:
             line = unicodedata.normalize("NFC", line)
         return line.split()
 
+    def text(self, line: str, lang: str) -> str:
+        """The line as sentencepiece receives it."""
+        if self.moses or not self.is_lossless:
+            return " ".join(self.words(line, lang))
+        return self.one_line(unicodedata.normalize("NFC", line.lower() if self.lowercase else line))
+
+    def one_line(self, text: str) -> str:
+        """Without anything that a reader could take for the end of a line."""
+        if not self.is_lossless or text.isspace():
+            return " ".join(text.split())
+        return _LINE_BREAK.sub(" ", text).strip(" \t")
+
     def split(self, line: str, lang: str) -> list[str]:
-        words = self.words(line, lang)
         if self.bpe == "sentencepiece":
-            return sentencepiece_model(self.model).encode(" ".join(words), out_type=str)
+            return sentencepiece_model(self.model).encode(self.text(line, lang), out_type=str)
+        words = self.words(line, lang)
         if self.bpe == "subword_nmt":
             merges = _merges(self.model)
             if len(merges.cache) > _MOST_CACHED_WORDS:
@@ -84,7 +110,11 @@ class Segmenter:
         return words
 
     def join(self, symbols: list[str], lang: str) -> str:
-        text = join_subwords(" ".join(symbols), self.bpe)
+        if self.is_lossless:
+            spelled = b"".join(_BYTES.get(symbol) or symbol.encode() for symbol in symbols)
+            text = spelled.decode(errors="replace").replace("\u2581", " ")
+        else:
+            text = join_subwords(" ".join(symbols), self.bpe)
         return moses_detokenize(text, lang) if self.moses else text
 
 
@@ -104,25 +134,6 @@ def moses_tokenize(line: str, lang: str, *, split_dashes: bool) -> str:
 
 def moses_detokenize(text: str, lang: str) -> str:
     return _moses(lang)[1].detokenize(text.split())
-
-
-def read_merges(path: Path) -> bytes:
-    """subword-nmt's codes, checked here because the library exits on a bad line."""
-    version, merges = "", []
-    for number, line in enumerate(read_lines(path), 1):
-        line = line.strip("\r ")
-        if number == 1 and line in ("#version: 0.1", "#version: 0.2"):
-            version = f"{line}\n"
-        elif line.count(" ") == 1 and not line.startswith("#version:"):
-            merges.append(f"{line}\n")
-        elif line:
-            raise UserError(
-                f"{path}, line {number}: found {line[:60]!r}, expected two symbols with a space "
-                "between them. Give --bpe-codes the file that subword-nmt learn-bpe wrote."
-            )
-    if not merges:
-        raise UserError(f"{path} holds no merges. Expected what subword-nmt learn-bpe writes.")
-    return "".join([version, *merges]).encode()
 
 
 @functools.lru_cache(maxsize=4)

@@ -12,6 +12,7 @@ from pipetrain.data.text import stream_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Side, Vocabulary
 from pipetrain.data.tokenizers.segmenter import (
+    BYTE_IDS,
     Segmenter,
     join_subwords,
     moses_detokenize,
@@ -20,7 +21,8 @@ from pipetrain.data.tokenizers.segmenter import (
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 has a sentencepiece model with pieces for bytes. Any other is still written as 1."""
 MANIFEST = "pipetrain.json"
 MODEL_FILES = {"sentencepiece": "sentencepiece.model", "subword_nmt": "bpe.codes"}
 _FIELDS = {"source_lang": str, "target_lang": str, "bpe": str, "moses": bool, "lowercase": bool}
@@ -39,7 +41,8 @@ class SubwordTokenizer:
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return dictionary_vocabulary(len(self.source_dictionary), len(self.target_dictionary))
+        found = dictionary_vocabulary(len(self.source_dictionary), len(self.target_dictionary))
+        return replace(found, spelling=BYTE_IDS) if self.segmenter.is_lossless else found
 
     @property
     def is_slow(self) -> bool:
@@ -68,7 +71,7 @@ class SubwordTokenizer:
 
     def decode_source(self, ids: Iterable[int]) -> str:
         symbols = _to_symbols(ids, self.source_dictionary, "<unk>")
-        return " ".join(self.segmenter.join(symbols, self.source_lang).split())
+        return self.segmenter.one_line(self.segmenter.join(symbols, self.source_lang))
 
     def postprocess(
         self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
@@ -81,7 +84,7 @@ class SubwordTokenizer:
             line = join_subwords(line, remove_bpe)
         if detok == "moses" and not self.segmenter.moses:
             line = moses_detokenize(line, self.target_lang)
-        return " ".join(line.split())  # Every kind of line break is white space.
+        return self.segmenter.one_line(line)
 
     def same_vocabulary(self, other: object) -> bool:
         return (
@@ -139,7 +142,7 @@ class SubwordTokenizer:
     def to_files(self) -> dict[str, bytes]:
         """By name, as they lie in a prepared folder and in a checkpoint."""
         manifest = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self.segmenter.is_lossless else 1,
             "source_lang": self.source_lang,
             "target_lang": self.target_lang,
             "bpe": self.segmenter.bpe,
@@ -179,7 +182,7 @@ class SubwordTokenizer:
 
 def dictionary_vocabulary(source_size: int, target_size: int) -> Vocabulary:
     """As in fairseq, EOS ends both sides and starts the decoder."""
-    source, target = (Side(size, (), (EOS,)) for size in (source_size, target_size))
+    source, target = (Side(size, (), (EOS,), PAD) for size in (source_size, target_size))
     return Vocabulary(source, target, start=EOS, end=EOS, pad=PAD, unknown=UNK)
 
 
@@ -204,9 +207,17 @@ def parse_manifest(content: str | bytes, name: str) -> dict[str, Any]:
                 f"{FORMAT_VERSION}. Upgrade pipetrain."
             )
         typed = all(isinstance(manifest[key], kind) for key, kind in _FIELDS.items())
+        typed &= all(isinstance(files, dict) for files in manifest.get("texts", {}).values())
         if typed and manifest["bpe"] in (*MODEL_FILES, "none"):
             return manifest
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
+    except (
+        json.JSONDecodeError,
+        UnicodeDecodeError,
+        RecursionError,
+        KeyError,
+        TypeError,
+        AttributeError,
+    ):
         pass
     raise UserError(f"{name} is damaged. Copy it again, or prepare the data again.")
 
