@@ -108,8 +108,10 @@ def _language(tokenizer: Tokenizer) -> str:
 def _form(tokenizer: Tokenizer) -> Form | None:
     if isinstance(tokenizer, SubwordTokenizer):
         return "NFC" if tokenizer.segmenter.bpe == "sentencepiece" else None
+    # Each pair is one text in that form.
     probes: dict[Form, tuple[str, str]] = {"NFKC": ("\uff41", "a"), "NFC": ("e\u0301", "\xe9")}
     for form, spellings in probes.items():
-        if np.array_equal(*(tokenizer.encode_target(f"a{text}a") for text in spellings)):
+        one, other = (tokenizer.encode_target(f"a{text}a") for text in spellings)
+        if np.array_equal(one, other):
             return form
     return None

@@ -69,7 +69,7 @@ class Pairs:
         self.hidden_tokens = int(np.count_nonzero(labels < 0))
         target[0] = np.roll(labels, 1)
         target[0][positions == 0] = start
-        hidden = np.zeros(0, np.int64)
+        hidden: np.ndarray = np.zeros(0, bool)
         if self.hidden_tokens:
             hidden = target[0] < 0
             target[0] = np.where(hidden, ~target[0], target[0])
