@@ -1,7 +1,10 @@
 """The two ways a command fails."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(ValueError):
@@ -13,6 +16,15 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A failure while running whose cause the message gives in full: exit status 1."""
+
+
+def explain(error: Exception) -> str | None:
+    """The message for a user. None for a bug, which needs its traceback."""
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        advice = ". Make room, then run the same command again." * (error.errno in NO_ROOM)
+        return f"{where}{error.strerror or error}{advice if where else ''}"
+    return str(error) if isinstance(error, UserError | RunError) else None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

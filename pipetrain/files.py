@@ -13,7 +13,6 @@ They are never replaced, under whatever name or link. `ours` says whether an exi
 kind that the command writes; without it, any other file that the user names is replaced.
 """
 
-import errno
 import fcntl
 import filecmp
 import hashlib
@@ -29,9 +28,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pipetrain.errors import UserError
+from pipetrain.errors import NO_ROOM, UserError
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 RECORD = ".pipetrain-files.json"
 """In a folder from `replacing_folder`: the checksum of each file that it wrote."""
 
@@ -65,13 +63,22 @@ def replacing(path: Path, inputs: Inputs = (), ours: Ours = None) -> Iterator[Pa
 
 @contextmanager
 def streaming(path: Path, inputs: Inputs = (), ours: Ours = None) -> Iterator[BinaryIO]:
-    """`replacing` as an open file. A device, a pipe or /dev/fd/N gets each write at once."""
-    with ExitStack() as stack:
+    """`replacing` as an open file, not to be closed. A device, a pipe or /dev/fd/N gets each
+    write at once.
+    """
+    with _naming(path), ExitStack() as stack:
         if not _is_stream(path):
-            yield stack.enter_context(stack.enter_context(replacing(path, inputs, ours)).open("wb"))
+            _check_file(path, inputs, ours)
+            with refusing(path):  # A file without a name is gone even after SIGKILL.
+                folder = Path(os.path.realpath(path)).parent
+                nameless = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            yield nameless
+            nameless.seek(0)
+            with replacing(path, inputs, ours) as partial, partial.open("wb") as file:
+                shutil.copyfileobj(nameless, file)
             return
         _check_inputs(path, inputs)
-        with _refusing(path):
+        with refusing(path):
             # Opened anew, a file behind a descriptor would lose what the shell has put there.
             number = descriptor_of(path)
             stream = path.open("wb") if number is None else os.fdopen(os.dup(number), "wb")
@@ -84,7 +91,7 @@ def replacing_folder(folder: Path, inputs: Inputs = ()) -> Iterator[Path]:
 
     That must be missing, empty, or hold only what this function put there, unchanged.
     """
-    with _refusing(folder):
+    with refusing(folder):
         _check_folder(folder, inputs)
     with making(folder), _work_for(folder, folder) as work:
         yield work
@@ -160,7 +167,7 @@ def descriptor_of(path: Path) -> int | None:
 
 
 def _is_stream(path: Path) -> bool:
-    with _refusing(path):
+    with refusing(path):
         special = path.exists() and not (path.is_file() or path.is_dir())
         return special or descriptor_of(path) is not None
 
@@ -225,7 +232,7 @@ def making(folder: Path) -> Iterator[None]:
     """Make a folder and its parents, and take them back if an error leaves them empty."""
     missing = [path for path in [folder, *folder.parents] if not os.path.lexists(path)]
     try:
-        with _refusing(folder):
+        with refusing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         yield
     except BaseException:
@@ -237,11 +244,16 @@ def making(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _work_for(path: Path, folder: Path) -> Iterator[Path]:
+    with _naming(path), ExitStack() as stack:
+        with refusing(path):
+            work = stack.enter_context(scratch_in(folder))
+        yield work
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        with ExitStack() as stack:
-            with _refusing(path):
-                work = stack.enter_context(scratch_in(folder))
-            yield work
+        yield
     except OSError as error:
         if error.errno in NO_ROOM:  # The system names no file, or one that is gone by now.
             error.filename = str(path)
@@ -249,7 +261,8 @@ def _work_for(path: Path, folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _refusing(path: Path) -> Iterator[None]:
+def refusing(path: Path) -> Iterator[None]:
+    """A place that cannot be written is a wrong input; a full disk is not."""
     try:
         yield
     except OSError as error:

@@ -36,6 +36,14 @@ def tensors(save_dir, name="checkpoint_last"):
     return {key: tensor for key, tensor in stored.items() if not key.startswith("codec/")}
 
 
+def contents(folder):
+    """Every name in it, with a file's bytes and a link's target."""
+    return {
+        path: path.readlink() if path.is_symlink() else path.is_file() and path.read_bytes()
+        for path in folder.rglob("*")
+    }
+
+
 def history(save_dir, event=None):
     """The rows of metrics.jsonl, without what depends on the clock."""
     rows = metrics(save_dir, event)

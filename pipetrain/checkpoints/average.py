@@ -1,13 +1,22 @@
 """The mean of several checkpoints' weights."""
 
+import logging
+import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
 
 from torch import Tensor
 
 from pipetrain.checkpoints.fit import check_same_model
+from pipetrain.checkpoints.folder import RUNS_NAME, stored_progress
 from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.checkpoints.tensor_file import TensorFile
 from pipetrain.errors import UserError
 from pipetrain.runtime.tensors import TensorSource
+
+log = logging.getLogger(__name__)
 
 _ADVICE = "Average checkpoints of one run."
 
@@ -22,6 +31,7 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
     shapes = {key: spec.shape for key, spec in specs.items()}
     for name, other in others:
         check_same_model(other.config.model, last.config.model, name, _ADVICE)
+        _check_direction(name, other, last_name, last)
         tokenizer = tokenizer or other.tokenizer
         same_words = not (tokenizer and other.tokenizer) or tokenizer.same_vocabulary(
             other.tokenizer
@@ -30,6 +40,7 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
             key: spec.shape for key, spec in other.weights.specs.items()
         } != shapes or not same_words:
             raise UserError(f"{name} and {last_name} differ in vocabulary or tensors. {_ADVICE}")
+    _warn_of_odd_sets(named)
 
     def pieces(key: str) -> Iterator[Tensor]:
         readers = [other.tensors.pieces(key) for _, other in others]
@@ -39,4 +50,45 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
                 piece = (total / len(named)).to(piece.dtype)
             yield piece
 
-    return Checkpoint(last.config, tokenizer, last.progress, TensorSource(specs, pieces))
+    progress = replace(last.progress, run=uuid.uuid4().hex, averaged=len(named))
+    return Checkpoint(last.config, tokenizer, progress, TensorSource(specs, pieces))
+
+
+def is_average(path: Path) -> bool:
+    progress = stored_progress(path)
+    if not progress or "averaged" in progress:
+        return bool(progress.get("averaged"))
+    # Format 1 does not say, but a run's checkpoint has its name or its optimiser's state.
+    kinds = {key.partition("/")[0] for key in TensorFile(path).specs}
+    return kinds <= {"model", "codec"} and not RUNS_NAME.fullmatch(path.resolve().name)
+
+
+def _check_direction(name: str, one: Checkpoint, other_name: str, other: Checkpoint) -> None:
+    sides = [each.tokenizer or each.config.data for each in (one, other)]
+    ways = [f"{side.source_lang} to {side.target_lang}" for side in sides]
+    known = all(side.source_lang and side.target_lang for side in sides)
+    if known and ways[0] != ways[1] and not (one.tokenizer and one.tokenizer.is_multilingual):
+        raise UserError(f"{name} translates {ways[0]}, but {other_name} {ways[1]}. {_ADVICE}")
+
+
+def _warn_of_odd_sets(named: Sequence[tuple[str, Checkpoint]]) -> None:
+    def run(name: str, checkpoint: Checkpoint) -> object:
+        """Of a model from elsewhere, only its folder tells."""
+        stored = checkpoint.run if name.endswith(".safetensors") else None
+        return checkpoint.progress.run or stored or (checkpoint.run, _folder(name))
+
+    if len(named) == 1:
+        log.warning(f"{named[0][0]} is the only checkpoint, so the mean has its weights")
+    if others := [name for name, each in named if run(name, each) != run(*named[0])]:
+        log.warning(
+            f"{named[0][0]} and {others[0]} are from different runs. Their mean is useless unless "
+            "both went on from the same trained weights; score it before you use it."
+        )
+    for (name, one), (other_name, other) in combinations(named, 2):
+        if name == other_name or (one.progress.run and one.progress == other.progress):
+            log.warning(f"{name} and {other_name} are the same checkpoint, so it counts twice")
+
+
+def _folder(name: str) -> Path:
+    path = Path(name).expanduser().absolute()
+    return path.parent if path.is_file() else path

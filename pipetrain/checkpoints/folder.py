@@ -1,48 +1,51 @@
-"""A run's folder: who may write there, and which checkpoints it keeps."""
+"""The checkpoints in a run's folder: their names, and which are kept."""
 
+import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import filelock
+from safetensors import SafetensorError
 
 from pipetrain.checkpoints.format import Checkpoint, could_not_save, write_checkpoint
-from pipetrain.errors import UserError
-from pipetrain.files import link_or_copy, sweep
+from pipetrain.checkpoints.tensor_file import TensorFile
+from pipetrain.files import link_or_copy
 from pipetrain.schema import CheckpointConfig
 
 log = logging.getLogger(__name__)
 
 LAST = "checkpoint_last.safetensors"
 BEST = "checkpoint_best.safetensors"
+RUNS_NAME = re.compile(r"checkpoint(_last|_best|\d+|_\d+_\d+)\.safetensors")
+"""What a run may replace or remove."""
 
 
 def first_existing(folder: Path, names: Sequence[str]) -> Path | None:
     return next((folder / name for name in names if (folder / name).exists()), None)
 
 
-@contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Hold the folder. The system drops the lock when the process dies, however it dies."""
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+def checkpoints_in(folder: Path) -> list[Path]:
+    found = sorted(folder.glob("checkpoint*"))
+    return [path for path in found if RUNS_NAME.fullmatch(path.name) and path.exists()]
+
+
+def latest(folder: Path) -> Path | None:
+    """The last checkpoint, or without it the one that has come furthest."""
+    return first_existing(folder, [LAST]) or max(
+        checkpoints_in(folder),
+        key=lambda path: stored_progress(path).get("num_updates", -1),
+        default=None,
+    )
+
+
+def stored_progress(path: Path) -> dict[str, Any]:
+    """From the header alone, unchecked. Empty for a file that is damaged or no checkpoint."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(
-            f"another run is training in {folder}. Stop it, or choose another --save-dir."
-        ) from None
-    except OSError as error:
-        raise UserError(
-            f"cannot write in {folder}: {error.strerror}. Choose another --save-dir."
-        ) from None
-    try:
-        sweep(folder)
-        yield
-    finally:
-        lock.release()
+        return dict(json.loads(TensorFile(path).metadata["progress"]))
+    except (SafetensorError, ValueError, LookupError, TypeError, OSError):
+        return {}
 
 
 def epoch_name(epoch: int) -> str:
@@ -56,6 +59,7 @@ def update_name(epoch: int, update: int) -> str:
 def save(checkpoint: Checkpoint, names: Sequence[str], config: CheckpointConfig) -> None:
     """The last checkpoint is written last: until it is, a resumed run writes the others again."""
     folder = Path(config.save_dir)
+    folder.mkdir(parents=True, exist_ok=True)  # It may have been removed since the start.
     first, *others = (folder / name for name in [*names, LAST])
     write_checkpoint(checkpoint, first)
     for path in others:

@@ -23,7 +23,7 @@ from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.pretrained import MANIFEST, PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import RunError, UserError
-from pipetrain.files import replacing
+from pipetrain.files import replacing_own
 from pipetrain.runtime.tensors import Spec, TensorSource
 from pipetrain.schema import Config, from_dict
 
@@ -44,8 +44,23 @@ class Checkpoint:
         """The tensors without the optimiser's state."""
         return self.tensors.starting("model/")
 
+    @property
+    def run(self) -> str:
+        """Which run it is from. Where that is not stored, the settings have to tell."""
+        settings = self.config.checkpoint.save_dir, self.config.data.path, self.config.common.seed
+        return self.progress.run or hashlib.sha256(ascii(settings).encode()).hexdigest()[:32]
+
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    """Under a name that the caller knows to be its own."""
+    try:
+        with replacing_own(path) as file:
+            write_into(file, checkpoint)
+    except OSError as error:
+        raise could_not_save(path, error) from None
+
+
+def write_into(path: Path, checkpoint: Checkpoint) -> None:
     files = checkpoint.tokenizer.to_files() if checkpoint.tokenizer else {}
     tensors = checkpoint.tensors | TensorSource.of(
         {_FILES + n: torch.frombuffer(bytearray(b), dtype=torch.uint8) for n, b in files.items()}
@@ -57,16 +72,12 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         digest = _digest(list(parts.values()), tensors.specs, files)
         return {"format_version": str(FORMAT_VERSION), **parts, "digest": digest}
 
-    try:
-        with replacing(path) as partial_file:
-            write_tensors(partial_file, tensors, metadata)
-    except OSError as error:
-        raise could_not_save(path, error) from None
+    write_tensors(path, tensors, metadata)
 
 
-def could_not_save(path: Path, error: Exception) -> RunError:
+def could_not_save(path: Path, error: OSError) -> RunError:
     return RunError(
-        f"could not write {path}: {error}\n"
+        f"could not write {path}: {error.strerror or error}\n"
         "  Earlier checkpoints are whole. Make room, then run the same command again."
     )
 

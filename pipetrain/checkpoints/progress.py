@@ -71,6 +71,17 @@ class Progress:
     origin: str = ""
     """The --restore-file and --reset-* that have been applied, so that a restart does not again."""
     split: SplitChoice | None = None
+    run: str = ""
+    """The same in all checkpoints of one run. Format 1 has neither this nor what follows."""
+    base: list[str] = field(default_factory=list)
+    """The --finetune-from-model that the run started from, as typed and as an absolute path."""
+    data_path: str = ""
+    """DATA, as an absolute path."""
+    train_checksum: str = ""
+    valid_checksum: str = ""
+    """Of the ids on which `best` was scored."""
+    averaged: int = 0
+    """Of how many checkpoints this is the mean."""
 
     @staticmethod
     def from_dict(stored: Mapping[str, Any], version: int) -> "Progress":

@@ -4,9 +4,12 @@ import argparse
 import logging
 from pathlib import Path
 
+from pipetrain.errors import UserError
 from pipetrain.schema import Config
 
 log = logging.getLogger(__name__)
+
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,10 +23,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
-    from pipetrain.checkpoints.average import average
-    from pipetrain.checkpoints.format import write_checkpoint
-    from pipetrain.inference.opening import open_model
+    from pipetrain.checkpoints.average import average, is_average
+    from pipetrain.checkpoints.format import write_into
+    from pipetrain.files import replacing
+    from pipetrain.inference.opening import locate, model_files, open_model
 
-    mean = average([(name, open_model(name)) for name in args.checkpoints])
-    write_checkpoint(mean, Path(args.output).expanduser())
-    log.info(f"wrote the mean of {len(args.checkpoints)} checkpoints to {args.output}")
+    output, names = Path(args.output).expanduser(), args.checkpoints
+    inputs = [file for name in names for file in model_files(name)]
+    with replacing(output, inputs, ours=is_average) as file:
+        if output.suffix.lower() in _TORCH_SUFFIXES:
+            raise UserError(
+                f"the mean is a safetensors file, which {output.name} would hide. Name it "
+                f"{output.stem}.safetensors; pipetrain export writes fairseq's format."
+            )
+        found = [locate(name) for name in names]
+        if len(names) == 1 and Path(names[0]).expanduser().is_dir():
+            raise UserError(
+                f"a folder stands for one checkpoint, here {found[0]}. Name those to average, "
+                f"such as {Path(names[0], 'checkpoint[0-9]*.safetensors')}"
+            )
+        write_into(file, average([(name, open_model(name)) for name in found]))
+    log.info(f"wrote the mean of {len(names)} checkpoint(s) to {args.output}")

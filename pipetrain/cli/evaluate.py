@@ -2,13 +2,14 @@
 
 import argparse
 import logging
+import shlex
 import time
 from typing import TYPE_CHECKING
 
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.cli.ranks import launch_ranks
 from pipetrain.planning.placement import default_chunks
-from pipetrain.schema import Config
+from pipetrain.schema import KEYS, Config
 
 if TYPE_CHECKING:
     from pipetrain.inference.session import Session
@@ -52,7 +53,7 @@ def _evaluate(args: argparse.Namespace, session: "Session") -> None:
 
     config, checkpoint = session.config, session.checkpoint
     if not config.data.path and checkpoint.tokenizer:
-        config.data.path = checkpoint.config.data.path
+        config.data.path = session.training_data()
         log.info(f"DATA is {config.data.path}, as in training")
     corpus = leader_first(
         session.team, lambda: open_corpus(config.data, [args.split], checkpoint.tokenizer)
@@ -64,6 +65,9 @@ def _evaluate(args: argparse.Namespace, session: "Session") -> None:
 
     task, split = Task(config, corpus.tokenizer), corpus.splits[args.split]
     loader = Loader(split, task, training=False)
+    subject = f"{session.path} on {args.split} of {config.data.path}, {_decoding(config)}"
+    if args.json:
+        log.info(f"scoring {subject}")
     with session.engine(task) as engine:
         chunks = default_chunks(session.placement.lanes)
         losses = measure_loss(engine, loader, chunks).summary()
@@ -84,3 +88,15 @@ def _evaluate(args: argparse.Namespace, session: "Session") -> None:
             f"{args.split} | {format_values(scores)} | {len(split)} sentences, {speed:.0f} a second"
         )
         print(f"BLEU signature: {signature}")
+        print(f"Scored: {subject}")
+
+
+def _decoding(config: Config) -> str:
+    """As flags: the beam, the length penalty and limit, and whatever else is not the default."""
+    always = ("beam", "lenpen", "max_len_a", "max_len_b")
+    keys = {KEYS[f"generation.{name}"]: value for name, value in vars(config.generation).items()}
+    return " ".join(
+        f"{key.flags[0]} {shlex.quote(str(value))}"
+        for key, value in keys.items()
+        if key.field in always or value != key.default
+    )

@@ -16,8 +16,9 @@ from typing import Any, NoReturn
 from pipetrain.cli import fairseq_flags
 from pipetrain.cli.commands import COMMANDS, Command
 from pipetrain.cli.fairseq_settings import FlagValues, check_output_width, translate, warn_of_unused
+from pipetrain.cli.spelling import nearest_flag
 from pipetrain.config import compose, packaged_configs, parse
-from pipetrain.errors import UserError, did_you_mean
+from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, SECTIONS, Config, Key, find_key
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,16 @@ class _Arguments:
     settings: FlagValues = field(default_factory=FlagValues)
     fairseq: dict[str, str | None] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
+    outdone: dict[str, str] = field(default_factory=dict)
+    _latest: dict[str, Any] = field(default_factory=dict)
+
+    def note(self, name: str, label: str, value: Any) -> bool:
+        """True if this outdoes an earlier value."""
+        differs = self._latest.get(name, value) != value
+        if differs:
+            self.outdone[name] = f"{label} is given more than once; only the last counts: {value}"
+        self._latest[name] = value
+        return differs
 
 
 def parse_arguments(
@@ -63,6 +74,8 @@ def parse_arguments(
             + (f" beside DATA {args.data!r}" if getattr(args, "data", None) else "")
             + ". A value with spaces needs quotes, and a switch takes no value"
         )
+    for warning in arguments.outdone.values():
+        logger.warning(warning)
     if not command.keys:
         args.given = set()
         return args, Config()
@@ -162,47 +175,71 @@ def _metavar(key: Key) -> str:
 
 
 def _sort(argv: Sequence[str], command: Command, own: dict[str, argparse.Action]) -> _Arguments:
-    arguments = _Arguments()
-    rest = deque(argv)
+    """Every flag that is refused is named at once."""
+    arguments, rest, problems = _Arguments(), deque(argv), []
     while rest:
         word = rest.popleft()
-        flag, equals, attached = word.partition("=")
-        value = attached if equals else None
         if word == "--":
             # argparse's intermixed parsing loses `--`, so a leading dash is hidden instead.
             arguments.own += [f"./{path}" if path.startswith("-") else path for path in rest]
             break
-        if not _is_flag(word):
-            if command.keys and (match := _OVERRIDE.match(word)) and not _is_folder(word):
+        try:
+            if _is_flag(word):
+                _sort_flag(word, rest, command, own, arguments)
+            elif command.keys and (match := _OVERRIDE.match(word)) and not _is_folder(word):
                 if match[1] not in SECTIONS and find_key(match[1]).name not in command.keys:
                     _refuse_for(command, match[1], match[1])
                 arguments.overrides.append(word)
+                arguments.note(match[1], match[1], word[match.end() :])
             else:
                 arguments.own.append(word)
-        elif flag in own:
-            takes_one = own[flag].nargs is None
-            arguments.own.append(f"{flag}={_value(flag, value, rest)}" if takes_one else word)
-        elif command.keys and flag in FLAGS:
-            key = FLAGS[flag]
-            arguments.settings.values[key.name] = _setting(key, flag, value, rest)
-            arguments.settings.flags[key.name] = flag
-        elif command.keys and flag in fairseq_flags.TAKES_VALUE:
-            if fairseq_flags.TAKES_VALUE[flag]:
-                value = _value(flag, value, rest)
-            elif value is not None and flag not in fairseq_flags.REFUSED:
-                raise UserError(f"{flag} takes no value, but has {value!r}. Write it alone.")
-            fairseq_flags.check_supported(flag, value)
-            arguments.fairseq[flag] = value
-        else:
-            known = [*own, *(name for name, key in FLAGS.items() if key.name in command.keys)]
-            known += fairseq_flags.TAKES_VALUE if command.keys else []
-            longer = [name for name in known if len(flag) > 4 and name.startswith(flag)]
-            advice = did_you_mean(flag, longer) or did_you_mean(flag.replace("_", "-"), known)
-            raise UserError(
-                f"pipetrain {command.name} has no flag {flag}."
-                + (advice or f" See pipetrain {command.name} --help.")
-            )
+        except UserError as error:
+            problems.append(str(error))
+    if problems:
+        raise UserError("\n  ".join(dict.fromkeys(problems)))
     return arguments
+
+
+def _sort_flag(
+    word: str,
+    rest: deque[str],
+    command: Command,
+    own: dict[str, argparse.Action],
+    arguments: _Arguments,
+) -> None:
+    flag, equals, attached = word.partition("=")
+    value = attached if equals else None
+    if flag in own and own[flag].nargs is not None:
+        arguments.own.append(word)
+    elif flag in own:
+        value = _value(flag, value, rest)
+        arguments.own.append(f"{flag}={value}")
+        if arguments.note(own[flag].dest, flag, value) and flag == "--path":
+            raise UserError(
+                "--path is given more than once, but ensembles are not supported. Name one "
+                "model; pipetrain average makes one from a run's checkpoints."
+            )
+    elif command.keys and flag in FLAGS:
+        key = FLAGS[flag]
+        setting = arguments.settings.values[key.name] = _setting(key, flag, value, rest)
+        arguments.settings.flags[key.name] = flag
+        if key.name not in command.keys and key.name not in fairseq_flags.IDLE_KEYS:
+            _refuse_for(command, key.name, flag)
+        arguments.note(key.flags[0], flag, setting)
+    elif command.keys and flag in fairseq_flags.TAKES_VALUE:
+        if fairseq_flags.TAKES_VALUE[flag]:
+            value = _value(flag, value, rest)
+        elif value is not None and flag not in fairseq_flags.REFUSED:
+            raise UserError(f"{flag} takes no value, but has {value!r}. Write it alone.")
+        fairseq_flags.check_supported(flag, value)
+        arguments.fairseq[flag] = value
+        arguments.note(flag, flag, value)
+    else:
+        usable = [*own, *(name for name, key in FLAGS.items() if key.name in command.keys)]
+        usable += [*fairseq_flags.TRANSLATED, *fairseq_flags.IDLE] if command.keys else []
+        near = nearest_flag(flag, usable)
+        advice = f"Did you mean {near}?" if near else f"See pipetrain {command.name} --help."
+        raise UserError(f"pipetrain {command.name} has no flag {flag}. {advice}")
 
 
 def _is_flag(word: str) -> bool:

@@ -1,6 +1,8 @@
 """The entry point: picks the command, and turns every failure into a message and a status."""
 
 import contextlib
+import errno
+import fcntl
 import importlib
 import io
 import logging
@@ -9,16 +11,18 @@ import select
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from logging.handlers import BufferingHandler
 
 from pipetrain import __version__
 from pipetrain.cli.commands import COMMANDS, overview
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.config import to_yaml
 from pipetrain.environment import is_first_rank
-from pipetrain.errors import RunError, UserError, did_you_mean
+from pipetrain.errors import RunError, UserError, did_you_mean, explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _hold_closed_streams()
     for stream, errors in [(sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")]:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)
@@ -33,11 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(error, 1)
     except OSError as error:
         reader_left = isinstance(error, BrokenPipeError) and _stdout_has_no_reader()
+        closed = error.errno == errno.EBADF and _closed_stream()
         _drop_unwritable_output()
-        if reader_left:
-            return 141
-        where = f"{error.filename}: " if error.filename else ""
-        return _fail(f"{where}{error.strerror or error}", 1)
+        return 141 if reader_left else _fail(closed or explain(error), 1)
     except KeyboardInterrupt:
         return 130
     except Exception:
@@ -46,6 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
+    for word in argv:
+        if word.endswith("\r"):
+            raise UserError(
+                f"the argument {word!r} ends in a carriage return, as in a script with Windows "
+                "(CRLF) line ends. Save the script with LF line ends, or run dos2unix on it."
+            )
     name = argv[0] if argv else ""
     if name == "--version":
         print(f"pipetrain {__version__}")
@@ -57,11 +65,15 @@ def _dispatch(argv: list[str]) -> int:
         found = f"{name} is not a command.{did_you_mean(name, COMMANDS)}" if name else "no command."
         raise UserError(f"{found}\n\n{overview()}")
     module = importlib.import_module(f"pipetrain.cli.{name}")
+    notes = BufferingHandler(capacity=1000)  # For train.log, which opens later.
+    logging.getLogger("pipetrain").addHandler(notes)
     try:
         args, config = parse_arguments(COMMANDS[name], module.add_arguments, argv[1:])
     except SystemExit:  # argparse has printed the help.
         return 0
-    args.argv = argv
+    finally:
+        logging.getLogger("pipetrain").removeHandler(notes)
+    args.argv, args.notes = argv, notes.buffer
     if args.print_config:
         print(to_yaml(config), end="")
         return 0
@@ -71,6 +83,26 @@ def _dispatch(argv: list[str]) -> int:
 def _fail(message: object, status: int) -> int:
     sys.stderr.write(f"error: {message}\n")  # One write, since several ranks may fail at once.
     return status
+
+
+def _hold_closed_streams() -> None:
+    """Or the next file to be opened would take the number, and get what is printed.
+
+    Reading or printing still fails, also in the processes that this one starts.
+    """
+    streams = [("stdin", os.O_WRONLY), ("stdout", os.O_RDONLY), ("stderr", os.O_WRONLY)]
+    for name, access in streams:
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, access)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
+
+
+def _closed_stream() -> str:
+    for number, name, wrong in [(0, "input", os.O_WRONLY), (1, "output", os.O_RDONLY)]:
+        if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == wrong:
+            return f"standard {name} is closed. Connect it to a file, a pipe or a terminal."
+    return ""
 
 
 def _stdout_has_no_reader() -> bool:

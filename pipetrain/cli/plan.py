@@ -35,6 +35,8 @@ def run(args: argparse.Namespace, config: Config) -> int:
         check_target(picture)
 
     from pipetrain.cli.plan_text import as_json, as_text
+    from pipetrain.files import replacing
+    from pipetrain.inference.opening import model_files
     from pipetrain.training.dry_run import estimate_run, plan_run
 
     length = args.sentence_length
@@ -54,7 +56,9 @@ def run(args: argparse.Namespace, config: Config) -> int:
             raise
         log.warning(error)
     if picture:
-        draw(found, picture)
+        named = filter(None, [args.config, config.checkpoint.finetune_from_model])
+        with replacing(picture, [file for name in named for file in model_files(name)]) as file:
+            draw(found, file, picture.suffix[1:])
     if args.json:
         log.info(found.assumption)
         print(json.dumps(as_json(found)))

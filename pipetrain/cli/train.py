@@ -1,9 +1,11 @@
 """`pipetrain train`."""
 
 import argparse
+from pathlib import Path
 
 from pipetrain.cli.ranks import launch_ranks
 from pipetrain.config import to_yaml
+from pipetrain.errors import RunError
 from pipetrain.schema import Config
 
 
@@ -14,11 +16,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, config: Config) -> int:
     from pipetrain.backends.placing import place_stages
     from pipetrain.task import check_balance
+    from pipetrain.training.reporting.records import log_of
+    from pipetrain.training.reporting.run_log import append_failure
     from pipetrain.training.run import train
 
     placement = place_stages(config)
     if not config.checkpoint.finetune_from_model:  # That brings the blocks.
         check_balance(config, len(placement.places))
     if placement.needs_launch:
-        return launch_ranks(args, config, placement)
-    return train(config, args.given, placement, to_yaml)
+        try:
+            return launch_ranks(args, config, placement)
+        except RunError as error:  # A rank that was killed cannot say so itself.
+            append_failure(log_of(Path(config.checkpoint.save_dir)), error)
+            raise
+    return train(config, args.given, placement, to_yaml, args.notes)

@@ -3,14 +3,13 @@
 import argparse
 import gzip
 import logging
-import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, Queue
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any
 
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.cli.ranks import launch_ranks
@@ -25,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _BLOCK = 2000  # Lines translated together: enough to sort by length, and few enough to stream.
 _PAUSE = 0.1  # Seconds of silence after which whoever is typing or piping gets an answer.
+
+Write = Callable[[str], None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +57,10 @@ def _translate(args: argparse.Namespace, session: "Session") -> None:
     limit, unknown_id = config.model.max_source_positions, tokenizer.vocabulary.unknown
     blocks = _blocks(_lines(args.input))
     done = tokens = unknown = 0
-    with _output(args.output if team.is_leader else "-") as output, session.engine(task) as engine:
-        translator = Translator(task, engine)
+    with ExitStack() as stack:
+        writers: list[Write] = []
+        team.decide(lambda: writers.append(stack.enter_context(_output(args, config))))
+        translator = Translator(task, stack.enter_context(session.engine(task)))
         while sources := team.decide(lambda: list(map(tokenizer.encode_source, next(blocks, [])))):
             for ids in sources:
                 done += 1
@@ -67,13 +70,12 @@ def _translate(args: argparse.Namespace, session: "Session") -> None:
                     )
                 tokens, unknown = tokens + len(ids), unknown + int((ids == unknown_id).sum())
             decode = partial(tokenizer.decode, remove_bpe=style.remove_bpe, detok=style.detok)
-            team.decide(partial(_write, output, map(decode, translator.translate(sources))))
+            team.decide(partial(_write, writers, map(decode, translator.translate(sources))))
     warn_of_unknown("the input", unknown / max(tokens, 1))
 
 
-def _write(output: TextIO, lines: Iterator[str]) -> None:
-    output.writelines(f"{line}\n" for line in lines)
-    output.flush()
+def _write(writers: list[Write], lines: Iterator[str]) -> None:
+    writers[0]("".join(f"{line}\n" for line in lines))
 
 
 def _tokenizer(session: "Session", name: str) -> "Tokenizer":
@@ -139,16 +141,31 @@ def _blocks(lines: Iterator[str]) -> Iterator[list[str]]:
 
 
 @contextmanager
-def _output(name: str) -> Iterator[TextIO]:
-    """A file appears only when it is complete, so it may be the input too."""
-    from pipetrain.files import replacing
+def _output(args: argparse.Namespace, config: Config) -> Iterator[Write]:
+    """A file appears only when it is complete, so it may be --input too."""
+    from pipetrain.files import streaming
+    from pipetrain.inference.opening import model_files
 
-    if name in ("-", "/dev/stdout"):
-        yield sys.stdout
+    if args.output == "-":
+        yield lambda text: print(text, end="", flush=True)
         return
-    path = Path(name).expanduser()
+    path, data = Path(args.output).expanduser(), config.data
+    code = (config.model.factory or "").rpartition(":")[0]
+    named = filter(None, [args.path, data.path, data.bpe_codes, args.config, code])
+    inputs = [file for name in named for file in model_files(name)]
     with ExitStack() as stack:
-        opener = gzip.open if path.suffix == ".gz" else open
-        if not (path.is_fifo() or path.is_char_device()):
-            path = stack.enter_context(replacing(path))
-        yield stack.enter_context(opener(path, "wt", encoding="utf-8"))
+        file: Any = stack.enter_context(streaming(path, inputs, ours=_is_text))
+        if path.suffix.lower() == ".gz":
+            file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file))
+
+        def write(text: str) -> None:
+            file.write(text.encode())
+            file.flush()
+
+        yield write
+
+
+def _is_text(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(64)
+    return b"\0" not in start or start.startswith(b"\x1f\x8b")  # Or compressed text.

@@ -9,7 +9,10 @@ from pipetrain.schema import Key
 
 _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True)
 _BOOLEANS |= dict.fromkeys(["false", "no", "off", "0"], False)
-_SYNONYMS = {"generation.remove_bpe": {"subword_nmt": "@@ ", "@@": "@@ "}}
+_SYNONYMS = {
+    "generation.remove_bpe": {"subword_nmt": "@@ ", "@@": "@@ "},
+    "data.tokenizer": {"space": "none"},
+}
 _PATHS = {
     "common.tensorboard_logdir",
     "data.path",

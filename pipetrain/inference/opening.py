@@ -1,10 +1,11 @@
 """Opening MODEL: a run's folder, a checkpoint, or a model from fairseq or Hugging Face."""
 
+import logging
 import re
 from pathlib import Path
 
 from pipetrain.checkpoints.fit import embedding_rows
-from pipetrain.checkpoints.folder import BEST, LAST, first_existing
+from pipetrain.checkpoints.folder import BEST, LAST, checkpoints_in, first_existing, latest
 from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
 from pipetrain.data.text import unreadable
 from pipetrain.data.tokenizers.interface import Vocabulary
@@ -15,23 +16,39 @@ from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outl
 from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface
 from pipetrain.schema import Config
 
+log = logging.getLogger(__name__)
+
 _MODEL_FILE = re.compile(
-    r".*\.(safetensors|pt|bin|json|model|spm)|(merges|vocab|dict\..*)\.txt"
-    r"|config\.yaml|metrics\.jsonl|train\.log"
+    r".*\.(safetensors|pt|bin|idx|model|spm|codes)|(merges|vocab|dict\..*)\.txt"
+    r"|(.*config|tokenizer|.*vocab|.*tokens.*|.*\.index|pipetrain)\.json"
+    r"|(config|metrics|train)(\.pipetrain)?\.(yaml|jsonl|log)"
 )
+
+
+def locate(name: str | Path) -> str:
+    """The checkpoint that MODEL stands for; a Hugging Face model stands for itself."""
+    path = Path(name).expanduser()
+    try:
+        if _is_pretrained(name):
+            return str(name)
+        if path.is_dir():
+            fairseqs = first_existing(path, ["checkpoint_best.pt", "checkpoint_last.pt"])
+            if found := first_existing(path, [BEST]) or latest(path) or fairseqs:
+                return str(found)
+            raise UserError(f"{name} holds no {BEST} or {LAST}. Name a run's folder or a file.")
+        if ours := _in_place_of(path):
+            log.info(f"{name} does not exist, so {ours} is used")
+        return str(ours or path)
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def open_model(name: str | Path, with_weights: bool = True) -> Checkpoint:
     """Without `with_weights`, none need be downloaded."""
     if _is_pretrained(name):
         return read_huggingface(str(name), with_weights)
-    path = Path(name).expanduser()
+    path = Path(locate(name))
     try:
-        if path.is_dir():
-            found = first_existing(path, [BEST, LAST, "checkpoint_best.pt", "checkpoint_last.pt"])
-            if not found:
-                raise UserError(f"{name} holds no {BEST} or {LAST}. Name a run's folder or a file.")
-            path = found
         with path.open("rb") as file:
             start = file.read(9)
     except FileNotFoundError:
@@ -63,9 +80,16 @@ def model_files(name: str | Path) -> list[Path]:
     """The files that make up MODEL, and that no output may replace. Its folder may hold others."""
     path = Path(name).expanduser()
     if not path.is_dir():
-        return [path]
+        return [_in_place_of(path) or path]
     return [file for file in path.iterdir() if _MODEL_FILE.fullmatch(file.name)]
 
 
 def _is_pretrained(name: str | Path) -> bool:
-    return is_huggingface(str(name)) and not first_existing(Path(name).expanduser(), [BEST, LAST])
+    return is_huggingface(str(name)) and not checkpoints_in(Path(name).expanduser())
+
+
+def _in_place_of(path: Path) -> Path | None:
+    """For a name that was pasted from a command for fairseq."""
+    if path.suffix == ".pt" and not path.exists():
+        return first_existing(path.parent, [f"{path.stem}.safetensors"])
+    return None

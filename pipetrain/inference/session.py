@@ -4,12 +4,13 @@ import copy
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from pipetrain.backends import load_backend
 from pipetrain.backends.placing import Placement, place_stages
 from pipetrain.checkpoints.fit import check_factory
 from pipetrain.checkpoints.format import Checkpoint
-from pipetrain.inference.opening import open_model
+from pipetrain.inference.opening import locate, open_model
 from pipetrain.models.adapting import merged
 from pipetrain.models.tuning import without_tuning
 from pipetrain.planning.plan import make_plan
@@ -33,6 +34,20 @@ class Session:
     checkpoint: Checkpoint
     team: Team
     placement: Placement
+    path: str = ""
+    """Of the checkpoint."""
+
+    def training_data(self) -> str | None:
+        """The run's DATA, from any working folder. It may have moved along with the run."""
+        stored = self.checkpoint.config
+        if not stored.data.path:
+            return None
+        folder, save_dir = Path(self.path).absolute().parent, Path(stored.checkpoint.save_dir).parts
+        started_in = folder.parts[: len(folder.parts) - len(save_dir)]
+        places = [self.checkpoint.progress.data_path, stored.data.path]
+        if (*started_in, *save_dir) == folder.parts:
+            places.insert(0, str(Path(*started_in, stored.data.path)))
+        return next((place for place in places if place and Path(place).is_dir()), places[-1])
 
     @contextmanager
     def engine(self, task: Task) -> Iterator[Engine]:
@@ -51,8 +66,10 @@ def open_session(
     name: str, config: Config, given: Collection[str], placement: Placement
 ) -> Iterator[Session]:
     with load_backend(placement.backend).join(config.pipeline.timeout) as team:
-        checkpoint = team.decide(lambda: open_model(name))
-        yield Session(_with_stored(config, given, checkpoint, name), checkpoint, team, placement)
+        path = team.decide(lambda: locate(name))
+        checkpoint = team.decide(lambda: open_model(path))
+        config = _with_stored(config, given, checkpoint, name)
+        yield Session(config, checkpoint, team, placement, path)
 
 
 def _with_stored(

@@ -11,18 +11,19 @@ from pipetrain.checkpoints.fit import (
     check_direction,
     check_same_model,
 )
-from pipetrain.checkpoints.folder import BEST, LAST, first_existing
+from pipetrain.checkpoints.folder import LAST, first_existing, latest
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.data.opening import stored_vocabulary
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
-from pipetrain.inference.opening import open_model
+from pipetrain.inference.opening import locate, open_model
 from pipetrain.models.adapting import merged, with_new_adapters, with_new_rows
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import CheckpointConfig, Config
 from pipetrain.task import Task
 from pipetrain.training.adopting import adopt
+from pipetrain.training.ownership import check_base, check_one_run, check_restored
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,10 @@ class Start:
     """Of the run, with what it takes from the checkpoint."""
     is_new_run: bool = False
     """It takes the weights alone."""
+    own: Checkpoint | None = None
+    """What the run's folder holds, if it holds a run."""
+    appends: bool = False
+    """The metrics go on after all that are there, not after those that the checkpoint has seen."""
 
     def tensors_for(self, task: Task) -> TensorSource:
         stored, family = self.checkpoint, task.family
@@ -76,9 +81,14 @@ def find_start(config: Config, given: Collection[str]) -> Start | None:
     origin = repr([restore, resets]) if restore or resets else ""
     start = None
 
-    if own := first_existing(folder, [LAST, BEST, _FAIRSEQ_LAST]):
-        start = _open(own, config, given, "Use the same flags to resume, or another --save-dir.")
-        stored = start.checkpoint
+    own = latest(folder) or first_existing(folder, [_FAIRSEQ_LAST])
+    stored = open_model(own) if own else None
+    check_base(stored, config)
+    if stored:
+        check_one_run(folder, stored)
+        advice = "Use the same flags to resume, or another --save-dir."
+        start = _from(str(own), replace(stored), config, given, advice)
+        start.own = replace(stored, progress=replace(stored.progress), tensors=TensorSource.of({}))
         if stored.tokenizer and stored.config.data.vocab_size != config.data.vocab_size:
             raise UserError(
                 f"{own} has a vocabulary made with --vocab-size {stored.config.data.vocab_size}, "
@@ -88,15 +98,24 @@ def find_start(config: Config, given: Collection[str]) -> Start | None:
             check_direction(stored.tokenizer, config.data, own, start.advice)
         if origin in ("", stored.progress.origin):
             log.info(f"resuming from {own} after update {stored.progress.num_updates}")
+            if origin:
+                asked = [f"--restore-file {restore}"] * bool(restore)
+                asked += [f"--{name.replace('_', '-')}" for name in resets]
+                log.warning(
+                    f"{' '.join(asked)} was applied in this folder before, and is not again, so "
+                    "that a restarted job loses nothing. To go back once more, give "
+                    "--restore-file with another --save-dir."
+                )
             return start
     if other := restore or flags.finetune_from_model:
         advice = "Give the flags that it was trained with." if restore else "Leave those flags out."
-        start = _open(other, config, given, advice, is_new_run=not restore)
+        other, held = locate(other), start.own if start else None
+        start = _from(other, open_model(other), config, given, advice, is_new_run=not restore)
+        if held and restore:
+            check_restored(held, start.checkpoint, other, folder)
+        start.own, start.appends = held, bool(held)
         start.checkpoint.progress.settled = True
-        metrics = folder / "metrics.jsonl"
-        start.checkpoint.progress.metrics_bytes = (
-            metrics.stat().st_size if own and metrics.exists() else 0
-        )
+        start.checkpoint.progress.metrics_bytes = 0
     if start:
         _reset(start.checkpoint, flags, origin)
         verb = "taking the weights of" if flags.finetune_from_model else "restoring"
@@ -104,13 +123,17 @@ def find_start(config: Config, given: Collection[str]) -> Start | None:
     return start
 
 
-def _open(
-    name: str | Path, config: Config, given: Collection[str], advice: str, is_new_run: bool = False
+def _from(
+    name: str,
+    checkpoint: Checkpoint,
+    config: Config,
+    given: Collection[str],
+    advice: str,
+    is_new_run: bool = False,
 ) -> Start:
-    checkpoint = open_model(name)
     config = adopt(config, given, checkpoint.config)
     check_same_model(checkpoint.config.model, config.model, name, advice, tuning=not is_new_run)
-    return Start(str(name), checkpoint, advice, config, is_new_run)
+    return Start(name, checkpoint, advice, config, is_new_run)
 
 
 def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None:

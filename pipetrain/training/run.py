@@ -2,7 +2,7 @@
 
 import logging
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -10,13 +10,12 @@ from pathlib import Path
 
 from pipetrain.backends import load_backend
 from pipetrain.backends.placing import Placement
-from pipetrain.checkpoints.folder import claim
+from pipetrain.checkpoints.lock import claim
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.data.corpora.report import report
 from pipetrain.data.corpora.split import Corpus
 from pipetrain.data.opening import open_corpus
 from pipetrain.errors import UserError
-from pipetrain.files import replacing
 from pipetrain.planning.choice import SplitChoice
 from pipetrain.planning.plan import Plan, make_plan
 from pipetrain.runtime.engine import Engine
@@ -25,7 +24,10 @@ from pipetrain.schema import Config
 from pipetrain.task import Task, check_balance
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
 from pipetrain.training.loader import Loader
-from pipetrain.training.reporting.reporter import FolderReporter, Reporter, held_log
+from pipetrain.training.ownership import identify
+from pipetrain.training.reporting.records import Records, log_of
+from pipetrain.training.reporting.reporter import FolderReporter, Reporter
+from pipetrain.training.reporting.run_log import RunLog, append_failure, held_log, opened_by_failure
 from pipetrain.training.resume import NEW_TOKENS_ADVICE, Start, find_start
 from pipetrain.training.stopping import StopRequest
 from pipetrain.training.trainer import Trainer
@@ -34,15 +36,36 @@ log = logging.getLogger(__name__)
 
 
 def train(
-    config: Config, given: Collection[str], placement: Placement, to_yaml: Callable[[Config], str]
+    config: Config,
+    given: Collection[str],
+    placement: Placement,
+    to_yaml: Callable[[Config], str],
+    notes: Sequence[logging.LogRecord] = (),
 ) -> int:
-    """Every process of a team runs this. Returns the exit status."""
+    """Every process of a team runs this. Returns the exit status. `notes` were logged before."""
+    with held_log(notes) as held:
+        try:
+            return _train(config, given, placement, to_yaml, held)
+        except Exception as error:
+            if held.target or not isinstance(error, UserError):
+                append_failure(log_of(Path(config.checkpoint.save_dir)), error)
+            raise
+
+
+def _train(
+    config: Config,
+    given: Collection[str],
+    placement: Placement,
+    to_yaml: Callable[[Config], str],
+    held: RunLog,
+) -> int:
     folder, backend = Path(config.checkpoint.save_dir), load_backend(placement.backend)
     with ExitStack() as stack:
-        held = stack.enter_context(held_log())
         log.info(f"backend: {placement.backend}, because {placement.reason}")
         team = stack.enter_context(backend.join(config.pipeline.timeout))
         team.decide(lambda: stack.enter_context(claim(folder)))
+        if team.is_leader:
+            stack.enter_context(opened_by_failure(held, log_of(folder)))
 
         start = team.decide(partial(find_start, config, given))
         config = start.config if start else config
@@ -54,8 +77,10 @@ def train(
         loader = Loader(corpus.splits[data.train_subset], task, training=True, pin=pin)
         if not config.validation.disable_validation:
             valid = Loader(corpus.splits[data.valid_subset], task, training=False, pin=pin)
-        progress = start.checkpoint.progress if start else Progress()
         _check_alike(team, loader)
+        own, appends = (start.own, start.appends) if start else (None, False)
+        progress = start.checkpoint.progress if start else Progress()
+        progress = team.decide(partial(identify, progress, own, config, loader, valid))
         _fit_position(progress, len(loader.batches))
 
         blocks, offered = task.blocks(), placement.places
@@ -66,7 +91,7 @@ def train(
         job = task.job(plan, will_load=start is not None)
         engine = stack.enter_context(closing(backend.start(job, team)))
         if start:
-            _load(engine, start, task)
+            _load(engine, start, task, progress)
             del start  # It keeps the file open, whose room on the disk a later save should free.
         log.info(
             f"{len(plan.stages)} stage(s) on {len(plan.places)} lane(s), {choice.chunks} chunk(s), "
@@ -77,9 +102,14 @@ def train(
 
         stop, reporter = stack.enter_context(StopRequest(team)), Reporter()
         if team.is_leader:
-            reporter = stack.enter_context(closing(FolderReporter(config, progress, held)))
-            with replacing(folder / "config.yaml") as file:
-                file.write_text(to_yaml(_as_chosen(config, choice, plan)), encoding="utf-8")
+            text = to_yaml(_as_chosen(config, choice, plan))
+            stored = to_yaml(own.config) if own and own.tokenizer else None
+            records = Records.find(folder, text, stored)
+            records.begin(text, stored)
+            held.open(records.log)
+            if appends and records.metrics.exists():
+                progress.metrics_bytes = records.metrics.stat().st_size
+            reporter = stack.enter_context(closing(FolderReporter(config, progress, records, text)))
         return Trainer(
             task, engine, team, stop, reporter, progress, loader, valid, choice.chunks
         ).run()
@@ -124,17 +154,17 @@ def _fit_position(progress: Progress, batches: int) -> None:
     progress.batches_per_epoch = batches
 
 
-def _load(engine: Engine, start: Start, task: Task) -> None:
+def _load(engine: Engine, start: Start, task: Task, progress: Progress) -> None:
     checkpoint, tensors = start.checkpoint, start.tensors_for(task)
     before, now = (config.optimization.optimizer for config in (checkpoint.config, task.config))
-    if before != now and checkpoint.progress.optimizer_steps:
+    if before != now and progress.optimizer_steps:
         # Two optimisers may have slots of one name and shape, but never of one meaning.
         engine.load(tensors.starting("model/"))
-        checkpoint.progress.optimizer_steps = 0
+        progress.optimizer_steps = 0
         log.warning(f"{start.path} has the state of --optimizer {before}, so {now} starts afresh")
     elif not engine.load(tensors):
-        checkpoint.progress.optimizer_steps = 0
-        if checkpoint.progress.num_updates:
+        progress.optimizer_steps = 0
+        if progress.num_updates:
             log.warning(f"{start.path} has no optimiser state, so the optimiser starts afresh")
 
 

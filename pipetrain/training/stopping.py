@@ -1,13 +1,22 @@
-"""The one way to stop early: a signal is noted, and acted on where the run can be saved."""
+"""The one way to stop early: a signal or a failure is noted, and acted on where the run can be
+saved.
+"""
 
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 from pipetrain.runtime.team import Team
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ECHO = 1.0  # Seconds within which a second Ctrl-C is the same one, passed on by a launcher.
+_FAILED = 1000  # Above every signal.
+
+
+class Failed(Exception):
+    """Every process raises it at the same point."""
 
 
 class Stopped(Exception):
@@ -21,6 +30,7 @@ class StopRequest:
         self._team = team
         self._signal = 0
         self._since = 0.0
+        self._failure: Exception | None = None
 
     def __enter__(self) -> "StopRequest":
         # Under nohup, a closed terminal is no reason to stop.
@@ -36,8 +46,28 @@ class StopRequest:
 
     def check(self) -> None:
         """Called by every process at once; all stop if any was asked to."""
-        if number := self._team.highest(self._signal):
+        number = self._team.highest(_FAILED if self._failure else self._signal)
+        if number == _FAILED:
+            raise Failed
+        if number:
             raise Stopped(number)
+
+    @contextmanager
+    def on_failure(self) -> Iterator[None]:
+        """For the leader's own work. An error waits for the next check, where all can save."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = self._failure or error
+
+    def raise_failure(self) -> None:
+        """Called by every process at once."""
+
+        def fail() -> None:
+            if self._failure:
+                raise self._failure
+
+        self._team.decide(fail)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self._signal:

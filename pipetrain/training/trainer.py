@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from pipetrain.checkpoints import folder
@@ -11,13 +11,13 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.inference.translator import Translator
 from pipetrain.runtime.engine import Engine
-from pipetrain.runtime.team import Team
+from pipetrain.runtime.team import Solo, Team
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.task import Task
 from pipetrain.training.learning_rates import note_epoch
 from pipetrain.training.loader import Loader
 from pipetrain.training.reporting.reporter import Reporter
-from pipetrain.training.stopping import Stopped, StopRequest
+from pipetrain.training.stopping import Failed, Stopped, StopRequest
 from pipetrain.training.updater import Updater
 from pipetrain.training.validation import measure_loss, translate_split
 
@@ -42,6 +42,7 @@ class Trainer:
         self.config = self.task.config
         self.updater = Updater(self.config, self.engine, self.progress)
         self._began = time.monotonic() - self.progress.wall_seconds
+        self._can_save = False  # Not in an update or a save, nor with nothing new since one.
 
     def run(self) -> int:
         """Train until a limit is reached or a signal arrives, and return the exit status."""
@@ -54,8 +55,21 @@ class Trainer:
             self._save([])
             log.info(f"stopped by {stopped.signal.name} after update {self.progress.num_updates}")
             return 128 + stopped.signal
+        except Failed:
+            self._rescue()
+        except Exception:
+            if isinstance(self.team, Solo):  # Other processes would not know to take part.
+                self._rescue()
+            raise
+        self.stop.raise_failure()
         log.info(f"done after update {self.progress.num_updates}: {reason}")
         return 0
+
+    def _rescue(self) -> None:
+        """Save after a failure. If that fails too, the first cause is the one to show."""
+        if self._can_save:
+            with suppress(Exception):
+                self._save([])
 
     def _train_epoch(self) -> None:
         progress, frequencies = self.progress, self.config.optimization.update_freq
@@ -67,10 +81,11 @@ class Trainer:
         with closing(groups), bar:
             started = time.perf_counter()
             for group in groups:
+                self._can_save = False
                 meter = self.updater.update(group, self.train.count(group))
                 meter.seconds = time.perf_counter() - started
                 progress.batches_done += len(group)
-                progress.settled = False
+                progress.settled, self._can_save = False, True
                 self._record(meter)
                 if meter.steps:
                     bar.set_postfix_str(f"loss {meter.summary()['loss']:.3f}", refresh=False)
@@ -85,7 +100,8 @@ class Trainer:
         progress.interval.add(meter)
         progress.whole_epoch.add(meter)
         progress.train_seconds += meter.seconds
-        self.reporter.lanes(self.updater.lanes, meter.seconds, progress.num_updates)
+        with self.stop.on_failure():
+            self.reporter.lanes(self.updater.lanes, meter.seconds, progress.num_updates)
         if meter.steps and progress.num_updates % self.config.common.log_interval == 0:
             self._report_training("train_inner", progress.interval)
             progress.interval = Meter()
@@ -177,7 +193,15 @@ class Trainer:
         sources = [self.task.tokenizer.decode_source(split.source[line]) for line in lines]
         samples = list(zip(sources, text.hypotheses, text.references, strict=False))
         self.reporter.samples(samples, self.progress.num_updates)
-        return self.team.decide(lambda: text.bleu(generation.sacrebleu_tokenizer)[0])
+
+        def score() -> float:
+            with self.stop.on_failure():
+                return text.bleu(generation.sacrebleu_tokenizer)[0]
+            return math.nan
+
+        bleu = self.team.decide(score)
+        self.stop.check()
+        return bleu
 
     def _report_training(self, event: str, meter: Meter) -> None:
         values = meter.summary() | {"lr": self.updater.rate, "gnorm": meter.gnorm / meter.steps}
@@ -187,10 +211,11 @@ class Trainer:
 
     def _report(self, event: str, values: dict[str, float]) -> None:
         clock = {"num_updates": self.progress.num_updates, "wall": time.monotonic() - self._began}
-        self.reporter.event(event, self.progress.epoch, values | clock)
+        with self.stop.on_failure():
+            self.reporter.event(event, self.progress.epoch, values | clock)
 
     def _save(self, names: list[str]) -> None:
-        saving = self.config.checkpoint
+        saving, self._can_save = self.config.checkpoint, False
         if saving.no_save:
             return
 
@@ -200,6 +225,7 @@ class Trainer:
             folder.save(
                 Checkpoint(self.config, self.task.tokenizer, self.progress, state), names, saving
             )
+            self.reporter.saved()
 
         self.engine.read_state(write, optimizer=not saving.no_save_optimizer_state)
 

@@ -2,7 +2,9 @@
 
 import logging
 import math
+from pathlib import Path
 
+from pipetrain.checkpoints.folder import BEST
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.errors import RunError
 from pipetrain.planning.blocks import derive_seed
@@ -82,9 +84,11 @@ class Updater:
             log.warning(f"the gradient of update {progress.num_updates + 1} is not finite; skipped")
             hopeless = self._skips >= _MAX_SKIPS
         if hopeless:
+            best = Path(self._config.checkpoint.save_dir, BEST)
             raise RunError(
                 f"the gradient was infinite or NaN {self._skips} times in a row after update "
-                f"{progress.num_updates}, so training has diverged. The best checkpoint is intact."
-                "\n  Try a lower --lr, more --warmup-updates, --clip-norm 1, or pre-norm layers"
+                f"{progress.num_updates}, so training has diverged."
+                + " The best checkpoint is intact." * best.exists()
+                + "\n  Try a lower --lr, more --warmup-updates, --clip-norm 1, or pre-norm layers"
                 + ("; --bf16 overflows less than --fp16." if common.fp16 else ".")
             )

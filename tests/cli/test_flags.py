@@ -8,6 +8,7 @@ from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import FLAGS, parse_arguments
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS
+from tests.command import in_process
 
 
 def own_flags(parser):
@@ -163,3 +164,38 @@ def test_help_has_the_commands_settings_and_no_others(name, capsys):
     headings = [line for line in headings if not line.startswith("--split")]  # evaluate's own
     shown = [word for word in " ".join(headings).replace(",", "").split() if word in FLAGS]
     assert shown == [flag for flag, key in FLAGS.items() if key.name in COMMANDS[name].keys]
+
+
+@pytest.mark.parametrize(
+    "flag", ["--input", "--max-lr", "--lora-dropout", "--min-tokens", "--samplin", "--save"]
+)
+def test_a_far_or_unusable_flag_is_not_suggested(flag):
+    for command in ("train", "translate")[flag == "--save" :]:
+        assert "Did you mean" not in str(pytest.raises(UserError, read, flag, command).value)
+
+
+def test_all_refused_flags_are_listed_at_once():
+    log = in_process("translate", "--tpu", "--bem", 2, "--lr", 1, "--beam", 0, status=2).stderr
+    assert all(text in log for text in ("--tpu is not", "mean --beam", "--lr is for", "--beam is"))
+
+
+def test_fairseqs_tokeniser_that_does_nothing_is_accepted():
+    assert value("--tokenizer space", "data.tokenizer") is None
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        "--lr 1 --learning-rate 2",
+        "--config iwslt --config demo",
+        "--num-workers 1 --num-workers 2",
+        "common.seed=1 common.seed=2",
+    ],
+)
+def test_a_value_that_is_outdone_is_pointed_out(twice):
+    assert "only the last counts" in in_process("train", *twice.split(), "--print-config").stderr
+
+
+def test_a_script_with_windows_line_ends_is_named():
+    for last in (["--fp16\r"], ["--save-dir", "run\r"], ["\r"]):
+        assert "CRLF" in in_process("train", "data", *last, status=2).stderr

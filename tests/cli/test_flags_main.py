@@ -24,7 +24,7 @@ from tests.command import COMMAND, pipetrain
     [
         (UserError("wrong input"), 2, "error: wrong input\n"),
         (RunError("lane 1 froze"), 1, "error: lane 1 froze\n"),
-        (OSError(errno.ENOSPC, "No space left", "a.bin"), 1, "error: a.bin: No space left\n"),
+        (OSError(errno.ENOSPC, "No space left", "a.bin"), 1, "error: a.bin: No space left. Make.*"),
         (BrokenPipeError(errno.EPIPE, "Broken pipe"), 1, "error: Broken pipe\n"),
         (KeyboardInterrupt(), 130, ""),
         (KeyError("bug"), 1, "Traceback.*KeyError: 'bug'\n"),

@@ -92,7 +92,7 @@ def test_the_output_may_be_the_input_or_compressed(translate, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--path", "missing"], "missing does not exist"),
+        (["--path", "another"], "--path is given more than once"),
         (["--input", "missing"], "cannot read missing"),
         (["--output", "missing/out"], "cannot write"),
         (["-s", "en", "-t", "de"], "translates de to en"),

@@ -7,22 +7,18 @@ import signal
 import pytest
 import torch
 
-from pipetrain.checkpoints.folder import claim
 from pipetrain.checkpoints.format import read_checkpoint
+from pipetrain.checkpoints.lock import claim
 from pipetrain.training import trainer
 from pipetrain.training.updater import Updater
 from tests.command import in_process
-from tests.toy import history, tensors, write_toy
+from tests.toy import contents, history, tensors, write_toy
 
 SPLIT = ["--pipeline-balance", "3,3", "--pipeline-devices", "0,1", "--pipeline-chunks", 2]
 
 
 def assert_identical(first, second):
     torch.testing.assert_close(tensors(first), tensors(second), rtol=0, atol=0)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def signal_in_call(monkeypatch, owner, name, number):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipetrain.files import replacing
+from pipetrain.files import replacing_own
 from pipetrain.planning.costs import format_bytes
 from pipetrain.runtime.clock import LaneReport
 
@@ -83,7 +83,7 @@ class Trace:
     def write(self) -> None:
         if not self._updates:
             return
-        with replacing(self._path) as file:
+        with replacing_own(self._path) as file:
             file.write_text(json.dumps({"traceEvents": list(self._events())}), encoding="utf-8")
         first, last = self._updates[0][0], self._updates[-1][0]
         log.info(f"wrote {self._path}, a trace of updates {first} to {last} that Perfetto opens")

@@ -5,9 +5,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from logging.handlers import MemoryHandler
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,9 @@ from pipetrain.checkpoints.progress import Progress
 from pipetrain.environment import is_first_rank
 from pipetrain.runtime.clock import LaneReport
 from pipetrain.schema import CommonConfig, Config
+from pipetrain.training.reporting.board import Board
 from pipetrain.training.reporting.lanes import Trace, Usage, by_name
+from pipetrain.training.reporting.records import Records
 
 log = logging.getLogger(__name__)
 
@@ -46,20 +46,6 @@ def to_json(values: Mapping[str, Any]) -> str:
     )
 
 
-@contextmanager
-def held_log() -> Iterator[MemoryHandler]:
-    """Keeps log lines until it has a file for them, so that a refused run writes none."""
-    handler = MemoryHandler(capacity=1)
-    logging.getLogger("pipetrain").addHandler(handler)
-    try:
-        yield handler
-    finally:
-        logging.getLogger("pipetrain").removeHandler(handler)
-        if handler.target:
-            handler.flush()
-            handler.target.close()
-
-
 class Reporter:
     """Says nothing; the processes that are not the leader have this one."""
 
@@ -79,33 +65,32 @@ class Reporter:
         """Put everything on the disk, and return the length of metrics.jsonl."""
         return 0
 
+    def saved(self) -> None:
+        """A checkpoint has been written."""
+
     def close(self) -> None:
         pass
 
 
 class FolderReporter(Reporter):
-    def __init__(self, config: Config, progress: Progress, held: MemoryHandler) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        folder, self._common = Path(config.checkpoint.save_dir), config.common
+    def __init__(
+        self, config: Config, progress: Progress, records: Records, config_text: str
+    ) -> None:
+        self._common, self._records, self._config_text = config.common, records, config_text
         self._log_samples = config.validation.eval_bleu_print_samples
-        file = logging.FileHandler(folder / "train.log", encoding="utf-8", errors="replace")
-        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        held.setTarget(file)
-        self._metrics = (folder / "metrics.jsonl").open("ab", buffering=0)
+        self._metrics = records.metrics.open("ab", buffering=0)
         self._metrics.truncate(min(progress.metrics_bytes, self._metrics.tell()))
-        board = Path(self._common.tensorboard_logdir or folder / "tensorboard").absolute()
-        self._board = SummaryWriter(board, purge_step=progress.num_updates + 1, flush_secs=10)
-        self._trace = Trace(folder / "trace.json")
+        board = self._common.tensorboard_logdir or records.log.with_name("tensorboard")
+        self._board = Board(Path(board), progress.num_updates + 1)
+        self._trace = Trace(records.trace)
         self._usage = {"train_inner": Usage(), "train": Usage()}
         self._usage_logged = False
 
     def event(self, event: str, epoch: int, values: Mapping[str, Any]) -> None:
         row = to_json({"event": event, "epoch": epoch, **values})
-        self._metrics.write(f"{row}\n".encode())
-        for key, value in values.items():
-            if key != "num_updates":
-                self._board.add_scalar(f"{event}/{key}", value, values["num_updates"])
+        self._append(f"{row}\n".encode())
+        scalars = {f"{event}/{key}": value for key, value in values.items() if key != "num_updates"}
+        self._board.scalars(scalars, values["num_updates"])
         style = self._common.log_format
         if style == "json":
             log.info(row)
@@ -114,8 +99,8 @@ class FolderReporter(Reporter):
             log.info(f"epoch {epoch:03d}{label} | {format_values(values)}")
         if usage := self._usage.get(event):
             self._usage[event] = Usage()
-            for key, value in usage.scalars().items():
-                self._board.add_scalar(f"{event}_lanes/{key}", value, values["num_updates"])
+            scalars = {f"{event}_lanes/{key}": value for key, value in usage.scalars().items()}
+            self._board.scalars(scalars, values["num_updates"])
             # Once early, since an epoch may take hours.
             if event == "train" or not (self._usage_logged or style == "none"):
                 log.info(f"lanes: {usage}")
@@ -132,7 +117,7 @@ class FolderReporter(Reporter):
             f"  source       {source}\n  translation  {translation}\n  reference    {reference}"
             for source, translation, reference in samples
         )
-        self._board.add_text("valid/samples", f"<pre>{html.escape(text)}</pre>", update)
+        self._board.text("valid/samples", f"<pre>{html.escape(text)}</pre>", update)
         if self._log_samples:
             log.info(f"sample translations:\n{text}")
 
@@ -140,11 +125,23 @@ class FolderReporter(Reporter):
         return progress_bar(self._common, title, total, done)
 
     def sync(self) -> int:
-        self._board.flush()
         os.fsync(self._metrics.fileno())
         return os.fstat(self._metrics.fileno()).st_size
 
+    def saved(self) -> None:
+        self._records.write_config(self._config_text)
+
     def close(self) -> None:
         self._metrics.close()
-        self._board.close()
         self._trace.write()
+
+    def _append(self, row: bytes) -> None:
+        """All of the row or none of it."""
+        length = os.fstat(self._metrics.fileno()).st_size
+        try:
+            while row:
+                row = row[self._metrics.write(row) :]
+        except OSError as error:
+            self._metrics.truncate(length)
+            error.filename = str(self._records.metrics)
+            raise
