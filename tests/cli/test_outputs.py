@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.command import COMMAND, in_process
-from tests.fairseq.parity import files
+from tests.fairseq.parity import FIXTURES
 from tests.toy import TOY, contents, tensors
 
 
@@ -45,7 +45,7 @@ def test_nor_a_file_of_another_tools_model(toy, tmp_path, refused):
     pytest.importorskip("transformers")
     from tests.pretrained.made_up import save_model
 
-    data, model = files("post_norm")
+    data, model = FIXTURES / "separate", FIXTURES / "post_norm.pt"
     data, model = shutil.copytree(data, tmp_path / "data"), shutil.copy(model, tmp_path)
     command = ["translate", "--input", toy / "test.de", "--output"]
     for output in (model, data / "dict.en.txt"):

@@ -12,7 +12,7 @@ import torch
 
 from pipetrain.checkpoints.lock import claim
 from tests.command import in_process, pipetrain
-from tests.fairseq.parity import CASES, files
+from tests.fairseq.parity import FIXTURES
 from tests.toy import TOY, contents, history, tensors, write_toy
 
 FORMAT_1 = Path(__file__).parents[1] / "checkpoints/format_1"
@@ -72,11 +72,11 @@ def test_the_folders_of_other_tools_models_are_not_taken_over(toy, tmp_path):
     flags = ["--cpu", "-s", "de", "-t", "en", "--finetune-from-model", hub, "--save-dir", hub]
     assert "holds a model already" in refused(hub, toy, *flags)
 
-    (data, model), theirs = files("post_norm"), tmp_path / "fairseq"
+    data, model, theirs = FIXTURES / "separate", FIXTURES / "post_norm.pt", tmp_path / "fairseq"
     theirs.mkdir()
     for name in ("checkpoint_best.pt", "checkpoint_last.pt"):
         shutil.copy(model, theirs / name)
-    flags = [*CASES["post_norm"]["finetuned"]["flags"].split(), "--save-dir", theirs]
+    flags = ["--cpu", "--max-update", 1, "--save-dir", theirs]
     log = refused(theirs, data, *flags, "--finetune-from-model", theirs / "checkpoint_best.pt")
     assert "holds a model already" in log
 
@@ -182,7 +182,7 @@ def test_a_second_restore_says_why_it_is_not_applied(run, train):
 def test_the_best_score_starts_again_on_another_validation_set(train, tmp_path):
     data, run = write_toy(tmp_path / "data"), tmp_path / "run"
     assert "starts again" not in train("--max-epoch", 1, data=data)
-    (data / "valid.en").write_text("A A A A A A A A A A A A A A A A\n" * 12)
+    (data / "valid.en").write_text("a b c d e f g h\n" * 12)
     assert "the best score starts again" in train("--max-update", 10, data=data)
     first, second = history(run, "valid")
     assert first["loss"] < second["loss"] == second["best_loss"]
