@@ -1,88 +1,165 @@
 """Kills runs at random moments, and checks that each still ends as the unbroken run does.
 
-python -m tests.soak --kills 50
+python -m tests.soak --kills 50 [--models lora replicas]
 """
 
 import argparse
 import contextlib
+import itertools
+import multiprocessing
 import os
 import random
+import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
-import torch
 
+from pipetrain.cli.main import main as pipetrain
 from pipetrain.files import SCRATCH_PREFIX
-from tests.backends.runs import Running, wait_for
-from tests.command import COMMAND, in_process, pipetrain
+from tests.backends.runs import PATIENCE, is_running, wait_for
 from tests.toy import TOY, history, tensors, write_toy
 
 BACKENDS = ("streams", "native", "rpc")
-MOMENTS = ("saving", "training", "saving", "training", "starting")
+MOMENTS = ("saving", "streaming", "training", "streaming", "training", "starting")
+OWN_MODELS = {
+    "transformer": [],
+    "wide": ["--encoder-ffn-embed-dim", 33_000],  # Its tensors are saved in several pieces.
+    "replicas": ["--data-parallel", 2],
+}
+MODELS = (*OWN_MODELS, "pretrained", "lora", "factory")
+FACTORY = f"{Path(__file__).parents[1] / 'recipes/examples/seq2seq.py'}:build"
 FLAGS = [
-    *(*TOY, "--pipeline-balance", "3,3", "--pipeline-devices", "0,1", "--pipeline-chunks", 2),
-    *("--lr-scheduler", "inverse_sqrt", "--warmup-updates", 10, "--eval-bleu", "--beam", 2),
+    *("--pipeline-devices", "0,1", "--pipeline-chunks", 2, "--eval-bleu", "--beam", 2),
+    *("--lr-scheduler", "inverse_sqrt", "--warmup-updates", 10),
     *("--save-interval-updates", 4, "--keep-interval-updates", 2, "--keep-last-epochs", 2),
 ]
 
 
-def soak(folder, backends, moments, rng):
-    """One run, killed once for each moment. Returns how many kills fell inside a save."""
-    data, run, unbroken = write_toy(folder / "data"), folder / "run", folder / "unbroken"
-    inside = 0
-    for backend, moment in zip(backends, moments, strict=True):
-        arguments = ["train", data, *FLAGS, "--save-dir", run, "--pipeline-backend", backend]
-        kill_once(arguments, run, moment, rng)
-        inside += is_saving(run) and moment != "starting"
+def flags_of(model, folder):
+    if model == "factory":
+        return [*TOY, *FLAGS, "--model-factory", FACTORY, "--pipeline-balance", "2,3"]
+    if model in OWN_MODELS:
+        return [*TOY, *FLAGS, "--pipeline-balance", "3,3", *OWN_MODELS[model]]
+    from tests.pretrained.made_up import save_model
 
-    limit = ["--max-update", updates_logged(run) + 5]
-    pipetrain(*arguments, *limit)
-    in_process("train", data, *FLAGS, "--save-dir", unbroken, *limit)
-    names = [sorted(path.stem for path in each.glob("*.safetensors")) for each in (run, unbroken)]
+    base = save_model("t5" if model == "lora" else "bart", folder / "base")
+    return [
+        *("--finetune-from-model", base, "--cpu", "-s", "de", "-t", "en", "--dropout", 0.1),
+        *("--lr", 0.003, "--batch-size", 8, "--log-interval", 1, "--max-len-b", 6),
+        *(*FLAGS, "--pipeline-balance", "4,5", *["--lora-rank", 2] * (model == "lora")),
+    ]
+
+
+class Command:
+    """It is forked from a process that has imported torch, which is most of a short run's cost.
+
+    The ranks and workers that it starts are new processes, as they always are.
+    """
+
+    def __init__(self, arguments, folder):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["pipetrain.training.run", "torch.utils.tensorboard"])
+        self._log = folder / "log"
+        arguments = [str(argument) for argument in arguments]
+        self.process = context.Process(target=_run, args=(arguments, self._log, dict(os.environ)))
+        self.process.start()
+        self._own, self.seen = psutil.Process(self.process.pid), set()
+
+    @property
+    def shown(self):
+        return self._log.read_text(errors="replace")
+
+    def processes(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.seen |= {self._own, *self._own.children(recursive=True)}
+        return sorted(self.seen, key=lambda process: process.pid)
+
+    def wait_until(self, condition, pause=0.02):
+        wait_for(lambda: condition() or not self.process.is_alive(), pause=pause)
+        assert self.process.is_alive(), self.shown
+
+    def status(self):
+        self.process.join(PATIENCE)
+        assert not self.process.is_alive(), self.shown
+        return self.process.exitcode
+
+    def close(self):
+        kill(self.processes())
+        self.process.join()
+
+
+def _run(arguments, log, environment):
+    os.setsid()
+    os.environ.update(environment, TMPDIR=str(log.parent))
+    tempfile.tempdir = None
+    with log.open("wb") as file:
+        for number in (1, 2):
+            os.dup2(file.fileno(), number)
+    sys.exit(pipetrain(arguments))
+
+
+def soak(folder, model, backends, moments, rng):
+    """One run, killed once for each moment. Returns how many kills fell inside a save."""
+    import torch
+
+    run, unbroken, inside = folder / "run", folder / "unbroken", 0
+    arguments = ["train", write_toy(folder / "data"), *flags_of(model, folder)]
+    for backend, moment in zip(backends, moments, strict=True):
+        flags = ["--save-dir", run, "--pipeline-backend", backend]
+        with contextlib.closing(Command([*arguments, *flags], folder)) as command:
+            inside += kill_once(command, run, moment, 0.5 if backend == "streams" else 6, rng)
+
+    limit = ["--max-update", updates_logged(run) + 10]
+    for each in (run, unbroken):
+        with contextlib.closing(Command([*arguments, "--save-dir", each, *limit], folder)) as last:
+            assert last.status() == 0, last.shown
+    names = [{path.name for path in each.iterdir()} - {".lock"} for each in (run, unbroken)]
     assert names[0] == names[1]
-    for name in names[0]:
+    for name in (path.stem for path in run.glob("*.safetensors")):
         torch.testing.assert_close(tensors(run, name), tensors(unbroken, name), rtol=0, atol=0)
     assert history(run) == history(unbroken)
-    assert not is_saving(run)
     return inside
 
 
-def kill_once(arguments, folder, moment, rng):
-    """Kills one of the command's processes, or all of them as a power cut would."""
-    environment = {**os.environ, "TMPDIR": str(folder.parent)}
-    run = Running([*COMMAND, *arguments], folder.parent / "log", env=environment)
+def kill_once(command, run, moment, start_seconds, rng):
+    """Kills one of the command's processes, or all as a power cut would. True if it was saving.
 
-    def wait_until(condition, pause):
-        wait_for(lambda: condition() or run.process.poll() is not None, pause=pause)
-        assert run.process.poll() is None, run.shown
-
-    try:
-        if moment == "starting":
-            time.sleep(rng.uniform(0, 6))
-        else:
-            wanted = updates_logged(folder) + rng.randint(1, 8)
-            wait_until(lambda: updates_logged(folder) >= wanted, 0.02)
-            time.sleep(rng.uniform(0, 0.05))
-        victims = [run.process, *run.workers()]
-        if moment == "saving":
-            wait_until(lambda: is_saving(folder), 0.0002)
-        elif rng.random() < 0.7:
-            victims = [rng.choice(victims)]
-        for victim in victims:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                victim.kill()
-        assert run.status() != 0, run.shown
-        run.assert_all_ended()
-    finally:
-        run.kill_all()
+    `saving` is any step of a save; `streaming` is while the lanes send their tensors to the file.
+    """
+    earlier = partial_checkpoints(run)
+    if moment == "starting":
+        time.sleep(rng.uniform(0, start_seconds))
+    else:
+        wanted = updates_logged(run) + rng.randint(1, 4)
+        command.wait_until(lambda: updates_logged(run) >= wanted)
+        time.sleep(rng.uniform(0, 0.05))
+    victims = command.processes()
+    if moment != "saving" and rng.random() < 0.7:
+        victims = [rng.choice(victims)]
+    if moment in ("saving", "streaming"):
+        command.wait_until(lambda: partial_checkpoints(run, moment == "streaming"), 0.0002)
+    inside = bool(partial_checkpoints(run) - earlier)
+    kill(victims)
+    assert command.status() != 0, command.shown
+    wait_for(lambda: not any(map(is_running, command.seen)), within=10)
+    return inside
 
 
-def is_saving(run):
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def partial_checkpoints(run, growing=False):
+    """A file that grows has some bytes and one name; a finished one gets more names."""
     with contextlib.suppress(FileNotFoundError):
-        return any(run.glob(f"{SCRATCH_PREFIX}*/*/*.safetensors"))
-    return False
+        found = {path: path.stat() for path in run.glob(f"{SCRATCH_PREFIX}*/*/*.safetensors")}
+        return {p for p, own in found.items() if not growing or (own.st_size and own.st_nlink == 1)}
+    return set()
 
 
 def updates_logged(run):
@@ -94,15 +171,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     args = parser.parse_args()
-    rng = random.Random(args.seed)
-    for index, backend in enumerate(BACKENDS):
-        moments = rng.choices(MOMENTS, k=len(range(index, args.kills, len(BACKENDS))))
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    rng, turns = random.Random(args.seed), itertools.cycle(BACKENDS)
+    for index, model in enumerate(args.models):
+        moments = rng.choices(MOMENTS, k=len(range(index, args.kills, len(args.models))))
+        backends = ["native" if model == "replicas" else next(turns) for _ in moments]
+        started = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
-            inside = soak(Path(folder), [backend] * len(moments), moments, rng)
+            os.environ["PIPETRAIN_CACHE"] = f"{folder}/cache"
+            inside = soak(Path(folder), model, backends, moments, rng)
         print(
-            f"{backend}: {len(moments)} kills, {inside} of them inside a save; "
-            "checkpoints and metrics equal the unbroken run's",
+            f"{model}: {len(moments)} kills {dict(Counter(backends))}, {inside} inside a save, in "
+            f"{time.monotonic() - started:.0f} s; checkpoints and metrics equal the unbroken run's",
             flush=True,
         )
 

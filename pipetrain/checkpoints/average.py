@@ -74,7 +74,7 @@ def _check_direction(name: str, one: Checkpoint, other_name: str, other: Checkpo
 def _warn_of_odd_sets(named: Sequence[tuple[str, Checkpoint]]) -> None:
     def run(name: str, checkpoint: Checkpoint) -> object:
         """Of a model from elsewhere, only its folder tells."""
-        stored = checkpoint.run if name.endswith(".safetensors") else None
+        stored = checkpoint.run if Path(name).suffix == ".safetensors" else None
         return checkpoint.progress.run or stored or (checkpoint.run, _folder(name))
 
     if len(named) == 1:

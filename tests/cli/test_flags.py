@@ -167,11 +167,12 @@ def test_help_has_the_commands_settings_and_no_others(name, capsys):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--input", "--max-lr", "--lora-dropout", "--min-tokens", "--samplin", "--save"]
+    "flag", ["--input", "--max-lr", "--lora-dropout", "--min-tokens", "--char-input"]
 )
 def test_a_far_or_unusable_flag_is_not_suggested(flag):
-    for command in ("train", "translate")[flag == "--save" :]:
-        assert "Did you mean" not in str(pytest.raises(UserError, read, flag, command).value)
+    for command in ("train", "translate"):
+        with pytest.raises(UserError, match=f"no flag {flag}. See"):
+            read(flag, command)
 
 
 def test_all_refused_flags_are_listed_at_once():
