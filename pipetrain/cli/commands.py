@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import dataclass
 
-from pipetrain.schema import KEYS
+from pipetrain.schema import KEYS, SEARCH_KEYS
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,14 @@ COMMANDS = {
             "average the weights of several checkpoints",
             ("CHECKPOINT ... --output FILE",),
             frozenset(),
+        ),
+        Command(
+            "export",
+            "write a model for transformers, CTranslate2, fairseq or PEFT",
+            ("[DATA] --path MODEL --format huggingface|ctranslate2|fairseq|peft --output PATH",),
+            _TEXT
+            | _keys("data.path", "data.source_prefix", "data.lang_codes")
+            | _keys(*(f"generation.{key}" for key in SEARCH_KEYS)),
         ),
     ]
 }

@@ -1,4 +1,4 @@
-"""Reading a family's table of weight names."""
+"""Reading a family's table of weight names, in both directions."""
 
 from collections.abc import Iterator, Mapping
 
@@ -34,3 +34,27 @@ def stacked(
         return as_pieces(part.to(outline[name].dtype) for part in parts)
 
     return TensorSource({f"{group}/{name}": spec for name, spec in outline.items()}, pieces)
+
+
+def unstacked(ours: TensorSource, names: WeightNames) -> TensorSource:
+    """Our `model/NAME` tensors as another tool's. Only a stacked one is ever held whole."""
+    specs, places = {}, {}
+    for key, spec in ours.specs.items():
+        parts = names[key.removeprefix("model/")]
+        for index, part in enumerate(parts):
+            specs[part] = Spec((spec.shape[0] // len(parts), *spec.shape[1:]), spec.dtype)
+            places[part] = key, index, len(parts)
+
+    def pieces(part: str) -> Iterator[Tensor]:
+        key, index, count = places[part]
+        if count == 1:
+            return ours.pieces(key)
+        return as_pieces([ours.read(key).chunk(count)[index].flatten()])
+
+    return TensorSource(specs, pieces)
+
+
+def renamed(source: TensorSource, keys: Mapping[str, str]) -> TensorSource:
+    """Only the tensors that are the values of `keys`, under their keys."""
+    specs = {new: source.specs[old] for new, old in keys.items()}
+    return TensorSource(specs, lambda new: source.pieces(keys[new]))

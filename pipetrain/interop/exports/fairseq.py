@@ -1,0 +1,102 @@
+"""A checkpoint that fairseq opens, with its dictionaries and tokeniser beside it."""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain import __version__
+from pipetrain.checkpoints.fit import TUNING_KEYS
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.errors import UserError
+from pipetrain.interop.exports.model import SIDES, Model, cannot, write_files
+from pipetrain.interop.naming import unstacked
+from pipetrain.interop.unpickle import unpickle
+from pipetrain.schema import SEARCH_KEYS
+
+# The names under which fairseq's from_pretrained finds the subwords, and the flags that they fill.
+_SUBWORDS = {
+    "sentencepiece": ("sentencepiece.bpe.model", "sentencepiece_model"),
+    "subword_nmt": ("bpecodes", "bpe_codes"),
+}
+_MARK = "exported_by_pipetrain"
+_VERSION = 3.0  # Of its encoder and decoder. It drops the last norm of an older one.
+
+
+def write(model: Model, path: Path) -> None:
+    tokenizer = model.tokenizer
+    if not isinstance(tokenizer, SubwordTokenizer):
+        what = "it is pretrained, and fairseq cannot run a tokenizer of transformers"
+        raise cannot("fairseq", what, "Use --format huggingface or ctranslate2.")
+    if model.config.model.activation_fn == "swish":
+        what = "its activation swish fails in release 0.12.2"
+        raise cannot("fairseq", what, "Use --format huggingface or ctranslate2.")
+    files, settings, segmenter = tokenizer.to_files(), _settings(model), tokenizer.segmenter
+    if segmenter.bpe in _SUBWORDS:
+        name, flag = _SUBWORDS[segmenter.bpe]
+        files[name] = segmenter.model
+        settings |= {"bpe": segmenter.bpe, flag: name}
+    if segmenter.moses:
+        settings["tokenizer"] = "moses"
+    write_files(path.parent, files)
+    history = {
+        "criterion_name": "LabelSmoothedCrossEntropyCriterion",
+        "optimizer_name": "FairseqAdam",
+        "lr_scheduler_state": {"best": None},
+        "num_updates": 0,
+    }
+    state = {
+        _MARK: __version__,
+        "args": argparse.Namespace(**settings),
+        "model": _state(model),
+        "optimizer_history": [history],
+        "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
+    }
+    with path.open("wb") as file:
+        torch.save(state, file)
+
+
+def is_exported(path: Path) -> bool:
+    """By `write`, so that it may be replaced. One that fairseq trained may not."""
+    try:
+        state = unpickle(path)
+    except UserError:
+        return False
+    return isinstance(state, dict) and _MARK in state
+
+
+def _settings(model: Model) -> dict[str, Any]:
+    """As one flat list of flags, which fairseq completes with its defaults."""
+    config = model.config
+    ours = TUNING_KEYS | {"factory", "pretrained"}
+    search = {key: getattr(config.generation, key) for key in SEARCH_KEYS}
+    scoring = {
+        "eval_bleu_args": json.dumps(search),
+        "eval_bleu_remove_bpe": config.generation.remove_bpe,
+        "eval_bleu_detok": config.generation.detok or "space",
+    }
+    return {
+        **{key: value for key, value in asdict(config.model).items() if key not in ours},
+        **{"arch": "transformer", "task": "translation", "data": "."},
+        "source_lang": model.tokenizer.source_lang,
+        "target_lang": model.tokenizer.target_lang,
+        "truncate_source": config.data.truncate_source,
+        "criterion": "label_smoothed_cross_entropy",
+        "label_smoothing": config.optimization.label_smoothing,
+        **search,
+        **scoring,
+        "eval_bleu": True,
+    }
+
+
+def _state(model: Model) -> dict[str, Tensor]:
+    names = model.family.weight_names()
+    theirs = unstacked(model.weights, names)
+    copies = {names[name][0]: names[owner][0] for name, owner in model.owners.items()}
+    state = {key: theirs.read(key) for key in theirs.specs if key not in copies}
+    state |= {key: state[owner] for key, owner in copies.items()}
+    return state | {f"{side}.version": torch.tensor([_VERSION]) for side in SIDES}

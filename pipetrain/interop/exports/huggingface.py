@@ -1,0 +1,108 @@
+"""A folder that `transformers` opens."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pipetrain.checkpoints.tensor_file import write_tensors
+from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
+from pipetrain.extras import import_extra
+from pipetrain.interop.exports import classes
+from pipetrain.interop.exports.generation import generation_config
+from pipetrain.interop.exports.model import TABLES, Model, as_json, write_files
+from pipetrain.interop.exports.pretrained_tokenizer import tokenizer_files
+from pipetrain.interop.exports.subword_tokenizer import Converted, convert
+from pipetrain.interop.naming import renamed, unstacked
+from pipetrain.models.family import WeightNames
+from pipetrain.runtime.tensors import Spec, TensorSource
+
+_CLASSES = {
+    **{"t5": "T5", "mt5": "MT5", "bart": "Bart", "mbart": "MBart", "m2m_100": "M2M100"},
+    **{"fsmt": "FSMT", "blenderbot": "Blenderbot"},
+}
+_BIAS = "final_logits_bias"
+
+
+def write(model: Model, folder: Path) -> None:
+    tokenizer = model.tokenizer
+    if isinstance(tokenizer, PretrainedTokenizer):
+        config, weights = _pretrained_config(model, tokenizer), model.weights
+        files = text_files(model)
+    else:
+        converted = convert(tokenizer, model.config.model.max_source_positions)
+        config, weights = classes.express(model, converted)
+        files = _own_text_files(model, converted)
+    kind = config["model_type"]
+    name = "MarianMTModel" if kind == "marian" else f"{_CLASSES[kind]}ForConditionalGeneration"
+    config |= {"architectures": [name], "dtype": "float32"}
+    _note_prefix(model, config)
+    write_files(folder, files | {"config.json": as_json(config)})
+    write_safetensors(folder / "model.safetensors", _tensors(model, weights, config))
+
+
+def text_files(model: Model) -> dict[str, bytes]:
+    """The tokenizer's files and the settings of the search."""
+    tokenizer = model.tokenizer
+    if isinstance(tokenizer, PretrainedTokenizer):
+        search = generation_config(model)
+        return tokenizer_files(tokenizer) | {"generation_config.json": as_json(search)}
+    return _own_text_files(model, convert(tokenizer, model.config.model.max_source_positions))
+
+
+def weight_names(model: Model) -> WeightNames:
+    return model.family.weight_names() if model.details else classes.weight_names(model)
+
+
+def write_safetensors(path: Path, tensors: TensorSource) -> None:
+    write_tensors(path, tensors, lambda _: {"format": "pt"})
+
+
+def _own_text_files(model: Model, converted: Converted) -> dict[str, bytes]:
+    spare = range(model.family.vocabulary.target.size, classes.target_rows(model, converted))
+    return converted.files | {"generation_config.json": as_json(generation_config(model, spare))}
+
+
+def _pretrained_config(model: Model, tokenizer: PretrainedTokenizer) -> dict[str, Any]:
+    """The one that it came with, and what fine-tuning may have changed."""
+    config = json.loads(dict(tokenizer.files)["config.json"])
+    ours, vocabulary = model.config.model, tokenizer.vocabulary
+    # Older models have the settings of their search here too, where they would now be stale.
+    search = vars(import_extra("transformers", "huggingface").GenerationConfig()).keys()
+    kept = {"use_cache", "decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id"}
+    for key in search - kept | {"torch_dtype", "_name_or_path"}:
+        config.pop(key, None)
+    config["vocab_size"] = vocabulary.source.size
+    if config["model_type"] == "marian":
+        config["decoder_vocab_size"] = vocabulary.target.size
+    if config["model_type"] in ("t5", "mt5"):
+        return config | {"dropout_rate": ours.dropout}
+    return config | {key: getattr(ours, key) for key in classes.DROPOUTS}
+
+
+def _note_prefix(model: Model, config: dict[str, Any]) -> None:
+    """Where T5's config has its prefixes."""
+    tokenizer, tasks = model.tokenizer, config.get("task_specific_params") or {}
+    task = f"translation_{tokenizer.source_lang}_to_{tokenizer.target_lang}"
+    if tokenizer.source_lang and (tokenizer.source_prefix or task in tasks):
+        own = tasks.get(task, {}) | {"prefix": tokenizer.source_prefix}
+        config["task_specific_params"] = tasks | {task: own}
+
+
+def _tensors(model: Model, weights: TensorSource, config: dict[str, Any]) -> TensorSource:
+    """A tied table is stored once where the class ties it again, and otherwise under each name."""
+    names, kind = weight_names(model), config["model_type"]
+    theirs = unstacked(weights, names)
+    keys = {key: key for key in theirs.specs}
+    source, target, output = (names[table][0] for table in TABLES)
+    is_t5 = kind in ("t5", "mt5")
+    if kind != "fsmt" and config.get("share_encoder_decoder_embeddings", True):
+        keys["shared.weight" if is_t5 else "model.shared.weight"] = source
+    ties = model.family.ties()
+    # T5's config has another use for this field, and its class always ties.
+    if ties[0] and (is_t5 or config.get("tie_word_embeddings", True)):
+        for name in (source, target, output)[kind == "fsmt" : sum(ties)]:
+            del keys[name]
+    theirs = renamed(theirs, keys)
+    if bias := theirs.specs.get(_BIAS):
+        return theirs | TensorSource({_BIAS: Spec((1, bias.size), bias.dtype)}, theirs.pieces)
+    return theirs

@@ -1,0 +1,111 @@
+"""Our own tokenizer as one of the `tokenizers` library, which has a single list of tokens.
+
+That list starts with the target's dictionary, so that a translation has our ids. After it come the
+symbols of the source alone, and those through which merges pass but which no dictionary has.
+"""
+
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pipetrain.data.tokenizers.dictionary import EOS, SPECIALS, UNK
+from pipetrain.data.tokenizers.segmenter import Segmenter
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.extras import import_extra
+from pipetrain.interop.exports.model import as_json, cannot, unique
+
+_SPACE = "▁"
+_WORD_END = "</w>"
+_Merges = list[tuple[str, str]]
+
+
+class Converted(NamedTuple):
+    files: dict[str, bytes]
+    source_rows: list[int]
+    target_rows: list[int]
+    """For each of its tokens, our id. That is the unknown token's where a dictionary lacks it."""
+
+
+def convert(ours: SubwordTokenizer, longest: int) -> Converted:
+    library, segmenter = import_extra("tokenizers", "huggingface"), ours.segmenter
+    spell: Callable[[str], str] = _with_word_end if segmenter.bpe == "subword_nmt" else str
+    source, target = (
+        unique([*SPECIALS, *map(spell, dictionary.symbols[len(SPECIALS) :])])
+        for dictionary in (ours.source_dictionary, ours.target_dictionary)
+    )
+    merges = _merges(segmenter)
+    passed = (token for left, right in merges for token in (left, right, left + right))
+    ids = {token: i for i, token in enumerate(dict.fromkeys([*target, *source, *passed]))}
+
+    theirs = _build(library, segmenter, ids, merges)
+    theirs.add_special_tokens(list(SPECIALS))
+    end = SPECIALS[EOS]
+    theirs.post_processor = library.processors.TemplateProcessing(
+        single=f"$A {end}", special_tokens=[(end, EOS)]
+    )
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **dict(zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIALS, strict=True)),
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": longest,
+        "split_special_tokens": True,
+        "clean_up_tokenization_spaces": False,
+    }
+    files = {"tokenizer.json": theirs.to_str().encode(), "tokenizer_config.json": as_json(settings)}
+    rows = ({token: row for row, token in enumerate(side)} for side in (source, target))
+    return Converted(files, *([own.get(token, UNK) for token in ids] for own in rows))
+
+
+def _build(library: Any, segmenter: Segmenter, ids: dict[str, int], merges: _Merges) -> Any:
+    normalizers, splitters, unknown = library.normalizers, library.pre_tokenizers, SPECIALS[UNK]
+    steps = [normalizers.Lowercase()] if segmenter.lowercase else []
+    # Python counts four more characters as white space.
+    steps += [normalizers.Replace(library.Regex(r"[\s\x1c-\x1f]+"), " "), normalizers.Strip()]
+    splitter = splitters.WhitespaceSplit()
+    if segmenter.bpe == "sentencepiece":
+        steps += [normalizers.NFC(), normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
+        added = sorted(_pieces(segmenter, "USER_DEFINED"), key=len, reverse=True)
+        pattern = "|".join(map(re.escape, added))
+        splitter = splitters.Split(library.Regex(pattern), "isolated") if added else None
+        model = library.models.BPE(
+            ids, merges, unk_token=unknown, fuse_unk=True, ignore_merges=bool(added)
+        )
+        decoder = library.decoders.Metaspace()
+    elif segmenter.bpe == "subword_nmt":
+        model = library.models.BPE(ids, merges, unk_token=unknown, end_of_word_suffix=_WORD_END)
+        decoder = library.decoders.BPEDecoder(_WORD_END)
+    else:
+        model, decoder = library.models.WordLevel(ids, unknown), None
+    theirs = library.Tokenizer(model)
+    theirs.normalizer, theirs.pre_tokenizer = normalizers.Sequence(steps), splitter
+    theirs.decoder = decoder
+    return theirs
+
+
+def _with_word_end(symbol: str) -> str:
+    """subword-nmt's output marks where a word goes on, and its merges where one ends."""
+    return symbol[:-2] if symbol.endswith("@@") and len(symbol) > 2 else symbol + _WORD_END
+
+
+def _merges(segmenter: Segmenter) -> _Merges:
+    """The first is tried first."""
+    if segmenter.bpe == "none":
+        return []
+    if segmenter.bpe == "sentencepiece":
+        # It joins any two neighbours that make a piece, and lists its pieces in that order.
+        pieces = dict.fromkeys(_pieces(segmenter, "NORMAL"))
+        cuts = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
+        return [(left, right) for left, right in cuts if left in pieces and right in pieces]
+    version, *lines = segmenter.model.decode().removesuffix("\n").split("\n")
+    if version != "#version: 0.2" or segmenter.whole_words:
+        lacking = "--add-tokens" if segmenter.whole_words else "merges older than version 0.2"
+        what = f"its tokenizers have no subword-nmt with {lacking}"
+        raise cannot("transformers", what, "Use --format ctranslate2 or fairseq.")
+    return list(dict.fromkeys(line.partition(" ")[::2] for line in lines))
+
+
+def _pieces(segmenter: Segmenter, kind: str) -> list[str]:
+    proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
+    wanted = getattr(proto.SentencePiece, kind)
+    return [p.piece for p in proto.FromString(segmenter.model).pieces if p.type == wanted]
