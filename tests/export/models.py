@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections import Counter
 from functools import cache
 
@@ -17,13 +18,16 @@ from pipetrain.data.known.synthetic import generate
 from pipetrain.data.tokenizers.dictionary import Dictionary
 from pipetrain.data.tokenizers.segmenter import Segmenter, sentencepiece_dictionary
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.inference.opening import open_model
 from pipetrain.models.transformer import TransformerFamily
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Config, GenerationConfig, ModelConfig
 from tests.command import in_process
+from tests.data.corpora import write_corpus
 
 PAIRS = generate(60, seed=3)
 SOURCES = [source for source, _ in PAIRS[:8]]
+SCORED = PAIRS[:1]
 
 
 def both(**options):
@@ -33,7 +37,7 @@ def both(**options):
 SIZES = both(embed_dim=12) | {
     **{"encoder_layers": 2, "encoder_ffn_embed_dim": 13, "encoder_attention_heads": 3},
     **{"decoder_layers": 1, "decoder_ffn_embed_dim": 17, "decoder_attention_heads": 2},
-    **{"max_source_positions": 150, "max_target_positions": 40},
+    **{"max_source_positions": 150, "max_target_positions": 70},
 }
 PRE_NORM, LEARNED = both(normalize_before=True), both(learned_pos=True)
 TIED, DECODER_TIED = {"share_all_embeddings": True}, {"share_decoder_input_output_embed": True}
@@ -41,7 +45,7 @@ BART = LEARNED | {"layernorm_embedding": True, "no_scale_embedding": True, "acti
 
 # The type that transformers gives it, its subwords and its options.
 OWN = {
-    "plain": ("fsmt", "sentencepiece", TIED),
+    "plain": ("fsmt", "sentencepiece", TIED | {"decoder_layers": 2}),
     "two dictionaries": ("fsmt", "subword_nmt", DECODER_TIED),
     "learned": ("fsmt", "none", LEARNED | {"activation_fn": "gelu_accurate"}),
     "pre-norm": ("m2m_100", "sentencepiece", PRE_NORM | TIED),
@@ -91,7 +95,7 @@ def save_own(path, tokenizer, options):
     generator, weights = torch.Generator().manual_seed(0), {}
     for name, spec in TransformerFamily(config.model, tokenizer.vocabulary).outline().items():
         mean = 1 if name.endswith("norm.weight") else 0
-        weights[f"model/{name}"] = torch.empty(spec.shape).normal_(mean, 0.4, generator=generator)
+        weights[f"model/{name}"] = torch.empty(spec.shape).normal_(mean, 0.1 if "embedding" in name else 0.5, generator=generator)
     write_checkpoint(Checkpoint(config, tokenizer, Progress(), TensorSource.of(weights)), path)
     return path
 
@@ -111,6 +115,15 @@ def translate(model, sources, folder, *flags):
 def tidy(lines):
     """transformers leaves the unknown token out."""
     return [" ".join(line.replace("<unk>", "").split()) for line in lines]
+
+
+def log_probability(model, folder):
+    """Of `SCORED`, in nats."""
+    corpus = write_corpus(folder / "corpus", test=SCORED)
+    flags = ["--cpu", "--json", "--beam", 1, "--max-len-b", 1]
+    bits = json.loads(in_process("evaluate", corpus, "--path", model, *flags).stdout)["nll_loss"]
+    tokenizer = open_model(model).tokenizer
+    return -bits * math.log(2) * sum(len(tokenizer.encode_target(line)) for _, line in SCORED)
 
 
 def opened(folder):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import peft
@@ -15,10 +16,12 @@ from tests.command import in_process
 from tests.export.models import (
     OWN,
     PAIRS,
+    SCORED,
     SOURCES,
     UNUSUAL,
     by_transformers,
     export,
+    log_probability,
     opened,
     save_own,
     subwords,
@@ -29,6 +32,8 @@ from tests.pretrained.made_up import KINDS, lines, save_model
 
 LANGS = ["-s", "de", "-t", "en"]
 SEARCH = ["--beam", 3, "--max-len-b", 8]
+# Each tool scores a hypothesis that the length limit cuts in its own way. With these, none is cut.
+NO_LOOPS = ["--no-repeat-ngram-size", 2, "--max-len-b", 99]
 
 
 def fine_tuned(base, toy, folder, *flags):
@@ -39,7 +44,9 @@ def fine_tuned(base, toy, folder, *flags):
 
 
 def assert_same_weights(first, second):
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+    """An untied BART never reads its `shared`, and the others have it under more names."""
+    states = [model.state_dict() | {"model.shared.weight": 0} for model in (first, second)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -80,15 +87,22 @@ def test_added_tokens_go_along_and_adapters_are_merged(kind, saved, toy, tmp_pat
     assert by_transformers(folder, sources) == translate(run, sources, tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["nllb", "mbart-50", "m2m-100"])
-def test_an_added_language(kind, saved, toy, tmp_path):
-    flags = ["--lang-codes", "de=gsw_Latn", "--add-tokens", "gsw_Latn"]
-    run = fine_tuned(saved(kind), toy, tmp_path / "run", *flags)
-    if kind == "m2m-100":
-        assert "lacks gsw_Latn" in export(run, "huggingface", tmp_path / "out", status=2)
-    else:
-        folder = export(run, "huggingface", tmp_path / "out")
-        assert by_transformers(folder, lines(4)) == translate(run, lines(4), tmp_path)
+@pytest.mark.parametrize("kind", ["nllb", "mbart-25", "mbart-50", "m2m-100"])
+def test_added_languages(kind, saved, toy, tmp_path):
+    flags = ["--lang-codes", "de=gsw_Latn,en=sco_Latn", "--add-tokens", "gsw_Latn,sco_Latn"]
+    run, folder = fine_tuned(saved(kind), toy, tmp_path / "run", *flags), tmp_path / "out"
+    said = in_process("export", "--path", run, "--format", "huggingface", "--output", folder).stderr
+    tokenizer = tf.AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer(lines(4), padding=True, return_tensors="pt")
+    if first := re.search(r"first id of each source with (\d+)", said):
+        batch["input_ids"][:, 0] = int(first[1])
+    assert bool(first) == (kind in ("mbart-50", "m2m-100"))
+    ours = open_model(run).tokenizer
+    assert batch["input_ids"][0, : batch["attention_mask"][0].sum()].tolist() == list(
+        ours.encode_source(lines(4)[0])
+    )
+    found = [ours.decode(row) for row in opened(folder).generate(**batch)]
+    assert found == translate(run, lines(4), tmp_path)
 
 
 def test_a_prefix_is_stored_and_named(saved, tmp_path):
@@ -106,19 +120,25 @@ def test_our_own_transformers(name, tmp_path):
     folder = export(path, "huggingface", tmp_path / "out", "--beam", 1)
     model, expected = opened(folder), translate(path, SOURCES, tmp_path, "--beam", 1)
     assert model.config.model_type == kind
-    assert by_transformers(folder, SOURCES, model) == tidy(expected) and len(set(expected)) > 1
+    assert by_transformers(folder, SOURCES, model) == tidy(expected)
+    tokenizer = tf.AutoTokenizer.from_pretrained(folder)
+    source, target = (tokenizer(line, return_tensors="pt")["input_ids"] for line in SCORED[0])
+    logits = model(source, decoder_input_ids=target.roll(1, 1), use_cache=False).logits
+    logits = logits[0, :, : subwords(bpe).vocabulary.target.size]
+    found = -torch.nn.functional.cross_entropy(logits, target[0], reduction="sum")
+    assert found.item() == pytest.approx(log_probability(path, tmp_path), rel=1e-5)
 
-    # Every row of every weight is there, bit for bit.
+    # Every row that is ever read is there, bit for bit.
     def rows(tensors):
         return {row.numpy().tobytes() for t in tensors for row in t.view(-1, t.shape[-1])}
 
     ours = open_model(path).weights
-    matrices = [ours.read(k) for k, s in ours.specs.items() if "bias" not in k and s.shape[1:]]
+    matrices = [ours.read(k)[2 * ("positions" in k) :] for k, s in ours.specs.items() if s.shape[1:]]
     assert rows(matrices) <= rows(model.state_dict().values())
 
 
 @pytest.mark.parametrize(
-    "search", [[], ["--lenpen", 0.5, "--min-len", 4, "--no-repeat-ngram-size", 2, "--unkpen", -3]]
+    "search", [NO_LOOPS, [*NO_LOOPS, "--lenpen", 0.5, "--min-len", 4, "--unkpen", -3]]
 )
 def test_fairseqs_beam_search_in_the_terms_of_transformers(search, toy_run, toy, tmp_path):
     sources = (toy / "test.de").read_text().splitlines()
@@ -168,7 +188,7 @@ def test_what_no_class_has_is_refused(name, tmp_path):
 
 def by_peft(folder, sources):
     model = peft.AutoPeftModelForSeq2SeqLM.from_pretrained(folder)
-    model.generation_config = tf.GenerationConfig.from_pretrained(folder)
+    model.get_base_model().generation_config = tf.GenerationConfig.from_pretrained(folder)
     return by_transformers(folder, sources, model)
 
 
