@@ -60,7 +60,10 @@ def by_ctranslate2(folder: Path, sources: list[str], args: argparse.Namespace) -
 
     def translate(rows: list[list[str]]) -> list[list[str]]:
         results = ctranslate2.Translator(str(folder), intra_threads=args.threads).translate_batch(
-            rows, [decoding["target_prefix"]] * len(rows), max_batch_size=BATCH, **decoding["options"]
+            rows,
+            [decoding["target_prefix"]] * len(rows),
+            max_batch_size=BATCH,
+            **decoding["options"],
         )
         return [result.hypotheses[0] for result in results]
 

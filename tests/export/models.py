@@ -95,7 +95,9 @@ def save_own(path, tokenizer, options):
     generator, weights = torch.Generator().manual_seed(0), {}
     for name, spec in TransformerFamily(config.model, tokenizer.vocabulary).outline().items():
         mean = 1 if name.endswith("norm.weight") else 0
-        weights[f"model/{name}"] = torch.empty(spec.shape).normal_(mean, 0.1 if "embedding" in name else 0.5, generator=generator)
+        weights[f"model/{name}"] = torch.empty(spec.shape).normal_(
+            mean, 0.1 if "embedding" in name else 0.5, generator=generator
+        )
     write_checkpoint(Checkpoint(config, tokenizer, Progress(), TensorSource.of(weights)), path)
     return path
 

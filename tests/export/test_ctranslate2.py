@@ -56,7 +56,9 @@ def test_pretrained_families(kind, saved, tmp_path):
 def test_beam_search_and_quantisation(toy_run, toy, tmp_path):
     sources = (toy / "test.de").read_text().splitlines()
     whole = export(toy_run, "ctranslate2", tmp_path / "whole")
-    pairs = zip(with_our_subwords(whole, sources), translate(toy_run, sources, tmp_path), strict=True)
+    pairs = zip(
+        with_our_subwords(whole, sources), translate(toy_run, sources, tmp_path), strict=True
+    )
     # It scores a hypothesis that the length limit cuts in its own way.
     ended = [(found, expected) for found, expected in pairs if len(found.split()) < 10]
     assert len(ended) > 3 and all(found == expected for found, expected in ended)

@@ -20,7 +20,9 @@ def test_it_is_read_back_unchanged(bpe, options, tmp_path):
     folder = export(path, "fairseq", tmp_path / "out")
     before, after = open_model(path), open_model(folder / "model.pt")
     assert before.weights.specs == after.weights.specs
-    assert all(torch.equal(*(c.weights.read(k) for c in (before, after))) for k in after.weights.specs)
+    assert all(
+        torch.equal(*(c.weights.read(k) for c in (before, after))) for k in after.weights.specs
+    )
     found = translate(folder / "model.pt", SOURCES, tmp_path, folder)
     assert found == translate(path, SOURCES, tmp_path)
 

@@ -133,7 +133,9 @@ def test_our_own_transformers(name, tmp_path):
         return {row.numpy().tobytes() for t in tensors for row in t.view(-1, t.shape[-1])}
 
     ours = open_model(path).weights
-    matrices = [ours.read(k)[2 * ("positions" in k) :] for k, s in ours.specs.items() if s.shape[1:]]
+    matrices = [
+        ours.read(k)[2 * ("positions" in k) :] for k, s in ours.specs.items() if s.shape[1:]
+    ]
     assert rows(matrices) <= rows(model.state_dict().values())
 
 
@@ -167,7 +169,20 @@ def test_the_tokenizer_gives_our_tokens(bpe, lowercase, added, tmp_path):
     own_table = open_model(path).weights.read("model/source_embedding.weight")
 
     rng, words = random.Random(0), " ".join(map(" ".join, PAIRS)).split()
-    odd = ["<tag>", "</s>", "<unk>", "ǂ", "日本", "u\u0308", "E.", "\t", "\xa0", "\x1c", "  ", "nnn"]
+    odd = [
+        "<tag>",
+        "</s>",
+        "<unk>",
+        "ǂ",
+        "日本",
+        "u\u0308",
+        "E.",
+        "\t",
+        "\xa0",
+        "\x1c",
+        "  ",
+        "nnn",
+    ]
     pieces = [*words[:100], *odd * 4, *" " * 150]
     for line in ["", " ", *("".join(rng.choices(pieces, k=12)) for _ in range(200))]:
         ids, own = theirs(line)["input_ids"], ours.encode_source(line).tolist()

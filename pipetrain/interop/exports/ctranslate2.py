@@ -112,9 +112,9 @@ def _stack(specs: Any, model: Model, side: str, read: _Read) -> Any:
 
 
 def _layer(spec: Any, stack: Stack, name: str, read: _Read) -> None:
-    attentions = [(spec.self_attention, "attention", ("qkv", "out"))]
+    attentions = [(spec.self_attention, "attention", ["qkv", "out"])]
     if stack.is_decoder:
-        attentions.append((spec.attention, "cross_attention", ("query", "key_value", "out")))
+        attentions.append((spec.attention, "cross_attention", ["query", "key_value", "out"]))
     for attention, own, parts in attentions:
         _norm(attention.layer_norm, f"{name}.{own}_norm", read)
         for linear, part in zip(attention.linear, parts, strict=True):

@@ -95,11 +95,12 @@ def _tensors(model: Model, weights: TensorSource, config: dict[str, Any]) -> Ten
     keys = {key: key for key in theirs.specs}
     source, target, output = (names[table][0] for table in TABLES)
     is_t5 = kind in ("t5", "mt5")
-    if kind != "fsmt" and config.get("share_encoder_decoder_embeddings", True):
+    may_share = config.get("share_encoder_decoder_embeddings", True)
+    if may_share and kind != "fsmt":
         keys["shared.weight" if is_t5 else "model.shared.weight"] = source
     ties = model.family.ties()
     # T5's config has another use for this field, and its class always ties.
-    if ties[0] and (is_t5 or config.get("tie_word_embeddings", True)):
+    if ties[0] and may_share and (is_t5 or config.get("tie_word_embeddings", True)):
         for name in (source, target, output)[kind == "fsmt" : sum(ties)]:
             del keys[name]
     theirs = renamed(theirs, keys)
