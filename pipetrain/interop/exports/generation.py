@@ -46,6 +46,8 @@ def ctranslate2_options(model: Model, tokens: Sequence[str]) -> dict[str, Any]:
     return {
         "beam_size": search.beam,
         "length_penalty": search.lenpen,
+        # It stops when so many beams' worth have ended. transformers goes on while it has hope.
+        "patience": 1 if rules.early_stopping == "true" or search.beam == 1 else 2,
         "max_input_length": model.config.model.max_source_positions,
         # It never forces an end.
         "max_decoding_length": _steps(model) - rules.forces_end,
