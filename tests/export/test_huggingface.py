@@ -4,6 +4,7 @@ import json
 import random
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import peft
 import pytest
@@ -230,3 +231,17 @@ def test_an_adapter_of_our_own_transformer_brings_its_base(toy_run, toy, tmp_pat
     folder = export(run, "peft", tmp_path / "out", "--beam", 1)
     expected = translate(run, sources, tmp_path, "--beam", 1)
     assert by_peft(folder, sources) == expected != by_transformers(folder / "base", sources)
+
+
+def test_a_tokenizer_with_bytes_is_exported_with_them():
+    from tokenizers import Tokenizer
+
+    from pipetrain.data.opening import read_tokenizer
+    from pipetrain.interop.exports.subword_tokenizer import convert
+    from pipetrain.schema import DataConfig
+
+    ours = read_tokenizer(DataConfig(path=str(Path(__file__).parents[1] / "data/format_2")))
+    theirs = Tokenizer.from_str(convert(ours, 99).files["tokenizer.json"].decode())
+    for line in ["Tøm ☃ №", "The\xa0 dog  waits.", " a\tb\u2028c ", "\u3000", "Vo\u0308gel <0x41>"]:
+        ids = ours.encode_target(line).tolist()
+        assert theirs.encode(line).ids == ids and theirs.decode(ids) == ours.decode(ids)

@@ -60,8 +60,12 @@ def convert(ours: SubwordTokenizer, longest: int) -> Converted:
 def _build(library: Any, segmenter: Segmenter, ids: dict[str, int], merges: _Merges) -> Any:
     normalizers, splitters, unknown = library.normalizers, library.pre_tokenizers, SPECIALS[UNK]
     steps = [normalizers.Lowercase()] if segmenter.lowercase else []
-    # Python counts four more characters as white space.
-    steps += [normalizers.Replace(library.Regex(r"[\s\x1c-\x1f]+"), " "), normalizers.Strip()]
+    if segmenter.is_lossless:
+        breaks, ends = r"[\n-\r\x1c-\x1e\x{85}\x{2028}\x{2029}]", r"\A\s+\z|\A[ \t]+|[ \t]+\z"
+        steps += [normalizers.Replace(library.Regex(breaks), " ")]
+        steps += [normalizers.Replace(library.Regex(ends), "")]
+    else:  # Python counts four more characters as white space.
+        steps += [normalizers.Replace(library.Regex(r"[\s\x1c-\x1f]+"), " "), normalizers.Strip()]
     splitter = splitters.WhitespaceSplit()
     if segmenter.bpe == "sentencepiece":
         steps += [normalizers.NFC(), normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
@@ -69,9 +73,22 @@ def _build(library: Any, segmenter: Segmenter, ids: dict[str, int], merges: _Mer
         pattern = "|".join(map(re.escape, added))
         splitter = splitters.Split(library.Regex(pattern), "isolated") if added else None
         model = library.models.BPE(
-            ids, merges, unk_token=unknown, fuse_unk=True, ignore_merges=bool(added)
+            ids,
+            merges,
+            unk_token=unknown,
+            fuse_unk=True,
+            byte_fallback=segmenter.is_lossless,
+            ignore_merges=bool(added),
         )
-        decoder = library.decoders.Metaspace()
+        decoders = library.decoders
+        decoder = decoders.Sequence(
+            [
+                decoders.Replace(_SPACE, " "),
+                decoders.ByteFallback(),
+                decoders.Fuse(),
+                decoders.Strip(" ", 1),
+            ]
+        )
     elif segmenter.bpe == "subword_nmt":
         model = library.models.BPE(ids, merges, unk_token=unknown, end_of_word_suffix=_WORD_END)
         decoder = library.decoders.BPEDecoder(_WORD_END)
