@@ -3,7 +3,6 @@
 import argparse
 import re
 import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from pipetrain.errors import UserError
+from pipetrain.interop.early_torch import ForeignObject, read_early
 
 
 class _Meter:
@@ -35,21 +35,24 @@ _ALLOWED: list[Any] = [
 
 def unpickle(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
-            mapped = zipfile.is_zipfile(file)  # Only this layout can stay on the disk.
+        file = path.open("rb")
     except OSError as error:
         raise UserError(f"cannot open the checkpoint {path}: {error.strerror}.") from None
-    with torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings():
+    with file, torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch comments on the pickles that it then refuses.
         try:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-        except MemoryError:
-            raise
+            if not file.peek(2).startswith(b"PK"):
+                return read_early(file)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except ForeignObject as error:
+            refused = str(error)
         except Exception as error:  # Damaged bytes raise errors of almost any type.
-            refused = re.search(r"GLOBAL (\S+)", str(error))
+            if isinstance(error, MemoryError) or "CPUAllocator" in str(error):
+                raise
+            refused = "".join(re.findall(r"GLOBAL (\S+)", str(error))[:1])
     if refused:
         raise UserError(
-            f"{path} holds an object of type {refused[1]}; expected only weights and settings. "
+            f"{path} holds an object of type {refused}; expected only weights and settings. "
             "Loading it could run code, so it was not loaded. If you trust the file, open it "
             "where it was made and save it again without that object."
         )

@@ -183,7 +183,8 @@ def test_a_pretrained_bart_as_it_was_published(reread, name, task):
     """Flat `args` that lack the later flags, a row for <mask>, and a head for classifying."""
     state = load(name)
     args = state["args"] = state.pop("cfg")["model"]
-    del args.layernorm_embedding, args.no_scale_embedding, state["last_optimizer_state"]
+    state.pop("last_optimizer_state", None)
+    del args.layernorm_embedding, args.no_scale_embedding
     del args.max_source_positions, args.max_target_positions
     args.task, weights = task, state["model"]
     del weights["decoder.output_projection.weight"]

@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
+from pipetrain.runtime.optimizer import stacked_parts
+from pipetrain.runtime.weights import Weights
 from tests.command import in_process
 from tests.fairseq.parity import assert_same_updates, evaluate, train
 from tests.tiny import whole
@@ -37,6 +39,27 @@ split_and_unsplit = pytest.mark.parametrize("split", [False, True], ids=["unspli
 @pytest.fixture
 def reference(reference_data):
     return reference_data / "fairseq-reference"
+
+
+@pytest.fixture
+def fairseqs_norm(monkeypatch):
+    """Sums the squares of the gradients as they were summed for the traces.
+
+    torch 2.13 kept eight running sums in float32, which lose small terms, so the traces' norms are
+    up to 8e-7 too low. torch 2.16 sums accurately, and would miss them for that reason alone.
+    """
+
+    def norm(weights):
+        parts = stacked_parts(torch.nn.ModuleList(weights.modules.values()))
+        sums = [
+            part.reshape(-1, 8).square().numpy().cumsum(0)[-1].sum(dtype=float)
+            for name, weight in weights.trained.items()
+            if name not in weights.copies
+            for part in weight.grad.chunk(parts[weight])
+        ]
+        return torch.tensor(sum(sums), dtype=torch.float64).sqrt()
+
+    monkeypatch.setattr(Weights, "gradient_norm", norm)
 
 
 def rows(path):
@@ -84,6 +107,7 @@ def test_first_gradients(reference, split, tmp_path):
     ],
     ids=["usual", "large epsilon"],
 )
+@pytest.mark.usefixtures("fairseqs_norm")
 def test_updates_and_final_weights(reference, name, flags, tolerances, weights, split, tmp_path):
     found = train_plain(
         reference, tmp_path / "run", split, f"{flags} --clip-norm 0 --max-update 30"

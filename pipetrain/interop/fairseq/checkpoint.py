@@ -42,7 +42,7 @@ def read_fairseq(path: str | Path) -> Checkpoint:
 
 def _interpret(state: dict[str, Any], path: Path) -> Checkpoint:
     settings = flat_settings(state)
-    refuse_unsupported(settings, path)
+    refuse_unsupported(state, settings, path)
     config = to_config(settings, state["model"])
     names = parameter_names(state["model"], config.model)
     parameters = {name: state["model"][key] for key, name in names.items()}

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from pipetrain.errors import UserError
+from pipetrain.interop.fairseq.nesting import flattened, not_understood
 from pipetrain.schema import KEYS, SEARCH_KEYS, Config, GenerationConfig, ModelConfig
 
 Settings = dict[str, Any]
@@ -48,10 +49,9 @@ _UNSUPPORTED = (
 def flat_settings(state: dict[str, Any]) -> Settings:
     """One name for each flag, from the `args` of fairseq 0.10 or the later, grouped `cfg`."""
     if state.get("args") is not None:
-        return _given(state["args"])
+        return _of_model(state["args"])
     groups = state["cfg"]
-    settings = _given(groups["model"])
-    settings.setdefault("arch", settings.get("_name"))
+    settings = _of_model(groups["model"])
     # The model's group is a copy of the command line; these hold the values that the run used.
     for name in ("task", "criterion", "optimizer", "lr_scheduler", "distributed_training"):
         group = _given(groups.get(name) or {})
@@ -61,13 +61,29 @@ def flat_settings(state: dict[str, Any]) -> Settings:
     return settings
 
 
+def _of_model(group: argparse.Namespace | Settings) -> Settings:
+    values = flattened(_values(group))
+    values["arch"] = values.get("arch") or values["_name"]
+    # To fairseq, a stored None means the transformer's default, and not the architecture's.
+    return _given(_bart_defaults(values["arch"]) | values)
+
+
+def _values(group: argparse.Namespace | Settings) -> Settings:
+    return vars(group) if isinstance(group, argparse.Namespace) else group
+
+
 def _given(group: argparse.Namespace | Settings) -> Settings:
-    values = vars(group) if isinstance(group, argparse.Namespace) else group
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in _values(group).items() if value is not None}
 
 
-def refuse_unsupported(settings: Settings, path: Path) -> None:
+def refuse_unsupported(state: dict[str, Any], settings: Settings, path: Path) -> None:
     found = [f"--{name.replace('_', '-')}" for name in _UNSUPPORTED if settings.get(name)]
+    found = found or not_understood((state.get("cfg") or {}).get("model"))
+    found += [
+        f"{name}={settings[name]!r}"
+        for name, default in vars(ModelConfig()).items()
+        if name in settings.keys() - _NOT_FAIRSEQS and not _is_like(settings[name], default)
+    ]
     if settings.get("activation_fn", "relu") not in KEYS["model.activation_fn"].choices:
         found.append(f"--activation-fn {settings['activation_fn']}")
     if not settings["arch"].startswith(("transformer", *_BARTS)):
@@ -82,8 +98,15 @@ def refuse_unsupported(settings: Settings, path: Path) -> None:
         )
 
 
+def _is_like(value: Any, default: Any) -> bool:
+    """The text "false" would otherwise be taken as true, and 2.5 layers as 2."""
+    if isinstance(default, str):
+        return isinstance(value, str)
+    return isinstance(value, int | float) and type(default)(value) == value
+
+
 def to_config(settings: Settings, weights: Mapping[str, Tensor]) -> Config:
-    config = Config(model=_model(_bart_defaults(settings["arch"]) | settings))
+    config = Config(model=_model(settings))
     # Up to its version 2, a pre-norm decoder had no last norm. A pipelined one has no version.
     version = weights.get("decoder.version", [1])[0]
     if "decoder.embed_tokens.weight" in weights and version <= 2:
