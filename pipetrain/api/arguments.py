@@ -5,6 +5,7 @@ from numbers import Integral
 
 import torch
 
+from pipetrain.backends.gpus import refuse_unusable_gpus
 from pipetrain.errors import UserError
 from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
 from pipetrain.runtime.cores import usable_cores, usable_gpus
@@ -35,6 +36,8 @@ def settle_split(
         places = [_place(device, gpus) for device in devices]
     else:
         raise UserError(f"devices is {devices!r}; expected a list with one device for each stage.")
+    if devices is None or any(place.kind == "cuda" for place in places):
+        refuse_unusable_gpus("give devices such as 'cpu:0'")
     if sizes and len(sizes) != len(places):
         raise UserError(
             f"balance has {len(sizes)} stages, but devices has {len(places)} entries. "

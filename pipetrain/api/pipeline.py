@@ -1,17 +1,20 @@
 """The public face of the engine: a torch module whose blocks run in stages."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from pipetrain.api.arguments import Device, check_choice, is_count, settle_split
-from pipetrain.api.batches import Loss, chunk_losses, count_rows, join, split
+from pipetrain.api.batches import count_rows, first_rows, split
+from pipetrain.api.losses import Loss, chunk_losses
+from pipetrain.api.outputs import join
 from pipetrain.api.runner import ENDS, Feed, Runner, autocast_dtype
 from pipetrain.errors import UserError
 from pipetrain.models.custom.adapter import adapt
-from pipetrain.models.custom.wiring import Model, as_blocks
+from pipetrain.models.custom.wiring import Model, as_blocks, hooks_of, refuse_hooks
 from pipetrain.planning.blocks import Block, Names, as_names
 from pipetrain.planning.placement import Place, default_chunks
 from pipetrain.profiling.profiler import choose_balance
@@ -57,6 +60,7 @@ class Pipeline(nn.Module):
             raise UserError(f"chunks is {chunks!r}; expected a whole number above 0.")
         self._inputs = as_names(inputs, "inputs")
         blocks = as_blocks(model, self._inputs)
+        self._models_hooks = hooks_of(model)  # One may still be added.
         sizes, places = settle_split(len(blocks), balance, devices)
         self._chunks = int(chunks or default_chunks(len(set(places))))
         self._schedule, self._recompute = schedule, recompute
@@ -79,8 +83,14 @@ class Pipeline(nn.Module):
     def forward(self, input: Any) -> Any:
         """The output, without gradients, on the last stage's device."""
         with torch.no_grad():
-            feeds = [Feed(self._named(chunk)) for chunk in split(input, self._chunks)]
-            return join(self._runner.run(self._ready(feeds[0]), feeds))
+            chunks = split(input, self._chunks)
+            feeds = [Feed(self._named(chunk)) for chunk in chunks]
+            run = partial(self._runner.run, self._ready(feeds[0]))
+
+            def trial(rows: int) -> Any:
+                return run([Feed(self._named(first_rows(input, rows)))], trial=True)[0]
+
+            return join(run(feeds), [count_rows(chunk) for chunk in chunks], trial)
 
     def train_step(
         self, input: Any, target: Any, loss: Loss, *, reduction: str | None = None
@@ -90,9 +100,10 @@ class Pipeline(nn.Module):
         `reduction` says whether `loss` takes the "mean" or the "sum" over a batch. By default it
         is the loss's own `reduction`, or else "mean".
         """
+        refuse_hooks(hooks_of(self), "Pipeline")
         with torch.enable_grad():
             chunks = split((input, target), self._chunks)
-        losses = chunk_losses(loss, reduction, target, [count_rows(chunk) for chunk in chunks])
+        losses = chunk_losses(loss, reduction, target, chunks)
         feeds = [Feed(self._named(x), y, f) for (x, y), f in zip(chunks, losses, strict=True)]
         parts = self._runner.run(self._ready(feeds[0]), feeds, self._schedule, self._recompute)
         return torch.stack(parts).sum()
@@ -137,7 +148,7 @@ class Pipeline(nn.Module):
 
     def _build(self, blocks: Sequence[Block]) -> None:
         """One block at a time, so that the whole model never has to be on one device."""
-        devices = [self._runner.plan.places[lane].device for lane in self._runner.lanes]
+        devices = self._runner.devices
         built = ((b, b.build().to(device)) for b, device in zip(blocks, devices, strict=True))
         self._modules.update(tied(built))
         # Backwards, so that whatever is shared ends up with the first block that uses it.
@@ -149,15 +160,16 @@ class Pipeline(nn.Module):
 
     def _ready(self, feed: Feed) -> list[nn.Module]:
         """The blocks' modules, once layers such as nn.LazyLinear have seen an input."""
-        modules = self._blocks()
+        refuse_hooks(self._models_hooks, "nn.Sequential")
+        modules, runner = self._blocks(), self._runner
         modes = {module: module.training for module in self.modules()}
         if any(map(_awaits_input, modes)):
             values = map_tensors(Tensor.clone, feed.inputs)
             try:
                 self.eval()
                 with torch.no_grad():
-                    for wiring, module in zip(self._runner.wirings, modules, strict=True):
-                        wiring.run(module, values)
+                    for index, wiring in enumerate(runner.wirings):
+                        wiring.run(modules[index], values, runner.devices[index])
             finally:
                 for module, training in modes.items():
                     module.training = training

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipetrain.api.batches import Loss
 from pipetrain.api.copies import LaneCopies, find_owners, return_gradients
+from pipetrain.api.losses import Loss
 from pipetrain.backends.streams.threads import LaneThreads
 from pipetrain.errors import RunError
 from pipetrain.models.custom.adapter import Adapter, Ends, adapt, wire
@@ -58,6 +58,7 @@ class Runner:
         self.plan = plan = make_plan(self._blocks, balance, places)
         self.lanes = [plan.lane_of[s] for s, stage in enumerate(plan.stages) for _ in stage]
         """The lane of each block."""
+        self.devices = [plan.places[lane].device for lane in self.lanes]
         self._threads: LaneThreads | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,8 +71,12 @@ class Runner:
         feeds: Sequence[Feed],
         style: str = FORWARD_ONLY,
         recompute: str = "never",
+        trial: bool = False,
     ) -> list[Any]:
-        """Each chunk's result. Unless `style` is FORWARD_ONLY, gradients are added to `.grad`."""
+        """Each chunk's result. Unless `style` is FORWARD_ONLY, gradients are added to `.grad`.
+
+        A `trial` changes neither buffers nor the caller's generator.
+        """
         plan = self.plan
         owners, sharers = find_owners(modules, self.lanes)
         copies = [LaneCopies(lane, place.device, owners) for lane, place in enumerate(plan.places)]
@@ -84,10 +89,11 @@ class Runner:
             adapters[wiring.name].training = seeded  # `train()` would overrule the user's modes.
 
         # From the caller's generator, so that `torch.manual_seed` repeats a run.
-        seed = int(torch.randint(1 << 62, (), device="cpu")) if seeded else 0
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if seeded and not trial else 0
         chunks = [self._chunks(feeds, lane, copied, seed) for lane, copied in enumerate(copies)]
         schedule = make_schedule(plan, len(feeds), style, recompute)
-        context, threads = Context(dtype=autocast_dtype(plan.places)), self._started()
+        context = Context(dtype=autocast_dtype(plan.places), recomputing=trial)
+        threads = self._started()
 
         def work(index: int) -> list[Any]:
             lane = Lane(plan, index, self._blocks, adapters, threads.links[index])

@@ -19,7 +19,7 @@ from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.memory import TensorMemory, bytes_in
 from pipetrain.runtime.optimizer import Optimizer, stacked_parts
 from pipetrain.runtime.stage import Values, blame, run_block
-from pipetrain.runtime.values import map_tensors, tensors_in
+from pipetrain.runtime.values import is_differentiable, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Trial:
     def inputs(self, flow: Values) -> Values:
         """Copies that are not leaves, since a block may change its input in place."""
         return map_tensors(
-            lambda t: t.detach().requires_grad_(t.is_floating_point()).clone(),
+            lambda t: t.detach().requires_grad_(is_differentiable(t)).clone(),
             {name: flow[name] for name in self.block.reads},
         )
 
@@ -157,7 +157,9 @@ class Trial:
 
     def _weights(self, optimizer: Optimizer) -> dict[str | None, tuple[int, int]]:
         """Resident and trained bytes of each tie, and under None of all the rest."""
-        tie_of = {self.module.get_parameter(p): tie for p, tie in self.block.shares.items()}
+        tie_of: dict[Tensor, str] = {
+            self.module.get_parameter(p): tie for p, tie in self.block.shares.items()
+        }
         sizes: dict[str | None, tuple[int, int]] = {None: (bytes_in([*self.module.buffers()]), 0)}
         for weight, parts in stacked_parts(self.module).items():
             trained = weight.nbytes * weight.requires_grad

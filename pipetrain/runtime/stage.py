@@ -6,15 +6,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pipetrain.errors import RunError
-from pipetrain.planning.blocks import Block, derive_seed
+from pipetrain.errors import RunError, UserError
+from pipetrain.planning.blocks import Block, an_object, derive_seed
 from pipetrain.planning.plan import Plan
 from pipetrain.planning.schedule import Kind
 from pipetrain.runtime.clock import LaneClock
 from pipetrain.runtime.context import Backward, Context
-from pipetrain.runtime.values import map_tensors, tensors_in
+from pipetrain.runtime.values import (
+    CONTAINERS,
+    hidden_tensors,
+    is_differentiable,
+    map_tensors,
+    tensors_in,
+)
 
 Values = dict[str, Any]
 Gradients = list[Tensor | None]
@@ -128,6 +134,8 @@ class Stage:
         with torch.autocast(self.place.kind, context.dtype, enabled=lower, cache_enabled=False):
             for block, call in self.calls:
                 run_block(block, call, context, values)
+        for route in self.outgoing:
+            _check_travel(route.name, values[route.name])
         return {name: values[name] for name in self.outputs}
 
     def __str__(self) -> str:
@@ -136,8 +144,19 @@ class Stage:
         return f"stage {self.index} ({span}) on {self.place}"
 
 
+def _check_travel(name: str, value: Any) -> None:
+    """A tensor that the engine cannot see would lose its gradient, or stay on its GPU."""
+    for holder, tensor in hidden_tensors(value):
+        if tensor.is_cuda or (tensor.requires_grad and not isinstance(tensor, nn.Parameter)):
+            raise UserError(
+                f"{name!r} goes to another stage, but has {an_object(holder)} with a tensor "
+                f"inside, which cannot travel. Put its tensors in {CONTAINERS}, or choose a "
+                "balance that keeps its writer and readers in one stage."
+            )
+
+
 def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.is_floating_point())
+    return tensor.detach().requires_grad_(is_differentiable(tensor))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +28,7 @@ from pipetrain.runtime.building import build_modules
 from pipetrain.runtime.context import Context
 from pipetrain.schema import GenerationConfig, ModelConfig
 from tests.command import in_process, metrics, pipetrain
-from tests.tiny import as_batch, job_of, modules_of, search
+from tests.tiny import as_batch, gradients_of, job_of, modules_of, search
 from tests.toy import TOY, history, tensors, write_toy
 
 EXAMPLE = f"{Path(__file__).parents[2] / 'recipes/examples/seq2seq.py'}:build"
@@ -106,6 +107,7 @@ def test_a_batch_is_translated_as_each_sentence_alone(balance, devices):
 
 
 OWN = """
+from dataclasses import dataclass
 from torch import nn
 from pipetrain import Block
 from beside import WIDTH
@@ -114,6 +116,38 @@ def built(config, source_vocab, target_vocab):
     embedding, output = nn.Embedding(target_vocab, WIDTH), nn.Linear(WIDTH, target_vocab)
     output.weight = embedding.weight
     return [Block(embedding, reads="target"), nn.Dropout().eval(), output]
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+@dataclass
+class Encoded:
+    mean: object
+
+class Opaque:
+    def __init__(self, mean):
+        self.mean = mean
+
+def packing(pack, unpack):
+    return lambda config, source_vocab, target_vocab: [
+        Block(nn.Embedding(source_vocab, WIDTH), reads="source"),
+        Block(Apply(lambda x: pack(x[:, :1])), writes="encoded"),
+        Block(nn.Embedding(target_vocab, WIDTH), reads="target"),
+        Block(Apply(lambda x, encoded: x + unpack(encoded)), reads=("x", "encoded")),
+        nn.Linear(WIDTH, target_vocab),
+    ]
+
+plain = packing(lambda x: x, lambda x: x)
+wrapped = packing(lambda x: Encoded(x * 1j), lambda encoded: encoded.mean.imag)
+opaque = packing(Opaque, lambda encoded: encoded.mean)
+listed = packing(lambda x: (x, [1] * len(x)), lambda encoded: encoded[0])
+
+def hooked(config, source_vocab, target_vocab):
+    model = nn.Sequential(nn.Tanh())
+    model.register_forward_hook(print)
+    return model
 
 def no_logits(config, source_vocab, target_vocab):
     return [Block(nn.Embedding(target_vocab, WIDTH), reads="target")]
@@ -153,6 +187,7 @@ def test_modules_built_at_once_follow_the_seed_and_keep_their_ties_and_modes(own
         ("lost.model:built", "no module lost.model"),
         ("own.py:biult", "Did you mean built"),
         ("own.py:no_arguments", r"\(config, source_vocab, target_vocab\)"),
+        ("own.py:hooked", "has the hook print"),
         ("own.py:no_input", "inputs are 'source', 'target'"),
         ("own.py:no_logits", r"returned \[1, 1, 4\].* here \[1, 1, 11\]"),
     ],
@@ -161,6 +196,31 @@ def test_a_wrong_factory_is_refused(own, factory, message):
     data = Pairs([np.array([EOS])], [np.array([EOS])], EOS).to("cpu")
     with pytest.raises(UserError, match=message):
         blocks_of(factory)[0].build()(Context(data))
+
+
+def trained_and_searched(name, balance):
+    job = job_of(partial(blocks_of, f"own.py:{name}"), balance, range(len(balance)))
+    with closing(StreamsEngine(replace(job, recompute="always"))) as engine:
+        engine.accumulate([as_batch((sentences(0), sentences(1)), 2)])
+        gradients = gradients_of(engine)
+        return gradients, search(engine, sentences(2), [2, 6, 3, 5, 4], vocabulary=VOCABULARY)
+
+
+def test_a_complex_tensor_in_a_dataclass_trains_and_translates_as_a_plain_one(own):
+    assert_close(trained_and_searched("wrapped", [2, 3]), trained_and_searched("plain", [5]))
+
+
+@pytest.mark.parametrize(
+    ("name", "balance", "message"),
+    [
+        ("opaque", [2, 3], "'encoded' goes to another stage.* Opaque"),
+        ("opaque", [5], "'encoded' has an object of type Opaque"),
+        ("listed", [5], "'encoded' has an object of type list"),
+    ],
+)
+def test_a_value_that_cannot_follow_its_sentences_is_refused(own, name, balance, message):
+    with pytest.raises(UserError, match=message):
+        trained_and_searched(name, balance)
 
 
 @pytest.fixture(scope="module")

@@ -105,7 +105,7 @@ class _Bytes:
     """It is unpickled as its tensor. torch's own pickling is slow, and takes a view's storage."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor.detach().cpu().contiguous()
+        self._tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
     def __reduce__(self) -> tuple[Any, ...]:
         tensor = self._tensor

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from pipetrain.errors import UserError
 from pipetrain.models.custom.buffers import Statistics, scratch_buffers
-from pipetrain.models.custom.randomness import may_draw, seeded_by
+from pipetrain.models.custom.randomness import may_draw, refuse_unrepeatable, seeded_by
 from pipetrain.models.custom.wiring import is_read
 from pipetrain.planning.blocks import Block
 from pipetrain.runtime.context import Context
-from pipetrain.runtime.values import map_tensors, tensors_in
+from pipetrain.runtime.values import is_differentiable, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,9 @@ class Wiring:
             )
         return result
 
-    def run(self, module: nn.Module, values: dict[str, Any]) -> None:
-        """Outside the engine: in this thread, on whichever device the module is."""
-        arguments = [values[name] for name in self.reads]
-        if (own := next(module.parameters(), next(module.buffers(), None))) is not None:
-            arguments = map_tensors(lambda tensor: tensor.to(own.device), arguments)
+    def run(self, module: nn.Module, values: dict[str, Any], device: str) -> None:
+        """Outside the engine, in this thread."""
+        arguments = map_tensors(lambda t: t.to(device), [values[name] for name in self.reads])
         result = self.call(module, arguments)
         values.update(zip(self.writes, result if self.writes[1:] else [result], strict=True))
 
@@ -126,6 +125,8 @@ class Adapter(nn.Module):
             for name in wiring.reads
         ]
         with ExitStack() as stack:
+            if context.recomputing and torch.is_grad_enabled():
+                refuse_unrepeatable(modules, wiring.name)
             if context.recomputing:
                 stack.enter_context(scratch_buffers(modules))
             elif self._statistics:
@@ -138,7 +139,7 @@ class Adapter(nn.Module):
 
 def _changeable(tensor: Tensor) -> Tensor:
     """A stage's inputs are leaves, and a recomputation needs them as they were."""
-    may_be_input = tensor.is_leaf and (tensor.requires_grad or not tensor.is_floating_point())
+    may_be_input = tensor.is_leaf and (tensor.requires_grad or not is_differentiable(tensor))
     return tensor.clone() if may_be_input else tensor
 
 

@@ -14,10 +14,10 @@ from pipetrain.models.custom.wiring import as_blocks
 from pipetrain.models.family import Family
 from pipetrain.models.pairs import DevicePairs, Packed, Pairs
 from pipetrain.objectives.objective import Objective
-from pipetrain.planning.blocks import Block, Shape
+from pipetrain.planning.blocks import Block, Shape, an_object
 from pipetrain.runtime.building import seeded
 from pipetrain.runtime.context import Context
-from pipetrain.runtime.values import map_tensors, tensors_in
+from pipetrain.runtime.values import CONTAINERS, hidden_tensors, map_tensors, parts_of, tensors_in
 
 
 class CustomFamily(Family):
@@ -103,10 +103,24 @@ def _shapes(block: Block, pairs: Pairs) -> list[Shape]:
 
 
 def _check_rows(values: dict[str, Any], sentences: int) -> None:
+    """The search repeats and drops the rows of tensors, and of nothing else."""
     for name, value in values.items():
+        holders = [holder for holder, t in hidden_tensors(value) if t.shape[:1] == (sentences,)]
+        for holder in holders + _lists_by_row(value, sentences):
+            raise UserError(
+                f"{name!r} has {an_object(holder)} with an entry for each sentence. To translate, "
+                f"what the target side reads must be tensors, alone or in {CONTAINERS}."
+            )
         for tensor in tensors_in(value):
             if tensor.dim() and len(tensor) != sentences:
                 raise UserError(
                     f"{name!r} has shape {list(tensor.shape)} for {sentences} sentence(s). To "
                     "translate, what the target side reads must have one row for each sentence."
                 )
+
+
+def _lists_by_row(value: Any, sentences: int) -> list[list]:
+    if isinstance(value, list) and len(value) == sentences > 1 and not tensors_in(value):
+        return [value]
+    parts = (parts_of(value) or {}).values()
+    return [found for part in parts for found in _lists_by_row(part, sentences)]

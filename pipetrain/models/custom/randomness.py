@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from pipetrain.errors import UserError
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.values import tensors_in
 
@@ -41,6 +42,23 @@ def _is_plain(family: str, name: str) -> bool:
     if family in ("torch.nn.modules.activation", "torch.nn.modules.pooling"):
         return not name.startswith(("RReLU", "MultiheadAttention", "Fractional"))
     return family in _NEVER_RANDOM
+
+
+def refuse_unrepeatable(modules: Sequence[nn.Module], block: str) -> None:
+    """cuDNN draws the masks between recurrent layers from a state of its own."""
+    for module in modules:
+        drops = isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1
+        if (
+            drops
+            and module.training
+            and torch.backends.cudnn.is_acceptable(next(module.parameters()))
+        ):
+            raise UserError(
+                f"block {block} has a layer {type(module).__name__} with dropout, whose masks "
+                "cuDNN cannot repeat, so recomputing it would give wrong gradients. Use one-layer "
+                "modules with nn.Dropout between them, set torch.backends.cudnn.enabled = False, "
+                "or do not recompute."
+            )
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Checking a user's list of modules and blocks."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -14,7 +15,8 @@ Model = nn.Sequential | Iterable[Block | nn.Module]
 def as_blocks(model: Model, inputs: Sequence[str]) -> list[Block]:
     """Named blocks whose wiring is sound. Nothing is built."""
     items: Iterable[tuple[str, object]]
-    if isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward:
+    if isinstance(model, nn.Sequential) and _only_runs_its_layers(model):
+        refuse_hooks(hooks_of(model), "nn.Sequential")
         items = model._modules.items()  # `named_children` would leave out a reused layer.
     elif isinstance(model, list | tuple | nn.ModuleList):
         items = ((str(index), item) for index, item in enumerate(model))
@@ -39,6 +41,26 @@ def as_blocks(model: Model, inputs: Sequence[str]) -> list[Block]:
         raise UserError(f"{count} blocks are named {name!r}. Give each a name of its own.")
     check_wiring(blocks, inputs)
     return blocks
+
+
+def _only_runs_its_layers(model: nn.Sequential) -> bool:
+    kind, names = type(model), ("forward", "__call__", "__iter__")
+    replaced = any(getattr(kind, name) is not getattr(nn.Sequential, name) for name in names)
+    return not replaced and "forward" not in vars(model)
+
+
+def hooks_of(model: object) -> list[Mapping[int, Any]]:
+    """The tables of those that a call of the whole model would run."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [getattr(model, f"_{kind}_hooks", {}) for kind in kinds]
+
+
+def refuse_hooks(tables: Iterable[Mapping[int, Any]], owner: str) -> None:
+    for hook in (hook for table in tables for hook in table.values()):
+        raise UserError(
+            f"the {owner} has the hook {getattr(hook, '__name__', hook)}, which would never run, "
+            "since the layers are called one at a time. Register it on the first or last layer."
+        )
 
 
 def check_wiring(blocks: Sequence[Block], inputs: Sequence[str]) -> None:
