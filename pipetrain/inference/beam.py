@@ -1,5 +1,6 @@
 """Beam search by fairseq's rules, for a batch of sentences."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,12 +14,18 @@ from pipetrain.schema import GenerationConfig
 # Logits held at once: within the cache on a CPU, enough to fill a GPU.
 _LOGITS = {"cpu": 1 << 20, "cuda": 1 << 26}
 _MIN_ROWS = 64  # Fewer make the product with a large vocabulary slow.
+_LARGEST_POWER = 700.0  # Of e, that a float holds.
 
 
 class Hypothesis(NamedTuple):
     tokens: list[int]
     """With the token that ends it."""
     score: float
+    """Not finite if the model gave such numbers; the tokens then mean nothing."""
+
+
+Rank = tuple[float, float]
+"""It orders as a score does, but holds one that a float cannot."""
 
 
 class BeamSearch:
@@ -39,7 +46,7 @@ class BeamSearch:
         self._config, self._vocabulary, self._limits, self._room = config, vocabulary, limits, room
         count = len(limits)
         self.result: list[Hypothesis | None] = [Hypothesis([vocabulary.end], -torch.inf)] * count
-        self._finished: list[list[float]] = [[] for _ in limits]
+        self._finished: list[list[Rank]] = [[] for _ in limits]
         self._active = list(range(count))
         self._prefixes = torch.full((count, 1), vocabulary.start, device=device)  # [B * K, T]
         self._scores = torch.zeros(count, 1, device=device)  # [B, K]
@@ -61,7 +68,7 @@ class BeamSearch:
         ends = self._ends(tokens)
         where = (ends & scores.isfinite())[:, :beam].nonzero().unbind(1)
         self._finish(where[0], scores[where], parents[where], tokens[where])
-        scores = scores.masked_fill(ends, -torch.inf)
+        scores = scores.masked_fill(ends & ~scores.isnan(), -torch.inf)
         if not (rows := self._going_on(scores.amax(1).tolist())):
             return None
         best = ends.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
@@ -82,8 +89,6 @@ class BeamSearch:
             found.append(_top(totals, min(count, width * vocab)))
         scores, places = map(torch.cat, zip(*found, strict=True))
         first_rows = torch.arange(sentences, device=device)[:, None] * width
-        # A diverged model's NaN would otherwise beat every number.
-        scores.nan_to_num_(-torch.inf, None, -torch.inf)
         return scores, first_rows + places // vocab, places % vocab
 
     def _constrain(self, log_probs: Tensor, own: slice) -> None:
@@ -120,24 +125,33 @@ class BeamSearch:
         return len(self._finished[sentence]) < self._config.beam
 
     def _finish(self, rows: Tensor, scores: Tensor, parents: Tensor, tokens: Tensor) -> None:
-        for row, score, hypothesis in zip(
+        for row, total, hypothesis in zip(
             rows.tolist(),
-            (scores / (self._position + 1) ** self._config.lenpen).tolist(),
+            scores.tolist(),
             torch.cat([self._prefixes[parents, 1:], tokens[:, None]], dim=1).tolist(),
             strict=True,
         ):
-            sentence = self._active[row]
-            self._finished[sentence].append(score)
-            if (best := self.result[sentence]) and score > best.score:
+            sentence, rank = self._active[row], self._rank(total, self._position + 1)
+            if all(rank > other for other in self._finished[sentence]):
+                score = rank[0] * math.exp(min(rank[0] * rank[1], _LARGEST_POWER))
                 self.result[sentence] = Hypothesis(hypothesis, score)
+            self._finished[sentence].append(rank)
+
+    def _rank(self, total: float, length: int) -> Rank:
+        """Of `total / length**lenpen`: its sign, and its logarithm with that sign."""
+        if not total:
+            return 0.0, 0.0
+        sign = math.copysign(1, total)
+        return sign, sign * (math.log(abs(total)) - self._config.lenpen * math.log(length))
 
     def _going_on(self, best_running: list[float]) -> list[int]:
         beam, position = self._config.beam, self._position
-        rows = [
-            row
-            for row, sentence in enumerate(self._active)
-            if position < self._limits[sentence] and self._may_improve(sentence, best_running[row])
-        ]
+        rows = []
+        for row, (sentence, best) in enumerate(zip(self._active, best_running, strict=True)):
+            if math.isnan(best):  # torch puts it above every number, so none is missed.
+                self.result[sentence] = Hypothesis([self._vocabulary.end], math.nan)
+            elif position < self._limits[sentence] and self._may_improve(sentence, best):
+                rows.append(row)
         if len(rows) > 1 and len(rows) * beam * (position + 2) > self._room:
             for row in rows[len(rows) // 2 :]:
                 self.result[self._active[row]] = None

@@ -58,4 +58,4 @@ class PretrainedSearch(BeamSearch):
         if stopping == "true" or beam == 1:
             return False
         last = self._limits[sentence] if stopping == "never" and lenpen > 0 else self._position
-        return best_running / (last + 1) ** lenpen > sorted(finished)[-beam]
+        return self._rank(best_running, last + 1) > sorted(finished)[-beam]

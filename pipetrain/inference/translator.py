@@ -1,11 +1,14 @@
 """Translating any number of sentences: batching, length limits and blank lines."""
 
+import logging
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from pipetrain.data.corpora.batching import make_batches
+from pipetrain.errors import UserError
 from pipetrain.inference.beam import BeamSearch
 from pipetrain.inference.pretrained_search import PretrainedSearch
 from pipetrain.models.pairs import Pairs
@@ -13,6 +16,8 @@ from pipetrain.runtime.decoding import Request
 from pipetrain.runtime.engine import Engine
 from pipetrain.schema.pretrained import Pretrained
 from pipetrain.task import Task
+
+log = logging.getLogger(__name__)
 
 # Hypotheses in a batch. A CPU gains nothing from more, and small batches share out more evenly.
 _MOST_ROWS = {"cpu": 512, "cuda": 4096}
@@ -25,6 +30,7 @@ class Translator:
     def __init__(self, task: Task, engine: Engine, chunk_tokens: float | None = None) -> None:
         """In training, `chunk_tokens` keeps it within the memory that an update needs."""
         self._task, self._engine, data = task, engine, task.config.data
+        self._in_training = chunk_tokens is not None
         self._in_flight, spare = engine.decoding_capacity()
         beam, pretrained = task.config.generation.beam, task.config.model.pretrained
         self._search: Callable[..., BeamSearch] = BeamSearch
@@ -52,7 +58,7 @@ class Translator:
         limits = limits.clip(max=model.max_target_positions - 1).astype(int)
         likely = np.minimum(limits, generation.min_len + 8 + 3 * sizes // 2)
         outputs: list[list[int]] = [[] for _ in sources]
-        left = sizes > side.blank
+        left, broken = sizes > side.blank, 0
         # A search that outgrows its room gives sentences up. They get room for their limits next.
         for lengths in (likely, limits):
             batches = self._batches(sizes + generation.beam * (lengths + 1), left)
@@ -66,8 +72,19 @@ class Translator:
                     for index, hypothesis in zip(batch, found, strict=True):
                         if hypothesis:
                             outputs[index], left[index] = hypothesis.tokens, False
+                            broken += not math.isfinite(hypothesis.score)
+                if broken and not self._in_training:
+                    raise UserError(self._not_finite(broken))
                 on_progress(int(before - left.sum()))
+        if broken:  # The run has yet to be saved, and may recover.
+            log.warning(self._not_finite(broken))
         return outputs
+
+    def _not_finite(self, sentences: int) -> str:
+        remedy = "It has probably diverged; use an earlier checkpoint."
+        if self._task.config.common.fp16:
+            remedy = "Its values may be too large for --fp16; use --bf16 or neither."
+        return f"the model gave scores that are not finite for {sentences} sentence(s). {remedy}"
 
     def _batches(self, costs: np.ndarray, keep: np.ndarray) -> list[np.ndarray]:
         """The longest first, so that the lanes end together."""

@@ -94,6 +94,11 @@ class Engine(ABC):
 
         self.lead(send)
         self.call("finish_loading")
+        if names := list(dict.fromkeys(name for own in self.call("not_finite") for name in own)):
+            raise UserError(
+                f"the model has numbers that are not finite in {len(names)} weight(s), the first "
+                f"of them {names[0]}. It has diverged or is damaged; use an earlier checkpoint."
+            )
         return with_slots
 
     def _inventories(self) -> list[Inventory]:

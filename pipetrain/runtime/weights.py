@@ -94,6 +94,16 @@ class Weights:
         model = {f"model/{name}": Spec.of(tensor) for name, tensor in self.tensors.items()}
         return Inventory(model, slots, bool(self._slots))
 
+    def not_finite(self) -> list[str]:
+        """Buffers are left out, and so is -inf in a fixed weight: both may serve as masks."""
+        names = []
+        for name, weight in self.tensors.items():
+            if isinstance(weight, nn.Parameter) and weight.is_floating_point() and weight.numel():
+                low, high = (end.item() for end in weight.detach().aminmax())
+                if not high < math.inf or (low == -math.inf and weight.requires_grad):
+                    names.append(name)
+        return names
+
     def stored(self, key: str) -> Tensor:
         group, _, name = key.partition("/")
         return (self.tensors[name] if group == "model" else self._slots[name][group]).detach()

@@ -143,6 +143,9 @@ class Worker:
     def write(self, key: str, start: int, piece: Tensor) -> None:
         self.weights.write(key, start, piece)
 
+    def not_finite(self) -> list[str]:
+        return self.weights.not_finite()
+
     def finish_loading(self) -> None:
         return_freed_memory(self._place.device)
 

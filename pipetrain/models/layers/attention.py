@@ -57,15 +57,18 @@ class _Attention(nn.Module):
                 query, key, value, mask, is_causal=causal, scale=self.scale
             )
             return mixed.transpose(1, 2)
+        scale = self.scale
+        if query.dtype == torch.float16:  # The unscaled product may be past its range.
+            query, scale = query * scale, 1.0
         # Left to the product, the keys would be copied while transposed, which is slower.
         scores = query @ key.contiguous().mT
         if causal:
             mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril_()
         if mask is None:
-            scores = scores.mul_(self.scale)
+            scores = scores.mul_(scale)
         else:
             added = mask if mask.is_floating_point() else torch.where(mask, 0, -torch.inf)
-            scores = added.add(scores, alpha=self.scale)
+            scores = added.add(scores, alpha=scale)
         weights = self.dropout(context, _softmax(scores).to(value.dtype))
         return (weights @ value).transpose(1, 2)
 
