@@ -5,13 +5,20 @@ BIN := $(VENV)/bin
 # The torch that pip installs. TORCH=torch==2.13.0 pins one.
 TORCH ?= torch
 
-.PHONY: demo test test-gpu lint soak
+.PHONY: demo test test-newest test-gpu lint soak
 
 demo: $(VENV)/installed
 	$(BIN)/pipetrain train --config demo.yaml
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# In an environment of its own, brought up to date each time.
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	.venv-newest/bin/python -c 'import sys, torch; print("torch", torch.__version__, "on", sys.version)'
+	.venv-newest/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest -m gpu

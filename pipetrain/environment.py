@@ -1,6 +1,9 @@
 """What torchrun, Slurm or pipetrain's own launcher has told this process."""
 
 import os
+from pathlib import Path
+
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
 
 
 def launched_ranks() -> int:
@@ -9,7 +12,21 @@ def launched_ranks() -> int:
         return int(os.environ["WORLD_SIZE"])
     # A batch script has SLURM_NTASKS too, but only srun starts a step with several tasks.
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    return tasks if tasks > 1 else 0
+    return tasks if tasks > 1 and not _in_slurms_shell() else 0
+
+
+def _in_slurms_shell() -> bool:
+    """Of the tasks of `srun --pty bash`, only the first runs what is typed."""
+    if "SLURM_PTY_PORT" not in os.environ or not is_first_rank():
+        return False
+    import psutil
+
+    try:
+        program, *arguments = psutil.Process(int(os.environ["SLURM_TASK_PID"])).cmdline()
+    except (KeyError, ValueError, psutil.Error):
+        return True
+    # A script, or a command after -c, runs in every task.
+    return Path(program).name.lstrip("-") in _SHELLS and all(a[:1] == "-" for a in arguments)
 
 
 def is_first_rank() -> bool:

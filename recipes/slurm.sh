@@ -15,8 +15,9 @@
 #SBATCH --open-mode=append
 
 # Five minutes before the limit every task gets SIGUSR1, and the run saves and exits with 128 + 10.
-# Once one task has ended, --wait gives the others a minute.
-srun --wait=60 pipetrain train "$@"
+# Once one task has ended, --wait gives the others a minute. From Slurm 22.05 on, srun may not
+# inherit --cpus-per-task.
+srun --wait=60 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" pipetrain train "$@"
 status=$?
 if [ "$status" -eq 138 ]; then
   scontrol requeue "$SLURM_JOB_ID"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pipetrain.backends import choose_backend
+from pipetrain.backends.gpus import refuse_unusable_gpus
 from pipetrain.environment import launched_ranks
 from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
 from pipetrain.runtime.cores import usable_cores, usable_gpus
@@ -36,6 +37,8 @@ def place_stages(config: Config, alone: bool = False, cpu_lanes: int = _CPU_LANE
     pipeline, gpus = config.pipeline, count_gpus(config)
     ranks = 0 if alone else launched_ranks()
     named = [parse_place(text) for text in pipeline.devices or []]
+    if not config.common.cpu and (not named or any(place.kind == "cuda" for place in named)):
+        refuse_unusable_gpus("add --cpu")
     backend, reason = choose_backend(pipeline.backend, named, pipeline.data_parallel, ranks)
     places = named or _default_places(config, gpus, ranks, cpu_lanes)
     if backend != "native" or not gpus:  # Its ranks may be on other hosts, and find their own GPUs.

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
@@ -18,6 +19,7 @@ from pipetrain.planning.placement import Place, default_chunks
 from pipetrain.planning.plan import check_split, make_plan
 from pipetrain.planning.search import Goal, best_chunks, best_split
 from pipetrain.planning.simulation import Prediction
+from pipetrain.profiling.apart import measuring_apart
 from pipetrain.profiling.block_costs import Sample
 from pipetrain.profiling.profiler import Profiler
 from pipetrain.runtime.cores import usable_cores
@@ -78,10 +80,12 @@ def forecast(
     places: Sequence[Place],
     sample: Sequence[Cutter],
     estimating: bool = False,
+    make_blocks: Callable[[], Sequence[Block]] | None = None,
 ) -> Forecast:
     """For the best choice of all that is left open, whether or not it fits in memory.
 
-    `sample` is a few typical batches, and last the largest.
+    `sample` is a few typical batches, and last the largest. With `make_blocks`, which can be
+    pickled, the driver of RPC workers stays off their GPUs.
     """
     pipeline = config.pipeline
     balance = given_balance(pipeline, blocks, places)
@@ -105,7 +109,7 @@ def forecast(
         timed = [batch[len(batch) // 2] for batch in typical]
         largest = max(sample[-1](chunks), key=lambda p: p.source_tokens + p.target_tokens)
         probes = Sample([Chunk(pairs) for pairs in timed], Chunk(largest))
-        work = profiler.measure(probes, max(map(len, typical)))
+        work = measure(probes, max(map(len, typical)))
         if balance:
             prediction = Prediction(work, make_plan(blocks, balance, places))
         else:
@@ -114,15 +118,18 @@ def forecast(
         tokens = count * fmean(pairs.target_tokens for pairs in timed)
         return Forecast(config, prediction, goal, chunks, tokens, estimating)
 
-    if chunks := given_chunks(pipeline, places):
-        return at(chunks)
-
     def score(chunks: int) -> tuple[float, float]:
         return goal.score(at(chunks).prediction)[0], 1 / at(chunks).wps
 
-    # Even on one lane, start from several: a whole batch may be too large to profile.
-    most = max(len(cut(MAX_CHUNKS)) for cut in sample)
-    return at(best_chunks(score, start=default_chunks(max(2, len(set(places)))), most=most))
+    measuring: AbstractContextManager = nullcontext(profiler.measure)
+    if make_blocks and backend == "rpc" and any(place.kind == "cuda" for place in places):
+        measuring = measuring_apart(profiler, make_blocks, config.common.tf32)
+    with measuring as measure:
+        if chunks := given_chunks(pipeline, places):
+            return at(chunks)
+        # Even on one lane, start from several: a whole batch may be too large to profile.
+        most = max(len(cut(MAX_CHUNKS)) for cut in sample)
+        return at(best_chunks(score, start=default_chunks(max(2, len(set(places)))), most=most))
 
 
 def _profiler(

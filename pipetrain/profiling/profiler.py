@@ -112,6 +112,7 @@ class Profiler:
     def _benches(self) -> dict[Place, Bench]:
         lanes = list(dict.fromkeys(self.places))
         on_cpu = [place for place in lanes if place.kind == "cpu"]
+        on_gpus = [place for place in lanes if place.kind == "cuda"]
         cores, sharers = usable_cores(), self.processes or len(on_cpu)
         at_once = 1 if self.processes else min(len(on_cpu), cores, _MOST_AT_ONCE)
         like: dict[str, Bench] = {}
@@ -121,7 +122,8 @@ class Profiler:
                 threads = share_of(cores, sharers, on_cpu.index(place))
                 benches[place] = Bench(on_cpu[0], threads, at_once)
             else:
-                here = _stand_in(place)
+                # A context on another process's GPU would take memory there for the whole run.
+                here = _stand_in(on_gpus[0] if self.processes else place)
                 model = torch.cuda.get_device_name(here.device)
                 benches[place] = like.setdefault(model, Bench(here))
         return benches

@@ -39,14 +39,14 @@ def measure_speeds(
     tensors = max(1, _TENSORS_IN_A_BLOCK * len(costs) * size // trained)
     update = {bench: _update(bench, optimizer, size, tensors) for bench in set(benches.values())}
 
-    first = next(iter(benches.values()))
+    first = min(benches.values(), key=lambda bench: bench.place.kind == "cpu")
     devices = list(dict.fromkeys(place.device for place in benches))
     copying = _copying(first, first.place.device)
     if devices == ["cpu"]:
         transfer = 0.0 if one_process else _PROCESS_COPIES * copying
     else:
-        others = [d for d in devices if d != first.place.device and _exists(d)]
-        # A GPU that is not here is taken to be as far away as the host.
+        others = [d for d in devices if d != first.place.device and one_process and _exists(d)]
+        # A GPU that is not here, or is another process's, is taken to be as far as the host.
         transfer = _copying(first, others[0] if others else "cpu" if devices[1:] else devices[0])
     return Speeds(
         update={place: update[bench] for place, bench in benches.items()},

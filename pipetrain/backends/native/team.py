@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from pipetrain.backends.failures import portable
+from pipetrain.backends.failures import is_lost_connection, portable
 from pipetrain.backends.native.launcher import end_with_launcher
 from pipetrain.backends.native.monitor import GRACE, Monitor
+from pipetrain.backends.native.rehearsal import check_hooks
 from pipetrain.backends.native.rendezvous import meet
 from pipetrain.backends.watchdog import Activity
 from pipetrain.errors import RunError, UserError
@@ -87,8 +88,7 @@ class RankTeam:
             with self.monitor.doing(Activity.WAITING):
                 yield
         except RuntimeError as error:
-            # gloo raises plain RuntimeErrors, which name its source file.
-            if isinstance(error, dist.DistError) or "gloo/" in str(error):
+            if is_lost_connection(error):
                 reason = str(error).partition("\n")[0].rpartition("] [")[2]
                 raise LostRank(f"rank {self.rank} lost another rank: {reason}") from error
             raise
@@ -119,6 +119,7 @@ def join(timeout: float) -> Iterator[RankTeam]:
                 "gloo", store=rendezvous.store, rank=team.rank, world_size=team.size, timeout=NEVER
             )
         sys.excepthook = hook  # torch's would put the rank before each line.
+        check_hooks()
         yield team
         team.highest(0)  # A rank that left early would look dead to the others.
     except BaseException as error:

@@ -182,3 +182,15 @@ class _Stage(PipelineStage):
     def _move(self, operation: Callable, tensor: Tensor, side: int) -> dist.P2POp:
         peer = self._lane_of[self.stage_index + side]
         return dist.P2POp(operation, tensor, group=self._transport.group, group_peer=peer)
+
+
+def missing_hooks() -> list[str]:
+    """torch would pass over a method of our stage that it has renamed, and run its own."""
+    replaced = [name for name in vars(_Stage) if name[0] != "_"]
+    needed = {PipelineStage: replaced, _PipelineScheduleRuntime: ["_load_csv", "step"]}
+    return [
+        f"{owner.__name__}.{name}"
+        for owner, names in needed.items()
+        for name in names
+        if not hasattr(owner, name)
+    ]

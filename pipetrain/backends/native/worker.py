@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pipetrain.backends.native.link import RankLink
+from pipetrain.backends.native.rehearsal import rehearse
 from pipetrain.backends.native.relay import Borders, Relay
 from pipetrain.backends.native.team import NEVER, RankTeam
 from pipetrain.backends.native.torch_schedule import TorchSchedule, Transport
@@ -59,6 +60,7 @@ class RankWorker(Worker):
         self.link = RankLink(self._connect(pipelines, torch.device("cpu")), places[lane].device)
         group = self._connect(pipelines, self._device)
         self._transport = Transport(group, self._device, borders, self.link)
+        rehearse(job.plan, lane, self._transport)
         named = {
             tie_group(tie): [[first + member for member in tie.lanes] for first in firsts]
             for tie in job.plan.ties

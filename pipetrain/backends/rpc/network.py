@@ -1,28 +1,17 @@
 """Joining and leaving the RPC group. All uses of RPC's private names are here."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch.distributed import rpc
-
-from pipetrain.errors import UserError
 
 DRIVER = 0
 """The driver's rank. Workers follow it."""
 NO_TIMEOUT = 0
 """A call may take any time: the driver watches for progress instead."""
-
-
-def require_rpc() -> None:
-    if not (rpc.is_available() and hasattr(rpc, "TensorPipeAgent")):
-        raise UserError(
-            f"the rpc backend needs torch.distributed.rpc, which this build of torch "
-            f"({torch.__version__}) lacks. Install a Linux build, or name no workers in "
-            "--pipeline-devices and use --pipeline-backend streams or native."
-        )
 
 
 @dataclass(frozen=True)
@@ -47,8 +36,11 @@ class RpcGroup:
             _transports=["shm"],
             _channels=["cma", "basic"],
         )
-        # With a world size, torch would also start gloo, which listens on TCP ports.
-        rpc.init_rpc(f"rank{rank}", rank=rank, rpc_backend_options=options)
+        with warnings.catch_warnings():
+            # Every process would repeat it, and no user of the command can act on it.
+            warnings.filterwarnings("ignore", "torch.distributed.rpc is deprecated")
+            # With a world size, torch would also start gloo, which listens on TCP ports.
+            rpc.init_rpc(f"rank{rank}", rank=rank, rpc_backend_options=options)
 
 
 def leave(end_workers: Callable[[], None]) -> None:

@@ -1,0 +1,90 @@
+"""Tries torch's pipelining on a toy model before a run relies on its private hooks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from pipetrain.backends.failures import is_lost_connection
+from pipetrain.backends.native.relay import Borders, Relay
+from pipetrain.errors import UserError
+from pipetrain.planning.blocks import Block
+from pipetrain.planning.plan import Plan, make_plan
+from pipetrain.planning.schedule import FORWARD_ONLY, make_schedule
+from pipetrain.runtime.context import Context
+from pipetrain.runtime.job import Chunk
+from pipetrain.runtime.lane import Lane, Round
+
+if TYPE_CHECKING:
+    from pipetrain.backends.native.torch_schedule import Transport
+
+_LENGTHS = (2, 3, 1)  # Of the chunks. torch's own stage would keep the first one's.
+
+
+def check_hooks() -> None:
+    """That they exist, which is known before any data is read."""
+    with _refusing():
+        from pipetrain.backends.native.torch_schedule import missing_hooks
+
+        if missing := missing_hooks():
+            raise AttributeError(f"no {', '.join(missing)}")
+
+
+def rehearse(like: Plan, lane: int, transport: "Transport") -> None:
+    """That they still do their part: in training and evaluation, on the run's own placement."""
+    from pipetrain.backends.native.torch_schedule import TorchSchedule
+
+    stages = len(like.stages)
+    blocks = [
+        Block(partial(_Scale, n == stages - 1), reads="x" if n else (), name=str(n), shapes=_shapes)
+        for n in range(stages)
+    ]
+    plan = make_plan(blocks, [1] * stages, [like.places[n] for n in like.lane_of])
+    modules = {str(n): blocks[n].build().to(plan.places[lane].device) for n in plan.stages_on(lane)}
+    own = Lane(plan, lane, blocks, modules, transport.link)
+    relays = [Relay(own, index) for index in own.stages]
+    transport = replace(transport, borders=Borders(plan, blocks), dtypes={})
+    chunks = [Chunk(torch.ones(length)) for length in _LENGTHS]
+    with _refusing():
+        order = make_schedule(plan, len(chunks), "gpipe", "never")
+        schedule = TorchSchedule(relays, transport, order, len(chunks))
+        for style in ("gpipe", FORWARD_ONLY):
+            round = Round(make_schedule(plan, len(chunks), style, "never")[lane], chunks, Context())
+            schedule.run(round)
+            sums = [result["x"].item() for result in round.results]
+            gradients = {module.weight.grad.item() for module in modules.values()}
+            expected = list(_LENGTHS) if lane == plan.lane_of[-1] else []
+            if (sums, gradients) != (expected, {sum(_LENGTHS)}):
+                raise ValueError(f"a trial gave the sums {sums} and the gradients {gradients}")
+
+
+class _Scale(nn.Module):
+    def __init__(self, is_last: bool) -> None:
+        super().__init__()
+        self.weight, self._is_last = nn.Parameter(torch.ones(())), is_last
+
+    def forward(self, context: Context, x: Tensor | None = None) -> Tensor:
+        x = self.weight * (context.data if x is None else x)
+        return x.sum() if self._is_last else x
+
+
+def _shapes(data: Any) -> list[tuple[int, ...]]:
+    return [tuple(data.shape)]
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_lost_connection(error):
+            raise
+        raise UserError(
+            "the native backend relies on private parts of torch.distributed.pipelining, and in "
+            f"torch {torch.__version__} they have changed ({error!r}).\n  Install a torch that "
+            "docs/contributing.md lists as tested, or use --pipeline-backend streams on one host."
+        ) from error
