@@ -9,6 +9,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import re
 import sys
 import tempfile
 import time
@@ -116,8 +117,9 @@ def soak(folder, model, backends, moments, rng):
     for each in (run, unbroken):
         with contextlib.closing(Command([*arguments, "--save-dir", each, *limit], folder)) as last:
             assert last.status() == 0, last.shown
-    names = [{path.name for path in each.iterdir()} - {".lock"} for each in (run, unbroken)]
-    assert names[0] == names[1]
+    odd = {path.name for path in run.iterdir()} ^ {path.name for path in unbroken.iterdir()}
+    # A kill leaves the lock's file, and before the first save that attempt's records too.
+    assert all(re.fullmatch(r"\.lock|(metrics|config)\.\d+\.\w+", name) for name in odd), odd
     for name in (path.stem for path in run.glob("*.safetensors")):
         torch.testing.assert_close(tensors(run, name), tensors(unbroken, name), rtol=0, atol=0)
     assert history(run) == history(unbroken)
