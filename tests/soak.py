@@ -96,6 +96,7 @@ def _run(arguments, log, environment):
     os.setsid()
     os.environ.update(environment, TMPDIR=str(log.parent))
     tempfile.tempdir = None
+    multiprocessing.set_start_method(None, force=True)  # As in a new process.
     with log.open("wb") as file:
         for number in (1, 2):
             os.dup2(file.fileno(), number)
@@ -146,7 +147,9 @@ def kill_once(command, run, moment, start_seconds, rng):
     inside = bool(partial_checkpoints(run) - earlier)
     kill(victims)
     assert command.status() != 0, command.shown
-    wait_for(lambda: not any(map(is_running, command.seen)), within=10)
+    # A rank learns that its launcher is gone only once it has imported torch.
+    within = PATIENCE if moment == "starting" else 10
+    wait_for(lambda: not any(map(is_running, command.seen)), within)
     return inside
 
 

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace, config: Config) -> int:
     if picture:
         named = filter(None, [args.config, config.checkpoint.finetune_from_model])
         with replacing(picture, [file for name in named for file in model_files(name)]) as file:
-            draw(found, file, picture.suffix[1:])
+            draw(found, file, picture.suffix)
     if args.json:
         log.info(found.assumption)
         print(json.dumps(as_json(found)))

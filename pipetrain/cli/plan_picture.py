@@ -32,7 +32,7 @@ def check_target(path: Path) -> None:
         raise UserError(f"--plot has {path}, but there is no folder {path.parent}. Make it first.")
 
 
-def draw(found: "Forecast", path: Path, kind: str) -> None:
+def draw(found: "Forecast", path: Path, suffix: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
@@ -70,4 +70,4 @@ def draw(found: "Forecast", path: Path, kind: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     keys = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items() if kind in shown]
     figure.legend(handles=keys, loc="outside lower right", ncols=len(keys), frameon=False)
-    figure.savefig(path, format=kind, dpi=100)
+    figure.savefig(path, format=suffix[1:], dpi=100)

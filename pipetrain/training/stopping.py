@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from pipetrain.errors import RunError, UserError
 from pipetrain.runtime.team import Team
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
@@ -64,6 +65,8 @@ class StopRequest:
         """Called by every process at once."""
 
         def fail() -> None:
+            if isinstance(self._failure, UserError):  # Its status says that nothing has changed.
+                raise RunError(str(self._failure)) from None
             if self._failure:
                 raise self._failure
 

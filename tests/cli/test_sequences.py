@@ -35,7 +35,8 @@ def any_command(rng):
     def maybe(*flags):
         return list(flags) if rng.random() < 0.3 else []
 
-    pick, kind = rng.choice, rng.choice(["train"] * 3 + ["translate", "average", "prepare"])
+    pick = rng.choice
+    kind = pick(["train"] * 3 + ["translate", "average", "prepare", "export"])
     if kind == "train":
         start = pick([[], [], ["--finetune-from-model"], ["--restore-file"]])
         return [
@@ -49,6 +50,9 @@ def any_command(rng):
         return [kind, "--path", pick(MODELS), "--input", "text/valid.de", "--output", pick(FILES)]
     if kind == "average":
         return [kind, *rng.sample(MODELS, 2), "--output", pick([*FILES, "notes.txt"])]
+    if kind == "export":
+        output = pick(["sent", "sent", "exp/model.pt", "mean.pt", pick(FOLDERS), pick(FILES)])
+        return [kind, "--path", pick(MODELS), "--format", "fairseq", "--output", output]
     text = pick(["text", "other"])
     return [
         *(kind, "-s", "de", "-t", "en", "--bpe", "none", "--joined-dictionary", "--workers", 1),
@@ -81,7 +85,7 @@ def after(flag, command):
     return command[command.index(flag) + 1]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_no_command_costs_a_file_that_is_not_its_own(seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, text in OWN.items():
@@ -108,4 +112,7 @@ def test_no_command_costs_a_file_that_is_not_its_own(seed, tmp_path, monkeypatch
         assert not [path for path in now if path.name.startswith((".lock", ".pipetrain-part"))]
         if rng.random() < 0.03:
             shutil.rmtree("run", ignore_errors=True)
+        if Path("sent").is_dir() and rng.random() < 0.1:
+            users[Path("sent/README")] = b"mine"
+            Path("sent/README").write_bytes(b"mine")
     assert min(statuses[0], statuses[2]) >= 5

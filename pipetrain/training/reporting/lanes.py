@@ -83,11 +83,12 @@ class Trace:
     def write(self) -> None:
         if not self._updates:
             return
-        with replacing_own(self._path) as file:
-            file.write_text(json.dumps({"traceEvents": list(self._events())}), encoding="utf-8")
+        text = json.dumps({"traceEvents": list(self._events())})
         first, last = self._updates[0][0], self._updates[-1][0]
-        log.info(f"wrote {self._path}, a trace of updates {first} to {last} that Perfetto opens")
         self._updates.clear()
+        with replacing_own(self._path) as file:
+            file.write_text(text, encoding="utf-8")
+        log.info(f"wrote {self._path}, a trace of updates {first} to {last} that Perfetto opens")
 
     def _events(self) -> Iterator[dict[str, Any]]:
         first = self._updates[0][1]
