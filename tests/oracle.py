@@ -28,6 +28,7 @@ class Oracle:
         target_table = w.get("target_embedding.weight", w["source_embedding.weight"])
         real = (source != PAD)[:, None, None, :]
         earlier = torch.ones(target.shape[1], target.shape[1], dtype=torch.bool).tril()
+        earlier = earlier & (target != PAD)[:, None, None, :]
 
         x = self._embed(w["source_embedding.weight"], source)
         for index in range(config.encoder_layers):
@@ -58,8 +59,10 @@ class Oracle:
     def _embed(self, table, tokens):
         width = table.shape[1]
         frequency = torch.exp(-torch.arange(width // 2) * math.log(10000) / (width // 2 - 1))
-        angle = (torch.arange(tokens.shape[1]) + 2)[:, None] * frequency
-        return table[tokens] * math.sqrt(width) + torch.cat([angle.sin(), angle.cos()], 1)
+        real = (tokens != PAD)[..., None]
+        angle = (real.cumsum(1) + 1) * frequency
+        positions = torch.cat([angle.sin(), angle.cos()], 2) * real
+        return F.embedding(tokens, table, PAD) * math.sqrt(width) + positions
 
     def _linear(self, name, x):
         return F.linear(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])

@@ -9,7 +9,7 @@ import pytest
 
 from pipetrain import files
 from pipetrain.errors import UserError
-from pipetrain.files import sweep
+from pipetrain.scratch import sweep
 
 
 def names(folder):

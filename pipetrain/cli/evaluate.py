@@ -2,12 +2,14 @@
 
 import argparse
 import logging
+import math
 import shlex
 import time
 from typing import TYPE_CHECKING
 
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.cli.ranks import launch_ranks
+from pipetrain.errors import UserError
 from pipetrain.planning.placement import default_chunks
 from pipetrain.schema import KEYS, Config
 
@@ -71,6 +73,11 @@ def _evaluate(args: argparse.Namespace, session: "Session") -> None:
     with session.engine(task) as engine:
         chunks = default_chunks(session.placement.lanes)
         losses = measure_loss(engine, loader, chunks).summary()
+        if not math.isfinite(losses["loss"]):
+            raise UserError(
+                f"the loss of {session.path} is not finite, so it has probably diverged. Use an "
+                "earlier checkpoint, or --bf16 in the place of --fp16."
+            )
         started = time.perf_counter()
         text = translate_split(task, Translator(task, engine), split)
         speed = len(split) / (time.perf_counter() - started)

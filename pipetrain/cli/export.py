@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.errors import UserError
 from pipetrain.files import replacing, replacing_folder
-from pipetrain.schema import SEARCH_KEYS, Config, DataConfig
+from pipetrain.schema import SEARCH_KEYS, Config
 
 if TYPE_CHECKING:
-    from pipetrain.checkpoints.format import Checkpoint
-    from pipetrain.data.tokenizers.interface import Tokenizer
     from pipetrain.interop.exports.model import Model
 
 log = logging.getLogger(__name__)
@@ -72,7 +70,7 @@ def _open(name: str, config: Config, given: Collection[str]) -> "Model":
     """With its own way of decoding, unless the user says otherwise."""
     from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-    from pipetrain.inference.opening import open_model
+    from pipetrain.inference.opening import open_model, tokenizer_for
     from pipetrain.interop.exports.model import Model
 
     checkpoint = open_model(name)
@@ -82,32 +80,11 @@ def _open(name: str, config: Config, given: Collection[str]) -> "Model":
             f"{name} was built by the function {stored.model.factory!r}, whose layers no other "
             "tool has. Its checkpoint is a safetensors file, with the weights under model/."
         )
-    if not checkpoint.tokenizer and not (data.source_lang or data.target_lang):
-        data.source_lang, data.target_lang = stored.data.source_lang, stored.data.target_lang
-    tokenizer = _tokenizer(checkpoint, data, name)
+    tokenizer = tokenizer_for(checkpoint, data, name)
     assert isinstance(tokenizer, SubwordTokenizer | PretrainedTokenizer)
     typed = {k: getattr(config.generation, k) for k in SEARCH_KEYS if f"generation.{k}" in given}
     config = replace(stored, generation=replace(stored.generation, **typed))
     return Model(config, tokenizer, checkpoint.weights)
-
-
-def _tokenizer(checkpoint: "Checkpoint", data: DataConfig, name: str) -> "Tokenizer":
-    from pipetrain.checkpoints.fit import check_dictionaries, check_direction
-    from pipetrain.data.opening import read_tokenizer
-
-    if own := checkpoint.tokenizer:
-        if not own.is_multilingual:
-            check_direction(own, data, name, "Leave the flags out.")
-        langs = data.source_lang or own.source_lang, data.target_lang or own.target_lang
-        return own.with_languages(*langs).with_flags(data)
-    if not data.path:
-        raise UserError(
-            f"{name} comes from fairseq, which keeps dictionaries with the data. "
-            "Give DATA: the folder that has its dict.*.txt files."
-        )
-    tokenizer = read_tokenizer(data)
-    check_dictionaries(checkpoint, tokenizer, name)
-    return tokenizer
 
 
 def _name_steps_left(model: "Model", kind: str) -> None:

@@ -13,11 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.cli.ranks import launch_ranks
-from pipetrain.errors import UserError
 from pipetrain.schema import Config
 
 if TYPE_CHECKING:
-    from pipetrain.data.tokenizers.interface import Tokenizer
     from pipetrain.inference.session import Session
 
 log = logging.getLogger(__name__)
@@ -48,13 +46,14 @@ def run(args: argparse.Namespace, config: Config) -> int:
 def _translate(args: argparse.Namespace, session: "Session") -> None:
     """Only the leader reads and writes."""
     from pipetrain.data.corpora.report import warn_of_unknown
+    from pipetrain.inference.opening import tokenizer_for
     from pipetrain.inference.translator import Translator
     from pipetrain.task import Task
 
     config, team = session.config, session.team
-    tokenizer = team.decide(lambda: _tokenizer(session, args.path))
+    tokenizer = team.decide(lambda: tokenizer_for(session.checkpoint, config.data, args.path))
     task, style = Task(config, tokenizer), config.generation
-    limit, unknown_id = config.model.max_source_positions, tokenizer.vocabulary.unknown
+    limit, vocabulary = config.model.max_source_positions, tokenizer.vocabulary
     blocks = _blocks(_lines(args.input))
     done = tokens = unknown = 0
     with ExitStack() as stack:
@@ -68,7 +67,7 @@ def _translate(args: argparse.Namespace, session: "Session") -> None:
                     log.warning(
                         f"line {done} has {len(ids):,} tokens; only {limit:,} are translated"
                     )
-                tokens, unknown = tokens + len(ids), unknown + int((ids == unknown_id).sum())
+                tokens, unknown = tokens + len(ids), unknown + vocabulary.count_unknown(ids)
             decode = partial(tokenizer.decode, remove_bpe=style.remove_bpe, detok=style.detok)
             team.decide(partial(_write, writers, map(decode, translator.translate(sources))))
     warn_of_unknown("the input", unknown / max(tokens, 1))
@@ -76,26 +75,6 @@ def _translate(args: argparse.Namespace, session: "Session") -> None:
 
 def _write(writers: list[Write], lines: Iterator[str]) -> None:
     writers[0]("".join(f"{line}\n" for line in lines))
-
-
-def _tokenizer(session: "Session", name: str) -> "Tokenizer":
-    from pipetrain.checkpoints.fit import check_dictionaries, check_direction
-    from pipetrain.data.opening import read_tokenizer
-
-    data, checkpoint = session.config.data, session.checkpoint
-    if own := checkpoint.tokenizer:
-        if not own.is_multilingual:
-            check_direction(own, data, name, "Leave the flags out.")
-        langs = data.source_lang or own.source_lang, data.target_lang or own.target_lang
-        return own.with_languages(*langs).with_flags(data)
-    if not data.path:
-        raise UserError(
-            f"{name} comes from fairseq, which keeps dictionaries with the data. "
-            "Give DATA: the folder that has its dict.*.txt files."
-        )
-    tokenizer = read_tokenizer(data)
-    check_dictionaries(checkpoint, tokenizer, name)
-    return tokenizer
 
 
 def _lines(name: str) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What lanes are given to do, and what they report."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ def set_up_kernels(tf32: bool) -> None:
     """For a process that is the launcher's own; a user's script keeps its settings."""
     # torch prefers it on recent GPUs, but it compiles for each new shape, and few shapes repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # The CPU's bf16 kernels are cached by shape too. A thousand of them pin gigabytes of heap.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     if tf32:
         torch.set_float32_matmul_precision("high")
 

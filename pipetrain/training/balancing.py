@@ -42,7 +42,7 @@ def choose_split(
 
 def _forecast(task: Task, places: Sequence[Place], loader: Loader) -> tuple[Plan, int]:
     """Refuses what does not fit in memory."""
-    found = forecast(task.config, task.blocks(), places, loader.sample())
+    found = forecast(task.config, task.blocks(), places, loader.sample(), make_blocks=task.blocks)
     found.check_memory()
     log.info(
         f"{found.wps:,.0f} wps with a bubble of {found.prediction.bubble:.0%}. {found.assumption}"

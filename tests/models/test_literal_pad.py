@@ -1,18 +1,21 @@
 """A literal <pad> in segmented text, which fairseq takes for padding."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
+from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.models.pairs import Pairs, hide
 from pipetrain.objectives.objective import NO_LABEL
 from pipetrain.objectives.smoothed import SmoothedCrossEntropy
+from tests import tiny
 from tests.command import in_process
 from tests.data.corpora import write_corpus
-from tests.oracle import EOS, PAD
+from tests.oracle import EOS, PAD, Oracle
 
 
 def test_in_a_source_it_changes_nothing(toy_run, tmp_path):
@@ -46,3 +49,18 @@ def test_a_position_without_a_label_adds_no_loss_and_no_gradient():
         [loss.item()] * 2
     )
     torch.testing.assert_close(slopes, torch.autograd.grad(2 * loss, logits)[0])
+
+
+def test_on_both_sides_it_gives_the_loss_and_gradients_of_a_masking_model():
+    sources = [np.array(row) for row in ([4, PAD, 5, EOS], [PAD, 6, 7, 8, PAD, EOS], [9, EOS])]
+    targets = [np.array(row) for row in ([PAD, 5, PAD, PAD, 6, EOS], [7, PAD, EOS], [8, 9, EOS])]
+    read = [tiny.VOCABULARY.source.cut(source, 99) for source in sources]
+    batch = tiny.as_batch((read, [hide(target, PAD) for target in targets]), chunks=2)
+    config = tiny.model_config(share_all_embeddings=True)
+    with closing(StreamsEngine(tiny.make_job(config))) as engine:
+        tiny.curve(engine, updates=1)  # The row of <pad> is then no longer zero.
+        oracle = Oracle(config, tiny.state_of(engine))
+        loss, _ = oracle.loss(sources, targets, tiny.SMOOTHING)
+        assert engine.accumulate([batch]).results["loss"] == pytest.approx(loss, rel=1e-5)
+        found = {name: gradient.double() for name, gradient in tiny.gradients_of(engine).items()}
+        torch.testing.assert_close(found, oracle.gradients(), rtol=1e-4, atol=1e-5)

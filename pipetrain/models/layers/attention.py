@@ -85,6 +85,10 @@ class SelfAttention(_Attention):
         # Padding comes last, so the causal mask already hides it from every real token.
         causal = self._stack.is_decoder
         mask = None if causal else layout.mask
+        if layout.hidden is not None:
+            earlier = x.new_ones(layout.width, layout.width, dtype=torch.bool).tril_()
+            seen = ~layout.hidden[layout.rows].view(-1, 1, 1, layout.width)
+            mask, causal = earlier & seen, False
         if self.relative is not None:
             places = torch.arange(layout.width, device=x.device)
             distances = places - places[:, None]

@@ -38,7 +38,11 @@ class Embedding(nn.Module):
 
     def forward(self, context: Context) -> Tensor:
         packed = context.data.target if self._stack.is_decoder else context.data.source
-        return self.dropout(context, self._embed(packed.tokens, packed.positions, packed.width))
+        x = self._embed(packed.tokens, packed.positions, packed.width)
+        if packed.hidden is not None:  # fairseq's <pad> has no position, and its row never learns.
+            bare = self.weight.detach()[packed.tokens].to(x.dtype) * self._stack.embedding_scale
+            x = torch.where(packed.hidden[:, None], self.norm(bare), x)
+        return self.dropout(context, x)
 
     def start(self, context: Context) -> None:
         pass
