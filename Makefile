@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The torch that pip installs. TORCH=torch==2.13.0 pins one.
 TORCH ?= torch
 
-.PHONY: demo test test-newest test-gpu lint soak
+.PHONY: demo test test-newest test-real test-gpu lint soak
 
 demo: $(VENV)/installed
 	$(BIN)/pipetrain train --config demo.yaml
@@ -20,6 +20,9 @@ test-newest:
 	.venv-newest/bin/python -c 'import sys, torch; print("torch", torch.__version__, "on", sys.version)'
 	.venv-newest/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
+test-real: $(VENV)/installed
+	$(BIN)/pytest -q -s tests/real
+
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest -m gpu
 
@@ -30,7 +33,7 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports
 
 soak: $(VENV)/installed
-	$(BIN)/python -m tests.soak --kills 50
+	$(BIN)/python -m tests.soak --kills 200
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
