@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.linear import BERT_DEVIATION, Lookup, drawn
 from pipetrain.models.layers.options import Stack
 from pipetrain.models.layers.positions import sinusoids
+from pipetrain.models.layers.products import project
 from pipetrain.models.layers.projection import projected_sums
 from pipetrain.objectives.objective import Objective
 from pipetrain.runtime.context import Context
@@ -93,7 +93,7 @@ class Output(nn.Module):
     def step(self, context: Context, x: Tensor) -> Logits:
         weight, bias = context.cast(self.weight), context.cast(self.bias)
         x = self._features(context, x).to(weight.dtype)
-        return lambda rows: F.linear(x[rows], weight, bias)
+        return lambda rows: project(x[rows], weight, bias)
 
     def _features(self, context: Context, x: Tensor) -> Tensor:
         x = self.dropout(context, self.norm(x))

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from pipetrain.models.layers.lora import LoRA
 from pipetrain.models.layers.options import Stack
+from pipetrain.models.layers.products import project
 from pipetrain.runtime.context import Context
 
 BERT_DEVIATION = 0.02
@@ -77,7 +77,7 @@ class Linear(nn.Module):
         if torch.is_grad_enabled():
             projected = _Linear.apply(x, self.weight, self.bias, context)
         else:
-            projected = F.linear(x, context.cast(self.weight), context.cast(self.bias))
+            projected = project(x, context.cast(self.weight), context.cast(self.bias))
         return projected if self.lora is None else self.lora(x, projected)
 
 
@@ -89,13 +89,13 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight, ctx.bias, ctx.cast = weight, bias, context.cast(weight)
         ctx.backward_pass = context.backward
-        return F.linear(x, ctx.cast, context.cast(bias))
+        return project(x, ctx.cast, context.cast(bias))
 
     @staticmethod
     def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, None, None, None]:
         work = partial(add_gradients, ctx.weight, ctx.bias, slopes, *ctx.saved_tensors)
         ctx.backward_pass.for_weights(work)
-        return slopes @ ctx.cast if ctx.needs_input_grad[0] else None, None, None, None
+        return project(slopes, ctx.cast.T) if ctx.needs_input_grad[0] else None, None, None, None
 
 
 class Lookup(torch.autograd.Function):

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from pipetrain.models.layers.linear import add_gradients
+from pipetrain.models.layers.products import project
 from pipetrain.objectives.objective import Objective
 from pipetrain.runtime.context import Context
 
@@ -32,9 +32,8 @@ def projected_sums(
         rows = x.to(cast.dtype).unflatten(0, (views, -1)).chunk(slices, 1)
         labels = context.data.labels.view(views, -1).chunk(slices, 1)
         for part, right in zip(rows, labels, strict=True):
-            logits = F.linear(part, cast, context.cast(bias)).to(
-                torch.promote_types(weight.dtype, torch.float32)
-            )
+            logits = project(part, cast, context.cast(bias))
+            logits = logits.to(torch.promote_types(weight.dtype, torch.float32))
             found, slopes = objective.sums_and_slopes(logits, right, loss_weight)
             sums.append(found)
             if slopes is not None:
@@ -42,7 +41,7 @@ def projected_sums(
                 inputs = part.flatten(0, 1) if weight.requires_grad else None
                 add_gradients(weight, None, slopes.flatten(0, 1), inputs)
                 if x.requires_grad:
-                    gradients.append(slopes @ cast)
+                    gradients.append(project(slopes, cast.T))
     if gradients:
         context.backward.roots.append((x, torch.cat(gradients, 1).flatten(0, 1).to(x.dtype)))
     return torch.stack(sums).sum(0, dtype=torch.float64)
