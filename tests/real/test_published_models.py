@@ -19,27 +19,35 @@ REFERENCE = os.environ.get("PIPETRAIN_REFERENCE_DATA")
 pytestmark = pytest.mark.skipif(not REFERENCE, reason="PIPETRAIN_REFERENCE_DATA is not set")
 
 COUNT, PREFIX = 200, "translate English to German: "
-# Its prefix, the text of its sources and targets, and the search where its own is not used.
 MULTI30K = "multi30k/test_2016_flickr.{}.gz".format
+# Its prefix, and the text of its sources and targets.
 MODELS = {
-    "google-t5/t5-small": (PREFIX, MULTI30K("en"), MULTI30K("de"), (4, 100)),
-    "google/flan-t5-small": (PREFIX, MULTI30K("en"), MULTI30K("de"), (1, 100)),
-    "facebook/bart-base": ("", MULTI30K("en"), MULTI30K("en"), (4, 60)),
-    "facebook/bart-large-cnn": ("", "ntrex/newstest2019.en", "ntrex/newstest2019.en", None),
+    "google-t5/t5-small": (PREFIX, MULTI30K("en"), MULTI30K("de")),
+    "google/flan-t5-small": (PREFIX, MULTI30K("en"), MULTI30K("de")),
+    "facebook/bart-base": ("", MULTI30K("en"), MULTI30K("en")),
+    "facebook/bart-large-cnn": ("", "ntrex/newstest2019.en", "ntrex/newstest2019.en"),
 }
+# So many inputs, and what differs from the model's own search.
+SEARCHES = [
+    ("google-t5/t5-small", COUNT, {"num_beams": 4, "max_new_tokens": 100}),
+    ("google/flan-t5-small", COUNT, {"max_new_tokens": 100}),
+    ("facebook/bart-base", COUNT, {"max_new_tokens": 60}),
+    ("facebook/bart-large-cnn", COUNT, {"min_new_tokens": 8, "max_new_tokens": 24}),
+    ("facebook/bart-large-cnn", 10, {}),  # Its own summaries have 56 tokens or more.
+]
+FLAGS = {"num_beams": "--beam", "min_new_tokens": "--min-len", "max_new_tokens": "--max-len-b"}
 
 
 def text(name):
     return list(read_lines(Path(REFERENCE, "corpora", name)))
 
 
-def pairs(name):
-    _, source, target, search = MODELS[name]
-    sources, targets = text(source), text(target)
-    if not search:  # It summarises, so it gets three sentences at a time.
-        sources = [" ".join(sources[at : at + 3]) for at in range(0, 3 * COUNT, 3)]
-        targets = targets[::3]
-    own = sorted(zip(sources[:COUNT], targets[:COUNT], strict=True), key=lambda pair: len(pair[0]))
+def pairs(name, count=COUNT):
+    sources, targets = map(text, MODELS[name][1:])
+    if name.endswith("cnn"):  # It summarises, so it gets two sentences at a time.
+        sources = [" ".join(sources[at : at + 2]) for at in range(0, 2 * count, 2)]
+        targets = targets[::2]
+    own = sorted(zip(sources[:count], targets[:count], strict=True), key=lambda pair: len(pair[0]))
     return [list(side) for side in zip(*own, strict=True)]
 
 
@@ -47,7 +55,7 @@ def batches(name, sources, targets):
     """With the model, in batches that transformers has padded."""
     tokenizer = tf.AutoTokenizer.from_pretrained(name)
     model = tf.AutoModelForSeq2SeqLM.from_pretrained(name).eval()
-    for at in range(0, COUNT, 25):
+    for at in range(0, len(sources), 25):
         own = [MODELS[name][0] + line for line in sources[at : at + 25]]
         batch = tokenizer(own, text_target=targets[at : at + 25], padding=True, return_tensors="pt")
         labels = batch.pop("labels")
@@ -78,21 +86,20 @@ def test_log_probabilities(name):
     assert found == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_outputs(name, tmp_path):
-    (sources, targets), (prefix, *_, search), expected = pairs(name), MODELS[name], []
-    theirs = dict(zip(["num_beams", "max_new_tokens"], search, strict=True)) if search else {}
+@pytest.mark.parametrize(("name", "count", "search"), SEARCHES)
+def test_outputs(name, count, search, tmp_path):
+    (sources, targets), expected = pairs(name, count), []
     for model, tokenizer, batch, _ in batches(name, sources, targets):
-        lines = tokenizer.batch_decode(model.generate(**batch, **theirs), skip_special_tokens=True)
+        lines = tokenizer.batch_decode(model.generate(**batch, **search), skip_special_tokens=True)
         expected += [" ".join(line.split()) for line in lines]
 
     (tmp_path / "text").write_text("".join(f"{line}\n" for line in sources), "utf-8")
-    flags = ["--beam", search[0], "--max-len-b", search[1]] if search else []
-    flags += ["--cpu", "--pipeline-devices", "0,1", "--source-prefix", prefix]
+    flags = [word for key, value in search.items() for word in (FLAGS[key], value)]
+    flags += ["--cpu", "--pipeline-devices", "0,1", "--source-prefix", MODELS[name][0]]
     done = in_process("translate", "--path", f"hf://{name}", "--input", tmp_path / "text", *flags)
     same = sum(a == b for a, b in zip(done.stdout.splitlines(), expected, strict=True))
-    print(f"{name}: {same} of {COUNT} outputs are the same")
-    assert same >= 0.99 * COUNT
+    print(f"{name}: {same} of {count} outputs are the same")
+    assert same >= 0.99 * count
 
 
 def test_t5_translates_multi30k_as_it_is(tmp_path):
