@@ -1,5 +1,6 @@
 import os
 import platform
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # The same kernels on every x86 CPU, so that a seeded test rounds alike wherever it runs.
 if platform.machine() == "x86_64":
     os.environ.update(PINNED_KERNELS | os.environ)
+
+# A shell starts its background jobs with Ctrl-C ignored, and tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -139,6 +139,8 @@ def save_model(kind, folder, generation=None, changes=None, **saving):
         getattr(model, "final_logits_bias", torch.empty(0)).normal_(std=0.3)
         if kind == "nllb":  # Its 200 languages would be all that it writes.
             model.lm_head.weight[len(PIECES) + 4 :] *= 0.3
+        if kind == "marian":  # Or it would write nothing but <unk>.
+            model.final_logits_bias[0, tokenizer.unk_token_id] = -9
         model.lm_head.weight[config.eos_token_id] *= 2  # So that hypotheses end at different steps.
     model.generation_config.update(**generation or {})
     model.save_pretrained(folder, **saving)

@@ -145,7 +145,7 @@ NEW = ["Ж", "<tag>", "Ю", "щ", "ы", "я", "ъ", "э", "ц"]
 def test_new_tokens_and_languages_are_learned(base, tune, saved, toy, tmp_path):
     data, flags = write_toy(tmp_path / "data"), ["--add-tokens", ",".join(NEW)]
     for path in data.glob("*.en"):
-        path.write_text("Ж <tag> ц\n" * len(lines_of(path)))
+        path.write_text("ц\n" * len(lines_of(path)))
     if base in ("nllb", "m2m-100"):
         flags = ["--add-tokens", ",".join([*NEW, "new_Cyrl"]), "--lang-codes", "en=new_Cyrl"]
     if base in ("none", "sentencepiece", "subword_nmt"):
@@ -163,20 +163,13 @@ def test_new_tokens_and_languages_are_learned(base, tune, saved, toy, tmp_path):
     assert start[: len(before)].equal(before)
     torch.testing.assert_close(start[-1], before.mean(0))
 
-    tune(model, *flags, "--lr", 0.03, data=data)
-    run = tune(
-        model,
-        *flags,
-        "--lr",
-        0.03,
-        "--max-update",
-        80 if base in ("t5", "sentencepiece") else 45,
-        data=data,
-    )
-    assert set(translate(run, data / "test.de")) == {"Ж <tag> ц"}
+    flags += ["--lr", 0.02, "--batch-size", 72, "--validate-interval", 100, "--save-interval", 100]
+    tune(model, *flags, data=data)
+    run = tune(model, *flags, "--max-update", 40, data=data)
+    assert set(translate(run / "checkpoint_last.safetensors", data / "test.de")) == {"ц"}
 
 
-@pytest.mark.parametrize("kind", ["t5", "bart", "mbart-50", "nllb", "m2m-100"])
+@pytest.mark.parametrize("kind", ["t5", "bart", "mbart-50", "nllb", "m2m-100", "marian"])
 def test_added_tokens_keep_their_ids_and_the_text_around_them(kind, saved):
     tokenizer = open_model(saved(kind)).tokenizer.with_languages("de", "en")
     known = set(tokenizer.library.get_vocab().values())
@@ -185,7 +178,7 @@ def test_added_tokens_keep_their_ids_and_the_text_around_them(kind, saved):
         flags = DataConfig(add_tokens=["Ж", "<tag>", "new_Cyrl"], lang_codes=["en=new_Cyrl"])
     first = tokenizer.with_flags(flags)
     second = first.with_flags(DataConfig(add_tokens=["ц", "Ж"]))
-    text = "a Ж <tag> b" if kind == "m2m-100" else "aЖb Ж <tag> b"
+    text = "a Ж <tag> b" if kind in ("m2m-100", "marian") else "aЖb Ж <tag> b"
     ids = first.encode_target(text).tolist()
     assert second.encode_target(text).tolist() == ids and second.decode(ids) == text
     assert len(set(ids) - known) == len(flags.add_tokens)

@@ -11,7 +11,7 @@ def language_token(library: Any, code: str) -> str:
 
 
 def add_tokens(library: Any, tokens: Sequence[str], languages: Collection[str]) -> None:
-    """Each gets the next id."""
+    """They get the next ids, in this order."""
     if tokens and hasattr(library, "get_lang_token"):
         # M2M-100 does not count its languages, and would give their ids to the new tokens.
         library.add_tokens(list(library.lang_token_to_id), special_tokens=True)
@@ -29,8 +29,10 @@ def add_tokens(library: Any, tokens: Sequence[str], languages: Collection[str]) 
             _add_pieces(library.backend_tokenizer, list(group))
         elif name == "language":
             library.add_tokens([language_token(library, t) for t in group], special_tokens=True)
-        else:
+        elif hasattr(library, "backend_tokenizer"):
             library.add_tokens(list(group))
+        else:  # Those that call sentencepiece themselves drop the space before an added token.
+            library.add_tokens([form for token in group for form in (f" {token}", token)])
 
 
 def _word_marking_model(library: Any) -> str | None:
