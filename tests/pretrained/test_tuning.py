@@ -166,7 +166,9 @@ def test_new_tokens_and_languages_are_learned(base, tune, saved, toy, tmp_path):
     flags += ["--lr", 0.02, "--batch-size", 72, "--validate-interval", 100, "--save-interval", 100]
     tune(model, *flags, data=data)
     run = tune(model, *flags, "--max-update", 40, data=data)
-    assert set(translate(run / "checkpoint_last.safetensors", data / "test.de")) == {"ц"}
+    assert set(translate(run / "checkpoint_last.safetensors", data / "test.de", "--beam", 1)) == {
+        "ц"
+    }
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart", "mbart-50", "nllb", "m2m-100", "marian"])
