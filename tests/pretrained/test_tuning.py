@@ -151,6 +151,7 @@ def test_new_tokens_and_languages_are_learned(base, tune, saved, toy, tmp_path):
     if base in ("none", "sentencepiece", "subword_nmt"):
         (tmp_path / "codes").write_text("a b\n")
         own = ["--bpe", base, *["--bpe-codes", tmp_path / "codes"] * (base == "subword_nmt")]
+        own += ["--decoder-normalize-before"]  # Else so high a learning rate makes it collapse.
         in_process(
             "train", toy, *TOY, *own, "--max-update", 1, "--save-dir", model := tmp_path / "base"
         )
@@ -166,9 +167,8 @@ def test_new_tokens_and_languages_are_learned(base, tune, saved, toy, tmp_path):
     flags += ["--lr", 0.02, "--batch-size", 72, "--validate-interval", 100, "--save-interval", 100]
     tune(model, *flags, data=data)
     run = tune(model, *flags, "--max-update", 40, data=data)
-    assert set(translate(run / "checkpoint_last.safetensors", data / "test.de", "--beam", 1)) == {
-        "ц"
-    }
+    lines = translate(run / "checkpoint_last.safetensors", data / "test.de", "--beam", 1)
+    assert set(lines) == {"ц"}
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart", "mbart-50", "nllb", "m2m-100", "marian"])
