@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from pipetrain.data.corpora.finding import languages_of
 from pipetrain.data.corpora.prepared import dictionary_languages, open_prepared, stored_tokenizer
 from pipetrain.data.corpora.split import Corpus
 from pipetrain.data.known.named import prepare_known
-from pipetrain.data.preparing.cache import languages_of, open_raw
+from pipetrain.data.preparing.cache import open_raw
 from pipetrain.data.text import unreadable
 from pipetrain.data.tokenizers.dictionary import SIZE_MULTIPLE
 from pipetrain.data.tokenizers.interface import Tokenizer

@@ -1,17 +1,15 @@
 """Every setting, as plain dataclasses that any layer may read."""
 
+from pipetrain.schema.data import DataConfig
+from pipetrain.schema.generation import MAX_BEAM, SEARCH_KEYS, GenerationConfig
 from pipetrain.schema.keys import KEYS, SECTIONS, Key, find_key, flatten, nest
 from pipetrain.schema.rules import complete, from_dict
 from pipetrain.schema.sections import (
     LORA_TARGETS,
-    MAX_BEAM,
     MAX_CHUNKS,
-    SEARCH_KEYS,
     CheckpointConfig,
     CommonConfig,
     Config,
-    DataConfig,
-    GenerationConfig,
     ModelConfig,
     OptimizationConfig,
     PipelineConfig,

@@ -5,9 +5,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipetrain.schema.data import DataConfig
+from pipetrain.schema.generation import GenerationConfig
 from pipetrain.schema.option import option
 
-MAX_BEAM = 1000
 MAX_CHUNKS = 4096
 MAX_LAYERS = 4096
 MAX_WIDTH = 2**20
@@ -23,17 +24,6 @@ _ACTIVATIONS = [
     "tanh",
     "linear",
 ]
-
-SEARCH_KEYS = (
-    "beam",
-    "lenpen",
-    "unkpen",
-    "max_len_a",
-    "max_len_b",
-    "min_len",
-    "no_repeat_ngram_size",
-)
-"""The keys of `generation` that fairseq takes in --eval-bleu-args."""
 
 
 @dataclass
@@ -124,54 +114,6 @@ class CommonConfig:
     )
     tensorboard_logdir: str | None = option(None, "SAVE_DIR/tensorboard by default")
     profile: bool = option(False, "write SAVE_DIR/trace.json, a trace of a few steps for Perfetto")
-
-
-@dataclass
-class DataConfig:
-    """Data"""
-
-    path: str | None = option(None, "DATA: a folder of raw text or of prepared data")
-    corpus: str | None = option(
-        None,
-        "a known corpus to prepare in DATA on first use",
-        choices=["synthetic", "multi30k", "iwslt14"],
-    )
-    archive: str | None = option(None, "a local copy of that corpus", flags=["--from"])
-    source_lang: str | None = option(None, "source language", flags=["-s", "--source-lang"])
-    target_lang: str | None = option(None, "target language", flags=["-t", "--target-lang"])
-    bpe: str | None = option(
-        None,
-        "subword method; sentencepiece for raw text, none for a fairseq folder",
-        choices=["sentencepiece", "subword_nmt", "none"],
-    )
-    bpe_codes: str | None = option(None, "merges for --bpe subword_nmt")
-    tokenizer: str | None = option(None, "tokenise words before subwords", choices=["moses"])
-    vocab_size: int = option(8000, "size of the joint sentencepiece vocabulary", low=8)
-    joined_dictionary: bool = option(False, "one dictionary for both languages")
-    source_prefix: str | None = option(None, "text to put before each source, as T5 needs")
-    lang_codes: list[str] | None = option(
-        None, "a multilingual model's names for the languages, such as de=deu_Latn"
-    )
-    add_tokens: list[str] | None = option(
-        None, "tokens or language codes to add to the vocabulary of --finetune-from-model"
-    )
-    truncate_source: bool = option(False, "cut sources to --max-source-positions, and keep them")
-    train_subset: str = option("train", "the split to train on")
-    valid_subset: str = option("valid", "the split to validate on")
-    max_tokens: int | None = option(
-        None, "padded tokens per batch; 4096 unless --batch-size is given", low=1
-    )
-    batch_size: int | None = option(
-        None, "sentences per batch", flags=["--batch-size", "--max-sentences"], low=1
-    )
-    required_batch_size_multiple: int = option(8, "cut batches to a multiple of this", low=1)
-    max_tokens_valid: int | None = option(None, "--max-tokens for validation", low=1)
-    batch_size_valid: int | None = option(
-        None,
-        "--batch-size for validation",
-        flags=["--batch-size-valid", "--max-sentences-valid"],
-        low=1,
-    )
 
 
 @dataclass
@@ -311,38 +253,6 @@ class ValidationConfig:
     eval_bleu: bool = option(False, "decode the validation set and report BLEU")
     eval_bleu_print_samples: bool = option(False, "log a few translations with each BLEU")
     patience: int = option(-1, "stop after N validations without a better score")
-
-
-@dataclass
-class GenerationConfig:
-    """Decoding and scores"""
-
-    beam: int = option(5, "beam width", low=1, high=MAX_BEAM)
-    lenpen: float = option(1.0, "scores are divided by length to this power")
-    unkpen: float = option(0.0, "penalty on the unknown token")
-    max_len_a: float = option(0.0, "output is at most a * source length + b tokens", low=0)
-    max_len_b: int = option(200, "see --max-len-a", low=0)
-    min_len: int = option(1, "shortest output, in tokens", low=0)
-    no_repeat_ngram_size: int = option(
-        0, "no run of this many tokens occurs twice; 0 for no limit", low=0
-    )
-    remove_bpe: str | None = option(
-        None,
-        "join the subwords of data that came segmented; '@@ ' if the flag stands alone",
-        flags=["--remove-bpe", "--post-process", "--eval-bleu-remove-bpe"],
-        choices=["@@ ", "sentencepiece"],
-    )
-    detok: str | None = option(
-        None,
-        "detokenise output and references",
-        flags=["--detok", "--eval-bleu-detok"],
-        choices=["space", "moses"],
-    )
-    sacrebleu_tokenizer: str = option(
-        "auto",
-        "sacreBLEU's tokeniser; auto follows the target language, and none gives tokenised BLEU",
-        choices=["auto", "13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab"],
-    )
 
 
 @dataclass

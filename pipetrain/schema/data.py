@@ -1,0 +1,55 @@
+"""The keys for text, tokenisers and batches."""
+
+# ruff: noqa: RUF009 (`option` returns a dataclass field)
+
+from dataclasses import dataclass
+
+from pipetrain.schema.option import option
+
+
+@dataclass
+class DataConfig:
+    """Data"""
+
+    path: str | None = option(None, "DATA: a folder of raw text or of prepared data")
+    corpus: str | None = option(
+        None,
+        "a known corpus to prepare in DATA on first use",
+        choices=["synthetic", "multi30k", "iwslt14"],
+    )
+    archive: str | None = option(None, "a local copy of that corpus", flags=["--from"])
+    source_lang: str | None = option(None, "source language", flags=["-s", "--source-lang"])
+    target_lang: str | None = option(None, "target language", flags=["-t", "--target-lang"])
+    bpe: str | None = option(
+        None,
+        "subword method; sentencepiece for raw text, none for a fairseq folder",
+        choices=["sentencepiece", "subword_nmt", "none"],
+    )
+    bpe_codes: str | None = option(None, "merges for --bpe subword_nmt")
+    tokenizer: str | None = option(None, "tokenise words before subwords", choices=["moses"])
+    vocab_size: int = option(8000, "size of the joint sentencepiece vocabulary", low=8)
+    joined_dictionary: bool = option(False, "one dictionary for both languages")
+    source_prefix: str | None = option(None, "text to put before each source, as T5 needs")
+    lang_codes: list[str] | None = option(
+        None, "a multilingual model's names for the languages, such as de=deu_Latn"
+    )
+    add_tokens: list[str] | None = option(
+        None, "tokens or language codes to add to the vocabulary of --finetune-from-model"
+    )
+    truncate_source: bool = option(False, "cut sources to --max-source-positions, and keep them")
+    train_subset: str = option("train", "the split to train on")
+    valid_subset: str = option("valid", "the split to validate on")
+    max_tokens: int | None = option(
+        None, "padded tokens per batch; 4096 unless --batch-size is given", low=1
+    )
+    batch_size: int | None = option(
+        None, "sentences per batch", flags=["--batch-size", "--max-sentences"], low=1
+    )
+    required_batch_size_multiple: int = option(8, "cut batches to a multiple of this", low=1)
+    max_tokens_valid: int | None = option(None, "--max-tokens for validation", low=1)
+    batch_size_valid: int | None = option(
+        None,
+        "--batch-size for validation",
+        flags=["--batch-size-valid", "--max-sentences-valid"],
+        low=1,
+    )

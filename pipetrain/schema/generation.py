@@ -1,0 +1,50 @@
+"""The keys for decoding and scoring."""
+
+from dataclasses import dataclass
+
+from pipetrain.schema.option import option
+
+MAX_BEAM = 1000
+
+SEARCH_KEYS = (
+    "beam",
+    "lenpen",
+    "unkpen",
+    "max_len_a",
+    "max_len_b",
+    "min_len",
+    "no_repeat_ngram_size",
+)
+"""The keys of `generation` that fairseq takes in --eval-bleu-args."""
+
+
+@dataclass
+class GenerationConfig:
+    """Decoding and scores"""
+
+    beam: int = option(5, "beam width", low=1, high=MAX_BEAM)
+    lenpen: float = option(1.0, "scores are divided by length to this power")
+    unkpen: float = option(0.0, "penalty on the unknown token")
+    max_len_a: float = option(0.0, "output is at most a * source length + b tokens", low=0)
+    max_len_b: int = option(200, "see --max-len-a", low=0)
+    min_len: int = option(1, "shortest output, in tokens", low=0)
+    no_repeat_ngram_size: int = option(
+        0, "no run of this many tokens occurs twice; 0 for no limit", low=0
+    )
+    remove_bpe: str | None = option(
+        None,
+        "join the subwords of data that came segmented; '@@ ' if the flag stands alone",
+        flags=["--remove-bpe", "--post-process", "--eval-bleu-remove-bpe"],
+        choices=["@@ ", "sentencepiece"],
+    )
+    detok: str | None = option(
+        None,
+        "detokenise output and references",
+        flags=["--detok", "--eval-bleu-detok"],
+        choices=["space", "moses"],
+    )
+    sacrebleu_tokenizer: str = option(
+        "auto",
+        "sacreBLEU's tokeniser; auto follows the target language, and none gives tokenised BLEU",
+        choices=["auto", "13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab"],
+    )
