@@ -21,7 +21,7 @@ import psutil
 from pipetrain.cli.main import main as pipetrain
 from pipetrain.scratch import SCRATCH_PREFIX
 from tests.backends.runs import PATIENCE, is_running, wait_for
-from tests.toy import TOY, history, tensors, write_toy
+from tests.toy import TOY, corpora, history, tensors, write_languages, write_toy
 
 BACKENDS = ("streams", "native", "rpc")
 MOMENTS = ("saving", "streaming", "training", "streaming", "training", "starting")
@@ -30,7 +30,7 @@ OWN_MODELS = {
     "wide": ["--encoder-ffn-embed-dim", 33_000],  # Its tensors are saved in several pieces.
     "replicas": ["--data-parallel", 2],
 }
-MODELS = (*OWN_MODELS, "pretrained", "lora", "factory")
+MODELS = (*OWN_MODELS, "pretrained", "lora", "factory", "languages")
 FACTORY = f"{Path(__file__).parents[1] / 'recipes/examples/seq2seq.py'}:build"
 FLAGS = [
     *("--pipeline-devices", "0,1", "--pipeline-chunks", 2, "--eval-bleu", "--beam", 2),
@@ -42,6 +42,9 @@ FLAGS = [
 def flags_of(model, folder):
     if model == "factory":
         return [*TOY, *FLAGS, "--model-factory", FACTORY, "--pipeline-balance", "2,3"]
+    if model == "languages":
+        mixed = [corpora(write_languages(folder)), "--sampling-temperature", 3]
+        return [*flags_of("replicas", folder), *mixed, "--keep-best-checkpoints", 2]
     if model in OWN_MODELS:
         return [*TOY, *FLAGS, "--pipeline-balance", "3,3", *OWN_MODELS[model]]
     from tests.pretrained.made_up import save_model
@@ -182,7 +185,9 @@ def main():
     rng, turns = random.Random(args.seed), itertools.cycle(BACKENDS)
     for index, model in enumerate(args.models):
         moments = rng.choices(MOMENTS, k=len(range(index, args.kills, len(args.models))))
-        backends = ["native" if model == "replicas" else next(turns) for _ in moments]
+        backends = [
+            "native" if model in ("replicas", "languages") else next(turns) for _ in moments
+        ]
         started = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
             os.environ["PIPETRAIN_CACHE"] = f"{folder}/cache"

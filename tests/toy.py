@@ -1,5 +1,6 @@
 """A toy corpus and the flags of a model that trains on it in a moment."""
 
+import json
 import random
 
 from tests.command import metrics
@@ -26,6 +27,20 @@ def write_toy(folder, train=72, valid=12, test=12, seed=0):
         (folder / f"{split}.de").write_text(text)
         (folder / f"{split}.en").write_text(text.upper())
     return folder
+
+
+def write_languages(folder, sizes=(72, 24)):
+    """Two corpora from de: one into en, in capitals, and one into fr, in digits."""
+    write_toy(folder / "caps", train=sizes[0])
+    digits = write_toy(folder / "digits", train=sizes[1], valid=8, seed=1)
+    for path in list(digits.glob("*.en")):
+        text = path.read_text().translate(str.maketrans("ABCDEFGH", "12345678"))
+        path.rename(path.with_suffix(".fr")).write_text(text)
+    return [{"path": str(folder / "caps")}, {"path": str(digits), "target_lang": "fr"}]
+
+
+def corpora(entries):
+    return f"data.corpora={json.dumps(entries)}"
 
 
 def tensors(save_dir, name="checkpoint_last"):

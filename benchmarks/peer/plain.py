@@ -76,7 +76,7 @@ def updates(config):
     device, settings = "cpu" if config.common.cpu else "cuda", config.optimization
     corpus = open_corpus(config.data, ["train"], None)
     split, tokenizer = corpus.splits["train"], corpus.tokenizer
-    batches = Loader(split, Task(config, corpus.tokenizer), training=True).batches
+    batches = Loader(split, Task(config, corpus.tokenizer), training=True).batches_of(1)
     order = chain.from_iterable(epoch_order(len(batches), config.common.seed, e) for e in count(1))
     model = Plain(config.model, len(tokenizer.source_dictionary), len(tokenizer.target_dictionary))
     optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-5, fused=True)

@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from pipetrain.checkpoints.format import Checkpoint, could_not_save, write_checkpoint
+from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.tensor_file import TensorFile
 from pipetrain.files import link_or_copy
 from pipetrain.schema import CheckpointConfig
@@ -18,7 +19,8 @@ log = logging.getLogger(__name__)
 
 LAST = "checkpoint_last.safetensors"
 BEST = "checkpoint_best.safetensors"
-RUNS_NAME = re.compile(r"checkpoint(_last|_best|\d+|_\d+_\d+)\.safetensors")
+_RANKED = re.compile(r"checkpoint\.best_[a-z_]+_(-?\d+\.\d{4})_\d+\.safetensors")
+RUNS_NAME = re.compile(rf"checkpoint(_last|_best|\d+|_\d+_\d+)\.safetensors|{_RANKED.pattern}")
 """What a run may replace or remove."""
 
 
@@ -56,6 +58,17 @@ def update_name(epoch: int, update: int) -> str:
     return f"checkpoint_{epoch}_{update}.safetensors"
 
 
+def rank(progress: Progress, score: float, sign: int, keep: int) -> list[str]:
+    """Enter this model in the ranking, and return its name, if it is among the best `keep`."""
+    name = f"checkpoint.best_{progress.best_metric}_{score:.4f}_{progress.num_updates}.safetensors"
+    entries = dict.fromkeys([*progress.ranking, name])
+    ranking = sorted(entries, key=lambda entry: -sign * float(_RANKED.findall(entry)[0]))
+    if ranking.index(name) >= keep:
+        return []
+    progress.ranking = ranking
+    return [name]
+
+
 def save(checkpoint: Checkpoint, names: Sequence[str], config: CheckpointConfig) -> None:
     """The last checkpoint is written last: until it is, a resumed run writes the others again."""
     folder = Path(config.save_dir)
@@ -71,6 +84,9 @@ def save(checkpoint: Checkpoint, names: Sequence[str], config: CheckpointConfig)
     progress = checkpoint.progress
     _prune(folder, r"checkpoint(\d+)", config.keep_last_epochs, progress.epoch)
     _prune(folder, r"checkpoint_\d+_(\d+)", config.keep_interval_updates, progress.num_updates)
+    if config.keep_best_checkpoints > 0:
+        for name in filter(_RANKED.fullmatch, progress.ranking[config.keep_best_checkpoints :]):
+            (folder / name).unlink(missing_ok=True)
 
 
 def _prune(folder: Path, pattern: str, keep: int, now: int) -> None:

@@ -80,6 +80,8 @@ class Progress:
     train_checksum: str = ""
     valid_checksum: str = ""
     """Of the ids on which `best` was scored."""
+    ranking: list[str] = field(default_factory=list)
+    """The files that --keep-best-checkpoints has had saved, best first."""
     averaged: int = 0
     """Of how many checkpoints this is the mean."""
 

@@ -23,7 +23,7 @@ from pipetrain.schema import KEYS, SECTIONS, Config, Key, find_key
 
 logger = logging.getLogger(__name__)
 
-WITHOUT_FLAG = {"data.path": "DATA", "model.pretrained": ""}
+WITHOUT_FLAG = {"data.path": "DATA", "data.corpora": "", "model.pretrained": ""}
 _FLAGGED = [key for key in KEYS.values() if key.name not in WITHOUT_FLAG]
 FLAGS = {flag: key for key in _FLAGGED for flag in key.flags}
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=")
@@ -63,8 +63,7 @@ def parse_arguments(
     """The command's own arguments, with `given` (the keys that the user set), and its config."""
     parser = _parser(command, add_arguments)
     if {"-h", "--help"} & set(argv):
-        _describe_settings(parser, command)
-        parser.print_help()
+        full_parser(command, add_arguments).print_help()
         parser.exit()
     arguments = _sort(argv, command, parser.flags())
     args, stray = parser.parse_known_intermixed_args(arguments.own)
@@ -101,6 +100,15 @@ def parse_arguments(
     if settings.idle:
         logger.info("flags that make no difference here: %s", " ".join(sorted(set(settings.idle))))
     return args, config
+
+
+def full_parser(
+    command: Command, add_arguments: Callable[[argparse.ArgumentParser], None]
+) -> argparse.ArgumentParser:
+    """With the settings too. It describes the command, and parses nothing."""
+    parser = _parser(command, add_arguments)
+    _describe_settings(parser, command)
+    return parser
 
 
 def _leave_trainings_processes(config: Config, arguments: _Arguments) -> None:
@@ -162,7 +170,7 @@ def _describe_settings(parser: _Parser, command: Command) -> None:
             if key.kind is bool:
                 group.add_argument(*flags, action="store_true", help=text)
                 continue
-            stored = key.section == "generation" and "data.corpus" not in command.keys
+            stored = key.section == "generation" and command.decodes_as_trained
             if key.default is not None:
                 text += f" (default: {'as in training, else ' * stored}{key.default})"
             group.add_argument(*flags, metavar=_metavar(key), help=text.replace("%", "%%"))
@@ -216,8 +224,8 @@ def _sort_flag(
         arguments.own.append(f"{flag}={value}")
         if arguments.note(own[flag].dest, flag, value) and flag == "--path":
             raise UserError(
-                "--path is given more than once, but ensembles are not supported. Name one "
-                "model; pipetrain average makes one from a run's checkpoints."
+                "--path is given more than once, so only the last would count. For an ensemble, "
+                "write --path A:B"
             )
     elif command.keys and flag in FLAGS:
         key = FLAGS[flag]
@@ -240,6 +248,10 @@ def _sort_flag(
         near = nearest_flag(flag, usable)
         advice = f"Did you mean {near}?" if near else f"See pipetrain {command.name} --help."
         raise UserError(f"pipetrain {command.name} has no flag {flag}. {advice}")
+
+
+def is_override(word: str) -> bool:
+    return _OVERRIDE.match(word) is not None and not _is_folder(word)
 
 
 def _is_flag(word: str) -> bool:

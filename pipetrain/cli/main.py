@@ -15,7 +15,10 @@ from logging.handlers import BufferingHandler
 
 from pipetrain import __version__
 from pipetrain.cli.commands import COMMANDS, overview
+from pipetrain.cli.completion import completion_script
 from pipetrain.cli.flags import parse_arguments
+from pipetrain.cli.multirun import multirun
+from pipetrain.cli.train import MULTIRUN
 from pipetrain.config import to_yaml
 from pipetrain.environment import is_first_rank
 from pipetrain.errors import RunError, UserError, did_you_mean, explain
@@ -26,9 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream, errors in [(sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")]:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)
+    with _logging_to_stderr():
+        return _run(list(sys.argv[1:] if argv is None else argv))
+
+
+def _run(argv: list[str]) -> int:
     try:
-        with _logging_to_stderr():
-            status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        status = _dispatch(argv)
         sys.stdout.flush()
         return status
     except UserError as error:
@@ -61,6 +68,11 @@ def _dispatch(argv: list[str]) -> int:
     if name in ("-h", "--help"):
         print(overview())
         return 0
+    if name == "--completion":
+        print(completion_script(argv[1:]))
+        return 0
+    if name == "train" and set(MULTIRUN) & set(argv) and not {"-h", "--help"} & set(argv):
+        return multirun(argv[1:], _run)
     if name not in COMMANDS:
         found = f"{name} is not a command.{did_you_mean(name, COMMANDS)}" if name else "no command."
         raise UserError(f"{found}\n\n{overview()}")

@@ -40,11 +40,11 @@ def run(args: argparse.Namespace, config: Config) -> int:
     from pipetrain.training.dry_run import estimate_run, plan_run
 
     length = args.sentence_length
-    if length is not None and (config.data.path or length < 1):
+    if length is not None and (config.data.path or config.data.corpora or length < 1):
         raise UserError(
             "--sentence-length takes a number above 0, and stands in the place of DATA."
         )
-    if config.data.path:
+    if config.data.path or config.data.corpora:
         found = plan_run(config, args.given)
     else:
         found = estimate_run(config, args.given, length or _LENGTH)

@@ -8,9 +8,12 @@ from pipetrain.config import to_yaml
 from pipetrain.errors import RunError
 from pipetrain.schema import Config
 
+MULTIRUN = ("-m", "--multirun")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Every flag of this command is a key of the config."""
+    meaning = "train once for each combination of key=a,b, in folders under --save-dir"
+    parser.add_argument(*MULTIRUN, action="store_true", help=meaning)
 
 
 def run(args: argparse.Namespace, config: Config) -> int:

@@ -41,7 +41,14 @@ def compose(
     else:
         layers.insert(0, _architecture(KEYS["model.arch"].default))
 
-    merged = {name: value for layer in layers for name, value in layer.items()}
+    merged: Layer = {}
+    for layer in layers:
+        # DATA and a list of corpora take each other's place.
+        if layer.get("data.corpora"):
+            merged |= {"data.path": None, "data.corpus": None}
+        if layer.get("data.path"):
+            merged["data.corpora"] = None
+        merged |= layer
     where = f" in {path}" if path else ""  # Whatever was typed has been parsed already.
     config = from_dict(nest(_values(merged, where)))
     complete(config)

@@ -53,6 +53,8 @@ _Dumper.add_representer(list, _Dumper.represent_line)
 
 def escape(value: Any) -> Any:
     """The value with each `${` made literal for OmegaConf."""
+    if isinstance(value, dict):
+        return {name: escape(entry) for name, entry in value.items()}
     if isinstance(value, list):
         return [escape(entry) for entry in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

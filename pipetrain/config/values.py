@@ -5,6 +5,8 @@ import os
 import re
 from typing import Any
 
+import yaml
+
 from pipetrain.schema import Key
 
 _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True)
@@ -13,11 +15,12 @@ _SYNONYMS = {
     "generation.remove_bpe": {"subword_nmt": "@@ ", "@@": "@@ "},
     "data.tokenizer": {"space": "none"},
 }
-_PATHS = {
+PATHS = {
     "common.tensorboard_logdir",
     "data.path",
     "data.archive",
     "data.bpe_codes",
+    "data.sentencepiece_model",
     "model.factory",
     "checkpoint.save_dir",
     "checkpoint.restore_file",
@@ -29,14 +32,17 @@ def parse(key: Key, value: Any, label: str | None = None) -> Any:
     """The checked value for text, or for what YAML has already read. `label` names it in errors."""
     if isinstance(value, str):
         value = _SYNONYMS.get(key.name, {}).get(value, value)
-        if key.name in _PATHS:
+        if key.name in PATHS:
             value = os.path.expanduser(value)  # noqa: PTH111 (Path would rewrite the rest too)
         free_text = key.kind is str and not key.choices and not key.is_list
         if free_text or value in key.choices:
             return key.check(value, label)
         if key.default is None and value.lower() in ("null", "none"):
             return "none" if "none" in key.choices else None
-        if key.is_list or (key.name == "optimization.lr" and value.startswith("[")):
+        if key.kind is dict:
+            with contextlib.suppress(yaml.YAMLError, RecursionError):
+                value = yaml.load(value, yaml.BaseLoader)  # Every scalar stays text.
+        elif key.is_list or (key.name == "optimization.lr" and value.startswith("[")):
             value = _entries(key, value, label)
     if key.is_list and value is not None:
         entries = value if isinstance(value, list) else [value]

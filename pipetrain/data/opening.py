@@ -1,18 +1,24 @@
 """Opening DATA, of whichever kind it is."""
 
 import logging
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipetrain.data.corpora.finding import languages_of
-from pipetrain.data.corpora.prepared import dictionary_languages, open_prepared, stored_tokenizer
-from pipetrain.data.corpora.split import Corpus
+from pipetrain.data.corpora.finding import find_languages, find_split, languages_of
+from pipetrain.data.corpora.prepared import (
+    dictionary_languages,
+    find_prefix,
+    open_prepared,
+    stored_tokenizer,
+)
+from pipetrain.data.corpora.split import Corpus, MissingSplit
 from pipetrain.data.known.named import prepare_known
 from pipetrain.data.preparing.cache import open_raw
 from pipetrain.data.text import unreadable
 from pipetrain.data.tokenizers.dictionary import SIZE_MULTIPLE
-from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -24,7 +30,7 @@ def open_corpus(
     data: DataConfig, splits: Sequence[str], tokenizer: Tokenizer | None = None
 ) -> Corpus:
     """The named splits, in the ids of a model's `tokenizer` if one is given."""
-    folder = _folder(data)
+    folder = folder_of(data)
     opener = open_prepared if _is_prepared(folder) else open_raw
     corpus = opener(folder, data, splits, tokenizer)
     if data.joined_dictionary and isinstance(corpus.tokenizer, SubwordTokenizer):
@@ -62,32 +68,50 @@ def _check_joined(tokenizer: SubwordTokenizer) -> None:
 
 def read_tokenizer(data: DataConfig) -> Tokenizer:
     """The dictionaries of a prepared folder, with its tokenisers and those that the flags add."""
-    return stored_tokenizer(_folder(data), data).with_flags(data)
+    return stored_tokenizer(folder_of(data), data).with_flags(data)
 
 
-def stored_vocabulary(data: DataConfig, model: Tokenizer) -> Tokenizer | None:
+def stored_vocabulary(data: DataConfig, model: Tokenizer | None) -> Tokenizer | None:
     """That of a prepared folder. Raw text has none: it is read with the model's."""
-    folder = _folder(data)
+    folder = folder_of(data)
     return stored_tokenizer(folder, data, model) if _is_prepared(folder) else None
 
 
-def _folder(data: DataConfig) -> Path:
+def direction_of(data: DataConfig, model: Tokenizer | None) -> Direction:
+    if stored := stored_vocabulary(data, model):
+        return stored.source_lang, stored.target_lang
+    return find_languages(folder_of(data), data, model)
+
+
+def has_split(data: DataConfig, name: str, direction: Direction) -> bool:
+    folder = folder_of(data)
+    try:
+        (find_prefix if _is_prepared(folder) else find_split)(folder, name, *direction)
+    except MissingSplit:
+        return False
+    return True
+
+
+def paths_in(path: str) -> list[str]:
+    """fairseq's `a:b` names a folder for each epoch in turn. A folder's name may have colons."""
+    is_one = os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 (Path may raise)
+    return [path] if is_one else [part for part in path.split(":") if part] or [path]
+
+
+def folder_of(data: DataConfig) -> Path:
+    """The first, if DATA names several."""
     if not data.path:
         raise UserError("found no DATA. Name a folder of parallel text or of prepared data.")
-    folder = Path(data.path).expanduser().absolute()
+    folder = Path(data.path if data.corpus else paths_in(data.path)[0]).expanduser().absolute()
     try:
         if data.corpus and not _holds_data(folder, data):
             prepare_known(data.corpus, data, folder)
         next(folder.iterdir(), None)
     except (FileNotFoundError, NotADirectoryError):
-        parts = [part for part in re.split("[:,;]", data.path) if part]
-        if len(parts) > 1 and Path(parts[0]).expanduser().is_dir():
-            raise UserError(
-                f"{data.path} names several folders, as fairseq's shards do, but pipetrain takes "
-                "one. Join the shards' text into one corpus: it need not fit in memory."
-            ) from None
+        several = Path(re.split("[,;]", data.path)[0] or data.path).expanduser().is_dir()
         raise UserError(
             f"{data.path} is not a folder. Expected one of parallel text or of prepared data."
+            + several * " Put a colon between folders to take turns with, or mix data.corpora."
         ) from None
     except OSError as error:
         raise unreadable(folder, error) from None

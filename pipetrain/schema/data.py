@@ -12,6 +12,7 @@ class DataConfig:
     """Data"""
 
     path: str | None = option(None, "DATA: a folder of raw text or of prepared data")
+    corpora: list[dict] | None = option(None, "several corpora to mix, in the place of DATA")
     corpus: str | None = option(
         None,
         "a known corpus to prepare in DATA on first use",
@@ -38,7 +39,13 @@ class DataConfig:
     )
     truncate_source: bool = option(False, "cut sources to --max-source-positions, and keep them")
     train_subset: str = option("train", "the split to train on")
-    valid_subset: str = option("valid", "the split to validate on")
+    valid_subset: str = option("valid", "the split to validate on, or several, as in valid,valid1")
+    upsample_primary: int = option(
+        -1, "how many times an epoch shows train, beside train1 and further shards", low=-1
+    )
+    sampling_temperature: float = option(
+        1.0, "the corpora's shares are raised to 1/T, so a higher T evens them out", above=0
+    )
     max_tokens: int | None = option(
         None, "padded tokens per batch; 4096 unless --batch-size is given", low=1
     )
@@ -53,3 +60,7 @@ class DataConfig:
         flags=["--batch-size-valid", "--max-sentences-valid"],
         low=1,
     )
+
+    @property
+    def valid_subsets(self) -> list[str]:
+        return list(dict.fromkeys(name.strip() for name in self.valid_subset.split(",")))

@@ -10,11 +10,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from pipetrain.errors import UserError, did_you_mean
+from pipetrain.schema.corpora import EXAMPLE, check_corpus
 from pipetrain.schema.sections import Config
 
 _LARGEST = 2**63 - 1  # Whole numbers end up in int64 tensors.
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_PLURALS = {int: "whole numbers", float: "numbers", str: "names"}
+_PLURALS = {
+    int: "whole numbers",
+    float: "numbers",
+    str: "names",
+    dict: f"corpora such as `{EXAMPLE}`",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +70,10 @@ class Key:
         if not self.is_list:
             if self._fits(value):
                 return self.kind(value)
+        elif self.kind is dict:
+            if isinstance(value, list) and value:
+                names = (f"entry {n + 1} of {label or self.name}" for n in range(len(value)))
+                return list(map(check_corpus, value, names))
         elif isinstance(value, list | tuple) and value and all(map(self._fits, value)):
             return [self.kind(entry) for entry in value]
         advice = did_you_mean(value, self.choices) if isinstance(value, str) else ""

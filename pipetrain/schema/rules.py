@@ -46,8 +46,13 @@ def complete(config: Config) -> None:
 
     if data.bpe_codes and data.bpe != "subword_nmt":
         raise UserError(f"--bpe-codes needs --bpe subword_nmt, but --bpe is {data.bpe}. Drop one.")
-    if "," in data.valid_subset:
-        raise UserError(f"--valid-subset {data.valid_subset} names several splits. Name one.")
+    if data.corpora and (data.path or data.corpus):
+        other = "data.path" if data.path else "data.corpus"
+        raise UserError(f"data.corpora and {other} both say what to train on. Keep one.")
+    if "" in data.valid_subsets:
+        raise UserError(f"--valid-subset {data.valid_subset} has an empty name. Remove a comma.")
+    if data.upsample_primary == 0:
+        raise UserError("--upsample-primary is 0, but must be a count of at least 1.")
     if config.common.fp16 and config.common.bf16:
         raise UserError(
             "--fp16 and --bf16 are both on. Keep one; common.fp16=false or common.bf16=false "
@@ -55,10 +60,10 @@ def complete(config: Config) -> None:
         )
     check_tuning(config)
     validation = config.validation
-    by_bleu = config.checkpoint.best_checkpoint_metric == "bleu"
-    if by_bleu and not validation.eval_bleu and not validation.disable_validation:
+    metric = config.checkpoint.best_checkpoint_metric
+    if metric in ("bleu", "chrf") and not (validation.eval_bleu or validation.disable_validation):
         raise UserError(
-            "--best-checkpoint-metric is bleu, but validation computes no BLEU. "
+            f"--best-checkpoint-metric is {metric}, but validation translates nothing. "
             "Add --eval-bleu, or use --best-checkpoint-metric loss."
         )
     _check_schedule(optimization)

@@ -113,6 +113,7 @@ class CommonConfig:
         choices=["tqdm", "simple", "json", "none"],
     )
     tensorboard_logdir: str | None = option(None, "SAVE_DIR/tensorboard by default")
+    wandb_project: str | None = option(None, "also log to this project of Weights & Biases")
     profile: bool = option(False, "write SAVE_DIR/trace.json, a trace of a few steps for Perfetto")
 
 
@@ -266,11 +267,14 @@ class CheckpointConfig:
     no_epoch_checkpoints: bool = option(False, "keep no checkpoint for each epoch")
     keep_last_epochs: int = option(-1, "keep only the last N epoch checkpoints")
     keep_interval_updates: int = option(-1, "keep only the last N update checkpoints")
+    keep_best_checkpoints: int = option(-1, "also keep the N checkpoints with the best scores")
     no_save_optimizer_state: bool = option(False, "leave the optimiser's state unsaved")
     best_checkpoint_metric: str = option(
-        "loss", "the score that picks the best", choices=["loss", "nll_loss", "ppl", "bleu"]
+        "loss", "the score that picks the best", choices=["loss", "nll_loss", "ppl", "bleu", "chrf"]
     )
-    maximize_best_checkpoint_metric: bool = option(False, "higher is better; implied by bleu")
+    maximize_best_checkpoint_metric: bool = option(
+        False, "higher is better; implied by bleu and chrf"
+    )
     restore_file: str | None = option(None, "go on from this, once; a rerun resumes from SAVE_DIR")
     finetune_from_model: str | None = option(None, "start from this model's weights alone")
     reset_optimizer: bool = option(

@@ -10,9 +10,9 @@ import numpy as np
 
 from pipetrain.backends.placing import place_stages
 from pipetrain.checkpoints.fit import check_same_model
-from pipetrain.data.opening import open_corpus
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
+from pipetrain.data.training_data import open_training_data
 from pipetrain.errors import UserError
 from pipetrain.inference.opening import open_model, open_outline
 from pipetrain.planning.placement import Place
@@ -30,9 +30,9 @@ def plan_run(config: Config, given: Collection[str] = ()) -> Forecast:
         stored = open_model(name, with_weights=False)
         config, tokenizer = _adopted(config, given, stored.config), stored.tokenizer
     places, data = _places(config), config.data
-    corpus = open_corpus(data, [data.train_subset], tokenizer)
-    task = Task(config, corpus.tokenizer)
-    loader = Loader(corpus.splits[data.train_subset], task, training=True)
+    found = open_training_data(data, False, tokenizer)
+    task = Task(config, found.tokenizer)
+    loader = Loader(found.mixture, task, training=True)
     return forecast(config, task.blocks(), places, loader.sample())
 
 

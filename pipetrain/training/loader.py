@@ -1,14 +1,15 @@
-"""A split's batches, cut into chunks ahead of the step that needs them."""
+"""An epoch's batches, cut into chunks ahead of the step that needs them."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from pipetrain.checkpoints.progress import Meter
 from pipetrain.data.corpora.batching import epoch_order, make_batches, too_long, usable
+from pipetrain.data.corpora.mixture import Mixture, Shards
 from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
 from pipetrain.inference.scores import prepare_to_score
@@ -23,50 +24,56 @@ _AHEAD = 2
 
 
 class Loader:
-    def __init__(self, split: Split, task: Task, *, training: bool, pin: bool = False) -> None:
-        self._task, config = task, task.config
-        data, self._seed = config.data, config.common.seed
-        limits = config.model.max_source_positions, config.model.max_target_positions
-        truncate, self._longest = data.truncate_source, limits[0]
-        keep = usable(split, *limits, truncate) if training else ~too_long(split, *limits, truncate)
-        if not keep.any():
-            raise UserError(
-                f"{split.name} has no usable pair among its {len(split):,}. Expected text on both "
-                f"sides, of at most {limits[0]} source and {limits[1]} target tokens."
-            )
+    """The pairs of all parts are numbered in one row, and a batch is an array of such numbers."""
+
+    def __init__(
+        self, data: Split | Mixture, task: Task, *, training: bool, pin: bool = False
+    ) -> None:
+        self.mixture = Shards([data]) if isinstance(data, Split) else data
+        self.task, self._training, self._pin = task, training, pin
+        self._longest, parts = task.config.model.max_source_positions, self.mixture.parts
+        self._usable = [self._usable_in(split) for split in parts]
         if not training:
-            split.hold()
-            if config.validation.eval_bleu:
-                prepare_to_score(split, task.tokenizer, config.generation)
-        self.split, self._pin = split, pin
-        self.batches = make_batches(
-            # When it truncates, fairseq counts the end of each shorter source twice.
-            np.minimum(split.source.sizes + truncate, self._longest),
-            split.target.sizes,
-            keep=keep,
-            max_tokens=(not training and data.max_tokens_valid) or data.max_tokens,
-            batch_size=(not training and data.batch_size_valid) or data.batch_size,
-            multiple=data.required_batch_size_multiple,
-            seed=self._seed,
-        )
-        self.tokens_per_batch = split.target.sizes[keep].sum() / len(self.batches)
+            self.split.hold()
+            if task.config.validation.eval_bleu:
+                prepare_to_score(self.split, task.tokenizer, task.config.generation)
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self._source_sizes = np.concatenate([split.source.sizes for split in parts])
+        self._target_sizes = np.concatenate([split.target.sizes for split in parts])
+        self._batches_of_turn = lru_cache(1)(self._make_batches)
+        first = self.batches_of(1)
+        self.tokens_per_batch = self._target_sizes[np.concatenate(first)].sum() / len(first)
+
+    @property
+    def split(self) -> Split:
+        """Of a validation set, which is one."""
+        return self.mixture.parts[0]
+
+    def batches_of(self, epoch: int) -> list[np.ndarray]:
+        return self._batches_of_turn(self.mixture.turn(epoch))
+
+    def shares(self, epoch: int) -> np.ndarray:
+        """How many pairs of each part the epoch has."""
+        return np.histogram(np.concatenate(self.batches_of(epoch)), self._starts)[0]
 
     def epoch(
         self, epoch: int, done: int, size: int, chunks: int
     ) -> Generator[Batches, None, None]:
         """The batches that remain after the first `done`, `size` at a time."""
-        order = epoch_order(len(self.batches), self._seed, epoch)[done:]
+        batches = self.batches_of(epoch)
+        order = epoch_order(len(batches), self.task.config.common.seed, epoch)[done:]
         with ThreadPoolExecutor(1, thread_name_prefix="loader") as thread:
             ahead: deque = deque()
             for start in range(0, len(order), size):
-                ahead.append(thread.submit(self._group, order[start : start + size], chunks))
+                group = [batches[index] for index in order[start : start + size]]
+                ahead.append(thread.submit(self._group, group, chunks))
                 if len(ahead) > _AHEAD:
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()
 
     def count(self, batches: Batches) -> Meter:
-        chunks, views = [pairs for batch in batches for pairs in batch], self._task.objective.views
+        chunks, views = [pairs for batch in batches for pairs in batch], self.task.objective.views
         return Meter(
             tokens=sum(pairs.target_tokens - pairs.hidden_tokens for pairs in chunks) // views,
             sentences=sum(pairs.sentences for pairs in chunks) // views,
@@ -77,20 +84,54 @@ class Loader:
 
         Each is a function that cuts it into so many chunks.
         """
-        sizes = np.minimum(self.split.source.sizes, self._longest), self.split.target.sizes
+        batches = self.batches_of(1)
+        sizes = np.minimum(self._source_sizes, self._longest), self._target_sizes
         # The balance depends on the ratio of source to target tokens, and overhead on sentences.
-        counts = np.array([[len(b), *(side[b].sum() for side in sizes)] for b in self.batches])
+        counts = np.array([[len(b), *(side[b].sum() for side in sizes)] for b in batches])
         unusual = np.abs(counts / counts.mean(0) - 1) @ [0.2, 1, 1]
         picks = [*unusual.argsort()[:2], counts[:, 1:].sum(1).argmax()]
-        return [partial(self._task.cut, *self._sentences(index)) for index in picks]
+        return [partial(self.task.cut, *self._sentences(batches[index])) for index in picks]
 
-    def _sentences(self, batch: int) -> tuple[Rows, Rows]:
-        source, target, lines = self.split.source, self.split.target, self.batches[batch]
-        sources = [source.side.cut(source[line], self._longest) for line in lines]
-        return sources, [hide(target[line], target.side.masked) for line in lines]
+    def _usable_in(self, split: Split) -> np.ndarray:
+        config = self.task.config
+        limits = self._longest, config.model.max_target_positions, config.data.truncate_source
+        keep = usable(split, *limits) if self._training else ~too_long(split, *limits)
+        if not keep.any():
+            raise UserError(
+                f"{split.name} has no usable pair among its {len(split):,}. Expected text on both "
+                f"sides, of at most {limits[0]} source and {limits[1]} target tokens."
+            )
+        return keep
 
-    def _group(self, batches: Sequence[int] | np.ndarray, chunks: int) -> Batches:
-        group = [self._task.cut(*self._sentences(batch), chunks) for batch in batches]
+    def _make_batches(self, turn: int) -> list[np.ndarray]:
+        data, seed = self.task.config.data, self.task.config.common.seed
+        lines = self.mixture.lines(turn, self._usable, seed)
+        pairs = np.concatenate(
+            [own + start for own, start in zip(lines, self._starts, strict=False)]
+        )
+        batches = make_batches(
+            # When it truncates, fairseq counts the end of each shorter source twice.
+            np.minimum(self._source_sizes[pairs] + data.truncate_source, self._longest),
+            self._target_sizes[pairs],
+            keep=np.concatenate(self._usable)[pairs],
+            max_tokens=(not self._training and data.max_tokens_valid) or data.max_tokens,
+            batch_size=(not self._training and data.batch_size_valid) or data.batch_size,
+            multiple=data.required_batch_size_multiple,
+            seed=seed,
+        )
+        return [pairs[batch] for batch in batches]
+
+    def _sentences(self, batch: np.ndarray) -> tuple[Rows, Rows]:
+        sources, targets = [], []
+        parts = self._starts.searchsorted(batch, side="right") - 1
+        for part, line in zip(parts.tolist(), (batch - self._starts[parts]).tolist(), strict=True):
+            split = self.mixture.parts[part]
+            sources.append(split.source.side.cut(split.source[line], self._longest))
+            targets.append(hide(split.target[line], split.target.side.masked))
+        return sources, targets
+
+    def _group(self, batches: Sequence[np.ndarray], chunks: int) -> Batches:
+        group = [self.task.cut(*self._sentences(batch), chunks) for batch in batches]
         if self._pin:
             for batch in group:
                 for pairs in batch:

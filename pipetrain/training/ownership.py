@@ -4,6 +4,7 @@ import logging
 import os
 import uuid
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,10 @@ from pipetrain.checkpoints.folder import checkpoints_in, stored_progress
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.data.corpora.split import Split
+from pipetrain.data.training_data import folders
 from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.repository import HUB
-from pipetrain.schema import Config
+from pipetrain.schema import Config, DataConfig
 from pipetrain.training.loader import Loader
 
 log = logging.getLogger(__name__)
@@ -67,14 +69,16 @@ def _check_data(own: Checkpoint, config: Config, train: Loader, checksum: str) -
     stored, before, now = own.progress, own.config.data, config.data
     if not own.tokenizer or stored.train_checksum == checksum:
         return
-    there = stored.data_path or _place(before.path or "")
-    if (there, before.train_subset) == (_place(now.path or ""), now.train_subset):
+    there = stored.data_path or _places(before)
+    if (there, before.train_subset) == (_places(now), now.train_subset):
         if stored.train_checksum:
             log.warning("the training data has changed since this run was saved; it goes on")
         return
     # Without a checksum, only another number of batches proves other data.
     cut_alike = all(getattr(before, key) == getattr(now, key) for key in _BATCH_KEYS)
-    if stored.train_checksum or (cut_alike and stored.batches_per_epoch != len(train.batches)):
+    if stored.train_checksum or (
+        cut_alike and stored.batches_per_epoch != len(train.batches_of(1))
+    ):
         folder = config.checkpoint.save_dir
         raise UserError(
             f"{folder} holds a run on other data: {before.train_subset} of {there}. {_ELSEWHERE}\n"
@@ -85,24 +89,25 @@ def _check_data(own: Checkpoint, config: Config, train: Loader, checksum: str) -
 
 
 def identify(
-    progress: Progress, own: Checkpoint | None, config: Config, train: Loader, valid: Loader | None
+    progress: Progress, own: Checkpoint | None, config: Config, train: Loader, valid: list[Split]
 ) -> Progress:
     """Check the data against the folder's run, and note what later commands are checked against."""
-    checksum, name = _checksum(train.split), config.checkpoint.finetune_from_model
+    checksum, name = _checksums(train.mixture.parts), config.checkpoint.finetune_from_model
     if own:
         _check_data(own, config, train, checksum)
     earlier = own and (own.progress.base or _names(own.config.checkpoint.finetune_from_model))
     progress.run = own.run if own and own.tokenizer else uuid.uuid4().hex
     progress.base = earlier or _names(name)
-    progress.data_path, progress.train_checksum = _place(config.data.path or ""), checksum
+    progress.data_path, progress.train_checksum = _places(config.data), checksum
     progress.averaged = 0
     if valid:
-        before, progress.valid_checksum = progress.valid_checksum, _checksum(valid.split)
+        before, progress.valid_checksum = progress.valid_checksum, _checksums(valid)
         renamed = own and own.config.data.valid_subset != config.data.valid_subset
         if (before != progress.valid_checksum if before else renamed) and progress.best is not None:
             log.warning("the validation set has changed, so the best score starts again")
             progress.best = progress.plateau_best = None
             progress.validations_since_best = progress.plateau_epochs = 0
+            progress.ranking = []
     return progress
 
 
@@ -127,6 +132,14 @@ def _names(name: str | None) -> list[str]:
 
 def _place(name: str) -> str:
     return name if name.startswith(HUB) else os.path.realpath(Path(name).expanduser())
+
+
+def _places(data: DataConfig) -> str:
+    return ":".join(_place(own.path or "") for own in folders(data))
+
+
+def _checksums(splits: Sequence[Split]) -> str:
+    return " ".join(map(_checksum, splits))
 
 
 def _checksum(split: Split) -> str:

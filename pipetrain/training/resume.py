@@ -16,6 +16,7 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.data.opening import stored_vocabulary
 from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.training_data import folders
 from pipetrain.errors import UserError
 from pipetrain.inference.opening import locate, open_model
 from pipetrain.models.adapting import merged, with_new_adapters, with_new_rows
@@ -67,10 +68,15 @@ class Start:
             raise UserError(f"{self.path} lacks some of --add-tokens. {NEW_TOKENS_ADVICE}")
         if own is None:
             check_dictionaries(self.checkpoint, tokenizer, self.path)
-        elif not own.same_vocabulary(stored_vocabulary(config.data, own) or own):
+        elif not all(
+            own.same_vocabulary(stored_vocabulary(data, own) or own)
+            for data in folders(config.data)
+        ):
             raise UserError(
                 f"{self.path} was trained with another vocabulary than DATA's.\n  {self.advice}"
             )
+        elif not (self.is_new_run or tokenizer.same_vocabulary(own)):
+            raise UserError(f"{self.path} lacks a target language's tag. {NEW_TOKENS_ADVICE}")
 
 
 def find_start(config: Config, given: Collection[str]) -> Start | None:
@@ -94,7 +100,7 @@ def find_start(config: Config, given: Collection[str]) -> Start | None:
                 f"{own} has a vocabulary made with --vocab-size {stored.config.data.vocab_size}, "
                 f"not {config.data.vocab_size}.\n  {start.advice}"
             )
-        if stored.tokenizer:
+        if stored.tokenizer and not config.data.corpora:
             check_direction(stored.tokenizer, config.data, own, start.advice)
         if origin in ("", stored.progress.origin):
             log.info(f"resuming from {own} after update {stored.progress.num_updates}")
@@ -151,8 +157,9 @@ def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None
         progress = replace(progress, plateau_best=None, plateau_epochs=0, plateau_factor=1.0)
     if flags.reset_dataloader:
         progress = replace(progress, epoch=1, batches_done=0, whole_epoch=Meter(), settled=True)
+        progress.batches_per_epoch = 0
     if flags.reset_meters or flags.reset_optimizer:
-        progress = replace(progress, best=None, validations_since_best=0)
+        progress = replace(progress, best=None, ranking=[], validations_since_best=0)
     if flags.reset_meters:
         progress = replace(progress, interval=Meter(), train_seconds=0.0, wall_seconds=0.0)
     if not progress.optimizer_steps:

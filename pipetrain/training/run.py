@@ -13,8 +13,7 @@ from pipetrain.backends.placing import Placement
 from pipetrain.checkpoints.lock import claim
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.data.corpora.report import report
-from pipetrain.data.corpora.split import Corpus
-from pipetrain.data.opening import open_corpus
+from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.errors import UserError
 from pipetrain.planning.choice import SplitChoice
 from pipetrain.planning.plan import Plan, make_plan
@@ -70,18 +69,21 @@ def _train(
         start = team.decide(partial(find_start, config, given))
         config = start.config if start else config
         check_balance(config, len(placement.places))
-        corpus = leader_first(team, partial(_open_corpus, config, start, team.is_leader))
-        task = Task(config, corpus.tokenizer)
+        data = leader_first(team, partial(_open_data, config, start, team.is_leader))
+        task = Task(config, data.tokenizer)
         pin = placement.backend == "streams" and any(p.kind == "cuda" for p in placement.places)
-        data, valid = config.data, None
-        loader = Loader(corpus.splits[data.train_subset], task, training=True, pin=pin)
-        if not config.validation.disable_validation:
-            valid = Loader(corpus.splits[data.valid_subset], task, training=False, pin=pin)
+        loader = Loader(data.mixture, task, training=True, pin=pin)
+        valid = [
+            (Loader(v.split, Task(config, v.tokenizer), training=False, pin=pin), v.decides)
+            for v in data.valid
+        ]
+        _describe_mixture(loader)
         _check_alike(team, loader)
         own, appends = (start.own, start.appends) if start else (None, False)
         progress = start.checkpoint.progress if start else Progress()
-        progress = team.decide(partial(identify, progress, own, config, loader, valid))
-        _fit_position(progress, len(loader.batches))
+        deciding = [one.split for one in data.valid if one.decides]
+        progress = team.decide(partial(identify, progress, own, config, loader, deciding))
+        _fit_position(progress, loader)
 
         blocks, offered = task.blocks(), placement.places
         choice = progress.split = team.decide(
@@ -95,7 +97,7 @@ def _train(
             del start  # It keeps the file open, whose room on the disk a later save should free.
         log.info(
             f"{len(plan.stages)} stage(s) on {len(plan.places)} lane(s), {choice.chunks} chunk(s), "
-            f"{len(loader.batches):,} batches an epoch:\n"
+            f"{progress.batches_per_epoch:,} batches an epoch:\n"
             + stage_table(plan, blocks, engine.parameter_counts())
         )
         advise_on_chunks(choice.chunks, loader.tokens_per_batch)
@@ -115,27 +117,37 @@ def _train(
         ).run()
 
 
-def _open_corpus(config: Config, start: Start | None, describe: bool) -> Corpus:
+def _open_data(config: Config, start: Start | None, describe: bool) -> TrainingData:
     data, model = config.data, config.model
     if data.add_tokens and not (start and start.checkpoint.tokenizer):
         raise UserError(f"--add-tokens needs a model with its own tokeniser. {NEW_TOKENS_ADVICE}")
-    splits = [data.train_subset] + [data.valid_subset] * (not config.validation.disable_validation)
-    corpus = open_corpus(data, splits, start.checkpoint.tokenizer if start else None)
+    validates = not config.validation.disable_validation
+    found = open_training_data(data, validates, start.checkpoint.tokenizer if start else None)
     if start:
-        start.check_vocabulary(corpus.tokenizer)
+        start.check_vocabulary(found.tokenizer)
     elif model.lora_rank or model.pretrained:
         raise UserError(
             "adapters and pretrained families start from a model. Add --finetune-from-model."
         )
-    if describe:
+    for corpus in found.corpora if describe else ():
         limits = model.max_source_positions, model.max_target_positions
         report(corpus, data.train_subset, *limits, data.truncate_source)
-    return corpus
+    return found
+
+
+def _describe_mixture(loader: Loader) -> None:
+    if len(parts := loader.mixture.parts) > 1:
+        counts = loader.shares(1)
+        each = (
+            f"{part.name} {count:,} ({count / counts.sum():.1%}, {count / len(part):.3g} passes)"
+            for part, count in zip(parts, counts, strict=True)
+        )
+        log.info(f"pairs in the first epoch: {', '.join(each)}")
 
 
 def _check_alike(team: Team, loader: Loader) -> None:
     """Hosts with files of their own would otherwise train on without a sign, or hang."""
-    own = f"{len(loader.batches):,} batches of {loader.tokens_per_batch:,.3f} target tokens"
+    own = f"{len(loader.batches_of(1)):,} batches of {loader.tokens_per_batch:,.3f} target tokens"
     leaders = team.decide(lambda: own)
     if own != leaders:
         raise UserError(
@@ -144,14 +156,15 @@ def _check_alike(team: Team, loader: Loader) -> None:
         )
 
 
-def _fit_position(progress: Progress, batches: int) -> None:
+def _fit_position(progress: Progress, loader: Loader) -> None:
     """Keep the share of the epoch that is done, if the data or the batch size has changed."""
+    batches = len(loader.batches_of(progress.epoch))
     if progress.batches_per_epoch not in (0, batches):
         log.warning(f"an epoch had {progress.batches_per_epoch:,} batches, and now has {batches:,}")
         progress.batches_done = progress.batches_done * batches // progress.batches_per_epoch
     if progress.settled and progress.batches_done >= batches:
         progress.epoch, progress.batches_done = progress.epoch + 1, 0
-    progress.batches_per_epoch = batches
+    progress.batches_per_epoch = len(loader.batches_of(progress.epoch))
 
 
 def _load(engine: Engine, start: Start, task: Task, progress: Progress) -> None:

@@ -1,10 +1,10 @@
 """The training loop. It knows an engine and a team, and never which backend they are."""
 
 import logging
-import math
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from pipetrain.checkpoints import folder
 from pipetrain.checkpoints.format import Checkpoint
@@ -14,7 +14,7 @@ from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Solo, Team
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.task import Task
-from pipetrain.training.learning_rates import note_epoch
+from pipetrain.training.judging import judge
 from pipetrain.training.loader import Loader
 from pipetrain.training.reporting.reporter import Reporter
 from pipetrain.training.stopping import Failed, Stopped, StopRequest
@@ -35,7 +35,8 @@ class Trainer:
     reporter: Reporter
     progress: Progress
     train: Loader
-    valid: Loader | None
+    valid: list[tuple[Loader, bool]]
+    """Each validation set, and whether it has a say in which model is the best."""
     chunks: int
 
     def __post_init__(self) -> None:
@@ -77,7 +78,7 @@ class Trainer:
         size *= self.config.pipeline.data_parallel
         groups = self.train.epoch(progress.epoch, progress.batches_done, size, self.chunks)
         title = f"epoch {progress.epoch:03d}"
-        bar = self.reporter.bar(title, len(self.train.batches), progress.batches_done)
+        bar = self.reporter.bar(title, progress.batches_per_epoch, progress.batches_done)
         with closing(groups), bar:
             started = time.perf_counter()
             for group in groups:
@@ -113,7 +114,7 @@ class Trainer:
         """
         progress, checking, saving = self.progress, self.config.validation, self.config.checkpoint
         epoch, update = progress.epoch, progress.num_updates
-        epoch_over = progress.batches_done >= len(self.train.batches)
+        epoch_over = progress.batches_done >= progress.batches_per_epoch
         save_update = updated and _every(saving.save_interval_updates, update)
         save_epoch = epoch_over and _every(saving.save_interval, epoch)
         scheduled = (
@@ -124,13 +125,14 @@ class Trainer:
         names = []
         due = scheduled or self._limit(epoch_over)
         if self.valid and due and update >= checking.validate_after_updates:
-            names += [folder.BEST] * self._validate(self.valid, scheduled, epoch_over)
+            names += self._validate(scheduled, epoch_over)
 
         last = bool(self._limit(epoch_over))
         if (epoch_over or last) and progress.whole_epoch.steps:
             self._report_training("train", progress.whole_epoch)
         if epoch_over:
             progress.epoch, progress.batches_done, progress.whole_epoch = epoch + 1, 0, Meter()
+            progress.batches_per_epoch = len(self.train.batches_of(epoch + 1))
         progress.settled = True
         if save_epoch and not saving.no_epoch_checkpoints:
             names.append(folder.epoch_name(epoch))
@@ -158,50 +160,42 @@ class Trainer:
             return f"reached --stop-time-hours {hours}"
         return ""
 
-    def _validate(self, loader: Loader, scheduled: bool, epoch_over: bool) -> bool:
-        """True if this is the best model so far."""
-        progress, choosing = self.progress, self.config.checkpoint
+    def _validate(self, scheduled: bool, epoch_over: bool) -> list[str]:
+        """The names under which its score has this model saved."""
+        rows = [(self._scores(loader), loader, decides) for loader, decides in self.valid]
+        deciding = [scores for scores, _, decides in rows if decides]
+        names = judge(self.config, self.progress, deciding, scheduled, epoch_over)
+        for scores, loader, decides in rows:
+            if decides and self.progress.best is not None:
+                scores[f"best_{self.progress.best_metric}"] = self.progress.best
+            self._report("valid", self._subset(loader) | scores)
+        return names
+
+    def _subset(self, loader: Loader) -> dict[str, str]:
+        return {"subset": loader.split.name} if len(self.valid) > 1 else {}
+
+    def _scores(self, loader: Loader) -> dict[str, float]:
         scores = measure_loss(self.engine, loader, self.chunks, self.stop.check).summary()
-        if self.config.validation.eval_bleu:
-            scores["bleu"] = self._bleu(loader)
-        metric = choosing.best_checkpoint_metric
-        if progress.best_metric not in ("", metric):
-            progress.best = progress.plateau_best = None
-        sign = 1 if choosing.maximize_best_checkpoint_metric or metric == "bleu" else -1
-        score, progress.best_metric = scores[metric], metric
-        better = math.isfinite(score + scores["loss"]) and (
-            progress.best is None or sign * score > sign * progress.best
-        )
-        if better:
-            progress.best, progress.validations_since_best = score, 0
-        elif scheduled:  # Stopping and resuming must not use up patience.
-            progress.validations_since_best += 1
-        if scheduled and epoch_over:
-            # fairseq's schedule sees the score as its log shows it, which is often a tie.
-            shown = round(score, 2 if metric in ("ppl", "bleu") else 3)
-            note_epoch(self.config.optimization, progress, shown, sign)
-        if progress.best is not None:
-            scores[f"best_{metric}"] = progress.best
-        self._report("valid", scores)
-        return better
-
-    def _bleu(self, loader: Loader) -> float:
-        split, generation = loader.split, self.config.generation
-        translator = Translator(self.task, self.engine, self.train.tokens_per_batch / self.chunks)
-        text = translate_split(self.task, translator, split, self.stop.check)
+        if not self.config.validation.eval_bleu:
+            return scores
+        task, split = loader.task, loader.split
+        translator = Translator(task, self.engine, self.train.tokens_per_batch / self.chunks)
+        text = translate_split(task, translator, split, self.stop.check)
         lines = range(min(_SAMPLES, len(split)))
-        sources = [self.task.tokenizer.decode_source(split.source[line]) for line in lines]
+        sources = [task.tokenizer.decode_source(split.source[line]) for line in lines]
         samples = list(zip(sources, text.hypotheses, text.references, strict=False))
-        self.reporter.samples(samples, self.progress.num_updates)
+        self.reporter.samples(samples, self.progress.num_updates, **self._subset(loader))
 
-        def score() -> float:
+        def score() -> dict[str, float]:
             with self.stop.on_failure():
-                return text.bleu(generation.sacrebleu_tokenizer)[0]
-            return math.nan
+                found = {"bleu": text.bleu(self.config.generation.sacrebleu_tokenizer)[0]}
+                by_chrf = self.config.checkpoint.best_checkpoint_metric == "chrf"
+                return found | ({"chrf": text.chrf()} if by_chrf else {})
+            return {}
 
-        bleu = self.team.decide(score)
+        scores |= self.team.decide(score)
         self.stop.check()
-        return bleu
+        return scores
 
     def _report_training(self, event: str, meter: Meter) -> None:
         values = meter.summary() | {"lr": self.updater.rate, "gnorm": meter.gnorm / meter.steps}
@@ -209,7 +203,7 @@ class Trainer:
             values["loss_scale"] = self.updater.loss_scale
         self._report(event, values | {"train_wall": meter.seconds})
 
-    def _report(self, event: str, values: dict[str, float]) -> None:
+    def _report(self, event: str, values: dict[str, Any]) -> None:
         clock = {"num_updates": self.progress.num_updates, "wall": time.monotonic() - self._began}
         with self.stop.on_failure():
             self.reporter.event(event, self.progress.epoch, values | clock)

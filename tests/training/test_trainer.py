@@ -52,7 +52,11 @@ def test_a_slow_start_validation_or_save_is_not_in_wps(train, tmp_path, monkeypa
         monkeypatch.setattr(owner, name, slow)
 
     taking(1, trainer.Updater, "update")
-    for slow in [(run, "open_corpus"), (trainer, "translate_split"), (trainer.folder, "save")]:
+    for slow in [
+        (run, "open_training_data"),
+        (trainer, "translate_split"),
+        (trainer.folder, "save"),
+    ]:
         taking(3600, *slow)
     clock = type("Clock", (), {"perf_counter": lambda: now[0], "monotonic": time.monotonic})
     monkeypatch.setattr(trainer, "time", clock)

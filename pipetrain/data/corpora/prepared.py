@@ -11,7 +11,7 @@ import numpy as np
 from pipetrain.data.corpora.bitext import text_files
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.report import unknown_share
-from pipetrain.data.corpora.split import Corpus, Split, check_aligned
+from pipetrain.data.corpora.split import Corpus, MissingSplit, Split, check_aligned
 from pipetrain.data.text import checksum, read_text, unreadable
 from pipetrain.data.tokenizers.dictionary import SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Tokenizer
@@ -80,13 +80,18 @@ def open_prepared(
     else:
         tokenizer = model.with_languages(stored.source_lang, stored.target_lang)
     tokenizer = tokenizer.with_flags(data)
+    if tokenizer.tag:
+        raise UserError(
+            f"{folder} is tokenised already, but a model of several target languages needs a tag "
+            "before each source. Give the corpus as text."
+        )
     if data.source_prefix:
         raise UserError(
             f"{folder} is tokenised already, so --source-prefix needs plain text as DATA."
         )
     splits = {}
     for name in names:
-        prefix = _prefix(folder, name, stored)
+        prefix = find_prefix(folder, name, stored.source_lang, stored.target_lang)
         source, target = (
             Path(f"{prefix}.{lang}") for lang in (tokenizer.source_lang, tokenizer.target_lang)
         )
@@ -164,20 +169,16 @@ def _split_names(folder: Path, source: str, target: str) -> list[str]:
     return [path.name.removesuffix(end) for path in folder.iterdir() if path.name.endswith(end)]
 
 
-def _prefix(folder: Path, name: str, tokenizer: SubwordTokenizer) -> Path:
+def find_prefix(folder: Path, name: str, *langs: str) -> Path:
+    """Of a split's files, which may be named for either direction."""
     found = []
-    for source, target in itertools.permutations((tokenizer.source_lang, tokenizer.target_lang)):
+    for source, target in itertools.permutations(langs):
         names = _split_names(folder, source, target)
-        if name == "train" and {"train", "train1"} <= set(names):
-            raise UserError(
-                f"{folder} holds training data in shards (train, train1), which fairseq would "
-                "join. Prepare the text as one file, or move the other shards away."
-            )
         if name in names:
             return folder / f"{name}.{source}-{target}"
         found += names
-    raise UserError(
-        f"{folder} has no {name} split for {tokenizer.source_lang} and {tokenizer.target_lang}. "
+    raise MissingSplit(
+        f"{folder} has no {name} split for {' and '.join(langs)}. "
         f"It has: {', '.join(sorted(set(found))) or 'none'}. Name one of those, or prepare it."
     )
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipetrain.data.corpora.batching import blank, too_long, usable
 from pipetrain.data.corpora.indexed import Sentences
-from pipetrain.data.corpora.split import Corpus, Split
+from pipetrain.data.corpora.split import Corpus, Split, is_shard
 from pipetrain.data.tokenizers.interface import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -22,9 +22,11 @@ def report(
         f"data: {tokenizer.source_lang} to {tokenizer.target_lang}, dictionaries of "
         f"{vocabulary.source.size:,} and {vocabulary.target.size:,}"
     )
-    for name, split in corpus.splits.items():
+    shards = [split for key, split in corpus.splits.items() if train and is_shard(key, train)]
+    for split in corpus.splits.values():
+        name = split.name
         blanks, long = blank(split), too_long(split, max_source, max_target, truncate)
-        if name == train:
+        if split in shards:
             kept = usable(split, max_source, max_target, truncate)
             log.info(
                 f"{name}: kept {kept.sum():,} of {len(split):,} pairs; "
@@ -42,8 +44,8 @@ def report(
             )
         describe(f"{name} {tokenizer.source_lang}", split.source, vocabulary)
         describe(f"{name} {tokenizer.target_lang}", split.target, vocabulary)
-        if name != train and train in corpus.splits:
-            _warn_of_overlap(split, corpus.splits[train])
+        for shard in shards if split not in shards else ():
+            _warn_of_overlap(split, shard)
 
 
 def unknown_share(vocabulary: Vocabulary, sentences: Sentences) -> float:

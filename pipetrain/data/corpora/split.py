@@ -1,5 +1,6 @@
 """A corpus as the trainer sees it."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,10 @@ from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.text import changed, checksum, read_lines
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
+
+
+class MissingSplit(UserError):
+    """A folder has no split of that name."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,11 @@ class Split:
 class Corpus:
     tokenizer: Tokenizer
     splits: dict[str, Split]
+
+
+def is_shard(name: str, split: str) -> bool:
+    """train, train1 and train2 are the shards of train."""
+    return re.fullmatch(rf"{re.escape(split)}([1-9]\d*)?", name) is not None
 
 
 def check_aligned(source: Path, source_lines: int, target: Path, target_lines: int) -> None:

@@ -1,7 +1,9 @@
 """A folder of raw text, tokenised once into a cache."""
 
 import logging
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pipetrain.data.corpora.bitext import (
@@ -10,12 +12,13 @@ from pipetrain.data.corpora.bitext import (
 from pipetrain.data.corpora.finding import find_languages, find_split
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import stored_tokenizer
-from pipetrain.data.corpora.split import Corpus, Split
+from pipetrain.data.corpora.split import Corpus, Split, is_shard
 from pipetrain.data.preparing.entries import cache_folder, cached
 from pipetrain.data.preparing.learning import Recipe, learn_tokenizer
 from pipetrain.data.preparing.staging import fingerprint
-from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.data.tokenizers.segmenter import Segmenter
+from pipetrain.data.text import read_lines, write_lines
+from pipetrain.data.tokenizers.interface import Direction, Tokenizer
+from pipetrain.data.tokenizers.segmenter import Segmenter, moses_tokenize
 from pipetrain.data.tokenizers.subwords import FORMAT_VERSION
 from pipetrain.schema import DataConfig
 
@@ -29,29 +32,51 @@ def open_raw(
     needed = names if model else [data.train_subset, *names]
     texts = {name: find_split(folder, name, source, target) for name in needed}
     if model is None:
-        segmenter = Segmenter.requested(data, default="sentencepiece")
-        recipe = Recipe(source, target, segmenter, data.vocab_size, data.joined_dictionary)
-        tokenizer = _learned(recipe, texts).with_flags(data)
-    else:
-        tokenizer = model.with_languages(source, target).with_flags(data)
+        shards = [text for name, text in texts.items() if is_shard(name, data.train_subset)]
+        model = learned(data, [(text, (source, target)) for text in shards], list(texts.values()))
+    tokenizer = model.with_languages(source, target).with_flags(data)
     key = fingerprint(tokenizer.to_files())
     return Corpus(tokenizer, {name: _encoded(name, texts[name], tokenizer, key) for name in names})
 
 
-def _learned(recipe: Recipe, texts: dict[str, Bitext]) -> Tokenizer:
-    """The vocabulary of the first text."""
-    train = next(iter(texts.values()))
+def learned(
+    data: DataConfig, texts: Sequence[tuple[Bitext, Direction]], checked: Sequence[Bitext]
+) -> Tokenizer:
+    """One vocabulary from all `texts`. A fault in one of `checked` is found before that work."""
+    segmenter, (source, target) = Segmenter.requested(data, default="sentencepiece"), texts[0][1]
+    recipe = Recipe(source, target, segmenter, data.vocab_size, data.joined_dictionary)
 
     def write(staging: Path) -> None:
-        for text in texts.values():
+        for text in checked:
             text.check()
-        for name, content in learn_tokenizer(recipe, train, workers=None).to_files().items():
+        with tempfile.TemporaryDirectory(dir=staging) as scratch:
+            tokenizer = _learn(recipe, texts, Path(scratch))
+        for name, content in tokenizer.to_files().items():
             (staging / name).write_bytes(content)
-        train.check_unchanged()
+        for text, _ in texts:
+            text.check_unchanged()
 
-    entry = cached((FORMAT_VERSION, recipe.key(), train.checksums), write)
-    languages = DataConfig(source_lang=recipe.source_lang, target_lang=recipe.target_lang)
-    return stored_tokenizer(entry, languages)
+    further = [(text.checksums, direction) for text, direction in texts[1:]]
+    entry = cached((FORMAT_VERSION, recipe.key(), texts[0][0].checksums, *further), write)
+    return stored_tokenizer(entry, DataConfig(source_lang=source, target_lang=target))
+
+
+def _learn(recipe: Recipe, texts: Sequence[tuple[Bitext, Direction]], scratch: Path) -> Tokenizer:
+    if len(texts) == 1:
+        return learn_tokenizer(recipe, texts[0][0], workers=None)
+    # Moses has rules for each language, so it runs before the texts are joined.
+    moses, joined = recipe.segmenter.moses, Bitext(scratch / "source", scratch / "target")
+
+    def lines(side: int) -> Iterator[str]:
+        for text, langs in texts:
+            for line in read_lines((text.source, text.target)[side]):
+                yield moses_tokenize(line, langs[side], split_dashes=True) if moses else line
+
+    write_lines(joined.source, lines(0))
+    write_lines(joined.target, lines(1))
+    bare = replace(recipe, segmenter=replace(recipe.segmenter, moses=False))
+    found = learn_tokenizer(bare, joined, workers=None)
+    return replace(found, segmenter=replace(found.segmenter, moses=moses))
 
 
 def _encoded(name: str, text: Bitext, tokenizer: Tokenizer, key: str) -> Split:

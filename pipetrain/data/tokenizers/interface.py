@@ -1,12 +1,15 @@
 """What the rest of pipetrain knows of a tokenizer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from pipetrain.schema import DataConfig
+
+Direction = tuple[str, str]
+"""A source language and a target language."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,9 @@ class Tokenizer(Protocol):
     def same_vocabulary(self, other: Any) -> bool: ...
 
     def with_languages(self, source: str, target: str) -> Self: ...
+
+    def with_directions(self, directions: Sequence[Direction]) -> Self:
+        """For one model that learns all of these. `with_languages` then picks one."""
 
     def with_flags(self, data: DataConfig) -> Self:
         """With what the flags add to it. Those that contradict it are refused."""

@@ -1,9 +1,10 @@
 """A Hugging Face model's tokenizer, run by `transformers` from files that are held in memory."""
 
+import itertools
 import json
 import logging
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain.data.tokenizers.added_tokens import add_tokens, language_token
-from pipetrain.data.tokenizers.interface import Side, Vocabulary
+from pipetrain.data.tokenizers.interface import Direction, Side, Vocabulary
 from pipetrain.data.tokenizers.languages import find_code
 from pipetrain.errors import UserError
 from pipetrain.extras import import_extra
@@ -57,6 +58,8 @@ class PretrainedTokenizer:
     """In the order of their ids."""
     added_languages: tuple[str, ...] = ()
     """Those of the added tokens that are language codes."""
+    serves_several: bool = False
+    """It was fine-tuned in several directions."""
 
     is_slow = False
 
@@ -67,7 +70,7 @@ class PretrainedTokenizer:
 
     @property
     def is_multilingual(self) -> bool:
-        return bool(self._languages) or self._target_tag is not None
+        return self.serves_several or bool(self._languages) or self._target_tag is not None
 
     @cached_property
     def language_codes(self) -> tuple[str, ...]:
@@ -149,7 +152,27 @@ class PretrainedTokenizer:
         )
 
     def with_languages(self, source: str, target: str) -> "PretrainedTokenizer":
-        return replace(self, source_lang=source, target_lang=target)
+        found = replace(self, source_lang=source, target_lang=target)
+        if self.serves_several and self._own_prefix and not found._own_prefix:
+            raise UserError(f"the model has no prefix for {source} to {target}. Check -s and -t.")
+        return found
+
+    def with_directions(self, directions: Sequence[Direction]) -> "PretrainedTokenizer":
+        each = [self.with_languages(*direction) for direction in dict.fromkeys(directions)]
+        for one, other in itertools.combinations(each, 2):
+            pair = f"{one.target_lang} and {other.target_lang}"
+            marks = {(own.source_prefix, own.vocabulary.target) for own in (one, other)}
+            if one.target_lang != other.target_lang and len(marks) == 1:
+                raise UserError(
+                    f"this model has no token or prefix that tells {pair} apart. Fine-tune a "
+                    "multilingual model, or one model for each target language."
+                )
+            if one.vocabulary.start != other.vocabulary.start:
+                raise UserError(
+                    f"this model's decoder starts from another token for each of {pair}, as "
+                    "mBART-25's does, and one run cannot mix those. mBART-50 and NLLB can."
+                )
+        return replace(each[0], serves_several=self.serves_several or len(each) > 1)
 
     def with_flags(self, data: DataConfig) -> "PretrainedTokenizer":
         if data.bpe or data.bpe_codes or data.tokenizer:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipetrain.data.text import stream_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
-from pipetrain.data.tokenizers.interface import Side, Vocabulary
+from pipetrain.data.tokenizers.interface import Direction, Side, Vocabulary
 from pipetrain.data.tokenizers.segmenter import (
     BYTE_IDS,
     Segmenter,
@@ -36,8 +36,26 @@ class SubwordTokenizer:
     target_dictionary: Dictionary
     segmenter: Segmenter = field(default_factory=Segmenter, repr=False)
     source_prefix: str = ""
+    directions: tuple[Direction, ...] = ()
+    """Those that the model has learned, if there are several."""
 
-    is_multilingual = False
+    @property
+    def is_multilingual(self) -> bool:
+        return bool(self.directions)
+
+    @property
+    def tag(self) -> str:
+        """It stands before each source, and tells the model which of its languages to write."""
+        return f"<2{self.target_lang}>" if len(self._targets) > 1 else ""
+
+    @property
+    def _targets(self) -> list[str]:
+        return list(dict.fromkeys(target for _, target in self.directions))
+
+    @property
+    def _tag_symbol(self) -> str:
+        # With the mark of a word's start, it is one piece to other tools too.
+        return "\u2581" * (self.segmenter.bpe == "sentencepiece") + self.tag
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -49,8 +67,12 @@ class SubwordTokenizer:
         return self.segmenter.moses
 
     def encode_source(self, line: str) -> np.ndarray:
-        line = self.source_prefix + line if line.strip() else line
-        return _to_ids(self.segmenter.split(line, self.source_lang), self.source_dictionary)
+        if self.tag and line.strip():  # Moses would split it.
+            symbols = [self._tag_symbol, *self.segmenter.split(line, self.source_lang)]
+        else:
+            line = self.source_prefix + line if line.strip() else line
+            symbols = self.segmenter.split(line, self.source_lang)
+        return _to_ids(symbols, self.source_dictionary)
 
     def encode_target(self, line: str) -> np.ndarray:
         return _to_ids(self.segmenter.split(line, self.target_lang), self.target_dictionary)
@@ -94,7 +116,25 @@ class SubwordTokenizer:
         )
 
     def with_languages(self, source: str, target: str) -> "SubwordTokenizer":
-        return replace(self, source_lang=source, target_lang=target)
+        if self.directions and target not in self._targets:
+            raise UserError(
+                f"the model translates into {' and '.join(self._targets)}, not into {target}. "
+                "Name one of those with -t, or teach it another with data.corpora."
+            )
+        found = replace(self, source_lang=source, target_lang=target)
+        return replace(found, source_prefix=f"{found.tag} ") if found.tag else found
+
+    def with_directions(self, directions: Sequence[Direction]) -> "SubwordTokenizer":
+        known = tuple(dict.fromkeys([*self.directions, *directions]))
+        found = replace(self, directions=known if len(known) > 1 else ())
+        if found.tag:
+            tags = [found.with_languages(*direction)._tag_symbol for direction in known]
+            own = found.segmenter  # The tags pass neither through Moses nor into lower case.
+            bare = replace(found, segmenter=replace(own, moses=False, lowercase=False))
+            found = bare._with_tokens(list(dict.fromkeys(tags)))
+            own = replace(found.segmenter, moses=own.moses, lowercase=own.lowercase)
+            found = replace(found, segmenter=own)
+        return found.with_languages(*directions[0])
 
     def with_flags(self, data: DataConfig) -> "SubwordTokenizer":
         """With the steps of segmenting that the flags name and it lacks."""
@@ -120,6 +160,11 @@ class SubwordTokenizer:
             )
         if data.lang_codes:
             raise UserError("--lang-codes is for a multilingual pretrained model. Leave it out.")
+        if self.tag and data.source_prefix is not None:
+            raise UserError(
+                "a model of several target languages has a tag before each source, in the place "
+                "of --source-prefix. Leave the flag out; -t picks the language."
+            )
         prefix = self.source_prefix if data.source_prefix is None else data.source_prefix
         found = replace(
             self, segmenter=replace(own, moses=own.moses or asked.moses), source_prefix=prefix
@@ -149,7 +194,11 @@ class SubwordTokenizer:
             "moses": self.segmenter.moses,
             "lowercase": self.segmenter.lowercase,
         }
-        optional = {"source_prefix": self.source_prefix, "whole_words": self.segmenter.whole_words}
+        optional = {
+            "source_prefix": self.source_prefix,
+            "whole_words": self.segmenter.whole_words,
+            "directions": self.directions,
+        }
         manifest |= {key: value for key, value in optional.items() if value}
         files = {
             MANIFEST: f"{json.dumps(manifest, indent=2)}\n".encode(),
@@ -177,7 +226,9 @@ class SubwordTokenizer:
         whole_words = tuple(manifest.get("whole_words", ()))
         segmenter = Segmenter(bpe, model, manifest["moses"], manifest["lowercase"], whole_words)
         prefix = manifest.get("source_prefix", "")
-        return cls(source, target, dictionary(source), dictionary(target), segmenter, prefix)
+        directions = tuple((one, other) for one, other in manifest.get("directions", ()))
+        sides = dictionary(source), dictionary(target)
+        return cls(source, target, *sides, segmenter, prefix, directions)
 
 
 def dictionary_vocabulary(source_size: int, target_size: int) -> Vocabulary:

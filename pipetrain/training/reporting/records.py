@@ -89,6 +89,11 @@ def log_of(folder: Path) -> Path:
     return _name(folder / "train.log", lambda path: bool(_LOG.search(_head(path))))
 
 
+def metrics_of(folder: Path) -> Path:
+    """Of a run that has begun."""
+    return _name(folder / "metrics.jsonl", lambda path: True)
+
+
 def _name(path: Path, is_ours: Callable[[Path], bool]) -> Path:
     other = path.with_suffix(f".pipetrain{path.suffix}")
     if other.exists() or path.is_symlink():

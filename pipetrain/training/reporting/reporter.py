@@ -18,6 +18,7 @@ from pipetrain.schema import CommonConfig, Config
 from pipetrain.training.reporting.board import Board
 from pipetrain.training.reporting.lanes import Trace, Usage, by_name
 from pipetrain.training.reporting.records import Records
+from pipetrain.training.reporting.wandb_run import WandbRun
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Reporter:
     def event(self, event: str, epoch: int, values: Mapping[str, Any]) -> None:
         pass
 
-    def samples(self, samples: Sequence[Example], update: int) -> None:
+    def samples(self, samples: Sequence[Example], update: int, subset: str = "valid") -> None:
         pass
 
     def lanes(self, reports: Sequence[LaneReport], seconds: float, update: int) -> None:
@@ -82,6 +83,9 @@ class FolderReporter(Reporter):
         self._metrics.truncate(min(progress.metrics_bytes, self._metrics.tell()))
         board = self._common.tensorboard_logdir or records.log.with_name("tensorboard")
         self._board = Board(Path(board), progress.num_updates + 1)
+        self._wandb = None
+        if self._common.wandb_project:
+            self._wandb = WandbRun(config, progress.run)
         self._trace = Trace(records.trace)
         self._usage = {"train_inner": Usage(), "train": Usage()}
         self._usage_logged = False
@@ -89,18 +93,20 @@ class FolderReporter(Reporter):
     def event(self, event: str, epoch: int, values: Mapping[str, Any]) -> None:
         row = to_json({"event": event, "epoch": epoch, **values})
         self._append(f"{row}\n".encode())
-        scalars = {f"{event}/{key}": value for key, value in values.items() if key != "num_updates"}
-        self._board.scalars(scalars, values["num_updates"])
+        values = dict(values)
+        name = values.pop("subset", event)
+        scalars = {f"{name}/{key}": value for key, value in values.items() if key != "num_updates"}
+        self._scalars(scalars, values["num_updates"])
         style = self._common.log_format
         if style == "json":
             log.info(row)
         elif style != "none" or event != "train_inner":
-            label = {"train_inner": "", "train": " | summary", "valid": " | valid"}[event]
+            label = {"train_inner": "", "train": " | summary", "valid": f" | {name}"}[event]
             log.info(f"epoch {epoch:03d}{label} | {format_values(values)}")
         if usage := self._usage.get(event):
             self._usage[event] = Usage()
             scalars = {f"{event}_lanes/{key}": value for key, value in usage.scalars().items()}
-            self._board.scalars(scalars, values["num_updates"])
+            self._scalars(scalars, values["num_updates"])
             # Once early, since an epoch may take hours.
             if event == "train" or not (self._usage_logged or style == "none"):
                 log.info(f"lanes: {usage}")
@@ -112,12 +118,12 @@ class FolderReporter(Reporter):
         for usage in self._usage.values():
             usage.add(lanes, seconds)
 
-    def samples(self, samples: Sequence[Example], update: int) -> None:
+    def samples(self, samples: Sequence[Example], update: int, subset: str = "valid") -> None:
         text = "\n\n".join(
             f"  source       {source}\n  translation  {translation}\n  reference    {reference}"
             for source, translation, reference in samples
         )
-        self._board.text("valid/samples", f"<pre>{html.escape(text)}</pre>", update)
+        self._board.text(f"{subset}/samples", f"<pre>{html.escape(text)}</pre>", update)
         if self._log_samples:
             log.info(f"sample translations:\n{text}")
 
@@ -134,6 +140,12 @@ class FolderReporter(Reporter):
     def close(self) -> None:
         self._metrics.close()
         self._trace.write()
+        if self._wandb:
+            self._wandb.close()
+
+    def _scalars(self, values: dict[str, float], update: int) -> None:
+        for board in filter(None, [self._board, self._wandb]):
+            board.scalars(values, update)
 
     def _append(self, row: bytes) -> None:
         """All of the row or none of it."""

@@ -1,0 +1,134 @@
+"""`pipetrain train --multirun`: a run for each combination of values, and a table of results."""
+
+import itertools
+import json
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from pipetrain.cli import train
+from pipetrain.cli.commands import COMMANDS
+from pipetrain.cli.flags import FLAGS, is_override, parse_arguments
+from pipetrain.config import to_yaml
+from pipetrain.config.sweeps import MOST_RUNS, sweep_values
+from pipetrain.environment import launched_ranks
+from pipetrain.errors import UserError
+from pipetrain.schema import Config
+
+log = logging.getLogger(__name__)
+
+_SCORES = {"loss": ".3f", "ppl": ".2f", "bleu": ".2f", "chrf": ".2f"}
+_LONGEST_NAME = 255
+
+
+@dataclass(frozen=True)
+class _Run:
+    values: dict[str, str]
+    arguments: list[str]
+    config: Config
+
+
+def multirun(argv: Sequence[str], run_command: Callable[[list[str]], int]) -> int:
+    """A run that fails leaves the others to go on. A signal stops them all."""
+    if launched_ranks() > 1:
+        raise UserError(
+            "--multirun starts its own runs, so it cannot run under torchrun or srun. "
+            "Submit a job for each value."
+        )
+    runs = _plan([word for word in argv if word not in train.MULTIRUN])
+    if "--print-config" in argv:
+        print("---\n".join(to_yaml(run.config) for run in runs), end="")
+        return 0
+    statuses: list[int] = []
+    for number, run in enumerate(runs, 1):
+        log.info(f"run {number} of {len(runs)}, in {run.config.checkpoint.save_dir}")
+        statuses.append(run_command(["train", *run.arguments]))
+        if statuses[-1] > 128:
+            break
+    print(_table(runs, statuses))
+    return max(statuses) if max(statuses) > 128 or min(statuses) == 2 else int(any(statuses))
+
+
+def _plan(argv: list[str]) -> list[_Run]:
+    """Every run's flags are checked before the first starts."""
+    sweeps, fixed = {}, []
+    for before, word in zip(["", *argv], argv, strict=False):
+        is_a_value = before in FLAGS and FLAGS[before].kind is not bool
+        values = sweep_values(word) if is_override(word) and not is_a_value else None
+        name = word.partition("=")[0].lstrip("+")
+        if values and name in sweeps:
+            raise UserError(f"{name} is swept twice. Put its values in one list.")
+        if values:
+            sweeps[name] = values
+        else:
+            fixed.append(word)
+    if not sweeps:
+        raise UserError("--multirun needs a key with several values, such as common.seed=1,2,3")
+    if math.prod(map(len, sweeps.values())) > MOST_RUNS:
+        raise UserError(f"this sweep has over {MOST_RUNS:,} runs, which is the limit.")
+
+    runs = []
+    for combination in itertools.product(*sweeps.values()):
+        chosen = dict(zip(sweeps, combination, strict=True))
+        arguments = [*(f"{name}={value}" for name, value in chosen.items()), *fixed]
+        if clash := [w for w in fixed if is_override(w) and w.split("=")[0].lstrip("+") in chosen]:
+            raise UserError(f"{clash[0]} would undo the sweep over that key. Keep one.")
+        config, name = _parse(arguments), _folder_name(chosen)
+        folders = {"checkpoint.save_dir": config.checkpoint.save_dir}
+        if config.common.tensorboard_logdir:
+            folders["common.tensorboard_logdir"] = config.common.tensorboard_logdir
+        arguments = [word for word in arguments if word.split("=")[0].lstrip("+") not in folders]
+        arguments[:0] = [f"{key}={Path(folder, name)}" for key, folder in folders.items()]
+        runs.append(_Run(chosen, arguments, _parse(arguments)))
+    return runs
+
+
+def _parse(arguments: list[str]) -> Config:
+    logging.disable(logging.WARNING)  # Each run says these things itself.
+    try:
+        return parse_arguments(COMMANDS["train"], train.add_arguments, arguments)[1]
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _folder_name(values: dict[str, str]) -> str:
+    """Not a number, so that a sweep with more values still finds its earlier runs."""
+    name = ",".join(
+        f"{key.rpartition('.')[2]}={quote(value, safe=',')}" for key, value in values.items()
+    )
+    if len(name) > _LONGEST_NAME:
+        raise UserError(f"{name} is too long for a folder's name. Sweep over shorter values.")
+    return name
+
+
+def _table(runs: Sequence[_Run], statuses: Sequence[int]) -> str:
+    results = [_best(run.config) if s == 0 else {} for run, s in zip(runs, statuses, strict=False)]
+    scores = [key for key in _SCORES if any(key in result for result in results)]
+    rows = [[*runs[0].values, "update", *scores, "folder"]]
+    for run, status, result in zip(runs, statuses, results, strict=False):
+        state = "stopped" if status > 128 else "failed" if status else "-"
+        update = f"{result['num_updates']:.0f}" if result else state
+        shown = [format(result[key], _SCORES[key]) if key in result else "-" for key in scores]
+        rows.append([*run.values.values(), update, *shown, run.config.checkpoint.save_dir])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _best(config: Config) -> dict[str, float]:
+    """The scores of the validation that found the run's best model."""
+    from pipetrain.training.reporting.records import metrics_of
+
+    best = f"best_{config.checkpoint.best_checkpoint_metric}"
+    with metrics_of(Path(config.checkpoint.save_dir)).open("rb") as file:
+        rows = [row for row in map(json.loads, file) if best in row]
+    if not rows:
+        return {}
+    update = next(row["num_updates"] for row in rows if row[best] == rows[-1][best])
+    sets = [row for row in rows if row["num_updates"] == update]
+    keys = [
+        key for key in ("num_updates", *_SCORES) if all(row.get(key) is not None for row in sets)
+    ]
+    return {key: sum(row[key] for row in sets) / len(sets) for key in keys}

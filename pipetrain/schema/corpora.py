@@ -1,0 +1,43 @@
+"""An entry of `data.corpora`."""
+
+import contextlib
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from pipetrain.errors import UserError, did_you_mean
+
+_FIELDS = ("path", "source_lang", "target_lang", "weight", "name")
+EXAMPLE = "{path: news, source_lang: en, target_lang: de, weight: 2}"
+
+
+def check_corpus(entry: Any, label: str) -> dict[str, Any]:
+    """With its weight as a number, and without its empty fields."""
+    if not isinstance(entry, Mapping):
+        raise UserError(f"{label} is {reprlib.repr(entry)}, but must be such as {EXAMPLE}.")
+    for name in entry:
+        if name not in _FIELDS:
+            raise UserError(
+                f"{label} has {name}, but takes {', '.join(_FIELDS)}."
+                + did_you_mean(str(name), _FIELDS)
+            )
+    found = {name: value for name, value in entry.items() if value is not None}
+    if "path" not in found:
+        raise UserError(f"{label} has no path. Expected such as {EXAMPLE}.")
+    for name, value in found.items():
+        if name == "weight":
+            found[name] = _weight(value, label)
+        elif not (isinstance(value, str) and value):
+            raise UserError(
+                f"the {name} of {label} is {reprlib.repr(value)}, but must be text. "
+                "Put it in quotes."
+            )
+    return found
+
+
+def _weight(value: Any, label: str) -> float:
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        if not isinstance(value, bool) and 0 < float(value) < math.inf:
+            return float(value)
+    raise UserError(f"the weight of {label} is {reprlib.repr(value)}, but must be above 0.")
