@@ -7,10 +7,11 @@ from pipetrain.planning.blocks import Block
 
 if TYPE_CHECKING:
     from pipetrain.api.pipeline import Pipeline
+    from pipetrain.api.translator import Translator
 
 __version__ = "0.1.0"
 
-__all__ = ["Block", "Pipeline", "__version__"]
+__all__ = ["Block", "Pipeline", "Translator", "__version__"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """A tiny transformer, random batches for it, and the check of an engine against the oracle."""
 
+from collections import namedtuple
 from dataclasses import dataclass
 from functools import partial
 
@@ -119,6 +120,9 @@ def gradients_of(engine):
     return {key.removeprefix("gradient/"): tensor for key, tensor in found.items()}
 
 
+Best = namedtuple("Best", "tokens score")
+
+
 def search(engine, sources, limits, config=None, batch=99, room=np.inf, vocabulary=VOCABULARY):
     """Each sentence's best hypothesis."""
     start = partial(BeamSearch, config or GenerationConfig(), vocabulary)
@@ -128,7 +132,7 @@ def search(engine, sources, limits, config=None, batch=99, room=np.inf, vocabula
         for r in runs
     ]
     found = engine.decode(requests, engine.decoding_capacity().in_flight)
-    return [hypothesis for own in found for hypothesis in own]
+    return [ranked and Best(*ranked[0][:2]) for own in found for ranked in own]
 
 
 def assert_matches_oracle(engine, config, batches, chunks):

@@ -3,7 +3,8 @@
 import argparse
 from dataclasses import dataclass
 
-from pipetrain.schema import KEYS, SEARCH_KEYS
+from pipetrain.inference.settings import RUNNING, SAMPLING, SEARCH, TEXT, TRANSLATING, keys_of
+from pipetrain.schema import KEYS
 
 
 @dataclass(frozen=True)
@@ -12,23 +13,16 @@ class Command:
     summary: str
     usage: tuple[str, ...]
     keys: frozenset[str]
+    decodes_as_trained: bool = True
+    """The defaults of its `generation` keys are those that the model has stored."""
 
 
-def _keys(*names: str) -> frozenset[str]:
-    return frozenset(key.name for key in KEYS.values() if key.name in names or key.section in names)
-
-
-_TEXT = _keys(
-    "data.source_lang", "data.target_lang", "data.bpe", "data.bpe_codes", "data.tokenizer"
+_PREPARING = TEXT | keys_of(
+    "data.archive", "data.vocab_size", "data.joined_dictionary", "data.user_defined_symbols"
 )
-_PREPARING = _TEXT | _keys("data.archive", "data.vocab_size", "data.joined_dictionary")
-_DECODING = _TEXT | _keys(
-    *("pipeline.balance", "pipeline.devices", "pipeline.share_devices"),
-    *("pipeline.backend", "pipeline.data_parallel", "pipeline.timeout"),
-    *("common.cpu", "common.bf16", "common.fp16", "common.tf32"),
-    *("data.source_prefix", "data.lang_codes"),
-    *("data.path", "data.max_tokens", "data.batch_size", "model.factory", "generation"),
-)
+_TRAINING = frozenset(KEYS) - SAMPLING - {"generation.nbest"}
+_BAR = keys_of("common.log_format")
+_BLEU = keys_of("generation.sacrebleu_tokenizer", "generation.sacrebleu_lowercase")
 
 COMMANDS = {
     command.name: command
@@ -37,19 +31,36 @@ COMMANDS = {
             "train",
             "train a model split into pipeline stages, or resume a run",
             ("[DATA] [--config NAME|FILE] [FLAG ...] [key=value ...]",),
-            frozenset(KEYS),
+            _TRAINING,
+            decodes_as_trained=False,
         ),
         Command(
             "evaluate",
-            "report a model's loss, BLEU and chrF on one split",
-            ("[DATA] --path MODEL [--split test] [--json] [FLAG ...]",),
-            _DECODING | {"data.truncate_source"},
+            "report a model's loss, BLEU and chrF, and compare it with another",
+            (
+                "[DATA] --path MODEL [--split test] [--json] [FLAG ...]",
+                "--path MODEL --input FILE --reference FILE [--output FILE] [--baseline MODEL]",
+            ),
+            TRANSLATING | _BAR | _BLEU | {"data.truncate_source"},
         ),
         Command(
             "translate",
             "translate text, one line out for each line in",
-            ("[DATA] --path MODEL [--input FILE] [--output FILE] [FLAG ...]",),
-            _DECODING - {"generation.sacrebleu_tokenizer"},
+            ("[DATA] --path MODEL [--input FILE] [--output FILE] [--json] [FLAG ...]",),
+            TRANSLATING | _BAR | {"generation.nbest"},
+        ),
+        Command(
+            "score",
+            "give the log-probability of each given translation",
+            ("[DATA] --path MODEL --input FILE --reference FILE [--output FILE] [FLAG ...]",),
+            RUNNING | _BAR,
+        ),
+        Command(
+            "generate",
+            "translate a split, with the flags and the output of fairseq-generate",
+            ("DATA --path MODEL [--gen-subset test] [FLAG ...]",),
+            TRANSLATING | _BAR | _BLEU | {"generation.nbest"},
+            decodes_as_trained=False,
         ),
         Command(
             "prepare",
@@ -64,7 +75,8 @@ COMMANDS = {
             "plan",
             "predict the speed and memory of a split, or find the best one",
             ("[DATA] [the flags of train] [--json] [--plot FILE]",),
-            frozenset(KEYS),
+            _TRAINING,
+            decodes_as_trained=False,
         ),
         Command(
             "average",
@@ -76,9 +88,7 @@ COMMANDS = {
             "export",
             "write a model for transformers, CTranslate2, fairseq or PEFT",
             ("[DATA] --path MODEL --format huggingface|ctranslate2|fairseq|peft --output PATH",),
-            _TEXT
-            | _keys("data.path", "data.source_prefix", "data.lang_codes")
-            | _keys(*(f"generation.{key}" for key in SEARCH_KEYS)),
+            TEXT | SEARCH | keys_of("data.path", "data.source_prefix", "data.lang_codes"),
         ),
     ]
 }
@@ -88,7 +98,8 @@ def overview() -> str:
     listing = "\n".join(f"  {name:<11}{command.summary}" for name, command in COMMANDS.items())
     return (
         "usage: pipetrain COMMAND [ARGUMENT ...]\n"
-        "       pipetrain --version\n\n"
+        "       pipetrain --version\n"
+        "       pipetrain --completion bash|zsh|tcsh\n\n"
         "Train translation transformers split into pipeline stages, with fairseq's flags.\n\n"
         f"commands:\n{listing}\n\n"
         "`pipetrain COMMAND --help` lists a command's flags.\n"
@@ -96,8 +107,9 @@ def overview() -> str:
     )
 
 
-def add_model_argument(parser: argparse.ArgumentParser) -> None:
+def add_model_argument(parser: argparse.ArgumentParser, several: bool = False) -> None:
     meaning = (
         "a run's folder, a checkpoint, a fairseq .pt, a Hugging Face folder or hf://OWNER/NAME"
     )
+    meaning += "; A:B for an ensemble" * several
     parser.add_argument("--path", required=True, metavar="MODEL", help=meaning)

@@ -5,105 +5,232 @@ import logging
 import math
 import shlex
 import time
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipetrain.cli.commands import add_model_argument
-from pipetrain.cli.ranks import launch_ranks
+from pipetrain.cli.sessions import run_with_models
 from pipetrain.errors import UserError
 from pipetrain.planning.placement import default_chunks
 from pipetrain.schema import KEYS, Config
 
 if TYPE_CHECKING:
+    from pipetrain.data.corpora.split import Split
+    from pipetrain.inference.scores import Translations
     from pipetrain.inference.session import Session
+    from pipetrain.inference.text import Pair
+    from pipetrain.runtime.engine import Engine
+    from pipetrain.task import Task
 
 log = logging.getLogger(__name__)
 
+_SPLIT = "{split}"
+
+
+class _Outcome(NamedTuple):
+    """Of one model on one split."""
+
+    losses: dict[str, float]
+    text: "Translations"
+    seconds: float
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
+    add_model_argument(parser, several=True)
     parser.add_argument(
         "--split",
         "--gen-subset",
         "--valid-subset",
-        default="test",
-        help="the split to score (test)",
+        metavar="NAMES",
+        help="the split to score (test), or several, as in valid,test",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--input", metavar="FILE", help="sources, in the place of a split")
+    parser.add_argument("--reference", metavar="FILE", help="their translations")
+    parser.add_argument(
+        "--output", metavar="FILE", help=f"save the hypotheses; {_SPLIT} stands for a split's name"
+    )
+    parser.add_argument(
+        "--baseline", metavar="MODEL", help="test whether the scores differ from this model's"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object for each split")
 
 
 def run(args: argparse.Namespace, config: Config) -> int:
-    from pipetrain.inference.session import open_session, place_for_inference
-
-    placement = place_for_inference(config)
-    if placement.needs_launch:
-        return launch_ranks(args, config, placement)
-    with open_session(args.path, config, args.given, placement) as session:
-        _evaluate(args, session)
-    return 0
-
-
-def _evaluate(args: argparse.Namespace, session: "Session") -> None:
-    from pipetrain.checkpoints.fit import check_dictionaries
-    from pipetrain.data.corpora.report import report
-    from pipetrain.data.opening import open_corpus
-    from pipetrain.inference.translator import Translator
-    from pipetrain.runtime.team import leader_first
-    from pipetrain.task import Task
-    from pipetrain.training.loader import Loader
-    from pipetrain.training.reporting.reporter import format_values, to_json
-    from pipetrain.training.validation import measure_loss, translate_split
-
-    config, checkpoint = session.config, session.checkpoint
-    if not config.data.path and checkpoint.tokenizer:
-        config.data.path = session.training_data()
-        log.info(f"DATA is {config.data.path}, as in training")
-    corpus = leader_first(
-        session.team, lambda: open_corpus(config.data, [args.split], checkpoint.tokenizer)
-    )
-    if not checkpoint.tokenizer:
-        check_dictionaries(checkpoint, corpus.tokenizer, args.path)
-    limits = config.model.max_source_positions, config.model.max_target_positions
-    report(corpus, "", *limits, config.data.truncate_source)
-
-    task, split = Task(config, corpus.tokenizer), corpus.splits[args.split]
-    loader = Loader(split, task, training=False)
-    subject = f"{session.path} on {args.split} of {config.data.path}, {_decoding(config)}"
-    if args.json:
-        log.info(f"scoring {subject}")
-    with session.engine(task) as engine:
-        chunks = default_chunks(session.placement.lanes)
-        losses = measure_loss(engine, loader, chunks).summary()
-        if not math.isfinite(losses["loss"]):
-            raise UserError(
-                f"the loss of {session.path} is not finite, so it has probably diverged. Use an "
-                "earlier checkpoint, or --bf16 in the place of --fp16."
-            )
-        started = time.perf_counter()
-        text = translate_split(task, Translator(task, engine), split)
-        speed = len(split) / (time.perf_counter() - started)
-    if not session.team.is_leader:
-        return
-
-    scores = {key: losses[key] for key in ("loss", "nll_loss", "ppl")}
-    scores["bleu"], signature = text.bleu(config.generation.sacrebleu_tokenizer)
-    scores["chrf"] = text.chrf()
-    if args.json:
-        rest = {"signature": signature, "sentences": len(split), "sentences_per_second": speed}
-        print(to_json({**scores, **rest}))
-    else:
-        print(
-            f"{args.split} | {format_values(scores)} | {len(split)} sentences, {speed:.0f} a second"
+    if (args.input is None) != (args.reference is None):
+        raise UserError("--input and --reference go together. Give both, or DATA and --split.")
+    if args.input is not None and args.split:
+        raise UserError("--input and --split both say what to score. Keep one.")
+    args.splits = list(dict.fromkeys(filter(None, (args.split or "").split(",")))) or ["test"]
+    if args.output == "-":
+        raise UserError("standard output has the scores. Name a file for --output.")
+    if args.output and args.splits[1:] and _SPLIT not in args.output:
+        raise UserError(
+            f"--output {args.output} is one file for {len(args.splits)} splits. Put {_SPLIT} in "
+            f"its name, as in 'hypotheses.{_SPLIT}.txt'."
         )
-        print(f"BLEU signature: {signature}")
-        print(f"Scored: {subject}")
+    models = [args.path, *filter(None, [args.baseline])]
+    return run_with_models(_evaluate, models, args, config, [args.input, args.reference])
 
 
-def _decoding(config: Config) -> str:
-    """As flags: the beam, the length penalty and limit, and whatever else is not the default."""
-    always = ("beam", "lenpen", "max_len_a", "max_len_b")
-    keys = {KEYS[f"generation.{name}"]: value for name, value in vars(config.generation).items()}
-    return " ".join(
-        f"{key.flags[0]} {shlex.quote(str(value))}"
+def _evaluate(args: argparse.Namespace, session: "Session", rival: "Session | None" = None) -> None:
+    from pipetrain.cli.writing import corpus_files, inputs_of, writing
+
+    pairs = None if args.input is None else session.team.decide(lambda: _read_pairs(args))
+    task, splits = _open(args, session, pairs)
+    baseline = rival and _open_baseline(args, rival, pairs, task, splits)
+    subjects = {name: _subject(args, session, name) for name in splits}
+    with ExitStack() as stack:
+        writers = {}
+        for name in splits if args.output else ():
+            langs = task.tokenizer.source_lang, task.tokenizer.target_lang
+            named = args.config, args.input, args.reference
+            inputs = [
+                *inputs_of([session, *filter(None, [rival])], *named),
+                *corpus_files(task.config.data, *langs),
+            ]
+            output = writing(args.output.replace(_SPLIT, name), session, inputs)
+            writers[name] = stack.enter_context(output)
+        for subject in subjects.values() if args.json else ():
+            log.info(f"scoring {subject}")
+        outcomes = _measure(session, task, splits)
+        for name, write in writers.items():
+            write(outcomes[name].text.hypotheses)
+    others = _measure(rival, *baseline) if rival and baseline else {}
+    for name, outcome in outcomes.items() if session.team.is_leader else ():
+        row = _scores(outcome, others.get(name), task.config.generation.sacrebleu_tokenizer)
+        about = subjects[name], _subject(args, rival, name) if rival else None
+        _print(row | ({"subset": name} if args.splits[1:] else {}), name, *about, args.json)
+
+
+def _read_pairs(args: argparse.Namespace) -> list["Pair"]:
+    from pipetrain.cli.reading import pairs_of
+
+    if pairs := list(pairs_of(args.input, args.reference)):
+        return pairs
+    raise UserError(f"{args.input} is empty. Expected one sentence on each line.")
+
+
+def _open(
+    args: argparse.Namespace, session: "Session", pairs: list["Pair"] | None
+) -> tuple["Task", dict[str, "Split"]]:
+    from pipetrain.inference.scores import prepare_to_score
+    from pipetrain.inference.text import as_split
+
+    if pairs:
+        task, name = session.task(), Path(args.input).name
+        splits = {name: as_split(task, name, pairs)}
+    else:
+        corpus = session.corpus(args.splits)
+        task, splits = session.task_with(corpus.tokenizer), corpus.splits
+    for split in splits.values():
+        prepare_to_score(split, task.tokenizer, task.config.generation)
+    return task, splits
+
+
+def _open_baseline(
+    args: argparse.Namespace,
+    rival: "Session",
+    pairs: list["Pair"] | None,
+    task: "Task",
+    splits: dict[str, "Split"],
+) -> tuple["Task", dict[str, "Split"]]:
+    """The same text in the same direction, in the baseline's own ids."""
+    from pipetrain.inference.scores import MOST_COMPARED
+
+    for name, split in splits.items():
+        if len(split) > MOST_COMPARED:
+            raise UserError(
+                f"{name} has {len(split):,} sentences, but --baseline takes at most "
+                f"{MOST_COMPARED:,}. Compare the models on a part of it."
+            )
+    data, tokenizer = rival.config.data, task.tokenizer
+    data.path = task.config.data.path
+    data.source_lang, data.target_lang = tokenizer.source_lang, tokenizer.target_lang
+    for member in rival.members:
+        member.check_direction(tokenizer, args.path)
+    return _open(args, rival, pairs)
+
+
+def _measure(session: "Session", task: "Task", splits: dict[str, "Split"]) -> dict[str, _Outcome]:
+    from pipetrain.inference.translator import Translator
+    from pipetrain.training.validation import translate_split
+
+    outcomes = {}
+    with session.engine(task) as engine:
+        for name, split in splits.items():
+            losses, started = _losses(session, task, engine, split), time.perf_counter()
+            text = translate_split(task, Translator(task, engine), split)
+            outcomes[name] = _Outcome(losses, text, time.perf_counter() - started)
+    return outcomes
+
+
+def _losses(session: "Session", task: "Task", engine: "Engine", split: "Split") -> dict[str, float]:
+    from pipetrain.inference.forced import Scorer
+    from pipetrain.training.loader import Loader
+    from pipetrain.training.validation import measure_loss
+
+    loader = Loader(split, task, training=False)
+    if session.members[1:]:
+        lines = [line for batch in loader.batches_of(1) for line in batch]
+        sides = ([side[line] for line in lines] for side in (split.source, split.target))
+        meter = Scorer(task, engine).loss(*sides)
+    else:
+        meter = measure_loss(engine, loader, default_chunks(session.placement.lanes))
+    losses = meter.summary()
+    if not math.isfinite(losses["loss"]):
+        raise UserError(
+            f"the loss of {session.path} is not finite, so it has probably diverged. Use an "
+            "earlier checkpoint, or --bf16 in the place of --fp16."
+        )
+    return {key: losses[key] for key in ("loss", "nll_loss", "ppl")}
+
+
+def _scores(outcome: _Outcome, baseline: _Outcome | None, tokenizer: str) -> dict[str, Any]:
+    text, count = outcome.text, len(outcome.text.hypotheses)
+    bleu, signature = text.bleu(tokenizer)
+    row = {**outcome.losses, "bleu": bleu, "chrf": text.chrf(), "signature": signature}
+    row |= {"sentences": count, "sentences_per_second": count / outcome.seconds}
+    if not baseline:
+        return row
+    spaced = [[line.split() for line in own.references] for own in (text, baseline.text)]
+    if spaced[0] != spaced[1]:
+        log.warning(
+            "the two models write text in different forms, and the baseline is scored in the "
+            "other's. Give --remove-bpe and --detok, so that they hold for both."
+        )
+    return row | text.compare(baseline.text.hypotheses, tokenizer)._asdict()
+
+
+def _print(row: dict[str, Any], name: str, subject: str, rival: str | None, as_json: bool) -> None:
+    from pipetrain.training.reporting.reporter import format_values, to_json
+
+    if as_json:
+        print(to_json(row))
+        return
+    scores = format_values({key: row[key] for key in ("loss", "nll_loss", "ppl", "bleu", "chrf")})
+    speed = f"{row['sentences']} sentences, {row['sentences_per_second']:.0f} a second"
+    print(f"{name} | {scores} | {speed}")
+    print(f"BLEU signature: {row['signature']}")
+    print(f"Scored: {subject}")
+    if rival:
+        print(
+            f"baseline | bleu {row['baseline_bleu']:.2f}, p = {row['p_value']:.4f} | "
+            f"chrf {row['baseline_chrf']:.3f}, p = {row['chrf_p_value']:.4f}"
+        )
+        print(f"Paired bootstrap signature: {row['paired_signature']}")
+        print(f"Baseline: {rival}")
+
+
+def _subject(args: argparse.Namespace, session: "Session", name: str) -> str:
+    """With flags: the beam, the length penalty and limit, and whatever else is not the default."""
+    config, always = session.config, ("beam", "lenpen", "max_len_a", "max_len_b")
+    keys = {KEYS[f"generation.{field}"]: value for field, value in vars(config.generation).items()}
+    flags = [
+        key.flags[0] if value is True else f"{key.flags[0]} {shlex.quote(str(value))}"
         for key, value in keys.items()
         if key.field in always or value != key.default
-    )
+    ]
+    flags += [f"--seed {config.common.seed}"] * config.generation.sampling
+    text = f"{name} of {config.data.path}" if args.input is None else args.input
+    return f"{session.path} on {text}, {' '.join(flags)}"

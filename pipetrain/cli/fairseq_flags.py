@@ -14,13 +14,13 @@ _TRANSLATED = """
     --distributed-world-size= --heartbeat-timeout= --decoder-output-dim=
     --pipeline-encoder-balance= --pipeline-encoder-devices=
     --pipeline-decoder-balance= --pipeline-decoder-devices=
-    --eval-bleu-args= --eval-bleu-detok-args= --eval-tokenized-bleu
+    --eval-bleu-args= --eval-bleu-detok-args= --eval-tokenized-bleu --unnormalized
     --criterion=label_smoothed_cross_entropy|cross_entropy --scoring=sacrebleu|bleu|chrf
 """
 
 # These choose how fairseq does its work, or only tune something that is refused below.
 _IDLE = """
-    --log-file= --aim-repo= --aim-run-hash= --wandb-project= --azureml-logging --reset-logging
+    --log-file= --aim-repo= --aim-run-hash= --azureml-logging --reset-logging
     --report-accuracy --quiet --suppress-crashes --empty-cache-freq= --all-gather-list-size=
     --use-plasma-view --plasma-path= --fp16-no-flatten-grads --on-cpu-convert-precision
     --amp-batch-retries= --use-old-adam --export --min-params-to-wrap=
@@ -47,13 +47,12 @@ _IDLE = """
 _ONE_WAY = """
     --task=translation --dataset-impl=mmap --model-parallel-size=1
     --fp16-scale-tolerance=0 --ddp-comm-hook=none --distributed-rank=0 --device-id=0
-    --curriculum=0 --num-shards=1 --shard-id=0 --upsample-primary=-1|1 --num-batch-buckets=0
+    --curriculum=0 --num-shards=1 --shard-id=0 --num-batch-buckets=0
     --ignore-prefix-size=0 --optimizer-overrides={} --model-overrides={}
-    --keep-best-checkpoints=-1|1 --keep-interval-updates-pattern=-1
+    --keep-interval-updates-pattern=-1
     --quant-noise-pq=0 --quant-noise-scalar=0
     --base-layers=0 --num-embedding-chunks=1
-    --nbest=1 --prefix-size=0 --temperature=1 --sampling-topk=-1
-    --sampling-topp=-1 --diverse-beam-groups=-1 --diversity-rate=-1 --bpe-separator=@@
+    --prefix-size=0 --diverse-beam-groups=-1 --diversity-rate=-1 --bpe-separator=@@
     --padding-factor=8 --pad=1 --eos=2 --unk=3
 """
 
@@ -69,13 +68,13 @@ REFUSED = frozenset(
     --decoder-xformers-att-config --adaptive-input --adaptive-softmax-cutoff --char-inputs
     --no-token-positional-embeddings
     --no-cross-attention --cross-self-attention
-    --match-source-len --unnormalized --replace-unk --score-reference --sampling --constraints
+    --match-source-len --replace-unk --score-reference --constraints
     --print-alignment --print-step --lm-path --retain-dropout --eos-token --decoding-format
     --iter-decode-eos-penalty --iter-decode-max-iter --iter-decode-force-max-iter
     --iter-decode-with-beam --iter-decode-with-external-reranker --retain-iter-history
-    --results-path --sacrebleu-lowercase --sacrebleu-char-level
-    --moses-no-dash-splits --moses-no-escape --sentencepiece-model --sentencepiece-enable-sampling
-    --only-source --dict-only --alignfile --align-suffix
+    --results-path --sacrebleu-char-level
+    --moses-no-dash-splits --moses-no-escape --sentencepiece-enable-sampling
+    --dict-only --alignfile --align-suffix
     """.split()  # noqa: SIM905
 )
 
@@ -87,11 +86,9 @@ _ADVICE = {
     "--device-id": "Name the device with --pipeline-devices.",
     "--model-parallel-size": "Split the model with --pipeline-balance.",
     "--dataset-impl": "Binarise the text again with fairseq's default, mmap.",
-    "--keep-best-checkpoints": "The best one is kept; --keep-last-epochs keeps more.",
-    "--results-path": "Redirect the output, or use translate --output.",
+    "--results-path": "It is for pipetrain generate; other commands have --output.",
+    "--score-reference": "It is for pipetrain generate; see also pipetrain score.",
     "--sacrebleu-char-level": "Use --sacrebleu-tokenizer char.",
-    "--sentencepiece-model": "Segment the text with that model first, then give "
-    "--bpe none --remove-bpe sentencepiece.",
 }
 
 # fairseq-generate and fairseq-preprocess take these flags of training too, to no effect.
@@ -101,6 +98,10 @@ IDLE_KEYS = frozenset(
     common.tensorboard_logdir pipeline.chunks pipeline.checkpoint pipeline.data_parallel
     pipeline.timeout data.required_batch_size_multiple validation.eval_bleu
     validation.eval_bleu_print_samples generation.sacrebleu_tokenizer data.truncate_source
+    common.wandb_project data.upsample_primary checkpoint.keep_best_checkpoints data.train_subset
+    data.valid_subset model.max_source_positions model.max_target_positions generation.nbest
+    generation.sampling generation.sampling_topk generation.sampling_topp generation.temperature
+    generation.sacrebleu_lowercase
     """.split()  # noqa: SIM905
 )
 

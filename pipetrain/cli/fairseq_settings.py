@@ -10,6 +10,7 @@ from pipetrain.cli import fairseq_flags
 from pipetrain.config import parse
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.schema import KEYS, SEARCH_KEYS, ModelConfig, OptimizationConfig
+from pipetrain.schema.generation import SAMPLING_KEYS
 from pipetrain.schema.unused import unused_keys
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ EQUIVALENTS: dict[str, tuple[str, Any]] = {
     "--offload-activations": ("pipeline.checkpoint", "always"),
     "--continue-once": ("checkpoint.restore_file", None),
     "--eval-tokenized-bleu": ("generation.sacrebleu_tokenizer", "none"),
+    "--unnormalized": ("generation.lenpen", 0),
 }
 
 
@@ -111,6 +113,12 @@ def _bleu_arguments(flags: Flags, settings: FlagValues) -> None:
         flag = "--" + name.replace("_", "-")
         if name in SEARCH_KEYS:
             settings.add(f"generation.{name}", value, f"{name} in --eval-bleu-args")
+        elif name in (*SAMPLING_KEYS, "nbest"):
+            if value not in (None, KEYS[f"generation.{name}"].default):
+                raise UserError(
+                    f"{name} in --eval-bleu-args is not implemented: validation takes the best "
+                    f"hypothesis of a beam search. Give {flag} to translate or generate."
+                )
         elif flag in fairseq_flags.ONE_WAY or flag in fairseq_flags.REFUSED:
             if value not in (False, None) or flag in fairseq_flags.ONE_WAY:
                 fairseq_flags.check_supported(flag, str(value))

@@ -1,10 +1,21 @@
 """`pipetrain prepare`: tokenise a corpus into a folder that fairseq can read too."""
 
 import argparse
+import logging
+import math
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipetrain.errors import UserError
-from pipetrain.schema import Config
+from pipetrain.schema import Config, DataConfig
+
+if TYPE_CHECKING:
+    from pipetrain.data.preparing.cleaning import Cleaning
+    from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+
+log = logging.getLogger(__name__)
 
 _SPLITS = ("train", "valid", "test")
 _SIDES = {"src": "source", "tgt": "target"}
@@ -21,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for split in _SPLITS:
         several = "" if split == "train" else f"; P,Q gives the splits {split} and {split}1"
         group.add_argument(
-            f"--{split}pref", metavar="P", help=f"{split} text in P.LANG or P.LANG.gz{several}"
+            f"--{split}pref",
+            metavar="P",
+            help=f"{split} text in P.LANG, or in a table such as P.tsv or P itself{several}",
         )
     group.add_argument("--destdir", metavar="DIR", help="the folder to write; data-bin by default")
     for short, side in _SIDES.items():
@@ -43,14 +56,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--workers", type=int, metavar="N", help="processes; one for each core by default, up to 8"
     )
+    group.add_argument("--only-source", action="store_true", help="the text has no targets")
+    group.add_argument("--path", metavar="MODEL", help="use this trained model's tokeniser")
+    _add_cleaning(parser)
+
+
+def _add_cleaning(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("Cleaning the training text")
+    group.add_argument("--remove-duplicates", action="store_true", help="keep each pair once")
+    group.add_argument(
+        "--max-length-ratio",
+        type=float,
+        metavar="X",
+        help="remove pairs of which one side has over X times the words of the other",
+    )
+    group.add_argument(
+        "--remove-overlap",
+        action="store_true",
+        help="remove pairs whose source or target occurs in valid or test",
+    )
+    for split in _SPLITS[1:]:
+        group.add_argument(
+            f"--hold-out-{split}",
+            type=int,
+            default=0,
+            metavar="N",
+            help=f"move N random pairs from train to {split}",
+        )
+    group.add_argument("--seed", type=int, metavar="N", help="of that draw; 1 by default")
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
-    from pipetrain.data.corpora.bitext import Bitext, check_languages, text_files
+    from pipetrain.data.corpora.bitext import check_languages
     from pipetrain.data.known.named import NAMES, prepare_known
     from pipetrain.data.preparing.folder import prepare_text
+    from pipetrain.data.preparing.inputs import choose_segmenter, find_texts
     from pipetrain.data.preparing.learning import DictionaryRule, Recipe
-    from pipetrain.data.tokenizers.segmenter import Segmenter
 
     data, name = config.data, args.name or config.data.corpus
     destdir = _path(args.destdir or data.path or "data-bin")
@@ -61,28 +102,92 @@ def run(args: argparse.Namespace, config: Config) -> None:
         DictionaryRule(args.tgtdict and _path(args.tgtdict), args.thresholdtgt, args.nwordstgt),
     )
     prefixes = {split: prefix for split in _SPLITS if (prefix := getattr(args, f"{split}pref"))}
-    if name in NAMES and not prefixes:
-        prepare_known(name, data, destdir, rules, args.workers)
-        return
+    is_known = name in NAMES and not prefixes
+    if args.path and set(rules) != {DictionaryRule()}:
+        raise UserError(
+            "--path brings the model's dictionaries. Leave out --srcdict, --tgtdict, "
+            "--threshold* and --nwords*."
+        )
+    if given := args.path and _tokenizer_of(args.path, data):
+        data = replace(data, source_lang=given.source_lang, target_lang=given.target_lang)
     source, target = data.source_lang, data.target_lang
+    if is_known:
+        if args.only_source:
+            raise UserError(f"--only-source is for your own text, not for {name}. Leave it out.")
+        cleaning = _cleaning(args, _SPLITS)
+        prepare_known(str(name), data, destdir, rules, args.workers, cleaning, given)
+        return
     if args.name or not (prefixes and source and target):
         found = f"found the corpus {args.name!r}. " if args.name else "nothing to prepare. "
         raise UserError(
-            f"{found}Expected either one of {', '.join(NAMES)}, or your own text:\n"
+            f"{'found text, but not both -s and -t. ' if prefixes and not args.name else found}"
+            f"Expected either one of {', '.join(NAMES)}, or your own text:\n"
             "  pipetrain prepare -s de -t en --trainpref train --validpref valid --destdir DIR"
         )
     if data.archive:
         raise UserError("--from gives a copy of a named corpus. Leave it out for your own text.")
     check_languages(source, target)
-    texts = {}
-    for split, prefix in prefixes.items():
-        # A comma separates prefixes unless it is part of a path that exists.
-        whole = split == "train" or text_files(_path(prefix), source)
-        for index, part in enumerate([prefix] if whole else prefix.split(",")):
-            texts[f"{split}{index or ''}"] = Bitext.find(_path(part), source, target)
-    segmenter = Segmenter.requested(data, default="sentencepiece")
-    recipe = Recipe(source, target, segmenter, data.vocab_size, data.joined_dictionary, rules)
-    prepare_text(texts, recipe, destdir, args.workers)
+    cleaning = _cleaning(args, prefixes)
+    texts = find_texts(prefixes, (source, target), args.only_source)
+    first = next(iter(texts.values()))
+    segmenter = given.segmenter if given else choose_segmenter(data, rules, first)
+    size, joined = data.vocab_size, data.joined_dictionary
+    recipe = Recipe(source, target, segmenter, size, joined, rules, args.only_source, given)
+    prepare_text(texts, recipe, destdir, args.workers, cleaning)
+
+
+def _cleaning(args: argparse.Namespace, splits: Collection[str]) -> "Cleaning | None":
+    from pipetrain.data.preparing.cleaning import Cleaning
+
+    ratio, sizes = args.max_length_ratio, {"valid": args.hold_out_valid, "test": args.hold_out_test}
+    for split, size in sizes.items():
+        if size < 0:
+            raise UserError(f"--hold-out-{split} must be at least 0, but found {size}.")
+        if size and split in splits:
+            raise UserError(f"this corpus has a {split} split. Leave out --hold-out-{split}.")
+    if ratio is not None and not 1 <= ratio < math.inf:
+        raise UserError(f"--max-length-ratio must be at least 1, but found {ratio}. Try 1.5 to 3.")
+    if ratio and args.only_source:
+        raise UserError("--max-length-ratio compares two sides. Leave it out with --only-source.")
+    draws = any(sizes.values())
+    if args.remove_overlap and not (draws or set(splits) - {"train"}):
+        raise UserError(
+            "--remove-overlap needs something to compare with. "
+            "Add --validpref, --testpref, --hold-out-valid or --hold-out-test."
+        )
+    if args.seed is not None and not draws:
+        log.info("flags that make no difference here: --seed")
+    cleaning = Cleaning(args.remove_duplicates, ratio, args.remove_overlap, *sizes.values())
+    if cleaning == Cleaning():
+        return None
+    if "train" not in splits:
+        raise UserError("only the training text is cleaned, but found none. Give --trainpref.")
+    return replace(cleaning, seed=args.seed) if draws and args.seed is not None else cleaning
+
+
+def _tokenizer_of(name: str, data: DataConfig) -> "SubwordTokenizer":
+    """A model's, for these languages. It may serve the opposite direction too."""
+    from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+    from pipetrain.inference.opening import open_model
+
+    own = open_model(name, with_weights=False).tokenizer
+    if own is None:
+        raise UserError(
+            f"{name} comes from fairseq, which keeps dictionaries with the data. "
+            "Give those to --srcdict and --tgtdict."
+        )
+    if not isinstance(own, SubwordTokenizer) or own.source_prefix:
+        raise UserError(
+            f"{name} is pretrained, or puts a tag or a prefix before each source, and a prepared "
+            "folder can hold neither. Give the folder of text as DATA: it is tokenised once."
+        )
+    if data.source_lang == own.target_lang or data.target_lang == own.source_lang:
+        dictionaries = own.target_dictionary, own.source_dictionary
+        own = SubwordTokenizer(own.target_lang, own.source_lang, *dictionaries, own.segmenter)
+    if data.joined_dictionary and own.source_dictionary != own.target_dictionary:
+        raise UserError(f"{name} has two dictionaries. Leave out --joined-dictionary.")
+    langs = data.source_lang or own.source_lang, data.target_lang or own.target_lang
+    return replace(own, directions=()).with_languages(*langs).with_flags(data)
 
 
 def _path(text: str) -> Path:

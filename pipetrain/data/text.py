@@ -1,46 +1,60 @@
 """The one reader for all text: corpora, dictionaries, merges, configs and standard input."""
 
+import bz2
 import codecs
 import gzip
 import hashlib
+import lzma
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from pipetrain.errors import UserError
 
 MAX_LINE_BYTES = 1_000_000
-GZIP_ENDINGS = (".gz", ".GZ", ".Gz", ".gZ")
 
+_PACKINGS: dict[str, tuple[str, Callable[[Path], Any]]] = {
+    ".gz": ("gzip", gzip.open),
+    ".xz": ("xz", lzma.open),
+    ".bz2": ("bzip2", bz2.open),
+}
 _AS_UTF8 = "Save it as UTF-8."
-_UNPACK = "Unpack it, or compress it with gzip."
+_UNPACK = "Unpack it, or give it as a file whose name ends in {}."
 # No UTF-8 sentence starts with any of these.
 _MARKS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): ("the mark of UTF-32", _AS_UTF8),
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): ("the mark of UTF-16", _AS_UTF8),
-    (b"\x1f\x8b",): ("gzip data", "Unpack it, or give it as a file whose name ends in .gz."),
-    (b"\xfd7zXZ",): ("xz data", _UNPACK),
-    (b"\x28\xb5\x2f\xfd",): ("zstd data", _UNPACK),
-    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): ("bzip2 data", _UNPACK),
+    (b"\x1f\x8b",): ("gzip data", _UNPACK.format(".gz")),
+    (b"\xfd7zXZ",): ("xz data", _UNPACK.format(".xz")),
+    (b"\x28\xb5\x2f\xfd",): ("zstd data", "Unpack it, or compress it with gzip, xz or bzip2."),
+    tuple(b"BZh%d1AY&SY" % n for n in range(1, 10)): ("bzip2 data", _UNPACK.format(".bz2")),
     (b"PK\x03\x04",): ("a zip archive or an Office file", "Save its text as UTF-8."),
 }
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
-    """The lines of a UTF-8 file, plain or `.gz`, without their line ends."""
-    path = Path(path)
+    """The lines of a UTF-8 file, plain or compressed, without their line ends."""
+    with opened(Path(path)) as file:
+        yield from stream_lines(file, str(Path(path)))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """A file's bytes, unpacked if its name ends in .gz, .xz or .bz2."""
+    kind, unpack = _PACKINGS.get(path.suffix.lower(), ("", None))
     try:
-        with gzip.open(path) if path.suffix in GZIP_ENDINGS else path.open("rb") as file:
-            yield from stream_lines(file, str(path))
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
-    except OSError as error:
-        raise unreadable(path, error) from None
+        with unpack(path) if unpack else path.open("rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:  # gzip and bz2 raise it without a number.
+            raise unreadable(path, error) from None
+        raise UserError(f"{path} is not a whole {kind} file ({error}). Copy it again.") from None
 
 
-def stream_lines(file: IO[bytes] | gzip.GzipFile, name: str) -> Iterator[str]:
+def stream_lines(file: IO[bytes], name: str) -> Iterator[str]:
     """Lines as they arrive. Only a line feed ends one, so that parallel files stay aligned."""
     room = MAX_LINE_BYTES + len(codecs.BOM_UTF8 + b"\r\n")
     waiting: list[bytes] = []
@@ -101,8 +115,14 @@ def changed(path: Path) -> UserError:
     )
 
 
-def without_gzip_ending(name: str) -> str:
-    return name[:-3] if name.endswith(GZIP_ENDINGS) else name
+def name_and_ending(path: Path) -> tuple[str, str]:
+    """train and de, for train.de.gz."""
+    name, _, ending = (path.stem if is_compressed(path) else path.name).rpartition(".")
+    return name, ending
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in _PACKINGS
 
 
 def _check_mark(start: bytes, name: str) -> None:

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from pipetrain.data.tokenizers.interface import Vocabulary
+from pipetrain.inference.probabilities import log_probs_in_runs, top
+from pipetrain.inference.sampling import Sampler
 from pipetrain.runtime.decoding import Logits, Step
 from pipetrain.schema import GenerationConfig
 
-# Logits held at once: within the cache on a CPU, enough to fill a GPU.
-_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 26}
-_MIN_ROWS = 64  # Fewer make the product with a large vocabulary slow.
 _LARGEST_POWER = 700.0  # Of e, that a float holds.
 
 
@@ -21,7 +20,9 @@ class Hypothesis(NamedTuple):
     tokens: list[int]
     """With the token that ends it."""
     score: float
-    """Not finite if the model gave such numbers; the tokens then mean nothing."""
+    """The sum of `log_probs`, divided by its length to the power of the length penalty."""
+    log_probs: list[float]
+    """Of each token, in nats."""
 
 
 Rank = tuple[float, float]
@@ -29,10 +30,13 @@ Rank = tuple[float, float]
 
 
 class BeamSearch:
-    """The best hypothesis of each sentence, with at most `limits[i]` tokens before its end.
+    """Each sentence's best hypotheses, in order, with at most `limits[i]` tokens before the end.
 
-    The sentences may try `room` tokens between them, which bounds the caches. Past that, half of
-    them are given up, and their result is None.
+    A sentence has none if the model's numbers are not finite. The sentences may try `room` tokens
+    between them, which bounds the caches. Past that, half of them are given up, and their result
+    is None.
+
+    With `seeds`, one for each sentence, the beam must be 1, and its tokens are drawn.
     """
 
     def __init__(
@@ -42,14 +46,17 @@ class BeamSearch:
         limits: Sequence[int],
         room: float,
         device: str,
+        seeds: Sequence[int] | None = None,
     ) -> None:
         self._config, self._vocabulary, self._limits, self._room = config, vocabulary, limits, room
         count = len(limits)
-        self.result: list[Hypothesis | None] = [Hypothesis([vocabulary.end], -torch.inf)] * count
+        self._sampler = None if seeds is None else Sampler(config, seeds)
+        self.result: list[list[Hypothesis] | None] = [[] for _ in limits]
         self._finished: list[list[Rank]] = [[] for _ in limits]
         self._active = list(range(count))
         self._prefixes = torch.full((count, 1), vocabulary.start, device=device)  # [B * K, T]
         self._scores = torch.zeros(count, 1, device=device)  # [B, K]
+        self._totals = torch.zeros(count, 1, device=device)  # [B * K, T], up to each token
         self._ancestors = torch.ones(count, 1, 1, dtype=torch.bool, device=device)
         self._positions = torch.zeros(1, dtype=torch.long, device=device)
 
@@ -77,16 +84,15 @@ class BeamSearch:
     def _candidates(self, logits: Logits, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Their scores, the rows that they extend and their tokens, best first: [B, count] each."""
         (sentences, width), device = self._scores.shape, self._scores.device
-        vocab = self._vocabulary.target.size
-        at_once = max(1, max(_MIN_ROWS, _LOGITS[device.type] // vocab) // width)
-        found = []
-        for first in range(0, sentences, at_once):
-            own = slice(first, first + at_once)
-            log_probs = logits(slice(own.start * width, own.stop * width))
-            log_probs = log_probs.log_softmax(1, dtype=torch.float32).view(-1, width, vocab)
+        vocab, temperature, found = self._vocabulary.target.size, self._config.temperature, []
+        for own, log_probs in log_probs_in_runs(logits, self._scores, vocab, temperature):
             self._constrain(log_probs, own)
-            totals = log_probs.add_(self._scores[own, :, None]).flatten(1)
-            found.append(_top(totals, min(count, width * vocab)))
+            if self._sampler:
+                drawn = self._sampler.draw(log_probs[:, 0], self._active[own])
+                found.append((log_probs[:, 0].gather(1, drawn) + self._scores[own], drawn))
+            else:
+                totals = log_probs.add_(self._scores[own, :, None]).flatten(1)
+                found.append(top(totals, min(count, width * vocab)))
         scores, places = map(torch.cat, zip(*found, strict=True))
         first_rows = torch.arange(sentences, device=device)[:, None] * width
         return scores, first_rows + places // vocab, places % vocab
@@ -122,20 +128,30 @@ class BeamSearch:
         return tokens == self._vocabulary.end
 
     def _may_improve(self, sentence: int, best_running: float) -> bool:
+        return self._has_room(sentence)
+
+    def _has_room(self, sentence: int) -> bool:
+        """For one more finished hypothesis, even one that is better than an earlier."""
         return len(self._finished[sentence]) < self._config.beam
 
     def _finish(self, rows: Tensor, scores: Tensor, parents: Tensor, tokens: Tensor) -> None:
-        for row, total, hypothesis in zip(
+        if not len(rows):
+            return
+        for row, total, hypothesis, log_probs in zip(
             rows.tolist(),
             scores.tolist(),
             torch.cat([self._prefixes[parents, 1:], tokens[:, None]], dim=1).tolist(),
+            self._totals[parents].diff(append=scores[:, None]).tolist(),
             strict=True,
         ):
             sentence, rank = self._active[row], self._rank(total, self._position + 1)
-            if all(rank > other for other in self._finished[sentence]):
+            if self._has_room(sentence):
+                best, others = self.result[sentence] or [], self._finished[sentence]
                 score = rank[0] * math.exp(min(rank[0] * rank[1], _LARGEST_POWER))
-                self.result[sentence] = Hypothesis(hypothesis, score)
-            self._finished[sentence].append(rank)
+                place = sum(other >= rank for other in others)
+                best.insert(place, Hypothesis(hypothesis, score, log_probs))
+                self.result[sentence] = best[: self._config.nbest]
+                others.append(rank)
 
     def _rank(self, total: float, length: int) -> Rank:
         """Of `total / length**lenpen`: its sign, and its logarithm with that sign."""
@@ -149,7 +165,7 @@ class BeamSearch:
         rows = []
         for row, (sentence, best) in enumerate(zip(self._active, best_running, strict=True)):
             if math.isnan(best):  # torch puts it above every number, so none is missed.
-                self.result[sentence] = Hypothesis([self._vocabulary.end], math.nan)
+                self.result[sentence] = []
             elif position < self._limits[sentence] and self._may_improve(sentence, best):
                 rows.append(row)
         if len(rows) > 1 and len(rows) * beam * (position + 2) > self._room:
@@ -174,6 +190,7 @@ class BeamSearch:
         itself = torch.eye(width, dtype=torch.bool, device=device).expand(sentences, -1, -1)
         self._ancestors = torch.cat([self._ancestors.flatten(0, 1)[parents], itself], dim=2)
         self._prefixes = torch.cat([self._prefixes[parents.flatten()], tokens.view(-1, 1)], dim=1)
+        self._totals = torch.cat([self._totals[parents.flatten()], scores.view(-1, 1)], dim=1)
         self._positions = torch.cat([self._positions, tokens.new_full((width,), self._position)])
         self._scores = scores
         return Step(
@@ -184,15 +201,3 @@ class BeamSearch:
             self._positions,
             moves,
         )
-
-
-def _top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` along rows. It is slow, so a quick maximum first finds the groups worth searching."""
-    rows, length = values.shape
-    size = next(size for size in (64, 32, 16, 8, 1) if length % size == 0)
-    if size == 1 or length < 4 * size * count:
-        return values.topk(count)
-    groups = values.view(rows, size, -1)  # A group is a column, so the maximum is vectorised.
-    chosen = groups.amax(1).topk(count).indices
-    best, places = groups.gather(2, chosen[:, None].expand(-1, size, -1)).flatten(1).topk(count)
-    return best, places // count * groups.shape[2] + chosen.gather(1, places % count)

@@ -1,6 +1,7 @@
 """Opening MODEL: a run's folder, a checkpoint, or a model from fairseq or Hugging Face."""
 
 import logging
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,23 @@ _MODEL_FILE = re.compile(
     r"|(.*config|tokenizer|.*vocab|.*tokens.*|.*\.index|pipetrain)\.json"
     r"|(config|metrics|train)(\.pipetrain)?\.(yaml|jsonl|log)"
 )
+
+
+def member_names(name: str) -> list[str]:
+    """The models of `A:B`. A colon in hf://, or in a path that exists, is part of that name."""
+    parts, names = re.split(":(?!//)", name), []
+    while parts:
+        longer = range(len(parts), 1, -1)
+        count = next((count for count in longer if _exists(":".join(parts[:count]))), 1)
+        names.append(":".join(parts[:count]))
+        del parts[:count]
+    for own in names if names[1:] else ():
+        if not (own.startswith(HUB) or _exists(own)):
+            raise UserError(
+                f"{name} does not exist, and as an ensemble it names {own!r}, which does not "
+                "either. Expected a model, or several with colons between them."
+            )
+    return names
 
 
 def locate(name: str | Path) -> str:
@@ -56,7 +74,7 @@ def open_model(name: str | Path, with_weights: bool = True) -> Checkpoint:
     except FileNotFoundError:
         advice = "Expected a run's folder, a checkpoint, a fairseq .pt or a Hugging Face model."
         if ":" in str(name):
-            advice += " Ensembles are not supported; see pipetrain average."
+            advice += " An ensemble can only translate and score; see pipetrain average."
         elif HUB_NAME.fullmatch(str(name)) and path.suffix not in (".pt", ".safetensors"):
             advice += f" For a model on the hub, write {HUB}{name}"
         raise UserError(f"{name} does not exist. {advice}") from None
@@ -103,6 +121,13 @@ def model_files(name: str | Path) -> list[Path]:
     if not path.is_dir():
         return [_in_place_of(path) or path]
     return [file for file in path.iterdir() if _MODEL_FILE.fullmatch(file.name)]
+
+
+def _exists(name: str) -> bool:
+    path = Path(name).expanduser()
+    # Unlike Path's, this `exists` takes a name that is too long for one.
+    places = [path, path.with_suffix(".safetensors")] if path.suffix == ".pt" else [path]
+    return bool(name) and any(map(os.path.exists, places))
 
 
 def _is_pretrained(name: str | Path) -> bool:

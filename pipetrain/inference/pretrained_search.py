@@ -26,8 +26,10 @@ class PretrainedSearch(BeamSearch):
         limits: Sequence[int],
         room: float,
         device: str,
+        seeds: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(config, vocabulary, [max(0, limit - 1) for limit in limits], room, device)
+        limits = [max(0, limit - 1) for limit in limits]
+        super().__init__(config, vocabulary, limits, room, device, seeds)
         self._rules = rules
 
     def _constrain(self, log_probs: Tensor, own: slice) -> None:
@@ -50,6 +52,9 @@ class PretrainedSearch(BeamSearch):
         if full := self._at_limit(slice(None)):
             ends[full] = True
         return ends
+
+    def _has_room(self, sentence: int) -> bool:
+        return True
 
     def _may_improve(self, sentence: int, best_running: float) -> bool:
         beam, lenpen, stopping = self._config.beam, self._config.lenpen, self._rules.early_stopping

@@ -3,12 +3,13 @@
 import logging
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.significance import PairedTest, Result
 
 from pipetrain.data.corpora.split import Split
 from pipetrain.data.tokenizers.interface import Tokenizer
@@ -21,6 +22,19 @@ log = logging.getLogger(__name__)
 
 Form = Literal["NFC", "NFKC"]
 
+MOST_COMPARED = 20_000
+"""Sentences. sacreBLEU holds all of its resamples at once, which is 1.6 GB for so many."""
+
+
+class Comparison(NamedTuple):
+    """A baseline's scores, and the chance of so large a difference between equal systems."""
+
+    baseline_bleu: float
+    p_value: float
+    baseline_chrf: float
+    chrf_p_value: float
+    paired_signature: str
+
 
 @dataclass(frozen=True)
 class Translations:
@@ -29,6 +43,8 @@ class Translations:
     language: str = ""
     form: Form | None = None
     """The model's tokeniser puts text in this form of Unicode, so both sides are scored in it."""
+    lowercase: bool = False
+    """For BLEU alone, as with sacreBLEU's own flag."""
 
     @staticmethod
     def of(
@@ -46,11 +62,18 @@ class Translations:
             hypotheses = [decode(ids, unknown="UNKNOWNTOKENINHYP") for ids in outputs]
             targets = (split.target[line] for line in range(len(split)))
             references = [decode(ids, unknown="UNKNOWNTOKENINREF") for ids in targets]
-        return Translations(hypotheses, references, _language(tokenizer), _form(tokenizer))
+        return Translations.of_text(hypotheses, references, tokenizer, config)
+
+    @staticmethod
+    def of_text(
+        hypotheses: list[str], references: list[str], tokenizer: Tokenizer, config: GenerationConfig
+    ) -> "Translations":
+        details = _language(tokenizer), _form(tokenizer), config.sacrebleu_lowercase
+        return Translations(hypotheses, references, *details)
 
     def bleu(self, tokenizer: str) -> tuple[float, str]:
         """The score and its signature."""
-        metric = BLEU(tokenize=self._word_breaks(tokenizer), force=True)
+        metric = self._bleu(tokenizer)
         hypotheses, references = self._normalised()
         score = metric.corpus_score(hypotheses, [references]).score
         if (hypotheses, references) != (self.hypotheses, self.references):
@@ -65,6 +88,34 @@ class Translations:
     def chrf(self) -> float:
         hypotheses, references = self._normalised()
         return CHRF().corpus_score(hypotheses, [references]).score
+
+    def summary(self, metric: str, tokenizer: str) -> str:
+        """sacreBLEU's own line for `chrf`, or else for BLEU."""
+        hypotheses, references = self._normalised()
+        scorer = CHRF() if metric == "chrf" else self._bleu(tokenizer)
+        return scorer.corpus_score(hypotheses, [references]).format()
+
+    def compare(self, baseline: list[str], tokenizer: str) -> Comparison:
+        """By sacreBLEU's paired bootstrap, with its own number of resamples and its own seed."""
+        hypotheses, references = self._normalised()
+        theirs = replace(self, hypotheses=baseline)._normalised()[0]
+        metrics = {"bleu": self._bleu(tokenizer), "chrf": CHRF()}
+        test = PairedTest(
+            [("baseline", theirs), ("model", hypotheses)], metrics, [references], "bs"
+        )
+        signatures, results = test()
+
+        def outcome(name: str) -> tuple[float, float]:
+            other, own = results[name]
+            assert isinstance(own, Result) and isinstance(other, Result) and own.p_value
+            # For no difference at all, sacreBLEU gives its smallest p-value.
+            return other.score, 1.0 if own.score == other.score else own.p_value
+
+        bleu, chrf = signatures
+        return Comparison(*outcome(bleu), *outcome(chrf), str(signatures[bleu]))
+
+    def _bleu(self, tokenizer: str) -> BLEU:
+        return BLEU(self.lowercase, force=True, tokenize=self._word_breaks(tokenizer))
 
     def _normalised(self) -> tuple[list[str], list[str]]:
         if self.form is None:

@@ -1,25 +1,37 @@
-"""Setting a trained model up on its lanes, for the commands that use one."""
+"""Setting a trained model, or an ensemble, up on its lanes."""
 
-import copy
-from collections.abc import Collection, Iterator
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from pipetrain.backends import load_backend
 from pipetrain.backends.placing import Placement, place_stages
-from pipetrain.checkpoints.fit import check_factory
+from pipetrain.checkpoints.fit import check_dictionaries, check_factory
 from pipetrain.checkpoints.format import Checkpoint
-from pipetrain.inference.opening import locate, open_model
+from pipetrain.data.corpora.report import report
+from pipetrain.data.corpora.split import Corpus
+from pipetrain.data.opening import open_corpus
+from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
+from pipetrain.errors import UserError
+from pipetrain.inference.opening import locate, member_names, open_model, tokenizer_for
+from pipetrain.inference.settings import with_stored
 from pipetrain.models.adapting import merged
+from pipetrain.models.ensemble import ensemble_balance, ensemble_blocks, ensemble_weights
 from pipetrain.models.tuning import without_tuning
-from pipetrain.planning.plan import make_plan
+from pipetrain.planning.plan import check_split, make_plan
 from pipetrain.planning.search import decoding_balance
 from pipetrain.runtime.engine import Engine
-from pipetrain.runtime.team import Team
-from pipetrain.schema import Config
-from pipetrain.schema.rules import check_tuning
+from pipetrain.runtime.job import Job
+from pipetrain.runtime.team import Team, leader_first
+from pipetrain.runtime.tensors import TensorSource
+from pipetrain.schema import Config, ModelConfig
 from pipetrain.task import Task
+
+log = logging.getLogger(__name__)
 
 
 def place_for_inference(config: Config) -> Placement:
@@ -28,21 +40,100 @@ def place_for_inference(config: Config) -> Placement:
 
 
 @dataclass(frozen=True)
+class Member:
+    """One of the models that MODEL names."""
+
+    name: str
+    path: str
+    checkpoint: Checkpoint
+
+    def model(self, factory: str | None) -> ModelConfig:
+        """As it decodes: with its adapters merged, and with no code but what the user names."""
+        stored = self.checkpoint.config.model
+        return replace(without_tuning(stored), factory=stored.factory and factory)
+
+    def check_direction(self, tokenizer: Tokenizer, other: str) -> None:
+        """`tokenizer` is that of the model `other`, which this one is used with."""
+        own = self.checkpoint.tokenizer
+        stored = own or self.checkpoint.config.data
+        langs = stored.source_lang, stored.target_lang
+        wanted = tokenizer.source_lang, tokenizer.target_lang
+        if all(langs) and all(wanted) and langs != wanted and not (own and own.is_multilingual):
+            raise UserError(
+                f"{self.name} translates {langs[0]} to {langs[1]}, but {other} translates "
+                f"{wanted[0]} to {wanted[1]}. Name models of one direction."
+            )
+
+
+@dataclass(frozen=True)
 class Session:
     config: Config
-    """With the checkpoint's model, and its way of decoding unless the user says otherwise."""
-    checkpoint: Checkpoint
+    """With the first member's model, and its way of decoding unless the user says otherwise."""
+    members: Sequence[Member]
     team: Team
     placement: Placement
-    path: str = ""
-    """Of the checkpoint."""
+    factory: str | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self._keeper.checkpoint
+
+    @property
+    def path(self) -> str:
+        return ":".join(member.path for member in self.members)
+
+    @property
+    def _keeper(self) -> Member:
+        """The member whose tokenizer is used. One from fairseq has none."""
+        return next((m for m in self.members if m.checkpoint.tokenizer), self.members[0])
+
+    def task(self) -> Task:
+        """For plain text."""
+        keeper = self._keeper
+        find = partial(tokenizer_for, keeper.checkpoint, self.config.data, keeper.name)
+        return self.task_with(self.team.decide(find))
+
+    def task_with(self, tokenizer: Tokenizer) -> Task:
+        """Every member must read and write the ids of `tokenizer`."""
+        source, target, keeper = tokenizer.source_lang, tokenizer.target_lang, self._keeper
+        data = replace(self.config.data, source_lang=source, target_lang=target)
+        for member in self.members:
+            if member is not keeper:
+                member.check_direction(tokenizer, keeper.name)
+            if not member.checkpoint.tokenizer:
+                check_dictionaries(member.checkpoint, tokenizer, member.name)
+            elif member is not keeper:
+                own = tokenizer_for(member.checkpoint, data, member.name)
+                if not _are_interchangeable(own, tokenizer):
+                    raise UserError(
+                        f"{member.name} and {keeper.name} differ in their vocabulary or source "
+                        "prefix, and an ensemble needs one. Train them on the same prepared data."
+                    )
+        return Task(self.config, tokenizer)
+
+    def corpus(self, splits: Sequence[str]) -> Corpus:
+        """Of DATA, which is the run's own unless another is named."""
+        data, model, own = self.config.data, self.config.model, self.checkpoint.tokenizer
+        if not data.path and (corpora := data.corpora or self.checkpoint.config.data.corpora):
+            raise UserError(
+                f"the run mixed {', '.join(corpus['path'] for corpus in corpora)}. Give one of "
+                "them as DATA, and its languages with -s and -t."
+            )
+        if not data.path and own:
+            data.path = self.training_data()
+            log.info(f"DATA is {data.path}, as in training")
+        corpus = leader_first(self.team, lambda: open_corpus(data, splits, own))
+        limits = model.max_source_positions, model.max_target_positions
+        report(corpus, "", *limits, data.truncate_source)
+        return corpus
 
     def training_data(self) -> str | None:
         """The run's DATA, from any working folder. It may have moved along with the run."""
         stored = self.checkpoint.config
         if not stored.data.path:
             return None
-        folder, save_dir = Path(self.path).absolute().parent, Path(stored.checkpoint.save_dir).parts
+        folder = Path(self._keeper.path).absolute().parent
+        save_dir = Path(stored.checkpoint.save_dir).parts
         started_in = folder.parts[: len(folder.parts) - len(save_dir)]
         places = [self.checkpoint.progress.data_path, stored.data.path]
         if (*started_in, *save_dir) == folder.parts:
@@ -51,42 +142,79 @@ class Session:
 
     @contextmanager
     def engine(self, task: Task) -> Iterator[Engine]:
-        blocks, places, balance = task.blocks(), self.placement.places, self.config.pipeline.balance
+        tasks, weights = [], list[TensorSource]()
+        for member in self.members:
+            own = Task(replace(task.config, model=member.model(self.factory)), task.tokenizer)
+            trained = replace(own.family, config=member.checkpoint.config.model)
+            tasks.append(own)
+            weights.append(merged(member.checkpoint.weights, trained))
+        with closing(load_backend(self.placement.backend).start(self._job(tasks), self.team)) as on:
+            on.load(ensemble_weights(weights) if weights[1:] else weights[0])
+            yield on
+
+    def _job(self, tasks: Sequence[Task]) -> Job:
+        """A balance counts the blocks of the first member."""
+        blocks, places = tasks[0].blocks(), self.placement.places
+        balance = self.config.pipeline.balance
         if not isinstance(balance, list):
             balance = decoding_balance(blocks, places, self.config.generation.beam)
-        job = task.job(make_plan(blocks, balance, places), will_load=True)
-        with closing(load_backend(self.placement.backend).start(job, self.team)) as engine:
-            trained = replace(task.family, config=self.checkpoint.config.model)
-            engine.load(merged(self.checkpoint.weights, trained))
-            yield engine
+        if len(tasks) == 1:
+            return tasks[0].job(make_plan(blocks, balance, places), will_load=True)
+        check_split(blocks, balance, len(places))
+        members = [task.blocks for task in tasks]
+        plan = make_plan(ensemble_blocks(members), ensemble_balance(members, balance), places)
+        # If any runs a user's code, all of them get the care that it needs.
+        job = min(tasks, key=lambda task: task.family.is_builtin).job(plan, will_load=True)
+        return replace(job, make_blocks=partial(ensemble_blocks, members))
+
+
+@contextmanager
+def open_sessions(
+    names: Sequence[str],
+    config: Config,
+    given: Collection[str],
+    placement: Placement,
+    as_trained: bool = True,
+) -> Iterator[list[Session]]:
+    """One for each MODEL, in one team. `settings.with_stored` explains the other arguments."""
+    with load_backend(placement.backend).join(config.pipeline.timeout) as team:
+        models = [team.decide(partial(_open_members, name)) for name in names]
+        everyone, factory = [member for own in models for member in own], config.model.factory
+        for member in [m for m in everyone if m.checkpoint.config.model.factory] or everyone:
+            stored = member.checkpoint.config.model
+            check_factory(stored, config.model, member.name, "Leave --model-factory out.")
+        sessions = []
+        for members in models:
+            configs = [replace(m.checkpoint.config, model=m.model(factory)) for m in members]
+            found = with_stored(config, given, configs, as_trained)
+            data, stored_data = found.data, configs[0].data
+            has_tokenizer = any(member.checkpoint.tokenizer for member in members)
+            if not (has_tokenizer or data.source_lang or data.target_lang):
+                data.source_lang, data.target_lang = (
+                    stored_data.source_lang,
+                    stored_data.target_lang,
+                )
+            sessions.append(Session(found, members, team, placement, factory))
+        yield sessions
 
 
 @contextmanager
 def open_session(
     name: str, config: Config, given: Collection[str], placement: Placement
 ) -> Iterator[Session]:
-    with load_backend(placement.backend).join(config.pipeline.timeout) as team:
-        path = team.decide(lambda: locate(name))
-        checkpoint = team.decide(lambda: open_model(path))
-        config = _with_stored(config, given, checkpoint, name)
-        yield Session(config, checkpoint, team, placement, path)
+    with open_sessions([name], config, given, placement) as (session,):
+        yield session
 
 
-def _with_stored(
-    config: Config, given: Collection[str], checkpoint: Checkpoint, name: str
-) -> Config:
-    stored, found = checkpoint.config, copy.deepcopy(config)
-    check_factory(stored.model, config.model, name, "Leave --model-factory out.")
-    found.model = replace(without_tuning(stored.model), factory=config.model.factory)
-    found.common.frozen_bf16, found.data.add_tokens = False, None
-    found.optimization = stored.optimization
-    if "data.truncate_source" not in given:
-        found.data.truncate_source = stored.data.truncate_source
-    for key, value in vars(stored.generation).items():
-        if f"generation.{key}" not in given:
-            setattr(found.generation, key, value)
-    if not checkpoint.tokenizer and not (config.data.source_lang or config.data.target_lang):
-        found.data.source_lang = stored.data.source_lang
-        found.data.target_lang = stored.data.target_lang
-    check_tuning(found)
-    return found
+def _open_members(name: str) -> list[Member]:
+    paths = [(own, locate(own)) for own in member_names(name)]
+    return [Member(own, path, open_model(path)) for own, path in paths]
+
+
+def _are_interchangeable(one: Tokenizer, other: Tokenizer) -> bool:
+    same = one.same_vocabulary(other)
+    if isinstance(one, PretrainedTokenizer) and isinstance(other, PretrainedTokenizer):
+        # Two sizes of one model have other files, and the same tokens.
+        same = same or one.library.get_vocab() == other.library.get_vocab()
+    framed_alike = list(one.encode_source("a")) == list(other.encode_source("a"))
+    return same and framed_alike and one.vocabulary == other.vocabulary

@@ -25,7 +25,8 @@ from pipetrain.runtime.lane import Lane
 from pipetrain.runtime.stage import Stage, Values
 
 Logits = Callable[[slice], Tensor]
-"""What the last block's `step` returns. It gives [rows, vocab] for some of the hypotheses."""
+"""What the last block's `step` returns. It gives [rows, vocab] for some of the hypotheses, or
+for an ensemble [members, rows, vocab]."""
 Waiting = Generator[Hashable, Any, Any]
 
 

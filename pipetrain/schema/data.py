@@ -27,6 +27,10 @@ class DataConfig:
         choices=["sentencepiece", "subword_nmt", "none"],
     )
     bpe_codes: str | None = option(None, "merges for --bpe subword_nmt")
+    sentencepiece_model: str | None = option(None, "a sentencepiece model to use, not to learn")
+    user_defined_symbols: list[str] | None = option(
+        None, "symbols that a new vocabulary never splits, such as <sep>"
+    )
     tokenizer: str | None = option(None, "tokenise words before subwords", choices=["moses"])
     vocab_size: int = option(8000, "size of the joint sentencepiece vocabulary", low=8)
     joined_dictionary: bool = option(False, "one dictionary for both languages")

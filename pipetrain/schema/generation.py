@@ -17,6 +17,8 @@ SEARCH_KEYS = (
 )
 """The keys of `generation` that fairseq takes in --eval-bleu-args."""
 
+SAMPLING_KEYS = ("sampling", "sampling_topk", "sampling_topp", "temperature")
+
 
 @dataclass
 class GenerationConfig:
@@ -31,6 +33,16 @@ class GenerationConfig:
     no_repeat_ngram_size: int = option(
         0, "no run of this many tokens occurs twice; 0 for no limit", low=0
     )
+    nbest: int = option(1, "hypotheses, or samples, for each sentence", low=1, high=MAX_BEAM)
+    sampling: bool = option(False, "draw each token by its probability, from --seed")
+    sampling_topk: int = option(-1, "draw among this many likeliest tokens; -1 for all", low=-1)
+    sampling_topp: float = option(
+        -1.0,
+        "draw among the fewest tokens that have this much probability; -1 for all",
+        low=-1,
+        high=1,
+    )
+    temperature: float = option(1.0, "logits are divided by this", low=0.001, high=1000)
     remove_bpe: str | None = option(
         None,
         "join the subwords of data that came segmented; '@@ ' if the flag stands alone",
@@ -46,5 +58,9 @@ class GenerationConfig:
     sacrebleu_tokenizer: str = option(
         "auto",
         "sacreBLEU's tokeniser; auto follows the target language, and none gives tokenised BLEU",
-        choices=["auto", "13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab"],
+        choices=[
+            *("auto", "13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab"),
+            *("spm", "flores101", "flores200", "spBLEU-1K"),
+        ],
     )
+    sacrebleu_lowercase: bool = option(False, "BLEU ignores case")

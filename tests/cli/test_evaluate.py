@@ -5,12 +5,17 @@ import math
 import shutil
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 import torch
+from sacrebleu.tokenizers import tokenizer_spm
 
 from tests.command import in_process, metrics
-from tests.toy import TOY, tensors
+from tests.toy import TOY, contents, tensors
 
 
 def evaluate(*args):
@@ -62,6 +67,88 @@ def test_a_missing_or_empty_split_is_refused(toy, toy_run, tmp_path):
     for name in ("test.de", "test.en"):
         (tmp_path / name).touch()
     assert "test" in in_process("evaluate", tmp_path, "--path", toy_run, status=2).stderr
+
+
+def sacrebleu(*args):
+    command = [sys.executable, "-m", "sacrebleu", *map(str, args), "-w", "6"]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def untimed(row):
+    return {key: value for key, value in row.items() if key != "sentences_per_second"}
+
+
+def test_several_splits_or_a_pair_of_files_and_their_hypotheses(toy, toy_run, tmp_path):
+    flags = ["--path", toy_run, "--output", tmp_path / "{split}.txt", "--json"]
+    printed = in_process("evaluate", *flags, "--split", "valid,test").stdout.splitlines()
+    for name, row in zip(["valid", "test"], map(json.loads, printed), strict=True):
+        files = ["--path", toy_run, "--input", toy / f"{name}.de"]
+        alone = evaluate(*files, "--reference", toy / f"{name}.en")
+        assert untimed(row) == untimed(alone) | {"subset": name}
+        assert (tmp_path / f"{name}.txt").read_text() == in_process("translate", *files).stdout
+
+
+def test_lower_case_and_a_tokeniser_that_is_downloaded(toy, toy_run, tmp_path, monkeypatch):
+    (tmp_path / "lower").write_text((toy / "test.en").read_text().lower())
+    flags = ["--path", toy_run, "--input", toy / "test.de", "--reference", tmp_path / "lower"]
+    cased, lowered = evaluate(*flags), evaluate(*flags, "--sacrebleu-lowercase")
+    assert cased["bleu"] == 0 and lowered["bleu"] == evaluate("--path", toy_run)["bleu"] > 0
+    assert "case:lc" in lowered["signature"]
+
+    handler = partial(
+        SimpleHTTPRequestHandler, directory=Path(__file__).parents[1] / "data/format_2"
+    )
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(tokenizer_spm, "SACREBLEU_DIR", str(tmp_path))
+        for name, file in [("flores101", "missing"), ("flores200", "sentencepiece.model")]:
+            url = f"http://127.0.0.1:{server.server_port}/{file}"
+            monkeypatch.setitem(tokenizer_spm.SPM_MODELS[name], "url", url)
+        error = in_process("evaluate", *flags, "--sacrebleu-tokenizer=flores101", status=2).stderr
+        found = evaluate(*flags, "--sacrebleu-tokenizer", "flores200")
+        server.shutdown()
+    assert f"save it as {tmp_path / 'models/missing'}" in error
+    assert "tok:flores200" in found["signature"]
+
+
+def test_the_paired_test_is_that_of_the_sacrebleu_command(toy, toy_run, train, tmp_path):
+    train("--bpe", "sentencepiece", "--max-epoch", 10, "--validate-interval", 10, "--dropout", 0)
+    saved = [tmp_path / "baseline", tmp_path / "model"]
+    alone = evaluate(toy, "--path", tmp_path / "run", "--output", saved[0])
+    found = evaluate("--path", toy_run, "--baseline", tmp_path / "run", "--output", saved[1])
+    assert (found["baseline_bleu"], found["baseline_chrf"]) == (alone["bleu"], alone["chrf"])
+    flags = ["-m", "bleu", "chrf", "--paired-bs", "-f", "json"]
+    _, theirs = sacrebleu(toy / "test.en", "-i", *saved, *flags)
+    assert found["p_value"] == pytest.approx(theirs["BLEU"]["p_value"])
+    assert found["chrf_p_value"] == pytest.approx(theirs["chrF2"]["p_value"])
+
+    itself = in_process("evaluate", "--path", toy_run, "--baseline", toy_run).stdout
+    assert f"baseline | bleu {found['bleu']:.2f}, p = 1.0000" in itself
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--input test.de", "go together"),
+        ("--input test.de --reference test.en --split valid", "Keep one"),
+        ("--input train.de --reference test.en", "has 72 lines"),
+        ("--input empty --reference empty", "is empty"),
+        ("--input test.de --reference mine --output mine", "is an input"),
+        (". --output valid.en", "is an input"),
+        (". --split valid,test --output out", "{split}"),
+        (". --split train --baseline RUN --output out", "at most 50"),
+        (". --baseline missing --output out", "missing does not exist"),
+    ],
+)
+def test_refusals_change_nothing(flags, message, toy, toy_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(toy, tmp_path / "text"))
+    monkeypatch.setattr("pipetrain.inference.scores.MOST_COMPARED", 50)
+    shutil.copy("test.en", "mine")
+    Path("empty").touch()
+    before, flags = contents(folder), [toy_run if word == "RUN" else word for word in flags.split()]
+    assert message in in_process("evaluate", "--path", toy_run, *flags, status=2).stderr
+    assert contents(folder) == before
 
 
 def test_the_average_is_the_mean_and_is_a_model(toy, toy_run, tmp_path):

@@ -89,6 +89,7 @@ SPLIT = "--pipeline-devices 0,1,0"
         ("""--eval-bleu-args '{"lenpen": 0.6, "sampling": false, "nbest": 1}'""", "--lenpen 0.6"),
         ("""--eval-bleu-detok-args '{"target_lang": "de"}'""", ""),
         ("--eval-tokenized-bleu", "--sacrebleu-tokenizer none"),
+        ("--unnormalized", "--lenpen 0"),
         ("--scoring bleu", "--sacrebleu-tokenizer none"),
         ("--amp --amp-init-scale 4", "--fp16 --fp16-init-scale 4"),
         ("--memory-efficient-bf16", "--bf16"),
@@ -109,10 +110,12 @@ def test_translations(fairseq, ours):
 def test_generate_and_interactive_flags(caplog):
     usual = "--batch-size 128 --beam 4 --lenpen 0.6 --remove-bpe text"
     with caplog.at_level(logging.INFO, "pipetrain"):
-        config = read(f"{usual} --task translation --seed 3 --quiet --nbest 1", "evaluate")
+        config = read(f"{usual} --task translation --temperature 1 --quiet --nbest 1", "evaluate")
     assert config == read(usual, "evaluate")
-    assert caplog.messages == ["flags that make no difference here: --quiet --seed"]
+    assert caplog.messages == ["flags that make no difference here: --nbest --quiet"]
     assert read(f"{usual} --buffer-size 64 --distributed-world-size 2", "translate") == config
+    training = "--wandb-project p --upsample-primary 16 --keep-best-checkpoints 3 --valid-subset a"
+    assert read(f"{usual} {training} --max-source-positions 9", "generate") == config
 
 
 def test_idle_flags_change_nothing():
@@ -172,7 +175,6 @@ def test_what_would_change_results_is_refused_by_name():
         ("--lr 0.1,0.05", "--lr is"),
         ("--remove-bpe wordpiece", "--remove-bpe is 'wordpiece'"),
         ("--ddp-backend slowmo", "--ddp-backend slowmo is not implemented"),
-        ("--valid-subset valid,valid1", "several splits"),
         ("--criterion cross_entropy --label-smoothing 0.1", "Keep one"),
         ("--decoder-output-dim 256", "--decoder-output-dim 256 is not implemented"),
         ("--pipeline-encoder-balance 8", "go together"),
@@ -181,7 +183,7 @@ def test_what_would_change_results_is_refused_by_name():
         ("""--eval-bleu-args '{"baem": 5}'""", "Did you mean beam"),
         ("""--eval-bleu-args '{"beam": 0}'""", "beam in --eval-bleu-args is 0"),
         ("""--eval-bleu-args '{"beam": 4}' --beam 5""", "Keep one"),
-        ("""--eval-bleu-args '{"sampling": true}'""", "--sampling is not implemented"),
+        ("""--eval-bleu-args '{"sampling": true}'""", "sampling in --eval-bleu-args is not"),
         ("""--eval-bleu-detok-args '{"moses_no_escape": true}'""", "not implemented"),
     ],
 )

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -6,10 +7,12 @@ import time
 import psutil
 import pytest
 
+from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.opening import open_corpus
+from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
-from tests.command import COMMAND, pipetrain
-from tests.data.corpora import PAIRS, contents, iwslt_archive, write_corpus
+from tests.command import COMMAND, in_process, pipetrain
+from tests.data.corpora import PAIRS, contents, ids, iwslt_archive, write_corpus
 
 
 def own_text(folder, destdir, *flags):
@@ -67,6 +70,43 @@ def test_dictionary_flags_and_several_prefixes(tmp_path):
     assert [split.references() for split in corpus.splits.values()] == [["z"], ["x x x y y z"]]
 
 
+def test_fairseqs_commands_for_back_translation_need_no_bpe_flag(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path, train=[("Hun@@ de", "do@@ gs")], valid=[("de", "gs")])
+    (tmp_path / "mono.00.de").write_text("de Hun@@ de\nneu\nneu\n")
+    in_process(*own_text(tmp_path, "bin", "--joined-dictionary", "--thresholdsrc", 0))
+    tokenizer = opened(tmp_path / "bin").tokenizer
+    assert tokenizer.segmenter.bpe == "none"
+
+    only = ["prepare", "--only-source", "--source-lang", "de", "--target-lang", "en"]
+    given = ["--joined-dictionary", "--srcdict", "bin/dict.de.txt", "--workers", 20]
+    in_process(*only, *given, "--testpref", "mono.00", "--destdir", "shard")
+    files = contents(tmp_path / "shard")
+    assert {name for name in files if name.startswith("test")} == {
+        f"test.de-en.de.{ending}" for ending in ("bin", "idx", "txt")
+    }
+    assert files["dict.de.txt"] == contents(tmp_path / "bin")["dict.de.txt"]
+    stored = Sentences(tmp_path / "shard/test.de-en.de", tokenizer.vocabulary.source)
+    assert list(map(tokenizer.decode_source, ids(stored))) == ["de Hun@@ de", "<unk>", "<unk>"]
+    with pytest.raises(UserError, match="only one language, as after --only-source"):
+        opened(tmp_path / "shard", "test")
+
+    counted = [*only, "--trainpref", "mono.00.de", "--destdir", "own", "--remove-duplicates"]
+    in_process(*counted)
+    files = contents(tmp_path / "own")
+    assert files["dict.de.txt"].startswith(b"de 2\nHun@@ 1\nneu 1\n") and "dict.en.txt" not in files
+    assert "prepared already" in in_process(*counted).stderr
+
+
+def test_a_folder_from_the_first_release_is_known_to_be_prepared(tmp_path):
+    text = write_corpus(tmp_path, train=[("a b", "x")], valid=[("b", "x")])
+    in_process(*(command := own_text(text, tmp_path / "bin", "--bpe", "none")))
+    manifest = tmp_path / "bin/pipetrain.json"
+    first = {"fingerprint": "FIRSTKEY"}  # What that release stored.
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | first))
+    assert "prepared already" in in_process(*command).stderr
+
+
 def test_several_processes_prepare_one_folder_once(tmp_path):
     processes = [start("prepare", "synthetic", "--destdir", tmp_path) for _ in range(3)]
     logs = [process.communicate()[1] for process in processes]
@@ -109,7 +149,7 @@ def test_iwslt_from_an_archive_of_real_samples(reference_data, tmp_path):
         ("synthetic -s fr", "holds de and en"),
         ("-s de -t en --trainpref short", "short.de has 100 lines, but short.en has 99"),
         ("-s de -t en --trainpref train --validpref old", "old.de, line 2, is not UTF-8"),
-        ("-s de -t en --trainpref train --nwordssrc 9", "Add --bpe none"),
+        ("-s de -t en --trainpref train --nwordssrc 9 --bpe sentencepiece", "Add --bpe none"),
         ("-s de -t en --validpref valid", "Give --trainpref"),
     ],
 )

@@ -1,13 +1,18 @@
 """Whatever `translate` is given, line N of its output belongs to line N of its input."""
 
 import gzip
+import json
 import os
+import pty
 import shutil
 import subprocess
+import sys
+import termios
 
 import pytest
 
-from pipetrain.cli import translate as command
+from pipetrain.cli import reading
+from pipetrain.cli.main import main
 from tests.command import COMMAND, in_process, pipetrain
 from tests.toy import TOY
 
@@ -60,7 +65,7 @@ def test_a_sentence_alone_in_a_batch_or_on_another_split(translate, toy, monkeyp
     assert len(set(together.splitlines())) > 6
     assert translate(text, "--batch-size", 1).stdout == together
     assert translate(text, "--pipeline-devices", "0,1,0", "--cpu").stdout == together
-    monkeypatch.setattr(command, "_BLOCK", 5)
+    monkeypatch.setattr(reading, "BLOCK", 5)
     assert translate(text).stdout == together
 
 
@@ -97,10 +102,48 @@ def test_the_output_may_be_the_input_or_compressed(translate, tmp_path):
         (["--output", "missing/out"], "cannot write"),
         (["-s", "en", "-t", "de"], "translates de to en"),
         (["--beam", 100_000], "1000"),
+        (["--nbest", 2], "Add --json"),
+        (["--nbest", 6, "--json"], "Give --beam 6"),
+        (["--sampling-topk", 5], "Add --sampling"),
+        (["--sampling", "--beam", 4], "--nbest 4"),
+        (["--sampling", "--sampling-topp", 1.5], "from -1 to 1"),
+        (["--temperature", 0], "--temperature is 0"),
     ],
 )
 def test_refusals(flags, message, translate):
     assert message in translate("a\n", *flags, status=2).stderr.replace(",", "")
+
+
+def test_json_has_one_object_for_each_line_with_the_best_hypothesis_first(translate):
+    text = "a b c\n\nd e f\n"
+    rows = map(json.loads, translate(text, "--json", "--nbest", 3).stdout.splitlines())
+    first, blank, second = (row["hypotheses"] for row in rows)
+    assert [own[0]["text"] for own in (first, blank, second)] == translate(text).stdout.splitlines()
+    assert blank == [{"text": "", "score": 0}] and len({row["text"] for row in first}) == 3
+    assert 0 > first[0]["score"] > first[1]["score"] > first[2]["score"]
+
+
+def test_a_file_has_a_bar_on_a_terminal_and_a_line_now_and_then_elsewhere(
+    toy, toy_run, translate, monkeypatch
+):
+    assert translate("a b c\n").stderr == ""
+    with monkeypatch.context() as patch:
+        patch.setattr("pipetrain.cli.sessions._LOG_INTERVAL", 0)
+        assert "translating: 2 sentences so far" in translate("a b c\n\n").stderr
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    with (
+        os.fdopen(screen, "rb", 0) as shown,
+        os.fdopen(terminal, "w") as stderr,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(sys, "stderr", stderr)
+        assert main(["translate", "--path", str(toy_run), "--input", str(toy / "test.de")]) == 0
+        print("end", file=stderr, flush=True)
+        text = b""
+        while b"end" not in text:
+            text += shown.read(4096)
+    assert b"translating" in text and b"0/12" in text
 
 
 def test_unknown_words_are_pointed_out(translate):

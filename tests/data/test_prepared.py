@@ -111,7 +111,6 @@ def test_a_dictionary_of_another_size_is_refused(tmp_path):
         ({}, {"target_lang": "fr"}, "for de, en, expected de and fr"),
         ({}, {"bpe": "sentencepiece"}, "made with --bpe none"),
         ({}, {"train_subset": "dev"}, "no dev split.*It has: train, valid"),
-        ({"train.de-en.de.idx": "train1.de-en.de.idx"}, {}, "shards"),
         ({"dict.de.txt": "pipetrain.json"}, {}, "pipetrain.json is damaged"),
         (
             {f"valid.de-en.en.{end}": f"train.de-en.en.{end}" for end in ("idx", "bin")},

@@ -3,10 +3,10 @@ import os
 
 import pytest
 
+from pipetrain.data.caching.entries import cache_folder
 from pipetrain.data.corpora.batching import usable
 from pipetrain.data.opening import open_corpus
 from pipetrain.data.preparing import learning
-from pipetrain.data.preparing.entries import cache_folder
 from pipetrain.data.tokenizers.dictionary import EOS
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -130,7 +130,6 @@ def test_segmented_text_is_noticed(tmp_path, log):
         ({}, {"bpe": "subword_nmt"}, "add --bpe-codes"),
         ({}, {"path": "nowhere"}, "nowhere is not a folder"),
         ({}, {"path": None}, "found no DATA"),
-        ({}, {"path": ".:.."}, "several folders, as fairseq's shards"),
         ({"train.en": None}, {"source_lang": None, "target_lang": None}, "holds only train.de"),
     ],
 )
@@ -141,14 +140,6 @@ def test_refusals(folder, files, settings, message):
         open_corpus(de_en(folder, **settings), ["train", "valid"])
 
 
-@pytest.mark.parametrize("ending", ["tsv", "CSV", "jsonl.gz", "parquet", "tmx"])
-@pytest.mark.parametrize("langs", [(None, None), ("de", None), ("de", "en")])
-def test_a_file_of_both_languages_is_named_as_the_cause(tmp_path, ending, langs):
-    (tmp_path / f"train.{ending}").write_text("a\tb\n")
-    with pytest.raises(UserError, match=f"train.{ending} is a .* one file for each language"):
-        open_corpus(de_en(tmp_path, source_lang=langs[0], target_lang=langs[1]), ["train"])
-
-
 def test_what_has_no_effect_is_said_to_be_unused(folder, log):
     model = open_corpus(de_en(folder, vocab_size=400), ["train", "valid"]).tokenizer
     assert "unused" not in log.text
@@ -156,6 +147,3 @@ def test_what_has_no_effect_is_said_to_be_unused(folder, log):
     assert "--vocab-size 900 is unused: the model keeps its vocabulary of 400" in log.text
     open_corpus(de_en(folder, vocab_size=50, bpe="none"), ["train"])
     assert "--vocab-size 50 is unused" in log.text
-    write_corpus(folder, train1=PAIRS[:2], train2=PAIRS[:2])
-    assert len(open_corpus(de_en(folder), ["train"]).splits["train"]) == 50
-    assert "train1.*, train2.*, unused" in log.text

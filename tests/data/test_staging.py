@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from pipetrain.data.preparing.staging import build_once
+from pipetrain.data.caching.staging import build_once
 from pipetrain.errors import RunError, UserError
 from tests.data.corpora import contents
 

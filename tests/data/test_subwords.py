@@ -136,8 +136,8 @@ def test_a_tokenizer_survives_its_files_and_a_pickle(learned, merges, tmp_path):
 
 def test_damaged_or_newer_files_are_refused(learned):
     files = learned.to_files()
-    newer = json.dumps(json.loads(files[MANIFEST]) | {"format_version": 3}).encode()
-    with pytest.raises(UserError, match=r"format 3.*Upgrade"):
+    newer = json.dumps(json.loads(files[MANIFEST]) | {"format_version": 4}).encode()
+    with pytest.raises(UserError, match=r"format 4.*Upgrade"):
         SubwordTokenizer.from_files(files | {MANIFEST: newer})
     for name in files:
         for content in (b"", b"[]", b"\xff\xfe\xfd", b'{"format_version": 1}x'):

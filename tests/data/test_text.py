@@ -87,6 +87,17 @@ def test_reading_is_lazy_and_stops_at_the_limit():
     assert file.tell() < 2.1 * MAX_LINE_BYTES
 
 
+@pytest.mark.parametrize(("ending", "library"), [("xz", lzma), ("bz2", bz2), ("BZ2", bz2)])
+def test_other_compressions_are_read_whole_or_refused(tmp_path, ending, library):
+    path, whole = tmp_path / f"a.{ending}", library.compress(b"\xef\xbb\xbfone\r\ntwo")
+    path.write_bytes(whole + library.compress(b"\nthree"))
+    assert read_text(path) == "one\ntwo\nthree\n"
+    for content in [*(whole[:size] for size in range(len(whole))), b"plain text\n" * 9]:
+        path.write_bytes(content)
+        with pytest.raises(UserError, match=f"a.{ending} is not a whole (xz|bzip2) file"):
+            read_text(path)
+
+
 def test_a_gzip_file_is_read_whole_or_refused(tmp_path):
     path, whole = tmp_path / "a.gz", gzip.compress(b"\xef\xbb\xbfone\r\ntwo", mtime=0)
     path.write_bytes(whole)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipetrain.backends.streams.engine import StreamsEngine
-from pipetrain.inference import beam
-from pipetrain.inference.beam import _top
+from pipetrain.inference import probabilities
+from pipetrain.inference.probabilities import top
 from pipetrain.models.layers.caches import History
 from pipetrain.schema import GenerationConfig
 from tests.oracle import EOS, PAD, Oracle
@@ -50,8 +50,8 @@ def test_each_sentence_gets_its_own_best_hypothesis_on_any_split(seed, monkeypat
     pre_norm = bool(seed % 2)
     model = model_config(encoder_normalize_before=pre_norm, decoder_normalize_before=pre_norm)
     if seed % 3:  # The logits come a few sentences at a time.
-        monkeypatch.setattr(beam, "_LOGITS", {"cpu": 0})
-        monkeypatch.setattr(beam, "_MIN_ROWS", 4)
+        monkeypatch.setattr(probabilities, "_LOGITS", {"cpu": 0})
+        monkeypatch.setattr(probabilities, "_MIN_ROWS", 4)
     config = GenerationConfig(
         beam=[1, 2, 5, 45][seed % 4],  # The last is wider than the vocabulary.
         lenpen=rng.choice([0, 0.6, 1, 2]),
@@ -94,5 +94,5 @@ def test_the_quick_top_is_torchs(length, multiple, count):
     generator = torch.Generator().manual_seed(length)
     values = torch.randn(3, length * multiple, generator=generator)
     count = min(count, values.shape[1])
-    best, places = _top(values, count)
+    best, places = top(values, count)
     assert best.equal(values.topk(count).values) and values.gather(1, places).equal(best)

@@ -91,7 +91,7 @@ def alone(modules, source, limit, config):
         target = torch.cat([target[step.parents], step.tokens[:, None]], dim=1)
         logits = unsplit_logits(modules, padded([source] * len(target)), target)[:, -1]
         step = beam.advance(logits.__getitem__)
-    return beam.result[0]
+    return beam.result[0][0]
 
 
 @pytest.mark.parametrize(("balance", "devices"), [([5], [0]), ([1, 2, 1, 1], [0, 1, 2, 1])])

@@ -34,7 +34,9 @@ def test_each_direction_is_validated_as_it_is_evaluated(kind, saved, toy, tmp_pa
         assert [row["loss"], row["chrf"]] == pytest.approx([scores["loss"], scores["chrf"]])
 
 
-@pytest.mark.parametrize(("kind", "reason"), [("bart", "tells en and de"), ("mbart-25", "mBART-25")])
+@pytest.mark.parametrize(
+    ("kind", "reason"), [("bart", "tells en and de"), ("mbart-25", "mBART-25")]
+)
 def test_a_model_that_cannot_mix_them_is_refused(kind, reason, saved, tmp_path):
     run = ["--finetune-from-model", saved(kind), "--save-dir", tmp_path / "run"]
     assert (

@@ -1,8 +1,7 @@
 """A split's two text files: finding them, checking them and turning them into ids."""
 
-import glob
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -10,42 +9,36 @@ import numpy as np
 
 from pipetrain.data.corpora.indexed import write_sentences
 from pipetrain.data.corpora.split import check_aligned
-from pipetrain.data.text import (
-    GZIP_ENDINGS,
-    changed,
-    checksum,
-    read_lines,
-    unreadable,
-    without_gzip_ending,
-)
-from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tables.table import READERS
+from pipetrain.data.text import changed, checksum, read_lines, unreadable
+from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.workers import map_lines
 from pipetrain.errors import UserError
 
-TABLES = (
-    "tsv",
-    "csv",
-    "jsonl",
-    "json",
-    "ndjson",
-    "parquet",
-    "arrow",
-    "tmx",
-    "xlf",
-    "xliff",
-    "xlsx",
-)
-"""The endings of files that hold both languages."""
+TABLES = (*READERS, "arrow", "xlf", "xliff", "xlsx", "xls", "ods")
+"""The endings of files that hold both languages, whether or not they can be read."""
 
 
 @dataclass(frozen=True)
 class Bitext:
     source: Path
     target: Path
+    origin: str = field(default="", compare=False)
+    """The user's files, if these two were made from them."""
 
     @classmethod
     def find(cls, prefix: Path, source_lang: str, target_lang: str) -> "Bitext":
-        return cls(_find(prefix, source_lang), _find(prefix, target_lang))
+        return cls(text_file(prefix, source_lang), text_file(prefix, target_lang))
+
+    @classmethod
+    def made(cls, prefix: Path, langs: Direction, origin: str = "") -> "Bitext":
+        """For two files that are made from others, and may not be there yet."""
+        return cls(Path(f"{prefix}.{langs[0]}"), Path(f"{prefix}.{langs[1]}"), origin)
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return self.origin or " and ".join(map(str, dict.fromkeys((self.source, self.target))))
 
     @cached_property
     def checksums(self) -> tuple[str, str]:
@@ -77,13 +70,15 @@ class Bitext:
                 raise changed(path)
 
     def binarize(
-        self, tokenizer: Tokenizer, source: Path, target: Path, workers: int | None
+        self, tokenizer: Tokenizer, source: Path, target: Path | None, workers: int | None
     ) -> None:
-        """Write `.bin` and `.idx` files with these two prefixes."""
+        """Write `.bin` and `.idx` files with these prefixes."""
         for text, prefix, encode, side in (
             (self.source, source, tokenizer.encode_source, tokenizer.vocabulary.source),
             (self.target, target, tokenizer.encode_target, tokenizer.vocabulary.target),
         ):
+            if prefix is None:
+                continue
             blocks = map_lines(
                 partial(_encode, encode),
                 read_lines(text),
@@ -96,30 +91,32 @@ class Bitext:
 
 
 def text_files(prefix: Path, lang: str) -> list[Path]:
-    found: list[Path] = []
-    for end in ("", *GZIP_ENDINGS):
-        # Some file systems find one file under each spelling.
-        if (path := Path(f"{prefix}.{lang}{end}")).is_file() and not any(map(path.samefile, found)):
-            found.append(path)
+    """PREFIX.LANG. An .xz or .bz2 beside it is taken for the download that it came from."""
+    for ends in (("", ".gz", ".GZ", ".Gz", ".gZ"), (".xz", ".XZ", ".bz2", ".BZ2")):
+        found: list[Path] = []
+        for path in (Path(f"{prefix}.{lang}{end}") for end in ends):
+            # Some file systems find one file under each spelling.
+            if path.is_file() and not any(map(path.samefile, found)):
+                found.append(path)
+        if found:
+            break
     return found
 
 
-def name_and_ending(path: Path) -> tuple[str, str]:
-    """train and de, for train.de.gz."""
-    name, _, ending = without_gzip_ending(path.name).rpartition(".")
-    return name, ending
+def text_file(prefix: Path, lang: str) -> Path:
+    found = text_files(prefix, lang)
+    if not found:
+        raise UserError(
+            f"found no {prefix}.{lang}, plain or compressed. "
+            "Check the path and the languages (-s, -t)."
+        )
+    return only_file(found)
 
 
-def refuse_tables(prefix: Path) -> None:
-    """For a split whose two files were not found. `prefix` may be a whole file's name too."""
-    for path in sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}*")):
-        name, ending = name_and_ending(path)
-        if ending.lower() in TABLES and prefix.name in (name, path.name):
-            raise UserError(
-                f"{path} is a {ending.upper()} file, and pipetrain reads only plain text, with one "
-                f"file for each language. Write its two sides to files such as {name}.de and "
-                f"{name}.en, one sentence on each line."
-            )
+def only_file(found: list[Path]) -> Path:
+    if len(found) > 1:
+        raise UserError(f"found both {found[0]} and {found[1]}. Remove the one you do not mean.")
+    return found[0]
 
 
 def check_languages(source: str, target: str) -> None:
@@ -131,18 +128,6 @@ def check_languages(source: str, target: str) -> None:
     for lang in (source, target):
         if "/" in lang:
             raise UserError(f"found the language {lang!r}, expected a file ending such as de.")
-
-
-def _find(prefix: Path, lang: str) -> Path:
-    found = text_files(prefix, lang)
-    if not found:
-        refuse_tables(prefix)
-        raise UserError(
-            f"found no {prefix}.{lang}, plain or .gz. Check the path and the languages (-s, -t)."
-        )
-    if len(found) > 1:
-        raise UserError(f"found both {found[0]} and {found[1]}. Remove the one you do not mean.")
-    return found[0]
 
 
 def _stamp(path: Path) -> object:

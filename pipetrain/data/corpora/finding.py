@@ -2,45 +2,71 @@
 
 import logging
 import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipetrain.data.corpora.bitext import (
-    TABLES,
-    Bitext,
-    check_languages,
-    name_and_ending,
-    refuse_tables,
-    text_files,
-)
-from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.caching.entries import cached
+from pipetrain.data.corpora.bitext import TABLES, Bitext, check_languages, only_file
+from pipetrain.data.corpora.split import MissingSplit
+from pipetrain.data.tables.table import READERS, Table
+from pipetrain.data.text import name_and_ending, unreadable
+from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
 
-_NO_LANGUAGES = ("txt", "zip", "log", "sh", "py", "yaml", "bak")
+_NO_LANGUAGES = (*TABLES, "txt", "zip", "log", "sh", "py", "yaml", "bak")
+_VALID = ("val", "dev", "validation")
+_PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(-[0-9a-f]+)?")
+
+
+@dataclass
+class _Files:
+    """Those of one split."""
+
+    prefixes: set[str] = field(default_factory=set)
+    tables: list[Path] = field(default_factory=list)
+    names_languages: bool = False
 
 
 def languages_of(folder: Path, split: str) -> list[str]:
     """The endings of a split's text files."""
-    return sorted({lang for name, lang in map(name_and_ending, folder.iterdir()) if name == split})
+    files = [name_and_ending(path) for path in folder.iterdir()]
+    if own := {ending for name, ending in files if _without_part(name) == split}:
+        return sorted(own)
+    paired = [(name.rpartition("."), ending) for name, ending in files]
+    sides = [
+        (stem, ending)
+        for (stem, _, pair), ending in paired
+        if "-" in pair and (ending in pair.split("-") or ending.lower() in READERS)
+    ]
+    split = _stand_in(split, {stem for stem, _ in sides}, {stem for stem, _ in sides})
+    return sorted({ending for stem, ending in sides if stem == split})
 
 
 def find_languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple[str, str]:
     source, target = data.source_lang, data.target_lang
     if model:
         source, target = source or model.source_lang, target or model.target_lang
-    endings = languages_of(folder, data.train_subset)
-    found = [end for end in endings if end.lower() not in (*TABLES, *_NO_LANGUAGES)]
+    split = data.train_subset
+    endings = languages_of(folder, split)
+    found = [end for end in endings if end.lower() not in _NO_LANGUAGES]
     others = [lang for lang in found if lang not in (source, target)]
     if len(others) == 1 and (source or target):
         source, target = source or others[0], target or others[0]
     if len(found) < 2 and not (source and target):
-        refuse_tables(folder / data.train_subset)
-        names = ", ".join(f"{data.train_subset}.{end}" for end in endings)
+        _refuse_unread(folder, split)
+        if tables := [end for end in endings if end.lower() in READERS]:
+            raise UserError(
+                f"{folder} holds both languages in one {tables[0].upper()} file. Say which to "
+                "translate into which, for example -s de -t en."
+            )
+        names = ", ".join(f"{split}.{end}" for end in endings)
         raise UserError(
             f"{folder} holds {f'only {names}' if names else 'no data'}. Expected text such as "
-            f"{data.train_subset}.de and {data.train_subset}.en, or what pipetrain prepare or "
+            f"{split}.de and {split}.en or {split}.tsv, or what pipetrain prepare or "
             "fairseq-preprocess wrote."
         )
     if not (source and target):
@@ -53,29 +79,114 @@ def find_languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> t
 
 
 def find_split(folder: Path, name: str, source: str, target: str) -> Bitext:
-    stems = {name_and_ending(path)[0] for path in folder.iterdir()}
-    found = sorted(
-        stem
-        for stem in stems
-        if text_files(folder / stem, source) + text_files(folder / stem, target)
-    )
-    if name not in found:
-        # Multi30k, for one, calls them val and test_2016_flickr.
-        tests = [stem for stem in found if stem.startswith("test")]
-        if name == "valid" and "val" in found:
-            name = "val"
-        elif name == "test" and len(tests) == 1:
-            log.info(f"using {tests[0]} as the test split")
-            name = tests[0]
-        else:
-            refuse_tables(folder / name)
-            raise UserError(
-                f"{folder} has no {name}.{source} and {name}.{target}, plain or .gz. Its splits in "
-                f"these languages: {', '.join(found) or 'none'}. Check -s and -t, or add the files."
-            )
-    if unused := [stem for stem in found if re.fullmatch(rf"{re.escape(name)}[0-9]+", stem)]:
-        log.warning(
-            f"{folder} also holds {', '.join(f'{stem}.*' for stem in unused)}, unused: only "
-            f"{name}.* is read. To use those shards, append them to it."
+    """A table is read once, into two plain files in the cache."""
+    langs = source, target
+    splits = _splits(folder, langs)
+    paired = [stem for stem, files in splits.items() if files.names_languages]
+    if (stem := _stand_in(name, splits, paired)) not in splits:
+        _refuse_unread(folder, name)
+        raise MissingSplit(
+            f"{folder} has no {name}.{source} and {name}.{target}, and no table such as "
+            f"{name}.tsv. Its splits in these languages: {', '.join(sorted(splits)) or 'none'}. "
+            "Check -s and -t, or add the files."
         )
-    return Bitext.find(folder / name, source, target)
+    if stem not in (name, *_VALID):
+        log.info(f"using {stem} as the {name} split")
+    text = _text(folder, stem, splits[stem], langs)
+    if isinstance(text, Bitext):
+        return text
+
+    def write(staging: Path) -> None:
+        made = Bitext.made(staging / "text", langs)
+        text.write(made.source, made.target)
+
+    return Bitext.made(cached(text.key, write) / "text", langs, text.name)
+
+
+def find_text(prefix: Path, langs: Direction) -> Bitext | Table | None:
+    """By the start of its files' names, or by a whole name."""
+    name, ending = name_and_ending(prefix)
+    splits = _splits(prefix.parent, langs) if prefix.parent.is_dir() else {}
+    if prefix.is_file() and ending.lower() in READERS:
+        return Table((prefix,), langs)
+    for stem in (prefix.name, name) if prefix.is_file() and ending in langs else (prefix.name,):
+        if stem in splits:
+            return _text(prefix.parent, stem, splits[stem], langs)
+    if prefix.parent.is_dir():
+        _refuse_unread(prefix.parent, prefix.name)
+    return None
+
+
+def _splits(folder: Path, langs: Direction) -> dict[str, _Files]:
+    """OPUS's news.de-en.de is listed both as news.de-en and as news."""
+    try:
+        paths = sorted(path for path in folder.iterdir() if path.is_file())
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    pairs = "-".join(langs), "-".join(reversed(langs))
+    splits: dict[str, _Files] = {}
+    for path in paths:
+        name, ending = name_and_ending(path)
+        if not name or not (ending in langs or ending.lower() in READERS):
+            continue
+        short, _, pair = name.rpartition(".")
+        stems = [name if ending in langs else _without_part(name)]
+        for stem in [*stems, short] if short and pair in pairs else stems:
+            files = splits.setdefault(stem, _Files())
+            files.names_languages |= stem == short
+            if ending in langs:
+                files.prefixes.add(name)
+            else:
+                files.tables.append(path)
+    return splits
+
+
+def _stand_in(name: str, stems: Collection[str], paired: Collection[str]) -> str:
+    """What a published corpus calls that split. `paired` are the stems that name the languages."""
+    if name in stems:
+        return name
+    found = []
+    if name == "valid":
+        found = [stem for stem in _VALID if stem in stems][:1]
+    elif name == "test":  # Multi30k, for one, has test_2016_flickr.
+        found = [stem for stem in stems if stem.startswith("test")]
+        found = [stem for stem in found if stem.rpartition(".")[0] not in paired]
+    elif name == "train":
+        found = [stem for stem in paired if not re.search("train|valid|test|dev|^val$", stem)]
+    return found[0] if len(found) == 1 else name
+
+
+def _text(folder: Path, stem: str, files: _Files, langs: Direction) -> Bitext | Table:
+    """Plain files come first: a table beside them is often what they were made from."""
+    prefixes = [stem] if stem in files.prefixes else sorted(files.prefixes)
+    if f"{stem}.{langs[0]}-{langs[1]}" in prefixes:
+        prefixes = [f"{stem}.{langs[0]}-{langs[1]}"]
+    if prefixes:
+        text = Bitext.find(folder / prefixes[0], *langs)
+        if files.tables:
+            log.warning(f"{files.tables[0]} is unused, since {text.name} are there")
+        return text
+    parts = [_PART.fullmatch(name_and_ending(path)[0]) for path in files.tables]
+    if not all(parts):
+        return Table((only_file(files.tables),), langs)
+    numbers = [(int(part[2]), int(part[3])) for part in parts if part]
+    if numbers != [(index, len(parts)) for index in range(len(parts))]:
+        raise UserError(
+            f"{files.tables[0]} is one of {numbers[0][1]} parts, but {folder} holds {len(parts)}. "
+            "Expected each part once: copy them again."
+        )
+    return Table(tuple(files.tables), langs)
+
+
+def _without_part(name: str) -> str:
+    return part[1] if (part := _PART.fullmatch(name)) else name
+
+
+def _refuse_unread(folder: Path, split: str) -> None:
+    for path in sorted(folder.iterdir()):
+        name, ending = name_and_ending(path)
+        if ending.lower() in set(TABLES) - set(READERS) and split in (name, path.name):
+            raise UserError(
+                f"{path} is in the {ending.upper()} format, which pipetrain does not read. "
+                "Save it as TSV, CSV, JSON lines, Parquet or TMX."
+            )

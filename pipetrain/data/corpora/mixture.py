@@ -67,7 +67,7 @@ class Weighted:
         logs = np.log(np.array(self.weights or sizes, dtype=float))
         shares = np.exp((logs - logs.max()) / self.temperature)
         per_epoch = shares / shares.sum() * sizes.sum()
-        found = []
+        found: list[np.ndarray] = []
         for number, (pool, size, count) in enumerate(zip(pools, sizes, per_epoch, strict=True)):
             drawn = _times_drawn(size, round(turn * count), round((turn + 1) * count), seed, number)
             ends = np.cumsum([len(lines) for lines in pool])

@@ -16,7 +16,7 @@ from pipetrain.data.text import checksum, read_text, unreadable
 from pipetrain.data.tokenizers.dictionary import SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.merges import read_merges
-from pipetrain.data.tokenizers.segmenter import Segmenter, sentencepiece_dictionary
+from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import (
     MANIFEST,
     MODEL_FILES,
@@ -43,25 +43,25 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return parse_manifest(read_text(path), str(path)) if path.exists() else {}
 
 
+def stored_segmenter(folder: Path) -> Segmenter:
+    if not (manifest := read_manifest(folder)):
+        return Segmenter()
+    model, words = _read_model(folder, manifest["bpe"]), tuple(manifest.get("whole_words", ()))
+    return Segmenter(manifest["bpe"], model, manifest["moses"], manifest["lowercase"], words)
+
+
 def stored_tokenizer(
     folder: Path, data: DataConfig, model: Tokenizer | None = None
 ) -> SubwordTokenizer:
-    manifest = read_manifest(folder)
-    source, target = _languages(folder, data, model)
-    segmenter = Segmenter()
-    if manifest:
-        content = _read_model(folder, manifest["bpe"])
-        segmenter = Segmenter(manifest["bpe"], content, manifest["moses"], manifest["lowercase"])
-    dictionaries = [Dictionary.load(folder / dictionary_name(lang)) for lang in (source, target)]
-    if (
-        segmenter.bpe == "sentencepiece"
-        and dictionaries != [sentencepiece_dictionary(segmenter.model)] * 2
-    ):
+    segmenter, langs = stored_segmenter(folder), _languages(folder, data, model)
+    source, target = (Dictionary.load(folder / dictionary_name(lang)) for lang in langs)
+    found = SubwordTokenizer(*langs, source, target, segmenter)
+    if found.has_other_dictionaries and not read_manifest(folder).get("other_dictionaries"):
         raise UserError(
             f"the dictionaries in {folder} do not list the pieces of its sentencepiece.model. "
             "Copy the folder again, or prepare the data again."
         )
-    return SubwordTokenizer(source, target, dictionaries[0], dictionaries[1], segmenter)
+    return found
 
 
 def open_prepared(
@@ -95,6 +95,11 @@ def open_prepared(
         source, target = (
             Path(f"{prefix}.{lang}") for lang in (tokenizer.source_lang, tokenizer.target_lang)
         )
+        if Path(f"{source}.idx").exists() != Path(f"{target}.idx").exists():
+            raise UserError(
+                f"{name} of {folder} has only one language, as after --only-source, but this needs "
+                "both. pipetrain generate translates such a split."
+            )
         sides = (
             _open_side(source, stored.source_dictionary, tokenizer.source_dictionary),
             _open_side(target, stored.target_dictionary, tokenizer.target_dictionary),

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.known import iwslt14, multi30k, synthetic
+from pipetrain.data.preparing.cleaning import Cleaning
 from pipetrain.data.preparing.folder import prepare
 from pipetrain.data.preparing.learning import DictionaryRule, Recipe, learn_merges
 from pipetrain.data.text import write_lines
 from pipetrain.data.tokenizers.segmenter import Segmenter
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -24,6 +26,8 @@ def prepare_known(
     destdir: Path,
     rules: tuple[DictionaryRule, DictionaryRule] = Recipe.rules,
     workers: int | None = None,
+    cleaning: Cleaning | None = None,
+    given: SubwordTokenizer | None = None,
 ) -> None:
     source = data.source_lang or ("en" if data.target_lang == "de" else "de")
     target = data.target_lang or ("de" if source == "en" else "en")
@@ -32,11 +36,14 @@ def prepare_known(
     copy = Path(data.archive).expanduser() if data.archive else None
     if name == "synthetic" and copy:
         raise UserError("the synthetic corpus is generated, so it has no copy. Leave out --from.")
-    if name == "iwslt14":  # Its text is tokenised before it is split, and scored as such.
+    if given:
+        segmenter = given.segmenter
+    elif name == "iwslt14":  # Its text is tokenised before it is split, and scored as such.
         segmenter = replace(Segmenter.requested(data, "subword_nmt"), moses=False, lowercase=True)
     else:
         segmenter = Segmenter.requested(data, "sentencepiece")
-    recipe = Recipe(source, target, segmenter, data.vocab_size, data.joined_dictionary, rules)
+    size, joined = data.vocab_size, data.joined_dictionary
+    recipe = Recipe(source, target, segmenter, size, joined, rules, given=given)
 
     def supply(scratch: Path) -> tuple[dict[str, Bitext], Recipe]:
         log.info(f"preparing the {name} corpus in {destdir}")
@@ -52,7 +59,7 @@ def prepare_known(
             return texts, replace(recipe, segmenter=replace(segmenter, model=merges))
         return texts, recipe
 
-    prepare(name, supply, recipe, destdir, workers)
+    prepare(name, supply, recipe, destdir, workers, cleaning)
 
 
 def _write_synthetic(folder: Path) -> dict[str, Path]:

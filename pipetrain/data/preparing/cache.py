@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pipetrain.data.caching.entries import cache_folder, cached
+from pipetrain.data.caching.staging import fingerprint
 from pipetrain.data.corpora.bitext import (
     Bitext,
 )
@@ -13,9 +15,7 @@ from pipetrain.data.corpora.finding import find_languages, find_split
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import stored_tokenizer
 from pipetrain.data.corpora.split import Corpus, Split, is_shard
-from pipetrain.data.preparing.entries import cache_folder, cached
 from pipetrain.data.preparing.learning import Recipe, learn_tokenizer
-from pipetrain.data.preparing.staging import fingerprint
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.tokenizers.segmenter import Segmenter, moses_tokenize

@@ -2,15 +2,19 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 
+from pipetrain.data.caching.staging import build_once, fingerprint
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import read_manifest
 from pipetrain.data.corpora.report import describe
+from pipetrain.data.preparing.cleaning import Cleaning, clean
 from pipetrain.data.preparing.learning import Recipe, learn_tokenizer
-from pipetrain.data.preparing.staging import build_once, fingerprint
+from pipetrain.data.tables.table import Table
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.subwords import MANIFEST, dictionary_name
 from pipetrain.errors import UserError
@@ -19,29 +23,65 @@ log = logging.getLogger(__name__)
 
 # Given a scratch folder, the text of each split and the recipe to prepare it by.
 Supply = Callable[[Path], tuple[Mapping[str, Bitext], Recipe]]
+Checksums = dict[str, dict[str, str]]
+"""By split, then by file name."""
 
 
 def prepare_text(
-    texts: Mapping[str, Bitext], recipe: Recipe, destdir: Path, workers: int | None = None
+    texts: Mapping[str, Bitext | Table],
+    recipe: Recipe,
+    destdir: Path,
+    workers: int | None = None,
+    cleaning: Cleaning | None = None,
 ) -> None:
-    origin = {name: text.checksums for name, text in texts.items()}
-    prepare(origin, lambda scratch: (texts, recipe), recipe, destdir, workers)
+    def plain(text: Bitext | Table, prefix: Path) -> Bitext:
+        if isinstance(text, Bitext):
+            return text
+        made = Bitext.made(prefix, text.langs, text.name)
+        text.write(made.source, made.target)
+        return replace(made, target=made.source) if recipe.only_source else made
+
+    def supply(scratch: Path) -> tuple[dict[str, Bitext], Recipe]:
+        return {name: plain(text, scratch / name) for name, text in texts.items()}, recipe
+
+    origin = {
+        name: text.key if isinstance(text, Table) else text.checksums
+        for name, text in texts.items()
+    }
+    prepare(origin, supply, recipe, destdir, workers, cleaning, _texts_in(destdir, texts))
 
 
 def prepare(
-    origin: object, supply: Supply, recipe: Recipe, destdir: Path, workers: int | None
+    origin: object,
+    supply: Supply,
+    recipe: Recipe,
+    destdir: Path,
+    workers: int | None,
+    cleaning: Cleaning | None = None,
+    beside: Checksums | None = None,
 ) -> None:
     """Fill `destdir`, unless it holds the same already. `origin` identifies the text."""
-    key = fingerprint(origin, recipe.key())
+    key, first_key = (
+        fingerprint(origin, own, *filter(None, [cleaning]))
+        for own in (recipe.key(), recipe.first_key())
+    )
+    langs = recipe.source_lang, recipe.target_lang
 
     def write(staging: Path) -> None:
-        (staging / "scratch").mkdir()
-        _write(*supply(staging / "scratch"), key, staging, destdir, workers)
+        (scratch := staging / "scratch").mkdir()
+        given, final = supply(scratch)
+        for text in given.values():
+            text.check()
+        texts = clean(given, cleaning, langs, scratch, workers) if cleaning else given
+        notes = {"fingerprint": key, "cleaning": cleaning and asdict(cleaning), "texts": beside}
+        _write(texts, final, {name: note for name, note in notes.items() if note}, staging, workers)
+        for text in given.values():
+            text.check_unchanged()
 
-    last = [dictionary_name(recipe.source_lang), dictionary_name(recipe.target_lang)]
+    last = [dictionary_name(lang) for lang in (langs[:1] if recipe.only_source else langs)]
     if build_once(destdir, last, write):
         log.info(f"prepared {destdir}")
-    elif read_manifest(destdir).get("fingerprint") == key:
+    elif read_manifest(destdir).get("fingerprint") in (key, first_key):
         log.info(f"{destdir} is prepared already")
     else:
         raise UserError(
@@ -53,43 +93,38 @@ def prepare(
 def _write(
     texts: Mapping[str, Bitext],
     recipe: Recipe,
-    key: str,
+    notes: Mapping[str, object],
     folder: Path,
-    destdir: Path,
     workers: int | None,
 ) -> None:
-    for text in texts.values():
-        text.check()
     tokenizer = learn_tokenizer(recipe, texts.get("train"), workers)
-    files = tokenizer.to_files()
-    manifest = json.loads(files[MANIFEST]) | {"fingerprint": key}
-    if recipe.segmenter.bpe == "sentencepiece":
+    langs, files = (tokenizer.source_lang, tokenizer.target_lang), tokenizer.to_files()
+    manifest = json.loads(files[MANIFEST]) | dict(notes)
+    if recipe.segmenter.bpe == "sentencepiece" and not recipe.segmenter.model:
         manifest["vocab_size"] = recipe.vocab_size
-    if beside := _texts_in(destdir, texts):
-        manifest["texts"] = beside
     files[MANIFEST] = f"{json.dumps(manifest, indent=2)}\n".encode()
+    if not recipe.knows_target:
+        del files[dictionary_name(langs[1])]
     for name, content in files.items():
         (folder / name).write_bytes(content)
-    langs = tokenizer.source_lang, tokenizer.target_lang
     vocabulary = tokenizer.vocabulary
     for name, text in texts.items():
-        log.info(f"{name}: {text.size[0]:,} pairs")
+        log.info(f"{name}: {text.size[0]:,} {'sentences' if recipe.only_source else 'pairs'}")
         prefixes = [folder / f"{name}.{'-'.join(langs)}.{lang}" for lang in langs]
-        text.binarize(tokenizer, prefixes[0], prefixes[1], workers)
-        for side, path in enumerate((text.source, text.target)):
+        text.binarize(tokenizer, prefixes[0], None if recipe.only_source else prefixes[1], workers)
+        for side, path in enumerate(recipe.sides(text)):
             ids = Sentences(prefixes[side], (vocabulary.source, vocabulary.target)[side])
             describe(f"{name} {langs[side]}", ids, vocabulary)
             if name != "train":  # Ids cannot give back a reference's unknown words.
                 write_lines(Path(f"{prefixes[side]}.txt"), read_lines(path))
-    for text in texts.values():
-        text.check_unchanged()
 
 
-def _texts_in(destdir: Path, texts: Mapping[str, Bitext]) -> dict[str, dict[str, str]]:
-    """For each split, the checksums of those of its files that lie in the prepared folder."""
-    found: dict[str, dict[str, str]] = {}
+def _texts_in(destdir: Path, texts: Mapping[str, Bitext | Table]) -> Checksums:
+    """Of the files that lie in the prepared folder."""
+    found: Checksums = {}
     for name, text in texts.items():
-        for path, digest in zip((text.source, text.target), text.checksums, strict=True):
-            if path.parent.samefile(destdir):
+        paths = text.paths if isinstance(text, Table) else (text.source, text.target)
+        for path, digest in zip(paths, text.checksums, strict=True):
+            if os.path.realpath(path.parent) == os.path.realpath(destdir):
                 found.setdefault(name, {})[path.name] = digest
     return found

@@ -8,23 +8,26 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, make_dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.preparing.composing import nfc_table, without_table_path
 from pipetrain.data.text import checksum, read_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, SPECIALS, UNK, Dictionary
-from pipetrain.data.tokenizers.segmenter import (
+from pipetrain.data.tokenizers.pieces import (
     BYTE_IDS,
-    Segmenter,
     sentencepiece_dictionary,
     sentencepiece_model,
+    with_symbols_last,
 )
+from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer, require_merges
 from pipetrain.data.workers import map_lines
 from pipetrain.errors import UserError
+from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +55,14 @@ class Recipe:
     vocab_size: int
     joined: bool
     rules: tuple[DictionaryRule, DictionaryRule] = (DictionaryRule(), DictionaryRule())
+    only_source: bool = False
+    """The text has no targets. Both paths of a `Bitext` are then the source's."""
+    given: SubwordTokenizer | None = None
+    """A trained model's tokenizer, which leaves nothing to learn."""
 
     def __post_init__(self) -> None:
         source, target = self.rules
-        if self.segmenter.bpe == "sentencepiece" and {source, target} != {DictionaryRule()}:
+        if self.segmenter.bpe == "sentencepiece" and not self.segmenter.model and self.has_rules:
             raise UserError(
                 "sentencepiece, the default, makes its own dictionary of --vocab-size entries. Add "
                 "--bpe none to use --srcdict, --tgtdict, --threshold* or --nwords*."
@@ -63,32 +70,75 @@ class Recipe:
         if self.joined and source.file and target.file and source.file != target.file:
             raise UserError("--joined-dictionary takes --srcdict or --tgtdict, but found both.")
 
+    @property
+    def has_rules(self) -> bool:
+        return set(self.rules) != {DictionaryRule()}
+
+    @property
+    def shares_dictionary(self) -> bool:
+        both_given = all(rule.file for rule in self.rules)
+        return self.joined or (self.segmenter.bpe == "sentencepiece" and not both_given)
+
+    @property
+    def knows_target(self) -> bool:
+        """Its dictionary, that is."""
+        given = self.given or self.rules[1].file
+        return not self.only_source or self.shares_dictionary or bool(given)
+
+    def sides(self, text: Bitext) -> list[Path]:
+        return [text.source] if self.only_source else [text.source, text.target]
+
     def key(self) -> tuple[object, ...]:
         """The settings that take effect, with contents in place of paths."""
         rules = [
             (rule.file and checksum(rule.file), rule.threshold, rule.most) for rule in self.rules
         ]
-        shape = self.vocab_size if self.segmenter.bpe == "sentencepiece" else (self.joined, rules)
-        return self.source_lang, self.target_lang, self.segmenter, shape
+        learns = self.segmenter.bpe == "sentencepiece" and not self.segmenter.model
+        shape = self.vocab_size if learns else (self.joined, rules)
+        # Prepared folders store the key, so a setting that is not used adds nothing to it.
+        further = filter(None, [self.only_source, self.given and self.given.to_files()])
+        return self.source_lang, self.target_lang, self.segmenter, shape, *further
+
+    def first_key(self) -> tuple[object, ...]:
+        """As the folders of data format 1 spell it."""
+        *steps, whole_words = astuple(self.segmenter)
+        first = make_dataclass("Tokenizer", ["bpe", "model", "moses", "lowercase"])(*steps)
+        return tuple(first if p is self.segmenter and not whole_words else p for p in self.key())
 
 
 def learn_tokenizer(recipe: Recipe, train: Bitext | None, workers: int | None) -> SubwordTokenizer:
     segmenter, langs = recipe.segmenter, (recipe.source_lang, recipe.target_lang)
+    if segmenter.bpe == "sentencepiece" and not segmenter.model:
+        model = _learn_sentencepiece(recipe, _required(train), workers)
+        segmenter = replace(segmenter, model=model, whole_words=())
+    elif segmenter.bpe == "sentencepiece" and recipe.vocab_size != DataConfig.vocab_size:
+        log.warning(f"--vocab-size {recipe.vocab_size} is unused: the sentencepiece model is given")
+    if recipe.given:
+        return recipe.given
     require_merges(segmenter)
-    given = [Dictionary.load(rule.file) if rule.file else None for rule in recipe.rules]
-    if recipe.joined:
-        given = [given[0] or given[1]] * 2
-    if given[0] and given[1]:
-        return SubwordTokenizer(*langs, given[0], given[1], segmenter)
-    if train is None:
-        raise UserError("found no training text. Give --trainpref, or --srcdict and --tgtdict.")
-    if not train.size[1]:
-        raise _no_text(train)
-    sides = list(zip((train.source, train.target), langs, strict=True))
-    if segmenter.bpe == "sentencepiece":
-        model = _learn_sentencepiece(recipe, train, workers)
-        joint = sentencepiece_dictionary(model)
-        return SubwordTokenizer(*langs, joint, joint, replace(segmenter, model=model))
+    segmenter = segmenter.settled()
+    if segmenter.bpe == "sentencepiece" and not recipe.has_rules:
+        joint = sentencepiece_dictionary(segmenter.model)
+        return SubwordTokenizer(*langs, joint, joint, segmenter)
+    source, target = (
+        dictionary.extended(recipe.segmenter.whole_words)
+        for dictionary in _dictionaries(recipe, segmenter, train, workers)
+    )
+    return SubwordTokenizer(*langs, source, target, segmenter)
+
+
+def _dictionaries(
+    recipe: Recipe, segmenter: Segmenter, text: Bitext | None, workers: int | None
+) -> tuple[Dictionary, Dictionary]:
+    """Those that are given, and the others counted."""
+    source, target = (Dictionary.load(rule.file) if rule.file else None for rule in recipe.rules)
+    is_one = recipe.shares_dictionary or not recipe.knows_target
+    if is_one:
+        source = target = source or target
+    if source and target:
+        return source, target
+    train = _required(text)
+    sides = list(zip(recipe.sides(train), (recipe.source_lang, recipe.target_lang), strict=False))
 
     def counted(sides: list[tuple[Path, str]], rule: DictionaryRule) -> Dictionary:
         counts: Counter[str] = Counter()
@@ -106,13 +156,22 @@ def learn_tokenizer(recipe: Recipe, train: Bitext | None, workers: int | None) -
             raise _no_text(train)
         return Dictionary.from_counts(counts, rule.threshold, rule.most)
 
-    if recipe.joined:
+    if is_one:
         joint = counted(sides, recipe.rules[0])
-        return SubwordTokenizer(*langs, joint, joint, segmenter)
-    source = given[0] or counted(sides[:1], recipe.rules[0])
-    return SubwordTokenizer(
-        *langs, source, given[1] or counted(sides[1:], recipe.rules[1]), segmenter
-    )
+        return joint, joint
+    source = source or counted(sides[:1], recipe.rules[0])
+    return source, target or counted(sides[1:], recipe.rules[1])
+
+
+def _required(train: Bitext | None) -> Bitext:
+    if train is None:
+        raise UserError(
+            "found no training text. Give --trainpref, or take the vocabulary from --path MODEL, "
+            "--sentencepiece-model, or --srcdict and --tgtdict."
+        )
+    if not train.size[1]:
+        raise _no_text(train)
+    return train
 
 
 def learn_merges(train: Bitext, count: int) -> bytes:
@@ -127,23 +186,30 @@ def learn_merges(train: Bitext, count: int) -> bytes:
     return codes.getvalue().encode()
 
 
+def is_segmented(lines: list[str]) -> bool:
+    """By subword-nmt or fastBPE."""
+    return sum("@@ " in line for line in lines) > len(lines) / 10
+
+
 def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> bytes:
     import sentencepiece
 
-    share = SAMPLE_CHARACTERS / train.size[1]
+    share = SAMPLE_CHARACTERS / train.size[1] * (2 if recipe.only_source else 1)
     sample = list(_sample(recipe, train, share, workers))
     if not sample:
         raise _no_text(train)
-    if sum("@@ " in line for line in sample) > len(sample) / 10:
+    if is_segmented(sample):
         log.warning(
-            f"{train.source} has many '@@ ', so it seems to be segmented already. "
+            f"the text of {train.name} has many '@@ ', so it seems to be segmented already. "
             "If so, use --bpe none, and --remove-bpe for the output."
         )
     log.info(f"learning {recipe.vocab_size:,} sentencepiece subwords from {len(sample):,} lines")
-    alphabet, size = len(set().union(*sample)) + len(SPECIALS) + 1, recipe.vocab_size
+    symbols = recipe.segmenter.whole_words
+    alphabet, size = len(set(symbols).union(*sample)) + len(SPECIALS) + 1, recipe.vocab_size
     if size < alphabet + len(BYTE_IDS) + _FEWEST_MERGES:
         size += len(BYTE_IDS)
     model = io.BytesIO()
+    whole: dict[str, Any] = {"user_defined_symbols": list(symbols)} if symbols else {}
     try:
         with nfc_table() as table:
             sentencepiece.SentencePieceTrainer.train(
@@ -156,6 +222,7 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
                 normalization_rule_tsv=table,  # NFKC would rewrite punctuation in the output.
                 byte_fallback=True,
                 remove_extra_whitespaces=False,
+                **whole,
                 bos_id=BOS,
                 pad_id=PAD,
                 eos_id=EOS,
@@ -170,8 +237,7 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
                 f"Use at least {alphabet}."
             ) from None
         raise UserError(
-            f"sentencepiece could learn nothing from {train.source} and {train.target} ({error}). "
-            "Check that they hold sentences."
+            f"sentencepiece could learn nothing from {train.name} ({error}). Expected sentences."
         ) from None
     if (size := len(sentencepiece_model(model.getvalue()))) > recipe.vocab_size:
         log.info(
@@ -183,12 +249,12 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
             f"the text is too small for --vocab-size {recipe.vocab_size}: "
             f"the vocabulary shrinks to {size}"
         )
-    return without_table_path(model.getvalue())
+    return with_symbols_last(without_table_path(model.getvalue()))
 
 
 def _sample(recipe: Recipe, train: Bitext, share: float, workers: int | None) -> Iterator[str]:
-    rng = random.Random(1)
-    for path, lang in ((train.source, recipe.source_lang), (train.target, recipe.target_lang)):
+    rng, langs = random.Random(1), (recipe.source_lang, recipe.target_lang)
+    for path, lang in zip(recipe.sides(train), langs, strict=False):
         for block in map_lines(
             partial(_slices, recipe.segmenter, lang),
             (line for line in read_lines(path) if rng.random() < share),
@@ -211,4 +277,4 @@ def _count(segmenter: Segmenter, lang: str, lines: list[str]) -> Counter[str]:
 
 
 def _no_text(train: Bitext) -> UserError:
-    return UserError(f"found no text in {train.source} or {train.target}. Expected sentence pairs.")
+    return UserError(f"found no text in {train.name}. Expected sentence pairs.")

@@ -175,10 +175,15 @@ class PretrainedTokenizer:
         return replace(each[0], serves_several=self.serves_several or len(each) > 1)
 
     def with_flags(self, data: DataConfig) -> "PretrainedTokenizer":
-        if data.bpe or data.bpe_codes or data.tokenizer:
+        if data.bpe or data.bpe_codes or data.tokenizer or data.sentencepiece_model:
             raise UserError(
                 "a pretrained model brings its own tokeniser. "
-                "Leave out --bpe, --bpe-codes and --tokenizer."
+                "Leave out --bpe, --bpe-codes, --sentencepiece-model and --tokenizer."
+            )
+        if data.user_defined_symbols:
+            raise UserError(
+                "--user-defined-symbols is for a new vocabulary, but a pretrained model brings "
+                "its own. Use --add-tokens."
             )
         named = _parse_codes([*self.codes, *(data.lang_codes or [])])
         known = self.library.get_vocab() if data.add_tokens else {}

@@ -1,7 +1,6 @@
 """Between a line of text and its symbols: Moses for words, then a subword method."""
 
 import functools
-import importlib
 import io
 import re
 import unicodedata
@@ -10,15 +9,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.tokenizers.dictionary import SPECIALS, Dictionary
+from pipetrain.data.tokenizers.dictionary import SPECIALS
 from pipetrain.data.tokenizers.merges import read_merges
+from pipetrain.data.tokenizers.pieces import (
+    BYTE_IDS,
+    BYTES,
+    is_foreign,
+    read_sentencepiece,
+    sentencepiece_dictionary,  # noqa: F401
+    sentencepiece_model,
+    unsplit_pieces,
+    with_pieces,
+)
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
 _LONGEST_WORD = 1000  # subword-nmt's time grows faster than a word's length.
 _MOST_CACHED_WORDS = 200_000
-BYTE_IDS = range(len(SPECIALS), len(SPECIALS) + 256)
-_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 _LINE_BREAK = re.compile("[\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
 
 
@@ -30,16 +37,39 @@ class Segmenter:
     model: bytes = b""  # sentencepiece's model, or subword-nmt's merges
     moses: bool = False
     lowercase: bool = False
-    whole_words: tuple[str, ...] = ()  # that subword-nmt leaves as they are
+    whole_words: tuple[str, ...] = ()  # that are never split
 
     @classmethod
     def requested(cls, data: DataConfig, default: str) -> "Segmenter":
-        """What the flags ask for. A sentencepiece model has yet to be learned."""
-        bpe = data.bpe or ("subword_nmt" if data.bpe_codes else default)
-        if data.bpe_codes and bpe != "subword_nmt":
-            raise UserError(f"--bpe-codes needs --bpe subword_nmt, but found --bpe {bpe}.")
-        model = read_merges(Path(data.bpe_codes).expanduser()) if data.bpe_codes else b""
-        return cls(bpe, model, data.tokenizer == "moses")
+        """What the flags ask for. Without a model, sentencepiece has yet to learn one."""
+        implied = "subword_nmt" if data.bpe_codes else data.sentencepiece_model and "sentencepiece"
+        bpe, model = data.bpe or implied or default, b""
+        for flag, file, method, read in (
+            ("--bpe-codes", data.bpe_codes, "subword_nmt", read_merges),
+            (
+                "--sentencepiece-model",
+                data.sentencepiece_model,
+                "sentencepiece",
+                read_sentencepiece,
+            ),
+        ):
+            if file and bpe != method:
+                raise UserError(f"{flag} needs --bpe {method}, but found --bpe {bpe}.")
+            model = read(Path(file).expanduser()) if file else model
+        symbols = tuple(dict.fromkeys(data.user_defined_symbols or ()))
+        if reserved := [symbol for symbol in symbols if symbol in SPECIALS or symbol in BYTES]:
+            raise UserError(
+                f"--user-defined-symbols has {reserved[0]}, which every vocabulary keeps for "
+                "itself. Choose another symbol."
+            )
+        found = cls(bpe, model, data.tokenizer == "moses", whole_words=symbols)
+        found._check_are_words(symbols, "--user-defined-symbols")
+        return found
+
+    @functools.cached_property
+    def is_foreign(self) -> bool:
+        """Its sentencepiece model was learned elsewhere, and normalises text in its own way."""
+        return self.bpe == "sentencepiece" and bool(self.model) and is_foreign(self.model)
 
     @functools.cached_property
     def is_lossless(self) -> bool:
@@ -47,27 +77,36 @@ class Segmenter:
 
         The sentencepiece models of data format 1 do neither.
         """
-        if self.bpe != "sentencepiece":
+        if self.bpe != "sentencepiece" or self.is_foreign:
             return False
         return not self.model or sentencepiece_model(self.model).is_byte(BYTE_IDS[0])
 
+    def settled(self) -> "Segmenter":
+        """A sentencepiece model holds the symbols that were asked for itself."""
+        if self.bpe != "sentencepiece" or not self.whole_words:
+            return self
+        model = with_pieces(self.model, self.whole_words, also_known=True)
+        return replace(self, model=model, whole_words=())
+
     def with_tokens(self, tokens: Sequence[str]) -> "Segmenter":
         """It never splits these. sentencepiece finds them inside words too."""
+        self._check_are_words(tokens, "--add-tokens")
+        if self.bpe != "sentencepiece":
+            return replace(self, whole_words=tuple(dict.fromkeys([*self.whole_words, *tokens])))
+        return replace(self, model=with_pieces(self.model, tokens, also_known=False))
+
+    def splits(self, symbol: str) -> bool:
+        if self.bpe == "sentencepiece":
+            return symbol not in unsplit_pieces(self.model)
+        return self.bpe == "subword_nmt" and symbol not in self.whole_words
+
+    def _check_are_words(self, tokens: Sequence[str], flag: str) -> None:
         for token in tokens:
             if self.words(token, "en") != [token]:
                 raise UserError(
-                    f"--add-tokens has {token!r}, but this tokeniser first makes that "
+                    f"{flag} has {token!r}, but this tokeniser first makes that "
                     f"{' '.join(self.words(token, 'en'))!r}. Add a token that it leaves as it is."
                 )
-        if self.bpe != "sentencepiece":
-            return replace(self, whole_words=tuple(dict.fromkeys([*self.whole_words, *tokens])))
-        proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
-        model = proto.FromString(self.model)
-        known = {piece.piece for piece in model.pieces}
-        new = [token for token in dict.fromkeys(tokens) if token not in known]
-        for token in new:
-            model.pieces.add(piece=token, score=0, type=proto.SentencePiece.USER_DEFINED)
-        return replace(self, model=model.SerializeToString()) if new else self
 
     def words(self, line: str, lang: str) -> list[str]:
         """The line as the subword method receives it."""
@@ -81,13 +120,15 @@ class Segmenter:
 
     def text(self, line: str, lang: str) -> str:
         """The line as sentencepiece receives it."""
+        if self.is_foreign and not self.moses:
+            return self.one_line(line.lower() if self.lowercase else line)
         if self.moses or not self.is_lossless:
             return " ".join(self.words(line, lang))
         return self.one_line(unicodedata.normalize("NFC", line.lower() if self.lowercase else line))
 
     def one_line(self, text: str) -> str:
         """Without anything that a reader could take for the end of a line."""
-        if not self.is_lossless or text.isspace():
+        if not (self.is_lossless or self.is_foreign) or text.isspace():
             return " ".join(text.split())
         return _LINE_BREAK.sub(" ", text).strip(" \t")
 
@@ -110,8 +151,8 @@ class Segmenter:
         return words
 
     def join(self, symbols: list[str], lang: str) -> str:
-        if self.is_lossless:
-            spelled = b"".join(_BYTES.get(symbol) or symbol.encode() for symbol in symbols)
+        if self.is_lossless or self.is_foreign:
+            spelled = b"".join(BYTES.get(symbol) or symbol.encode() for symbol in symbols)
             text = spelled.decode(errors="replace").replace("\u2581", " ")
         else:
             text = join_subwords(" ".join(symbols), self.bpe)
@@ -134,27 +175,6 @@ def moses_tokenize(line: str, lang: str, *, split_dashes: bool) -> str:
 
 def moses_detokenize(text: str, lang: str) -> str:
     return _moses(lang)[1].detokenize(text.split())
-
-
-@functools.lru_cache(maxsize=4)
-def sentencepiece_model(model: bytes) -> Any:
-    import sentencepiece
-
-    processor = sentencepiece.SentencePieceProcessor()
-    try:
-        processor.LoadFromSerializedProto(model)
-    except RuntimeError:
-        raise UserError(
-            "the stored sentencepiece.model is damaged. Copy the data or the checkpoint again."
-        ) from None
-    return processor
-
-
-def sentencepiece_dictionary(model: bytes) -> Dictionary:
-    """The model's pieces under the model's own ids."""
-    pieces = sentencepiece_model(model)
-    ids = range(len(SPECIALS), len(pieces))
-    return Dictionary.padded([(pieces.id_to_piece(index), 1) for index in ids])
 
 
 @functools.lru_cache(maxsize=4)

@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,14 @@ import numpy as np
 from pipetrain.data.text import stream_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Direction, Side, Vocabulary
-from pipetrain.data.tokenizers.segmenter import (
-    BYTE_IDS,
-    Segmenter,
-    join_subwords,
-    moses_detokenize,
-    sentencepiece_dictionary,
-)
+from pipetrain.data.tokenizers.pieces import BYTES, extends, sentencepiece_dictionary
+from pipetrain.data.tokenizers.segmenter import Segmenter, join_subwords, moses_detokenize
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
-FORMAT_VERSION = 2
-"""Format 2 has a sentencepiece model with pieces for bytes. Any other is still written as 1."""
+FORMAT_VERSION = 3
+"""Format 2 has a sentencepiece model with pieces for bytes. Format 3 has a foreign one, or
+dictionaries that are not its pieces. Each vocabulary is written in the lowest that holds it."""
 MANIFEST = "pipetrain.json"
 MODEL_FILES = {"sentencepiece": "sentencepiece.model", "subword_nmt": "bpe.codes"}
 _FIELDS = {"source_lang": str, "target_lang": str, "bpe": str, "moses": bool, "lowercase": bool}
@@ -60,7 +57,23 @@ class SubwordTokenizer:
     @property
     def vocabulary(self) -> Vocabulary:
         found = dictionary_vocabulary(len(self.source_dictionary), len(self.target_dictionary))
-        return replace(found, spelling=BYTE_IDS) if self.segmenter.is_lossless else found
+        return replace(found, spelling=self._spelling)
+
+    @cached_property
+    def _spelling(self) -> range:
+        sides = self.source_dictionary, self.target_dictionary
+        first = sides[0].ids.get(next(iter(BYTES)), 0)
+        in_a_row = all(side.symbols[first : first + len(BYTES)] == list(BYTES) for side in sides)
+        spells = in_a_row and self.segmenter.bpe == "sentencepiece"
+        return range(first, first + len(BYTES)) if spells else range(0)
+
+    @cached_property
+    def has_other_dictionaries(self) -> bool:
+        """They do not list its sentencepiece model's pieces, as when fairseq has counted them."""
+        if self.segmenter.bpe != "sentencepiece":
+            return False
+        pieces = sentencepiece_dictionary(self.segmenter.model)
+        return not self.source_dictionary == self.target_dictionary == pieces
 
     @property
     def is_slow(self) -> bool:
@@ -138,26 +151,7 @@ class SubwordTokenizer:
 
     def with_flags(self, data: DataConfig) -> "SubwordTokenizer":
         """With the steps of segmenting that the flags name and it lacks."""
-        own = self.segmenter
-        asked = Segmenter.requested(data, default=own.bpe)
-        if own.bpe == "none" and asked.bpe == "subword_nmt":
-            require_merges(asked)
-            own = replace(own, bpe=asked.bpe, model=asked.model)
-        elif asked.bpe != own.bpe:
-            raise UserError(
-                f"found --bpe {asked.bpe}, but this vocabulary was made with --bpe {own.bpe}. "
-                "Leave the flag out."
-            )
-        elif asked.model and asked.model != own.model:
-            raise UserError(
-                f"--bpe-codes {data.bpe_codes} differs from the merges that this vocabulary was "
-                "made with. Leave the flag out: they are stored with it."
-            )
-        if asked.moses and not own.moses and own.bpe == "sentencepiece":
-            raise UserError(
-                "found --tokenizer moses, but this sentencepiece vocabulary was learned without "
-                "it. Leave the flag out."
-            )
+        segmenter = _completed(self.segmenter, data)
         if data.lang_codes:
             raise UserError("--lang-codes is for a multilingual pretrained model. Leave it out.")
         if self.tag and data.source_prefix is not None:
@@ -166,15 +160,22 @@ class SubwordTokenizer:
                 "of --source-prefix. Leave the flag out; -t picks the language."
             )
         prefix = self.source_prefix if data.source_prefix is None else data.source_prefix
-        found = replace(
-            self, segmenter=replace(own, moses=own.moses or asked.moses), source_prefix=prefix
-        )
-        return found._with_tokens(data.add_tokens) if data.add_tokens else found
+        found = replace(self, segmenter=segmenter, source_prefix=prefix)
+        found = found._with_tokens(data.add_tokens) if data.add_tokens else found
+        for symbol in data.user_defined_symbols or ():
+            known = symbol in found.source_dictionary.ids or symbol in found.target_dictionary.ids
+            if found.segmenter.splits(symbol) or not known:
+                raise UserError(
+                    f"--user-defined-symbols has {symbol!r}, but this vocabulary was made without "
+                    "it. Prepare the text again with the flag, or give --add-tokens to a model "
+                    "that is fine-tuned."
+                )
+        return found
 
     def _with_tokens(self, tokens: Sequence[str]) -> "SubwordTokenizer":
         """Every id keeps its meaning, but for those that only filled a dictionary up."""
         segmenter = self.segmenter.with_tokens(tokens)
-        if segmenter.bpe == "sentencepiece":
+        if segmenter.bpe == "sentencepiece" and not self.has_other_dictionaries:
             source = target = sentencepiece_dictionary(segmenter.model)
         else:
             source, target = (
@@ -186,8 +187,9 @@ class SubwordTokenizer:
 
     def to_files(self) -> dict[str, bytes]:
         """By name, as they lie in a prepared folder and in a checkpoint."""
-        manifest = {
-            "format_version": FORMAT_VERSION if self.segmenter.is_lossless else 1,
+        is_foreign = self.segmenter.is_foreign or self.has_other_dictionaries
+        manifest: dict[str, object] = {
+            "format_version": 3 if is_foreign else 2 if self.segmenter.is_lossless else 1,
             "source_lang": self.source_lang,
             "target_lang": self.target_lang,
             "bpe": self.segmenter.bpe,
@@ -198,6 +200,7 @@ class SubwordTokenizer:
             "source_prefix": self.source_prefix,
             "whole_words": self.segmenter.whole_words,
             "directions": self.directions,
+            "other_dictionaries": self.has_other_dictionaries,
         }
         manifest |= {key: value for key, value in optional.items() if value}
         files = {
@@ -271,6 +274,37 @@ def parse_manifest(content: str | bytes, name: str) -> dict[str, Any]:
     ):
         pass
     raise UserError(f"{name} is damaged. Copy it again, or prepare the data again.")
+
+
+def _completed(own: Segmenter, data: DataConfig) -> Segmenter:
+    asked = Segmenter.requested(data, default=own.bpe)
+    if own.bpe == "none" and (asked.model or asked.bpe == "subword_nmt"):
+        require_merges(asked)
+        words = tuple(dict.fromkeys([*own.whole_words, *asked.whole_words]))
+        found = replace(own, bpe=asked.bpe, model=asked.model, whole_words=words).settled()
+        return replace(found, moses=own.moses or asked.moses)
+    if asked.bpe != own.bpe:
+        other = ", or add the --sentencepiece-model that split its text" * (own.bpe == "none")
+        raise UserError(
+            f"found --bpe {asked.bpe}, but this vocabulary was made with --bpe {own.bpe}. "
+            f"Leave the flag out{other}."
+        )
+    if data.bpe_codes and asked.model != own.model:
+        raise UserError(
+            f"--bpe-codes {data.bpe_codes} differs from the merges that this vocabulary was "
+            "made with. Leave the flag out: they are stored with it."
+        )
+    if data.sentencepiece_model and not extends(own.model, asked.model):
+        raise UserError(
+            f"--sentencepiece-model {data.sentencepiece_model} differs from the model that this "
+            "vocabulary was made with. Leave the flag out: that one is stored with it."
+        )
+    if asked.moses and not own.moses and own.bpe == "sentencepiece":
+        raise UserError(
+            "found --tokenizer moses, but this sentencepiece vocabulary was learned without "
+            "it. Leave the flag out."
+        )
+    return replace(own, moses=own.moses or asked.moses)
 
 
 def _to_ids(symbols: list[str], dictionary: Dictionary) -> np.ndarray:

@@ -32,16 +32,17 @@ def projected_sums(
         rows = x.to(cast.dtype).unflatten(0, (views, -1)).chunk(slices, 1)
         labels = context.data.labels.view(views, -1).chunk(slices, 1)
         for part, right in zip(rows, labels, strict=True):
-            logits = project(part, cast, context.cast(bias))
+            # As matrices: torch would copy a bf16 weight for a batched product.
+            inputs = part.flatten(0, 1)
+            logits = project(inputs, cast, context.cast(bias)).unflatten(0, (views, -1))
             logits = logits.to(torch.promote_types(weight.dtype, torch.float32))
             found, slopes = objective.sums_and_slopes(logits, right, loss_weight)
             sums.append(found)
             if slopes is not None:
-                slopes = slopes.to(cast.dtype)
-                inputs = part.flatten(0, 1) if weight.requires_grad else None
-                add_gradients(weight, None, slopes.flatten(0, 1), inputs)
+                slopes = slopes.to(cast.dtype).flatten(0, 1)
+                add_gradients(weight, None, slopes, inputs if weight.requires_grad else None)
                 if x.requires_grad:
-                    gradients.append(project(slopes, cast.T))
+                    gradients.append(project(slopes, cast.T).view_as(part))
     if gradients:
         context.backward.roots.append((x, torch.cat(gradients, 1).flatten(0, 1).to(x.dtype)))
     return torch.stack(sums).sum(0, dtype=torch.float64)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pipetrain.data.preparing.staging import build_once, fingerprint, taking_turns, unwritable
+from pipetrain.data.caching.staging import build_once, fingerprint, taking_turns, unwritable
 from pipetrain.data.text import checksum
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,161 @@
+"""`pipetrain generate`."""
+
+import argparse
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipetrain.cli.commands import add_model_argument
+from pipetrain.cli.sessions import progress, run_with_models
+from pipetrain.errors import UserError
+from pipetrain.inference.settings import SAMPLING
+from pipetrain.schema import KEYS, Config
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from pipetrain.data.corpora.indexed import Sentences
+    from pipetrain.data.corpora.split import Split
+    from pipetrain.inference.beam import Hypothesis
+    from pipetrain.inference.session import Session
+    from pipetrain.inference.translator import OnProgress
+    from pipetrain.runtime.engine import Engine
+    from pipetrain.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser, several=True)
+    parser.add_argument(
+        "--gen-subset", default="test", metavar="NAME", help="the split to translate (test)"
+    )
+    parser.add_argument(
+        "--score-reference", action="store_true", help="score the references, and do not search"
+    )
+    parser.add_argument(
+        "--scoring",
+        choices=("bleu", "sacrebleu", "chrf"),
+        metavar="NAME",
+        help="the last line has fairseq's bleu (the default), sacrebleu or chrf",
+    )
+    parser.add_argument(
+        "--results-path", metavar="DIR", help="write DIR/generate-SUBSET.txt, and print nothing"
+    )
+    parser.add_argument("--quiet", action="store_true", help="print only the last line")
+
+
+def run(args: argparse.Namespace, config: Config) -> int:
+    generation = config.generation
+    for_sacrebleu = generation.sacrebleu_lowercase or generation.sacrebleu_tokenizer != "auto"
+    args.scoring = args.scoring or ("sacrebleu" if for_sacrebleu else "bleu")
+    if for_sacrebleu and args.scoring != "sacrebleu":
+        raise UserError(
+            "--sacrebleu-tokenizer and --sacrebleu-lowercase are for --scoring sacrebleu, not "
+            f"{args.scoring}. Leave them out."
+        )
+    for key in map(KEYS.__getitem__, sorted(SAMPLING)) if args.score_reference else ():
+        if getattr(generation, key.field) != key.default:
+            raise UserError(f"--score-reference does not search. Leave out {key.flags[0]}.")
+    return run_with_models(_generate, [args.path], args, config)
+
+
+def _generate(args: argparse.Namespace, session: "Session") -> None:
+    from pipetrain.cli.writing import inputs_of, writing
+    from pipetrain.files import making
+    from pipetrain.inference.fairseq_output import SentenceLines
+    from pipetrain.inference.text import as_text
+
+    task, sources, split = _open(args, session)
+    printer, hypotheses, references = SentenceLines(task), list[str](), list[str]()
+    with ExitStack() as stack:
+        output = "-"
+        if args.results_path:
+            folder = Path(args.results_path).expanduser()
+            session.team.decide(lambda: stack.enter_context(making(folder)))
+            output = str(folder / f"generate-{args.gen_subset}.txt")
+        write = stack.enter_context(writing(output, session, inputs_of([session], args.config)))
+        engine, started = stack.enter_context(session.engine(task)), time.perf_counter()
+        bar = stack.enter_context(progress(task.config.common, "generating", sources.__len__))
+        targets = split.target if split and args.score_reference else None
+        for block in _decode(task, engine, sources, targets, bar):
+            lines: list[str] = []
+            for line, source, found in block if session.team.is_leader else ():
+                reference = printer.reference(split, line) if split else None
+                if reference is not None and found:
+                    hypotheses.append(as_text(task, found[0].tokens))
+                    references.append(reference)
+                lines += [] if args.quiet else printer.lines(line, source, reference, found)
+            write(lines)
+        seconds = time.perf_counter() - started
+        log.info(f"translated {len(sources):,} sentences in {seconds:.1f} s; scores are in base 2")
+        write(_last_line(args, task, hypotheses, references))
+
+
+def _open(
+    args: argparse.Namespace, session: "Session"
+) -> tuple["Task", "Sentences", "Split | None"]:
+    """A split may have only its sources."""
+    from pipetrain.inference.scores import prepare_to_score
+    from pipetrain.inference.source_only import open_source_only
+
+    name = args.gen_subset
+    if found := open_source_only(session, name):
+        if args.score_reference:
+            raise UserError(f"{name} has only sources, so --score-reference has nothing to score.")
+        return *found, None
+    corpus = session.corpus([name])
+    task, split = session.task_with(corpus.tokenizer), corpus.splits[name]
+    if not len(split):
+        raise UserError(f"{name} has no sentences. Name another split with --gen-subset.")
+    if args.scoring == "sacrebleu":
+        prepare_to_score(split, task.tokenizer, task.config.generation)
+    return task, split.source, split
+
+
+def _decode(
+    task: "Task",
+    engine: "Engine",
+    sources: "Sentences",
+    targets: "Sentences | None",
+    on_progress: "OnProgress",
+) -> Iterator[Iterator[tuple[int, "np.ndarray", list["Hypothesis"]]]]:
+    """Block by block, each line's number, source and hypotheses. With `targets`, they are those."""
+    from pipetrain.cli.reading import BLOCK
+    from pipetrain.inference.beam import Hypothesis
+    from pipetrain.inference.forced import Scorer
+    from pipetrain.inference.translator import Translator
+
+    translator, scorer = Translator(task, engine), Scorer(task, engine)
+    for first in range(0, len(sources), BLOCK):
+        lines = range(first, min(first + BLOCK, len(sources)))
+        block = [sources[line] for line in lines]
+        if targets is None:
+            found = translator.search(block, on_progress, first)
+        else:
+            given = [targets[line] for line in lines]
+            found = [
+                [Hypothesis(target.tolist(), sum(own) / len(own), own)] if own else []
+                for target, own in zip(given, scorer.score(block, given, on_progress), strict=True)
+            ]
+        yield zip(lines, block, found, strict=True)
+
+
+def _last_line(
+    args: argparse.Namespace, task: "Task", hypotheses: list[str], references: list[str]
+) -> Iterator[str]:
+    from pipetrain.inference.fairseq_output import fairseq_bleu
+    from pipetrain.inference.scores import Translations
+
+    if not references:
+        return
+    generation = task.config.generation
+    if args.scoring == "bleu":
+        score = fairseq_bleu(hypotheses, references)
+    else:
+        text = Translations.of_text(hypotheses, references, task.tokenizer, generation)
+        score = text.summary(args.scoring, generation.sacrebleu_tokenizer)
+    yield f"Generate {args.gen_subset} with beam={generation.beam}: {score}"

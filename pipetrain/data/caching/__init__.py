@@ -1,0 +1,1 @@
+"""Folders that are filled once, and the cache that is made of them."""

@@ -1,0 +1,166 @@
+"""Removing pairs from the training text, and drawing valid and test from it.
+
+The text is read twice. In between, memory holds two hashes and two lengths for each pair.
+"""
+
+import hashlib
+import itertools
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from pipetrain.data.corpora.bitext import Bitext
+from pipetrain.data.text import read_lines, write_lines
+from pipetrain.data.tokenizers.interface import Direction
+from pipetrain.data.workers import map_lines
+from pipetrain.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SENTENCE = np.dtype([("hash", "<u8"), ("words", "<f4")])
+# Scripts without spaces, and about how many of their characters make a word.
+_UNSPACED = {
+    re.compile("[\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"): 2,  # Japanese and Chinese
+    re.compile("[\u0e00-\u109f\u1780-\u17ff]"): 5,  # Thai, Lao, Tibetan, Burmese and Khmer
+}
+_ANY_UNSPACED = re.compile("".join(p.pattern for p in _UNSPACED).replace("][", ""))
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    remove_duplicates: bool = False
+    max_length_ratio: float | None = None
+    remove_overlap: bool = False
+    hold_out_valid: int = 0
+    hold_out_test: int = 0
+    seed: int = 1
+
+
+def clean(
+    texts: Mapping[str, Bitext],
+    cleaning: Cleaning,
+    langs: Direction,
+    scratch: Path,
+    workers: int | None,
+) -> dict[str, Bitext]:
+    """The splits afterwards. Only train loses pairs, and the rest of it keeps its order."""
+    train = texts["train"]
+    pairs = _measure(train, workers)
+    kept = np.ones(pairs.shape[1], bool)
+
+    def remove(found: np.ndarray, what: str) -> None:
+        log.info(f"cleaning: removed {np.count_nonzero(found & kept):,} {what}")
+        kept[found] = False
+
+    if cleaning.remove_duplicates:
+        remove(~_is_first(pairs), "duplicates")
+    if ratio := cleaning.max_length_ratio:
+        shorter, longer = np.sort(pairs["words"].astype(float), axis=0)
+        remove(shorter == 0, "pairs with a blank side")
+        remove(longer / np.maximum(shorter, 1e-9) > ratio, f"pairs of a length ratio over {ratio}")
+
+    def remove_overlap(other: np.ndarray, name: str) -> None:
+        remove(np.isin(_identity(pairs), _identity(other)), f"pairs that occur in {name}")
+        if cleaning.remove_overlap:
+            shared = [
+                np.isin(own["hash"], theirs["hash"][theirs["words"] > 0])
+                for own, theirs in zip(pairs, other, strict=True)
+            ]
+            remove(shared[0] | shared[1], f"more that share one side with {name}")
+
+    for name in texts if cleaning.remove_overlap else ():
+        if name != "train":
+            remove_overlap(_measure(texts[name], workers), name)
+    drawn = _draw(pairs, kept, cleaning, train)
+    for name, chosen in drawn.items():
+        kept[chosen] = False
+        log.info(f"cleaning: held out {chosen.sum():,} pairs as {name}, with seed {cleaning.seed}")
+    for name, chosen in drawn.items():
+        remove_overlap(pairs[:, chosen], name)
+    if not kept.any():
+        raise UserError(
+            f"cleaning leaves none of the {len(kept):,} pairs of {train.name}. Relax the step "
+            "that removed most, and check that the splits are different files."
+        )
+    log.info(f"cleaning: kept {kept.sum():,} of {len(kept):,} training pairs")
+    return dict(texts) | {
+        name: _write(train, chosen, Bitext.made(scratch / f"clean-{name}", langs, train.name))
+        for name, chosen in {"train": kept, **drawn}.items()
+    }
+
+
+def _draw(
+    pairs: np.ndarray, kept: np.ndarray, cleaning: Cleaning, train: Bitext
+) -> dict[str, np.ndarray]:
+    """By a hash of the seed and the pair, so the order of the file makes no difference."""
+    valid, test = cleaning.hold_out_valid, cleaning.hold_out_test
+    if not valid + test:
+        return {}
+    able = np.flatnonzero(kept & _is_first(pairs) & (pairs["words"] > 0).all(axis=0))
+    if valid + test >= len(able):
+        raise UserError(
+            f"{train.name} has {len(able):,} different pairs to draw from, too few to hold out "
+            f"{valid + test:,} and train on the rest. Hold out fewer."
+        )
+    salt = hashlib.sha256(str(cleaning.seed).encode()).digest()
+    keys = (hashlib.blake2b(pair, digest_size=8, key=salt) for pair in _identity(pairs[:, able]))
+    order = able[np.fromiter((key.digest() for key in keys), "S8").argsort(kind="stable")]
+    # From opposite ends, so that neither depends on the other's size.
+    chosen = {"valid": order[:valid], "test": order[len(order) - test :]}
+    return {name: np.isin(np.arange(len(kept)), own) for name, own in chosen.items() if len(own)}
+
+
+def _measure(text: Bitext, workers: int | None) -> np.ndarray:
+    """[side, pair]"""
+    each = partial(map_lines, _measure_lines, total=text.size[0], workers=workers)
+    sides = {
+        path: np.concatenate(
+            [np.zeros(0, _SENTENCE), *each(read_lines(path), label=f"measuring {path.name}")]
+        )
+        for path in dict.fromkeys((text.source, text.target))
+    }
+    return np.stack([sides[text.source], sides[text.target]])
+
+
+def _measure_lines(lines: list[str]) -> np.ndarray:
+    found = []
+    for line in lines:
+        words = unicodedata.normalize("NFC", line).split()
+        digest = hashlib.blake2b(" ".join(words).encode(), digest_size=8).digest()
+        found.append((int.from_bytes(digest), _length(line, words)))
+    return np.array(found, _SENTENCE)
+
+
+def _length(line: str, words: list[str]) -> float:
+    if line.isascii() or not _ANY_UNSPACED.search(line):
+        return len(words)
+    length = 0.0
+    for script, characters in _UNSPACED.items():
+        line, count = script.subn(" ", line)
+        length += count / characters
+    return max(1, length + sum(any(map(str.isalnum, word)) for word in line.split()))
+
+
+def _identity(pairs: np.ndarray) -> np.ndarray:
+    """Each pair's two hashes as one value."""
+    return np.ascontiguousarray(pairs["hash"].T).view("S16").ravel()
+
+
+def _is_first(pairs: np.ndarray) -> np.ndarray:
+    first = np.zeros(pairs.shape[1], bool)
+    first[np.unique(_identity(pairs), return_index=True)[1]] = True
+    return first
+
+
+def _write(text: Bitext, chosen: Iterable[bool], made: Bitext) -> Bitext:
+    write_lines(made.source, itertools.compress(read_lines(text.source), chosen))
+    if text.target == text.source:
+        return Bitext(made.source, made.source, made.origin)
+    write_lines(made.target, itertools.compress(read_lines(text.target), chosen))
+    return made

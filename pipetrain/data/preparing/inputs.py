@@ -1,0 +1,81 @@
+"""What `prepare` is given: the text behind its prefixes, and how that is to be segmented."""
+
+import itertools
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from pipetrain.data.corpora.bitext import Bitext, only_file, text_files
+from pipetrain.data.corpora.finding import find_text
+from pipetrain.data.corpora.prepared import stored_segmenter
+from pipetrain.data.preparing.learning import DictionaryRule, is_segmented
+from pipetrain.data.tables.table import READERS, Table
+from pipetrain.data.text import name_and_ending, read_lines
+from pipetrain.data.tokenizers.interface import Direction
+from pipetrain.data.tokenizers.segmenter import Segmenter
+from pipetrain.errors import UserError
+from pipetrain.schema import DataConfig
+
+log = logging.getLogger(__name__)
+
+_FIRST_LINES = 1000
+
+
+def find_texts(
+    prefixes: Mapping[str, str], langs: Direction, only_source: bool
+) -> dict[str, Bitext | Table]:
+    """By split. As in fairseq, P,Q gives valid and valid1."""
+
+    def find(prefix: str) -> Bitext | Table | None:
+        path = Path(prefix).expanduser()
+        if only_source and (found := text_files(path, langs[0])):
+            return Bitext(only_file(found), found[0])
+        if only_source and path.is_file() and name_and_ending(path)[1].lower() not in READERS:
+            return Bitext(path, path)
+        text = find_text(path, langs)
+        if only_source and isinstance(text, Bitext):
+            return replace(text, target=text.source)
+        return text
+
+    texts = {}
+    for split, prefix in prefixes.items():
+        # A comma separates prefixes unless it is part of a path that exists.
+        parts = [prefix] if split == "train" or "," not in prefix or find(prefix) else []
+        for index, part in enumerate(parts or prefix.split(",")):
+            if not (text := find(part)):
+                raise UserError(
+                    f"found no {part}.{langs[0]}, plain or compressed, and no table such as "
+                    f"{part}.tsv. Check the path and the languages (-s, -t)."
+                )
+            texts[f"{split}{index or ''}"] = text
+    return texts
+
+
+def choose_segmenter(
+    data: DataConfig, rules: tuple[DictionaryRule, DictionaryRule], text: Bitext | Table
+) -> Segmenter:
+    """fairseq-preprocess has no --bpe, so its commands are understood without one."""
+    asked = Segmenter.requested(data, default="sentencepiece")
+    if data.bpe or asked.model:
+        return asked
+    for file in filter(None, (rule.file for rule in rules)):
+        if (stored := stored_segmenter(file.parent)) != Segmenter():
+            log.info(f"the text is tokenised as it was for {file}; --bpe none takes it as it is")
+            words = tuple(dict.fromkeys([*stored.whole_words, *asked.whole_words]))
+            return replace(stored, moses=stored.moses or asked.moses, whole_words=words)
+    if set(rules) != {DictionaryRule()}:
+        reason = "a dictionary is given or limited"
+    elif data.vocab_size == DataConfig.vocab_size and not asked.moses and _is_segmented(text):
+        reason = "the text has many '@@ '"
+    else:
+        return asked
+    log.info(f"{reason}, so the text is taken as segmented already (--bpe none)")
+    return replace(asked, bpe="none")
+
+
+def _is_segmented(text: Bitext | Table) -> bool:
+    """A table is left to the warning that learning gives."""
+    if isinstance(text, Table):
+        return False
+    return is_segmented(list(itertools.islice(read_lines(text.source), _FIRST_LINES)))

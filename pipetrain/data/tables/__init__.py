@@ -1,0 +1,1 @@
+"""Files that hold both languages: TSV, CSV, JSON lines, Parquet and TMX."""

@@ -1,0 +1,117 @@
+"""sentencepiece's models: loading, telling ours from others, and changing their pieces."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pipetrain.data.text import unreadable
+from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, SPECIALS, UNK, Dictionary
+from pipetrain.errors import UserError
+
+BYTE_IDS = range(len(SPECIALS), len(SPECIALS) + 256)
+"""In a model that pipetrain learned."""
+BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+MAX_MODEL_BYTES = 100_000_000  # A model of 256,000 pieces has 5 MB.
+
+
+def read_sentencepiece(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            model = file.read(MAX_MODEL_BYTES + 1)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    try:
+        if 0 < len(model) <= MAX_MODEL_BYTES and len(sentencepiece_model(model)):
+            return model
+    except UserError:
+        pass
+    raise UserError(
+        f"{path} is not a sentencepiece model of up to {MAX_MODEL_BYTES:,} bytes. "
+        "Expected the .model or .spm file that spm_train wrote, not its .vocab."
+    )
+
+
+@functools.lru_cache(maxsize=4)
+def sentencepiece_model(model: bytes) -> Any:
+    import sentencepiece
+
+    processor = sentencepiece.SentencePieceProcessor()
+    try:
+        processor.LoadFromSerializedProto(model)
+    except RuntimeError:
+        raise UserError(
+            "the stored sentencepiece.model is damaged. Copy the data or the checkpoint again."
+        ) from None
+    return processor
+
+
+@functools.lru_cache(maxsize=4)
+def sentencepiece_dictionary(model: bytes) -> Dictionary:
+    """Our four specials in the place of the model's, then its other pieces in their order.
+
+    A model that pipetrain learned so keeps its ids.
+    """
+    pieces = sentencepiece_model(model)
+    special = {pieces.bos_id(), pieces.pad_id(), pieces.eos_id(), pieces.unk_id()}
+    symbols = (pieces.id_to_piece(index) for index in range(len(pieces)) if index not in special)
+    # No line of text holds a line end, and no line of a dictionary could.
+    usable = (s for s in symbols if s not in SPECIALS and "\n" not in s and "\r" not in s)
+    return Dictionary.padded([(symbol, 1) for symbol in usable])
+
+
+@functools.lru_cache(maxsize=4)
+def is_foreign(model: bytes) -> bool:
+    """It is not set up as pipetrain's are, in data format 1 or 2."""
+    pieces, parsed = sentencepiece_model(model), _parse(model)
+    trainer, normalizer = parsed.trainer_spec, parsed.normalizer_spec
+    special = pieces.bos_id(), pieces.pad_id(), pieces.eos_id(), pieces.unk_id()
+    return not (
+        special == (BOS, PAD, EOS, UNK)
+        and trainer.model_type == trainer.BPE
+        and not trainer.treat_whitespace_as_suffix
+        and normalizer.name in ("identity", "user_defined")
+        and normalizer.add_dummy_prefix
+        and trainer.byte_fallback != normalizer.remove_extra_whitespaces
+        and trainer.byte_fallback == (pieces.piece_to_id("<0x00>") == BYTE_IDS[0])
+    )
+
+
+def unsplit_pieces(model: bytes) -> set[str]:
+    return {piece.piece for piece in _parse(model).pieces if piece.type == piece.USER_DEFINED}
+
+
+def with_pieces(model: bytes, symbols: Sequence[str], *, also_known: bool) -> bytes:
+    """With symbols that it never splits. Every piece keeps its id.
+
+    Without `also_known`, a symbol that is an ordinary piece already stays one.
+    """
+    parsed = _parse(model)
+    known = {piece.piece: piece for piece in parsed.pieces}
+    for symbol in dict.fromkeys(symbols):
+        piece = known.get(symbol) or parsed.pieces.add(piece=symbol, score=0)
+        if symbol not in known or (symbol not in SPECIALS and piece.type == piece.CONTROL):
+            piece.type = piece.USER_DEFINED
+        if also_known and piece.type in (piece.NORMAL, piece.UNUSED):
+            piece.type = piece.USER_DEFINED
+    return model if parsed == _parse(model) else parsed.SerializeToString()
+
+
+def with_symbols_last(model: bytes) -> bytes:
+    """The trainer puts those that it never splits ahead of the bytes, which have fixed ids."""
+    parsed = _parse(model)
+    parsed.pieces.sort(key=lambda piece: piece.type == piece.USER_DEFINED)
+    return parsed.SerializeToString()
+
+
+def extends(model: bytes, base: bytes) -> bool:
+    """It is `base`, with or without added symbols."""
+    own, other = _parse(model), _parse(base)
+    pieces = [[(p.piece, p.score) for p in m.pieces[: len(other.pieces)]] for m in (own, other)]
+    return pieces[0] == pieces[1] and own.normalizer_spec == other.normalizer_spec
+
+
+def _parse(model: bytes) -> Any:
+    proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
+    return proto.FromString(model)

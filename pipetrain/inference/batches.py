@@ -1,0 +1,52 @@
+"""Sorting sentences into batches that fit, and decoding those on an engine."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pipetrain.data.corpora.batching import make_batches
+from pipetrain.runtime.decoding import Request
+from pipetrain.runtime.engine import Engine
+from pipetrain.schema import DataConfig
+
+# Hypotheses in a batch. A CPU gains nothing from more, and small batches share out more evenly.
+_MOST_ROWS = {"cpu": 512, "cuda": 4096}
+_ROUNDS = 6  # Of batches in flight, in one call of the engine. Between calls a run can stop.
+
+
+class Batches:
+    """Sizes are counted in cached tokens: a source's, and those that its beam is likely to try."""
+
+    def __init__(
+        self, data: DataConfig, engine: Engine, beam: int, chunk_tokens: float | None = None
+    ) -> None:
+        """In training, `chunk_tokens` keeps them within the memory that an update needs."""
+        self._engine = engine
+        self._in_flight, spare = engine.decoding_capacity()
+        rows = min(_MOST_ROWS[place.kind] for place in engine.job.plan.places)
+        self._size = min(data.batch_size_valid or data.batch_size or rows, max(1, rows // beam))
+        tokens = data.max_tokens_valid or data.max_tokens
+        self.budget = tokens * (1 + 2 * beam) if tokens else np.inf
+        if chunk_tokens and not data.max_tokens_valid:
+            # A token's activations in training take as much as about ten cached ones.
+            self.budget = min(self.budget, (spare + 10 * chunk_tokens) / self._in_flight)
+
+    def decode(
+        self, costs: np.ndarray, keep: np.ndarray, request: Callable[[np.ndarray], Request]
+    ) -> Iterator[list[tuple[np.ndarray, Any]]]:
+        """For each call of the engine, its batches of indices with their searches' results."""
+        batches = make_batches(
+            costs,
+            costs,
+            keep=keep,
+            max_tokens=max(1, int(self.budget)) if np.isfinite(self.budget) else None,
+            batch_size=self._size,
+            multiple=1,
+            seed=0,
+        )[::-1]  # The longest first, so that the lanes end together.
+        group = _ROUNDS * self._in_flight * self._engine.job.replicas
+        for first in range(0, len(batches), group):
+            own = batches[first : first + group]
+            results = self._engine.decode(list(map(request, own)), self._in_flight)
+            yield list(zip(own, results, strict=True))

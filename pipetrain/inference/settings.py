@@ -1,0 +1,83 @@
+"""The settings of decoding: which keys they are, and where their values come from."""
+
+import copy
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from pipetrain.errors import UserError
+from pipetrain.schema import KEYS, SEARCH_KEYS, Config, GenerationConfig
+from pipetrain.schema.generation import SAMPLING_KEYS
+from pipetrain.schema.rules import check_tuning
+
+
+def keys_of(*names: str) -> frozenset[str]:
+    """Each name is a key or a section."""
+    return frozenset(key.name for key in KEYS.values() if key.name in names or key.section in names)
+
+
+TEXT = keys_of(
+    *("data.source_lang", "data.target_lang", "data.tokenizer"),
+    *("data.bpe", "data.bpe_codes", "data.sentencepiece_model"),
+)
+RUNNING = TEXT | keys_of(
+    *("pipeline.balance", "pipeline.devices", "pipeline.share_devices"),
+    *("pipeline.backend", "pipeline.data_parallel", "pipeline.timeout"),
+    *("common.cpu", "common.bf16", "common.fp16", "common.tf32"),
+    *("data.source_prefix", "data.lang_codes"),
+    *("data.path", "data.max_tokens", "data.batch_size", "model.factory"),
+)
+"""Whatever a model is used for."""
+SEARCH = keys_of(*(f"generation.{key}" for key in SEARCH_KEYS))
+SAMPLING = keys_of(*(f"generation.{key}" for key in SAMPLING_KEYS))
+TRANSLATING = (
+    RUNNING
+    | SEARCH
+    | SAMPLING
+    | keys_of("common.seed", "generation.remove_bpe", "generation.detok")
+)
+
+
+def with_stored(
+    config: Config, given: Collection[str], members: Sequence[Config], as_trained: bool = True
+) -> Config:
+    """With the first member's model, within the lengths that all of them take.
+
+    Keys that were not `given` are that member's too. Without `as_trained`, only a pretrained model
+    brings its way of decoding.
+    """
+    stored, found = members[0], copy.deepcopy(config)
+    found.model = replace(
+        stored.model,
+        max_source_positions=min(member.model.max_source_positions for member in members),
+        max_target_positions=min(member.model.max_target_positions for member in members),
+    )
+    found.common.frozen_bf16, found.data.add_tokens = False, None
+    found.optimization = stored.optimization
+    if "data.truncate_source" not in given:
+        found.data.truncate_source = stored.data.truncate_source
+    for key, value in vars(stored.generation).items():
+        if f"generation.{key}" not in given and (as_trained or stored.model.pretrained):
+            setattr(found.generation, key, value)
+    for member in members:
+        check_tuning(replace(found, model=member.model))
+    _check_search(found.generation, "generation.beam" in given)
+    return found
+
+
+def _check_search(generation: GenerationConfig, beam_is_given: bool) -> None:
+    beam, nbest = generation.beam, generation.nbest
+    narrowing = {"topk": generation.sampling_topk, "topp": generation.sampling_topp}
+    for name, value in narrowing.items():
+        if value > 0 and not generation.sampling:
+            raise UserError(f"--sampling-{name} narrows what is drawn from. Add --sampling.")
+    if generation.sampling and beam_is_given and beam not in (1, nbest):
+        raise UserError(
+            f"--sampling draws each hypothesis by itself, so --beam {beam} has no part in it. "
+            f"Give --beam 1 for one sample, or --nbest {beam} for {beam}."
+        )
+    if not generation.sampling and nbest > beam:
+        raise UserError(
+            f"--nbest is {nbest}, but a beam of {beam} finds only {beam}. Give --beam {nbest}."
+        )
+    if generation.sampling:
+        generation.beam = nbest

@@ -1,0 +1,39 @@
+"""A prepared split that has no targets, as `--only-source` writes it."""
+
+from pathlib import Path
+
+from pipetrain.data.corpora.indexed import Sentences
+from pipetrain.data.corpora.report import describe
+from pipetrain.data.tokenizers.dictionary import Dictionary
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer, dictionary_name
+from pipetrain.errors import UserError
+from pipetrain.inference.session import Session
+from pipetrain.task import Task
+
+
+def open_source_only(session: Session, name: str) -> tuple[Task, Sentences] | None:
+    """None for any other kind of split."""
+    folder = Path(session.config.data.path or "")
+    indices = [path for path in folder.glob("*.idx") if path.name.rsplit(".", 3)[0] == name]
+    if not session.config.data.path or len(indices) != 1:
+        return None
+    task, prefix = session.task(), indices[0].with_suffix("")
+    tokenizer, lang = task.tokenizer, prefix.suffix.removeprefix(".")
+    if lang != tokenizer.source_lang:
+        raise UserError(
+            f"{name} of {folder} has only {lang}, but the model translates from "
+            f"{tokenizer.source_lang}. Check --path and -s."
+        )
+    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.source_prefix:
+        raise UserError(
+            f"{folder} holds token ids, but this model needs text: it brings its own vocabulary, "
+            "or a prefix for each source. Give the text to pipetrain translate."
+        )
+    if Dictionary.load(folder / dictionary_name(lang)) != tokenizer.source_dictionary:
+        raise UserError(
+            f"{folder / dictionary_name(lang)} is not the model's dictionary. Prepare the text "
+            "again, with --srcdict from the data that the model was trained on."
+        )
+    sources = Sentences(prefix, tokenizer.vocabulary.source)
+    describe(f"{name} {lang}", sources, tokenizer.vocabulary)
+    return task, sources
