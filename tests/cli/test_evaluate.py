@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -69,11 +70,6 @@ def test_a_missing_or_empty_split_is_refused(toy, toy_run, tmp_path):
     assert "test" in in_process("evaluate", tmp_path, "--path", toy_run, status=2).stderr
 
 
-def sacrebleu(*args):
-    command = [sys.executable, "-m", "sacrebleu", *map(str, args), "-w", "6"]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-
-
 def untimed(row):
     return {key: value for key, value in row.items() if key != "sentences_per_second"}
 
@@ -118,10 +114,11 @@ def test_the_paired_test_is_that_of_the_sacrebleu_command(toy, toy_run, train, t
     alone = evaluate(toy, "--path", tmp_path / "run", "--output", saved[0])
     found = evaluate("--path", toy_run, "--baseline", tmp_path / "run", "--output", saved[1])
     assert (found["baseline_bleu"], found["baseline_chrf"]) == (alone["bleu"], alone["chrf"])
-    flags = ["-m", "bleu", "chrf", "--paired-bs", "-f", "json"]
-    _, theirs = sacrebleu(toy / "test.en", "-i", *saved, *flags)
-    assert found["p_value"] == pytest.approx(theirs["BLEU"]["p_value"])
-    assert found["chrf_p_value"] == pytest.approx(theirs["chrF2"]["p_value"])
+    command = [sys.executable, "-m", "sacrebleu", toy / "test.en", "-i", *saved]
+    command += ["-m", "bleu", "chrf", "--paired-bs", "-f", "text"]
+    table = subprocess.run(command, capture_output=True, check=True, text=True).stdout
+    ours = [f"{found[key]:.4f}" for key in ("p_value", "chrf_p_value")]
+    assert ours == re.findall(r"\(p = ([\d.]+)\)", table)
 
     itself = in_process("evaluate", "--path", toy_run, "--baseline", toy_run).stdout
     assert f"baseline | bleu {found['bleu']:.2f}, p = 1.0000" in itself

@@ -102,7 +102,7 @@ def test_a_folder_from_the_first_release_is_known_to_be_prepared(tmp_path):
     text = write_corpus(tmp_path, train=[("a b", "x")], valid=[("b", "x")])
     in_process(*(command := own_text(text, tmp_path / "bin", "--bpe", "none")))
     manifest = tmp_path / "bin/pipetrain.json"
-    first = {"fingerprint": "FIRSTKEY"}  # What that release stored.
+    first = {"fingerprint": "6207479173e286d27323f419737ce93e"}  # What that release stored.
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | first))
     assert "prepared already" in in_process(*command).stderr
 

@@ -84,6 +84,7 @@ def test_a_checkpoint_keeps_a_foreign_model_and_exports_or_says_why_not(text, tm
     tokenizer = open_model(run).tokenizer
     assert symbols(tokenizer, "Hund<sep>Hund") == ["▁", "Hund", "<sep>", "Hund"]
     export = ["export", "--path", run, "--format"]
+    (tmp_path / "out").mkdir()
     in_process(*export, "fairseq", "--output", tmp_path / "out/model.pt")
     assert read_tokenizer(de_en(tmp_path / "out")) == tokenizer
     refused = in_process(*export, "huggingface", "--output", tmp_path / "hf", status=2)

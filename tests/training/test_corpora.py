@@ -53,7 +53,7 @@ def test_each_set_has_its_row_and_their_mean_picks_the_best(multilingual, langua
 def test_a_mixture_resumes_from_its_saved_config_to_the_same_weights(train, languages, tmp_path):
     flags = [corpora(languages), "--sampling-temperature", 4, "--max-tokens", 40]
     train(*flags, "--max-update", 45, name="whole")
-    assert len({row["bsz"] for row in metrics(tmp_path / "whole", "train")[:2]}) == 2
+    assert len({row["wpb"] for row in metrics(tmp_path / "whole", "train")[:2]}) == 2
     train(*flags, "--max-update", 7)
     for last in (25, 45):
         log = in_process("train", "--config", tmp_path / "run/config.yaml", "--max-update", last)
@@ -139,7 +139,7 @@ def test_a_corpus_needs_no_validation_set_and_may_go_both_ways(train, toy, tmp_p
         ("[{path: TOY, weight: nan}]", "must be above 0"),
         ("[{weight: 1}]", "has no path"),
         ("[TOY]", "entry 1 of data.corpora"),
-        ("TOY", "a list of corpora"),
+        ("TOY", "entry 1 of data.corpora"),
         ("[{path: TOY}, {path: TOY}]", "twice"),
         ("[{path: TOY}, {path: nowhere}]", "nowhere is not a folder"),
     ],

@@ -23,8 +23,8 @@ def test_validating_twice_before_the_first_update_leaves_the_curve(train, tmp_pa
     run_loop = trainer.Trainer.run
 
     def validate_first(self):
-        self._validate(self.valid, scheduled=True, epoch_over=False)
-        self._validate(self.valid, scheduled=True, epoch_over=False)
+        self._validate(scheduled=True, epoch_over=False)
+        self._validate(scheduled=True, epoch_over=False)
         return run_loop(self)
 
     monkeypatch.setattr(trainer.Trainer, "run", validate_first)

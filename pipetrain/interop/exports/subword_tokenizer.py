@@ -109,6 +109,9 @@ def _merges(segmenter: Segmenter) -> _Merges:
     """The first is tried first."""
     if segmenter.bpe == "none":
         return []
+    if segmenter.is_foreign:
+        what = "the sentencepiece model was learned elsewhere, and has rules of its own"
+        raise cannot("transformers", what, "Use --format ctranslate2 or fairseq.")
     if segmenter.bpe == "sentencepiece":
         # It joins any two neighbours that make a piece, and lists its pieces in that order.
         pieces = dict.fromkeys(_pieces(segmenter, "NORMAL"))
