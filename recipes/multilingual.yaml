@@ -13,6 +13,6 @@ data:
 model:
   dropout: 0.15
 optimization:
-  max_update: 3000
+  max_update: 2500
 checkpoint:
   save_dir: checkpoints/multilingual
