@@ -116,6 +116,7 @@ def variants(**texts):
         ("a.tsv", "Der Hund\tThe dog\tCC-BY\n\t\t\n Ja, gern \tYes, please\tCC-BY"),
         ("a.tsv", 'Der Hund\t"The\ndog"\nJa, gern\tYes, please'),
         ("a.tsv", "de_id\ten_text\tde_text\n1\tThe dog\tDer Hund\n2\tYes, please\tJa, gern"),
+        ("a.tsv", "# Exported today\nOur corpus\t\n\nDer Hund\tThe dog\nJa, gern\tYes, please"),
         ("news.en-de.tsv", "The dog\tDer Hund\nYes, please\tJa, gern"),
         ("a.json", jsonl(TWO).replace(b'"de"', b'"deu_Latn"') + b'{"de": null, "en": NaN}\n{}'),
         ("a.tmx", tmx(TWO).replace(b"xml:lang", b"lang")),
@@ -131,6 +132,8 @@ def test_what_is_in_doubt_gets_a_warning(read, log):
     assert "whole cells in quotes, the first on line 2" in log.text
     assert read("a.tsv", "Ja\tYes\nNein\tNo\tsure\n") == [("Ja", "Yes"), ("Nein", "No")]
     assert "more than 2 cells in 1 of its rows, the first on line 2" in log.text
+    assert read("a.tsv", "Words\t\nJa\tYes\n") == [("Ja", "Yes")]
+    assert "taken for a title, and left out: 'Words'" in log.text
 
 
 def test_a_blank_side_keeps_its_place_and_a_number_its_spelling(read):
@@ -187,6 +190,7 @@ def test_no_entity_is_expanded_or_fetched(read, tmp_path):
         ("a.csv", "French,Spanish\nchien,perro", "no column for de or en"),
         ("a.csv", "de,DE,en\na,b,c".replace("de", "De"), "both 'De' and 'DE'"),
         ("a.tsv", "Hund\tdog\nde\ten", "line 2, looks like a header, but line 1"),
+        ("a.tsv", "de;en\nHund;dog", "line 1, has 1 of the 2 cells .* Expected tabs"),
         ("a.tsv", "Hund\tdog\nKatze cat", "line 2, has 1 of the 2 cells"),
         ("a.tsv", "1\tHund\tdog\n2\tJa\tYes\n3\tNein\tNo", "numbers in column 1"),
         ("a.jsonl", '{"de": "a", "en": "b"}\n{"de": "a"}', "line 2, has no key for en"),

@@ -38,6 +38,7 @@ def _pairs(path: Path, rows: Iterator[Cells], langs: Direction, is_csv: bool) ->
         at, (source, target) = found
         header, first = first[at].cells, first[at + 1 :]
     else:
+        first = _without_title(path, first, langs)
         _check_no_header_is_needed(path, first, langs)
         source, target = (1, 0) if is_reversed(path, langs) else (0, 1)
         log.info(f"{path} has no header, so {langs[0]} is read from column {source + 1}")
@@ -84,8 +85,22 @@ def _header(path: Path, rows: list[Cells], langs: Direction) -> tuple[int, list[
     return None
 
 
+def _without_title(path: Path, rows: list[Cells], langs: Direction) -> list[Cells]:
+    """Above the first pair, a row with nothing but its first cell is no pair."""
+    at = next((at for at, row in enumerate(rows) if any(map(str.strip, row.cells[1:]))), 0)
+    if not 0 < at <= _HEADER_ROWS or find_columns(rows[0].cells, langs, str(path)) != [None, None]:
+        return rows
+    log.warning(
+        f"{path} has its first pair on line {rows[at].line}. What stands above is taken for a "
+        f"title, and left out: {rows[0].cells[0][:40]!r}"
+    )
+    return rows[at:]
+
+
 def _check_no_header_is_needed(path: Path, rows: list[Cells], langs: Direction) -> None:
     where, labels = f"{path}, line {rows[0].line},", [cell.strip() for cell in rows[0].cells]
+    if len(labels) == 1:  # The separator is at fault, which reading the row reports.
+        return
     found = find_columns(labels, langs, where)
     if found != [None, None] or len({label for label in labels if names_a_language(label)}) > 1:
         raise lacking(f"{where} looks like a header, but", "column", labels, found, langs)
