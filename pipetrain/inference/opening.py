@@ -14,6 +14,7 @@ from pipetrain.data.text import unreadable
 from pipetrain.data.tokenizers.interface import Tokenizer, Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
+from pipetrain.inference.settings import source_language
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outline
 from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface
@@ -100,8 +101,8 @@ def tokenizer_for(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokeni
     if own := checkpoint.tokenizer:
         if not own.is_multilingual:
             check_direction(own, data, name, "Leave the flags out.")
-        langs = data.source_lang or own.source_lang, data.target_lang or own.target_lang
-        return own.with_languages(*langs).with_flags(data)
+        source = source_language(data, checkpoint.config.data) or own.source_lang
+        return own.with_languages(source, data.target_lang or own.target_lang).with_flags(data)
     if not data.path:
         raise UserError(
             f"{name} comes from fairseq, which keeps dictionaries with the data. "

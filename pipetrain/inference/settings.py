@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pipetrain.errors import UserError
-from pipetrain.schema import KEYS, SEARCH_KEYS, Config, GenerationConfig
+from pipetrain.schema import KEYS, SEARCH_KEYS, Config, DataConfig, GenerationConfig
 from pipetrain.schema.generation import SAMPLING_KEYS
 from pipetrain.schema.rules import check_tuning
 
@@ -53,6 +53,7 @@ def with_stored(
     )
     found.common.frozen_bf16, found.data.add_tokens = False, None
     found.optimization = stored.optimization
+    found.data.source_lang = source_language(found.data, stored.data)
     if "data.truncate_source" not in given:
         found.data.truncate_source = stored.data.truncate_source
     for key, value in vars(stored.generation).items():
@@ -62,6 +63,16 @@ def with_stored(
         check_tuning(replace(found, model=member.model))
     _check_search(found.generation, "generation.beam" in given)
     return found
+
+
+def source_language(asked: DataConfig, trained: DataConfig) -> str | None:
+    """With -t alone, that of the first corpus that the run had into that language."""
+    if asked.source_lang or not asked.target_lang:
+        return asked.source_lang
+    for corpus in trained.corpora or ():
+        if (corpus.get("target_lang") or trained.target_lang) == asked.target_lang:
+            return corpus.get("source_lang") or trained.source_lang
+    return None
 
 
 def _check_search(generation: GenerationConfig, beam_is_given: bool) -> None:
