@@ -92,7 +92,7 @@ def pretrained(args: argparse.Namespace) -> list[str]:
     print("| Backend | Processes, MiB | Largest share of unsplit |\n| --- | --- | --- |")
     missed = []
     for name in args.backends:
-        lanes = [*FOUR_LANES, "--pipeline-backend", name, "--pipeline-balance", "6,11,6,5"]
+        lanes = [*FOUR_LANES, "--pipeline-backend", name, "--pipeline-balance", "7,8,7,6"]
         peaks = train(*flags, *lanes).peaks
         each = ", ".join(f"{peak >> 20:,}" for peak in peaks)
         print(f"| {name} | {each} | {max(peaks) / unsplit:.0%} |", flush=True)
