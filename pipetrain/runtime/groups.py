@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from pipetrain.planning.plan import Tie
 from pipetrain.runtime.link import Link
+
+_PIECE_BYTES = 16 << 20
 
 
 class Group(Protocol):
@@ -44,6 +47,11 @@ class LinkGroup:
         self._name, self._lanes, self._lane, self._link = name, lanes, lane, link
 
     def sum_(self, tensor: Tensor) -> None:
+        # The first member holds a copy from each of the others, and embeddings are large.
+        for piece in torch.atleast_1d(tensor).chunk(1 + tensor.nbytes // _PIECE_BYTES):
+            self._sum_piece(piece)
+
+    def _sum_piece(self, tensor: Tensor) -> None:
         first, *others = self._lanes
         if self._lane != first:
             self._link.put(first, (self._name, self._lane), tensor)

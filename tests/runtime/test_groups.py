@@ -36,7 +36,9 @@ def test_a_pickled_name_finds_the_group_of_whoever_resolves_it():
         assert groups[pickle.loads(pickle.dumps(name))] is own
 
 
-def test_every_member_gets_the_sum_in_the_groups_order_to_the_bit():
+@pytest.mark.parametrize("piece_bytes", [10**6, 600])
+def test_every_member_gets_the_sum_in_the_groups_order_to_the_bit(piece_bytes, monkeypatch):
+    monkeypatch.setattr("pipetrain.runtime.groups._PIECE_BYTES", piece_bytes)
     lanes = [2, 0, 3]
     mailboxes = {lane: Mailbox() for lane in lanes}
     generator = torch.Generator().manual_seed(0)
