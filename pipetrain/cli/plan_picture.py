@@ -2,9 +2,11 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import fill
 from typing import TYPE_CHECKING
 
 from pipetrain.errors import UserError
+from pipetrain.planning.blocks import describe
 from pipetrain.planning.plan import as_flag
 from pipetrain.planning.schedule import Kind
 from pipetrain.planning.timeline import duration, optimiser_span
@@ -17,6 +19,7 @@ _COLOURS: dict[str, str] = {
     Kind.FORWARD: "#8ec1e8",
     Kind.RECOMPUTE: "#9fd6b5",
     Kind.BACKWARD: "#f2b866",
+    Kind.WEIGHTS: "#d5b3e0",
     "optimiser": "#8c8c8c",
 }
 _DIGITS_ACROSS = 130  # That fit side by side in the picture's width.
@@ -38,7 +41,7 @@ def draw(found: "Forecast", path: Path, suffix: str) -> None:
 
     prediction, plan = found.prediction, found.prediction.plan
     total = 1000 * duration(prediction)
-    figure = Figure(figsize=(11, 1.5 + 0.45 * len(plan.stages)), layout="constrained")
+    figure = Figure(figsize=(13, 1.5 + 0.45 * len(plan.stages)), layout="constrained")
     axes, shown = figure.subplots(), set()
     # A row for each stage. Those of one lane touch, and never work at the same time.
     stages = sorted(range(len(plan.stages)), key=plan.lane_of.__getitem__)
@@ -59,6 +62,10 @@ def draw(found: "Forecast", path: Path, suffix: str) -> None:
                 axes.text(left + width / 2, row, label, ha="center", va="center", fontsize=8)
     names = [f"{plan.devices[stage]}, stage {stage}" for stage in rows]
     axes.set_yticks(list(rows.values()), names, fontsize=9)
+    blocks = [[prediction.work.blocks[index] for index in plan.stages[stage]] for stage in rows]
+    held = [fill(describe(own), 44, max_lines=3, placeholder=" …") for own in blocks]
+    beside = axes.secondary_yaxis("right")
+    beside.set_yticks(list(rows.values()), held, fontsize=7, parse_math=False)
     axes.set(xlim=(0, total), ylim=(max(rows.values()) + 0.7, -0.7))
     axes.set_xlabel("milliseconds (numbers are chunks)")
     axes.set_title(

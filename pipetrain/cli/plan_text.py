@@ -7,7 +7,7 @@ from pipetrain.planning.blocks import describe
 from pipetrain.planning.choice import as_flags
 from pipetrain.planning.costs import format_bytes
 from pipetrain.planning.simulation import Prediction
-from pipetrain.planning.timeline import LEGEND, duration, timeline
+from pipetrain.planning.timeline import duration, legend, timeline
 from pipetrain.profiling.forecast import Forecast
 
 
@@ -39,9 +39,14 @@ def as_text(found: Forecast, optimizer: str, width: int) -> str:
 def _stages(prediction: Prediction) -> str:
     plan, blocks = prediction.plan, prediction.work.blocks
     rows = [
-        (stage, plan.devices[stage], _time(cost.forward), _time(cost.backward), describe(own))
+        (
+            stage,
+            plan.devices[stage],
+            _time(cost.forward),
+            _time(cost.backward + cost.weights),
+            describe([blocks[index] for index in plan.stages[stage]]),
+        )
         for stage, cost in enumerate(prediction.stages)
-        for own in [[blocks[index] for index in plan.stages[stage]]]
     ]
     return _table(("stage", "lane", "forward", "backward", "blocks"), "><>><", rows)
 
@@ -87,7 +92,7 @@ def _timeline(prediction: Prediction, width: int) -> str:
     rows = zip(names, timeline(prediction, width), strict=True)
     which = f"the last of {prediction.rounds} batches, " if prediction.rounds > 1 else ""
     axis = "0" + (which + _time(duration(prediction))).rjust(width - 1)
-    lines = [*rows, ("", axis), ("", LEGEND)]
+    lines = [*rows, ("", axis), ("", legend(prediction))]
     return "\n".join(name.ljust(margin) + line for name, line in lines)
 
 

@@ -15,6 +15,8 @@ class BlockCost:
     backward: float
     inference: float = 0.0
     """A forward pass without gradients: the first pass of a chunk that is recomputed."""
+    weights: float = 0.0
+    """The weights pass, if the schedule has one. `backward` is then the rest."""
     launching: float = 0.0
     """The host's time to give a GPU both passes."""
     resident: int = 0
@@ -27,6 +29,8 @@ class BlockCost:
     """Activations held from the forward pass to the backward pass, the writes included."""
     peak: int = 0
     """The most that is held during either pass, `kept` included."""
+    deferred: int = 0
+    """What is held from the backward pass to the weights pass."""
     writes: Sequence[int] = ()
 
 

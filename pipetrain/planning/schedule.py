@@ -4,13 +4,16 @@
             .  F0 F1 F2 F3 .  .  B3 B2 B1 B0 .              .  F0 F1 .  B0 F2 B1 F3 B2 .  B3 .
             .  .  F0 F1 F2 F3 B3 B2 B1 B0 .  .              .  .  F0 B0 F1 B1 F2 B2 F3 B3 .  .
 
-Each stage has a fixed order of its own. A lane that has several stages merges their orders by
-playing the step out on rough costs. Every lane's order is then part of one order of all the work
-that respects every dependency, so no placement can deadlock.
+In these two, each stage has a fixed order of its own, and a lane that has several stages merges
+their orders by playing the step out on rough costs. zero_bubble fixes nothing: in the same play, a
+free lane takes the most urgent pass that is ready and that its memory allows.
+
+Every lane's order is part of one order of all the work that respects every dependency, so no
+placement can deadlock.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from functools import lru_cache
 from itertools import pairwise
@@ -37,11 +40,12 @@ Schedule = tuple[tuple[Action, ...], ...]
 """The actions of each lane, in order."""
 
 FORWARD_ONLY = "forward"
+ZERO_BUBBLE = "zero_bubble"
 
 
 @lru_cache(maxsize=256)
 def make_schedule(plan: Plan, chunks: int, style: str, recompute: str = "never") -> Schedule:
-    """`style` is `1f1b`, `gpipe` or FORWARD_ONLY."""
+    """`style` is `1f1b`, `gpipe`, ZERO_BUBBLE or FORWARD_ONLY."""
     lanes: list[list[Action]] = [[] for _ in plan.places]
     for action in order_of_work(plan, chunks, style, recompute):
         lanes[plan.lane_of[action.stage]].append(action)
@@ -54,6 +58,11 @@ def order_of_work(plan: Plan, chunks: int, style: str, recompute: str) -> tuple[
     shared = len(plan.places) < len(plan.stages)
     costs = plan.costs if shared else (1.0,) * len(plan.stages)
     return _play(plan.lane_of, costs, chunks, style, recomputed_chunks(chunks, recompute))
+
+
+def is_bounded(style: str) -> bool:
+    """Its memory does not grow with the chunks, so batches need no pause between them."""
+    return style != "gpipe"
 
 
 def recomputed_chunks(chunks: int, recompute: str) -> int:
@@ -70,6 +79,8 @@ def in_flight(lane_of: Sequence[int], stage: int) -> int:
 def _play(
     lane_of: tuple[int, ...], costs: tuple[float, ...], chunks: int, style: str, recomputed: int
 ) -> tuple[Action, ...]:
+    if style == ZERO_BUBBLE:
+        return tuple(_ListScheduler(lane_of, costs, chunks, recomputed))
     pending = [_stage_order(lane_of, stage, chunks, style) for stage in range(len(lane_of))]
     order: list[Action] = []
     free_at = dict.fromkeys(lane_of, 0.0)
@@ -116,3 +127,62 @@ def _dependency(action: Action, stages: int) -> Action | None:
     """The same pass of the same chunk in the stage that it comes from."""
     stage = action.stage + (-1 if action.kind is Kind.FORWARD else 1)
     return Action(action.kind, stage, action.chunk) if 0 <= stage < stages else None
+
+
+class _ListScheduler:
+    """Zero Bubble (Qi et al., 2024): no lane waits for a weights pass, so these fill the gaps.
+
+    A chunk holds memory in a stage from its forward pass to its weights pass, as much as the stage
+    costs. Each lane may hold what 1F1B's first does: its stages' share of one chunk for each lane.
+    """
+
+    _BY_URGENCY = (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHTS)
+
+    def __init__(
+        self, lane_of: Sequence[int], costs: Sequence[float], chunks: int, recomputed: int
+    ) -> None:
+        self._lane_of, self._costs = lane_of, costs
+        self._chunks, self._recomputed = chunks, recomputed
+        self._free_at = dict.fromkeys(lane_of, 0.0)
+        self._stages_on = {n: [s for s, own in enumerate(lane_of) if own == n] for n in lane_of}
+        # When each stage has ended each of its passes, by urgency. Chunks go in order.
+        self._ended: list[tuple[list[float], ...]] = [([], [], []) for _ in lane_of]
+
+    def __iter__(self) -> Iterator[Action]:
+        while choice := min(self._choices(), default=None):
+            start, urgency, chunk, stage = choice
+            kind, passes = self._BY_URGENCY[urgency], 1
+            if kind is Kind.BACKWARD and chunk < self._recomputed:
+                yield Action(Kind.RECOMPUTE, stage, chunk)
+                passes = 2
+            yield Action(kind, stage, chunk)
+            end = self._free_at[self._lane_of[stage]] = start + passes * self._costs[stage]
+            self._ended[stage][urgency].append(end)
+
+    def _choices(self) -> Iterator[tuple[float, int, int, int]]:
+        """The start, urgency, chunk and stage of each pass that could come next."""
+        stages = len(self._ended)
+        for stage, ended in enumerate(self._ended):
+            free_at = self._free_at[self._lane_of[stage]]
+            forward, backward, weights = map(len, ended)
+            inputs = self._ended[stage - 1][0] if stage else [0.0] * self._chunks
+            gradients = self._ended[stage + 1][1] if stage < stages - 1 else ended[0]
+            # To run further ahead than the later stages can follow would only delay gradients.
+            ahead = forward - backward >= stages - stage
+            if forward < len(inputs) and not ahead and self._has_room(stage):
+                yield max(free_at, inputs[forward]), 0, forward, stage
+            # Recomputing is to save memory, so what the last chunk left goes first.
+            if backward < len(gradients) and not weights < backward < self._recomputed:
+                yield max(free_at, gradients[backward]), 1, backward, stage
+            if weights < backward:
+                yield free_at, 2, weights, stage
+
+    def _has_room(self, stage: int) -> bool:
+        """Each stage keeps room for one chunk, so the oldest can always get through."""
+        over = 0.0
+        for own in self._stages_on[self._lane_of[stage]]:
+            forward, _, weights = map(len, self._ended[own])
+            held = max(forward - weights + (own == stage), forward < self._chunks)
+            over += (held - len(self._stages_on)) * self._costs[own]
+        forward, _, weights = map(len, self._ended[stage])
+        return over <= 0 or forward == weights

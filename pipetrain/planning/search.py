@@ -12,7 +12,7 @@ from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import BlockCost, Limit, Workload, format_bytes
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import as_flag, make_plan
-from pipetrain.planning.schedule import in_flight
+from pipetrain.planning.schedule import ZERO_BUBBLE, in_flight, is_bounded
 from pipetrain.planning.simulation import Prediction
 
 Balance = tuple[int, ...]
@@ -84,20 +84,26 @@ def best_chunks(score: Callable[[int], Score], start: int, most: int) -> int:
 def best_split(work: Workload, places: Sequence[Place], goal: Goal) -> Prediction:
     """Choose the stages too, unless a repeated place shows that `places` already lists them."""
     best = best_balance(work, places, goal)
-    if 1 < len(set(places)) == len(places) < len(work.blocks):
-        # Ending on the first lane puts an output beside the embedding that it is tied to, and
-        # lets that lane make up its share from both ends of the model.
-        looped = best_balance(work, [*places, places[0]], goal)
-        if goal.prefers(looped, best, margin=0.05):
-            return looped
+    if not 1 < len(set(places)) == len(places):
+        return best
+    # Ending on the first lane puts an output beside the embedding that it is tied to, and lets that
+    # lane make up its share from both ends of the model. Two stages on every lane, in a V or
+    # interleaved, are shorter ones: the pipeline fills sooner, and is easier to balance.
+    others = [*places, places[0]], [*places, *places[::-1]], [*places, *places]
+    for other, effort in zip(others, (_EFFORT, _EFFORT // 4, _EFFORT // 4), strict=True):
+        if len(other) <= len(work.blocks):
+            found = best_balance(work, other, goal, effort)
+            best = found if goal.prefers(found, best, margin=0.05) else best
     return best
 
 
-def best_balance(work: Workload, places: Sequence[Place], goal: Goal) -> Prediction:
+def best_balance(
+    work: Workload, places: Sequence[Place], goal: Goal, effort: int = _EFFORT
+) -> Prediction:
     """With one stage at each of `places`."""
     blocks, stages = len(work.blocks), len(places)
     _check_stages(blocks, stages)
-    search = _Search(work, places, goal)
+    search = _Search(work, places, goal, effort)
     starts = [_even_by_time(work, places), _even_by_memory(work, places)]
     if goal.by_memory or search.score(starts[1]) < search.score(starts[0]):
         starts.reverse()
@@ -130,11 +136,11 @@ def _check_stages(blocks: int, stages: int) -> None:
 class _Search:
     best: Prediction
 
-    def __init__(self, work: Workload, places: Sequence[Place], goal: Goal) -> None:
+    def __init__(self, work: Workload, places: Sequence[Place], goal: Goal, effort: int) -> None:
         self._work, self._places, self._goal = work, places, goal
         self.best_score = _HOPELESS
         self._scores: dict[Balance, Score] = {}
-        self._effort = 0
+        self._effort_left = effort
 
     def cut(self, cuts: Sequence[int]) -> Balance:
         return tuple(b - a for a, b in pairwise((0, *cuts, len(self._work.blocks))))
@@ -146,13 +152,13 @@ class _Search:
         self._scores[balance] = _HOPELESS
         plan = make_plan(self._work.blocks, balance, self._places)
         prediction = Prediction(self._work, plan)
-        self._effort += 3 * len(self._work.blocks)
+        self._effort_left -= 3 * len(self._work.blocks)
         by_time = not self._goal.by_memory
         if by_time and (0, prediction.floor) >= to_beat:
             return _HOPELESS
         # Where stages share a lane, each balance needs a schedule of its own.
         scheduling = len(balance) if len(plan.places) < len(balance) else 1
-        self._effort += 2 * prediction.chunks * len(balance) * scheduling
+        self._effort_left -= 2 * prediction.chunks * len(balance) * scheduling
         if by_time and (0, prediction.seconds) >= to_beat:
             return _HOPELESS
         score = self._scores[balance] = self._goal.score(prediction)
@@ -166,7 +172,7 @@ class _Search:
         moves = sorted(pairs, key=lambda pair: abs(pair[0] - pair[1]))
         score, in_vain = self.score(balance), 0
         for giver, taker in cycle(moves):
-            if in_vain == len(moves) or self._effort >= _EFFORT:
+            if in_vain == len(moves) or self._effort_left <= 0:
                 return
             in_vain += 1
             moved = tuple(size - (s == giver) + (s == taker) for s, size in enumerate(balance))
@@ -181,14 +187,16 @@ def _use(prediction: Prediction, limit: Limit) -> int:
 
 def _even_by_time(work: Workload, places: Sequence[Place]) -> Balance:
     # A later stage also waits for one chunk to pass through all before it, and back.
-    times = [[cost.forward + cost.backward for cost in work.costs[place]] for place in places]
+    times = [[c.forward + c.backward + c.weights for c in work.costs[place]] for place in places]
     return _even(times, places, 1 / work.chunks)
 
 
 def _even_by_memory(work: Workload, places: Sequence[Place]) -> Balance:
     lane_of = [places.index(place) for place in places]
     held = [min(in_flight(lane_of, stage), work.chunks) for stage in range(len(places))]
-    if work.schedule != "1f1b":
+    if work.schedule == ZERO_BUBBLE:
+        held = [min(len(set(places)), work.chunks)] * len(places)
+    if not is_bounded(work.schedule):
         held = [work.chunks] * len(places)
     if work.recompute != "never":
         held = [1] * len(places)

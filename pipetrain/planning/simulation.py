@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pipetrain.planning.costs import BlockCost, Workload
 from pipetrain.planning.plan import Plan, Route
-from pipetrain.planning.schedule import Action, Kind, order_of_work, recomputed_chunks
+from pipetrain.planning.schedule import Action, Kind, is_bounded, order_of_work, recomputed_chunks
 
 
 class Span(NamedTuple):
@@ -22,11 +22,13 @@ class Span(NamedTuple):
 class StageCost:
     forward: float
     backward: float
+    weights: float
     inference: float
     inputs: int
     """Bytes that a chunk holds even when it is to be recomputed."""
     kept: int
     peak: int
+    deferred: int
 
 
 class Prediction:
@@ -34,8 +36,7 @@ class Prediction:
 
     def __init__(self, work: Workload, plan: Plan) -> None:
         self.work, self.plan = work, plan
-        # As in the worker: 1F1B takes an update's batches as one, and GPipe one after another.
-        self.rounds = 1 if work.schedule == "1f1b" and not work.relayed else work.batches
+        self.rounds = 1 if is_bounded(work.schedule) and not work.relayed else work.batches
         self.chunks = work.chunks * work.batches // self.rounds
         self._recomputed = recomputed_chunks(self.chunks, work.recompute)
         self._lanes = range(len(plan.places))
@@ -88,8 +89,8 @@ class Prediction:
         """Each lane's time in forward and backward passes."""
         times = [0.0 for _ in self._lanes]
         for stage, lane in zip(self.stages, self.plan.lane_of, strict=True):
-            both = stage.forward + stage.backward
-            times[lane] += self.rounds * (self.chunks * both + self._recomputed * stage.inference)
+            each = stage.forward + stage.backward + stage.weights
+            times[lane] += self.rounds * (self.chunks * each + self._recomputed * stage.inference)
         return times
 
     @cached_property
@@ -143,6 +144,8 @@ class Prediction:
                 start = max(start, done[other][chunk] + delay)
             if kind is Kind.BACKWARD:
                 time = cost.backward
+            elif kind is Kind.WEIGHTS:
+                time = cost.weights
             elif kind is Kind.FORWARD and chunk < self._recomputed:
                 time = cost.inference
             else:
@@ -177,10 +180,12 @@ class Prediction:
                     held[lane] += cost.kept
             elif kind is Kind.RECOMPUTE:
                 held[lane] += cost.kept
+            elif kind is Kind.WEIGHTS:
+                held[lane] -= cost.deferred
             else:
                 held[lane] -= cost.kept
                 peaks[lane] = max(peaks[lane], held[lane] + cost.peak)
-                held[lane] -= cost.inputs
+                held[lane] += cost.deferred - cost.inputs
             if held[lane] > peaks[lane]:
                 peaks[lane] = held[lane]
         for tie in self.plan.ties:
@@ -207,11 +212,16 @@ class Prediction:
 
 def _add_up(costs: Sequence[BlockCost], inputs: int) -> StageCost:
     before = list(accumulate((cost.kept for cost in costs), initial=0))
+    deferred = sum(cost.deferred for cost in costs)
+    # In a block's backward pass, earlier blocks hold what they kept and later ones what they defer.
+    after = [deferred - upto for upto in accumulate(cost.deferred for cost in costs)]
     return StageCost(
         forward=sum(cost.forward for cost in costs),
         backward=sum(cost.backward for cost in costs),
+        weights=sum(cost.weights for cost in costs),
         inference=sum(cost.inference for cost in costs),
         inputs=inputs,
         kept=before[-1],
-        peak=max(kept + max(c.peak, c.kept) for kept, c in zip(before, costs, strict=False)),
+        peak=max(before[n] + max(c.peak, c.kept) + after[n] for n, c in enumerate(costs)),
+        deferred=deferred,
     )

@@ -5,13 +5,18 @@ from itertools import groupby
 from pipetrain.planning.schedule import Kind
 from pipetrain.planning.simulation import Prediction, Span
 
-LEGEND = "F forward   R recompute   B backward   U optimiser   . idle   (numbers are chunks)"
-_MARKS = {Kind.FORWARD: "F-", Kind.RECOMPUTE: "R~", Kind.BACKWARD: "B="}
+_MARKS = {Kind.FORWARD: "F-", Kind.RECOMPUTE: "R~", Kind.BACKWARD: "B=", Kind.WEIGHTS: "W+"}
 
 
 def duration(prediction: Prediction) -> float:
     """Of what a timeline shows: one round of the schedule, and the optimiser."""
     return max(span.end for span in prediction.spans) + prediction.closing
+
+
+def legend(prediction: Prediction) -> str:
+    shown = {span.action.kind for span in prediction.spans}
+    passes = [f"{mark[0]} {kind}" for kind, mark in _MARKS.items() if kind in shown]
+    return "   ".join([*passes, "U optimiser", ". idle", "(numbers are chunks)"])
 
 
 def lane_spans(prediction: Prediction, lane: int) -> list[Span]:

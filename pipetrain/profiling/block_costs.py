@@ -37,6 +37,7 @@ def profile_blocks(
     optimizer: Optimizer,
     dtype: torch.dtype | None = None,
     recomputing: bool = False,
+    deferring: bool = False,
 ) -> list[BlockCost]:
     """Each block gets the real outputs of those before it. No existing module is changed."""
     device = bench.place.device
@@ -47,7 +48,7 @@ def profile_blocks(
         forked = [device] if bench.place.kind == "cuda" else []
         where = f"block {block.name} on {bench.place}"
         with torch.random.fork_rng(forked, device_type="cuda"), blame(where, "profiling"):
-            return _profile(block, contexts, flows, bench, optimizer, recomputing)
+            return _profile(block, contexts, flows, bench, optimizer, recomputing, deferring)
 
     return each_kind(blocks, len(chunks), profile)
 
@@ -83,11 +84,11 @@ def each_kind(
 class Trial:
     """A private copy of a block's module, run as a stage runs it."""
 
-    def __init__(self, block: Block, module: nn.Module, device: str) -> None:
+    def __init__(self, block: Block, module: nn.Module, device: str, deferring: bool) -> None:
         self.block, self._kind = block, "cuda" if device.startswith("cuda") else "cpu"
         self.module = copy.deepcopy(module).to(device).train()
         self.casts: dict[Tensor, Tensor] = {}
-        self._backward = Backward()
+        self._backward = Backward(deferred=[] if deferring else None)
 
     def inputs(self, flow: Values) -> Values:
         """Copies that are not leaves, since a block may change its input in place."""
@@ -110,7 +111,7 @@ class Trial:
     def passes(
         self, contexts: Sequence[Context], flows: Sequence[Values], recomputing: bool
     ) -> Iterator[None]:
-        """Four parts for each chunk: setting up, inference, forward and backward."""
+        """Five parts for each chunk: setting up, inference, forward, backward and weights."""
         for context, flow in zip(contexts, flows, strict=True):
             inputs, spare = self.inputs(flow), self.inputs(flow) if recomputing else None
             yield
@@ -121,6 +122,8 @@ class Trial:
             outputs = self.forward(context, inputs)
             yield
             self.backward(outputs)
+            yield
+            self._backward.run_deferred()
             yield
 
     def warm_up(self, contexts: Sequence[Context], flows: Sequence[Values]) -> list[Values]:
@@ -142,6 +145,9 @@ class Trial:
             outputs = self.forward(context, inputs)
             kept = memory.held
             self.backward(outputs)
+            waiting = memory.held
+            self._backward.run_deferred()
+            deferred = waiting - memory.held
         weights = self._weights(optimizer)
         resident, trained = weights.pop(None)
         return BlockCost(
@@ -152,6 +158,7 @@ class Trial:
             tied={tie: size for tie, size in weights.items() if tie is not None},
             kept=kept,
             peak=memory.peak,
+            deferred=deferred,
             writes=[bytes_in(written[name]) for name in self.block.writes],
         )
 
@@ -179,14 +186,13 @@ def _profile(
     bench: Bench,
     optimizer: Optimizer,
     recomputing: bool,
+    deferring: bool,
 ) -> tuple[BlockCost, list[Values]]:
-    trial = Trial(block, seeded(block.build, 0, block.name), bench.place.device)
+    copy_of = partial(Trial, block, device=bench.place.device, deferring=deferring)
+    trial = copy_of(seeded(block.build, 0, block.name))
     (written,) = bench.run(partial(trial.warm_up, contexts, flows))
     (sizes,) = bench.run(partial(trial.sizes, contexts[0], flows[0], written[0], optimizer))
-    trials = [
-        trial,
-        *(Trial(block, trial.module, bench.place.device) for _ in range(bench.at_once - 1)),
-    ]
+    trials = [trial, *(copy_of(trial.module) for _ in range(bench.at_once - 1))]
     for other in trials[1:]:
         other.warm_up([], [])
     whole, host = bench.time(
@@ -194,9 +200,10 @@ def _profile(
     )
     cost = replace(
         sizes,
-        inference=fmean(whole[1::4]),
-        forward=fmean(whole[2::4]),
-        backward=fmean(whole[3::4]),
-        launching=fmean(host[2::4]) + fmean(host[3::4]) if bench.place.kind == "cuda" else 0.0,
+        inference=fmean(whole[1::5]),
+        forward=fmean(whole[2::5]),
+        backward=fmean(whole[3::5]),
+        weights=fmean(whole[4::5]) * deferring,
+        launching=sum(fmean(host[n::5]) for n in (2, 3, 4)) * (bench.place.kind == "cuda"),
     )
     return cost, written

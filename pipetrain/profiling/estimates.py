@@ -22,6 +22,7 @@ def estimate_blocks(
     bench: Bench,
     optimizer: Optimizer,
     dtype: torch.dtype | None,
+    deferring: bool,
 ) -> list[BlockCost]:
     """The blocks run on the meta device, where tensors have sizes and no contents."""
     context = Context(chunk.data.to("meta"), dtype=dtype)
@@ -30,7 +31,7 @@ def estimate_blocks(
 
     def estimate(block: Block, flows: Sequence[Values]) -> tuple[BlockCost, list[Values]]:
         with torch.device("meta"):
-            trial = Trial(block, block.build(), "meta")
+            trial = Trial(block, block.build(), "meta", deferring)
         written = trial.warm_up([context], flows)
         cost = trial.sizes(context, flows[0], written[0], optimizer)
         tokens = chunk.data.target_tokens if block.per_token else chunk.data.source_tokens
@@ -38,8 +39,10 @@ def estimate_blocks(
         # A backward pass has one product for the input, and one for a weight that is trained.
         resident = cost.resident + sum(size for size, _ in cost.tied.values())
         trained = cost.trained + sum(size for _, size in cost.tied.values())
-        backward = forward * (2 if 8 * trained > resident else 1)
-        return replace(cost, forward=forward, inference=forward, backward=backward), written
+        for_weights = forward * (8 * trained > resident)
+        later = for_weights * bool(cost.deferred)
+        cost = replace(cost, backward=forward + for_weights - later, weights=later)
+        return replace(cost, forward=forward, inference=forward), written
 
     return each_kind(blocks, 1, estimate)
 

@@ -10,6 +10,7 @@ from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import BlockCost, Limit, Speeds, Workload
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
+from pipetrain.planning.schedule import ZERO_BUBBLE
 from pipetrain.planning.search import Goal, best_balance
 from pipetrain.profiling.bench import Bench
 from pipetrain.profiling.block_costs import Sample, profile_blocks
@@ -104,10 +105,11 @@ class Profiler:
         return limits
 
     def _costs(self, sample: Sample, bench: Bench) -> list[BlockCost]:
+        recomputing, deferring = self.recompute != "never", self.schedule == ZERO_BUBBLE
+        setting = bench, self.optimizer, self.dtype
         if self.estimating:
-            return estimate_blocks(self.blocks, sample.largest, bench, self.optimizer, self.dtype)
-        recomputing = self.recompute != "never"
-        return profile_blocks(self.blocks, sample, bench, self.optimizer, self.dtype, recomputing)
+            return estimate_blocks(self.blocks, sample.largest, *setting, deferring)
+        return profile_blocks(self.blocks, sample, *setting, recomputing, deferring)
 
     def _benches(self) -> dict[Place, Bench]:
         lanes = list(dict.fromkeys(self.places))

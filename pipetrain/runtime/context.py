@@ -27,6 +27,12 @@ class Backward:
         else:
             self.deferred.append(work)
 
+    def run_deferred(self) -> None:
+        """Each piece's tensors are freed as soon as it is done."""
+        with torch.no_grad():
+            while self.deferred:
+                self.deferred.pop(0)()
+
     def run(self, roots: list[tuple[Tensor, Tensor]]) -> None:
         wanted = [root for root in [*roots, *self.roots] if root[0].requires_grad]
         self.roots.clear()

@@ -79,8 +79,7 @@ class Lane:
                     if route.has_gradient:
                         self.send(route.source, (kind, route, chunk), gradients[route.name])
             else:
-                with self.working(stage, f"the {kind} pass of chunk {chunk}"):
-                    (stage.recompute if kind is Kind.RECOMPUTE else stage.weights)(chunk)
+                self.local_pass(kind, stage, chunk)
         return round.results
 
     def forward(self, round: Round, stage: Stage, chunk: int, inputs: Values) -> Values:
@@ -103,6 +102,11 @@ class Lane:
     ) -> dict[str, Gradients]:
         with self.working(stage, f"the backward pass of chunk {chunk}"):
             return stage.backward(chunk, received, defer=round.has(Kind.WEIGHTS, stage, chunk))
+
+    def local_pass(self, kind: Kind, stage: Stage, chunk: int) -> None:
+        """One that neither gets nor sends anything."""
+        with self.working(stage, f"the {kind} pass of chunk {chunk}"):
+            (stage.recompute if kind is Kind.RECOMPUTE else stage.weights)(chunk)
 
     def send(self, stage: int, key: tuple, value: Any) -> None:
         self.link.put(self.plan.lane_of[stage], key, value)

@@ -63,7 +63,7 @@ class Stage:
         self.is_last = index == len(plan.stages) - 1
         self.outputs = blocks[-1].writes if self.is_last else [r.name for r in self.outgoing]
         self._in_flight: dict[int, _InFlight] = {}
-        self._deferred: dict[int, list[Callable[[], object]]] = {}
+        self._deferred: dict[int, Backward] = {}
 
     def forget(self) -> None:
         """What a failed call may have left."""
@@ -108,7 +108,7 @@ class Stage:
         assert flight.outputs is not None
         backward = flight.context.backward
         if defer:
-            backward.deferred = self._deferred[chunk] = []
+            backward.deferred, self._deferred[chunk] = [], backward
         if self.is_last:
             loss = flight.outputs[self.outputs[0]]
             gradients = [(self.outputs[0], [torch.full_like(loss, backward.loss_weight)])]
@@ -123,9 +123,8 @@ class Stage:
         return {name: [t.grad for t in tensors_in(value)] for name, value in flight.inputs.items()}
 
     def weights(self, chunk: int) -> None:
-        with self._clock.span(Kind.WEIGHTS, self.index, chunk), torch.no_grad():
-            for work in self._deferred.pop(chunk):
-                work()
+        with self._clock.span(Kind.WEIGHTS, self.index, chunk):
+            self._deferred.pop(chunk).run_deferred()
 
     def _run(self, context: Context, inputs: Values) -> Values:
         values = dict(inputs)

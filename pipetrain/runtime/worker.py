@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.planning.schedule import FORWARD_ONLY, make_schedule
+from pipetrain.planning.schedule import FORWARD_ONLY, is_bounded, make_schedule
 from pipetrain.runtime.building import build_modules, empty_modules
 from pipetrain.runtime.context import Backward, Context
 from pipetrain.runtime.decoding import Capacity, LaneDecoder, Request
@@ -29,7 +29,7 @@ class Worker:
     """Builds and owns a lane's blocks. The workers of all lanes get each call at the same time."""
 
     joins_batches = True
-    """Whether 1F1B runs through the batches of an update without a pause."""
+    """Whether a bounded schedule runs through the batches of an update without a pause."""
 
     def __init__(
         self, job: Job, lane: int, link: Link, groups: Groups | None = None, replica: int = 0
@@ -71,8 +71,7 @@ class Worker:
             self.weights.zero_gradients()
         self.lane.start(training=True)
         context = Context(backward=Backward(loss_weight), dtype=self.job.dtype)
-        if self.job.schedule == "1f1b" and self.joins_batches:
-            # Its memory does not grow with the chunks, so batches need no pause between them.
+        if is_bounded(self.job.schedule) and self.joins_batches:
             batches = [[chunk for batch in batches for chunk in batch]]
         results = [r for batch in batches for r in self._run(batch, self.job.schedule, context)]
         self.sum_gradients()

@@ -58,6 +58,11 @@ def complete(config: Config) -> None:
             "--fp16 and --bf16 are both on. Keep one; common.fp16=false or common.bf16=false "
             "switches off a config's."
         )
+    if config.model.factory and config.pipeline.schedule == "zero_bubble":
+        raise UserError(
+            "--pipeline-schedule zero_bubble needs layers that can put their weights' gradients "
+            "off, which those of --model-factory cannot. Use 1f1b."
+        )
     check_tuning(config)
     validation = config.validation
     metric = config.checkpoint.best_checkpoint_metric

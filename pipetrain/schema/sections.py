@@ -63,7 +63,7 @@ class PipelineConfig:
         "1f1b",
         "order of forward and backward passes",
         flags=["--pipeline-schedule"],
-        choices=["1f1b", "gpipe"],
+        choices=["1f1b", "gpipe", "zero_bubble"],
     )
     backend: str = option(
         "auto",

@@ -164,6 +164,13 @@ def dropout_and_recomputation_give_the_unsplit_curve(bench):
 
 
 @scenario(FOR_ALL)
+def zero_bubble_in_a_v_gives_the_unsplit_curve(bench):
+    job = make_job(DROPOUT, [2, 2, 2, 2], [0, 1, 1, 0], schedule="zero_bubble")
+    with bench.start(job) as engine, unsplit(DROPOUT) as whole:
+        assert curve(engine, batches=3) == pytest.approx(curve(whole, batches=3), rel=1e-5)
+
+
+@scenario(FOR_ALL)
 def state_moves_both_ways_between_backends(bench):
     engine = bench.engine(NEIGHBOURS)
     with unsplit(DROPOUT) as whole:
@@ -188,7 +195,7 @@ def any_split_with_any_replicas_gives_the_unsplit_gradients(bench):
             decoder_embed_dim=16 if sharing == "all" else 12,
         )
         options = {
-            "schedule": rng.choice(["1f1b", "gpipe"]),
+            "schedule": rng.choice(["1f1b", "gpipe", "zero_bubble"]),
             "recompute": rng.choice(["never", "except_last", "always"]),
         }
         tried.append(devices)

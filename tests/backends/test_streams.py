@@ -49,7 +49,7 @@ def test_any_split_gives_the_unsplit_gradients(seed):
         decoder_embed_dim=16 if sharing == "all" else int(rng.choice([12, 16])),
         activation_fn=rng.choice(["relu", "gelu"]),
     )
-    schedule = rng.choice(["1f1b", "gpipe"])
+    schedule = rng.choice(["1f1b", "gpipe", "zero_bubble"])
     recompute = rng.choice(["never", "except_last", "always"])
     with start(config, *random_split(rng, 8), schedule=schedule, recompute=recompute) as engine:
         batches = [random_pairs(rng, rng.integers(1, 12)) for _ in range(rng.integers(1, 3))]
@@ -117,7 +117,7 @@ def test_with_dropout_every_split_gives_the_same_curve(seed):
     rng = np.random.default_rng(seed)
     config = model_config(share_all_embeddings=True, **DROPOUTS)
     options = {
-        "schedule": ["1f1b", "gpipe"][seed % 2],
+        "schedule": ["1f1b", "gpipe", "zero_bubble"][seed // 3],
         "recompute": ["never", "except_last", "always"][seed % 3],
     }
     with start(config) as whole, start(config, *random_split(rng, 8, 2), **options) as split:
@@ -146,7 +146,7 @@ def test_the_explicit_attention_of_attention_dropout_is_the_same_attention():
 def test_random_shapes_on_random_placements_do_not_deadlock():
     rng, config = np.random.default_rng(4), model_config(layers=1, share_all_embeddings=True)
     for index in range(20):
-        schedule = ["1f1b", "gpipe"][index % 2]
+        schedule = ["1f1b", "gpipe", "zero_bubble"][index % 3]
         with start(config, *random_split(rng, 6, 2), schedule=schedule, timeout=20) as engine:
             for _ in range(10):
                 batch = as_batch(random_pairs(rng, rng.integers(1, 9), 20), rng.integers(1, 9))

@@ -130,6 +130,7 @@ def test_a_folder_named_like_an_override_is_data(tmp_path, monkeypatch):
         ("--pipeline-schedule gpip", "Did you mean gpipe"),
         ("--adam-betas 0.9,1", "two numbers below 1"),
         ("--fp16 --bf16", "both on"),
+        ("--model-factory a:b --pipeline-schedule zero_bubble", "cannot. Use 1f1b"),
         ("--encoder-attention-heads 7", "512 is not a multiple of --encoder-attention-heads 7"),
         ("--decoder-embed-dim 9 --decoder-attention-heads 3", "must be even"),
         ("--share-all-embeddings --decoder-embed-dim 256", "is 512 and --decoder-embed-dim is 256"),

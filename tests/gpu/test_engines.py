@@ -53,7 +53,9 @@ def assert_right_as_shapes_change(engine):
 
 
 @layouts
-@pytest.mark.parametrize(("schedule", "recompute"), [("1f1b", "never"), ("gpipe", "always")])
+@pytest.mark.parametrize(
+    ("schedule", "recompute"), [("1f1b", "never"), ("gpipe", "always"), ("zero_bubble", "never")]
+)
 def test_any_layout_gives_the_unsplit_gradients(gpus, places, schedule, recompute):
     with start(gpu_job(TIED, gpus, places, schedule=schedule, recompute=recompute)) as engine:
         assert_right_as_shapes_change(engine)

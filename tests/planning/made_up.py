@@ -8,7 +8,7 @@ from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.planning.simulation import Prediction
 
-STYLES = st.sampled_from(["1f1b", "gpipe"])
+STYLES = st.sampled_from(["1f1b", "gpipe", "zero_bubble"])
 RECOMPUTE = st.sampled_from(["never", "except_last", "always"])
 
 

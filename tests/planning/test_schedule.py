@@ -26,6 +26,8 @@ def needs(action, stages, planned):
     own = {Action(Kind.FORWARD, stage, chunk)}
     if kind is Kind.RECOMPUTE:
         return own
+    if kind is Kind.WEIGHTS:
+        return {Action(Kind.BACKWARD, stage, chunk)}
     own |= {Action(Kind.RECOMPUTE, stage, chunk)} & planned
     return own | {Action(kind, later, chunk) for later in range(stage + 1, stages)}
 
@@ -37,6 +39,8 @@ def test_lanes_that_wait_for_each_other_finish_all_work_once(plan, chunks, style
     if style != FORWARD_ONLY:
         counts[Kind.BACKWARD] = chunks
         counts[Kind.RECOMPUTE] = {"never": 0, "except_last": chunks - 1}.get(recompute, chunks)
+    if style == "zero_bubble":
+        counts[Kind.WEIGHTS] = chunks
     expected = {Action(k, s, c) for k, n in counts.items() for s in range(stages) for c in range(n)}
     assert sorted(action for lane in schedule for action in lane) == sorted(expected)
     assert all(plan.lane_of[a.stage] == lane for lane, own in enumerate(schedule) for a in own)
@@ -54,6 +58,21 @@ def test_1f1b_bounds_the_chunks_that_a_stage_holds(plan, chunks):
         own = [action for action in schedule[lane] if action.stage == stage]
         held = accumulate(1 if action.kind is Kind.FORWARD else -1 for action in own)
         assert max(held) == min(chunks, in_flight(plan.lane_of, stage)) <= len(plan.stages) - stage
+
+
+@given(plans(), CHUNKS, RECOMPUTE)
+def test_zero_bubble_holds_a_chunk_for_each_lane_and_keeps_chunks_in_order(plan, chunks, recompute):
+    changes = {Kind.FORWARD: 1, Kind.WEIGHTS: -1}
+    costs = plan.costs if len(plan.places) < len(plan.stages) else [1] * len(plan.stages)
+    for lane, actions in enumerate(make_schedule(plan, chunks, "zero_bubble", recompute)):
+        held = accumulate(changes.get(kind, 0) * costs[stage] for kind, stage, _ in actions)
+        assert max(held) <= len(plan.places) * sum(costs[s] for s in plan.stages_on(lane)) + 1e-9
+        for stage in plan.stages_on(lane):
+            own = [(kind, chunk) for kind, s, chunk in actions if s == stage]
+            assert [chunk for kind, chunk in own if kind is Kind.WEIGHTS] == [*range(chunks)]
+            if recompute == "always":
+                changed = [(kind is Kind.RECOMPUTE) - (kind is Kind.WEIGHTS) for kind, _ in own]
+                assert max(accumulate(changed)) == 1
 
 
 def test_three_stages_follow_the_textbook_order():

@@ -30,7 +30,7 @@ def random_work(seed, places):
         random_costs(rng, 16 if seed % 2 else rng.randint(4, 16)),
         places,
         rng.choice([1, 4, 8, 16]),
-        schedule=rng.choice(["1f1b", "gpipe"]),
+        schedule=rng.choice(["1f1b", "gpipe", "zero_bubble"]),
         recompute=rng.choice(["never", "always"]),
         speeds=Speeds(dict.fromkeys(places, 0.001), latency=0.05, transfer=0.005),
     )
@@ -79,10 +79,16 @@ def test_the_stages_return_to_the_first_lane_only_when_that_is_faster():
         b._replace(shares={"weight": "w"} if c.tied else {})
         for b, c in zip(chain(costs), costs, strict=True)
     ]
-    cheap, dear = (workload(costs, two, 8, blocks, speeds=Speeds(summing=s)) for s in (0, 50))
+    cheap, dear = (workload(costs, two, 32, blocks, speeds=Speeds(summing=s)) for s in (0, 99))
     assert best_split(cheap, two, Goal()).plan.devices == ["cpu:0", "cpu:1"]
     assert best_split(dear, two, Goal()).plan.devices == ["cpu:0", "cpu:1", "cpu:0"]
     assert best_split(dear, lanes([0, 1, 1]), Goal()).plan.lane_of == (0, 1, 1)
+
+
+def test_stages_are_interleaved_when_only_that_shares_the_work_evenly():
+    two = lanes(range(2))
+    costs = [BlockCost(n, 2 * n) for n in (4, 7, 5, 2)]
+    assert best_split(workload(costs, two, 32), two, Goal()).plan.lane_of == (0, 1, 0, 1)
 
 
 def test_when_nothing_fits_the_error_says_by_how_much_and_what_helps():

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from pipetrain.planning.costs import BlockCost, Speeds
 from pipetrain.planning.placement import Place
 from pipetrain.planning.schedule import make_schedule
+from pipetrain.planning.search import Goal, best_split
 from pipetrain.planning.timeline import lane_spans, timeline
 from tests.planning.made_up import RECOMPUTE, STYLES, chain, lanes, predict, random_costs, workload
 
 UNIT = BlockCost(1, 2, inference=1, resident=1000, trained=250, kept=100, peak=130, writes=[10])
+THIRDS = BlockCost(1, 1, weights=1, kept=100, deferred=100)
 
 
 def straight(stages, chunks, cost=UNIT, **options):
@@ -20,11 +22,28 @@ def straight(stages, chunks, cost=UNIT, **options):
     return predict(workload([cost] * stages, places, chunks, **options), [1] * stages, places)
 
 
-@given(st.integers(1, 16), st.integers(1, 32), STYLES, st.booleans())
+@given(st.integers(1, 16), st.integers(1, 32), st.sampled_from(["1f1b", "gpipe"]), st.booleans())
 def test_equal_costs_give_the_known_bubble(p, m, style, relayed):
     prediction = straight(p, m, schedule=style, relayed=relayed)
     assert prediction.bubble == pytest.approx((p - 1) / (m + p - 1))
     assert prediction.seconds == 3 * (m + p - 1)
+
+
+@given(st.integers(1, 8), st.integers(0, 16), st.booleans())
+def test_zero_bubble_leaves_a_third_of_the_waiting_in_the_same_memory(p, more, relayed):
+    prediction = straight(p, p + more, THIRDS, schedule="zero_bubble", relayed=relayed)
+    assert prediction.seconds == 3 * (p + more) + p - 1
+    assert max(prediction.peak_bytes) <= 100 * p
+
+
+def test_a_v_on_four_lanes_waits_only_for_the_first_chunk_and_is_chosen():
+    four = lanes(range(4))
+    plain = predict(workload([BlockCost(1, 2, kept=100)] * 8, four, 16), [2] * 4, four)
+    work = workload([THIRDS] * 8, four, 16, schedule="zero_bubble")
+    v = predict(work, [1] * 8, four + four[::-1])
+    assert (plain.bubble, v.bubble) == pytest.approx((18 / 114, 3 / 99))
+    assert max(v.peak_bytes) <= plain.peak_bytes[0] == 800
+    assert best_split(replace(work, chunks=8), four, Goal()).plan == v.plan
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=6), st.integers(1, 9), STYLES, RECOMPUTE)
@@ -62,9 +81,10 @@ def test_messages_and_the_optimiser_take_time():
     assert prediction.busy == pytest.approx([5.5 / 13.5] * 2)
 
 
-def test_only_1f1b_without_relays_runs_through_the_batches_of_an_update():
+def test_only_a_bounded_schedule_without_relays_runs_through_the_batches_of_an_update():
     assert straight(2, 4, batches=3).seconds == 3 * (12 + 1)
     assert straight(2, 4, batches=3, schedule="gpipe").seconds == 3 * 3 * (4 + 1)
+    assert straight(2, 4, THIRDS, batches=3, schedule="zero_bubble").seconds == 3 * 12 + 1
     assert straight(2, 4, batches=3, relayed=True).seconds == 3 * 3 * (4 + 1)
 
 
@@ -89,5 +109,9 @@ def test_timeline():
     assert timeline(straight(2, 2), 27) == [
         "F0-F1-......B0====...B1====",
         "...F0-B0====F1-B1====......",
+    ]
+    assert timeline(straight(2, 2, THIRDS, schedule="zero_bubble"), 21) == [
+        "F0-F1-...B0=W0+B1=W1+",
+        "...F0-B0=F1-B1=W0+W1+",
     ]
     assert {len(row) for row in timeline(straight(4, 200), 50)} == {50}

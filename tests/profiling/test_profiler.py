@@ -120,7 +120,15 @@ def test_a_failing_block_is_named():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"schedule": "gpipe"}, {"schedule": "gpipe", "recompute": "always"}]
+    "options",
+    [
+        {},
+        *(
+            {"schedule": s, "recompute": r}
+            for s in ("gpipe", "zero_bubble")
+            for r in ("never", "always")
+        ),
+    ],
 )
 def test_predicted_memory_is_that_of_a_real_update(options):
     job = make_job(model_config(share_all_embeddings=True, dropout=0.1), [4, 4], [0, 1], **options)

@@ -12,8 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.models.layers.linear import Linear
 from pipetrain.models.transformer import TransformerFamily
-from pipetrain.planning.schedule import Action, Kind, make_schedule
-from pipetrain.runtime import worker
 from pipetrain.runtime.context import Backward, Context
 from tests.oracle import Oracle
 from tests.tiny import (
@@ -85,20 +83,14 @@ def test_a_deferred_product_waits_until_it_is_run():
     layer, backward = Linear(STACK, 4, 3, ("out",)), Backward(deferred=[])
     layer(Context(backward=backward), torch.ones(5, 4)).sum().backward()
     assert layer.weight.grad is None
-    backward.deferred.pop()()
+    backward.run_deferred()
     assert layer.weight.grad.equal(torch.full((3, 4), 5.0)) and layer.bias.grad.tolist() == [5] * 3
 
 
 @pytest.mark.parametrize("recompute", ["never", "always"])
-def test_a_schedule_may_put_all_weight_passes_last(recompute, monkeypatch):
-    def weights_last(*args):
-        return [
-            [*lane, *(Action(Kind.WEIGHTS, s, c) for kind, s, c in lane if kind is Kind.BACKWARD)]
-            for lane in make_schedule(*args)
-        ]
-
-    monkeypatch.setattr(worker, "make_schedule", weights_last)
-    job = make_job(CONFIG, [2, 3, 3], [0, 1, 0], recompute=recompute, traced_updates=9)
+def test_zero_bubble_takes_the_weights_gradients_in_passes_of_their_own(recompute):
+    options = {"schedule": "zero_bubble", "recompute": recompute, "traced_updates": 9}
+    job = make_job(CONFIG, [2, 3, 3], [0, 1, 0], **options)
     with closing(StreamsEngine(job)) as engine:
         assert_matches_oracle(engine, CONFIG, [PAIRS], chunks=3)
         lanes = engine.accumulate([as_batch(PAIRS, 3)]).lanes

@@ -34,8 +34,8 @@ def check_hooks() -> None:
             raise AttributeError(f"no {', '.join(missing)}")
 
 
-def rehearse(like: Plan, lane: int, transport: "Transport") -> None:
-    """That they still do their part: in training and evaluation, on the run's own placement."""
+def rehearse(like: Plan, lane: int, transport: "Transport", style: str) -> None:
+    """That they still do their part, in training and evaluation, placed as the run is."""
     from pipetrain.backends.native.torch_schedule import TorchSchedule
 
     stages = len(like.stages)
@@ -50,11 +50,10 @@ def rehearse(like: Plan, lane: int, transport: "Transport") -> None:
     transport = replace(transport, borders=Borders(plan, blocks), dtypes={})
     chunks = [Chunk(torch.ones(length)) for length in _LENGTHS]
     with _refusing():
-        order = make_schedule(plan, len(chunks), "gpipe", "never")
-        schedule = TorchSchedule(relays, transport, order, len(chunks))
-        for style in ("gpipe", FORWARD_ONLY):
-            round = Round(make_schedule(plan, len(chunks), style, "never")[lane], chunks, Context())
-            schedule.run(round)
+        for ours, torchs in ((style, style), (FORWARD_ONLY, "gpipe")):
+            round = Round(make_schedule(plan, len(chunks), ours)[lane], chunks, Context())
+            order = make_schedule(plan, len(chunks), torchs)
+            TorchSchedule(relays, transport, order, len(chunks)).run(round)
             sums = [result["x"].item() for result in round.results]
             gradients = {module.weight.grad.item() for module in modules.values()}
             expected = list(_LENGTHS) if lane == plan.lane_of[-1] else []

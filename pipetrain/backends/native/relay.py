@@ -91,8 +91,7 @@ class Relay:
     def backward(self, round: Round, chunk: int, gradients: Relayed) -> Relayed:
         lane, stage = self.lane, self.stage
         if round.has(Kind.RECOMPUTE, stage, chunk):
-            with lane.working(stage, f"the recompute pass of chunk {chunk}"):
-                stage.recompute(chunk)
+            lane.local_pass(Kind.RECOMPUTE, stage, chunk)
         own = [(v.name, found) for v, found in gradients.items() if v.stage == stage.index]
         mine = lane.backward(round, stage, chunk, own)
         for value in map(Written.of, stage.incoming):

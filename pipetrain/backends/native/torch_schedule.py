@@ -27,6 +27,7 @@ from pipetrain.runtime.lane import Round
 logging.getLogger("torch.distributed.pipelining.schedules").disabled = True
 
 _LETTERS = {Kind.FORWARD: "F", Kind.BACKWARD: "B"}
+_LETTERS_WHEN_DEFERRING = {Kind.FORWARD: "F", Kind.BACKWARD: "I", Kind.WEIGHTS: "W"}
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,11 @@ class TorchSchedule:
     ) -> None:
         self._stages = [_Stage(relay, transport) for relay in relays]
         self._schedule = _PipelineScheduleRuntime(self._stages, chunks, scale_grads=False)
+        deferring = any(action.kind is Kind.WEIGHTS for action in order[0])
+        letters = _LETTERS_WHEN_DEFERRING if deferring else _LETTERS
         with tempfile.NamedTemporaryFile("w", newline="") as file:
             csv.writer(file).writerows(
-                [
-                    f"{stage}{_LETTERS[kind]}{chunk}"
-                    for kind, stage, chunk in lane
-                    if kind in _LETTERS
-                ]
+                [f"{stage}{letters[kind]}{chunk}" for kind, stage, chunk in lane if kind in letters]
                 for lane in order
             )
             file.flush()
@@ -108,6 +107,9 @@ class _Stage(PipelineStage):
             values = self._relay.backward(self.round, chunk, values)
             if not self.is_first:
                 self._waiting[Kind.BACKWARD, chunk] = values
+
+    def backward_weight_one_chunk(self, chunk: int, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        self._relay.lane.local_pass(Kind.WEIGHTS, self._relay.stage, chunk)
 
     def get_fwd_recv_ops(self, chunk: int) -> list[dist.P2POp]:
         border, dtypes = self._border(chunk, -1), self._transport.dtypes

@@ -60,7 +60,7 @@ class RankWorker(Worker):
         self.link = RankLink(self._connect(pipelines, torch.device("cpu")), places[lane].device)
         group = self._connect(pipelines, self._device)
         self._transport = Transport(group, self._device, borders, self.link)
-        rehearse(job.plan, lane, self._transport)
+        rehearse(job.plan, lane, self._transport, job.schedule)
         named = {
             tie_group(tie): [[first + member for member in tie.lanes] for first in firsts]
             for tie in job.plan.ties

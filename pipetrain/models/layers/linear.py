@@ -93,8 +93,9 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, None, None, None]:
-        work = partial(add_gradients, ctx.weight, ctx.bias, slopes, *ctx.saved_tensors)
-        ctx.backward_pass.for_weights(work)
+        if any(ctx.needs_input_grad[1:3]):
+            work = partial(add_gradients, ctx.weight, ctx.bias, slopes, *ctx.saved_tensors)
+            ctx.backward_pass.for_weights(work)
         return project(slopes, ctx.cast.T) if ctx.needs_input_grad[0] else None, None, None, None
 
 
