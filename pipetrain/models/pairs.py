@@ -1,7 +1,7 @@
 """Sentence pairs as a chunk's data: tokens packed end to end, with no padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -24,30 +24,13 @@ class Packed:
     width: int
     mask: Tensor | None  # [B, 1, 1, T], true for tokens; None when there is no padding
     hidden: Tensor | None = None  # [N], true for a target's tokens that `hide` has marked
-
-    def pad(self, packed: Tensor) -> Tensor:
-        """[N, d] to [B, T, d]. What stands in the padding is arbitrary and must be masked."""
-        if self.mask is not None:
-            packed = _Pad.apply(packed, self)
-        return packed.view(len(self.lengths), self.width, -1)
+    derived: dict[Any, Any] = field(default_factory=dict, compare=False)
+    """What one layer has worked out from these, for the others."""
 
     def unpad(self, padded: Tensor) -> Tensor:
         """[B, T, d] to [N, d]."""
         flat = padded.reshape(len(self.rows), -1)
         return flat if self.mask is None else flat.index_select(0, self.slots)
-
-
-class _Pad(torch.autograd.Function):
-    """Masked padding gets no gradient, so the backward pass is a gather and not a scatter."""
-
-    @staticmethod
-    def forward(ctx: Any, packed: Tensor, layout: Packed) -> Tensor:
-        ctx.slots = layout.slots
-        return packed.index_select(0, layout.rows)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.index_select(0, ctx.slots), None
 
 
 @dataclass(frozen=True)

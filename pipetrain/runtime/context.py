@@ -54,6 +54,8 @@ class Context:
     caches: dict[Any, Any] = field(default_factory=dict)
     """In decoding, what each module keeps from token to token of one batch."""
     draws: int = 0
+    tape: Any = None
+    """Where a built-in layer records its backward pass, while one is wanted."""
 
     def next_seed(self) -> int:
         """A seed for each place in the block that draws random numbers."""

@@ -25,7 +25,7 @@ class Round:
     chunks: Batch
     context: Context
     contexts: dict[int, Context] = field(default_factory=dict)
-    """Of the chunks whose data is on the lane's device."""
+    """Of the chunks whose data is on the lane's device, until their last forward pass here."""
     results: list[Values] = field(default_factory=list)
     """Of each chunk, in the lane of the last stage."""
 
@@ -93,6 +93,8 @@ class Lane:
                 outputs = stage.forward(chunk, round.contexts[chunk], inputs, recompute)
             else:
                 outputs = stage.infer(round.contexts[chunk], inputs)
+        if stage.index == max(self.stages):
+            del round.contexts[chunk]
         if stage.is_last:
             round.results.append(outputs)
         return outputs

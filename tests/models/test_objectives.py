@@ -42,7 +42,7 @@ def torchs_own(smoothing, logits, labels):
 
 @pytest.fixture
 def slices_of(monkeypatch):
-    monkeypatch.setattr(projection, "_LOGITS", {"cpu": 0})
+    monkeypatch.setattr(projection, "_LOGITS", {"cpu": 3 * VOCAB})
     return partial(monkeypatch.setattr, projection, "_MIN_ROWS")
 
 

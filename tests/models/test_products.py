@@ -11,6 +11,8 @@ from tests import tiny
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_either_library_trains_alike(monkeypatch):
     monkeypatch.setattr(products, "_LARGE", 0)
+    monkeypatch.setattr(products, "_MANY_ROWS", 0)
+    monkeypatch.setattr(products, "_PANEL", 100)
     found = []
     for onednn in (False, True):
         monkeypatch.setattr(products, "_prefers_onednn", lambda onednn=onednn: onednn)

@@ -6,24 +6,17 @@ from torch.nn import functional as F
 
 from pipetrain.models.layers.caches import History, Memory
 from pipetrain.models.layers.dropout import Dropout
+from pipetrain.models.layers.heads import Heads
 from pipetrain.models.layers.linear import Linear, drawn
+from pipetrain.models.layers.mixing import Scoring, mix
 from pipetrain.models.layers.options import Stack
 from pipetrain.models.layers.positions import relative_buckets
+from pipetrain.models.layers.tape import gradient_of
 from pipetrain.models.pairs import Packed
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.decoding import Step
 
 _GAIN = 0.5**0.5
-_SMALL = 64  # Up to this length and head width, plain products train faster on a CPU.
-_VECTOR = 16  # Floats in a CPU's widest register.
-
-
-def _softmax(scores: Tensor) -> Tensor:
-    length = scores.shape[-1]
-    if length >= _VECTOR or not scores.is_cpu:
-        return scores.softmax(-1)
-    # torch is several times slower on rows that do not fill a register.
-    return F.pad(scores, (0, _VECTOR - length), value=-torch.inf).softmax(-1)[..., :length]
 
 
 class _Attention(nn.Module):
@@ -35,42 +28,12 @@ class _Attention(nn.Module):
         self.out = Linear(stack, self.inner, stack.width, ("out",), gain=1, zero_bias=True)
         self.dropout = Dropout(stack.attention_dropout)
 
-    def _split(self, padded: Tensor) -> list[Tensor]:
-        """[B, T, n * d] to n times [B, heads, T, d / heads]."""
-        parts = padded.unflatten(2, (-1, self.heads, self.head_width))
-        return [part.transpose(1, 2) for part in parts.unbind(2)]
-
-    def _attend(
-        self,
-        context: Context,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None = None,
-        causal: bool = False,
+    def _finish_step(
+        self, context: Context, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
     ) -> Tensor:
-        """Returns [B, T, heads, d / heads]. `mask` is true for keys that count, or is added."""
-        # The fused kernel's dropout takes no generator, so it could not be recomputed.
-        small = self.training and query.is_cpu and max(key.shape[2:]) <= _SMALL
-        if not small and not self.dropout.active:
-            mixed = F.scaled_dot_product_attention(
-                query, key, value, mask, is_causal=causal, scale=self.scale
-            )
-            return mixed.transpose(1, 2)
-        scale = self.scale
-        if query.dtype == torch.float16:  # The unscaled product may be past its range.
-            query, scale = query * scale, 1.0
-        # Left to the product, the keys would be copied while transposed, which is slower.
-        scores = query @ key.contiguous().mT
-        if causal:
-            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril_()
-        if mask is None:
-            scores = scores.mul_(scale)
-        else:
-            added = mask if mask.is_floating_point() else torch.where(mask, 0, -torch.inf)
-            scores = added.add(scores, alpha=scale)
-        weights = self.dropout(context, _softmax(scores).to(value.dtype))
-        return (weights @ value).transpose(1, 2)
+        """From [B, heads, K, d / heads] to [B * K, d]."""
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=self.scale)
+        return self.out(context, mixed.transpose(1, 2).reshape(-1, self.inner))
 
 
 class SelfAttention(_Attention):
@@ -81,21 +44,32 @@ class SelfAttention(_Attention):
         self.relative = drawn(Tensor.zero_, stack.buckets, stack.heads) if relative else None
 
     def forward(self, context: Context, x: Tensor, layout: Packed) -> Tensor:
-        query, key, value = self._split(layout.pad(self.qkv(context, x)))
-        # Padding comes last, so the causal mask already hides it from every real token.
-        causal = self._stack.is_decoder
-        mask = None if causal else layout.mask
-        if layout.hidden is not None:
-            earlier = x.new_ones(layout.width, layout.width, dtype=torch.bool).tril_()
-            seen = ~layout.hidden[layout.rows].view(-1, 1, 1, layout.width)
-            mask, causal = earlier & seen, False
-        if self.relative is not None:
-            places = torch.arange(layout.width, device=x.device)
-            distances = places - places[:, None]
-            mask, causal = self._biased(distances, distances <= 0 if causal else mask), False
-        return self.out(
-            context, layout.unpad(self._attend(context, query, key, value, mask, causal))
-        )
+        heads, causal, table = Heads.of(layout, self.heads), self._stack.is_decoder, self.relative
+        qkv = heads.spread(self.qkv(context, x), 3)
+        added = heads.blind(causal, qkv.dtype)
+        if table is None:
+            only_causal = causal and layout.hidden is None
+            scoring = Scoring(self.heads, self.scale, added, only_causal=only_causal)
+        else:
+            buckets = relative_buckets(self._stack, heads.distances()[0, 0])
+            bias = self._bias(buckets).to(qkv.dtype)
+            added = bias if added is None else added + bias
+            scoring = Scoring(self.heads, self.scale, added, learned=table.requires_grad)
+        query, key, value = qkv.unbind()
+        mixed, pull_mixed = mix(context, query, key, value, scoring, self.dropout)
+
+        def pull(gradient: Tensor) -> Tensor:
+            assert pull_mixed
+            found = torch.empty_like(qkv)
+            of_added = pull_mixed(heads.spread_gradient(gradient), *found.unbind())
+            if of_added is not None and table is not None:
+                by_place = of_added.sum(0, dtype=table.dtype).flatten(1).T
+                gradient_of(table).index_add_(0, buckets.flatten(), by_place)
+            return heads.pack(found, 3)
+
+        if context.tape is not None:
+            context.tape.append(pull)
+        return self.out(context, heads.pack(mixed, 1))
 
     def step(self, context: Context, x: Tensor, history: History) -> Tensor:
         """For the newest token of each hypothesis; x is [B * K, d]."""
@@ -105,16 +79,14 @@ class SelfAttention(_Attention):
         key, value = history.extend(qkv[:, 1:], step).unbind(1)
         mask = step.ancestors[:, None] if qkv.shape[3] > 1 else None
         if self.relative is not None:
-            mask = self._biased(step.positions[None] - step.position, mask)
-        mixed = self._attend(context, qkv[:, 0], key, value, mask)
-        return self.out(context, mixed.reshape(len(x), -1))
+            bias = self._bias(relative_buckets(self._stack, step.positions[None] - step.position))
+            mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
+        return self._finish_step(context, qkv[:, 0], key, value, mask)
 
-    def _biased(self, distances: Tensor, mask: Tensor | None) -> Tensor:
-        """What relative positions add to the scores, from [queries, keys]."""
+    def _bias(self, buckets: Tensor) -> Tensor:
+        """What relative positions add to the scores: [1, heads, queries, keys]."""
         assert self.relative is not None
-        buckets = relative_buckets(self._stack, distances)
-        bias = self.relative.T.index_select(1, buckets.flatten()).view(1, -1, *buckets.shape)
-        return bias if mask is None else torch.where(mask, bias, -torch.inf)
+        return self.relative.T.index_select(1, buckets.flatten()).view(1, -1, *buckets.shape)
 
 
 class CrossAttention(_Attention):
@@ -124,21 +96,37 @@ class CrossAttention(_Attention):
         self.query = Linear(stack, stack.width, self.inner, ("q",), gain)
         self.key_value = Linear(stack, stack.source_width, self.inner, ("k", "v"), gain)
 
-    def read(self, context: Context, encoded: Tensor, source: Packed) -> Memory:
-        key, value = self._split(source.pad(self.key_value(context, encoded)))
-        return Memory(key, value, source.mask)
+    def forward(self, context: Context, x: Tensor, encoded: Tensor) -> Tensor:
+        data, tape = context.data, context.tape
+        source, target = Heads.of(data.source, self.heads), Heads.of(data.target, self.heads)
+        query = target.spread(self.query(context, x), 1)[0]
+        start = len(tape or ())
+        both = source.spread(self.key_value(context, encoded, pulled=encoded.requires_grad), 2)
+        key, value = both.unbind()
+        scoring = Scoring(self.heads, self.scale, source.blind(False, query.dtype))
+        mixed, pull_mixed = mix(context, query, key, value, scoring, self.dropout)
 
-    def forward(self, context: Context, x: Tensor, memory: Memory, layout: Packed) -> Tensor:
-        return self.out(
-            context, layout.unpad(self._mix(context, layout.pad(self.query(context, x)), memory))
-        )
+        def pull(gradient: Tensor) -> Tensor:
+            assert pull_mixed
+            of_query, of_both = torch.empty_like(query), torch.empty_like(both)
+            pull_mixed(target.spread_gradient(gradient), of_query, *of_both.unbind())
+            others.append(to_encoded.pull(source.pack(of_both, 2)))
+            return target.pack(of_query, 1)
+
+        if tape is not None:
+            to_encoded, others = tape.cut(start), tape.others
+            tape.append(pull)
+        return self.out(context, target.pack(mixed, 1))
+
+    def read(self, context: Context, encoded: Tensor) -> Memory:
+        source: Packed = context.data.source
+        both = Heads.of(source, self.heads).spread(self.key_value(context, encoded), 2)
+        key, value = both.unflatten(1, (-1, self.heads)).unbind()
+        return Memory(key, value, None if source.mask is None else source.mask.clone())
 
     def step(self, context: Context, x: Tensor, memory: Memory) -> Tensor:
         """A sentence's hypotheses stand where its positions do in training; x is [B * K, d]."""
         memory.follow(context.data)
-        queries = self.query(context, x).view(len(memory.key), -1, self.inner)
-        return self.out(context, self._mix(context, queries, memory).reshape(len(x), -1))
-
-    def _mix(self, context: Context, queries: Tensor, memory: Memory) -> Tensor:
-        query = queries.unflatten(2, (self.heads, self.head_width)).transpose(1, 2)
-        return self._attend(context, query, memory.key, memory.value, memory.mask)
+        query = self.query(context, x).view(len(memory.key), -1, self.heads, self.head_width)
+        key, value, mask = memory.key, memory.value, memory.mask
+        return self._finish_step(context, query.transpose(1, 2), key, value, mask)

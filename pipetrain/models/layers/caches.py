@@ -54,8 +54,3 @@ class Memory:
         self.key, self.value = remaining(self.key, step), remaining(self.value, step)
         if self.mask is not None:
             self.mask = remaining(self.mask, step)
-
-    def for_decoding(self) -> "Memory":
-        """A copy that `follow` may change, laid out for reading it at every step."""
-        mask = None if self.mask is None else self.mask.clone()
-        return Memory(self.key.contiguous(), self.value.contiguous(), mask)

@@ -1,14 +1,19 @@
 """The blocks before and after the layers: embeddings, the encoder's last norm and the output."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from pipetrain.models.layers.dropout import Dropout
-from pipetrain.models.layers.linear import BERT_DEVIATION, Lookup, drawn
+from pipetrain.models.layers.linear import BERT_DEVIATION, drawn
+from pipetrain.models.layers.norms import make_norm
 from pipetrain.models.layers.options import Stack
 from pipetrain.models.layers.positions import sinusoids
 from pipetrain.models.layers.products import project
 from pipetrain.models.layers.projection import projected_sums
+from pipetrain.models.layers.tape import gradient_of, taped
+from pipetrain.models.pairs import Packed
 from pipetrain.objectives.objective import Objective
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.decoding import Logits
@@ -32,59 +37,81 @@ class Embedding(nn.Module):
         if stack.positions == "learned":
             first = stack.first_position
             self.positions = _table(stack, first + stack.learned_positions, first - 1)
-        self.norm = stack.norm(stack.embedding_norm)
+        self.norm = make_norm(stack, stack.embedding_norm)
         self.dropout = Dropout(stack.dropout)
         self._sinusoids = torch.empty(0)
 
     def forward(self, context: Context) -> Tensor:
+        return taped(context, self, self._run)
+
+    def _run(self, context: Context) -> Tensor:
         packed = context.data.target if self._stack.is_decoder else context.data.source
         x = self._embed(packed.tokens, packed.positions, packed.width)
         if packed.hidden is not None:  # fairseq's <pad> has no position, and its row never learns.
-            bare = self.weight.detach()[packed.tokens].to(x.dtype) * self._stack.embedding_scale
-            x = torch.where(packed.hidden[:, None], self.norm(bare), x)
-        return self.dropout(context, x)
+            bare = self.weight[packed.tokens].to(x.dtype) * self._stack.embedding_scale
+            x = torch.where(packed.hidden[:, None], bare, x)
+        if context.tape is not None:
+            context.tape.append(partial(self._pull, packed))
+        return self.dropout(context, self.norm(context, x))
+
+    def _pull(self, packed: Packed, gradient: Tensor) -> None:
+        """It touches only the rows that were read."""
+        stack = self._stack
+        if packed.hidden is not None:
+            gradient = gradient * ~packed.hidden[:, None]
+        if stack.positions == "learned" and self.positions.requires_grad:
+            rows = packed.positions + stack.first_position
+            gradient_of(self.positions).index_add_(0, rows, gradient)
+        if self.weight.requires_grad:
+            if self._fixed_row is not None:
+                gradient = gradient * (packed.tokens != self._fixed_row)[:, None]
+            gradient_of(self.weight).index_add_(0, packed.tokens, gradient * stack.embedding_scale)
 
     def start(self, context: Context) -> None:
         pass
 
     def step(self, context: Context) -> Tensor:
         step = context.data
-        return self._embed(step.tokens, step.positions[-1:], step.position + 1)
+        return self.norm(context, self._embed(step.tokens, step.positions[-1:], step.position + 1))
 
     def _embed(self, tokens: Tensor, positions: Tensor, longest: int) -> Tensor:
-        stack, x = self._stack, Lookup.apply(self.weight, tokens, self._fixed_row)
+        stack, x = self._stack, self.weight.index_select(0, tokens)
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
         if stack.positions == "relative":
             return x
         if stack.positions == "learned":
-            places = Lookup.apply(self.positions, positions + stack.first_position, None)
+            places = self.positions.index_select(0, positions + stack.first_position)
         else:
             if len(table := self._sinusoids) < longest or table.device != x.device:
                 table = self._sinusoids = sinusoids(stack, max(1024, 2 * longest)).to(x)
             places = table.index_select(0, positions)
-        return self.norm(torch.add(places, x, alpha=stack.embedding_scale))
+        return torch.add(places, x, alpha=stack.embedding_scale)
 
 
 class FinalNorm(nn.Module):
     def __init__(self, stack: Stack) -> None:
         super().__init__()
-        self.norm = stack.norm(stack.final_norm)
+        self.norm = make_norm(stack, stack.final_norm)
         self.dropout = Dropout(stack.final_dropout)
 
     def forward(self, context: Context, x: Tensor) -> Tensor:
-        return self.dropout(context, self.norm(x))
+        return taped(context, self, self._run, x)
+
+    def _run(self, context: Context, x: Tensor) -> Tensor:
+        return self.dropout(context, self.norm(context, x))
 
 
 class Output(nn.Module):
     def __init__(self, stack: Stack, vocab: int, objective: Objective) -> None:
         super().__init__()
-        self.norm = stack.norm(stack.final_norm)
+        self.norm = make_norm(stack, stack.final_norm)
         self.dropout = Dropout(stack.final_dropout)
         self.weight = _table(stack, vocab)
         self.bias = nn.Parameter(torch.zeros(vocab), False) if stack.output_bias else None
         self._scale, self._objective = stack.output_scale, objective
 
     def forward(self, context: Context, x: Tensor) -> tuple[Tensor, ...]:
-        x = self._features(context, x)
+        x = taped(context, self.norm, self._features, x)
         return projected_sums(context, x, self.weight, self._objective, self.bias).unbind()
 
     def start(self, context: Context) -> None:
@@ -96,5 +123,9 @@ class Output(nn.Module):
         return lambda rows: project(x[rows], weight, bias)
 
     def _features(self, context: Context, x: Tensor) -> Tensor:
-        x = self.dropout(context, self.norm(x))
-        return x if self._scale == 1 else x * self._scale
+        x = self.dropout(context, self.norm(context, x))
+        if self._scale == 1:
+            return x
+        if context.tape is not None:
+            context.tape.append(lambda gradient: gradient * self._scale)
+        return x * self._scale

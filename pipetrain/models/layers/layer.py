@@ -3,13 +3,17 @@
 import random
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
+from pipetrain.models.layers.activations import ACTIVATIONS
 from pipetrain.models.layers.attention import CrossAttention, SelfAttention
 from pipetrain.models.layers.caches import History
 from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.linear import Linear
-from pipetrain.models.layers.options import ACTIVATIONS, Stack
+from pipetrain.models.layers.norms import make_norm
+from pipetrain.models.layers.options import Stack
+from pipetrain.models.layers.tape import taped
 from pipetrain.runtime.context import Context
 
 
@@ -24,21 +28,26 @@ class FeedForward(nn.Module):
         self.dropout = Dropout(stack.activation_dropout)
 
     def forward(self, context: Context, x: Tensor) -> Tensor:
-        activate, hidden = ACTIVATIONS[self._activation], self.expand(context, x)
+        (activate, pull), hidden = ACTIVATIONS[self._activation], self.expand(context, x)
         if self._gated:
             gate, linear = hidden.chunk(2, dim=1)
-            hidden = activate(gate.clone()) * linear
+            opened = activate(gate)
+            output = opened * linear
+            if context.tape is not None:
+                context.tape.append(lambda g: torch.cat([pull(g * linear, gate), g * opened], 1))
         else:
-            hidden = activate(hidden)
-        return self.contract(context, self.dropout(context, hidden))
+            output = activate(hidden)
+            if context.tape is not None:
+                context.tape.append(lambda gradient: pull(gradient, hidden))
+        return self.contract(context, self.dropout(context, output))
 
 
 class _Layer(nn.Module):
     def __init__(self, stack: Stack) -> None:
         super().__init__()
         self._pre_norm, self._layerdrop = stack.pre_norm, stack.layerdrop
-        self.attention, self.attention_norm = SelfAttention(stack), stack.norm()
-        self.feed_forward, self.feed_forward_norm = FeedForward(stack), stack.norm()
+        self.attention, self.attention_norm = SelfAttention(stack), make_norm(stack)
+        self.feed_forward, self.feed_forward_norm = FeedForward(stack), make_norm(stack)
         self.dropout = Dropout(stack.dropout)
 
     def _is_dropped(self, context: Context) -> bool:
@@ -49,15 +58,20 @@ class _Layer(nn.Module):
     def _residual(
         self, context: Context, x: Tensor, norm: nn.Module, branch: Callable, *args: object
     ) -> Tensor:
-        if self._pre_norm:
-            return self.dropout(context, branch(context, norm(x), *args), x)
-        return norm(self.dropout(context, branch(context, x, *args), x))
+        tape, start = context.tape, len(context.tape or ())
+        found = branch(context, norm(context, x) if self._pre_norm else x, *args)
+        found = self.dropout(context, found, x)
+        if tape is not None:
+            own = tape.cut(start)
+            tape.append(lambda gradient: own.pull(gradient).add_(gradient))
+        return found if self._pre_norm else norm(context, found)
 
 
 class EncoderLayer(_Layer):
     def forward(self, context: Context, x: Tensor) -> Tensor:
-        if self._is_dropped(context):
-            return x
+        return x if self._is_dropped(context) else taped(context, self, self._run, x)
+
+    def _run(self, context: Context, x: Tensor) -> Tensor:
         x = self._residual(context, x, self.attention_norm, self.attention, context.data.source)
         return self._residual(context, x, self.feed_forward_norm, self.feed_forward)
 
@@ -65,20 +79,18 @@ class EncoderLayer(_Layer):
 class DecoderLayer(_Layer):
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
-        self.cross_attention, self.cross_attention_norm = CrossAttention(stack), stack.norm()
+        self.cross_attention, self.cross_attention_norm = CrossAttention(stack), make_norm(stack)
 
     def forward(self, context: Context, x: Tensor, encoded: Tensor) -> Tensor:
-        if self._is_dropped(context):
-            return x
-        target, cross = context.data.target, self.cross_attention
-        memory = cross.read(context, encoded, context.data.source)
-        x = self._residual(context, x, self.attention_norm, self.attention, target)
-        x = self._residual(context, x, self.cross_attention_norm, cross, memory, target)
+        return x if self._is_dropped(context) else taped(context, self, self._run, x, encoded)
+
+    def _run(self, context: Context, x: Tensor, encoded: Tensor) -> Tensor:
+        x = self._residual(context, x, self.attention_norm, self.attention, context.data.target)
+        x = self._residual(context, x, self.cross_attention_norm, self.cross_attention, encoded)
         return self._residual(context, x, self.feed_forward_norm, self.feed_forward)
 
     def start(self, context: Context, encoded: Tensor) -> None:
-        memory = self.cross_attention.read(context, encoded, context.data.source)
-        context.caches[self] = History(), memory.for_decoding()
+        context.caches[self] = History(), self.cross_attention.read(context, encoded)
 
     def step(self, context: Context, x: Tensor) -> Tensor:
         history, memory = context.caches[self]

@@ -1,23 +1,6 @@
 """All that tells one family's layers from another's."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu_,
-    "gelu": F.gelu,
-    "gelu_accurate": partial(F.gelu, approximate="tanh"),
-    "gelu_fast": partial(F.gelu, approximate="tanh"),
-    "relu_squared": lambda x: x.relu_().square(),
-    "swish": F.silu,
-    "tanh": torch.tanh_,
-    "linear": lambda x: x,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +47,3 @@ class Stack:
 
     first_weights: str = "fairseq"
     """`fairseq`; `xavier`, as its pipeline architectures draw them; or `bert`, as its BART does."""
-
-    def norm(self, wanted: bool = True) -> nn.Module:
-        kind = nn.RMSNorm if self.rms_norm else nn.LayerNorm
-        return kind(self.width, eps=self.norm_eps) if wanted else nn.Identity()

@@ -1,16 +1,18 @@
 """From the decoder's output to the loss, without ever holding all the logits."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from pipetrain.models.layers.linear import add_gradients
-from pipetrain.models.layers.products import project
+from pipetrain.models.layers.products import add_product, project, project_back
+from pipetrain.models.layers.tape import gradient_of
 from pipetrain.objectives.objective import Objective
 from pipetrain.runtime.context import Context
 
-# Logits held at once: within the cache on a CPU, enough to fill a GPU.
+# Logits that the objective gets at once: within the cache on a CPU, enough to fill a GPU.
 _LOGITS = {"cpu": 1 << 20, "cuda": 1 << 26}
-_MIN_ROWS = 256  # Fewer make the matrix products slow.
+_MIN_ROWS = 256  # Fewer make the matrix products slow. In 16 bits, twice as many take no more room.
 
 
 def projected_sums(
@@ -24,9 +26,8 @@ def projected_sums(
     wanted = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     loss_weight = context.backward.loss_weight if wanted else None
     cast, views = context.cast(weight), objective.views
-    slices = max(
-        1, round(len(x) / max(_MIN_ROWS, _LOGITS["cpu" if x.is_cpu else "cuda"] // len(weight)))
-    )
+    at_once = max(views, _LOGITS["cpu" if x.is_cpu else "cuda"] // len(weight))
+    slices = math.ceil(len(x) / max(at_once, _MIN_ROWS * (2 if cast.itemsize == 2 else 1)))
     sums, gradients = [], []
     with torch.no_grad():
         rows = x.to(cast.dtype).unflatten(0, (views, -1)).chunk(slices, 1)
@@ -34,15 +35,20 @@ def projected_sums(
         for part, right in zip(rows, labels, strict=True):
             # As matrices: torch would copy a bf16 weight for a batched product.
             inputs = part.flatten(0, 1)
-            logits = project(inputs, cast, context.cast(bias)).unflatten(0, (views, -1))
-            logits = logits.to(torch.promote_types(weight.dtype, torch.float32))
-            found, slopes = objective.sums_and_slopes(logits, right, loss_weight)
-            sums.append(found)
-            if slopes is not None:
-                slopes = slopes.to(cast.dtype).flatten(0, 1)
-                add_gradients(weight, None, slopes, inputs if weight.requires_grad else None)
-                if x.requires_grad:
-                    gradients.append(project(slopes, cast.T).view_as(part))
+            logits = project(inputs, cast, context.cast(bias))
+            pieces = math.ceil(len(inputs) / at_once)
+            by_view = logits.unflatten(0, (views, -1)).chunk(pieces, 1)
+            for piece, own in zip(by_view, right.chunk(pieces, 1), strict=True):
+                precise = piece.to(torch.promote_types(weight.dtype, torch.float32)).detach()
+                found, slopes = objective.sums_and_slopes(precise, own, loss_weight)
+                sums.append(found)
+                if slopes is not None:
+                    piece.copy_(slopes)
+            # The slopes now stand in the place of the logits.
+            if wanted and weight.requires_grad:
+                add_product(gradient_of(weight), logits, inputs)
+            if wanted and x.requires_grad:
+                gradients.append(project_back(logits, cast).view_as(part))
     if gradients:
         context.backward.roots.append((x, torch.cat(gradients, 1).flatten(0, 1).to(x.dtype)))
     return torch.stack(sums).sum(0, dtype=torch.float64)

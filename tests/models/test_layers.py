@@ -1,0 +1,94 @@
+"""The written-out backward passes beside finite differences."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from pipetrain.models.layers import mixing
+from pipetrain.models.layers.activations import ACTIVATIONS
+from pipetrain.models.layers.dropout import Dropout
+from pipetrain.models.layers.layer import DecoderLayer
+from pipetrain.models.layers.lora import LoRA
+from pipetrain.models.layers.norms import RMSNorm
+from pipetrain.models.layers.tape import Tape, taped
+from pipetrain.models.pairs import Pairs
+from pipetrain.models.transformer import TransformerFamily
+from pipetrain.runtime.context import Context
+from tests.tiny import VOCABULARY, model_config, random_pairs
+
+STACK = TransformerFamily(model_config(), VOCABULARY).stack("decoder")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_layers_gradients_are_the_slopes_of_its_output(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    monkeypatch.setattr(mixing, "_SHORT", 99 * (seed % 2))
+    monkeypatch.setattr(mixing, "_FEW_SCORES", rng.choice([0, 9999]))
+    switches = ("gated", "bias", "pre_norm", "rms_norm", "scaled_scores")
+    rates = ("dropout", "attention_dropout", "activation_dropout")
+    stack = replace(
+        STACK,
+        activation=list(ACTIVATIONS)[seed // 3],
+        positions=rng.choice(["relative", "learned"]),
+        buckets=8,
+        max_distance=6,
+        **{name: bool(rng.random() < 0.5) for name in switches},
+        **{name: rng.choice([0, 0.3]) for name in rates},
+    )
+    layer = DecoderLayer(stack)
+    if seed % 3 == 0:
+        qkv = layer.attention.qkv
+        qkv.lora = LoRA(qkv.weight.shape, [True, False, True], rank=2, alpha=3)
+    for weight in layer.double().parameters():
+        weight.detach().normal_(std=0.3)
+    data = Pairs(*random_pairs(rng, rng.integers(1, 5)), start=2).to("cpu")
+    inputs = [
+        torch.randn(len(side.tokens), stack.width, dtype=torch.float64, requires_grad=True)
+        for side in (data.target, data.source)
+    ]
+    direction = torch.randn_like(inputs[0])
+
+    def loss():
+        return (layer(Context(data, seed), *inputs) * direction).sum()
+
+    loss().backward()
+    with torch.no_grad():
+        for tensor in [*inputs, *layer.parameters()]:
+            step = 1e-7 * torch.randn_like(tensor)
+            above = (tensor.add_(step), loss())[1]
+            below = (tensor.sub_(2 * step), loss())[1]
+            expected = pytest.approx((above - below).item() / 2, rel=1e-5, abs=1e-12)
+            assert (tensor.grad * step).sum().item() == expected
+            tensor.add_(step)
+
+
+def test_the_rms_norm_for_gpus_is_the_one_for_cpus():
+    norm, found = RMSNorm(STACK), []
+    norm.weight.detach().normal_()
+    x, direction = torch.randn(5, STACK.width, requires_grad=True), torch.randn(5, STACK.width)
+    for run in (norm, norm._fused):
+        x.grad = norm.weight.grad = None
+        (output := taped(Context(), norm, run, x)).backward(direction)
+        found.append((output, x.grad, norm.weight.grad))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("short", [0, 99])
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_half_precision_holds_a_logit_that_fits_only_once_it_is_scaled(dropout, short, monkeypatch):
+    monkeypatch.setattr(mixing, "_SHORT", short)
+    query = torch.full((2, 3, 64), 33.5)  # 64 * 33.5**2 / 8 is 8,978.
+    key = query * torch.tensor([1.0, 0.5, -1.0])[:, None]
+    value = torch.randn(2, 3, 64, generator=torch.Generator().manual_seed(0))
+    found = []
+    for kind in (torch.float16, torch.float32):
+        parts, scoring = torch.stack([query, key, value]).to(kind), mixing.Scoring(2, 1 / 8, None)
+        mixed, pull = mixing.mix(Context(tape=Tape()), *parts, scoring, Dropout(dropout))
+        gradients = torch.full_like(parts, torch.nan)
+        pull(mixed / 99, *gradients)
+        assert mixed.any() and gradients.isfinite().all()
+        found.append(mixed.float())
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
