@@ -24,6 +24,7 @@ from pipetrain.task import Task, check_balance
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
 from pipetrain.training.loader import Loader
 from pipetrain.training.ownership import identify
+from pipetrain.training.precision import advise_on_precision
 from pipetrain.training.reporting.records import Records, log_of
 from pipetrain.training.reporting.reporter import FolderReporter, Reporter
 from pipetrain.training.reporting.run_log import RunLog, append_failure, held_log, opened_by_failure
@@ -101,6 +102,7 @@ def _train(
             + stage_table(plan, blocks, engine.parameter_counts())
         )
         advise_on_chunks(choice.chunks, loader.tokens_per_batch)
+        advise_on_precision(config, plan.places)
 
         stop, reporter = stack.enter_context(StopRequest(team)), Reporter()
         if team.is_leader:
