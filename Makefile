@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The torch that pip installs. TORCH=torch==2.13.0 pins one.
 TORCH ?= torch
 
-.PHONY: demo test test-newest test-real test-gpu lint soak
+.PHONY: demo test test-newest test-real test-gpu gpu-report lint soak
 
 demo: $(VENV)/installed
 	$(BIN)/pipetrain train --config demo.yaml
@@ -25,6 +25,9 @@ test-real: $(VENV)/installed
 
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest -m gpu
+
+gpu-report: $(VENV)/installed
+	$(BIN)/python benchmarks/gpu_report.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
