@@ -27,6 +27,12 @@ FLAGS = {
         *("--pipeline-model-parallel", "--pipeline-chunks", 16, "--distributed-no-spawn"),
         *("--pipeline-balance", "[1,3,5,3,3,1]", "--pipeline-devices", "[0,1,0,2,3,0]"),
     ],
+    # Its arithmetic costs next to nothing, so it shows the host's work.
+    "narrow": [
+        *(*_RECIPE, "--arch", "transformer_iwslt_de_en", "--share-decoder-input-output-embed"),
+        *("--encoder-embed-dim", 16, "--encoder-ffn-embed-dim", 32, "--decoder-ffn-embed-dim", 32),
+        *("--decoder-embed-dim", 16, "--dropout", 0.3, "--batch-size", 32, "--pipeline-chunks", 16),
+    ],
     "small": [
         *(*_RECIPE, "--arch", "transformer", "--share-all-embeddings", "--dropout", 0.1),
         *("--encoder-layers", 2, "--encoder-embed-dim", 128, "--encoder-ffn-embed-dim", 512),

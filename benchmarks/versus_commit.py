@@ -2,7 +2,8 @@
 
     python benchmarks/versus_commit.py DATA --commit 66fe9e8 --path MODEL
 
-DATA is a prepared corpus with a test split, and MODEL was trained on it by that commit.
+DATA is a prepared corpus with a test split, and MODEL was trained on it by that commit. Without
+MODEL, only training is compared.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import cases
@@ -18,15 +20,16 @@ import measure
 from measure import Spread
 
 HERE = Path(__file__).parents[1]
-UPDATES = {"small": 30, "iwslt": 3, "reference": 3}
+UPDATES = {"small": 30, "iwslt": 3, "reference": 3, "narrow": 20}
 
 
 def train(tree: Path, data: Path, case: str) -> float:
-    flags = [data, *cases.FLAGS[case], "--cpu"]
-    return measure.train(*flags, updates=UPDATES[case], cwd=tree).wps()
+    flags, cores = [data, *cases.FLAGS[case], "--cpu"], 1 if case == "narrow" else None
+    return measure.train(*flags, updates=UPDATES[case], cores=cores, cwd=tree).wps()
 
 
-def decode(tree: Path, data: Path, model: Path, *flags: str) -> float:
+def decode(data: Path, model: Path, devices: str, tree: Path) -> float:
+    flags = ["--pipeline-devices", devices]
     command = [*measure.PIPETRAIN, "evaluate", data, "--path", model, "--cpu", "--json", *flags]
     return json.loads(measure.run(command, cwd=tree).output.splitlines()[0])["sentences_per_second"]
 
@@ -35,16 +38,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--commit", required=True)
-    parser.add_argument("--path", type=Path, required=True, metavar="MODEL")
+    parser.add_argument("--path", type=lambda path: Path(path).resolve(), metavar="MODEL")
     parser.add_argument("--cases", nargs="*", choices=UPDATES, default=list(UPDATES))
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    data, model = args.data.resolve(), args.path.resolve()
+    data, model = args.data.resolve(), args.path
     works: dict[str, Callable[[Path], float]] = {
         f"Training, {case}": lambda tree, case=case: train(tree, data, case) for case in args.cases
     }
-    works["Decoding, one lane"] = lambda tree: decode(tree, data, model)
-    works["Decoding, two lanes"] = lambda tree: decode(tree, data, model, "--pipeline-devices=0,1")
+    if model:
+        works["Decoding, one lane"] = partial(decode, data, model, "0")
+        works["Decoding, two lanes"] = partial(decode, data, model, "0,1")
 
     print(measure.machine(), end="\n\n")
     print(f"| Work | {args.commit} | Now | Ratio |\n| --- | --- | --- | --- |")
