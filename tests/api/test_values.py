@@ -78,7 +78,7 @@ def test_a_value_crosses_a_border_with_its_gradient(name, recompute):
         ("Opaque", lambda x: [Opaque({"x": x})], lambda v: v[0].a["x"]),
         ("Normal", lambda x: torch.distributions.Normal(x, 1), lambda normal: normal.mean),
         ("function", lambda x: lambda: x, lambda function: function()),
-        ("set", lambda x: {x}, set.pop),
+        ("set", lambda x: {x}, lambda v: next(iter(v))),
     ],
 )
 def test_a_tensor_out_of_reach_is_refused_only_at_a_border(kind, pack, unpack, recompute):
