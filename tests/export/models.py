@@ -144,9 +144,10 @@ def by_transformers(folder, sources, model=None):
 
 
 def by_ctranslate2(folder, sources):
-    """From tokens to tokens."""
+    """From tokens to tokens, in fp32: its int8 products are wrong on some processors."""
     decoding = json.loads((folder / "decoding.json").read_text())
-    results = ctranslate2.Translator(str(folder), intra_threads=1).translate_batch(
+    translator = ctranslate2.Translator(str(folder), intra_threads=1, compute_type="float32")
+    results = translator.translate_batch(
         sources, [decoding["target_prefix"]] * len(sources), **decoding["options"]
     )
     return [result.hypotheses[0] for result in results]
