@@ -1,10 +1,14 @@
 """From the pipeline flags to a backend and a place for each stage, on this machine."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch.distributed as dist
 
 from pipetrain.backends import choose_backend
 from pipetrain.backends.gpus import refuse_unusable_gpus
 from pipetrain.environment import launched_ranks
+from pipetrain.planning.host import host_is_the_limit
 from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
 from pipetrain.runtime.cores import usable_cores, usable_gpus
 from pipetrain.schema import Config
@@ -46,6 +50,26 @@ def place_stages(config: Config, alone: bool = False, cpu_lanes: int = _CPU_LANE
         cpu = config.common.cpu or (backend == "native" and not ranks)
         places = fit_places(places, gpus=gpus, cpu=cpu, share=pipeline.share_devices)
     return Placement(backend, reason, places)
+
+
+def place_training(config: Config) -> Placement:
+    placement = place_stages(config)
+    backend, reason = training_backend(config, placement.places)
+    return replace(placement, backend=backend, reason=reason)
+
+
+def training_backend(config: Config, places: Sequence[Place]) -> tuple[str, str]:
+    """As `choose_backend`, but `auto` also takes a process for each GPU where that is faster."""
+    pipeline = config.pipeline
+    name, reason = choose_backend(
+        pipeline.backend, places, pipeline.data_parallel, launched_ranks()
+    )
+    free = pipeline.backend == "auto" and name != "rpc" and pipeline.data_parallel == 1
+    # A factory's blocks may not declare the shapes that ranks need.
+    able = not config.model.factory and dist.is_available() and dist.is_nccl_available()
+    if free and able and host_is_the_limit(config, places):
+        return "native", f"one process could not keep {len(set(places))} GPUs busy"
+    return name, reason
 
 
 def _default_places(config: Config, gpus: int, ranks: int, cpu_lanes: int) -> list[Place]:

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace, config: Config) -> int:
     if picture:
         check_target(picture)
 
-    from pipetrain.cli.plan_text import as_json, as_text
+    from pipetrain.cli.plan_text import advice, as_json, as_text
     from pipetrain.files import replacing
     from pipetrain.inference.opening import model_files
     from pipetrain.training.dry_run import estimate_run, plan_run
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace, config: Config) -> int:
         with replacing(picture, [file for name in named for file in model_files(name)]) as file:
             draw(found, file, picture.suffix)
     if args.json:
-        log.info(found.assumption)
+        log.info("\n".join([found.assumption, *advice(found)]))
         print(json.dumps(as_json(found)))
     else:
         width = shutil.get_terminal_size((100, 24)).columns

@@ -30,10 +30,25 @@ def as_text(found: Forecast, optimizer: str, width: int) -> str:
         f"predicted {found.wps:,.0f} wps (an update of {found.tokens:,.0f} target tokens takes "
         f"{_time(prediction.seconds)}), with a bubble of {prediction.bubble:.0%}"
     )
+    summary = "\n".join([summary, *advice(found)])
     flags = as_flags(plan.balance, plan.devices, found.chunks)
     tables = _stages(prediction), _lanes(prediction, optimizer), _traffic(prediction)
     parts = found.assumption, *tables, _timeline(prediction, width), summary, flags
     return "\n\n".join(filter(None, parts))
+
+
+def advice(found: Forecast) -> list[str]:
+    lines = []
+    for rival in found.rivals:
+        plan, replicas = rival.prediction.plan, rival.config.pipeline.data_parallel
+        flags = as_flags(plan.balance, plan.devices, rival.chunks)
+        flags += f" --data-parallel {replicas}" * (replicas > 1)
+        times = replicas // found.config.pipeline.data_parallel
+        what = "One device" if replicas == 1 else "One device for each replica"
+        if times > 1:
+            what = f"A replica on each device, with {times} times the batches in an update,"
+        lines.append(f"{what} would be faster, at {rival.wps:,.0f} wps:\n  {flags}")
+    return lines
 
 
 def _stages(prediction: Prediction) -> str:

@@ -17,13 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> int:
-    from pipetrain.backends.placing import place_stages
+    from pipetrain.backends.placing import place_training
     from pipetrain.task import check_balance
     from pipetrain.training.reporting.records import log_of
     from pipetrain.training.reporting.run_log import append_failure
     from pipetrain.training.run import train
 
-    placement = place_stages(config)
+    placement = place_training(config)
     if not config.checkpoint.finetune_from_model:  # That brings the blocks.
         check_balance(config, len(placement.places))
     if placement.needs_launch:

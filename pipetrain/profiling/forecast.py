@@ -9,9 +9,7 @@ from functools import cache
 from statistics import fmean
 from typing import Any
 
-from pipetrain.backends import choose_backend
-from pipetrain.backends.placing import count_gpus
-from pipetrain.environment import launched_ranks
+from pipetrain.backends.placing import count_gpus, training_backend
 from pipetrain.optimizers import make_optimizer
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.choice import given_balance, given_chunks
@@ -43,6 +41,8 @@ class Forecast:
     tokens: float
     """Target tokens in an update, over all replicas."""
     estimated: bool = False
+    rivals: Sequence["Forecast"] = ()
+    """Faster uses of the same devices, with no pipeline."""
 
     @property
     def wps(self) -> float:
@@ -67,10 +67,11 @@ class Forecast:
 
     def check_memory(self) -> None:
         pipeline, plan = self.config.pipeline, self.prediction.plan
+        places = [plan.places[lane] for lane in plan.lane_of]
         self.goal.check(
             self.prediction,
             fixed_balance=isinstance(pipeline.balance, list),
-            fixed_chunks=given_chunks(pipeline, [plan.places[n] for n in plan.lane_of]) is not None,
+            fixed_chunks=given_chunks(self.config, places) is not None,
         )
 
 
@@ -89,7 +90,7 @@ def forecast(
     """
     pipeline = config.pipeline
     balance = given_balance(pipeline, blocks, places)
-    backend, _ = choose_backend(pipeline.backend, places, pipeline.data_parallel, launched_ranks())
+    backend, _ = training_backend(config, places)
     if balance:
         check_split(blocks, balance, len(places))
     elif backend == "streams" and len(set(places)) == len(places) > len(blocks):
@@ -125,7 +126,7 @@ def forecast(
     if make_blocks and backend == "rpc" and any(place.kind == "cuda" for place in places):
         measuring = measuring_apart(profiler, make_blocks, config.common.tf32)
     with measuring as measure:
-        if chunks := given_chunks(pipeline, places):
+        if chunks := given_chunks(config, places):
             return at(chunks)
         # Even on one lane, start from several: a whole batch may be too large to profile.
         most = max(len(cut(MAX_CHUNKS)) for cut in sample)

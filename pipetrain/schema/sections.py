@@ -46,7 +46,7 @@ class PipelineConfig:
     )
     chunks: Any = option(  # None, "auto" or int
         None,
-        "micro-batches per batch, or `auto`; 1 on one lane, else 4 per lane",
+        "micro-batches per batch, or `auto`; 1 on one lane, else up to 4 per lane",
         flags=["--pipeline-chunks"],
         kind=int,
         choices=["auto"],

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pipetrain.planning.blocks import Block, describe
 from pipetrain.planning.choice import SplitChoice, as_flags, given_balance, given_chunks
-from pipetrain.planning.placement import Place
+from pipetrain.planning.placement import Place, default_chunks
 from pipetrain.planning.plan import Plan
 from pipetrain.profiling.forecast import forecast
 from pipetrain.schema import Config
@@ -22,7 +22,10 @@ def choose_split(
 ) -> SplitChoice:
     config, blocks = task.config, task.blocks()
     pipeline = config.pipeline
-    balance, chunks = given_balance(pipeline, blocks, places), given_chunks(pipeline, places)
+    balance, chunks = given_balance(pipeline, blocks, places), given_chunks(config, places)
+    most = default_chunks(len(set(places)))
+    if chunks and pipeline.chunks is None and earlier and earlier.chunks == most:
+        chunks = most  # A run that began with these keeps them, since they decide its dropout.
     if balance and chunks:
         if pipeline.memory_cap:
             _forecast(task, places, loader)

@@ -17,6 +17,7 @@ from pipetrain.errors import UserError
 from pipetrain.inference.opening import open_model, open_outline
 from pipetrain.planning.placement import Place
 from pipetrain.profiling.forecast import Forecast, forecast
+from pipetrain.profiling.rivals import faster_unsplit
 from pipetrain.schema import Config
 from pipetrain.task import Task, check_balance
 from pipetrain.training.adopting import adopt
@@ -32,8 +33,9 @@ def plan_run(config: Config, given: Collection[str] = ()) -> Forecast:
     places, data = _places(config), config.data
     found = open_training_data(data, False, tokenizer)
     task = Task(config, found.tokenizer)
-    loader = Loader(found.mixture, task, training=True)
-    return forecast(config, task.blocks(), places, loader.sample())
+    sample = Loader(found.mixture, task, training=True).sample()
+    chosen = forecast(config, task.blocks(), places, sample)
+    return replace(chosen, rivals=faster_unsplit(chosen, sample))
 
 
 def estimate_run(config: Config, given: Collection[str], length: int) -> Forecast:

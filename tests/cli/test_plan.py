@@ -217,3 +217,33 @@ def test_each_lanes_busy_share_and_peak_memory_reach_the_log_and_tensorboard(tra
         busy = board.Scalars(f"train_inner_lanes/busy/{lane}")
         assert [(point.step, 0 < point.value <= 1) for point in busy] == [(1, 1), (2, 1), (3, 1)]
         assert board.Scalars(f"train_lanes/peak_bytes/{lane}")[0].value > 2**20
+
+
+@pytest.fixture
+def any_rival_wins(monkeypatch):
+    """So that no test depends on the clock."""
+    monkeypatch.setattr("pipetrain.profiling.rivals._MARGIN", 0)
+
+
+def test_it_says_when_no_pipeline_would_be_faster(plan, train, any_rival_wins):
+    slow = *TWO, "--pipeline-balance", "5,1", "--pipeline-chunks", 8
+    *_, speed, last = plan(*slow).stdout.split("\n\n")
+    advised = dict(re.findall(r"(.*) would be faster, at [\d,]+ wps:\n  (.*)", speed))
+    replicas = "A replica on each device, with 2 times the batches in an update,"
+    assert advised[replicas].endswith("'[cpu:0]' --pipeline-chunks 4 --data-parallel 2")
+    assert "1 stage(s) on 1 lane(s), 4 chunk" in train(
+        *shlex.split(advised["One device"]), updates=1
+    )
+    assert "[5,1]" in last
+
+
+def test_it_does_not_advise_what_would_not_fit(plan, any_rival_wins):
+    fullest = max(peaks(plan(*HALVES, "--json")))
+    assert "would be faster" not in plan(*HALVES, *cap(1.01 * fullest)).stdout
+
+
+def test_a_small_batch_gets_fewer_chunks_unless_its_run_began_with_more(train):
+    split = *TWO, "--pipeline-balance", "3,3", "--max-tokens", 200
+    assert ", 3 chunk(s)" in train(*split, updates=1, folder="new")
+    train(*split, "--pipeline-chunks", 8, updates=1)
+    assert ", 8 chunk(s)" in train(*split, updates=2)
