@@ -165,8 +165,8 @@ def dropout_and_recomputation_give_the_unsplit_curve(bench):
 
 @scenario(FOR_ALL)
 def zero_bubble_in_a_v_gives_the_unsplit_curve(bench):
-    job = make_job(DROPOUT, [2, 2, 2, 2], [0, 1, 1, 0], schedule="zero_bubble")
-    with bench.start(job) as engine, unsplit(DROPOUT) as whole:
+    engine = bench.engine(make_job(DROPOUT, [2, 2, 2, 2], [0, 1, 1, 0], schedule="zero_bubble"))
+    with unsplit(DROPOUT) as whole:
         assert curve(engine, batches=3) == pytest.approx(curve(whole, batches=3), rel=1e-5)
 
 
