@@ -3,6 +3,7 @@
 import fcntl
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,9 @@ import psutil
 
 from pipetrain.errors import UserError
 from pipetrain.files import making, refusing
+
+# Seconds. A killed process keeps its lock until the system has taken back its memory.
+_PATIENCE = 2.0
 
 
 @contextmanager
@@ -31,7 +35,7 @@ def _take(path: Path, stack: ExitStack) -> bool:
         descriptor, is_new = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), False
     stack.callback(os.close, descriptor)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _lock(descriptor)
     except BlockingIOError:
         raise UserError(
             f"another run is training in {path.parent}. Stop it, or choose another --save-dir."
@@ -47,6 +51,17 @@ def _take(path: Path, stack: ExitStack) -> bool:
                 stack.callback(path.unlink, missing_ok=True)
             return True
     return False
+
+
+def _lock(descriptor: int) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
 
 
 def _remove_if_stale(path: Path) -> None:

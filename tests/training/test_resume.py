@@ -1,5 +1,6 @@
 """A run that stops and goes on is the run that never stopped."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -157,6 +158,16 @@ def test_two_runs_cannot_share_a_folder(train, tmp_path):
     with claim(tmp_path / "run"):
         assert "another run is training" in train("--max-update", 1, status=2)
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_a_run_waits_for_the_lock_of_one_that_is_ending(train, tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    with (tmp_path / "run/.lock").open("w") as ending:
+        fcntl.flock(ending, fcntl.LOCK_EX)
+        monkeypatch.setattr("pipetrain.checkpoints.lock.time.sleep", lambda _: ending.close())
+        train("--max-update", 1)
+        assert ending.closed
+    assert (tmp_path / "run/checkpoint_last.safetensors").exists()
 
 
 def test_the_saved_config_repeats_the_run(train, tmp_path):
