@@ -38,6 +38,15 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def float64():
+    import torch  # Only after the kernels are pinned.
+
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     return write_toy(tmp_path_factory.mktemp("toy"))

@@ -86,7 +86,9 @@ def test_the_text_shows_stages_lanes_routes_a_timeline_and_flags(plan, tmp_path,
 def test_given_only_devices_it_chooses_the_rest(plan):
     found = json.loads(plan(*TWO, "--json").stdout)
     assert list(found) == ["balance", "devices", "chunks", "predicted_wps", "bubble", "lanes"]
-    assert found["devices"] in (["cpu:0", "cpu:1"], ["cpu:0", "cpu:1", "cpu:0"])
+    # The measured times decide between straight, folded, V and interleaved stages.
+    placements = "01", "010", "0110", "0101"
+    assert "".join(name.removeprefix("cpu:") for name in found["devices"]) in placements
     assert (sum(found["balance"]), len(found["balance"])) == (6, len(found["devices"]))
     assert 1 <= found["chunks"] <= 8 and found["predicted_wps"] > 0 and 0 < found["bubble"] < 1
     assert [0 < lane["busy"] < 1 and lane["peak_bytes"] > 0 for lane in found["lanes"]] == [1, 1]

@@ -26,6 +26,7 @@ TRACE = """--encoder-embed-dim 32 --decoder-embed-dim 32 --encoder-ffn-embed-dim
 SPLIT = "--pipeline-balance 1,3,2,1,1 --pipeline-devices 0,1,0,2,3"
 SPLIT_PIPELINED = """--pipeline-model-parallel --pipeline-balance [1,3,5,3,3,1]
     --pipeline-devices [0,1,0,2,3,0]"""
+ACCUMULATED = "--clip-norm 0.5 --update-freq 2 --warmup-init-lr 1e-7 --no-save"
 SEARCH = "--max-len-a 1.2 --max-len-b 10 --remove-bpe"
 
 # How far from fairseq a separately written float32 implementation came.
@@ -118,9 +119,15 @@ def test_updates_and_final_weights(reference, name, flags, tolerances, weights, 
 
 
 @split_and_unsplit
-def test_accumulation_and_clipping_across_an_epochs_end(reference, split, tmp_path):
-    flags = "--clip-norm 0.5 --update-freq 2 --warmup-init-lr 1e-7 --max-update 70 --no-save"
-    found = train_plain(reference, tmp_path, split, flags)
+def test_accumulation_and_clipping(reference, split, tmp_path):
+    found = train_plain(reference, tmp_path, split, f"{ACCUMULATED} --max-update 50")
+    assert_same_updates(found, rows(reference / "trace/updates_freq2_clip.jsonl")[:50], **USUAL)
+
+
+@split_and_unsplit
+def test_accumulation_and_clipping_across_an_epochs_end(reference, split, tmp_path, float64):
+    """From update 52 the trace's own rounding uses up the tolerance, so ours must add none."""
+    found = train_plain(reference, tmp_path, split, f"{ACCUMULATED} --max-update 70")
     assert_same_updates(found, rows(reference / "trace/updates_freq2_clip.jsonl"), **LONG)
 
 

@@ -19,13 +19,6 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 SPLITS = {"unsplit": ([9], [0]), "split": ([2, 2, 2, 1, 2], [0, 1, 2, 3, 0])}
 
 
-@pytest.fixture
-def float64():
-    torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
-
-
 @contextmanager
 def running(folder, split, smoothing=0.0, **decoding):
     checkpoint = open_model(folder)
