@@ -24,7 +24,8 @@ MULTI30K = "multi30k/test_2016_flickr.{}.gz".format
 MODELS = {
     "google-t5/t5-small": (PREFIX, MULTI30K("en"), MULTI30K("de")),
     "google/flan-t5-small": (PREFIX, MULTI30K("en"), MULTI30K("de")),
-    "facebook/bart-base": ("", MULTI30K("en"), MULTI30K("en")),
+    # Not a copy of the source: that costs it 1e-4 nats, which float32 rounds by several percent.
+    "facebook/bart-base": ("", MULTI30K("en"), MULTI30K("de")),
     "facebook/bart-large-cnn": ("", "ntrex/newstest2019.en", "ntrex/newstest2019.en"),
 }
 # So many inputs, and what differs from the model's own search.
