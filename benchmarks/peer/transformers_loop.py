@@ -50,7 +50,7 @@ def translate() -> dict:
     started = time.perf_counter()
     for start in range(0, len(sources), 32):
         batch = tokenizer(sources[start : start + 32], padding=True, return_tensors="pt")
-        ids = model.generate(**batch, num_beams=4, max_new_tokens=100)
+        ids = model.generate(**batch, num_beams=4, max_new_tokens=100, early_stopping=True)
         tokenizer.batch_decode(ids, skip_special_tokens=True)
     return {"speed": len(sources) / (time.perf_counter() - started)}
 

@@ -73,7 +73,7 @@ def _open(name: str, config: Config, given: Collection[str]) -> "Model":
     from pipetrain.inference.opening import open_model, tokenizer_for
     from pipetrain.interop.exports.model import Model
 
-    checkpoint = open_model(name)
+    checkpoint = open_model(name, data=config.data)
     stored, data = checkpoint.config, replace(config.data, add_tokens=None)
     if stored.model.factory:
         raise UserError(

@@ -64,10 +64,12 @@ def locate(name: str | Path) -> str:
         raise unreadable(path, error) from None
 
 
-def open_model(name: str | Path, with_weights: bool = True) -> Checkpoint:
-    """Without `with_weights`, none need be downloaded."""
+def open_model(
+    name: str | Path, with_weights: bool = True, data: DataConfig | None = None
+) -> Checkpoint:
+    """Without `with_weights`, none need be downloaded. `data` picks a pretrained model's task."""
     if _is_pretrained(name):
-        return read_huggingface(str(name), with_weights)
+        return read_huggingface(str(name), with_weights, data)
     path = Path(locate(name))
     try:
         with path.open("rb") as file:
@@ -86,10 +88,10 @@ def open_model(name: str | Path, with_weights: bool = True) -> Checkpoint:
     return read_fairseq(path)
 
 
-def open_outline(name: str) -> tuple[Config, Vocabulary]:
+def open_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Vocabulary]:
     """Enough to list the model's blocks. A Hugging Face model needs only its config for it."""
     if _is_pretrained(name):
-        return read_outline(name)
+        return read_outline(name, data)
     checkpoint = open_model(name)
     if checkpoint.tokenizer:
         return checkpoint.config, checkpoint.tokenizer.vocabulary

@@ -28,7 +28,7 @@ from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Job
 from pipetrain.runtime.team import Team, leader_first
 from pipetrain.runtime.tensors import TensorSource
-from pipetrain.schema import Config, ModelConfig
+from pipetrain.schema import Config, DataConfig, ModelConfig
 from pipetrain.task import Task
 
 log = logging.getLogger(__name__)
@@ -178,7 +178,7 @@ def open_sessions(
 ) -> Iterator[list[Session]]:
     """One for each MODEL, in one team. `settings.with_stored` explains the other arguments."""
     with load_backend(placement.backend).join(config.pipeline.timeout) as team:
-        models = [team.decide(partial(_open_members, name)) for name in names]
+        models = [team.decide(partial(_open_members, name, config.data)) for name in names]
         everyone, factory = [member for own in models for member in own], config.model.factory
         for member in [m for m in everyone if m.checkpoint.config.model.factory] or everyone:
             stored = member.checkpoint.config.model
@@ -206,9 +206,9 @@ def open_session(
         yield session
 
 
-def _open_members(name: str) -> list[Member]:
+def _open_members(name: str, data: DataConfig) -> list[Member]:
     paths = [(own, locate(own)) for own in member_names(name)]
-    return [Member(own, path, open_model(path)) for own, path in paths]
+    return [Member(own, path, open_model(path, data=data)) for own, path in paths]
 
 
 def _are_interchangeable(one: Tokenizer, other: Tokenizer) -> bool:

@@ -28,7 +28,7 @@ def plan_run(config: Config, given: Collection[str] = ()) -> Forecast:
     """From a profile on real batches."""
     tokenizer = None
     if name := config.checkpoint.finetune_from_model:
-        stored = open_model(name, with_weights=False)
+        stored = open_model(name, with_weights=False, data=config.data)
         config, tokenizer = _adopted(config, given, stored.config), stored.tokenizer
     places, data = _places(config), config.data
     found = open_training_data(data, False, tokenizer)
@@ -42,7 +42,7 @@ def estimate_run(config: Config, given: Collection[str], length: int) -> Forecas
     """From the model's shapes alone, for full batches of sentences of this many tokens."""
     vocabulary: Vocabulary | None = None
     if name := config.checkpoint.finetune_from_model:
-        stored, vocabulary = open_outline(name)
+        stored, vocabulary = open_outline(name, config.data)
         config = _adopted(config, given, stored)
     data, model = config.data, config.model
     if model.factory:

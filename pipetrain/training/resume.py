@@ -116,7 +116,8 @@ def find_start(config: Config, given: Collection[str]) -> Start | None:
     if other := restore or flags.finetune_from_model:
         advice = "Give the flags that it was trained with." if restore else "Leave those flags out."
         other, held = locate(other), start.own if start else None
-        start = _from(other, open_model(other), config, given, advice, is_new_run=not restore)
+        base = open_model(other, data=config.data)
+        start = _from(other, base, config, given, advice, is_new_run=not restore)
         if held and restore:
             check_restored(held, start.checkpoint, other, folder)
         start.own, start.appends = held, bool(held)

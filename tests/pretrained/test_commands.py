@@ -152,6 +152,29 @@ def test_a_prefix_is_put_before_each_source_and_remembered(saved, toy, tmp_path)
     assert translate(model, tmp_path / "blank", *SEARCH, *LANGS)[1] == ""
 
 
+def test_a_task_brings_its_search_into_decoding_fine_tuning_and_export(saved, toy, tmp_path):
+    search = {"num_beams": 3, "early_stopping": True, "max_length": 30, "length_penalty": 2.0}
+    tasks = {"translation_de_to_en": {"prefix": "A b: ", **search}}
+    model = edited(saved("t5"), tmp_path / "tasks", task_specific_params=tasks)
+    text, original = toy / "valid.de", Original("t5", saved("t5"))
+    sources = [f"A b: {line}" for line in lines_of(text)]
+    expected = original.translate(sources, **search)
+    assert expected != original.translate(sources, **search | {"early_stopping": False})
+    assert translate(model, text, *LANGS) == expected
+
+    other = translate(model, text, *LANGS, "--source-prefix", "", "--max-len-b", 8)
+    assert other == original.translate(lines_of(text), max_new_tokens=8)
+
+    run, out = tmp_path / "run", tmp_path / "out"
+    flags = [*LANGS, "--finetune-from-model", model, "--lr", 0, "--batch-size", 8]
+    for updates in (1, 2):
+        in_process("train", toy, *flags, "--save-dir", run, "--max-update", updates)
+    assert translate(run, text) == expected
+
+    in_process("export", "--path", run, "--format", "huggingface", "--output", out, "--beam", 2)
+    assert translate(out, text, *LANGS) == original.translate(sources, **search | {"num_beams": 2})
+
+
 @pytest.mark.parametrize(
     ("kind", "flags", "said"),
     [

@@ -279,9 +279,16 @@ class PretrainedTokenizer:
     def _own_prefix(self) -> str:
         if self.prefix is None and self._target_tag:
             return f"{self._target_tag} "
-        tasks = json.loads(dict(self.files)["config.json"]).get("task_specific_params") or {}
-        task = tasks.get(f"translation_{self.source_lang}_to_{self.target_lang}") or {}
-        return task.get("prefix") or ""
+        config = json.loads(dict(self.files)["config.json"])
+        return translation_task(config, self.source_lang, self.target_lang).get("prefix") or ""
+
+
+def translation_task(
+    config: dict[str, Any], source: str | None, target: str | None
+) -> dict[str, Any]:
+    """The prefix and the search that a model's config has for one direction, if any."""
+    tasks = config.get("task_specific_params") or {}
+    return tasks.get(f"translation_{source}_to_{target}") or {}
 
 
 def _parse_codes(entries: Iterable[str]) -> dict[str, str]:

@@ -84,8 +84,8 @@ def _note_prefix(model: Model, config: dict[str, Any]) -> None:
     tokenizer, tasks = model.tokenizer, config.get("task_specific_params") or {}
     task = f"translation_{tokenizer.source_lang}_to_{tokenizer.target_lang}"
     if tokenizer.source_lang and (tokenizer.source_prefix or task in tasks):
-        own = tasks.get(task, {}) | {"prefix": tokenizer.source_prefix}
-        config["task_specific_params"] = tasks | {task: own}
+        # The task's old search would override the one in generation_config.json.
+        config["task_specific_params"] = tasks | {task: {"prefix": tokenizer.source_prefix}}
 
 
 def _tensors(model: Model, weights: TensorSource, config: dict[str, Any]) -> TensorSource:

@@ -18,7 +18,7 @@ from pipetrain.interop.huggingface.weights import are_equal, stored_tensors
 from pipetrain.interop.naming import stacked
 from pipetrain.models.families import family_of
 from pipetrain.runtime.tensors import Spec, TensorSource
-from pipetrain.schema import Config, ModelConfig
+from pipetrain.schema import Config, DataConfig, ModelConfig
 from pipetrain.schema.pretrained import Pretrained
 
 _BIAS = "final_logits_bias"
@@ -29,15 +29,17 @@ _UNUSED = re.compile(
 _VOCABULARIES = {"tokenizer.json", "vocab.json", "spiece.model", "sentencepiece.bpe.model"}
 
 
-def read_outline(name: str) -> tuple[Config, Vocabulary]:
+def read_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Vocabulary]:
     """From its config alone."""
-    config, tokens = _settings(Repository(name))
+    config, tokens = _settings(Repository(name), data)
     return config, _sizes(tokens)
 
 
-def read_huggingface(name: str, with_weights: bool = True) -> Checkpoint:
+def read_huggingface(
+    name: str, with_weights: bool = True, data: DataConfig | None = None
+) -> Checkpoint:
     repository = Repository(name)
-    config, tokens = _settings(repository)
+    config, tokens = _settings(repository, data)
     found = ((file, repository.find(file)) for file in FILES)
     files = tuple((file, _content(path)) for file, path in found if path and path.stat().st_size)
     if _VOCABULARIES.isdisjoint(dict(files)):
@@ -62,10 +64,10 @@ def _content(path: Path) -> bytes:
     return path.read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
-def _settings(repository: Repository) -> tuple[Config, ModelTokens]:
+def _settings(repository: Repository, data: DataConfig | None) -> tuple[Config, ModelTokens]:
     if (raw := repository.read_json("config.json")) is None:
         raise UserError(f"{repository.name} has no config.json, so it is no model of transformers.")
-    return read_settings(repository.name, raw, repository.read_json("generation_config.json"))
+    return read_settings(repository.name, raw, repository.read_json("generation_config.json"), data)
 
 
 def _sizes(tokens: ModelTokens) -> Vocabulary:

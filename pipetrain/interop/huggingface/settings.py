@@ -3,10 +3,10 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from pipetrain.data.tokenizers.pretrained import ModelTokens
+from pipetrain.data.tokenizers.pretrained import ModelTokens, translation_task
 from pipetrain.errors import UserError
 from pipetrain.extras import import_extra
-from pipetrain.schema import Config, GenerationConfig, ModelConfig, from_dict
+from pipetrain.schema import Config, DataConfig, GenerationConfig, ModelConfig, from_dict
 from pipetrain.schema.pretrained import TYPES, Pretrained
 
 ACTIVATIONS = {
@@ -52,7 +52,7 @@ _SEARCH_NEUTRAL = {"repetition_penalty": 1, "encoder_repetition_penalty": 1, "nu
 
 
 def read_settings(
-    name: str, raw: dict[str, Any], generation: dict[str, Any] | None
+    name: str, raw: dict[str, Any], generation: dict[str, Any] | None, data: DataConfig | None
 ) -> tuple[Config, ModelTokens]:
     """Whether weights are tied is as the config has it; the weights may yet say otherwise."""
     kind = raw.get("model_type")
@@ -80,6 +80,8 @@ def read_settings(
     if generation is None:  # Older models have these settings in their one config.
         known = vars(transformers.GenerationConfig())
         generation = {key: value for key, value in raw.items() if key in known}
+    if data:
+        generation = generation | _task_search(raw, data)
     search = {key: value for key, value in generation.items() if value is not None}
 
     model, details = (_t5 if kind in ("t5", "mt5") else _bart)(name, theirs, raw)
@@ -183,6 +185,13 @@ def _tokens(name: str, theirs: Any, search: dict[str, Any]) -> ModelTokens:
         pad=pad,
         first=search.get("forced_bos_token_id"),
     )
+
+
+def _task_search(raw: dict[str, Any], data: DataConfig) -> dict[str, Any]:
+    """T5 has a search for each of its tasks. Another prefix asks for another task."""
+    task = dict(translation_task(raw, data.source_lang, data.target_lang))
+    prefix = task.pop("prefix", "")
+    return task if data.source_prefix in (None, prefix) else {}
 
 
 def _search(
