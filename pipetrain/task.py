@@ -39,10 +39,13 @@ class Task:
         """A function that can be pickled."""
         return partial(tuned_blocks, self.family, self.objective, self.config.common.frozen_bf16)
 
-    def cut(self, sources: Rows, targets: Rows, chunks: int) -> list[Pairs]:
+    def cut(self, sources: Rows, targets: Rows, chunks: int, training: bool = True) -> list[Pairs]:
         """A batch as the data of its chunks."""
+        objective, start = self.objective, self.family.vocabulary.start
         return [
-            Pairs(*self.objective.expand(sources[run], targets[run]), self.family.vocabulary.start)
+            Pairs(*objective.expand(sources[run], targets[run]), start, objective.views)
+            if training
+            else Pairs(sources[run], targets[run], start)
             for run in even_runs(sources, targets, chunks)
         ]
 
@@ -55,6 +58,7 @@ class Task:
             seed=common.seed,
             starts_empty=will_load and self.family.is_builtin,
             thread_safe=self.family.is_builtin,
+            uses_average=self.config.generation.use_ema,
             schedule=pipeline.schedule,
             recompute=pipeline.checkpoint,
             dtype=compute_dtype(common),

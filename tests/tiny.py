@@ -32,8 +32,8 @@ SMOOTHING = 0.1
 class WatchedAdam(Adam):
     """With one more slot, in which any backend's engine shows its latest gradients."""
 
-    def slots(self, weight, parts):
-        return super().slots(weight, parts) | {"gradient": tuple(weight.shape)}
+    def slots(self, weight, role):
+        return super().slots(weight, role) | {"gradient": tuple(weight.shape)}
 
     def step(self, weights, slots, step):
         for weight, own in zip(weights, slots, strict=True):

@@ -41,6 +41,12 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
         } != shapes or not same_words:
             raise UserError(f"{name} and {last_name} differ in vocabulary or tensors. {_ADVICE}")
     _warn_of_odd_sets(named)
+    config, with_averages = last.config, last.without_optimizer.specs
+    if all(other.without_optimizer.specs.keys() == with_averages.keys() for _, other in others):
+        specs = with_averages
+    else:
+        log.warning("only some of these have a moving average, so the mean has none")
+        config = replace(config, generation=replace(config.generation, use_ema=False))
 
     def pieces(key: str) -> Iterator[Tensor]:
         readers = [other.tensors.pieces(key) for _, other in others]
@@ -51,7 +57,7 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
             yield piece
 
     progress = replace(last.progress, run=uuid.uuid4().hex, averaged=len(named))
-    return Checkpoint(last.config, tokenizer, progress, TensorSource(specs, pieces))
+    return Checkpoint(config, tokenizer, progress, TensorSource(specs, pieces))
 
 
 def is_average(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """The checkpoint format: one safetensors file, which holds data and never code.
 
-Tensors are `model/NAME`, the optimiser's `SLOT/NAME`, and `codec/FILE` for the tokenizer's bytes.
+Tensors are `model/NAME`, the optimiser's `SLOT/NAME`, `ema/NAME` for a weight's moving average,
+and `codec/FILE` for the tokenizer's bytes.
 The metadata has the format version; the config, the progress and each tensor's checksum as JSON;
 and a digest over those, the tensors' names and shapes, and the tokenizer.
 
@@ -24,11 +25,13 @@ from pipetrain.data.tokenizers.pretrained import MANIFEST, PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import RunError, UserError
 from pipetrain.files import replacing_own
+from pipetrain.runtime.optimizer import AVERAGE
 from pipetrain.runtime.tensors import Spec, TensorSource
 from pipetrain.schema import Config, from_dict
 
 FORMAT_VERSION = 2
 _FILES = "codec/"
+_AVERAGES = f"{AVERAGE}/"
 
 
 @dataclass
@@ -41,8 +44,23 @@ class Checkpoint:
 
     @property
     def weights(self) -> TensorSource:
-        """The tensors without the optimiser's state."""
         return self.tensors.starting("model/")
+
+    @property
+    def without_optimizer(self) -> TensorSource:
+        return self.tensors.starting("model/", _AVERAGES)
+
+    def weights_to_use(self, name: str, use_ema: bool | None = None) -> TensorSource:
+        """The moving averages or the weights themselves; by default, what the run validated."""
+        if not (self.config.generation.use_ema if use_ema is None else use_ema):
+            return self.weights
+        averages = self.tensors.renamed(_AVERAGES, "model/")
+        if not averages.specs:
+            raise UserError(
+                f"{name} has no moving average of its weights, since it was not trained with "
+                "--store-ema. Leave --use-ema out."
+            )
+        return self.weights | averages
 
     @property
     def run(self) -> str:

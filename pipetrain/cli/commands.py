@@ -88,7 +88,9 @@ COMMANDS = {
             "export",
             "write a model for transformers, CTranslate2, fairseq or PEFT",
             ("[DATA] --path MODEL --format huggingface|ctranslate2|fairseq|peft --output PATH",),
-            TEXT | SEARCH | keys_of("data.path", "data.source_prefix", "data.lang_codes"),
+            TEXT
+            | SEARCH
+            | keys_of("data.path", "data.source_prefix", "data.lang_codes", "generation.use_ema"),
         ),
     ]
 }

@@ -71,6 +71,7 @@ def _open(name: str, config: Config, given: Collection[str]) -> "Model":
     from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
     from pipetrain.inference.opening import open_model, tokenizer_for
+    from pipetrain.inference.settings import asked_for_ema
     from pipetrain.interop.exports.model import Model
 
     checkpoint = open_model(name, data=config.data)
@@ -83,8 +84,10 @@ def _open(name: str, config: Config, given: Collection[str]) -> "Model":
     tokenizer = tokenizer_for(checkpoint, data, name)
     assert isinstance(tokenizer, SubwordTokenizer | PretrainedTokenizer)
     typed = {k: getattr(config.generation, k) for k in SEARCH_KEYS if f"generation.{k}" in given}
-    config = replace(stored, generation=replace(stored.generation, **typed))
-    return Model(config, tokenizer, checkpoint.weights)
+    weights = checkpoint.weights_to_use(name, asked_for_ema(config, given))
+    return Model(
+        replace(stored, generation=replace(stored.generation, **typed)), tokenizer, weights
+    )
 
 
 def _name_steps_left(model: "Model", kind: str) -> None:

@@ -15,7 +15,8 @@ _TRANSLATED = """
     --pipeline-encoder-balance= --pipeline-encoder-devices=
     --pipeline-decoder-balance= --pipeline-decoder-devices=
     --eval-bleu-args= --eval-bleu-detok-args= --eval-tokenized-bleu --unnormalized
-    --criterion=label_smoothed_cross_entropy|cross_entropy --scoring=sacrebleu|bleu|chrf
+    --criterion=label_smoothed_cross_entropy|cross_entropy|label_smoothed_cross_entropy_with_rdrop
+    --scoring=sacrebleu|bleu|chrf
 """
 
 # These choose how fairseq does its work, or only tune something that is refused below.
@@ -39,7 +40,7 @@ _IDLE = """
     --lm-weight= --retain-dropout-modules= --sentencepiece-alpha=
     --adaptive-softmax-dropout= --adaptive-softmax-factor= --tie-adaptive-weights
     --tie-adaptive-proj --quant-noise-pq-block-size= --base-sublayers= --base-shuffle=
-    --ema-decay= --ema-start-update= --ema-seed-model= --ema-update-freq= --ema-fp32
+    --ema-seed-model= --ema-fp32
     --pooler-dropout= --pooler-activation-fn= --spectral-norm-classification-head
 """
 
@@ -59,7 +60,7 @@ _ONE_WAY = """
 REFUSED = frozenset(
     """
     --tpu --user-dir --quantization-config-path --threshold-loss-scale --fp16-adam-stats
-    --distributed-init-method --fix-batches-to-gpus --use-bmuf --store-ema
+    --distributed-init-method --fix-batches-to-gpus --use-bmuf
     --combine-valid-subsets --combine-val --max-valid-steps --nval --grouped-shuffling
     --update-epoch-batch-itr --update-ordered-indices-seed --skip-remainder-batch
     --load-alignments --sentence-avg --force-anneal --checkpoint-suffix

@@ -66,6 +66,13 @@ def translate(flags: Flags, settings: FlagValues) -> None:
         settings.add("pipeline.timeout", flags["--heartbeat-timeout"], "--heartbeat-timeout")
     if flags.get("--criterion") == "cross_entropy":
         settings.add("optimization.label_smoothing", 0, "--criterion cross_entropy")
+    if (criterion := flags.get("--criterion")) and not criterion.endswith("_with_rdrop"):
+        settings.add("optimization.rdrop_alpha", 0, f"--criterion {criterion}")
+    if "--ema-seed-model" in flags and settings.values.get("optimization.store_ema"):
+        raise UserError(
+            "fairseq's --ema-seed-model is not implemented: the average starts from the run's own "
+            "weights. Leave it out."
+        )
     if flags.get("--scoring") == "bleu":
         settings.add("generation.sacrebleu_tokenizer", "none", "--scoring bleu")
     _bleu_arguments(flags, settings)

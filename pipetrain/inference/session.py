@@ -18,7 +18,7 @@ from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.errors import UserError
 from pipetrain.inference.opening import locate, member_names, open_model, tokenizer_for
-from pipetrain.inference.settings import with_stored
+from pipetrain.inference.settings import asked_for_ema, with_stored
 from pipetrain.models.adapting import merged
 from pipetrain.models.ensemble import ensemble_balance, ensemble_blocks, ensemble_weights
 from pipetrain.models.tuning import without_tuning
@@ -73,6 +73,8 @@ class Session:
     team: Team
     placement: Placement
     factory: str | None = None
+    use_ema: bool | None = None
+    """None leaves it to each member."""
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -147,7 +149,9 @@ class Session:
             own = Task(replace(task.config, model=member.model(self.factory)), task.tokenizer)
             trained = replace(own.family, config=member.checkpoint.config.model)
             tasks.append(own)
-            weights.append(merged(member.checkpoint.weights, trained))
+            weights.append(
+                merged(member.checkpoint.weights_to_use(member.name, self.use_ema), trained)
+            )
         with closing(load_backend(self.placement.backend).start(self._job(tasks), self.team)) as on:
             on.load(ensemble_weights(weights) if weights[1:] else weights[0])
             yield on
@@ -183,7 +187,7 @@ def open_sessions(
         for member in [m for m in everyone if m.checkpoint.config.model.factory] or everyone:
             stored = member.checkpoint.config.model
             check_factory(stored, config.model, member.name, "Leave --model-factory out.")
-        sessions = []
+        sessions, use_ema = [], asked_for_ema(config, given)
         for members in models:
             configs = [replace(m.checkpoint.config, model=m.model(factory)) for m in members]
             found = with_stored(config, given, configs, as_trained)
@@ -194,7 +198,7 @@ def open_sessions(
                     stored_data.source_lang,
                     stored_data.target_lang,
                 )
-            sessions.append(Session(found, members, team, placement, factory))
+            sessions.append(Session(found, members, team, placement, factory, use_ema))
         yield sessions
 
 

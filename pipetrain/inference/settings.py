@@ -25,6 +25,7 @@ RUNNING = TEXT | keys_of(
     *("common.cpu", "common.bf16", "common.fp16", "common.tf32"),
     *("data.source_prefix", "data.lang_codes"),
     *("data.path", "data.max_tokens", "data.batch_size", "model.factory"),
+    "generation.use_ema",
 )
 """Whatever a model is used for."""
 SEARCH = keys_of(*(f"generation.{key}" for key in SEARCH_KEYS))
@@ -52,7 +53,7 @@ def with_stored(
         max_target_positions=min(member.model.max_target_positions for member in members),
     )
     found.common.frozen_bf16, found.data.add_tokens = False, None
-    found.optimization = stored.optimization
+    found.optimization = replace(stored.optimization, store_ema=False)
     found.data.source_lang = source_language(found.data, stored.data)
     if "data.truncate_source" not in given:
         found.data.truncate_source = stored.data.truncate_source
@@ -63,6 +64,10 @@ def with_stored(
         check_tuning(replace(found, model=member.model))
     _check_search(found.generation, "generation.beam" in given)
     return found
+
+
+def asked_for_ema(config: Config, given: Collection[str]) -> bool | None:
+    return config.generation.use_ema if "generation.use_ema" in given else None
 
 
 def source_language(asked: DataConfig, trained: DataConfig) -> str | None:

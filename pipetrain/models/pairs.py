@@ -39,13 +39,19 @@ class DevicePairs:
     target: Packed
     """The decoder's input: the start token, and each target sentence without its last."""
     labels: Tensor  # [N], the token to predict at each target position, or NO_LABEL
+    views: int = 1
+    """How many times it holds each pair. See `Objective.expand`."""
 
 
 class Pairs:
     """All the indices that blocks need, made once on the host and sent to a device in one copy."""
 
     def __init__(
-        self, sources: Sequence[np.ndarray], targets: Sequence[np.ndarray], start: int
+        self,
+        sources: Sequence[np.ndarray],
+        targets: Sequence[np.ndarray],
+        start: int,
+        views: int = 1,
     ) -> None:
         source, target = _pack(sources), _pack(targets)
         labels, positions, *_ = target
@@ -60,7 +66,7 @@ class Pairs:
             target[1] = positions - (before - before[np.arange(len(labels)) - positions])
             labels = np.where(labels < 0, NO_LABEL, labels)
         parts = [*source, *target, hidden, labels]
-        self.sentences = len(sources)
+        self.sentences, self.views = len(sources), views
         self.source_tokens, self.target_tokens = len(source[0]), len(labels)
         self._sizes = [len(part) for part in parts]
         self._indices: np.ndarray | Tensor = np.concatenate(parts, dtype=np.int64)
@@ -71,7 +77,7 @@ class Pairs:
     def to(self, device: str | torch.device, non_blocking: bool = False) -> DevicePairs:
         indices = torch.as_tensor(self._indices).to(device, non_blocking=non_blocking)
         parts = indices.split(self._sizes)
-        return DevicePairs(_unpack(*parts[:5]), _unpack(*parts[5:11]), parts[11])
+        return DevicePairs(_unpack(*parts[:5]), _unpack(*parts[5:11]), parts[11], self.views)
 
 
 def hide(target: np.ndarray, token: int | None) -> np.ndarray:

@@ -19,7 +19,7 @@ class Objective(ABC):
     metrics: ClassVar[tuple[str, ...]] = ("loss", "nll_loss")
     """Sums of nats, which are logged as bits for each target token. The first is minimised."""
     views: ClassVar[int] = 1
-    """How many times the model sees each pair of a chunk."""
+    """How many times the model sees each pair of a chunk in training. Validation has one view."""
 
     def expand(self, sources: Rows, targets: Rows) -> tuple[Rows, Rows]:
         """All the pairs of one view, then those of the next. A target keeps its length."""
@@ -28,6 +28,10 @@ class Objective(ABC):
     @abstractmethod
     def sums(self, logits: Tensor, labels: Tensor) -> Tensor:
         """[metrics], from [views, N, vocab] and [views, N]."""
+
+    def has_kernel(self, logits: Tensor) -> bool:
+        """Whether `sums_and_slopes` takes these as they are, however many and in any precision."""
+        return False
 
     def sums_and_slopes(
         self, logits: Tensor, labels: Tensor, weight: float | None

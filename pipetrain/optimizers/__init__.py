@@ -2,11 +2,20 @@
 
 from pipetrain.optimizers.adafactor import Adafactor
 from pipetrain.optimizers.adam import Adam
+from pipetrain.optimizers.averaging import Averaging
+from pipetrain.optimizers.muon import Muon
 from pipetrain.runtime.optimizer import Optimizer
 from pipetrain.schema import OptimizationConfig
 
 
 def make_optimizer(config: OptimizationConfig) -> Optimizer:
+    chosen = _named(config)
+    if not config.store_ema:
+        return chosen
+    return Averaging(chosen, config.ema_decay, config.ema_start_update, config.ema_update_freq)
+
+
+def _named(config: OptimizationConfig) -> Optimizer:
     if config.optimizer == "adafactor":
         squares, scale = config.adafactor_eps
         return Adafactor(
@@ -18,4 +27,5 @@ def make_optimizer(config: OptimizationConfig) -> Optimizer:
             config.weight_decay,
         )
     first, second = config.adam_betas
-    return Adam((first, second), config.adam_eps, config.weight_decay)
+    adam = Adam((first, second), config.adam_eps, config.weight_decay)
+    return Muon(adam, config.muon_momentum) if config.optimizer == "muon" else adam

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import OptimizerStep, Slots
+from pipetrain.runtime.optimizer import OptimizerStep, Role, Slots
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Adafactor:
     scale_parameter: bool = False
     weight_decay: float = 0.0
 
-    def slots(self, weight: Tensor, parts: int) -> dict[str, Shape]:
-        shape = tuple(_apart(weight.detach(), parts).shape)
+    def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
+        shape = tuple(_apart(weight.detach(), role.parts).shape)
         slots: dict[str, Shape] = {"exp_avg_sq": shape}
         if weight.dim() > 1:
             slots = {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": (*shape[:-2], shape[-1])}

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import OptimizerStep, Slots
+from pipetrain.runtime.optimizer import OptimizerStep, Role, Slots
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -21,7 +21,7 @@ class Adam:
     eps: float = 1e-8
     weight_decay: float = 0.0
 
-    def slots(self, weight: Tensor, parts: int) -> dict[str, Shape]:
+    def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
         return dict.fromkeys(MOMENTS, tuple(weight.shape))
 
     def step(self, weights: Sequence[Tensor], slots: Sequence[Slots], step: OptimizerStep) -> None:

@@ -17,7 +17,7 @@ from pipetrain.runtime.building import seeded
 from pipetrain.runtime.context import Backward, Context
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.memory import TensorMemory, bytes_in
-from pipetrain.runtime.optimizer import Optimizer, stacked_parts
+from pipetrain.runtime.optimizer import Optimizer, roles_in
 from pipetrain.runtime.stage import Values, blame, run_block
 from pipetrain.runtime.values import is_differentiable, map_tensors, tensors_in
 
@@ -168,9 +168,9 @@ class Trial:
             self.module.get_parameter(p): tie for p, tie in self.block.shares.items()
         }
         sizes: dict[str | None, tuple[int, int]] = {None: (bytes_in([*self.module.buffers()]), 0)}
-        for weight, parts in stacked_parts(self.module).items():
+        for weight, role in roles_in(self.block, self.module, is_last=False).items():
             trained = weight.nbytes * weight.requires_grad
-            slots = sum(map(math.prod, optimizer.slots(weight, parts).values())) * weight.itemsize
+            slots = sum(map(math.prod, optimizer.slots(weight, role).values())) * weight.itemsize
             resident = weight.nbytes + (trained and trained + slots)
             cast = self.casts.get(weight, weight)
             resident += cast.nbytes * (cast.dtype != weight.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 from pipetrain.errors import UserError
 from pipetrain.runtime.decoding import Capacity, Request
 from pipetrain.runtime.job import Batch, Job, Totals
-from pipetrain.runtime.optimizer import OptimizerStep
+from pipetrain.runtime.optimizer import AVERAGE, OptimizerStep
 from pipetrain.runtime.tensors import Spec, TensorSource
 from pipetrain.runtime.weights import Inventory
 
@@ -81,6 +81,7 @@ class Engine(ABC):
     def load(self, source: TensorSource) -> bool:
         """Take every weight from the leader's `source`. True if it had optimiser state too."""
         lanes = self._inventories()
+        source = source.renamed("model/", f"{AVERAGE}/") | source  # A new average starts there.
         with_slots = self.lead(lambda: _check_fit(source, lanes))
         self.call("reset_slots", with_slots)
 

@@ -53,6 +53,8 @@ class Job:
     """The weights will be loaded, so none are drawn."""
     thread_safe: bool = False
     """A module may serve several threads at once."""
+    uses_average: bool = False
+    """Evaluation and decoding take the weights' moving averages, where the optimiser keeps any."""
     schedule: str = "1f1b"
     recompute: str = "never"
     dtype: torch.dtype | None = None

@@ -2,14 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from pipetrain.planning.blocks import Shape
+from pipetrain.planning.blocks import Block, Shape
 
 Slots = Mapping[str, Tensor]
 """An optimiser's state for one weight."""
+AVERAGE = "ema"
+"""A slot that counts as part of the model: it starts as the weight, and no reset clears it."""
+
+_TORCHS_PROJECTIONS = nn.Linear, nn.MultiheadAttention
+
+
+class Role(NamedTuple):
+    parts: int = 1
+    """How many equal matrices or vectors the weight stacks, such as queries, keys and values."""
+    is_matrix: bool = False
+    """It is a projection within a layer, and no embedding, output layer, bias or norm."""
 
 
 @dataclass(frozen=True)
@@ -19,25 +30,29 @@ class OptimizerStep:
     lr: float
     divisor: float
     """Gradients are divided by this first: tokens, loss scale and clipping in one number."""
+    update: int = 0
+    """The run's own count, which goes on when the optimiser's state is lost."""
 
 
 class Optimizer(Protocol):
     """Settings that can be pickled. Each lane makes and keeps the slots of its own weights."""
 
-    def slots(self, weight: Tensor, parts: int) -> Mapping[str, Shape]:
-        """They start as zeros, and are saved as `SLOT/NAME`. See `stacked_parts` for `parts`."""
+    def slots(self, weight: Tensor, role: Role) -> Mapping[str, Shape]:
+        """They start as zeros, and are saved as `SLOT/NAME`."""
 
     def step(self, weights: Sequence[Tensor], slots: Sequence[Slots], step: OptimizerStep) -> None:
         """Change the weights and slots in place. Each weight's `.grad` may be changed too."""
 
 
-def stacked_parts(module: nn.Module) -> dict[Tensor, int]:
-    """How many equal matrices or vectors each weight stacks, such as queries, keys and values.
-
-    A layer says so for its own weights, in an attribute of this name.
-    """
-    return {
-        weight: getattr(layer, "stacked_parts", 1)
-        for layer in module.modules()
-        for weight in layer.parameters(recurse=False)
-    }
+def roles_in(block: Block, module: nn.Module, is_last: bool) -> dict[Tensor, Role]:
+    """Of each weight. A layer whose weights are matrices has an attribute `stacked_parts`."""
+    tied = {module.get_parameter(path) for path in block.shares}
+    roles = {}
+    for layer in module.modules():
+        projects = hasattr(layer, "stacked_parts") or isinstance(layer, _TORCHS_PROJECTIONS)
+        for name, weight in layer.named_parameters(recurse=False):
+            parts = 3 if name.startswith("in_proj_") else getattr(layer, "stacked_parts", 1)
+            # In a user's model, the output layer and a tied embedding may be an nn.Linear too.
+            inner = not is_last and weight not in tied
+            roles[weight] = Role(parts, projects and inner and weight.dim() == 2)
+    return roles

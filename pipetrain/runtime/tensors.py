@@ -71,6 +71,11 @@ class TensorSource:
         specs = {key: spec for key, spec in self.specs.items() if key.startswith(prefixes)}
         return TensorSource(specs, self.pieces)
 
+    def renamed(self, old: str, new: str) -> "TensorSource":
+        """Only the tensors whose keys start with `old`, which `new` replaces."""
+        specs = {new + k.removeprefix(old): spec for k, spec in self.starting(old).specs.items()}
+        return TensorSource(specs, lambda key: self.pieces(old + key.removeprefix(new)))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process learns what the tensors are. Only this one can read them."""
         return TensorSource, (dict(self.specs), None)

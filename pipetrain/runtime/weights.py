@@ -1,7 +1,8 @@
 """One lane's tensors: its weights, their gradients and the optimiser's slots."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from pipetrain.planning.plan import Plan
 from pipetrain.runtime.building import named_tensors
-from pipetrain.runtime.optimizer import Optimizer, OptimizerStep, Slots, stacked_parts
+from pipetrain.runtime.optimizer import AVERAGE, Optimizer, OptimizerStep, Role
 from pipetrain.runtime.tensors import PIECE, Spec
 
 _ALIGNMENT = 64  # Elements; vector kernels want each gradient to start on a boundary.
@@ -19,6 +20,7 @@ class Inventory(NamedTuple):
     """A lane's tensors by their keys in a checkpoint: `model/NAME` and `SLOT/NAME`."""
 
     model: dict[str, Spec]
+    """With the weights' moving averages, if they have any."""
     slots: dict[str, Spec]
     has_slots: bool
     """They are made by the first step, or by loading them."""
@@ -26,7 +28,12 @@ class Inventory(NamedTuple):
 
 class Weights:
     def __init__(
-        self, modules: Mapping[str, nn.Module], plan: Plan, lane: int, optimizer: Optimizer
+        self,
+        modules: Mapping[str, nn.Module],
+        plan: Plan,
+        lane: int,
+        optimizer: Optimizer,
+        roles: Mapping[Tensor, Role] | None = None,
     ) -> None:
         self.modules, self._optimizer = modules, optimizer
         self.device = plan.places[lane].device
@@ -36,13 +43,17 @@ class Weights:
         # A module may know one weight by two names; it is still stepped once.
         names = {t: name for name, t in reversed(self.tensors.items()) if t.requires_grad}
         self.trained = {name: tensor for tensor, name in reversed(names.items())}
-        parts = stacked_parts(nn.ModuleList(modules.values()))
         self._shapes = {
-            name: optimizer.slots(weight, parts.get(weight, 1))
+            name: dict(optimizer.slots(weight, (roles or {}).get(weight, Role())))
             for name, weight in self.trained.items()
         }
+        self._averages = {
+            name: weight.detach().clone()
+            for name, weight in self.trained.items()
+            if self._shapes[name].pop(AVERAGE, None) is not None
+        }
         self.flat_gradient: Tensor | None = None
-        self._slots: dict[str, Slots] = {}
+        self._slots: dict[str, dict[str, Tensor]] = {}
 
     def zero_gradients(self) -> None:
         """Gradients are views of one buffer, made on first use so that inference needs none."""
@@ -84,6 +95,24 @@ class Weights:
         for name, weight in self.trained.items() if make else ():
             shapes = self._shapes[name]
             self._slots[name] = {slot: _zeros(weight, shape) for slot, shape in shapes.items()}
+            if name in self._averages:
+                self._slots[name][AVERAGE] = self._averages[name]
+
+    def restart_averages(self) -> None:
+        for name, average in self._averages.items():
+            average.copy_(self.trained[name].detach())
+
+    @contextmanager
+    def averaged(self, wanted: bool) -> Iterator[None]:
+        """Meanwhile the modules compute with the moving averages. Nothing is copied."""
+        own = {name: self.trained[name].data for name in self._averages if wanted}
+        try:
+            for name in own:
+                self.trained[name].data = self._averages[name]
+            yield
+        finally:
+            for name, values in own.items():
+                self.trained[name].data = values
 
     def inventory(self) -> Inventory:
         slots = {
@@ -92,6 +121,7 @@ class Weights:
             for slot, shape in self._shapes[name].items()
         }
         model = {f"model/{name}": Spec.of(tensor) for name, tensor in self.tensors.items()}
+        model |= {f"{AVERAGE}/{name}": Spec.of(own) for name, own in self._averages.items()}
         return Inventory(model, slots, bool(self._slots))
 
     def not_finite(self) -> list[str]:
@@ -106,7 +136,8 @@ class Weights:
 
     def stored(self, key: str) -> Tensor:
         group, _, name = key.partition("/")
-        return (self.tensors[name] if group == "model" else self._slots[name][group]).detach()
+        of_model = {"model": self.tensors, AVERAGE: self._averages}
+        return (of_model[group][name] if group in of_model else self._slots[name][group]).detach()
 
     def read(self, key: str, start: int) -> Tensor:
         # A copy, since a view would take its whole storage to another process.

@@ -1,6 +1,7 @@
 """One lane's part in each call of an engine."""
 
 import math
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from pipetrain.runtime.job import Batch, Job, Totals, set_up_kernels
 from pipetrain.runtime.lane import Lane, Round
 from pipetrain.runtime.link import Link
 from pipetrain.runtime.memory import keep_freed_memory, return_freed_memory, spare_bytes
-from pipetrain.runtime.optimizer import OptimizerStep
+from pipetrain.runtime.optimizer import OptimizerStep, roles_in
 from pipetrain.runtime.stage import Values, blame
 from pipetrain.runtime.weights import Inventory, Weights
 
@@ -48,7 +49,8 @@ class Worker:
                 modules = empty_modules(self._blocks, place.device)
             else:
                 modules = build_modules(self._blocks, job.seed, place.device)
-        self.weights = Weights(modules, plan, lane, job.optimizer)
+        roles = ChainMap(*(roles_in(b, modules[b.name], b is blocks[-1]) for b in self._blocks))
+        self.weights = Weights(modules, plan, lane, job.optimizer, roles)
         self.lane = Lane(plan, lane, blocks, modules, link)
         self.lane.clock.running, self._updates = True, 0
         self.groups = groups or Groups()
@@ -64,6 +66,7 @@ class Worker:
             if tie.parameters[0] in self.weights.copies:
                 weight.zero_()
             self.groups[tie_group(tie)].sum_(weight)
+        self.weights.restart_averages()
 
     def accumulate(self, batches: Sequence[Batch], loss_weight: float) -> Totals:
         clock, batches = self.lane.clock, batches[self._replica :: self.job.replicas]
@@ -98,7 +101,8 @@ class Worker:
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
         self.lane.start(training=False)
         context, own = Context(dtype=self.job.dtype), batches[self._replica :: self.job.replicas]
-        results = [r for batch in own for r in self._run(batch, FORWARD_ONLY, context)]
+        with self.weights.averaged(self.job.uses_average):
+            results = [r for batch in own for r in self._run(batch, FORWARD_ONLY, context)]
         return _read(results, torch.zeros((), device=self.weights.device))
 
     def decoding_capacity(self) -> Capacity:
@@ -116,7 +120,8 @@ class Worker:
         self.weights.drop_gradients()
         return_freed_memory(self._place.device)
         decoder = LaneDecoder(self.lane, own, Context(dtype=self.job.dtype))
-        found = decoder.run(in_flight, self._decoders)
+        with self.weights.averaged(self.job.uses_average):
+            found = decoder.run(in_flight, self._decoders)
         return_freed_memory(self._place.device)
         return found
 

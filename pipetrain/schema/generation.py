@@ -24,6 +24,9 @@ SAMPLING_KEYS = ("sampling", "sampling_topk", "sampling_topp", "temperature")
 class GenerationConfig:
     """Decoding and scores"""
 
+    use_ema: bool = option(
+        False, "validate, decode and export with the moving average that --store-ema keeps"
+    )
     beam: int = option(5, "beam width", low=1, high=MAX_BEAM)
     lenpen: float = option(1.0, "scores are divided by length to this power")
     unkpen: float = option(0.0, "penalty on the unknown token")

@@ -41,6 +41,8 @@ def complete(config: Config) -> None:
         optimization.warmup_updates = 4000 if optimization.lr_scheduler == "inverse_sqrt" else 0
     if config.model.share_all_embeddings:
         data.joined_dictionary = True
+    if config.generation.use_ema:
+        optimization.store_ema = True
     if data.bpe_codes and data.bpe is None:
         data.bpe = "subword_nmt"
 

@@ -195,9 +195,13 @@ class OptimizationConfig:
     label_smoothing: float = option(
         0.0, "share of probability given to other tokens", low=0, high=1
     )
-    optimizer: str = option("adam", "the optimiser", choices=["adam", "adafactor"])
+    rdrop_alpha: float = option(
+        0.0, "R-Drop: weight of the divergence between two passes; 0 for one pass", low=0
+    )
+    optimizer: str = option("adam", "the optimiser", choices=["adam", "adafactor", "muon"])
     adam_betas: list[float] = option([0.9, 0.999], "Adam's two decay rates", low=0)
     adam_eps: float = option(1e-8, "Adam's epsilon", low=0)
+    muon_momentum: float = option(0.95, "Muon: decay of the momentum", low=0, high=0.9999)
     adafactor_eps: list[float] = option(
         [1e-30, 1e-3], "Adafactor's epsilons: for squared gradients, and a weight's scale", above=0
     )
@@ -236,6 +240,12 @@ class OptimizationConfig:
     lr_patience: int = option(
         0, "reduce_lr_on_plateau: validated epochs without a gain that keep the rate", low=0
     )
+    store_ema: bool = option(False, "keep a moving average of the weights")
+    ema_decay: float = option(
+        0.9999, "the share of the average that an update keeps", low=0, high=1
+    )
+    ema_start_update: int = option(0, "before this update, the average copies the weights", low=0)
+    ema_update_freq: int = option(1, "update the average every N updates", low=1)
 
     @property
     def steps_relatively(self) -> bool:

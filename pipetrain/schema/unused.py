@@ -4,6 +4,7 @@ from pipetrain.schema.sections import OptimizationConfig
 
 _OPTIMIZERS = {
     "adam": {"adam_betas", "adam_eps"},
+    "muon": {"adam_betas", "adam_eps", "muon_momentum"},
     "adafactor": {
         *("adafactor_eps", "clip_threshold", "decay_rate", "beta1"),
         *("scale_parameter", "relative_step", "warmup_init"),
@@ -27,4 +28,6 @@ def unused_keys(config: OptimizationConfig) -> dict[str, set[str]]:
     else:
         own = _SCHEDULES[config.lr_scheduler]
         unused[f"--lr-scheduler {config.lr_scheduler}"] = schedules - own
+    if not config.store_ema:
+        unused["no --store-ema"] = {"ema_decay", "ema_start_update", "ema_update_freq"}
     return unused

@@ -28,7 +28,7 @@ def adopt(config: Config, given: Collection[str], stored: Config) -> Config:
         ):
             setattr(config.model, key, value)
     for key, value in vars(stored.generation).items() if pretrained else ():
-        if f"generation.{key}" not in given:
+        if f"generation.{key}" not in given and key != "use_ema":
             setattr(config.generation, key, value)
     config = from_dict(asdict(config))
     complete(config)

@@ -73,10 +73,10 @@ class Loader:
                 yield ahead.popleft().result()
 
     def count(self, batches: Batches) -> Meter:
-        chunks, views = [pairs for batch in batches for pairs in batch], self.task.objective.views
+        chunks = [pairs for batch in batches for pairs in batch]
         return Meter(
-            tokens=sum(pairs.target_tokens - pairs.hidden_tokens for pairs in chunks) // views,
-            sentences=sum(pairs.sentences for pairs in chunks) // views,
+            tokens=sum((p.target_tokens - p.hidden_tokens) // p.views for p in chunks),
+            sentences=sum(p.sentences // p.views for p in chunks),
         )
 
     def sample(self) -> list[Callable[[int], list[Pairs]]]:
@@ -131,7 +131,9 @@ class Loader:
         return sources, targets
 
     def _group(self, batches: Sequence[np.ndarray], chunks: int) -> Batches:
-        group = [self.task.cut(*self._sentences(batch), chunks) for batch in batches]
+        group = [
+            self.task.cut(*self._sentences(batch), chunks, self._training) for batch in batches
+        ]
         if self._pin:
             for batch in group:
                 for pairs in batch:

@@ -147,6 +147,7 @@ def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None
     progress = replace(checkpoint.progress, origin=origin)
     if flags.finetune_from_model:
         progress = Progress()
+        checkpoint.tensors = checkpoint.weights_to_use(flags.finetune_from_model)
     if flags.reset_optimizer:
         progress = replace(
             progress, num_updates=0, optimizer_steps=0, schedule_start=0, loss_scale=None
@@ -164,5 +165,5 @@ def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None
     if flags.reset_meters:
         progress = replace(progress, interval=Meter(), train_seconds=0.0, wall_seconds=0.0)
     if not progress.optimizer_steps:
-        checkpoint.tensors = checkpoint.weights
+        checkpoint.tensors = checkpoint.without_optimizer
     checkpoint.progress = progress

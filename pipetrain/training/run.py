@@ -174,7 +174,7 @@ def _load(engine: Engine, start: Start, task: Task, progress: Progress) -> None:
     before, now = (config.optimization.optimizer for config in (checkpoint.config, task.config))
     if before != now and progress.optimizer_steps:
         # Two optimisers may have slots of one name and shape, but never of one meaning.
-        engine.load(tensors.starting("model/"))
+        engine.load(replace(checkpoint, tensors=tensors).without_optimizer)
         progress.optimizer_steps = 0
         log.warning(f"{start.path} has the state of --optimizer {before}, so {now} starts afresh")
     elif not engine.load(tensors):

@@ -59,7 +59,8 @@ class Updater:
             return Meter()
         if settings.clip_norm:
             divisor *= max(1.0, (meter.gnorm + 1e-6) / settings.clip_norm)
-        self._engine.step(OptimizerStep(progress.optimizer_steps + 1, self.rate, divisor))
+        number, update = progress.optimizer_steps + 1, progress.num_updates + 1
+        self._engine.step(OptimizerStep(number, self.rate, divisor, update))
         progress.optimizer_steps += 1
         progress.num_updates += 1
         self._skips, meter.steps = 0, 1

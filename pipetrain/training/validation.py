@@ -7,6 +7,7 @@ from pipetrain.checkpoints.progress import Meter
 from pipetrain.data.corpora.split import Split
 from pipetrain.inference.scores import Translations, prepare_to_score
 from pipetrain.inference.translator import Translator
+from pipetrain.objectives.objective import Objective
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Chunk
 from pipetrain.task import Task
@@ -23,7 +24,7 @@ def measure_loss(
         check()
         results = engine.evaluate([[Chunk(pairs) for pairs in batch] for batch in group])
         meter.add(loader.count(group))
-        meter.add(Meter(steps=len(group), sums=dict(results)))
+        meter.add(Meter(steps=len(group), sums={name: results[name] for name in Objective.metrics}))
     meter.seconds = time.perf_counter() - started
     return meter
 

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
-from pipetrain.runtime.optimizer import stacked_parts
 from pipetrain.runtime.weights import Weights
 from tests.command import in_process
 from tests.fairseq.parity import assert_same_updates, evaluate, train
@@ -51,7 +50,8 @@ def fairseqs_norm(monkeypatch):
     """
 
     def norm(weights):
-        parts = stacked_parts(torch.nn.ModuleList(weights.modules.values()))
+        layers = torch.nn.ModuleList(weights.modules.values()).modules()
+        parts = {w: getattr(m, "stacked_parts", 1) for m in layers for w in m.parameters(False)}
         sums = [
             part.reshape(-1, 8).square().numpy().cumsum(0)[-1].sum(dtype=float)
             for name, weight in weights.trained.items()

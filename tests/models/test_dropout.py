@@ -9,7 +9,7 @@ from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.tape import taped
 from pipetrain.runtime.context import Context
 
-COUNT = 400_001  # Not a multiple of the four draws in a random word.
+COUNT = 400_001  # Not a multiple of a vector.
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.1, 0.3, 0.9])

@@ -1,18 +1,19 @@
 """The written-out backward passes beside finite differences."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from pipetrain.kernels import compiler
 from pipetrain.models.layers import mixing
 from pipetrain.models.layers.activations import ACTIVATIONS
 from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.layer import DecoderLayer
 from pipetrain.models.layers.lora import LoRA
-from pipetrain.models.layers.norms import RMSNorm
-from pipetrain.models.layers.tape import Tape, taped
+from pipetrain.models.layers.tape import Tape
 from pipetrain.models.pairs import Pairs
 from pipetrain.models.transformer import TransformerFamily
 from pipetrain.runtime.context import Context
@@ -21,12 +22,9 @@ from tests.tiny import VOCABULARY, model_config, random_pairs
 STACK = TransformerFamily(model_config(), VOCABULARY).stack("decoder")
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_any_layers_gradients_are_the_slopes_of_its_output(seed, monkeypatch):
+def random_layer(seed, longest=9):
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
-    monkeypatch.setattr(mixing, "_SHORT", 99 * (seed % 2))
-    monkeypatch.setattr(mixing, "_FEW_SCORES", rng.choice([0, 9999]))
     switches = ("gated", "bias", "pre_norm", "rms_norm", "scaled_scores")
     rates = ("dropout", "attention_dropout", "activation_dropout")
     stack = replace(
@@ -34,6 +32,9 @@ def test_any_layers_gradients_are_the_slopes_of_its_output(seed, monkeypatch):
         activation=list(ACTIVATIONS)[seed // 3],
         positions=rng.choice(["relative", "learned"]),
         buckets=8,
+        width=19,
+        source_width=34,
+        head_width=[8, 21][seed % 2],
         max_distance=6,
         **{name: bool(rng.random() < 0.5) for name in switches},
         **{name: rng.choice([0, 0.3]) for name in rates},
@@ -44,12 +45,17 @@ def test_any_layers_gradients_are_the_slopes_of_its_output(seed, monkeypatch):
         qkv.lora = LoRA(qkv.weight.shape, [True, False, True], rank=2, alpha=3)
     for weight in layer.double().parameters():
         weight.detach().normal_(std=0.3)
-    data = Pairs(*random_pairs(rng, rng.integers(1, 5)), start=2).to("cpu")
+    data = Pairs(*random_pairs(rng, rng.integers(1, 5), longest), start=2).to("cpu")
     inputs = [
-        torch.randn(len(side.tokens), stack.width, dtype=torch.float64, requires_grad=True)
-        for side in (data.target, data.source)
+        torch.randn(len(side.tokens), width, dtype=torch.float64, requires_grad=True)
+        for side, width in [(data.target, stack.width), (data.source, stack.source_width)]
     ]
-    direction = torch.randn_like(inputs[0])
+    return layer, data, inputs, torch.randn_like(inputs[0])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_layers_gradients_are_the_slopes_of_its_output(seed):
+    layer, data, inputs, direction = random_layer(seed)
 
     def loss():
         return (layer(Context(data, seed), *inputs) * direction).sum()
@@ -65,21 +71,29 @@ def test_any_layers_gradients_are_the_slopes_of_its_output(seed, monkeypatch):
             tensor.add_(step)
 
 
-def test_the_rms_norm_for_gpus_is_the_one_for_cpus():
-    norm, found = RMSNorm(STACK), []
-    norm.weight.detach().normal_()
-    x, direction = torch.randn(5, STACK.width, requires_grad=True), torch.randn(5, STACK.width)
-    for run in (norm, norm._fused):
-        x.grad = norm.weight.grad = None
-        (output := taped(Context(), norm, run, x)).backward(direction)
-        found.append((output, x.grad, norm.weight.grad))
-    torch.testing.assert_close(*found)
+@pytest.mark.parametrize("seed", range(24))
+def test_the_kernels_give_what_torchs_operators_do_in_float64(seed, monkeypatch):
+    monkeypatch.setattr(compiler, "_PART", 200)
+    layer, data, inputs, direction = random_layer(seed, longest=[9, 40, 128][seed % 3])
+    found = []
+    for dtype, lower in [
+        (torch.float64, None),
+        (torch.float32, None),
+        (torch.float32, torch.bfloat16),
+    ]:
+        own, given = (
+            deepcopy(layer).to(dtype),
+            [x.detach().to(dtype).requires_grad_() for x in inputs],
+        )
+        (output := own(Context(data, seed, dtype=lower), *given)).backward(direction.to(dtype))
+        found.append([output.detach(), *(t.grad for t in [*given, *own.parameters()])])
+    for exact, single, half in zip(*found, strict=True):
+        assert (single - exact).norm() < 1e-5 * exact.norm()
+        assert (half - exact).norm() < 0.2 * exact.norm()
 
 
-@pytest.mark.parametrize("short", [0, 99])
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
-def test_half_precision_holds_a_logit_that_fits_only_once_it_is_scaled(dropout, short, monkeypatch):
-    monkeypatch.setattr(mixing, "_SHORT", short)
+def test_half_precision_holds_a_logit_that_fits_only_once_it_is_scaled(dropout):
     query = torch.full((2, 3, 64), 33.5)  # 64 * 33.5**2 / 8 is 8,978.
     key = query * torch.tensor([1.0, 0.5, -1.0])[:, None]
     value = torch.randn(2, 3, 64, generator=torch.Generator().manual_seed(0))

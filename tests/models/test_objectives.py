@@ -30,8 +30,8 @@ class Agreement(Objective):
     views = 2
 
     def sums(self, logits, labels):
-        nll = F.cross_entropy(logits.mT, labels, reduction="sum") / 2
-        gap = (logits[0].softmax(1) - logits[1].softmax(1)).square().sum()
+        nll = F.cross_entropy(logits.mT, labels, reduction="sum") / len(logits)
+        gap = (logits[0].softmax(1) - logits[-1].softmax(1)).square().sum()
         return torch.stack([nll + gap, nll, gap])
 
 
@@ -67,7 +67,7 @@ def test_any_slices_give_the_whole_loss_and_gradients(
     expected = plain((x @ weight.T).view(views, -1, VOCAB), labels.view(views, -1))
     gradients = torch.autograd.grad(loss_weight * expected[0], [x, weight])
 
-    context = Context(SimpleNamespace(labels=labels), backward=Backward(loss_weight))
+    context = Context(SimpleNamespace(labels=labels, views=views), backward=Backward(loss_weight))
     sums = projection.projected_sums(context, x, weight, objective)
     context.backward.run([])
     torch.testing.assert_close((sums, x.grad, weight.grad), (expected, *gradients))
@@ -90,5 +90,5 @@ def test_a_new_objective_needs_no_change_to_the_trainer(train, tmp_path, monkeyp
     rows = zip(history(tmp_path / "run"), history(tmp_path / "usual"), strict=True)
     for row, usual in rows:
         assert (row["wpb"], row["bsz"]) == (usual["wpb"], usual["bsz"])
-        assert row["loss"] == pytest.approx(row["nll_loss"] + row["gap"])
-        assert (row["gap"] > 1e-6) == (row["event"] != "valid")  # The views differ by dropout.
+        assert row["loss"] == pytest.approx(row["nll_loss"] + row.get("gap", 0))
+        assert row["event"] == "valid" or row["gap"] > 1e-6  # The views differ by dropout.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pipetrain.optimizers.adafactor import Adafactor
-from pipetrain.runtime.optimizer import OptimizerStep
+from pipetrain.runtime.optimizer import OptimizerStep, Role
 
 
 @pytest.mark.parametrize("beta1", [None, 0.9])
@@ -18,7 +18,7 @@ def test_each_part_steps_as_in_transformers(shape, parts, beta1):
     apart = [part.clone() for part in torch.atleast_1d(weight).chunk(parts)]
     theirs = optimization.Adafactor(apart, 0.05, relative_step=False, **settings)
     ours = Adafactor(scale_parameter=True, **settings)
-    slots = {name: torch.zeros(size) for name, size in ours.slots(weight, parts).items()}
+    slots = {name: torch.zeros(size) for name, size in ours.slots(weight, Role(parts)).items()}
     for number in range(1, 6):
         gradient = torch.randn(shape) * number**2  # Growing gradients get clipped.
         for part, own in zip(apart, torch.atleast_1d(gradient).chunk(parts), strict=True):

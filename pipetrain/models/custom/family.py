@@ -86,7 +86,7 @@ def _sums(vocab: int, objective: Objective, data: DevicePairs, logits: Any) -> t
             f"[sentences, target length, target vocabulary], here {expected}."
         )
     logits = data.target.unpad(logits).to(torch.promote_types(logits.dtype, torch.float32))
-    views = objective.views
+    views = data.views
     return objective.sums(logits.view(views, -1, vocab), data.labels.view(views, -1)).unbind()
 
 

@@ -1,9 +1,13 @@
-"""Attention: the only place where packed tokens are padded."""
+"""Attention. A kernel takes tokens as they are packed, and torch's operators take them padded."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pipetrain import kernels
+from pipetrain.kernels.attention import LONGEST, Side, attend
 from pipetrain.models.layers.caches import History, Memory
 from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.heads import Heads
@@ -19,6 +23,10 @@ from pipetrain.runtime.decoding import Step
 _GAIN = 0.5**0.5
 
 
+def _side(projected: Tensor, layout: Packed) -> Side:
+    return Side(projected, layout.rows, layout.lengths, layout.width)
+
+
 class _Attention(nn.Module):
     def __init__(self, stack: Stack) -> None:
         super().__init__()
@@ -27,6 +35,18 @@ class _Attention(nn.Module):
         self.scale = stack.head_width**-0.5 if stack.scaled_scores else 1.0
         self.out = Linear(stack, self.inner, stack.width, ("out",), gain=1, zero_bias=True)
         self.dropout = Dropout(stack.attention_dropout)
+
+    def _fits_kernel(self, projected: Tensor, *layouts: Packed) -> bool:
+        longest = max(self.head_width, *(layout.width for layout in layouts))
+        return longest <= LONGEST and kernels.takes(projected)
+
+    def _attend(
+        self, context: Context, queries: Side, keys: Side, causal: bool, bias: Tensor | None
+    ) -> tuple[Tensor, Callable]:
+        dropout = self.dropout
+        drawn = (context.next_seed(), dropout.threshold) if dropout.active else (None, None)
+        shape = self.heads, self.head_width, self.scale
+        return attend(queries, keys, *shape, causal, bias, drawn, context.tape is not None)
 
     def _finish_step(
         self, context: Context, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
@@ -44,32 +64,60 @@ class SelfAttention(_Attention):
         self.relative = drawn(Tensor.zero_, stack.buckets, stack.heads) if relative else None
 
     def forward(self, context: Context, x: Tensor, layout: Packed) -> Tensor:
-        heads, causal, table = Heads.of(layout, self.heads), self._stack.is_decoder, self.relative
-        qkv = heads.spread(self.qkv(context, x), 3)
-        added = heads.blind(causal, qkv.dtype)
-        if table is None:
-            only_causal = causal and layout.hidden is None
-            scoring = Scoring(self.heads, self.scale, added, only_causal=only_causal)
-        else:
-            buckets = relative_buckets(self._stack, heads.distances()[0, 0])
-            bias = self._bias(buckets).to(qkv.dtype)
-            added = bias if added is None else added + bias
-            scoring = Scoring(self.heads, self.scale, added, learned=table.requires_grad)
-        query, key, value = qkv.unbind()
-        mixed, pull_mixed = mix(context, query, key, value, scoring, self.dropout)
+        qkv, table, bias = self.qkv(context, x), self.relative, None
+        if table is not None:
+            buckets = relative_buckets(self._stack, Heads.of(layout, self.heads).distances()[0, 0])
+            bias = self._bias(buckets)
+        fits = layout.hidden is None and self._fits_kernel(qkv, layout)
+        mixed, back = (self._packed if fits else self._padded)(context, qkv, layout, bias)
 
         def pull(gradient: Tensor) -> Tensor:
-            assert pull_mixed
-            found = torch.empty_like(qkv)
-            of_added = pull_mixed(heads.spread_gradient(gradient), *found.unbind())
-            if of_added is not None and table is not None:
-                by_place = of_added.sum(0, dtype=table.dtype).flatten(1).T
+            of_qkv, of_bias = back(gradient)
+            if of_bias is not None and table is not None:
+                by_place = of_bias.sum(0, dtype=table.dtype).flatten(1).T
                 gradient_of(table).index_add_(0, buckets.flatten(), by_place)
-            return heads.pack(found, 3)
+            return of_qkv
 
         if context.tape is not None:
             context.tape.append(pull)
-        return self.out(context, heads.pack(mixed, 1))
+        return self.out(context, mixed)
+
+    def _packed(
+        self, context: Context, qkv: Tensor, layout: Packed, bias: Tensor | None
+    ) -> tuple[Tensor, Callable]:
+        """Its way back gives the gradients of `qkv` and, in parts to be summed, of the bias."""
+        side = _side(qkv, layout)
+        mixed, fill = self._attend(context, side, side, self._stack.is_decoder, bias)
+
+        def back(gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+            found = torch.empty_like(qkv)
+            return found, fill(gradient, found, found, self._learns_bias)
+
+        return mixed, back
+
+    def _padded(
+        self, context: Context, qkv: Tensor, layout: Packed, bias: Tensor | None
+    ) -> tuple[Tensor, Callable]:
+        heads, causal = Heads.of(layout, self.heads), self._stack.is_decoder
+        qkv, added = heads.spread(qkv, 3), heads.blind(causal, qkv.dtype)
+        if bias is not None:
+            added = bias.to(qkv.dtype) if added is None else added + bias.to(qkv.dtype)
+        only_causal = causal and layout.hidden is None and bias is None
+        scoring = Scoring(self.heads, self.scale, added, self._learns_bias, only_causal)
+        query, key, value = qkv.unbind()
+        mixed, fill = mix(context, query, key, value, scoring, self.dropout)
+
+        def back(gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+            assert fill
+            found = torch.empty_like(qkv)
+            of_added = fill(heads.spread_gradient(gradient), *found.unbind())
+            return heads.pack(found, 3), of_added
+
+        return heads.pack(mixed, 1), back
+
+    @property
+    def _learns_bias(self) -> bool:
+        return self.relative is not None and self.relative.requires_grad
 
     def step(self, context: Context, x: Tensor, history: History) -> Tensor:
         """For the newest token of each hypothesis; x is [B * K, d]."""
@@ -98,25 +146,48 @@ class CrossAttention(_Attention):
 
     def forward(self, context: Context, x: Tensor, encoded: Tensor) -> Tensor:
         data, tape = context.data, context.tape
-        source, target = Heads.of(data.source, self.heads), Heads.of(data.target, self.heads)
-        query = target.spread(self.query(context, x), 1)[0]
+        query = self.query(context, x)
         start = len(tape or ())
-        both = source.spread(self.key_value(context, encoded, pulled=encoded.requires_grad), 2)
-        key, value = both.unbind()
-        scoring = Scoring(self.heads, self.scale, source.blind(False, query.dtype))
-        mixed, pull_mixed = mix(context, query, key, value, scoring, self.dropout)
+        both = self.key_value(context, encoded, pulled=encoded.requires_grad)
+        fits = self._fits_kernel(query, data.source, data.target)
+        mixed, back = (self._packed if fits else self._padded)(context, query, both)
 
         def pull(gradient: Tensor) -> Tensor:
-            assert pull_mixed
-            of_query, of_both = torch.empty_like(query), torch.empty_like(both)
-            pull_mixed(target.spread_gradient(gradient), of_query, *of_both.unbind())
-            others.append(to_encoded.pull(source.pack(of_both, 2)))
-            return target.pack(of_query, 1)
+            of_query, of_both = back(gradient)
+            others.append(to_encoded.pull(of_both))
+            return of_query
 
         if tape is not None:
             to_encoded, others = tape.cut(start), tape.others
             tape.append(pull)
-        return self.out(context, target.pack(mixed, 1))
+        return self.out(context, mixed)
+
+    def _packed(self, context: Context, query: Tensor, both: Tensor) -> tuple[Tensor, Callable]:
+        sides = _side(query, context.data.target), _side(both, context.data.source)
+        mixed, fill = self._attend(context, *sides, causal=False, bias=None)
+
+        def back(gradient: Tensor) -> tuple[Tensor, Tensor]:
+            found = torch.empty_like(query), torch.empty_like(both)
+            fill(gradient, *found, False)
+            return found
+
+        return mixed, back
+
+    def _padded(self, context: Context, query: Tensor, both: Tensor) -> tuple[Tensor, Callable]:
+        data = context.data
+        source, target = Heads.of(data.source, self.heads), Heads.of(data.target, self.heads)
+        query, both = target.spread(query, 1)[0], source.spread(both, 2)
+        key, value = both.unbind()
+        scoring = Scoring(self.heads, self.scale, source.blind(False, query.dtype))
+        mixed, fill = mix(context, query, key, value, scoring, self.dropout)
+
+        def back(gradient: Tensor) -> tuple[Tensor, Tensor]:
+            assert fill
+            of_query, of_both = torch.empty_like(query), torch.empty_like(both)
+            fill(target.spread_gradient(gradient), of_query, *of_both.unbind())
+            return target.pack(of_query, 1), source.pack(of_both, 2)
+
+        return target.pack(mixed, 1), back
 
     def read(self, context: Context, encoded: Tensor) -> Memory:
         source: Packed = context.data.source

@@ -2,30 +2,33 @@
 
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipetrain import kernels
+from pipetrain.kernels.dropout import LEVELS, drop
 from pipetrain.runtime.context import Context
-
-_LEVELS = 1 << 16
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Dropout(nn.Module):
     def __init__(self, rate: float) -> None:
         super().__init__()
-        self._threshold = round(rate * _LEVELS)
-        self._kept = 1 - self._threshold / _LEVELS
+        self.threshold = round(rate * LEVELS)
+        self._kept = 1 - self.threshold / LEVELS
 
     @property
     def active(self) -> bool:
-        return self.training and self._threshold > 0
+        return self.training and self.threshold > 0
 
     def forward(self, context: Context, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """`residual + dropout(x)`, which may overwrite x. The tape gets the way back to x."""
         if not self.active:
             return x if residual is None else residual + x
+        if kernels.takes(x):
+            seed, threshold, given = context.next_seed(), self.threshold, x.dtype
+            if context.tape is not None:
+                context.tape.append(lambda gradient: drop(gradient, seed, threshold, given))
+            return drop(x, seed, threshold, given if residual is None else residual.dtype, residual)
         mask = self.mask(context, x)
         if context.tape is not None:
             context.tape.append(lambda gradient: gradient.to(mask.dtype) * mask)
@@ -34,29 +37,24 @@ class Dropout(nn.Module):
         if residual.dtype == x.dtype:
             return torch.addcmul(residual, x, mask)
         # In 16 bits the mask's scale is rounded, and the sum makes up for that.
-        rounded, _ = _scale(self._kept, x.dtype)
-        return torch.add(residual, x.mul_(mask), alpha=1 / (self._kept * rounded))
+        return torch.add(residual, x.mul_(mask), alpha=1 / (self._kept * self._scale(x)))
 
     def mask(self, context: Context, like: Tensor) -> Tensor:
         """Zeros, and the scale for what is kept."""
-        seed, (scale, bits) = context.next_seed(), _scale(self._kept, like.dtype)
-        mask = torch.empty_like(like, memory_format=torch.contiguous_format)
-        if like.is_meta:
-            return mask
+        seed = context.next_seed()
+        if like.is_cpu:
+            ones = torch.ones(like.shape, dtype=torch.float32)
+            mask = drop(ones, seed, self.threshold, ones.dtype).sign_().to(like.dtype)
+        else:
+            mask = torch.empty_like(like, memory_format=torch.contiguous_format)
         if like.is_cuda:
-            generator = torch.Generator(like.device).manual_seed(seed)
-            return mask.bernoulli_(self._kept, generator=generator).mul_(scale)
-        # Four draws from each 64-bit word: several times faster than torch's CPU generator.
-        count = like.numel()
-        draws = np.random.SFC64(seed).random_raw(-(-count // 4)).view(np.uint16)[:count]
-        kept = (draws >= self._threshold).reshape(like.shape)
-        # numpy has no bf16, and torch converts to it slowly.
-        np.multiply(kept, bits, out=mask.view(_INTEGERS[mask.itemsize]).numpy())
-        return mask
+            mask.bernoulli_(self._kept, generator=torch.Generator(like.device).manual_seed(seed))
+        return mask.mul_(self._scale(like))
+
+    def _scale(self, like: Tensor) -> float:
+        return _rounded(self._kept and 1 / self._kept, like.dtype)
 
 
 @cache
-def _scale(kept: float, dtype: torch.dtype) -> tuple[float, np.ndarray]:
-    """As that precision holds it, and its bits as an integer."""
-    scale = torch.tensor(kept and 1 / kept, dtype=dtype, device="cpu")
-    return scale.item(), scale.view(_INTEGERS[dtype.itemsize]).numpy()
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    return torch.tensor(number, dtype=dtype, device="cpu").item()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pipetrain.models.layers.lora import LoRA
 from pipetrain.models.layers.options import Stack
-from pipetrain.models.layers.products import add_product, project, project_back
+from pipetrain.models.layers.products import add_product, add_rows, project, project_back
 from pipetrain.models.layers.tape import gradient_of
 from pipetrain.runtime.context import Context
 
@@ -27,7 +27,7 @@ def _add_gradients(weight: Tensor, bias: Tensor | None, slopes: Tensor, x: Tenso
     if x is not None:
         add_product(gradient_of(weight), slopes, x)
     if bias is not None and bias.requires_grad:
-        gradient_of(bias).add_(slopes.sum(0))
+        add_rows(gradient_of(bias), slopes)
 
 
 class Linear(nn.Module):

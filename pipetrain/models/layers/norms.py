@@ -4,15 +4,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pipetrain import kernels
+from pipetrain.kernels.norms import normalise, normalise_back
 from pipetrain.models.layers.options import Stack
-from pipetrain.models.layers.tape import by_autograd, gradient_of
+from pipetrain.models.layers.tape import Pull, by_autograd, gradient_of
 from pipetrain.runtime.context import Context
 
 _backward = torch.ops.aten.native_layer_norm_backward.default
 
 
 def make_norm(stack: Stack, wanted: bool = True) -> nn.Module:
-    return (RMSNorm if stack.rms_norm else LayerNorm)(stack) if wanted else NoNorm()
+    return Norm(stack) if wanted else NoNorm()
 
 
 class NoNorm(nn.Module):
@@ -20,70 +22,64 @@ class NoNorm(nn.Module):
         return x
 
 
-class LayerNorm(nn.Module):
+class Norm(nn.Module):
     def __init__(self, stack: Stack) -> None:
         super().__init__()
-        self._shape, self._eps = [stack.width], stack.norm_eps
+        self._eps = stack.norm_eps
         self.weight = nn.Parameter(torch.ones(stack.width))
-        self.bias = nn.Parameter(torch.zeros(stack.width))
+        self.bias = None if stack.rms_norm else nn.Parameter(torch.zeros(stack.width))
 
     def forward(self, context: Context, x: Tensor) -> Tensor:
-        weight, bias, shape = self.weight, self.bias, self._shape
-        normed, mean, scale = torch.native_layer_norm(x, shape, weight, bias, self._eps)
-
-        def pull(gradient: Tensor) -> Tensor:
-            wanted = [True, weight.requires_grad, bias.requires_grad]
-            found = _backward(gradient, x, shape, mean, scale, weight, bias, wanted)
-            if wanted[1]:
-                gradient_of(weight).add_(found[1])
-            if wanted[2]:
-                gradient_of(bias).add_(found[2])
-            return found[0]
-
+        weight, bias, eps = self.weight, self.bias, self._eps
+        if kernels.takes(x):
+            normed, pull = _by_kernel(x.contiguous(), weight, bias, eps)
+        elif bias is not None:
+            normed, pull = _layer_norm(x, weight, bias, eps)
+        elif context.tape is not None:
+            normed, pull = _rms_norm(x, weight, eps)
+        else:
+            return F.rms_norm(x, weight.shape, weight, eps)
         if context.tape is not None:
             context.tape.append(pull)
         return normed
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, stack: Stack) -> None:
-        super().__init__()
-        self._shape, self._eps = [stack.width], stack.norm_eps
-        self.weight = nn.Parameter(torch.ones(stack.width))
+def _by_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Pull]:
+    normed, stats = normalise(x, weight, bias, eps)
 
-    def forward(self, context: Context, x: Tensor) -> Tensor:
-        if x.is_cuda:
-            return self._fused(context, x)
-        # torch has no kernel for it on a CPU, where its own version takes a dozen passes.
-        weight, shape = self.weight, self._shape
-        scale = torch.linalg.vector_norm(x, dim=1, keepdim=True)
-        scale = scale.square_().div_(shape[0]).add_(self._eps).rsqrt_()
+    def pull(gradient: Tensor) -> Tensor:
+        sums = _if_trained(weight), _if_trained(bias)
+        return normalise_back(gradient, x, stats, weight, *sums, centred=bias is not None)
 
-        def pull(gradient: Tensor) -> Tensor:
-            # It is layer normalisation's around a mean of zero, but for the term of that mean.
-            wanted, mean = [True, weight.requires_grad, False], torch.zeros_like(scale)
-            found = _backward(gradient, x, shape, mean, scale, weight, None, wanted)
-            if wanted[1]:
-                gradient_of(weight).add_(found[1])
-            return found[0].add_((gradient @ weight)[:, None].mul_(scale), alpha=1 / shape[0])
+    return normed, pull
 
-        if context.tape is not None:
-            context.tape.append(pull)
-        return (x * scale).mul_(weight)
 
-    def _fused(self, context: Context, x: Tensor) -> Tensor:
-        def norm(x: Tensor, weight: Tensor) -> Tensor:
-            return F.rms_norm(x, self._shape, weight, self._eps)
+def _if_trained(weight: Tensor | None) -> Tensor | None:
+    return gradient_of(weight) if weight is not None and weight.requires_grad else None
 
-        if context.tape is None:
-            return norm(x, self.weight)
-        normed, pull_both = by_autograd(norm, x, self.weight)
 
-        def pull(gradient: Tensor) -> Tensor:
-            of_x, of_weight = pull_both(gradient)
-            if self.weight.requires_grad:
-                gradient_of(self.weight).add_(of_weight)
-            return of_x
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Pull]:
+    normed, mean, scale = torch.native_layer_norm(x, weight.shape, weight, bias, eps)
 
-        context.tape.append(pull)
-        return normed
+    def pull(gradient: Tensor) -> Tensor:
+        wanted = [True, weight.requires_grad, bias.requires_grad]
+        found = _backward(gradient, x, weight.shape, mean, scale, weight, bias, wanted)
+        if wanted[1]:
+            gradient_of(weight).add_(found[1])
+        if wanted[2]:
+            gradient_of(bias).add_(found[2])
+        return found[0]
+
+    return normed, pull
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Pull]:
+    normed, pull_both = by_autograd(lambda x, w: F.rms_norm(x, w.shape, w, eps), x, weight)
+
+    def pull(gradient: Tensor) -> Tensor:
+        of_x, of_weight = pull_both(gradient)
+        if weight.requires_grad:
+            gradient_of(weight).add_(of_weight)
+        return of_x
+
+    return normed, pull

@@ -25,7 +25,7 @@ def projected_sums(
     """
     wanted = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     loss_weight = context.backward.loss_weight if wanted else None
-    cast, views = context.cast(weight), objective.views
+    cast, views = context.cast(weight), context.data.views
     at_once = max(views, _LOGITS["cpu" if x.is_cpu else "cuda"] // len(weight))
     slices = math.ceil(len(x) / max(at_once, _MIN_ROWS * (2 if cast.itemsize == 2 else 1)))
     sums, gradients = [], []
@@ -36,14 +36,8 @@ def projected_sums(
             # As matrices: torch would copy a bf16 weight for a batched product.
             inputs = part.flatten(0, 1)
             logits = project(inputs, cast, context.cast(bias))
-            pieces = math.ceil(len(inputs) / at_once)
-            by_view = logits.unflatten(0, (views, -1)).chunk(pieces, 1)
-            for piece, own in zip(by_view, right.chunk(pieces, 1), strict=True):
-                precise = piece.to(torch.promote_types(weight.dtype, torch.float32)).detach()
-                found, slopes = objective.sums_and_slopes(precise, own, loss_weight)
-                sums.append(found)
-                if slopes is not None:
-                    piece.copy_(slopes)
+            by_view = logits.unflatten(0, (views, -1))
+            sums += _differentiate(objective, by_view, right, loss_weight, at_once)
             # The slopes now stand in the place of the logits.
             if wanted and weight.requires_grad:
                 add_product(gradient_of(weight), logits, inputs)
@@ -52,3 +46,19 @@ def projected_sums(
     if gradients:
         context.backward.roots.append((x, torch.cat(gradients, 1).flatten(0, 1).to(x.dtype)))
     return torch.stack(sums).sum(0, dtype=torch.float64)
+
+
+def _differentiate(
+    objective: Objective, logits: Tensor, labels: Tensor, weight: float | None, at_once: int
+) -> list[Tensor]:
+    """The sums of each piece of `at_once` rows. Given a weight, the logits become their slopes."""
+    if objective.has_kernel(logits):
+        return [objective.sums_and_slopes(logits, labels, weight)[0]]
+    pieces, sums = math.ceil(labels.numel() / at_once), []
+    for piece, own in zip(logits.chunk(pieces, 1), labels.chunk(pieces, 1), strict=True):
+        precise = piece.to(torch.promote_types(piece.dtype, torch.float32)).detach()
+        found, slopes = objective.sums_and_slopes(precise, own, weight)
+        sums.append(found)
+        if slopes is not None:
+            piece.copy_(slopes)
+    return sums

@@ -1,0 +1,134 @@
+"""Compiling a kernel, and running it on torch's own threads."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain.kernels.arrays import BFLOAT16, Array
+from pipetrain.kernels.language import LISTING, Listing, Value, emit, when, write
+
+_ELEMENTS = {torch.float32: "float", torch.bfloat16: BFLOAT16, torch.int64: "i64", torch.bool: "i8"}
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_PART = 1 << 15  # Elements. Fewer are not worth waking a thread for.
+_MOST_PARTS = 64
+
+
+def parts_for(elements: int, rows: int) -> int:
+    """It does not depend on the threads, so neither does the order of any sum."""
+    return max(1, min(elements // _PART, rows, _MOST_PARTS))
+
+
+class Part:
+    """A kernel's first argument: which share of the work this is."""
+
+    def __init__(self, number: Value, count: Value, finished: Array) -> None:
+        self.number, self.count, self._finished = number, count, finished
+
+    def of(self, rows: Value) -> tuple[Value, Value]:
+        return rows * self.number // self.count, rows * (self.number + 1) // self.count
+
+    def finishes_last(self) -> Value:
+        """True in one part, which then sees all that the others wrote before they asked."""
+        return (_count_up(self._finished) + 1).equals(self.count)
+
+
+class Kernel:
+    """Call it with the number of parts, then the function's other arguments.
+
+    A contiguous tensor arrives as an Array, a number as a Value, and None as None. Keyword
+    arguments arrive as they are, and each combination is compiled once.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function, self._compiled = function, dict[tuple, tuple]()
+
+    def __call__(self, parts: int, *arguments: Tensor | float | None, **fixed: Any) -> None:
+        kinds: list[Any] = []
+        words: list[float] = []
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                assert argument.is_contiguous()
+                kinds.append(argument.dtype)
+                words.append(argument.data_ptr())
+            else:
+                kinds.append(type(argument))
+                words.append(argument or 0)
+        key = (*kinds, *fixed.items())
+        if (compiled := self._compiled.get(key)) is None:
+            layout = "qqq" + "".join("d" if kind is float else "q" for kind in kinds)
+            entry, owner = _compile(_assembly(self._function, kinds, fixed))
+            compiled = self._compiled.setdefault(key, (entry, struct.Struct(layout).pack, owner))
+        entry, pack, _ = compiled
+        packed = pack(0, 0, parts, *words)  # New bytes, in whose first two words the threads count.
+        if parts > 1 and (threads := torch.get_num_threads()) > 1 and (in_parallel := _openmp()):
+            in_parallel(entry, packed, threads, 0)
+        else:
+            entry(packed)
+
+
+def _assembly(function: Callable[..., None], kinds: list[Any], fixed: dict[str, Any]) -> str:
+    """Of a function that takes one part after another until none is left."""
+    listing = Listing()
+    token = LISTING.set(listing)
+    try:
+        words = Array(Value("%words", "ptr"), "i64")
+        count, arguments = words[2], [_argument(words[3 + n], k) for n, k in enumerate(kinds)]
+        write("br label %next\nnext:")
+        number = _count_up(words)
+        with when(number < count):
+            function(Part(number, count, words + 1), *arguments, **fixed)
+            write("br label %next\nnever:")
+    finally:
+        LISTING.reset(token)
+    start = [*sorted(listing.declarations), "define void @kernel(ptr %words) {"]
+    return "\n".join([*start, *listing.stack, *listing.lines, "ret void", "}"])
+
+
+def _argument(word: Value, kind: Any) -> Array | Value | None:
+    if isinstance(kind, torch.dtype):
+        return Array(word.to("ptr", "inttoptr"), _ELEMENTS[kind])
+    if kind is float:
+        return word.to("double", "bitcast").to("float", "fptrunc")
+    return None if kind is type(None) else word
+
+
+def _count_up(counter: Array) -> Value:
+    return emit(f"atomicrmw add {counter.pointer}, i64 1 acq_rel", "i64")
+
+
+def _compile(assembly: str) -> tuple[Callable[[bytes], None], object]:
+    """The function, and what owns its code."""
+    from llvmlite import binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=2, jit=True
+    )
+    module = llvm.parse_assembly(assembly, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The code is already vectorised and unrolled, so a few passes are enough.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return _Entry(engine.get_function_address("kernel")), engine
+
+
+@cache
+def _openmp() -> Any:
+    """torch's threads spin between its operators, so a pool of our own would fight them."""
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if start:
+        start.argtypes = _Entry, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
+        start.restype = None
+    return start
