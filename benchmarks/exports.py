@@ -20,10 +20,10 @@ from pathlib import Path
 
 import torch
 import transformers
+from peer.converted import open_ctranslate2
 
 from pipetrain.cli.main import main as pipetrain
 from pipetrain.data.text import read_lines
-from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.segmenter import moses_detokenize, moses_tokenize
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.inference.opening import open_model
@@ -54,27 +54,7 @@ def by_transformers(folder: Path, sources: list[str], args: argparse.Namespace) 
 
 
 def by_ctranslate2(folder: Path, sources: list[str], args: argparse.Namespace) -> list[str]:
-    import ctranslate2
-
-    decoding = json.loads((folder / "decoding.json").read_text())
-
-    def translate(rows: list[list[str]]) -> list[list[str]]:
-        results = ctranslate2.Translator(str(folder), intra_threads=args.threads).translate_batch(
-            rows,
-            [decoding["target_prefix"]] * len(rows),
-            max_batch_size=BATCH,
-            **decoding["options"],
-        )
-        return [result.hypotheses[0] for result in results]
-
-    if isinstance(args.tokenizer, PretrainedTokenizer):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        rows = translate([*map(tokenizer.convert_ids_to_tokens, tokenizer(sources)["input_ids"])])
-        ids = [*map(tokenizer.convert_tokens_to_ids, rows)]
-        return tokenizer.batch_decode(ids, skip_special_tokens=True)
-    own = SubwordTokenizer.from_files({path.name: path.read_bytes() for path in folder.iterdir()})
-    rows = translate([own.segmenter.split(line, own.source_lang) for line in sources])
-    return [own.segmenter.join(row, own.target_lang) for row in rows]
+    return open_ctranslate2(folder, args.tokenizer, BATCH, intra_threads=args.threads)(sources)
 
 
 def by_fairseq(folder: Path, sources: list[str], args: argparse.Namespace) -> list[str]:

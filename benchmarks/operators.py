@@ -2,8 +2,8 @@
 
     python benchmarks/operators.py DATA
 
-It runs on the CPU, where dropout and the loss take other operators than on a GPU, so the counts
-are a guide to a GPU's launches and not a measure of them.
+It runs on the CPU with the fused kernels turned off. Dropout still takes other operators than on a
+GPU, so the counts are a guide to a GPU's launches and not a measure of them.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from peer import plain
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipetrain import kernels
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
@@ -72,6 +73,7 @@ def main() -> None:
     flags = [parser.parse_args().data, *cases.FLAGS["iwslt"], "--cpu", "--max-update", 2]
     flags += ["--max-tokens", 256]  # The loss then takes one part, as it does on a GPU.
     _, config = parse_arguments(COMMANDS["train"], lambda parser: None, list(map(str, flags)))
+    kernels.PRECISIONS.clear()
     baseline = plain.updates(config)
     rows = {"nn.Transformer": count(lambda: next(baseline))}
     rows |= {f"pipetrain, {chunks} chunk(s)": count_ours(config, chunks) for chunks in (1, 4)}

@@ -28,6 +28,7 @@ from pipetrain.checkpoints.progress import Progress
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.data.opening import open_corpus
+from pipetrain.inference.opening import open_model
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import BlockCost, Limit, Workload, format_bytes
 from pipetrain.planning.placement import Place, default_chunks
@@ -38,21 +39,29 @@ from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.memory import TensorMemory
 from pipetrain.runtime.optimizer import OptimizerStep
 from pipetrain.task import Task
+from pipetrain.training.adopting import adopt
 from pipetrain.training.dry_run import plan_run
 from pipetrain.training.loader import Loader
 from pipetrain.training.updater import Updater
 
 SPEED_ERROR, MEMORY_ERROR, BEHIND_THE_BEST = 0.15, 0.20, 0.05
-COMMON = "--cpu --max-tokens 1536 --dropout 0.1 --encoder-embed-dim 128 --encoder-ffn-embed-dim 512"
-NARROW = "--decoder-embed-dim 128 --decoder-ffn-embed-dim 512"
-WIDE = "--decoder-embed-dim 256 --decoder-ffn-embed-dim 1024"
-MODELS = {  # The size of the vocabulary, and the flags.
+COMMON = "--max-tokens 1536 --dropout 0.1 --encoder-embed-dim 128 --encoder-ffn-embed-dim 512"
+NARROW = f"{COMMON} --decoder-embed-dim 128 --decoder-ffn-embed-dim 512"
+WIDE = f"{COMMON} --decoder-embed-dim 256 --decoder-ffn-embed-dim 1024"
+T5 = "hf://google-t5/t5-small"
+MODELS = {  # The size of the vocabulary or a tokeniser, and the flags.
     "deep-encoder": (4000, f"--encoder-layers 12 --decoder-layers 2 {NARROW}"),
     "large-vocabulary": (
         16000,
         f"--encoder-layers 4 --decoder-layers 4 {NARROW} --share-all-embeddings",
     ),
     "wide-decoder": (4000, f"--encoder-layers 4 --decoder-layers 4 {WIDE}"),
+    "small": (4000, f"--encoder-layers 2 --decoder-layers 2 {NARROW} --optimizer muon"),
+    "9+2": (
+        4000,
+        "--arch transformer_iwslt_de_en --encoder-layers 9 --decoder-layers 2 --max-tokens 1024",
+    ),
+    "t5": (T5, f"--finetune-from-model {T5} --max-tokens 768"),
 }
 
 
@@ -77,8 +86,12 @@ class Split(NamedTuple):
 
 class Model:
     def __init__(self, flags: Sequence[str]) -> None:
-        _, self.config = parse_arguments(COMMANDS["plan"], lambda parser: None, flags)
-        corpus = open_corpus(self.config.data, ["train"], None)
+        args, self.config = parse_arguments(COMMANDS["plan"], lambda parser: None, flags)
+        tokenizer, self._given = None, args.given
+        if name := self.config.checkpoint.finetune_from_model:
+            stored = open_model(name, with_weights=False, data=self.config.data)
+            self.config, tokenizer = adopt(self.config, args.given, stored.config), stored.tokenizer
+        corpus = open_corpus(self.config.data, ["train"], tokenizer)
         self.task = Task(self.config, corpus.tokenizer)
         self.loader = Loader(corpus.splits["train"], self.task, training=True)
 
@@ -95,7 +108,7 @@ class Model:
             for by in (-1, 1)
         ]
         self.config.pipeline.chunks = chunks
-        work = plan_run(self.config).prediction.work
+        work = plan_run(self.config, self._given).prediction.work
         other = [Place("cpu", stage % 2) for stage in range(3 if len(balance) == 2 else 2)]
         balances.append(tuple(best_balance(work, other, Goal()).plan.balance))
         splits = [Split(rival, chunks) for rival in balances if min(rival)]
@@ -221,7 +234,9 @@ def main() -> int:
             options += ["--from", args.archive] if args.archive else []
             measure.run([*measure.PIPETRAIN, "prepare", "multi30k", *options])
         start, others = time.perf_counter(), spent_by_others()
-        met += compare(name, [str(data), *COMMON.split(), *flags.split()], args.updates)
+        met += compare(
+            name, [str(data), "--cpu", *flags.split()], args.updates * args.rivals, args.updates
+        )
         load = (spent_by_others() - others) / (time.perf_counter() - start)
         print(f"  other work took {load:.0%} of a core meanwhile")
     time_a_large_plan()

@@ -2,8 +2,8 @@
 
     python benchmarks/versus_commit.py DATA --commit 66fe9e8 --path MODEL
 
-DATA is a prepared corpus with a test split, and MODEL was trained on it by that commit. Without
-MODEL, only training is compared.
+That commit must have prepared DATA, with a test split, and trained MODEL on it. Without MODEL, only
+training is compared.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import measure
 from measure import Spread
 
 HERE = Path(__file__).parents[1]
-UPDATES = {"small": 30, "iwslt": 3, "reference": 3, "narrow": 20}
+UPDATES = {"small": 30, "iwslt": 9, "reference": 9, "narrow": 20}
 
 
 def train(tree: Path, data: Path, case: str) -> float:

@@ -18,7 +18,7 @@ from pipetrain.cli.flags import parse_arguments
 from pipetrain.data.opening import read_tokenizer
 from pipetrain.task import Task
 
-UPDATES = {"iwslt": 5, "reference": 5, "small": 40}
+UPDATES = {"iwslt": 9, "reference": 9, "small": 40}
 
 # Prints the operations per second of the fastest of a few large matrix products.
 LIMIT = """

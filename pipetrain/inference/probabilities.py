@@ -6,11 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from pipetrain import kernels
+from pipetrain.kernels.stepping import log_softmax
 from pipetrain.runtime.decoding import Logits
 
 # Logits held at once: within the cache on a CPU, enough to fill a GPU.
 _LOGITS = {"cpu": 1 << 20, "cuda": 1 << 26}
-_MIN_ROWS = 64  # Fewer make the product with a large vocabulary slow.
+# A large vocabulary's product is slow with few rows. It gets as many of these as fit in so much.
+_FEWEST_ROWS, _ENOUGH_ROWS, _MOST_LOGITS = 64, 256, 1 << 23
 
 
 def log_probs_in_runs(
@@ -18,13 +21,18 @@ def log_probs_in_runs(
 ) -> Iterator[tuple[slice, Tensor]]:
     """Runs of sentences, each with [sentences, K, vocab]. `like` is [B, K], on the device."""
     sentences, width = like.shape
-    at_once = max(1, max(_MIN_ROWS, _LOGITS[like.device.type] // vocab) // width)
+    rows = max(_FEWEST_ROWS, min(_ENOUGH_ROWS, _MOST_LOGITS // vocab))
+    runs = math.ceil(sentences / max(1, max(rows, _LOGITS[like.device.type] // vocab) // width))
+    at_once = math.ceil(sentences / runs)
     for first in range(0, sentences, at_once):
         own = slice(first, first + at_once)
         values = logits(slice(own.start * width, own.stop * width))
         if temperature != 1:
             values = values.float() / temperature
-        values = values.log_softmax(-1, dtype=torch.float32)
+        if kernels.takes(values):
+            values = log_softmax(values)
+        else:
+            values = values.log_softmax(-1, dtype=torch.float32)
         if values.dim() == 3:  # As in fairseq, an ensemble has the mean of the probabilities.
             values = values.logsumexp(0).sub_(math.log(len(values)))
         yield own, values.view(-1, width, vocab)

@@ -55,6 +55,12 @@ def across(length: Number, lanes: int = LANES) -> Iterator[Span]:
             yield Span.within(whole, length, lanes)
 
 
+def unrolled(length: int) -> list[Span]:
+    """The same vectors with no loop, for a short length."""
+    starts = range(0, length, LANES)
+    return [Span(at) if at + LANES <= length else Span.within(at, length) for at in starts]
+
+
 @dataclass(frozen=True)
 class Array:
     """A flat tensor. A number indexes one element and a Span a vector. Nothing checks bounds."""

@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pipetrain.kernels.arrays import BFLOAT16, Array
 from pipetrain.kernels.language import LISTING, Listing, Value, emit, when, write
 
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: BFLOAT16, torch.int64: "i64", torch.bool: "i8"}
+_NUMBERS = {int, float, type(None)}
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _PART = 1 << 15  # Elements. Fewer are not worth waking a thread for.
 _MOST_PARTS = 64
@@ -20,7 +20,7 @@ _MOST_PARTS = 64
 
 def parts_for(elements: int, rows: int) -> int:
     """It does not depend on the threads, so neither does the order of any sum."""
-    return max(1, min(elements // _PART, rows, _MOST_PARTS))
+    return 1 if elements < _PART else min(elements // _PART, rows, _MOST_PARTS)
 
 
 class Part:
@@ -47,17 +47,17 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self._function, self._compiled = function, dict[tuple, tuple]()
 
-    def __call__(self, parts: int, *arguments: Tensor | float | None, **fixed: Any) -> None:
+    def __call__(self, parts: int, *arguments: Any, **fixed: Any) -> None:
         kinds: list[Any] = []
         words: list[float] = []
         for argument in arguments:
-            if isinstance(argument, Tensor):
+            if (kind := type(argument)) in _NUMBERS:  # Far quicker than asking for a Tensor.
+                kinds.append(kind)
+                words.append(argument or 0)
+            else:
                 assert argument.is_contiguous()
                 kinds.append(argument.dtype)
                 words.append(argument.data_ptr())
-            else:
-                kinds.append(type(argument))
-                words.append(argument or 0)
         key = (*kinds, *fixed.items())
         if (compiled := self._compiled.get(key)) is None:
             layout = "qqq" + "".join("d" if kind is float else "q" for kind in kinds)

@@ -16,9 +16,10 @@ def drop(
 ) -> Tensor:
     """`residual + dropout(x)`"""
     assert residual is None or residual.shape == x.shape
-    out, size = torch.empty(x.shape, dtype=dtype), x.numel()
+    x = x.contiguous()
+    out, size = torch.empty_like(x, dtype=dtype), x.numel()
     residual = None if residual is None else residual.contiguous()
-    _drop(parts_for(size, size), x.contiguous(), residual, out, size, seed, threshold)
+    _drop(parts_for(size, size), x, residual, out, size, seed, threshold)
     return out
 
 

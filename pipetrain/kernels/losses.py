@@ -1,14 +1,12 @@
 """From logits to the terms of a loss and, in their place, its slopes."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from pipetrain.kernels.arrays import Array, across
 from pipetrain.kernels.compiler import Kernel, Part, parts_for
 from pipetrain.kernels.language import LANES, Value, Variable, loop, when, where
-from pipetrain.kernels.maths import exp, larger, log, multiply_add, total
+from pipetrain.kernels.maths import exp, highest, log, multiply_add, total
 
 
 def cross_entropy(
@@ -45,7 +43,7 @@ def _cross_entropy(
 ) -> None:
     for row in loop(*part.of(rows)):
         label, own = labels[row], [logits + (view * rows + row) * vocab for view in range(views)]
-        tops = [_highest(view, vocab) for view in own]
+        tops = [highest(view, vocab) for view in own]
         # With the gap between the views' logits, the divergence is half the gap between its means.
         sums, norms, gaps = ([Variable(0.0, LANES) for _ in own] for _ in range(3))
         for at in across(vocab):
@@ -81,10 +79,3 @@ def _cross_entropy(
                     apart = multiply_add(chances[view], gap, chances[view] - chances[1 - view])
                     slopes = multiply_add(apart, alpha * 0.5, slopes)
                 own[view][at] = slopes * counted
-
-
-def _highest(row: Array, length: Value) -> Value:
-    highest = Variable(-math.inf, LANES)
-    for at in across(length):
-        highest.value = larger(at.only(row[at], -math.inf), highest.value)
-    return total(highest.value, larger)

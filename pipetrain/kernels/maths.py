@@ -4,7 +4,18 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from pipetrain.kernels.language import Number, Value, alike, call, emit, shuffle, where
+from pipetrain.kernels.arrays import Array, across
+from pipetrain.kernels.language import (
+    LANES,
+    Number,
+    Value,
+    Variable,
+    alike,
+    call,
+    emit,
+    shuffle,
+    where,
+)
 
 _ROUNDER = 1.5 * 2**23  # A sum with this is a whole number, which stands in its lowest bits.
 _LOG_2 = 0.693359375, math.log(2) - 0.693359375  # The first part's multiples are exact.
@@ -51,6 +62,13 @@ def total(vector: Value, combine: Callable[[Value, Value], Value] = operator.add
         low, high = (shuffle(vector, vector, range(first, first + half)) for first in (0, half))
         vector = combine(low, high)
     return emit(f"extractelement {vector}, i32 0", vector.kind)
+
+
+def highest(row: Array, length: Value) -> Value:
+    found = Variable(-math.inf, LANES)
+    for at in across(length):
+        found.value = larger(at.only(row[at], -math.inf), found.value)
+    return total(found.value, larger)
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:

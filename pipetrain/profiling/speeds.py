@@ -1,5 +1,6 @@
 """Measures what an update costs besides its blocks: the optimiser, and messages between lanes."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from statistics import median
@@ -13,9 +14,9 @@ from pipetrain.planning.costs import BlockCost, Speeds
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.profiling.bench import Bench, TimedWork
-from pipetrain.runtime.building import build_modules
+from pipetrain.runtime.building import build_modules, named_tensors
 from pipetrain.runtime.link import Mailbox
-from pipetrain.runtime.optimizer import Optimizer, OptimizerStep
+from pipetrain.runtime.optimizer import Optimizer, OptimizerStep, Role
 from pipetrain.runtime.weights import Weights
 
 _MOST_BYTES = 1 << 24  # With gradients and moments, more than caches hold.
@@ -62,8 +63,14 @@ def _exists(device: str) -> bool:
 
 
 def _update(bench: Bench, optimizer: Optimizer, size: int, tensors: int) -> float:
-    length = max(1, size // 4 // tensors)
-    blocks = [Block(lambda: nn.ParameterList(torch.ones(tensors, length).unbind()), reads=())]
+    side = max(1, math.isqrt(size // 4 // tensors))
+    blocks = [Block(lambda: nn.ParameterList(torch.ones(tensors, side, side).unbind()), reads=())]
+    plan = make_plan(blocks, [1], [bench.place])
+
+    def matrices() -> Weights:
+        modules = build_modules(blocks, 0, bench.place.device)
+        roles = dict.fromkeys(named_tensors(modules, plan).values(), Role(is_matrix=True))
+        return Weights(modules, plan, 0, optimizer, roles)
 
     def update(weights: Weights) -> Iterator[None]:
         weights.zero_gradients()
@@ -71,13 +78,9 @@ def _update(bench: Bench, optimizer: Optimizer, size: int, tensors: int) -> floa
         weights.step(OptimizerStep(1, lr=1e-3, divisor=1.0))
         yield
 
-    plan = make_plan(blocks, [1], [bench.place])
-    tasks: list[TimedWork] = [
-        partial(update, Weights(build_modules(blocks, 0, bench.place.device), plan, 0, optimizer))
-        for _ in range(bench.at_once)
-    ]
+    tasks: list[TimedWork] = [partial(update, matrices()) for _ in range(bench.at_once)]
     bench.run(*(partial(list, task()) for task in tasks))  # The first step makes the slots.
-    return bench.time(tasks)[0][0] / (4 * length * tensors)
+    return bench.time(tasks)[0][0] / (4 * side * side * tensors)
 
 
 def _copying(bench: Bench, device: str) -> float:

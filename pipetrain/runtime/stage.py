@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.errors import RunError, UserError
-from pipetrain.planning.blocks import Block, an_object, derive_seed
+from pipetrain.planning.blocks import Block, an_object
 from pipetrain.planning.plan import Plan
 from pipetrain.planning.schedule import Kind
 from pipetrain.runtime.clock import LaneClock
@@ -29,8 +29,7 @@ Gradients = list[Tensor | None]
 
 def run_block(block: Block, module: Callable, context: Context, values: Values) -> None:
     """Call a block's module on what it reads from `values`, and put there what it writes."""
-    own = replace(context, seed=derive_seed(context.seed, block.name))
-    result = module(own, *(values[name] for name in block.reads))
+    result = module(context.for_block(block.name), *[values[name] for name in block.reads])
     if block.writes:
         values.update(zip(block.writes, result if block.writes[1:] else [result], strict=True))
 

@@ -34,9 +34,16 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("legs", ROUTES.values(), ids=ROUTES)
-def test_the_curve_goes_on_over_backends_splits_and_replicas(toy, tmp_path, capfd, legs):
-    train = ["train", toy, *SMOOTH, "--pipeline-chunks", 3, "--clip-norm", 1]
+METHODS = ["--optimizer", "muon", "--rdrop-alpha", 2, "--use-ema", "--ema-decay", 0.5]
+
+
+@pytest.mark.parametrize(
+    ("route", "methods"),
+    [*((route, []) for route in ROUTES), ("rpc, then two native replicas", METHODS)],
+)
+def test_the_curve_goes_on_over_backends_splits_and_replicas(toy, tmp_path, capfd, route, methods):
+    legs = ROUTES[route]
+    train = ["train", toy, *SMOOTH, *methods, "--pipeline-chunks", 3, "--clip-norm", 1]
     train += ["--eval-bleu", "--beam", 2, "--validate-interval-updates", 1]
     whole, passed = tmp_path / "whole", tmp_path / "passed"
     in_process(*train, "--update-freq", 2, "--max-update", UPDATES, "--save-dir", whole)

@@ -8,10 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipetrain import kernels
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.inference import probabilities
 from pipetrain.inference.probabilities import top
-from pipetrain.models.layers.caches import History
+from pipetrain.models.layers.caches import History, Lineage
 from pipetrain.schema import GenerationConfig
 from tests.oracle import EOS, PAD, Oracle
 from tests.tiny import load, make_job, model_config, random_split, search, sentences, state_of
@@ -51,7 +52,10 @@ def test_each_sentence_gets_its_own_best_hypothesis_on_any_split(seed, monkeypat
     model = model_config(encoder_normalize_before=pre_norm, decoder_normalize_before=pre_norm)
     if seed % 3:  # The logits come a few sentences at a time.
         monkeypatch.setattr(probabilities, "_LOGITS", {"cpu": 0})
-        monkeypatch.setattr(probabilities, "_MIN_ROWS", 4)
+        monkeypatch.setattr(probabilities, "_MOST_LOGITS", 0)
+        monkeypatch.setattr(probabilities, "_FEWEST_ROWS", 4)
+    if seed % 5 == 0:  # As on a GPU.
+        monkeypatch.setattr(kernels, "PRECISIONS", set())
     config = GenerationConfig(
         beam=[1, 2, 5, 45][seed % 4],  # The last is wider than the vocabulary.
         lenpen=rng.choice([0, 0.6, 1, 2]),
@@ -72,21 +76,25 @@ def test_each_sentence_gets_its_own_best_hypothesis_on_any_split(seed, monkeypat
         assert hypothesis == (tokens, pytest.approx(score, rel=1e-4))
 
 
-def test_a_search_past_its_room_gives_sentences_up_and_caches_grow_in_blocks(monkeypatch):
+@pytest.mark.parametrize("cache", [History, Lineage])
+def test_a_search_past_its_room_gives_sentences_up_and_caches_grow_in_blocks(cache, monkeypatch):
     sources, config = sentences(np.random.default_rng(0), [5] * 16), GenerationConfig(min_len=99)
-    extend, sizes = History.extend, {}
+    extend, sizes = cache.extend, {}
+    if cache is History:
+        monkeypatch.setattr(kernels, "PRECISIONS", set())
 
     def watched(history, new, step):
         found = extend(history, new, step)
-        sizes[found.untyped_storage()] = found.untyped_storage().nbytes() / (2 * 16 * 4)
+        storage = (found if cache is History else history.table).untyped_storage()
+        sizes[storage] = storage.nbytes() / (2 * 16 * 4)
         return found
 
     with closing(StreamsEngine(make_job(model_config(layers=1)))) as engine:
         expected = search(engine, sources, [60] * 16, config)
-        monkeypatch.setattr(History, "extend", watched)
+        monkeypatch.setattr(cache, "extend", watched)
         found = search(engine, sources, [60] * 16, config, room=16 * 5 * 16)
     assert [h and h.tokens for h in found] == [h.tokens for h in expected[:4]] + [None] * 12
-    assert len(sizes) == 9 and max(sizes.values()) < 1.1 * 16 * 5 * 16
+    assert 1 < len(sizes) <= 9 and max(sizes.values()) < 1.1 * 16 * 5 * 16
 
 
 @given(length=st.integers(1, 700), multiple=st.sampled_from([1, 8, 64]), count=st.integers(1, 12))

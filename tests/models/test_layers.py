@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from pipetrain import kernels
 from pipetrain.kernels import compiler
 from pipetrain.models.layers import mixing
 from pipetrain.models.layers.activations import ACTIVATIONS
@@ -75,21 +76,22 @@ def test_any_layers_gradients_are_the_slopes_of_its_output(seed):
 def test_the_kernels_give_what_torchs_operators_do_in_float64(seed, monkeypatch):
     monkeypatch.setattr(compiler, "_PART", 200)
     layer, data, inputs, direction = random_layer(seed, longest=[9, 40, 128][seed % 3])
-    found = []
-    for dtype, lower in [
-        (torch.float64, None),
-        (torch.float32, None),
-        (torch.float32, torch.bfloat16),
-    ]:
-        own, given = (
-            deepcopy(layer).to(dtype),
-            [x.detach().to(dtype).requires_grad_() for x in inputs],
-        )
+
+    def results(dtype, lower=None):
+        own = deepcopy(layer).to(dtype)
+        given = [x.detach().to(dtype).requires_grad_() for x in inputs]
         (output := own(Context(data, seed, dtype=lower), *given)).backward(direction.to(dtype))
-        found.append([output.detach(), *(t.grad for t in [*given, *own.parameters()])])
-    for exact, single, half in zip(*found, strict=True):
-        assert (single - exact).norm() < 1e-5 * exact.norm()
-        assert (half - exact).norm() < 0.2 * exact.norm()
+        return [output.detach(), *(t.grad for t in [*given, *own.parameters()])]
+
+    def error(lower=None):
+        pairs = zip(results(torch.float32, lower), results(torch.float64), strict=True)
+        return max((found - exact).norm() / exact.norm() for found, exact in pairs)
+
+    assert error() < 1e-5
+    # In 16 bits, rounding takes units across ReLU's corner, so torch's own error is the measure.
+    with_kernels = error(torch.bfloat16)
+    monkeypatch.setattr(kernels, "PRECISIONS", set())
+    assert with_kernels < 1.5 * error(torch.bfloat16)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])

@@ -3,18 +3,20 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from pipetrain import kernels
 from pipetrain.kernels.attention import LONGEST, Side, attend
-from pipetrain.models.layers.caches import History, Memory
+from pipetrain.kernels.stepping import attend_to_rows
+from pipetrain.models.layers.caches import History, Lineage, Memory, Sources
 from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.heads import Heads
 from pipetrain.models.layers.linear import Linear, drawn
 from pipetrain.models.layers.mixing import Scoring, mix
 from pipetrain.models.layers.options import Stack
 from pipetrain.models.layers.positions import relative_buckets
+from pipetrain.models.layers.sublayer import Sublayer, keep_at_hand
 from pipetrain.models.layers.tape import gradient_of
 from pipetrain.models.pairs import Packed
 from pipetrain.runtime.context import Context
@@ -27,7 +29,7 @@ def _side(projected: Tensor, layout: Packed) -> Side:
     return Side(projected, layout.rows, layout.lengths, layout.width)
 
 
-class _Attention(nn.Module):
+class _Attention(Sublayer):
     def __init__(self, stack: Stack) -> None:
         super().__init__()
         self.heads, self.head_width = stack.heads, stack.head_width
@@ -62,6 +64,7 @@ class SelfAttention(_Attention):
         self.qkv = Linear(stack, stack.width, self.inner, ("q", "k", "v"), _GAIN)
         self._stack, relative = stack, stack.positions == "relative"
         self.relative = drawn(Tensor.zero_, stack.buckets, stack.heads) if relative else None
+        keep_at_hand(self)
 
     def forward(self, context: Context, x: Tensor, layout: Packed) -> Tensor:
         qkv, table, bias = self.qkv(context, x), self.relative, None
@@ -119,10 +122,18 @@ class SelfAttention(_Attention):
     def _learns_bias(self) -> bool:
         return self.relative is not None and self.relative.requires_grad
 
-    def step(self, context: Context, x: Tensor, history: History) -> Tensor:
+    def step(self, context: Context, x: Tensor, history: History | Lineage) -> Tensor:
         """For the newest token of each hypothesis; x is [B * K, d]."""
         step: Step = context.data
-        qkv = self.qkv(context, x).view(len(step.ancestors), -1, 3, self.heads, self.head_width)
+        qkv, bias = self.qkv(context, x), None
+        if isinstance(history, Lineage):
+            history.extend(qkv[:, self.inner :], step)
+            if self.relative is not None:
+                distances = torch.arange(-step.position, 1, device=x.device)
+                bias = self._bias(relative_buckets(self._stack, distances))
+            cached = history.table, history.rows, None
+            return self.out(context, attend_to_rows(qkv, *cached, bias, self.heads, self.scale))
+        qkv = qkv.view(len(step.ancestors), -1, 3, self.heads, self.head_width)
         qkv = qkv.permute(0, 2, 3, 1, 4)
         key, value = history.extend(qkv[:, 1:], step).unbind(1)
         mask = step.ancestors[:, None] if qkv.shape[3] > 1 else None
@@ -143,6 +154,7 @@ class CrossAttention(_Attention):
         gain = _GAIN if stack.width == stack.source_width else 1
         self.query = Linear(stack, stack.width, self.inner, ("q",), gain)
         self.key_value = Linear(stack, stack.source_width, self.inner, ("k", "v"), gain)
+        keep_at_hand(self)
 
     def forward(self, context: Context, x: Tensor, encoded: Tensor) -> Tensor:
         data, tape = context.data, context.tape
@@ -189,15 +201,22 @@ class CrossAttention(_Attention):
 
         return target.pack(mixed, 1), back
 
-    def read(self, context: Context, encoded: Tensor) -> Memory:
+    def read(self, context: Context, encoded: Tensor) -> Memory | Sources:
         source: Packed = context.data.source
-        both = Heads.of(source, self.heads).spread(self.key_value(context, encoded), 2)
+        both = self.key_value(context, encoded)
+        if kernels.takes(both):
+            return Sources(both, source.rows.view(-1, source.width).clone(), source.lengths.clone())
+        both = Heads.of(source, self.heads).spread(both, 2)
         key, value = both.unflatten(1, (-1, self.heads)).unbind()
         return Memory(key, value, None if source.mask is None else source.mask.clone())
 
-    def step(self, context: Context, x: Tensor, memory: Memory) -> Tensor:
+    def step(self, context: Context, x: Tensor, memory: Memory | Sources) -> Tensor:
         """A sentence's hypotheses stand where its positions do in training; x is [B * K, d]."""
         memory.follow(context.data)
-        query = self.query(context, x).view(len(memory.key), -1, self.heads, self.head_width)
+        query = self.query(context, x)
+        if isinstance(memory, Sources):
+            cached = memory.table, memory.rows, memory.lengths
+            return self.out(context, attend_to_rows(query, *cached, None, self.heads, self.scale))
+        query = query.view(len(memory.key), -1, self.heads, self.head_width)
         key, value, mask = memory.key, memory.value, memory.mask
         return self._finish_step(context, query.transpose(1, 2), key, value, mask)

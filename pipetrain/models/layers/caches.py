@@ -1,7 +1,12 @@
-"""The keys and values that a decoder layer keeps from token to token."""
+"""The keys and values that a decoder layer keeps from token to token.
+
+torch's attention takes them padded, as `History` and `Memory`. The CPU's kernel looks up rows of a
+table, as `Lineage` and `Sources` have them.
+"""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from pipetrain.runtime.decoding import Step
@@ -54,3 +59,35 @@ class Memory:
         self.key, self.value = remaining(self.key, step), remaining(self.value, step)
         if self.mask is not None:
             self.mask = remaining(self.mask, step)
+
+
+class Lineage:
+    """A table of tokens, and the rows in it of each hypothesis's ancestors."""
+
+    def __init__(self, table: Tensor) -> None:
+        self.table, self._used = table[:0].clone(), 0
+        self.rows = torch.zeros(0, 0, dtype=torch.long, device=table.device)  # [B * K, T]
+
+    def extend(self, new: Tensor, step: Step) -> None:
+        count = len(new)
+        rows = self.rows[step.parents] if step.position else self.rows.view(count, 0)
+        if self._used + count > len(self.table):
+            living, rows = rows.unique(return_inverse=True)  # Most of what a beam tries dies out.
+            self._used, before = len(living), self.table
+            self.table = new.new_empty(self._used + _BLOCK * count, new.shape[1])
+            torch.index_select(before, 0, living, out=self.table[: self._used])
+        first, self._used = self._used, self._used + count
+        self.table[first : self._used] = new
+        self.rows = torch.cat(
+            [rows, torch.arange(first, self._used, device=new.device)[:, None]], 1
+        )
+
+
+@dataclass
+class Sources:
+    table: Tensor
+    rows: Tensor  # [B, S]
+    lengths: Tensor  # [B]
+
+    def follow(self, step: Step) -> None:
+        self.rows, self.lengths = remaining(self.rows, step), remaining(self.lengths, step)

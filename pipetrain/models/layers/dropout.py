@@ -3,14 +3,15 @@
 from functools import cache
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipetrain import kernels
 from pipetrain.kernels.dropout import LEVELS, drop
+from pipetrain.models.layers.sublayer import Sublayer
 from pipetrain.runtime.context import Context
 
 
-class Dropout(nn.Module):
+class Dropout(Sublayer):
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.threshold = round(rate * LEVELS)

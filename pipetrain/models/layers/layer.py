@@ -8,16 +8,17 @@ from torch import Tensor, nn
 
 from pipetrain.models.layers.activations import ACTIVATIONS
 from pipetrain.models.layers.attention import CrossAttention, SelfAttention
-from pipetrain.models.layers.caches import History
+from pipetrain.models.layers.caches import History, Lineage, Sources
 from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.linear import Linear
 from pipetrain.models.layers.norms import make_norm
 from pipetrain.models.layers.options import Stack
+from pipetrain.models.layers.sublayer import Sublayer, keep_at_hand
 from pipetrain.models.layers.tape import taped
 from pipetrain.runtime.context import Context
 
 
-class FeedForward(nn.Module):
+class FeedForward(Sublayer):
     def __init__(self, stack: Stack) -> None:
         super().__init__()
         xavier, self._gated = stack.first_weights == "xavier", stack.gated
@@ -26,6 +27,7 @@ class FeedForward(nn.Module):
         self.contract = Linear(stack, stack.hidden, stack.width, ("ffn_out",), xavier, xavier)
         self._activation = stack.activation
         self.dropout = Dropout(stack.activation_dropout)
+        keep_at_hand(self)
 
     def forward(self, context: Context, x: Tensor) -> Tensor:
         (activate, pull), hidden = ACTIVATIONS[self._activation], self.expand(context, x)
@@ -49,6 +51,7 @@ class _Layer(nn.Module):
         self.attention, self.attention_norm = SelfAttention(stack), make_norm(stack)
         self.feed_forward, self.feed_forward_norm = FeedForward(stack), make_norm(stack)
         self.dropout = Dropout(stack.dropout)
+        keep_at_hand(self)
 
     def _is_dropped(self, context: Context) -> bool:
         if not (self.training and self._layerdrop):
@@ -80,6 +83,7 @@ class DecoderLayer(_Layer):
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
         self.cross_attention, self.cross_attention_norm = CrossAttention(stack), make_norm(stack)
+        keep_at_hand(self)
 
     def forward(self, context: Context, x: Tensor, encoded: Tensor) -> Tensor:
         return x if self._is_dropped(context) else taped(context, self, self._run, x, encoded)
@@ -90,7 +94,9 @@ class DecoderLayer(_Layer):
         return self._residual(context, x, self.feed_forward_norm, self.feed_forward)
 
     def start(self, context: Context, encoded: Tensor) -> None:
-        context.caches[self] = History(), self.cross_attention.read(context, encoded)
+        memory = self.cross_attention.read(context, encoded)
+        history = Lineage(memory.table) if isinstance(memory, Sources) else History()
+        context.caches[self] = history, memory
 
     def step(self, context: Context, x: Tensor) -> Tensor:
         history, memory = context.caches[self]

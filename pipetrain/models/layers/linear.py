@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pipetrain.models.layers.lora import LoRA
 from pipetrain.models.layers.options import Stack
 from pipetrain.models.layers.products import add_product, add_rows, project, project_back
+from pipetrain.models.layers.sublayer import Sublayer
 from pipetrain.models.layers.tape import gradient_of
 from pipetrain.runtime.context import Context
 
@@ -30,7 +31,7 @@ def _add_gradients(weight: Tensor, bias: Tensor | None, slopes: Tensor, x: Tenso
         add_rows(gradient_of(bias), slopes)
 
 
-class Linear(nn.Module):
+class Linear(Sublayer):
     """A matrix for each of `roles`, stacked. Each starts as torch's, or as Xavier's with `gain`."""
 
     def __init__(

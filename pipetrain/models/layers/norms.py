@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from pipetrain import kernels
 from pipetrain.kernels.norms import normalise, normalise_back
 from pipetrain.models.layers.options import Stack
+from pipetrain.models.layers.sublayer import Sublayer
 from pipetrain.models.layers.tape import Pull, by_autograd, gradient_of
 from pipetrain.runtime.context import Context
 
@@ -17,12 +18,12 @@ def make_norm(stack: Stack, wanted: bool = True) -> nn.Module:
     return Norm(stack) if wanted else NoNorm()
 
 
-class NoNorm(nn.Module):
+class NoNorm(Sublayer):
     def forward(self, context: Context, x: Tensor) -> Tensor:
         return x
 
 
-class Norm(nn.Module):
+class Norm(Sublayer):
     def __init__(self, stack: Stack) -> None:
         super().__init__()
         self._eps = stack.norm_eps

@@ -1,0 +1,87 @@
+"""Beam search beside CTranslate2 on an export of the same model, from raw text to raw text.
+
+    python benchmarks/versus_ctranslate2.py --path RUN --input test.de
+    python benchmarks/versus_ctranslate2.py --path hf://google-t5/t5-small --input test.en \\
+        -s en -t de --lines 200
+
+Loading is not timed, nor is a first call on a few lines. CTranslate2 runs both with its threads on
+one batch and with a batch for each thread, and the faster way counts in each turn.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+import measure
+from measure import PIPETRAIN, Spread
+from peer.converted import open_ctranslate2
+
+from pipetrain import Translator
+from pipetrain.data.text import read_lines
+from pipetrain.inference.opening import open_model
+
+BEAM, BATCH = 5, 32
+QUANTISATIONS = {"fp32": "float32", "bf16": "int8"}
+
+
+def timed(translate: Callable[[list[str]], list[str]], lines: list[str]) -> tuple[float, list[str]]:
+    start = time.perf_counter()
+    found = translate(lines)
+    return len(lines) / (time.perf_counter() - start), found
+
+
+def compare(precision: str, args: argparse.Namespace, folder: Path) -> None:
+    lines, cores = list(islice(read_lines(args.input), args.lines)), len(os.sched_getaffinity(0))
+    tokenizer, options = open_model(args.path, with_weights=False).tokenizer, {"beam": BEAM}
+    if args.source_lang:
+        options |= {"source_lang": args.source_lang, "target_lang": args.target_lang}
+        tokenizer = tokenizer.with_languages(args.source_lang, args.target_lang)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += ["--format", "ctranslate2", "--quantization", QUANTISATIONS[precision]]
+    measure.run([*PIPETRAIN, "export", "--path", args.path, *flags, "--output", folder])
+    peers = [
+        open_ctranslate2(folder, tokenizer, BATCH, intra_threads=n, inter_threads=cores // n)
+        for n in {1, cores}
+    ]
+    prefixed, theirs, ours = [tokenizer.source_prefix + line for line in lines], [], []
+    with Translator(args.path, cpu=True, bf16=precision == "bf16", **options) as translator:
+        for translate in [*peers, translator.translate]:
+            translate(prefixed[: 2 * BATCH])
+        for _ in range(args.repeats):
+            speed, expected = max(timed(peer, prefixed) for peer in peers)
+            theirs.append(speed)
+            speed, found = timed(translator.translate, lines)
+            ours.append(speed)
+    same = sum(a.split() == b.split() for a, b in zip(found, expected, strict=True))
+    ratio = Spread.of(a / b for a, b in zip(ours, theirs, strict=True))
+    print(
+        f"| {QUANTISATIONS[precision]}: {Spread.of(theirs):.1f} "
+        f"| {precision}: {Spread.of(ours):.1f} | {ratio:.2f} | {same:,} of {len(lines):,} |",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--path", required=True, metavar="MODEL", help="it must have a tokeniser")
+    parser.add_argument("--input", required=True, type=Path, help="raw text")
+    parser.add_argument("--lines", type=int, default=1000)
+    parser.add_argument("-s", "--source-lang")
+    parser.add_argument("-t", "--target-lang")
+    parser.add_argument("--precisions", nargs="+", choices=QUANTISATIONS, default=["fp32"])
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    print(measure.machine(), end="\n\n")
+    print("| CTranslate2, sentences/s | pipetrain | Ratio | Same translations |")
+    print("| --- | --- | --- | --- |")
+    for precision in args.precisions:
+        with tempfile.TemporaryDirectory(prefix="pipetrain-benchmark-") as folder:
+            compare(precision, args, Path(folder, "export"))
+
+
+if __name__ == "__main__":
+    main()
