@@ -1,5 +1,6 @@
 # docker build -t pipetrain .
 # docker build -t pipetrain:cpu --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu .
+# docker build -t pipetrain:hf --build-arg EXTRAS=huggingface,ctranslate2 .
 ARG BASE=docker.io/library/python:3.12-slim-bookworm
 FROM ${BASE}
 
@@ -19,7 +20,12 @@ RUN PIP_INDEX_URL="${TORCH_INDEX}" pip install --no-cache-dir "torch==${TORCH_VE
 
 WORKDIR /src
 COPY pyproject.toml .
-RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > requirements.txt \
+# The dependencies come before the code, so that a change to the code keeps their layer.
+ARG EXTRAS=
+RUN python -c "import os, tomllib; \
+project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+extras = [project['optional-dependencies'][name] for name in os.getenv('EXTRAS', '').replace(',', ' ').split()]; \
+print(*sum(extras, project['dependencies']), sep='\n')" > requirements.txt \
     && pip install --no-cache-dir -r requirements.txt
 
 COPY . .

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The torch that pip installs. TORCH=torch==2.13.0 pins one.
 TORCH ?= torch
 
-.PHONY: demo test test-newest test-real test-gpu gpu-report lint soak
+.PHONY: demo test test-newest test-real test-install test-gpu gpu-report lint soak
 
 demo: $(VENV)/installed
 	$(BIN)/pipetrain train --config demo.yaml
@@ -22,6 +22,9 @@ test-newest:
 
 test-real: $(VENV)/installed
 	$(BIN)/pytest -q -s tests/real
+
+test-install: $(VENV)/installed
+	TORCH='$(TORCH)' $(BIN)/pytest -q tests/installed
 
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest -m gpu

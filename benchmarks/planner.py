@@ -164,7 +164,7 @@ def spent_by_others() -> float:
     return machine.user + machine.nice + machine.system + machine.steal - sum(own[:4])
 
 
-def compare(name: str, flags: list[str], updates: int) -> list[bool]:
+def compare(name: str, flags: list[str], updates: int, rivals: bool) -> list[bool]:
     two_lanes = [*flags, "--pipeline-devices", "0,1"]
     planning = measure.run([*measure.PIPETRAIN, "plan", *two_lanes, "--json"], cores=2)
     plan = json.loads(planning.output.splitlines()[0])
@@ -184,6 +184,8 @@ def compare(name: str, flags: list[str], updates: int) -> list[bool]:
         sizes = f"{format_bytes(lane['peak_bytes'])} predicted, {format_bytes(held)} measured"
         met.append(judge(f"{lane['device']} {sizes}", lane["peak_bytes"] / held - 1, MEMORY_ERROR))
 
+    if not rivals:
+        return met
     blocks = sum(chosen.balance)
     even = Split((blocks // 2, blocks - blocks // 2), default_chunks(2))
     speeds = model.race([chosen, even, *model.rivals(chosen)], updates)
@@ -222,21 +224,22 @@ def main() -> int:
     parser.add_argument("--from", dest="archive", help="a copy of Multi30k; else it is downloaded")
     parser.add_argument("--models", nargs="*", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--updates", type=int, default=8, help="that are timed for each split")
+    parser.add_argument("--rivals", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     print(measure.machine())
     use_threads(2)
     met = []
     for name in args.models:
         vocabulary, flags = MODELS[name]
-        data = args.workdir / f"multi30k-{vocabulary}"
+        data = args.workdir / f"multi30k-{'t5' if vocabulary == T5 else vocabulary}"
         if not any(data.glob("*.idx")):  # A failed download leaves the folder.
             options = ["--destdir", data, "--vocab-size", vocabulary]
+            if vocabulary == T5:
+                options[2:] = "-s", "en", "-t", "de", "--path", T5
             options += ["--from", args.archive] if args.archive else []
             measure.run([*measure.PIPETRAIN, "prepare", "multi30k", *options])
         start, others = time.perf_counter(), spent_by_others()
-        met += compare(
-            name, [str(data), "--cpu", *flags.split()], args.updates * args.rivals, args.updates
-        )
+        met += compare(name, [str(data), "--cpu", *flags.split()], args.updates, args.rivals)
         load = (spent_by_others() - others) / (time.perf_counter() - start)
         print(f"  other work took {load:.0%} of a core meanwhile")
     time_a_large_plan()

@@ -13,6 +13,6 @@ def import_extra(module: str, extra: str) -> Any:
         if error.name != module.partition(".")[0]:
             raise
         raise UserError(
-            f"this needs {error.name}, which pipetrain's extra {extra} installs. In pipetrain's "
-            f'folder, run: pip install ".[{extra}]"'
+            f"this needs {error.name}, which pipetrain's extra {extra} installs. Install it as "
+            f'you did pipetrain. In a clone, that is: pip install ".[{extra}]"'
         ) from None

@@ -100,6 +100,8 @@ def _backward(
             found[at] = (given[at] * weight[at] - shift - (own[at] - mean) * tilt) * scale
     with when(part.finishes_last()):
         for index, summed in enumerate([of_weight, of_bias]):
-            for other in loop(0, part.count) if summed else ():
+            if summed is None:
+                continue
+            for other in loop(0, part.count):
                 for at in across(width):
                     summed[at] += (sums + (2 * other + index) * width)[at]

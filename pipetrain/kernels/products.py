@@ -94,8 +94,8 @@ def _multiply(
             for row in loop(0, high, height):
                 for column in loop(0, count, width):
                     target = out + (block + row) * columns + column
-                    for n, at in product(range(height), range(0, width, LANES)):
-                        (target + n * columns + at).prefetch()
+                    for n, lane in product(range(height), range(0, width, LANES)):
+                        (target + n * columns + lane).prefetch()
                     own = lefts + (row if flip_left else row * _ROW)
                     sums = _tile_sums(own, rights + column * _DEPTH, deep, tile, flip_left)
                     start = None if bias is None else bias + first_column + column

@@ -47,7 +47,7 @@ class Optimizer(Protocol):
 def roles_in(block: Block, module: nn.Module, is_last: bool) -> dict[Tensor, Role]:
     """Of each weight. A layer whose weights are matrices has an attribute `stacked_parts`."""
     tied = {module.get_parameter(path) for path in block.shares}
-    roles = {}
+    roles: dict[Tensor, Role] = {}
     for layer in module.modules():
         projects = hasattr(layer, "stacked_parts") or isinstance(layer, _TORCHS_PROJECTIONS)
         for name, weight in layer.named_parameters(recurse=False):

@@ -76,13 +76,14 @@ def test_fairseqs_wmt_commands(tmp_path):
     assert "| 2 sentences" in run(f"evaluate bin --path mean.safetensors {search}").stdout
 
 
-def test_iwslt_yaml_prepares_an_archive_and_trains(reference_data, tmp_path):
+@pytest.mark.parametrize("name", ["iwslt", "iwslt_rdrop"])
+def test_iwslt_yaml_prepares_an_archive_and_trains(name, reference_data, tmp_path):
     archive = iwslt_archive(reference_data, tmp_path / "de-en.tgz", segments=2)
-    command = f"train --config iwslt.yaml {SHALLOW} --lr 1e-2 --warmup-updates 1"
+    command = f"train --config {name}.yaml {SHALLOW} --lr 1e-2 --warmup-updates 1"
     run(f"{command} --from {archive} --max-epoch 2")
     archive.unlink()
     run(f"{command} --max-epoch 3")
-    first, _, last = metrics("checkpoints/iwslt", "valid")
+    first, _, last = metrics(f"checkpoints/{name}", "valid")
     assert last["loss"] < first["loss"]
     assert "bleu" in last
 
