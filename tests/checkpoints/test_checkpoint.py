@@ -33,9 +33,9 @@ def test_a_run_of_every_format_resumes_and_translates(stored, toy, tmp_path):
     found = in_process("translate", "--path", run, "--input", toy / "test.de").stdout
     assert found.splitlines() == expected["translations"]
     flags = ["--config", run / "config.yaml", "--save-dir", run, "--max-update", 62]
-    in_process("train", toy, *flags)
+    in_process("train", toy, *flags, "--dropout", 0)  # Releases may draw other masks.
     losses = [row["loss"] for row in history(run, "train_inner")]
-    assert losses == pytest.approx(expected["losses"], rel=1e-4)
+    assert losses == pytest.approx(expected["losses_without_dropout"], rel=1e-4)
 
 
 def test_keys_name_blocks_and_a_tied_weight_is_stored_once():

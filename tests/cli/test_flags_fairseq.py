@@ -161,7 +161,7 @@ def test_what_would_change_results_is_refused_by_name():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--optimizer nag", "--optimizer is 'nag', but must be adam or adafactor"),
+        ("--optimizer nag", "--optimizer is 'nag', but must be adam, adafactor or muon"),
         ("--arch fconv_wmt_en_de", "--arch fconv_wmt_en_de is not implemented"),
         ("--lr-scheduler tri_stage", "--lr-scheduler is 'tri_stage', but"),
         ("--lr-scheduler polynomial_decay", "Give --total-num-update or --max-update"),

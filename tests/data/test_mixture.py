@@ -27,7 +27,7 @@ def epochs(count, seed=1, **data):
     config.common.seed = seed
     found = open_training_data(config.data, False, None)
     loader = Loader(found.mixture, Task(config, found.tokenizer), training=True)
-    loader.task.__dict__["cut"] = lambda sources, targets, chunks: sources
+    loader.task.__dict__["cut"] = lambda sources, *_: sources
     return [
         [
             found.tokenizer.decode_source(source)

@@ -5,6 +5,7 @@ import json
 import pytest
 import transformers
 
+from pipetrain import kernels
 from pipetrain.profiling import bench
 from pipetrain.runtime.memory import peak_so_far
 from tests.command import in_process
@@ -43,13 +44,17 @@ def test_whether_and_how_nllb_3b_fits(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora-rank", 2], ["--bf16", "--freeze", "encoder"]])
-def test_an_estimate_has_the_memory_of_a_profile(flags, saved, tmp_path):
+def test_an_estimate_has_the_memory_of_a_profile(flags, saved, tmp_path, monkeypatch):
     for lang in ("de", "en"):
         (tmp_path / f"train.{lang}").write_text(("a " * 11 + "\n") * 32)
     plan = ["plan", "--finetune-from-model", saved("flan-t5"), "--cpu", "--batch-size", 16, *flags]
     plan += ["--pipeline-balance", "4,5", "--pipeline-chunks", 2, "--dropout", 0.1, "--json"]
-    estimate, profile = (
-        [lane["peak_bytes"] for lane in json.loads(in_process(*plan, *more).stdout)["lanes"]]
-        for more in (["--sentence-length", 12], [tmp_path, "-s", "de", "-t", "en"])
-    )
-    assert estimate == pytest.approx(profile, rel=0.15)
+
+    def peak(*more):
+        (lane,) = json.loads(in_process(*plan, *more).stdout)["lanes"]
+        return lane["peak_bytes"]
+
+    estimate, data = peak("--sentence-length", 12), [tmp_path, "-s", "de", "-t", "en"]
+    assert peak(*data) < estimate
+    monkeypatch.setattr(kernels, "PRECISIONS", set())  # It is for a GPU, which runs none of them.
+    assert estimate == pytest.approx(peak(*data), rel=0.15)
