@@ -12,9 +12,10 @@ model:
 optimization:
   optimizer: muon
   lr: 1e-2
-  weight_decay: 0.1
+  muon_momentum: 0.85
+  weight_decay: 0.2
   lr_scheduler: polynomial_decay
   warmup_updates: 60
-  max_update: 700
+  max_update: 800
 checkpoint:
   save_dir: checkpoints/multi30k_quick

@@ -20,6 +20,7 @@ from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.planning.schedule import FORWARD_ONLY, make_schedule
 from pipetrain.runtime.context import Context
+from pipetrain.runtime.cores import borrowing, usable_cores
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.lane import Lane, Round
 from pipetrain.runtime.values import map_tensors
@@ -93,11 +94,20 @@ class Runner:
         chunks = [self._chunks(feeds, lane, copied, seed) for lane, copied in enumerate(copies)]
         schedule = make_schedule(plan, len(feeds), style, recompute)
         context = Context(dtype=autocast_dtype(plan.places), recomputing=trial)
-        threads = self._started()
+        threads, cores = self._started(), usable_cores() * (plan.places[0].kind == "cpu")
 
         def work(index: int) -> list[Any]:
             lane = Lane(plan, index, self._blocks, adapters, threads.links[index])
-            return lane.run(Round(schedule[index], chunks[index], context))
+            round = Round(schedule[index], chunks[index], context)
+            if index != plan.lane_of[0] or len(round.actions) < 2:
+                return lane.run(round)
+            # Every other lane waits for its first pass, and has finished before its last.
+            first, *middle, last = round.actions
+            with borrowing(cores):
+                lane.run(round, [first])
+            lane.run(round, middle)
+            with borrowing(cores * (style != FORWARD_ONLY)):
+                return lane.run(round, [last])
 
         try:
             results = threads.run(work)[plan.lane_of[-1]]

@@ -1,6 +1,7 @@
 """Dividing the CPU among lanes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from threading import Thread
 
 import joblib
@@ -32,6 +33,17 @@ def use_threads(count: int) -> None:
     """Set the intra-op threads of the calling thread alone."""
     torch.get_num_threads()  # Until a thread has asked, it follows any thread's setting.
     torch.set_num_threads(count)
+
+
+@contextmanager
+def borrowing(cores: int) -> Iterator[None]:
+    """Meanwhile the calling thread has so many, if that is more than its own."""
+    own = torch.get_num_threads()
+    use_threads(max(own, cores))
+    try:
+        yield
+    finally:
+        use_threads(own)
 
 
 def become_lane(cores: int, device: str = "cpu") -> None:

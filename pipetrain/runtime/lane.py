@@ -62,8 +62,8 @@ class Lane:
             if module.training != training:
                 module.train(training)
 
-    def run(self, round: Round) -> list[Values]:
-        for kind, index, chunk in round.actions:
+    def run(self, round: Round, part: Sequence[Action] | None = None) -> list[Values]:
+        for kind, index, chunk in round.actions if part is None else part:
             stage = self.stages[index]
             if kind is Kind.FORWARD:
                 inputs = {r.name: self.link.take((kind, r, chunk)) for r in stage.incoming}

@@ -50,11 +50,10 @@ def test_an_estimate_has_the_memory_of_a_profile(flags, saved, tmp_path, monkeyp
     plan = ["plan", "--finetune-from-model", saved("flan-t5"), "--cpu", "--batch-size", 16, *flags]
     plan += ["--pipeline-balance", "4,5", "--pipeline-chunks", 2, "--dropout", 0.1, "--json"]
 
-    def peak(*more):
-        (lane,) = json.loads(in_process(*plan, *more).stdout)["lanes"]
-        return lane["peak_bytes"]
+    def peaks(*more):
+        return [lane["peak_bytes"] for lane in json.loads(in_process(*plan, *more).stdout)["lanes"]]
 
-    estimate, data = peak("--sentence-length", 12), [tmp_path, "-s", "de", "-t", "en"]
-    assert peak(*data) < estimate
+    estimate, data = peaks("--sentence-length", 12), [tmp_path, "-s", "de", "-t", "en"]
+    assert sum(peaks(*data)) < sum(estimate)
     monkeypatch.setattr(kernels, "PRECISIONS", set())  # It is for a GPU, which runs none of them.
-    assert estimate == pytest.approx(peak(*data), rel=0.15)
+    assert estimate == pytest.approx(peaks(*data), rel=0.15)

@@ -11,6 +11,8 @@ from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.tape import by_autograd
 from pipetrain.runtime.context import Context
 
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
 Pull = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor | None]
 """Takes the output's gradient, and fills in those of the queries, keys and values. Returns that of
 `Scoring.added`, if it is learned."""
@@ -68,6 +70,8 @@ def _fused(
 
     def attend(query: Tensor, key: Tensor, value: Tensor, added: Tensor | None = added) -> Tensor:
         query, key, value = (part.unflatten(0, (-1, heads)) for part in (query, key, value))
+        if query.is_meta and not learned:  # There torch would keep the scores, as no device does.
+            return _flash(query, key, value, attn_mask=added)[0].flatten(0, 1)
         mixed = F.scaled_dot_product_attention(
             query, key, value, None if only_causal else added, is_causal=only_causal, scale=scale
         )
