@@ -1,5 +1,6 @@
 """Sorting sentences into batches that fit, and decoding those on an engine."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ class Batches:
         self._in_flight, spare = engine.decoding_capacity()
         rows = min(_MOST_ROWS[place.kind] for place in engine.job.plan.places)
         self._size = min(data.batch_size_valid or data.batch_size or rows, max(1, rows // beam))
+        self._least = max(1, rows // 4 // beam)
         tokens = data.max_tokens_valid or data.max_tokens
         self.budget = tokens * (1 + 2 * beam) if tokens else np.inf
         if chunk_tokens and not data.max_tokens_valid:
@@ -36,16 +38,19 @@ class Batches:
         self, costs: np.ndarray, keep: np.ndarray, request: Callable[[np.ndarray], Request]
     ) -> Iterator[list[tuple[np.ndarray, Any]]]:
         """For each call of the engine, its batches of indices with their searches' results."""
+        slots, size = self._in_flight * self._engine.job.replicas, self._size
+        if slots > 1:  # With one batch each, all would wait for that of the longest sentences.
+            size = min(size, max(self._least, math.ceil(np.count_nonzero(keep) / (2 * slots))))
         batches = make_batches(
             costs,
             costs,
             keep=keep,
             max_tokens=max(1, int(self.budget)) if np.isfinite(self.budget) else None,
-            batch_size=self._size,
+            batch_size=size,
             multiple=1,
             seed=0,
         )[::-1]  # The longest first, so that the lanes end together.
-        group = _ROUNDS * self._in_flight * self._engine.job.replicas
+        group = _ROUNDS * slots
         for first in range(0, len(batches), group):
             own = batches[first : first + group]
             results = self._engine.decode(list(map(request, own)), self._in_flight)
