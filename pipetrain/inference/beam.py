@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.data.tokenizers.interface import Vocabulary
-from pipetrain.inference.probabilities import log_probs_in_runs, top
+from pipetrain.inference.probabilities import log_probs_in_runs, top_sums
 from pipetrain.inference.sampling import Sampler
 from pipetrain.runtime.decoding import Logits, Step
 from pipetrain.schema import GenerationConfig
@@ -91,8 +91,7 @@ class BeamSearch:
                 drawn = self._sampler.draw(log_probs[:, 0], self._active[own])
                 found.append((log_probs[:, 0].gather(1, drawn) + self._scores[own], drawn))
             else:
-                totals = log_probs.add_(self._scores[own, :, None]).flatten(1)
-                found.append(top(totals, min(count, width * vocab)))
+                found.append(top_sums(log_probs, self._scores[own], min(count, width * vocab)))
         scores, places = map(torch.cat, zip(*found, strict=True))
         first_rows = torch.arange(sentences, device=device)[:, None] * width
         return scores, first_rows + places // vocab, places % vocab

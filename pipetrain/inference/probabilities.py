@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipetrain import kernels
-from pipetrain.kernels.stepping import log_softmax
+from pipetrain.kernels.stepping import best_sums, log_softmax
 from pipetrain.runtime.decoding import Logits
 
 # Logits held at once: within the cache on a CPU, enough to fill a GPU.
@@ -36,6 +36,13 @@ def log_probs_in_runs(
         if values.dim() == 3:  # As in fairseq, an ensemble has the mean of the probabilities.
             values = values.logsumexp(0).sub_(math.log(len(values)))
         yield own, values.view(-1, width, vocab)
+
+
+def top_sums(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each sentence's best of the K * vocab sums, and their places. It may change `log_probs`."""
+    if kernels.takes(log_probs):
+        return best_sums(log_probs, scores, count)
+    return top(log_probs.add_(scores[:, :, None]).flatten(1), count)
 
 
 def top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:

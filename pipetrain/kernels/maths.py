@@ -64,6 +64,10 @@ def total(vector: Value, combine: Callable[[Value, Value], Value] = operator.add
     return emit(f"extractelement {vector}, i32 0", vector.kind)
 
 
+def anywhere(conditions: Value) -> Value:
+    return call("vector.reduce.or", "i1", 0, conditions)
+
+
 def highest(row: Array, length: Value) -> Value:
     found = Variable(-math.inf, LANES)
     for at in across(length):

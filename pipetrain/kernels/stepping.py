@@ -1,12 +1,14 @@
-"""What one step of decoding needs: attention for a single query, and log-probabilities."""
+"""What one step of decoding needs: attention for a single query, and the best next tokens."""
+
+import math
 
 import torch
 from torch import Tensor
 
 from pipetrain.kernels.arrays import Array, across, unrolled
 from pipetrain.kernels.compiler import Kernel, Part, parts_for
-from pipetrain.kernels.language import LANES, Value, Variable, loop
-from pipetrain.kernels.maths import exp, highest, log, multiply_add, total
+from pipetrain.kernels.language import LANES, Value, Variable, loop, when, where
+from pipetrain.kernels.maths import anywhere, exp, highest, log, multiply_add, smaller, total
 
 
 def attend_to_rows(
@@ -40,6 +42,16 @@ def log_softmax(logits: Tensor) -> Tensor:
     rows = logits.numel() // vocab
     _log_softmax(parts_for(logits.numel(), rows), logits, out, rows, vocab)
     return out
+
+
+def best_sums(values: Tensor, added: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`(values + added[..., None]).flatten(1).topk(count)`, but for the places of -inf and NaN."""
+    rows, width, vocab = values.shape
+    best = torch.full((rows, count), -math.inf, dtype=torch.float32)
+    places = torch.zeros(rows, count, dtype=torch.long)
+    inputs = values.contiguous(), added.float().contiguous()
+    _best(parts_for(values.numel(), rows), best, places, *inputs, rows, width, vocab, count)
+    return best, places
 
 
 @Kernel
@@ -100,3 +112,42 @@ def _log_softmax(part: Part, logits: Array, out: Array, rows: Value, vocab: Valu
         log_norm = log(total(norm.value))
         for at in across(vocab):
             (out + row * vocab)[at] = own[at] - top - log_norm
+
+
+@Kernel
+def _best(
+    part: Part,
+    best: Array,
+    places: Array,
+    values: Array,
+    added: Array,
+    rows: Value,
+    width: Value,
+    vocab: Value,
+    count: Value,
+) -> None:
+    for row in loop(*part.of(rows)):
+        ranked, at_places = best + row * count, places + row * count
+        for beam in loop(0, width):
+            own, before = values + (row * width + beam) * vocab, added[row * width + beam]
+            for at in across(vocab):
+                with when(anywhere(_beats(own[at] + before, ranked[count - 1]))):
+                    for token in loop(at.start, smaller(vocab, at.start + LANES)):
+                        place = beam * vocab + token
+                        _insert(ranked, at_places, count, own[token] + before, place)
+
+
+def _beats(new: Value, old: Value) -> Value:
+    """As in torch, NaN is above every number."""
+    return ((old >= new) ^ 1) & old.equals(old).spread(new.lanes)
+
+
+def _insert(ranked: Array, places: Array, count: Value, value: Value, place: Value) -> None:
+    with when(_beats(value, ranked[count - 1])):
+        carried, its_place, moving = Variable(value), Variable(place), Variable(count < 0)
+        for rank in loop(0, count):
+            old, old_place = ranked[rank], places[rank]
+            moving.value = where(moving.value, moving.value, _beats(value, old))
+            with when(moving.value):
+                ranked[rank], places[rank] = carried.value, its_place.value
+                carried.value, its_place.value = old, old_place

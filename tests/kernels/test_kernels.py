@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipetrain.kernels import compiler, products
+from pipetrain.kernels import compiler, products, stepping
 from pipetrain.kernels.arrays import across
 from pipetrain.kernels.compiler import Kernel
 from pipetrain.kernels.maths import exp
@@ -128,3 +128,17 @@ def test_a_logit_that_is_not_finite_shows_in_the_loss(odd):
     logits[0, 1, 37] = odd
     sums, _ = SmoothedCrossEntropy(0).sums_and_slopes(logits, torch.zeros(1, 3).long(), 1.0)
     assert not sums.isfinite().any()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_log_probabilities_and_their_best_sums(seed):
+    torch.manual_seed(seed)
+    width, vocab = seed % 3 + 1, [5, 16, 83, 1000][seed % 4]
+    logits, scores = 9 * torch.randn(4, width, vocab), torch.randn(4, width)
+    logits[1, :, 2:], logits[2, -1, 3] = -torch.inf, torch.nan
+    log_probs, count = stepping.log_softmax(logits.clone()), min(10, width * vocab)
+    torch.testing.assert_close(log_probs, logits.log_softmax(2), equal_nan=True)
+    best, places = stepping.best_sums(log_probs, scores, count)
+    expected = (log_probs + scores[..., None]).flatten(1).topk(count)
+    torch.testing.assert_close(best, expected.values, rtol=0, atol=0, equal_nan=True)
+    assert places[best.isfinite()].equal(expected.indices[best.isfinite()])
