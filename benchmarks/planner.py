@@ -49,7 +49,7 @@ COMMON = "--max-tokens 1536 --dropout 0.1 --encoder-embed-dim 128 --encoder-ffn-
 NARROW = f"{COMMON} --decoder-embed-dim 128 --decoder-ffn-embed-dim 512"
 WIDE = f"{COMMON} --decoder-embed-dim 256 --decoder-ffn-embed-dim 1024"
 T5 = "hf://google-t5/t5-small"
-MODELS = {  # The size of the vocabulary or a tokeniser, and the flags.
+MODELS = {  # The size of a new vocabulary, and the flags.
     "deep-encoder": (4000, f"--encoder-layers 12 --decoder-layers 2 {NARROW}"),
     "large-vocabulary": (
         16000,
@@ -61,7 +61,7 @@ MODELS = {  # The size of the vocabulary or a tokeniser, and the flags.
         4000,
         "--arch transformer_iwslt_de_en --encoder-layers 9 --decoder-layers 2 --max-tokens 1024",
     ),
-    "t5": (T5, f"--finetune-from-model {T5} --max-tokens 768"),
+    "t5": (None, f"-s en -t de --finetune-from-model {T5} --max-tokens 768"),
 }
 
 
@@ -231,11 +231,11 @@ def main() -> int:
     met = []
     for name in args.models:
         vocabulary, flags = MODELS[name]
-        data = args.workdir / f"multi30k-{'t5' if vocabulary == T5 else vocabulary}"
-        if not any(data.glob("*.idx")):  # A failed download leaves the folder.
+        data = args.workdir / f"multi30k-{vocabulary}"
+        if vocabulary is None:
+            data = args.archive or parser.error(f"{name} reads raw text, so give --from FOLDER")
+        elif not any(data.glob("*.idx")):  # A failed download leaves the folder.
             options = ["--destdir", data, "--vocab-size", vocabulary]
-            if vocabulary == T5:
-                options[2:] = "-s", "en", "-t", "de", "--path", T5
             options += ["--from", args.archive] if args.archive else []
             measure.run([*measure.PIPETRAIN, "prepare", "multi30k", *options])
         start, others = time.perf_counter(), spent_by_others()

@@ -23,6 +23,8 @@ class BlockCost:
     """Weights and buffers, with their gradients, optimiser state and lower-precision copies."""
     trained: int = 0
     """The weights that the optimiser steps."""
+    matrices: int = 0
+    """Those of them that are a layer's matrices."""
     tied: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """Each tie's `resident` and `trained`, which are not in those two: a lane holds them once."""
     kept: int = 0
@@ -40,6 +42,8 @@ class Speeds:
 
     update: Mapping[Place, float] = field(default_factory=dict)
     """For each byte of weights: clearing the gradient, its norm, and the optimiser's step."""
+    matrix_update: Mapping[Place, float] = field(default_factory=dict)
+    """What a byte of a layer's matrix takes beyond that, as with Muon."""
     latency: float = 0.0
     """For a message to wake another lane."""
     transfer: float = 0.0

@@ -96,8 +96,12 @@ class Prediction:
     @cached_property
     def updates(self) -> list[float]:
         """Each lane's time in the optimiser."""
-        pairs = zip(self.plan.places, self.weights, strict=True)
-        return [self.work.speeds.update.get(place, 0.0) * trained for place, (_, trained) in pairs]
+        speeds, places = self.work.speeds, self.plan.places
+        times = [speeds.update.get(places[n], 0.0) * self.weights[n][1] for n in self._lanes]
+        for costs, lane in zip(self._costs, self.plan.lane_of, strict=True):
+            if extra := speeds.matrix_update.get(places[lane]):
+                times[lane] += extra * sum(cost.matrices for cost in costs)
+        return times
 
     @cached_property
     def closing(self) -> float:

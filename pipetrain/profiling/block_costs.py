@@ -150,11 +150,13 @@ class Trial:
             deferred = waiting - memory.held
         weights = self._weights(optimizer)
         resident, trained = weights.pop(None)
+        roles = roles_in(self.block, self.module, is_last=False)
         return BlockCost(
             forward=0.0,
             backward=0.0,
             resident=resident,
             trained=trained,
+            matrices=sum(w.nbytes for w in roles if w.requires_grad and roles[w].is_matrix),
             tied={tie: size for tie, size in weights.items() if tie is not None},
             kept=kept,
             peak=memory.peak,

@@ -38,7 +38,11 @@ def measure_speeds(
     # As much as one lane will have, in tensors of the model's usual size.
     size = min(_MOST_BYTES, max(4, trained // len(benches)))
     tensors = max(1, _TENSORS_IN_A_BLOCK * len(costs) * size // trained)
-    update = {bench: _update(bench, optimizer, size, tensors) for bench in set(benches.values())}
+    timed = partial(_update, optimizer=optimizer, size=size, tensors=tensors)
+    update = of_matrices = {bench: timed(bench, role=Role()) for bench in set(benches.values())}
+    matrix, role = torch.empty(2, 2), Role(is_matrix=True)
+    if optimizer.slots(matrix, role) != optimizer.slots(matrix, Role()):
+        of_matrices = {bench: timed(bench, role=role) for bench in update}
 
     first = min(benches.values(), key=lambda bench: bench.place.kind == "cpu")
     devices = list(dict.fromkeys(place.device for place in benches))
@@ -51,6 +55,7 @@ def measure_speeds(
         transfer = _copying(first, others[0] if others else "cpu" if devices[1:] else devices[0])
     return Speeds(
         update={place: update[bench] for place, bench in benches.items()},
+        matrix_update={place: of_matrices[b] - update[b] for place, b in benches.items()},
         latency=_waking() if one_process else _PROCESS_LATENCY,
         transfer=transfer,
         summing=2 * transfer + 3 * copying,  # There and back; add, keep the sum, take the sum.
@@ -62,14 +67,14 @@ def _exists(device: str) -> bool:
     return device == "cpu" or torch.device(device).index < torch.cuda.device_count()
 
 
-def _update(bench: Bench, optimizer: Optimizer, size: int, tensors: int) -> float:
+def _update(bench: Bench, optimizer: Optimizer, size: int, tensors: int, role: Role) -> float:
     side = max(1, math.isqrt(size // 4 // tensors))
     blocks = [Block(lambda: nn.ParameterList(torch.ones(tensors, side, side).unbind()), reads=())]
     plan = make_plan(blocks, [1], [bench.place])
 
     def matrices() -> Weights:
         modules = build_modules(blocks, 0, bench.place.device)
-        roles = dict.fromkeys(named_tensors(modules, plan).values(), Role(is_matrix=True))
+        roles = dict.fromkeys(named_tensors(modules, plan).values(), role)
         return Weights(modules, plan, 0, optimizer, roles)
 
     def update(weights: Weights) -> Iterator[None]:
