@@ -16,6 +16,6 @@ optimization:
   weight_decay: 0.2
   lr_scheduler: polynomial_decay
   warmup_updates: 60
-  max_update: 800
+  max_update: 720
 checkpoint:
   save_dir: checkpoints/multi30k_quick
