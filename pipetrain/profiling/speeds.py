@@ -38,11 +38,11 @@ def measure_speeds(
     # As much as one lane will have, in tensors of the model's usual size.
     size = min(_MOST_BYTES, max(4, trained // len(benches)))
     tensors = max(1, _TENSORS_IN_A_BLOCK * len(costs) * size // trained)
-    timed = partial(_update, optimizer=optimizer, size=size, tensors=tensors)
-    update = of_matrices = {bench: timed(bench, role=Role()) for bench in set(benches.values())}
+    work = optimizer, size, tensors
+    update = of_matrices = {bench: _update(bench, *work, Role()) for bench in set(benches.values())}
     matrix, role = torch.empty(2, 2), Role(is_matrix=True)
     if optimizer.slots(matrix, role) != optimizer.slots(matrix, Role()):
-        of_matrices = {bench: timed(bench, role=role) for bench in update}
+        of_matrices = {bench: _update(bench, *work, role) for bench in update}
 
     first = min(benches.values(), key=lambda bench: bench.place.kind == "cpu")
     devices = list(dict.fromkeys(place.device for place in benches))

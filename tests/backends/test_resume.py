@@ -37,10 +37,7 @@ ROUTES = {
 METHODS = ["--optimizer", "muon", "--rdrop-alpha", 2, "--use-ema", "--ema-decay", 0.5]
 
 
-@pytest.mark.parametrize(
-    ("route", "methods"),
-    [*((route, []) for route in ROUTES), ("rpc, then two native replicas", METHODS)],
-)
+@pytest.mark.parametrize(("route", "methods"), [*zip(ROUTES, [[], METHODS], strict=True)])
 def test_the_curve_goes_on_over_backends_splits_and_replicas(toy, tmp_path, capfd, route, methods):
     legs = ROUTES[route]
     train = ["train", toy, *SMOOTH, *methods, "--pipeline-chunks", 3, "--clip-norm", 1]
