@@ -27,7 +27,7 @@ def test_a_rank_measures_on_its_own_gpu(processes, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: f"model {device}")
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", touched.add)
     monkeypatch.setattr(Profiler, "_costs", costs)
-    monkeypatch.setattr(speeds, "_update", lambda bench, *_: touched.add(bench.place.device))
+    monkeypatch.setattr(speeds, "_update", lambda bench, *_: touched.add(bench.place.device) or 0.0)
     monkeypatch.setattr(speeds, "_copying", lambda bench, device: touched.add(device) or 0.0)
     blocks, places = make_job(model_config(1)).make_blocks(), list(map(parse_place, "123"))
     Profiler(blocks, places, processes=processes).measure(None, 4)
