@@ -26,7 +26,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pipetrain.errors import NO_ROOM, UserError
-from pipetrain.scratch import SCRATCH_PREFIX, scratch_in, uninterrupted
+from pipetrain.scratch import SCRATCH_PREFIX, scratch_in
+from pipetrain.signals import uninterrupted
 
 RECORD = ".pipetrain-files.json"
 """In a folder from `replacing_folder`: the checksum of each file that it wrote."""
@@ -90,7 +91,7 @@ def replacing_folder(folder: Path, inputs: Inputs = ()) -> Iterator[Path]:
         _check_folder(folder, inputs)
     with making(folder), _work_for(folder, folder) as work:
         yield work
-        record = {name: _checksum(work / name) for name in _files_in(work)}
+        record = {name: sha256(work / name) for name in _files_in(work)}
         (work / RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
         for name in [*record, RECORD]:
             _finish(work / name, folder / name)
@@ -198,7 +199,7 @@ def _check_folder(folder: Path, inputs: Inputs) -> list[str]:
     for name in names:
         file = folder / name
         _check_inputs(file, inputs)
-        if name not in record or not file.is_file() or record[name] != _checksum(file):
+        if name not in record or not file.is_file() or record[name] != sha256(file):
             why = "was changed since pipetrain wrote it" if name in record else "is not pipetrain's"
             raise UserError(f"{folder} holds {name}, which {why}. Name a new or empty folder.")
     return names
@@ -272,7 +273,7 @@ def _finish(partial: Path, path: Path) -> None:
         shutil.copymode(path, partial)
 
 
-def _checksum(path: Path) -> str:
+def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

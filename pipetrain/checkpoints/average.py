@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from pipetrain.checkpoints.fit import check_same_model
+from pipetrain.checkpoints.fit import check_same_direction, check_same_model
 from pipetrain.checkpoints.folder import RUNS_NAME, stored_progress
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.tensor_file import TensorFile
@@ -28,17 +28,14 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
     """
     *others, (last_name, last) = named
     specs, tokenizer = last.weights.specs, last.tokenizer
-    shapes = {key: spec.shape for key, spec in specs.items()}
     for name, other in others:
         check_same_model(other.config.model, last.config.model, name, _ADVICE)
-        _check_direction(name, other, last_name, last)
+        check_same_direction(other, name, last.tokenizer or last.config.data, last_name, _ADVICE)
         tokenizer = tokenizer or other.tokenizer
-        same_words = not (tokenizer and other.tokenizer) or tokenizer.same_vocabulary(
-            other.tokenizer
+        other_words = (
+            tokenizer and other.tokenizer and not tokenizer.same_vocabulary(other.tokenizer)
         )
-        if {
-            key: spec.shape for key, spec in other.weights.specs.items()
-        } != shapes or not same_words:
+        if other_words or _shapes(other) != _shapes(last):
             raise UserError(f"{name} and {last_name} differ in vocabulary or tensors. {_ADVICE}")
     _warn_of_odd_sets(named)
     config, with_averages = last.config, last.without_optimizer.specs
@@ -69,12 +66,8 @@ def is_average(path: Path) -> bool:
     return kinds <= {"model", "codec"} and not RUNS_NAME.fullmatch(path.resolve().name)
 
 
-def _check_direction(name: str, one: Checkpoint, other_name: str, other: Checkpoint) -> None:
-    sides = [each.tokenizer or each.config.data for each in (one, other)]
-    ways = [f"{side.source_lang} to {side.target_lang}" for side in sides]
-    known = all(side.source_lang and side.target_lang for side in sides)
-    if known and ways[0] != ways[1] and not (one.tokenizer and one.tokenizer.is_multilingual):
-        raise UserError(f"{name} translates {ways[0]}, but {other_name} {ways[1]}. {_ADVICE}")
+def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    return {key: spec.shape for key, spec in checkpoint.weights.specs.items()}
 
 
 def _warn_of_odd_sets(named: Sequence[tuple[str, Checkpoint]]) -> None:

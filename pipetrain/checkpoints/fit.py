@@ -6,16 +6,11 @@ from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, DataConfig, ModelConfig
 from pipetrain.schema.pretrained import Pretrained
 
-FREE_KEYS = {
-    *("arch", "factory", "max_source_positions", "max_target_positions"),
-    *(
-        "dropout",
-        "attention_dropout",
-        "activation_dropout",
-        "encoder_layerdrop",
-        "decoder_layerdrop",
-    ),
-}
+DROPOUTS = (
+    *("dropout", "attention_dropout", "activation_dropout"),
+    *("encoder_layerdrop", "decoder_layerdrop"),
+)
+FREE_KEYS = {"arch", "factory", "max_source_positions", "max_target_positions", *DROPOUTS}
 """Weights mean the same whatever these are."""
 TUNING_KEYS = {"freeze", "lora_rank", "lora_alpha", "lora_targets"}
 
@@ -57,6 +52,20 @@ def check_direction(tokenizer: Tokenizer, data: DataConfig, name: object, advice
         raise UserError(
             f"found -s {asked[0]} -t {asked[1]}, but {name} translates {own[0]} to {own[1]}. "
             + advice
+        )
+
+
+def check_same_direction(
+    checkpoint: Checkpoint, name: str, other: Tokenizer | DataConfig, other_name: str, advice: str
+) -> None:
+    """Of two models that are used together, as far as their languages are known."""
+    own = checkpoint.tokenizer
+    sides = own or checkpoint.config.data, other
+    ways = [f"{side.source_lang} to {side.target_lang}" for side in sides]
+    known = all(side.source_lang and side.target_lang for side in sides)
+    if known and ways[0] != ways[1] and not (own and own.is_multilingual):
+        raise UserError(
+            f"{name} translates {ways[0]}, but {other_name} translates {ways[1]}. {advice}"
         )
 
 

@@ -114,10 +114,7 @@ def full_parser(
 def _leave_trainings_processes(config: Config, arguments: _Arguments) -> None:
     """A run's config and flags are also given to decode with its model, on a smaller machine."""
     settings, pipeline = arguments.settings, config.pipeline
-    typed = [
-        *settings.values,
-        *(word.lstrip("+").partition("=")[0] for word in arguments.overrides),
-    ]
+    typed = [*settings.values, *map(key_of, arguments.overrides)]
     if "pipeline.backend" not in typed:
         pipeline.backend = "auto"
     if pipeline.backend != "native":
@@ -252,6 +249,10 @@ def _sort_flag(
 
 def is_override(word: str) -> bool:
     return _OVERRIDE.match(word) is not None and not _is_folder(word)
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+").partition("=")[0]
 
 
 def _is_flag(word: str) -> bool:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from pipetrain.alignment import aligned
 from pipetrain.cli import train
 from pipetrain.cli.commands import COMMANDS
-from pipetrain.cli.flags import FLAGS, is_override, parse_arguments
+from pipetrain.cli.flags import FLAGS, is_override, key_of, parse_arguments
 from pipetrain.config import to_yaml
 from pipetrain.config.sweeps import MOST_RUNS, sweep_values
 from pipetrain.environment import launched_ranks
@@ -58,7 +59,7 @@ def _plan(argv: list[str]) -> list[_Run]:
     for before, word in zip(["", *argv], argv, strict=False):
         is_a_value = before in FLAGS and FLAGS[before].kind is not bool
         values = sweep_values(word) if is_override(word) and not is_a_value else None
-        name = word.partition("=")[0].lstrip("+")
+        name = key_of(word)
         if values and name in sweeps:
             raise UserError(f"{name} is swept twice. Put its values in one list.")
         if values:
@@ -74,13 +75,13 @@ def _plan(argv: list[str]) -> list[_Run]:
     for combination in itertools.product(*sweeps.values()):
         chosen = dict(zip(sweeps, combination, strict=True))
         arguments = [*(f"{name}={value}" for name, value in chosen.items()), *fixed]
-        if clash := [w for w in fixed if is_override(w) and w.split("=")[0].lstrip("+") in chosen]:
+        if clash := [w for w in fixed if is_override(w) and key_of(w) in chosen]:
             raise UserError(f"{clash[0]} would undo the sweep over that key. Keep one.")
         config, name = _parse(arguments), _folder_name(chosen)
         folders = {"checkpoint.save_dir": config.checkpoint.save_dir}
         if config.common.tensorboard_logdir:
             folders["common.tensorboard_logdir"] = config.common.tensorboard_logdir
-        arguments = [word for word in arguments if word.split("=")[0].lstrip("+") not in folders]
+        arguments = [word for word in arguments if key_of(word) not in folders]
         arguments[:0] = [f"{key}={Path(folder, name)}" for key, folder in folders.items()]
         runs.append(_Run(chosen, arguments, _parse(arguments)))
     return runs
@@ -107,14 +108,13 @@ def _folder_name(values: dict[str, str]) -> str:
 def _table(runs: Sequence[_Run], statuses: Sequence[int]) -> str:
     results = [_best(run.config) if s == 0 else {} for run, s in zip(runs, statuses, strict=False)]
     scores = [key for key in _SCORES if any(key in result for result in results)]
-    rows = [[*runs[0].values, "update", *scores, "folder"]]
+    titles, rows = [*runs[0].values, "update", *scores, "folder"], []
     for run, status, result in zip(runs, statuses, results, strict=False):
         state = "stopped" if status > 128 else "failed" if status else "-"
         update = f"{result['num_updates']:.0f}" if result else state
         shown = [format(result[key], _SCORES[key]) if key in result else "-" for key in scores]
         rows.append([*run.values.values(), update, *shown, run.config.checkpoint.save_dir])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return aligned(titles, "<" * len(titles), rows)
 
 
 def _best(config: Config) -> dict[str, float]:

@@ -1,11 +1,11 @@
 """A forecast's timeline as a picture."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
 from pipetrain.errors import UserError
+from pipetrain.extras import import_extra
 from pipetrain.planning.blocks import describe
 from pipetrain.planning.plan import as_flag
 from pipetrain.planning.schedule import Kind
@@ -27,8 +27,7 @@ _DIGITS_ACROSS = 130  # That fit side by side in the picture's width.
 
 def check_target(path: Path) -> None:
     """Before the profile is taken, so that no one waits for a refusal."""
-    if find_spec("matplotlib") is None:
-        raise UserError('--plot needs matplotlib. Install it with: pip install ".[plot]"')
+    import_extra("matplotlib", "plot")
     if path.suffix.lower() not in _FORMATS or path.is_dir():
         raise UserError(f"--plot has {path}. Name a file that ends in {', '.join(_FORMATS)}.")
     if not path.parent.is_dir():

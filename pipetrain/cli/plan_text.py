@@ -1,8 +1,8 @@
 """A forecast as `pipetrain plan` prints it."""
 
-from collections.abc import Sequence
 from typing import Any
 
+from pipetrain.alignment import aligned
 from pipetrain.planning.blocks import describe
 from pipetrain.planning.choice import as_flags
 from pipetrain.planning.costs import format_bytes
@@ -63,7 +63,7 @@ def _stages(prediction: Prediction) -> str:
         )
         for stage, cost in enumerate(prediction.stages)
     ]
-    return _table(("stage", "lane", "forward", "backward", "blocks"), "><>><", rows)
+    return aligned(("stage", "lane", "forward", "backward", "blocks"), "><>><", rows)
 
 
 def _lanes(prediction: Prediction, optimizer: str) -> str:
@@ -75,7 +75,7 @@ def _lanes(prediction: Prediction, optimizer: str) -> str:
         rows.append((place, stages, f"{prediction.busy[lane]:.0%}", *sizes))
     held = f"weights and {optimizer.capitalize()}"
     titles = "lane", "stages", "busy", held, "activations", "peak memory"
-    return _table(titles, "<<>>>>", rows)
+    return aligned(titles, "<<>>>>", rows)
 
 
 def _traffic(prediction: Prediction) -> str:
@@ -97,7 +97,7 @@ def _traffic(prediction: Prediction) -> str:
             lanes = " + ".join(str(plan.places[lane]) for lane in tie.lanes)
             rows.append((f"tied {tie.name}", "", lanes, format_bytes(size)))
     titles = "route", "stages", "lanes", "traffic per update"
-    return _table(titles, "<<<>", rows) if rows else ""
+    return aligned(titles, "<<<>", rows) if rows else ""
 
 
 def _timeline(prediction: Prediction, width: int) -> str:
@@ -109,13 +109,6 @@ def _timeline(prediction: Prediction, width: int) -> str:
     axis = "0" + (which + _time(duration(prediction))).rjust(width - 1)
     lines = [*rows, ("", axis), ("", legend(prediction))]
     return "\n".join(name.ljust(margin) + line for name, line in lines)
-
-
-def _table(titles: Sequence[str], sides: str, rows: Sequence[Sequence[object]]) -> str:
-    lines = [[str(cell) for cell in row] for row in [titles, *rows]]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
-    return "\n".join(layout.format(*line).rstrip() for line in lines)
 
 
 def _time(seconds: float) -> str:

@@ -91,7 +91,7 @@ def run(args: argparse.Namespace, config: Config) -> None:
     from pipetrain.data.known.named import NAMES, prepare_known
     from pipetrain.data.preparing.folder import prepare_text
     from pipetrain.data.preparing.inputs import choose_segmenter, find_texts
-    from pipetrain.data.preparing.learning import DictionaryRule, Recipe
+    from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
 
     data, name = config.data, args.name or config.data.corpus
     destdir = _path(args.destdir or data.path or "data-bin")

@@ -40,7 +40,7 @@ def _translate(args: argparse.Namespace, session: "Session") -> None:
     from pipetrain.cli.reading import count_lines, in_blocks, is_file, lines_of
     from pipetrain.cli.writing import inputs_of, writing
     from pipetrain.inference.text import Reader
-    from pipetrain.inference.translator import Translator
+    from pipetrain.inference.translator import Translator, unwatched
 
     task, blocks, done = session.task(), in_blocks(lines_of(args.input)), 0
     reader = Reader(task)
@@ -48,7 +48,7 @@ def _translate(args: argparse.Namespace, session: "Session") -> None:
     with (
         writing(args.output, session, inputs_of([session], args.config)) as write,
         session.engine(task) as engine,
-        bar if is_file(args.input) else nullcontext(int) as on_progress,
+        bar if is_file(args.input) else nullcontext(unwatched) as on_progress,
     ):
         translator = Translator(task, engine)
         while sources := session.team.decide(lambda: reader.sources(next(blocks, []))):

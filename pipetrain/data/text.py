@@ -3,7 +3,6 @@
 import bz2
 import codecs
 import gzip
-import hashlib
 import lzma
 import os
 import zlib
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pipetrain.errors import UserError
+from pipetrain.files import sha256
 
 MAX_LINE_BYTES = 1_000_000
 
@@ -98,8 +98,7 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 def checksum(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256(path)
     except OSError as error:
         raise unreadable(path, error) from None
 

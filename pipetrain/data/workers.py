@@ -2,9 +2,7 @@
 
 import itertools
 import multiprocessing
-import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -14,6 +12,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from pipetrain.errors import RunError
+from pipetrain.orphans import end_with_pool_owner
 
 Result = TypeVar("Result")
 
@@ -81,13 +80,7 @@ def _start_worker(function: Callable[[list[str]], Any]) -> None:
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    end_with_pool_owner()
 
 
 def _work(block: list[str]) -> Any:

@@ -13,7 +13,7 @@ from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.errors import UserError
 from pipetrain.inference.batches import Batches
 from pipetrain.inference.probabilities import log_probs_in_runs
-from pipetrain.inference.translator import OnProgress, not_finite, to_decode
+from pipetrain.inference.translator import OnProgress, not_finite, to_decode, unwatched
 from pipetrain.objectives.objective import Objective, Rows
 from pipetrain.runtime.decoding import Logits, Request, Step
 from pipetrain.runtime.engine import Engine
@@ -81,7 +81,7 @@ class Scorer:
         self._task, self._batches = task, Batches(task.config.data, engine, beam=1)
 
     def score(
-        self, sources: Rows, targets: Rows, on_progress: OnProgress = int
+        self, sources: Rows, targets: Rows, on_progress: OnProgress = unwatched
     ) -> list[list[float] | None]:
         """Each token's log-probability; None for an over-long target. Such a source is cut."""
         return self._run(sources, targets, None, on_progress)[0]
@@ -89,7 +89,7 @@ class Scorer:
     def loss(self, sources: Rows, targets: Rows) -> Meter:
         """The objective, for a model that has no forward pass."""
         started = time.perf_counter()
-        meter = self._run(sources, targets, self._task.objective, int)[1]
+        meter = self._run(sources, targets, self._task.objective, unwatched)[1]
         meter.seconds = time.perf_counter() - started
         return meter
 

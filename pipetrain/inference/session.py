@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipetrain.backends import load_backend
 from pipetrain.backends.placing import Placement, place_stages
-from pipetrain.checkpoints.fit import check_dictionaries, check_factory
+from pipetrain.checkpoints.fit import check_dictionaries, check_factory, check_same_direction
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.corpora.report import report
 from pipetrain.data.corpora.split import Corpus
@@ -54,15 +54,8 @@ class Member:
 
     def check_direction(self, tokenizer: Tokenizer, other: str) -> None:
         """`tokenizer` is that of the model `other`, which this one is used with."""
-        own = self.checkpoint.tokenizer
-        stored = own or self.checkpoint.config.data
-        langs = stored.source_lang, stored.target_lang
-        wanted = tokenizer.source_lang, tokenizer.target_lang
-        if all(langs) and all(wanted) and langs != wanted and not (own and own.is_multilingual):
-            raise UserError(
-                f"{self.name} translates {langs[0]} to {langs[1]}, but {other} translates "
-                f"{wanted[0]} to {wanted[1]}. Name models of one direction."
-            )
+        advice = "Name models of one direction."
+        check_same_direction(self.checkpoint, self.name, tokenizer, other, advice)
 
 
 @dataclass(frozen=True)
@@ -194,10 +187,8 @@ def open_sessions(
             data, stored_data = found.data, configs[0].data
             has_tokenizer = any(member.checkpoint.tokenizer for member in members)
             if not (has_tokenizer or data.source_lang or data.target_lang):
-                data.source_lang, data.target_lang = (
-                    stored_data.source_lang,
-                    stored_data.target_lang,
-                )
+                data.source_lang = stored_data.source_lang
+                data.target_lang = stored_data.target_lang
             sessions.append(Session(found, members, team, placement, factory, use_ema))
         yield sessions
 

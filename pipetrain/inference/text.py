@@ -27,11 +27,8 @@ class Reader:
         self._lines = self._tokens = self._unknown = 0
 
     def sources(self, lines: Iterable[str]) -> list[np.ndarray]:
-        found, limit = (
-            list(map(self._tokenizer.encode_source, lines)),
-            self._model.max_source_positions,
-        )
-        vocabulary = self._tokenizer.vocabulary
+        found = list(map(self._tokenizer.encode_source, lines))
+        vocabulary, limit = self._tokenizer.vocabulary, self._model.max_source_positions
         for ids in found:
             self._lines += 1
             if len(ids) > limit:

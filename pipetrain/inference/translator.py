@@ -25,6 +25,10 @@ OnProgress = Callable[[int], object]
 """It is told how many more sentences are done."""
 
 
+def unwatched(sentences: int) -> None:
+    """Where nobody follows the progress."""
+
+
 class Translator:
     def __init__(self, task: Task, engine: Engine, chunk_tokens: float | None = None) -> None:
         """In training, `chunk_tokens` keeps it within the memory that an update needs."""
@@ -39,13 +43,16 @@ class Translator:
         self._batches = Batches(task.config.data, engine, self._rules.beam, chunk_tokens)
 
     def translate(
-        self, sources: Sequence[np.ndarray], on_progress: OnProgress = int
+        self, sources: Sequence[np.ndarray], on_progress: OnProgress = unwatched
     ) -> list[list[int]]:
         """The token ids of each source's best hypothesis."""
         return [found[0].tokens if found else [] for found in self.search(sources, on_progress)]
 
     def search(
-        self, sources: Sequence[np.ndarray], on_progress: OnProgress = int, first_line: int = 0
+        self,
+        sources: Sequence[np.ndarray],
+        on_progress: OnProgress = unwatched,
+        first_line: int = 0,
     ) -> list[list[Hypothesis]]:
         """Each source's hypotheses, best first. A blank stays blank, and an over-long one is cut.
 

@@ -61,9 +61,8 @@ def _cross_entropy(
             for view in range(views):
                 log_norm = log(norm[view])
                 terms[3 * row] += log_norm - (own[view][label] - tops[view])
-                terms[3 * row + 1] += vocab.to("float", "sitofp") * log_norm - total(
-                    sums[view].value
-                )
+                of_all = vocab.to("float", "sitofp") * log_norm - total(sums[view].value)
+                terms[3 * row + 1] += of_all
                 terms[3 * row + 2] += mean_gap[view] * 0.5
         if weight is None:
             continue

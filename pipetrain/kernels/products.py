@@ -141,10 +141,8 @@ def _tile_sums(
     whole = deep // _UNROLLED * _UNROLLED
     for start, stop, step in ((0, whole, _UNROLLED), (whole, deep, 1)):
         for inner in loop(start, stop, step):
-            lefts, rights = (
-                left + inner * (_ROWS if flipped else 1),
-                right + inner * vectors * LANES,
-            )
+            lefts = left + inner * (_ROWS if flipped else 1)
+            rights = right + inner * vectors * LANES
             for n in range(step):
                 loaded = [rights[Span((n * vectors + v) * LANES)] for v in range(vectors)]
                 for row, own in enumerate(sums):

@@ -35,6 +35,7 @@ class TransformerFamily(Family):
         config, own = self.config, partial(_of_side, self.config, side)
         width, decoder = own("embed_dim"), side == "decoder"
         first_weights = "bert" if config.arch.startswith(("bart_", "mbart_")) else "fairseq"
+        longest = config.max_target_positions if decoder else config.max_source_positions
         return Stack(
             is_decoder=decoder,
             layers=own("layers"),
@@ -49,9 +50,7 @@ class TransformerFamily(Family):
             embedding_norm=config.layernorm_embedding,
             embedding_scale=1.0 if config.no_scale_embedding else math.sqrt(width),
             positions="learned" if own("learned_pos") else "sinusoids",
-            learned_positions=config.max_target_positions
-            if decoder
-            else config.max_source_positions,
+            learned_positions=longest,
             dropout=config.dropout,
             attention_dropout=config.attention_dropout,
             activation_dropout=config.activation_dropout,
@@ -142,15 +141,14 @@ def _layers(stack: Stack) -> list[Block]:
     # Multiplications for each token.
     cost = stack.width * (4 * inner + (2 + stack.gated) * stack.hidden)
     cost += 2 * inner * (stack.width + stack.source_width) * stack.is_decoder
+    shares = {"attention.relative": f"{side} positions"} if stack.positions == "relative" else {}
     return [
         _block(
             stack,
             f"{side}.{index}",
             partial(DecoderLayer if stack.is_decoder else EncoderLayer, stack),
             reads=("target", "memory") if stack.is_decoder else ("source",),
-            shares={"attention.relative": f"{side} positions"}
-            if stack.positions == "relative"
-            else {},
+            shares=shares,
             kind=f"{side} layer",
             cost=cost,
             cached=2 * inner * stack.is_decoder,

@@ -1,13 +1,12 @@
 """Profiling in a process that then ends. Nothing else frees the memory of a CUDA context."""
 
 import multiprocessing
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from threading import Thread
 
+from pipetrain.orphans import end_with_pool_owner
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import Workload
 from pipetrain.profiling.block_costs import Sample
@@ -29,17 +28,10 @@ def measuring_apart(
 
 
 def _start(profiler: Profiler, make_blocks: Callable[[], Sequence[Block]], tf32: bool) -> None:
-    Thread(target=_end_with_parent, daemon=True).start()
+    end_with_pool_owner()
     set_up_kernels(tf32)
     _profilers.append(replace(profiler, blocks=make_blocks()))
 
 
 def _measure(sample: Sample, chunks: int) -> Workload:
     return replace(_profilers[0].measure(sample, chunks), blocks=())
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os._exit(1)

@@ -32,15 +32,13 @@ def choose_balance(
     schedule: str = "1f1b",
     recompute: str = "never",
     dtype: torch.dtype | None = None,
-    by_memory: bool = False,
-    memory_cap: float | None = None,
 ) -> list[int]:
-    """Blocks for one stage at each place. `sample` is a batch's chunks; the cap is in bytes."""
+    """Blocks for one stage at each place. `sample` is a batch's chunks."""
     if len(places) == 1:
         return [len(blocks)]
     profiler = Profiler(blocks, places, schedule, recompute, dtype)
     work = profiler.measure(Sample([sample[len(sample) // 2]], sample[0]), len(sample))
-    goal = Goal(profiler.limits(memory_cap), by_memory)
+    goal = Goal(profiler.limits(None))
     best = best_balance(work, places, goal)
     goal.check(best)
     return best.plan.balance

@@ -1,7 +1,7 @@
 """Every setting, as plain dataclasses that any layer may read."""
 
 from pipetrain.schema.data import DataConfig
-from pipetrain.schema.generation import MAX_BEAM, SEARCH_KEYS, GenerationConfig
+from pipetrain.schema.generation import SEARCH_KEYS, GenerationConfig
 from pipetrain.schema.keys import KEYS, SECTIONS, Key, find_key, flatten, nest
 from pipetrain.schema.rules import complete, from_dict
 from pipetrain.schema.sections import (
@@ -19,7 +19,6 @@ from pipetrain.schema.sections import (
 __all__ = [
     "KEYS",
     "LORA_TARGETS",
-    "MAX_BEAM",
     "MAX_CHUNKS",
     "SEARCH_KEYS",
     "SECTIONS",

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from textwrap import indent
 
+from pipetrain.alignment import aligned
 from pipetrain.planning.blocks import Block, describe
 from pipetrain.planning.choice import SplitChoice, as_flags, given_balance, given_chunks
 from pipetrain.planning.placement import Place, default_chunks
@@ -70,9 +72,13 @@ def advise_on_chunks(chunks: int, tokens_per_batch: float) -> None:
 
 
 def stage_table(plan: Plan, blocks: Sequence[Block], parameters: Sequence[int]) -> str:
-    rows = [("stage", "place", "parameters", "blocks")]
-    for stage, own in enumerate(plan.stages):
-        names = describe([blocks[index] for index in own])
-        rows.append((str(stage), plan.devices[stage], f"{parameters[stage]:,}", names))
-    a, b, c = (max(len(row[column]) for row in rows) for column in range(3))
-    return "\n".join(f"  {row[0]:>{a}}  {row[1]:<{b}}  {row[2]:>{c}}  {row[3]}" for row in rows)
+    rows = [
+        (
+            stage,
+            plan.devices[stage],
+            f"{parameters[stage]:,}",
+            describe(blocks[own.start : own.stop]),
+        )
+        for stage, own in enumerate(plan.stages)
+    ]
+    return indent(aligned(("stage", "place", "parameters", "blocks"), "><><", rows), "  ")

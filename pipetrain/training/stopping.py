@@ -10,8 +10,8 @@ from types import FrameType
 
 from pipetrain.errors import RunError, UserError
 from pipetrain.runtime.team import Team
+from pipetrain.signals import STOP_SIGNALS
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ECHO = 1.0  # Seconds within which a second Ctrl-C is the same one, passed on by a launcher.
 _FAILED = 1000  # Above every signal.
 
@@ -36,7 +36,7 @@ class StopRequest:
     def __enter__(self) -> "StopRequest":
         # Under nohup, a closed terminal is no reason to stop.
         wanted = [
-            s for s in _SIGNALS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN
+            s for s in STOP_SIGNALS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN
         ]
         self._previous = {number: signal.signal(number, self._note) for number in wanted}
         return self

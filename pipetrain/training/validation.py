@@ -16,7 +16,7 @@ from pipetrain.training.reporting.reporter import progress_bar
 
 
 def measure_loss(
-    engine: Engine, loader: Loader, chunks: int, check: Callable[[], object] = int
+    engine: Engine, loader: Loader, chunks: int, check: Callable[[], object] = lambda: None
 ) -> Meter:
     """`check` is called between batches, and may raise."""
     meter, started = Meter(), time.perf_counter()
@@ -30,7 +30,7 @@ def measure_loss(
 
 
 def translate_split(
-    task: Task, translator: Translator, split: Split, check: Callable[[], object] = int
+    task: Task, translator: Translator, split: Split, check: Callable[[], object] = lambda: None
 ) -> Translations:
     prepare_to_score(split, task.tokenizer, task.config.generation)
     with progress_bar(task.config.common, f"translating {split.name}", len(split)) as bar:

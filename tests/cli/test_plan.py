@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 from collections import Counter
 from itertools import pairwise
 
@@ -128,7 +129,7 @@ def test_a_picture_that_cannot_be_written_is_refused_before_profiling(
 
 
 def test_plot_says_how_to_get_matplotlib(plan, monkeypatch):
-    monkeypatch.setattr("pipetrain.cli.plan_picture.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "[plot]" in plan("--plot", "a.png", status=2).stderr
 
 

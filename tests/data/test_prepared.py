@@ -6,7 +6,7 @@ import pytest
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.opening import open_corpus, read_tokenizer
 from pipetrain.data.preparing.folder import prepare_text
-from pipetrain.data.preparing.learning import Recipe
+from pipetrain.data.preparing.recipe import Recipe
 from pipetrain.data.tokenizers.dictionary import EOS, UNK
 from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.errors import UserError

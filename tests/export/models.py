@@ -16,7 +16,8 @@ from pipetrain.checkpoints.format import Checkpoint, write_checkpoint
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.data.known.synthetic import generate
 from pipetrain.data.tokenizers.dictionary import Dictionary
-from pipetrain.data.tokenizers.segmenter import Segmenter, sentencepiece_dictionary
+from pipetrain.data.tokenizers.pieces import sentencepiece_dictionary
+from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.inference.opening import open_model
 from pipetrain.models.transformer import TransformerFamily

@@ -12,6 +12,7 @@ from pipetrain.errors import UserError
 from pipetrain.optimizers.adam import Adam
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.placement import Place
+from pipetrain.planning.search import Goal, best_balance
 from pipetrain.planning.simulation import Prediction
 from pipetrain.profiling import bench
 from pipetrain.profiling.bench import Bench
@@ -68,10 +69,13 @@ def test_the_balance_follows_time_or_memory(monkeypatch):
 
     blocks = sequence(Takes(3), Takes(1), Takes(1, 10_000), Takes(1, 10_000))
     assert choose_balance(blocks, CHUNKS, TWO, schedule="gpipe") == [1, 3]
-    assert choose_balance(blocks, CHUNKS, TWO, by_memory=True) == [3, 1]
-    assert choose_balance(blocks, CHUNKS, TWO, memory_cap=250_000) == [3, 1]
+    profiler = Profiler(blocks, TWO)
+    work = profiler.measure(Sample(CHUNKS[:1], CHUNKS[0]), len(CHUNKS))
+    for goal in Goal(by_memory=True), Goal(profiler.limits(250_000)):
+        assert best_balance(work, TWO, goal).plan.balance == [3, 1]
+    tight = Goal(profiler.limits(100_000))
     with pytest.raises(UserError, match="over the cap"):
-        choose_balance(blocks, CHUNKS, TWO, memory_cap=100_000)
+        tight.check(best_balance(work, TWO, tight))
 
 
 def test_existing_modules_and_the_generator_are_left_as_found():

@@ -16,13 +16,13 @@ import psutil
 from pipetrain.backends.failures import killed
 from pipetrain.backends.native.monitor import GRACE
 from pipetrain.backends.native.rendezvous import FOLDER
-from pipetrain.backends.orphans import end_with_parent, lifeline
 from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
 from pipetrain.errors import RunError
+from pipetrain.orphans import end_with_parent, lifeline
+from pipetrain.signals import STOP_SIGNALS
 
 _LIFELINE = "PIPETRAIN_LIFELINE"
 _TICK = 0.1
-_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 def launch(argv: Sequence[str], ranks: int, timeout: float, with_input: bool = False) -> int:
@@ -102,7 +102,7 @@ def _forwarding(ranks: Sequence[subprocess.Popen]) -> Iterator[list[int]]:
         for process in ranks:
             process.send_signal(signal.SIGCONT)
 
-    handlers = dict.fromkeys(_FORWARDED, forward) | {signal.SIGTSTP: suspend}
+    handlers = dict.fromkeys(STOP_SIGNALS, forward) | {signal.SIGTSTP: suspend}
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The ranks inherit nohup only this way.
         del handlers[signal.SIGHUP]
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}

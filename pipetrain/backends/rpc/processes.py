@@ -21,12 +21,12 @@ from pipetrain.backends.rpc.network import DRIVER, NO_TIMEOUT, RpcGroup, leave
 from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
 from pipetrain.errors import RunError
 from pipetrain.planning.placement import Place
+from pipetrain.signals import STOP_SIGNALS
 
 START_TIMEOUT = 120.0
 """Seconds for importing torch and building blocks, where the job's own timeout is shorter."""
 
 _COMMAND = [sys.executable, "-P", "-c", f"from {server.__name__} import main; main()"]
-_DRIVERS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 _joined: set[int] = set()
 
 
@@ -71,7 +71,7 @@ class Processes:
         }
         # A terminal or Slurm signals every process, but the driver needs its workers to finish
         # the update and save. They inherit this mask, so it holds from their first instruction.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DRIVERS_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             process = subprocess.Popen(_COMMAND, 0, stdin=subprocess.PIPE, env=environment)
             self._processes[rank] = process

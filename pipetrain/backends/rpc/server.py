@@ -12,10 +12,10 @@ from typing import Any
 from torch.distributed import rpc
 
 from pipetrain.backends.failures import portable
-from pipetrain.backends.orphans import end_with_parent
 from pipetrain.backends.rpc.link import RpcLink
 from pipetrain.backends.rpc.network import DRIVER
 from pipetrain.backends.watchdog import Pulse
+from pipetrain.orphans import end_with_parent
 from pipetrain.runtime.cores import become_lane
 from pipetrain.runtime.job import Job
 from pipetrain.runtime.worker import Worker

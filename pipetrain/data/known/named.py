@@ -8,7 +8,8 @@ from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.known import iwslt14, multi30k, synthetic
 from pipetrain.data.preparing.cleaning import Cleaning
 from pipetrain.data.preparing.folder import prepare
-from pipetrain.data.preparing.learning import DictionaryRule, Recipe, learn_merges
+from pipetrain.data.preparing.learning import learn_merges
+from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
 from pipetrain.data.text import write_lines
 from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer

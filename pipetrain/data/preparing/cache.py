@@ -15,7 +15,8 @@ from pipetrain.data.corpora.finding import find_languages, find_split
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import stored_tokenizer
 from pipetrain.data.corpora.split import Corpus, Split, is_shard
-from pipetrain.data.preparing.learning import Recipe, learn_tokenizer
+from pipetrain.data.preparing.learning import learn_tokenizer
+from pipetrain.data.preparing.recipe import Recipe
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.tokenizers.segmenter import Segmenter, moses_tokenize

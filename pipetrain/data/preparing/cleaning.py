@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from pipetrain.data.corpora.bitext import Bitext
+from pipetrain.data.scripts import HAN, KANA, SOUTHEAST_ASIAN
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.data.workers import map_lines
@@ -25,11 +26,8 @@ log = logging.getLogger(__name__)
 
 _SENTENCE = np.dtype([("hash", "<u8"), ("words", "<f4")])
 # Scripts without spaces, and about how many of their characters make a word.
-_UNSPACED = {
-    re.compile("[\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"): 2,  # Japanese and Chinese
-    re.compile("[\u0e00-\u109f\u1780-\u17ff]"): 5,  # Thai, Lao, Tibetan, Burmese and Khmer
-}
-_ANY_UNSPACED = re.compile("".join(p.pattern for p in _UNSPACED).replace("][", ""))
+_UNSPACED = {re.compile(f"[{HAN}{KANA}]"): 2, re.compile(f"[{SOUTHEAST_ASIAN}]"): 5}
+_ANY_UNSPACED = re.compile(f"[{HAN}{KANA}{SOUTHEAST_ASIAN}]")
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ character's decomposed spelling, but not marks in an unusual order.
 """
 
 import functools
-import importlib
 import tempfile
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from pipetrain.data.tokenizers.pieces import parse_model
 
 _LAST_DECOMPOSED = 0x2FA1D
 
@@ -25,8 +26,7 @@ def nfc_table() -> Iterator[str]:
 
 def without_table_path(model: bytes) -> bytes:
     """The trainer stores it, but equal text must give equal files."""
-    proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
-    parsed = proto.FromString(model)
+    parsed = parse_model(model)
     parsed.normalizer_spec.ClearField("normalization_rule_tsv")
     return parsed.SerializeToString()
 

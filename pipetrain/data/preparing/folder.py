@@ -13,7 +13,8 @@ from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import read_manifest
 from pipetrain.data.corpora.report import describe
 from pipetrain.data.preparing.cleaning import Cleaning, clean
-from pipetrain.data.preparing.learning import Recipe, learn_tokenizer
+from pipetrain.data.preparing.learning import learn_tokenizer
+from pipetrain.data.preparing.recipe import Recipe
 from pipetrain.data.tables.table import Table
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.subwords import MANIFEST, dictionary_name

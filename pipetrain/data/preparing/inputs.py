@@ -9,7 +9,8 @@ from pathlib import Path
 from pipetrain.data.corpora.bitext import Bitext, only_file, text_files
 from pipetrain.data.corpora.finding import find_text
 from pipetrain.data.corpora.prepared import stored_segmenter
-from pipetrain.data.preparing.learning import DictionaryRule, is_segmented
+from pipetrain.data.preparing.learning import is_segmented
+from pipetrain.data.preparing.recipe import DictionaryRule
 from pipetrain.data.tables.table import READERS, Table
 from pipetrain.data.text import name_and_ending, read_lines
 from pipetrain.data.tokenizers.interface import Direction

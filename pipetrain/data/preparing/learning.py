@@ -8,14 +8,15 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass, make_dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.preparing.composing import nfc_table, without_table_path
-from pipetrain.data.text import checksum, read_lines
+from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
+from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.pieces import (
     BYTE_IDS,
@@ -34,76 +35,6 @@ log = logging.getLogger(__name__)
 SAMPLE_CHARACTERS = 30_000_000  # sentencepiece keeps all that it learns from in memory.
 _SLICE = 1000  # It also skips lines of over 4,192 bytes.
 _FEWEST_MERGES = 64
-
-
-@dataclass(frozen=True)
-class DictionaryRule:
-    """One side's dictionary: a file to reuse, or limits on the one that is counted."""
-
-    file: Path | None = None
-    threshold: int = 0
-    most: int = -1
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that a vocabulary depends on besides the text."""
-
-    source_lang: str
-    target_lang: str
-    segmenter: Segmenter
-    vocab_size: int
-    joined: bool
-    rules: tuple[DictionaryRule, DictionaryRule] = (DictionaryRule(), DictionaryRule())
-    only_source: bool = False
-    """The text has no targets. Both paths of a `Bitext` are then the source's."""
-    given: SubwordTokenizer | None = None
-    """A trained model's tokenizer, which leaves nothing to learn."""
-
-    def __post_init__(self) -> None:
-        source, target = self.rules
-        if self.segmenter.bpe == "sentencepiece" and not self.segmenter.model and self.has_rules:
-            raise UserError(
-                "sentencepiece, the default, makes its own dictionary of --vocab-size entries. Add "
-                "--bpe none to use --srcdict, --tgtdict, --threshold* or --nwords*."
-            )
-        if self.joined and source.file and target.file and source.file != target.file:
-            raise UserError("--joined-dictionary takes --srcdict or --tgtdict, but found both.")
-
-    @property
-    def has_rules(self) -> bool:
-        return set(self.rules) != {DictionaryRule()}
-
-    @property
-    def shares_dictionary(self) -> bool:
-        both_given = all(rule.file for rule in self.rules)
-        return self.joined or (self.segmenter.bpe == "sentencepiece" and not both_given)
-
-    @property
-    def knows_target(self) -> bool:
-        """Its dictionary, that is."""
-        given = self.given or self.rules[1].file
-        return not self.only_source or self.shares_dictionary or bool(given)
-
-    def sides(self, text: Bitext) -> list[Path]:
-        return [text.source] if self.only_source else [text.source, text.target]
-
-    def key(self) -> tuple[object, ...]:
-        """The settings that take effect, with contents in place of paths."""
-        rules = [
-            (rule.file and checksum(rule.file), rule.threshold, rule.most) for rule in self.rules
-        ]
-        learns = self.segmenter.bpe == "sentencepiece" and not self.segmenter.model
-        shape = self.vocab_size if learns else (self.joined, rules)
-        # Prepared folders store the key, so a setting that is not used adds nothing to it.
-        further = filter(None, [self.only_source, self.given and self.given.to_files()])
-        return self.source_lang, self.target_lang, self.segmenter, shape, *further
-
-    def first_key(self) -> tuple[object, ...]:
-        """As the folders of data format 1 spell it."""
-        *steps, whole_words = astuple(self.segmenter)
-        first = make_dataclass("Tokenizer", ["bpe", "model", "moses", "lowercase"])(*steps)
-        return tuple(first if p is self.segmenter and not whole_words else p for p in self.key())
 
 
 def learn_tokenizer(recipe: Recipe, train: Bitext | None, workers: int | None) -> SubwordTokenizer:

@@ -64,7 +64,7 @@ def sentencepiece_dictionary(model: bytes) -> Dictionary:
 @functools.lru_cache(maxsize=4)
 def is_foreign(model: bytes) -> bool:
     """It is not set up as pipetrain's are, in data format 1 or 2."""
-    pieces, parsed = sentencepiece_model(model), _parse(model)
+    pieces, parsed = sentencepiece_model(model), parse_model(model)
     trainer, normalizer = parsed.trainer_spec, parsed.normalizer_spec
     special = pieces.bos_id(), pieces.pad_id(), pieces.eos_id(), pieces.unk_id()
     return not (
@@ -78,8 +78,9 @@ def is_foreign(model: bytes) -> bool:
     )
 
 
-def unsplit_pieces(model: bytes) -> set[str]:
-    return {piece.piece for piece in _parse(model).pieces if piece.type == piece.USER_DEFINED}
+def pieces_of_type(model: bytes, kind: str) -> list[str]:
+    """`kind` is NORMAL, or USER_DEFINED for those that are never split."""
+    return [p.piece for p in parse_model(model).pieces if p.type == getattr(p, kind)]
 
 
 def with_pieces(model: bytes, symbols: Sequence[str], *, also_known: bool) -> bytes:
@@ -87,7 +88,7 @@ def with_pieces(model: bytes, symbols: Sequence[str], *, also_known: bool) -> by
 
     Without `also_known`, a symbol that is an ordinary piece already stays one.
     """
-    parsed = _parse(model)
+    parsed = parse_model(model)
     known = {piece.piece: piece for piece in parsed.pieces}
     for symbol in dict.fromkeys(symbols):
         piece = known.get(symbol) or parsed.pieces.add(piece=symbol, score=0)
@@ -95,23 +96,23 @@ def with_pieces(model: bytes, symbols: Sequence[str], *, also_known: bool) -> by
             piece.type = piece.USER_DEFINED
         if also_known and piece.type in (piece.NORMAL, piece.UNUSED):
             piece.type = piece.USER_DEFINED
-    return model if parsed == _parse(model) else parsed.SerializeToString()
+    return model if parsed == parse_model(model) else parsed.SerializeToString()
 
 
 def with_symbols_last(model: bytes) -> bytes:
     """The trainer puts those that it never splits ahead of the bytes, which have fixed ids."""
-    parsed = _parse(model)
+    parsed = parse_model(model)
     parsed.pieces.sort(key=lambda piece: piece.type == piece.USER_DEFINED)
     return parsed.SerializeToString()
 
 
 def extends(model: bytes, base: bytes) -> bool:
     """It is `base`, with or without added symbols."""
-    own, other = _parse(model), _parse(base)
+    own, other = parse_model(model), parse_model(base)
     pieces = [[(p.piece, p.score) for p in m.pieces[: len(other.pieces)]] for m in (own, other)]
     return pieces[0] == pieces[1] and own.normalizer_spec == other.normalizer_spec
 
 
-def _parse(model: bytes) -> Any:
+def parse_model(model: bytes) -> Any:
     proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
     return proto.FromString(model)

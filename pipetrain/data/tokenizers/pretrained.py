@@ -263,10 +263,8 @@ class PretrainedTokenizer:
     @cached_property
     def _target_tag(self) -> str | None:
         """How MADLAD and Marian models are told which of their languages to write."""
-        code, library = (
-            _parse_codes(self.codes).get(self.target_lang, self.target_lang),
-            self.library,
-        )
+        code = _parse_codes(self.codes).get(self.target_lang, self.target_lang)
+        library = self.library
         if tags := getattr(library, "supported_language_codes", None):
             if not code:
                 return None

@@ -15,10 +15,9 @@ from pipetrain.data.tokenizers.pieces import (
     BYTE_IDS,
     BYTES,
     is_foreign,
+    pieces_of_type,
     read_sentencepiece,
-    sentencepiece_dictionary,  # noqa: F401
     sentencepiece_model,
-    unsplit_pieces,
     with_pieces,
 )
 from pipetrain.errors import UserError
@@ -42,16 +41,12 @@ class Segmenter:
     @classmethod
     def requested(cls, data: DataConfig, default: str) -> "Segmenter":
         """What the flags ask for. Without a model, sentencepiece has yet to learn one."""
-        implied = "subword_nmt" if data.bpe_codes else data.sentencepiece_model and "sentencepiece"
+        given = data.sentencepiece_model
+        implied = "subword_nmt" if data.bpe_codes else given and "sentencepiece"
         bpe, model = data.bpe or implied or default, b""
         for flag, file, method, read in (
             ("--bpe-codes", data.bpe_codes, "subword_nmt", read_merges),
-            (
-                "--sentencepiece-model",
-                data.sentencepiece_model,
-                "sentencepiece",
-                read_sentencepiece,
-            ),
+            ("--sentencepiece-model", given, "sentencepiece", read_sentencepiece),
         ):
             if file and bpe != method:
                 raise UserError(f"{flag} needs --bpe {method}, but found --bpe {bpe}.")
@@ -97,7 +92,7 @@ class Segmenter:
 
     def splits(self, symbol: str) -> bool:
         if self.bpe == "sentencepiece":
-            return symbol not in unsplit_pieces(self.model)
+            return symbol not in pieces_of_type(self.model, "USER_DEFINED")
         return self.bpe == "subword_nmt" and symbol not in self.whole_words
 
     def _check_are_words(self, tokens: Sequence[str], flag: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from pipetrain.checkpoints.fit import DROPOUTS
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD
 from pipetrain.interop.exports.model import SIDES, TABLES, Model, cannot
 from pipetrain.interop.exports.subword_tokenizer import Converted
@@ -12,10 +13,6 @@ from pipetrain.interop.huggingface.settings import ACTIVATIONS
 from pipetrain.models.family import WeightNames
 from pipetrain.runtime.tensors import TensorSource
 
-DROPOUTS = (
-    *("dropout", "attention_dropout", "activation_dropout"),
-    *("encoder_layerdrop", "decoder_layerdrop"),
-)
 _ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
 _ACTIVATIONS["gelu_fast"] = _ACTIVATIONS["gelu_accurate"]
 

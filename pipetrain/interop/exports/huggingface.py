@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pipetrain.checkpoints.fit import DROPOUTS
 from pipetrain.checkpoints.tensor_file import write_tensors
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.extras import import_extra
@@ -76,7 +77,7 @@ def _pretrained_config(model: Model, tokenizer: PretrainedTokenizer) -> dict[str
         config["decoder_vocab_size"] = vocabulary.target.size
     if config["model_type"] in ("t5", "mt5"):
         return config | {"dropout_rate": ours.dropout}
-    return config | {key: getattr(ours, key) for key in classes.DROPOUTS}
+    return config | {key: getattr(ours, key) for key in DROPOUTS}
 
 
 def _note_prefix(model: Model, config: dict[str, Any]) -> None:

@@ -4,12 +4,12 @@ That list starts with the target's dictionary, so that a translation has our ids
 symbols of the source alone, and those through which merges pass but which no dictionary has.
 """
 
-import importlib
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pipetrain.data.tokenizers.dictionary import EOS, SPECIALS, UNK
+from pipetrain.data.tokenizers.pieces import pieces_of_type
 from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.extras import import_extra
@@ -69,7 +69,7 @@ def _build(library: Any, segmenter: Segmenter, ids: dict[str, int], merges: _Mer
     splitter = splitters.WhitespaceSplit()
     if segmenter.bpe == "sentencepiece":
         steps += [normalizers.NFC(), normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
-        added = sorted(_pieces(segmenter, "USER_DEFINED"), key=len, reverse=True)
+        added = sorted(pieces_of_type(segmenter.model, "USER_DEFINED"), key=len, reverse=True)
         pattern = "|".join(map(re.escape, added))
         splitter = splitters.Split(library.Regex(pattern), "isolated") if added else None
         model = library.models.BPE(
@@ -114,7 +114,7 @@ def _merges(segmenter: Segmenter) -> _Merges:
         raise cannot("transformers", what, "Use --format ctranslate2 or fairseq.")
     if segmenter.bpe == "sentencepiece":
         # It joins any two neighbours that make a piece, and lists its pieces in that order.
-        pieces = dict.fromkeys(_pieces(segmenter, "NORMAL"))
+        pieces = dict.fromkeys(pieces_of_type(segmenter.model, "NORMAL"))
         cuts = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
         return [(left, right) for left, right in cuts if left in pieces and right in pieces]
     version, *lines = segmenter.model.decode().removesuffix("\n").split("\n")
@@ -123,9 +123,3 @@ def _merges(segmenter: Segmenter) -> _Merges:
         what = f"its tokenizers have no subword-nmt with {lacking}"
         raise cannot("transformers", what, "Use --format ctranslate2 or fairseq.")
     return list(dict.fromkeys(line.partition(" ")[::2] for line in lines))
-
-
-def _pieces(segmenter: Segmenter, kind: str) -> list[str]:
-    proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
-    wanted = getattr(proto.SentencePiece, kind)
-    return [p.piece for p in proto.FromString(segmenter.model).pieces if p.type == wanted]

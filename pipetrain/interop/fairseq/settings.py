@@ -9,22 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
+from pipetrain.checkpoints.fit import TUNING_KEYS
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.nesting import flattened, not_understood
 from pipetrain.schema import KEYS, SEARCH_KEYS, Config, GenerationConfig, ModelConfig
 
 Settings = dict[str, Any]
 
-_NOT_FAIRSEQS = {
-    "arch",
-    "factory",
-    "pretrained",
-    "freeze",
-    "lora_rank",
-    "lora_alpha",
-    "lora_targets",
-}
-
+_NOT_FAIRSEQS = {"arch", "factory", "pretrained", *TUNING_KEYS}
 PRETRAINING_TASKS = ("denoising", "multilingual_denoising")
 """BART's and mBART's. Their dictionaries end with a <mask> that translation data lacks."""
 

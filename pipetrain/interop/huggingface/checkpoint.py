@@ -94,16 +94,8 @@ def _weights(
     shared, source, target, output = (keys.pop(name, None) for name in [*names, "lm_head.weight"])
     if not (source := source or shared or target or output):
         raise LookupError(f"lacks {names[0]}")
-    target = (
-        target
-        or shared
-        or (
-            output
-            if not model.share_all_embeddings and model.share_decoder_input_output_embed
-            else None
-        )
-        or source
-    )
+    tied_to_output = model.share_decoder_input_output_embed and not model.share_all_embeddings
+    target = target or shared or (output if tied_to_output else None) or source
     output = output or target
     keys |= {names[1]: source, names[2]: target, "lm_head.weight": output}
 

@@ -24,26 +24,16 @@ _REQUIRED = {
     **{"static_position_embeddings": False, "add_cross_attention": False},
 }
 _SEARCH_READ = {
-    *(
-        "num_beams",
-        "length_penalty",
-        "early_stopping",
-        "no_repeat_ngram_size",
-        "renormalize_logits",
-    ),
+    *("num_beams", "length_penalty", "early_stopping"),
+    *("no_repeat_ngram_size", "renormalize_logits"),
     *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "bad_words_ids"),
     *("suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 }
 # These choose how transformers does its work, or only tune sampling.
 _SEARCH_IDLE = {
-    *(
-        "transformers_version",
-        "use_cache",
-        "cache_implementation",
-        "cache_config",
-        "compile_config",
-    ),
+    *("transformers_version", "compile_config"),
+    *("use_cache", "cache_implementation", "cache_config"),
     *("temperature", "top_k", "top_p", "typical_p", "min_p", "epsilon_cutoff", "eta_cutoff"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     *("return_dict_in_generate", "num_return_sequences", "remove_invalid_values", "max_time"),
@@ -63,15 +53,12 @@ def read_settings(
         )
     # Marian's configs have static positions, as its class does.
     fields = raw | {"static_position_embeddings": False} if kind == "marian" else raw
-    _refuse(
-        name,
-        [
-            key
-            for key, usual in _REQUIRED.items()
-            if (fields.get(key, usual) or None) != (usual or None)
-        ],
-        raw,
-    )
+    unusual = [
+        key
+        for key, usual in _REQUIRED.items()
+        if (fields.get(key, usual) or None) != (usual or None)
+    ]
+    _refuse(name, unusual, raw)
     transformers = import_extra("transformers", "huggingface")
     try:
         theirs = transformers.CONFIG_MAPPING[kind].from_dict(dict(raw))

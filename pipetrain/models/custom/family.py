@@ -58,10 +58,8 @@ class RerunAdapter(Adapter):
     def step(self, context: Context, *values: Any) -> Any:
         wiring, step, carried = self.wiring, context.data, iter(values)
         fixed, rows, target = context.caches[self]
-        rows, target = (
-            rows[step.parents],
-            torch.cat([target[step.parents], step.tokens[:, None]], 1),
-        )
+        rows = rows[step.parents]
+        target = torch.cat([target[step.parents], step.tokens[:, None]], 1)
         context.caches[self] = fixed, rows, target
         known = map_tensors(lambda tensor: tensor[rows] if tensor.dim() else tensor, fixed)
         if "target" in wiring.fed:

@@ -10,7 +10,7 @@ class Heads:
     """Padding and transposing are one gather. Its indices and the masks serve all layers."""
 
     def __init__(self, layout: Packed, count: int) -> None:
-        self.sentences, self.count, self.width = len(layout.lengths), count, layout.width
+        self.count, self.width = count, layout.width
         self._rows, self._slots = layout.rows, layout.slots
         self._mask, self._hidden = layout.mask, layout.hidden
         self._made: dict[tuple, Tensor] = {}

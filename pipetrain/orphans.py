@@ -1,5 +1,6 @@
 """Ending a process when the one that started it has gone."""
 
+import multiprocessing
 import os
 import select
 import shutil
@@ -40,3 +41,15 @@ def end_with_parent(pipe: int, folder: Path, end: Callable[[], object]) -> Threa
     thread = Thread(target=watch, daemon=True)
     thread.start()
     return thread
+
+
+def end_with_pool_owner() -> None:
+    """In a worker of a process pool, which would otherwise wait for work for ever."""
+    parent = multiprocessing.parent_process()
+    assert parent
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    Thread(target=watch, daemon=True).start()
