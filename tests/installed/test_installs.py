@@ -20,7 +20,8 @@ def test_the_demo_runs_and_an_extra_works_or_is_named(source, extras, tmp_path):
         assert done.returncode == status, done.stderr
         return done.stdout + done.stderr
 
-    url = f"git+{ROOT.as_uri()}"  # That is the last commit.
+    # That is the last commit. Older releases of pip want a host in it.
+    url = f"git+{ROOT.as_uri()}".replace("://", "://localhost")
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         url = next(tmp_path.glob("*.whl")).as_uri()
