@@ -1,7 +1,12 @@
 """The commands that a fairseq user brings along, and iwslt.yaml, with the models made tiny."""
 
+import os
 import shlex
+import shutil
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -86,6 +91,27 @@ def test_iwslt_yaml_prepares_an_archive_and_trains(name, reference_data, tmp_pat
     first, _, last = metrics(f"checkpoints/{name}", "valid")
     assert last["loss"] < first["loss"]
     assert "bleu" in last
+
+
+def test_the_best_tiny_recipe_goes_from_both_directions_to_a_score(tmp_path):
+    text = write_corpus(tmp_path / "my text", train=PAIRS[:50], valid=PAIRS[50:53])
+    for lang in ("de", "en"):
+        shutil.copy(text / f"valid.{lang}", text / f"test.2016.{lang}")
+    flags = f"{SHALLOW} --max-update 2 --warmup-updates 1 --max-len-b 4"
+    done = subprocess.run(
+        [Path(__file__).parents[2] / "recipes/multi30k_tiny_best.sh", text, *flags.split()],
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "| 3 sentences" in done.stdout
+    both, one = (
+        metrics(f"checkpoints/{name}", "train")[0]
+        for name in ("both_directions", "multi30k_tiny_best")
+    )
+    assert (both["bsz"], "rdrop_kl_loss" in both) == (100, False)
+    assert (one["bsz"], "rdrop_kl_loss" in one) == (50, True)
 
 
 def test_iwslt_yaml_says_how_to_do_without_a_network(monkeypatch, tmp_path):
