@@ -1,8 +1,10 @@
 """The entry point: picks the command, and turns every failure into a message and a status."""
 
+import atexit
 import contextlib
 import errno
 import fcntl
+import gc
 import importlib
 import io
 import logging
@@ -25,6 +27,9 @@ from pipetrain.errors import RunError, UserError, did_you_mean, explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        # Python would search all of torch's objects for garbage on its way out, which is slow.
+        atexit.register(gc.freeze)
     _hold_closed_streams()
     for stream, errors in [(sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")]:
         if isinstance(stream, io.TextIOWrapper):
