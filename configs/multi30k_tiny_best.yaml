@@ -29,5 +29,6 @@ validation:
   eval_bleu: true
 generation:
   use_ema: true
+  lenpen: 1.3
 checkpoint:
   save_dir: checkpoints/multi30k_tiny_best
