@@ -13,8 +13,9 @@ pipetrain prepare -s en -t de --bpe none --joined-dictionary --destdir data/mult
   --trainpref "$text/train" --validpref "$text/valid" --testpref "$text/test.2016"
 
 # A source's language says which way to translate, so no tag is needed.
-cat "$text/train.en" "$text/train.de" > data/both.en
-cat "$text/train.de" "$text/train.en" > data/both.de
+# Unlike cat, awk ends a file's last line.
+awk 1 "$text/train.en" "$text/train.de" > data/both.en
+awk 1 "$text/train.de" "$text/train.en" > data/both.de
 pipetrain prepare -s en -t de --bpe none --joined-dictionary --destdir data/both_directions \
   --trainpref data/both --validpref "$text/valid" --srcdict data/multi30k_tiny/dict.en.txt
 pipetrain train data/both_directions --config "$(dirname "$0")/both_directions.yaml" "$@"

@@ -97,6 +97,8 @@ def test_the_best_tiny_recipe_goes_from_both_directions_to_a_score(tmp_path):
     text = write_corpus(tmp_path / "my text", train=PAIRS[:50], valid=PAIRS[50:53])
     for lang in ("de", "en"):
         shutil.copy(text / f"valid.{lang}", text / f"test.2016.{lang}")
+        unended = text / f"train.{lang}"
+        unended.write_bytes(unended.read_bytes().rstrip())
     flags = f"{SHALLOW} --max-update 2 --warmup-updates 1 --max-len-b 4"
     done = subprocess.run(
         [Path(__file__).parents[2] / "recipes/multi30k_tiny_best.sh", text, *flags.split()],
