@@ -18,7 +18,12 @@ class Command:
 
 
 _PREPARING = TEXT | keys_of(
-    "data.archive", "data.vocab_size", "data.joined_dictionary", "data.user_defined_symbols"
+    "common.log_file",
+    "data.archive",
+    "data.columns",
+    "data.vocab_size",
+    "data.joined_dictionary",
+    "data.user_defined_symbols",
 )
 _TRAINING = frozenset(KEYS) - SAMPLING - {"generation.nbest"}
 _BAR = keys_of("common.log_format")

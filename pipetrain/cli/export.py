@@ -70,8 +70,9 @@ def _open(name: str, config: Config, given: Collection[str]) -> "Model":
     """With its own way of decoding, unless the user says otherwise."""
     from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-    from pipetrain.inference.opening import open_model, tokenizer_for
+    from pipetrain.inference.opening import open_model
     from pipetrain.inference.settings import asked_for_ema
+    from pipetrain.inference.tokenizing import tokenizer_for
     from pipetrain.interop.exports.model import Model
 
     checkpoint = open_model(name, data=config.data)

@@ -21,7 +21,7 @@ _TRANSLATED = """
 
 # These choose how fairseq does its work, or only tune something that is refused below.
 _IDLE = """
-    --log-file= --aim-repo= --aim-run-hash= --azureml-logging --reset-logging
+    --aim-repo= --aim-run-hash= --azureml-logging --reset-logging
     --report-accuracy --quiet --suppress-crashes --empty-cache-freq= --all-gather-list-size=
     --use-plasma-view --plasma-path= --fp16-no-flatten-grads --on-cpu-convert-precision
     --amp-batch-retries= --use-old-adam --export --min-params-to-wrap=
@@ -32,9 +32,9 @@ _IDLE = """
     --no-reshard-after-forward --fp32-reduce-scatter --cpu-offload --use-sharded-state
     --not-fsdp-flatten-parameters --slowmo-momentum= --slowmo-base-algorithm= --localsgd-frequency=
     --num-workers= --data-buffer-size= --buffer-size= --required-seq-len-multiple=
-    --left-pad-source --left-pad-target --skip-invalid-size-inputs-valid-test
+    --left-pad-source --left-pad-target
     --ignore-unused-valid-subsets --fixed-validation-seed= --gen-subset=
-    --no-last-checkpoints --checkpoint-shard-count= --load-checkpoint-on-all-dp-ranks
+    --checkpoint-shard-count= --load-checkpoint-on-all-dp-ranks
     --write-checkpoints-asynchronously --save-async
     --sacrebleu --no-early-stop --no-beamable-mm --no-seed-provided --diverse-beam-strength=
     --lm-weight= --retain-dropout-modules= --sentencepiece-alpha=
@@ -102,7 +102,7 @@ IDLE_KEYS = frozenset(
     common.wandb_project data.upsample_primary checkpoint.keep_best_checkpoints data.train_subset
     data.valid_subset model.max_source_positions model.max_target_positions generation.nbest
     generation.sampling generation.sampling_topk generation.sampling_topp generation.temperature
-    generation.sacrebleu_lowercase
+    generation.sacrebleu_lowercase data.skip_invalid_size_inputs_valid_test
     """.split()  # noqa: SIM905
 )
 

@@ -16,6 +16,7 @@ _SYNONYMS = {
     "data.tokenizer": {"space": "none"},
 }
 PATHS = {
+    "common.log_file",
     "common.tensorboard_logdir",
     "data.path",
     "data.archive",

@@ -3,18 +3,15 @@
 import logging
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 
-from pipetrain.checkpoints.fit import check_dictionaries, check_direction, embedding_rows
+from pipetrain.checkpoints.fit import embedding_rows
 from pipetrain.checkpoints.folder import BEST, LAST, checkpoints_in, first_existing, latest
 from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
-from pipetrain.data.opening import read_tokenizer
 from pipetrain.data.text import unreadable
-from pipetrain.data.tokenizers.interface import Tokenizer, Vocabulary
+from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
-from pipetrain.inference.settings import source_language
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outline
 from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface
@@ -96,26 +93,6 @@ def open_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Voc
     if checkpoint.tokenizer:
         return checkpoint.config, checkpoint.tokenizer.vocabulary
     return checkpoint.config, dictionary_vocabulary(*embedding_rows(checkpoint))
-
-
-def tokenizer_for(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokenizer:
-    """The model's own, as the flags set it up. A fairseq model's is that of DATA."""
-    if own := checkpoint.tokenizer:
-        if not own.is_multilingual:
-            check_direction(own, data, name, "Leave the flags out.")
-        source = source_language(data, checkpoint.config.data) or own.source_lang
-        return own.with_languages(source, data.target_lang or own.target_lang).with_flags(data)
-    if not data.path:
-        raise UserError(
-            f"{name} comes from fairseq, which keeps dictionaries with the data. "
-            "Give DATA: the folder that has its dict.*.txt files."
-        )
-    if not (data.source_lang or data.target_lang):
-        stored = checkpoint.config.data
-        data = replace(data, source_lang=stored.source_lang, target_lang=stored.target_lang)
-    tokenizer = read_tokenizer(data)
-    check_dictionaries(checkpoint, tokenizer, name)
-    return tokenizer
 
 
 def model_files(name: str | Path) -> list[Path]:

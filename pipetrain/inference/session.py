@@ -17,8 +17,9 @@ from pipetrain.data.opening import open_corpus
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.errors import UserError
-from pipetrain.inference.opening import locate, member_names, open_model, tokenizer_for
+from pipetrain.inference.opening import locate, member_names, open_model
 from pipetrain.inference.settings import asked_for_ema, with_stored
+from pipetrain.inference.tokenizing import tokenizer_for
 from pipetrain.models.adapting import merged
 from pipetrain.models.ensemble import ensemble_balance, ensemble_blocks, ensemble_weights
 from pipetrain.models.tuning import without_tuning

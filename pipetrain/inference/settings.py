@@ -23,7 +23,7 @@ RUNNING = TEXT | keys_of(
     *("pipeline.balance", "pipeline.devices", "pipeline.share_devices"),
     *("pipeline.backend", "pipeline.data_parallel", "pipeline.timeout"),
     *("common.cpu", "common.bf16", "common.fp16", "common.tf32"),
-    *("data.source_prefix", "data.lang_codes"),
+    *("data.source_prefix", "data.lang_codes", "data.columns", "common.log_file"),
     *("data.path", "data.max_tokens", "data.batch_size", "model.factory"),
     "generation.use_ema",
 )

@@ -3,14 +3,13 @@
 from pipetrain.schema.data import DataConfig
 from pipetrain.schema.generation import SEARCH_KEYS, GenerationConfig
 from pipetrain.schema.keys import KEYS, SECTIONS, Key, find_key, flatten, nest
+from pipetrain.schema.model import LORA_TARGETS, ModelConfig
 from pipetrain.schema.rules import complete, from_dict
 from pipetrain.schema.sections import (
-    LORA_TARGETS,
     MAX_CHUNKS,
     CheckpointConfig,
     CommonConfig,
     Config,
-    ModelConfig,
     OptimizationConfig,
     PipelineConfig,
     ValidationConfig,

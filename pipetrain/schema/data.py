@@ -21,6 +21,9 @@ class DataConfig:
     archive: str | None = option(None, "a local copy of that corpus", flags=["--from"])
     source_lang: str | None = option(None, "source language", flags=["-s", "--source-lang"])
     target_lang: str | None = option(None, "target language", flags=["-t", "--target-lang"])
+    columns: list[str] | None = option(
+        None, "a table's source and target, by name or by number from 1"
+    )
     bpe: str | None = option(
         None,
         "subword method; sentencepiece for raw text, none for a fairseq folder",
@@ -44,6 +47,9 @@ class DataConfig:
     truncate_source: bool = option(False, "cut sources to --max-source-positions, and keep them")
     train_subset: str = option("train", "the split to train on")
     valid_subset: str = option("valid", "the split to validate on, or several, as in valid,valid1")
+    skip_invalid_size_inputs_valid_test: bool = option(
+        False, "leave over-long validation and test pairs out of every score"
+    )
     upsample_primary: int = option(
         -1, "how many times an epoch shows train, beside train1 and further shards", low=-1
     )

@@ -4,12 +4,11 @@ from typing import Any
 
 from pipetrain.errors import UserError
 from pipetrain.schema.keys import KEYS, flatten
+from pipetrain.schema.model import LORA_TARGETS, ModelConfig
 from pipetrain.schema.pretrained import Pretrained
 from pipetrain.schema.sections import (
-    LORA_TARGETS,
     CheckpointConfig,
     Config,
-    ModelConfig,
     OptimizationConfig,
 )
 

@@ -7,23 +7,10 @@ from typing import Any
 
 from pipetrain.schema.data import DataConfig
 from pipetrain.schema.generation import GenerationConfig
+from pipetrain.schema.model import ModelConfig
 from pipetrain.schema.option import option
 
 MAX_CHUNKS = 4096
-MAX_LAYERS = 4096
-MAX_WIDTH = 2**20
-
-LORA_TARGETS = ("q", "k", "v", "out", "ffn_in", "ffn_out")
-_ACTIVATIONS = [
-    "relu",
-    "gelu",
-    "gelu_accurate",
-    "gelu_fast",
-    "relu_squared",
-    "swish",
-    "tanh",
-    "linear",
-]
 
 
 @dataclass
@@ -112,73 +99,10 @@ class CommonConfig:
         "console format; tqdm on a terminal, else simple",
         choices=["tqdm", "simple", "json", "none"],
     )
+    log_file: str | None = option(None, "also append the log to this file")
     tensorboard_logdir: str | None = option(None, "SAVE_DIR/tensorboard by default")
     wandb_project: str | None = option(None, "also log to this project of Weights & Biases")
     profile: bool = option(False, "write SAVE_DIR/trace.json, a trace of a few steps for Perfetto")
-
-
-@dataclass
-class ModelConfig:
-    """Model"""
-
-    arch: str = option(
-        "transformer", "named set of sizes, such as transformer_iwslt_de_en", flags=["-a", "--arch"]
-    )
-    factory: str | None = option(
-        None,
-        "module:function or file.py:function that returns your own blocks",
-        flags=["--model-factory"],
-    )
-    encoder_layers: int = option(6, "encoder depth", low=1, high=MAX_LAYERS)
-    encoder_embed_dim: int = option(512, "encoder width", low=4, high=MAX_WIDTH)
-    encoder_ffn_embed_dim: int = option(2048, "encoder feed-forward width", low=1, high=MAX_WIDTH)
-    encoder_attention_heads: int = option(8, "encoder heads", low=1)
-    encoder_normalize_before: bool = option(False, "pre-norm encoder")
-    decoder_layers: int = option(6, "decoder depth", low=1, high=MAX_LAYERS)
-    decoder_embed_dim: int = option(512, "decoder width", low=4, high=MAX_WIDTH)
-    decoder_ffn_embed_dim: int = option(2048, "decoder feed-forward width", low=1, high=MAX_WIDTH)
-    decoder_attention_heads: int = option(8, "decoder heads", low=1)
-    decoder_normalize_before: bool = option(False, "pre-norm decoder")
-    no_decoder_final_norm: bool = option(False, "no norm after a pre-norm decoder's last layer")
-    encoder_learned_pos: bool = option(False, "learn the source's positions")
-    decoder_learned_pos: bool = option(False, "learn the target's positions")
-    layernorm_embedding: bool = option(False, "a norm after each embedding")
-    no_scale_embedding: bool = option(False, "do not multiply embeddings by the root of the width")
-    activation_fn: str = option("relu", "feed-forward activation", choices=_ACTIVATIONS)
-    dropout: float = option(0.1, "dropout of embeddings and sublayer outputs", low=0, high=0.99)
-    attention_dropout: float = option(0.0, "dropout of attention weights", low=0, high=0.99)
-    activation_dropout: float = option(
-        0.0,
-        "dropout inside the feed-forward layers",
-        flags=["--activation-dropout", "--relu-dropout"],
-        low=0,
-        high=0.99,
-    )
-    encoder_layerdrop: float = option(
-        0.0, "chance that a chunk skips an encoder layer", low=0, high=0.99
-    )
-    decoder_layerdrop: float = option(
-        0.0, "chance that a chunk skips a decoder layer", low=0, high=0.99
-    )
-    share_decoder_input_output_embed: bool = option(False, "tie the output to the target embedding")
-    share_all_embeddings: bool = option(False, "tie both embeddings and the output")
-    max_source_positions: int = option(1024, "longest source, in tokens", low=2, high=65536)
-    max_target_positions: int = option(1024, "longest target, in tokens", low=2, high=65536)
-    pretrained: str | None = option(
-        None, "the rest of a Hugging Face model's architecture, as JSON; it comes with the model"
-    )
-    freeze: list[str] | None = option(
-        None, "weights not to train: encoder, decoder, embeddings, or names such as decoder.0"
-    )
-    lora_rank: int = option(
-        0, "train adapters of this rank, and no other weight; 0 for none", low=0, high=MAX_WIDTH
-    )
-    lora_alpha: float | None = option(
-        None, "adapters count alpha / rank times; twice the rank by default", above=0
-    )
-    lora_targets: list[str] = option(
-        list(LORA_TARGETS), "the matrices that get adapters, in every layer"
-    )
 
 
 @dataclass
@@ -275,6 +199,7 @@ class CheckpointConfig:
     save_interval: int = option(1, "save every N epochs", low=1)
     save_interval_updates: int = option(0, "also validate and save every N updates", low=0)
     no_epoch_checkpoints: bool = option(False, "keep no checkpoint for each epoch")
+    no_last_checkpoints: bool = option(False, "write no last checkpoint")
     keep_last_epochs: int = option(-1, "keep only the last N epoch checkpoints")
     keep_interval_updates: int = option(-1, "keep only the last N update checkpoints")
     keep_best_checkpoints: int = option(-1, "also keep the N checkpoints with the best scores")

@@ -10,6 +10,7 @@ import numpy as np
 
 from pipetrain.backends.placing import place_stages
 from pipetrain.checkpoints.fit import check_same_model
+from pipetrain.data.finetuning import for_finetuning
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.data.training_data import open_training_data
@@ -30,6 +31,7 @@ def plan_run(config: Config, given: Collection[str] = ()) -> Forecast:
     if name := config.checkpoint.finetune_from_model:
         stored = open_model(name, with_weights=False, data=config.data)
         config, tokenizer = _adopted(config, given, stored.config), stored.tokenizer
+        tokenizer = for_finetuning(tokenizer, config.data)
     places, data = _places(config), config.data
     found = open_training_data(data, False, tokenizer)
     task = Task(config, found.tokenizer)

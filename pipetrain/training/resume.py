@@ -5,12 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipetrain.checkpoints.fit import (
-    TUNING_KEYS,
-    check_dictionaries,
-    check_direction,
-    check_same_model,
-)
+from pipetrain.checkpoints.fit import check_dictionaries, check_direction, check_same_model
 from pipetrain.checkpoints.folder import LAST, first_existing, latest
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
@@ -19,11 +14,11 @@ from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.training_data import folders
 from pipetrain.errors import UserError
 from pipetrain.inference.opening import locate, open_model
-from pipetrain.models.adapting import merged, with_new_adapters, with_new_rows
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import CheckpointConfig, Config
 from pipetrain.task import Task
 from pipetrain.training.adopting import adopt
+from pipetrain.training.first_weights import first_weights
 from pipetrain.training.ownership import check_base, check_one_run, check_restored
 
 log = logging.getLogger(__name__)
@@ -50,17 +45,9 @@ class Start:
     """The metrics go on after all that are there, not after those that the checkpoint has seen."""
 
     def tensors_for(self, task: Task) -> TensorSource:
-        stored, family = self.checkpoint, task.family
-        if not (self.is_new_run and family.is_builtin):
-            return stored.tensors
-        weights, before = stored.weights, replace(family, config=stored.config.model)
-        if any(
-            getattr(before.config, k) != getattr(family.config, k) for k in TUNING_KEYS - {"freeze"}
-        ):
-            weights = with_new_adapters(merged(weights, before), family)
-        if family.config.lora_rank and self.config.data.add_tokens:
-            log.warning("LoRA trains no embeddings, so those of the new tokens stay as they start")
-        return with_new_rows(weights, family.outline())
+        if self.is_new_run:
+            return first_weights(self.checkpoint, task)
+        return self.checkpoint.tensors
 
     def check_vocabulary(self, tokenizer: Tokenizer) -> None:
         own, config = self.checkpoint.tokenizer, self.config

@@ -13,6 +13,7 @@ from pipetrain.backends.placing import Placement
 from pipetrain.checkpoints.lock import claim
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.data.corpora.report import report
+from pipetrain.data.finetuning import for_finetuning
 from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.errors import UserError
 from pipetrain.planning.choice import SplitChoice
@@ -30,6 +31,7 @@ from pipetrain.training.reporting.reporter import FolderReporter, Reporter
 from pipetrain.training.reporting.run_log import RunLog, append_failure, held_log, opened_by_failure
 from pipetrain.training.resume import NEW_TOKENS_ADVICE, Start, find_start
 from pipetrain.training.stopping import StopRequest
+from pipetrain.training.text_settings import with_text_settings
 from pipetrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -71,6 +73,8 @@ def _train(
         config = start.config if start else config
         check_balance(config, len(placement.places))
         data = leader_first(team, partial(_open_data, config, start, team.is_leader))
+        if not start or start.is_new_run:
+            config = with_text_settings(config, given, data)
         task = Task(config, data.tokenizer)
         pin = placement.backend == "streams" and any(p.kind == "cuda" for p in placement.places)
         loader = Loader(data.mixture, task, training=True, pin=pin)
@@ -124,7 +128,10 @@ def _open_data(config: Config, start: Start | None, describe: bool) -> TrainingD
     if data.add_tokens and not (start and start.checkpoint.tokenizer):
         raise UserError(f"--add-tokens needs a model with its own tokeniser. {NEW_TOKENS_ADVICE}")
     validates = not config.validation.disable_validation
-    found = open_training_data(data, validates, start.checkpoint.tokenizer if start else None)
+    tokenizer = start.checkpoint.tokenizer if start else None
+    if start and start.is_new_run:
+        tokenizer = for_finetuning(tokenizer, data)
+    found = open_training_data(data, validates, tokenizer)
     if start:
         start.check_vocabulary(found.tokenizer)
     elif model.lora_rank or model.pretrained:

@@ -25,6 +25,8 @@ class Split:
     target_text: Path | None = None
     target_checksum: str | None = None
     """Of that file, when the ids were made from it."""
+    source_text: Path | None = None
+    """The source lines as they were given, where known."""
 
     def __len__(self) -> int:
         return len(self.source)

@@ -89,4 +89,4 @@ def _encoded(name: str, text: Bitext, tokenizer: Tokenizer, key: str) -> Split:
     entry = cached((key, text.checksums), write)
     source = Sentences(entry / "source", tokenizer.vocabulary.source)
     target = Sentences(entry / "target", tokenizer.vocabulary.target)
-    return Split(name, source, target, text.target, text.checksums[1])
+    return Split(name, source, target, text.target, text.checksums[1], text.source)
