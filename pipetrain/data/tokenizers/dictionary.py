@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Mapping
 
 from pipetrain.data.text import read_lines
@@ -10,6 +11,7 @@ from pipetrain.errors import UserError
 BOS, PAD, EOS, UNK = range(4)
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 _OVERWRITE = " #fairseq:overwrite"
+_FILLER = re.compile(r"madeupword\d{4}")
 SIZE_MULTIPLE = 8
 
 
@@ -81,6 +83,14 @@ class Dictionary:
     def extended(self, symbols: Iterable[str]) -> "Dictionary":
         new = [(symbol, 0) for symbol in dict.fromkeys(symbols) if symbol not in self.ids]
         return Dictionary.padded([*self.entries, *new]) if new else self
+
+    def new_ids(self, earlier: "Dictionary") -> list[int]:
+        """Return the ids of the symbols that `earlier` lacks, apart from filler."""
+        return [
+            index
+            for index, symbol in enumerate(self.symbols)
+            if symbol not in earlier.ids and not _FILLER.fullmatch(symbol)
+        ]
 
     def to_bytes(self) -> bytes:
         lines, seen = [], set(SPECIALS)

@@ -103,6 +103,13 @@ class Tokenizer(Protocol):
 
     def same_vocabulary(self, other: Any) -> bool: ...
 
+    def new_ids(self, earlier: Any) -> tuple[list[int], list[int]]:
+        """Return the source ids and the target ids of the tokens that `earlier` lacks, sorted.
+
+        `earlier` is the tokenizer that this one was made from. A new token may take a row that
+        the model already has but never used, such as one of T5's spare rows.
+        """
+
     def with_languages(self, source: str, target: str) -> Self: ...
 
     def with_directions(self, directions: Sequence[Direction]) -> Self:

@@ -151,6 +151,14 @@ class PretrainedTokenizer:
             == (other.files, other.added_tokens, other.added_languages)
         )
 
+    def new_ids(self, earlier: "PretrainedTokenizer") -> tuple[list[int], list[int]]:
+        if self.same_vocabulary(earlier):
+            return [], []
+        # M2M-100 lists its languages only once tokens have been added.
+        known = {*earlier.library.get_vocab().values(), *earlier._languages.values()}
+        added = sorted(set(self.library.get_vocab().values()) - known)
+        return added, added
+
     def with_languages(self, source: str, target: str) -> "PretrainedTokenizer":
         found = replace(self, source_lang=source, target_lang=target)
         if self.serves_several and self._own_prefix and not found._own_prefix:

@@ -128,6 +128,12 @@ class SubwordTokenizer:
             and self.target_dictionary == other.target_dictionary
         )
 
+    def new_ids(self, earlier: "SubwordTokenizer") -> tuple[list[int], list[int]]:
+        return (
+            self.source_dictionary.new_ids(earlier.source_dictionary),
+            self.target_dictionary.new_ids(earlier.target_dictionary),
+        )
+
     def with_languages(self, source: str, target: str) -> "SubwordTokenizer":
         if self.directions and target not in self._targets:
             raise UserError(
