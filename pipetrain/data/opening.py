@@ -71,7 +71,7 @@ def read_tokenizer(data: DataConfig) -> Tokenizer:
     return stored_tokenizer(folder_of(data), data).with_flags(data)
 
 
-def stored_vocabulary(data: DataConfig, model: Tokenizer | None) -> Tokenizer | None:
+def stored_vocabulary(data: DataConfig, model: Tokenizer | None) -> SubwordTokenizer | None:
     """That of a prepared folder. Raw text has none: it is read with the model's."""
     folder = folder_of(data)
     return stored_tokenizer(folder, data, model) if _is_prepared(folder) else None

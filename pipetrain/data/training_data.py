@@ -69,7 +69,7 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
     each = folders(data)
     # A list of corpora means the same languages whichever model it is read for.
     directions = [direction_of(own, None if data.corpora else model) for own in each]
-    shards = list(map(_shards, each, directions))
+    shards = list(map(shard_names, each, directions))
     subsets = _subsets(data, each, directions) if validates else [[] for _ in each]
     if len(each) > 1:
         model = _shared_tokenizer(data, each, directions, shards, model)
@@ -91,7 +91,7 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
     return TrainingData(corpora, _mixture(data, train), valid)
 
 
-def _shards(data: DataConfig, direction: Direction) -> list[str]:
+def shard_names(data: DataConfig, direction: Direction) -> list[str]:
     """As in fairseq, train1 and train2 join train, up to the first number that is missing."""
     further = (f"{data.train_subset}{number}" for number in itertools.count(1))
     found = itertools.takewhile(lambda name: has_split(data, name, direction), further)

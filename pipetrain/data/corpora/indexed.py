@@ -96,6 +96,11 @@ def write_sentences(
         file.write(((sizes.cumsum() - sizes) * dtype.itemsize).astype("<i8").tobytes())
 
 
+def read_sizes(index: Path) -> np.ndarray:
+    """Each sentence's number of tokens, from a `.idx` file alone."""
+    return _read_index(index)[1]
+
+
 def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
     raw = _map(path)
     header = raw[: _HEADER.size].tobytes()

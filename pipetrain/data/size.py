@@ -1,0 +1,57 @@
+"""How much training text there is, measured before any vocabulary is learned."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipetrain.data.corpora.finding import find_split
+from pipetrain.data.corpora.indexed import read_sizes
+from pipetrain.data.corpora.prepared import find_prefix
+from pipetrain.data.opening import direction_of, folder_of, stored_vocabulary
+from pipetrain.data.tokenizers.interface import Direction, Tokenizer
+from pipetrain.data.tokenizers.segmenter import Segmenter
+from pipetrain.data.training_data import folders, shard_names
+from pipetrain.schema import DataConfig
+
+_CHARACTERS_PER_TOKEN = 4  # Usual for subwords. A prepared folder has no text to count.
+
+
+@dataclass(frozen=True)
+class CorpusSize:
+    pairs: int
+    characters: int
+    """Of both languages together. An estimate for prepared data."""
+    shares_dictionary: bool
+    """Whether a model trained from scratch has one dictionary for both languages."""
+    is_prepared: bool
+    """Whether a prepared folder brings the vocabulary, so that --vocab-size has no effect."""
+
+
+def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSize:
+    """Add up all folders and shards of `data`. `model` supplies missing languages."""
+    pairs = characters = 0
+    stored = None
+    for settings in folders(data):
+        direction = direction_of(settings, None if data.corpora else model)
+        vocabulary = stored_vocabulary(settings, model)
+        stored = stored or vocabulary
+        folder = folder_of(settings)
+        for name in shard_names(settings, direction):
+            if vocabulary:
+                size = _prepared_size(find_prefix(folder, name, *direction), direction)
+            else:
+                size = find_split(folder, name, *direction).size
+            pairs, characters = pairs + size[0], characters + size[1]
+    if stored:
+        shares = stored.source_dictionary == stored.target_dictionary
+    else:
+        bpe = Segmenter.requested(data, default="sentencepiece").bpe
+        shares = data.joined_dictionary or bpe == "sentencepiece"
+    return CorpusSize(pairs, characters, shares, is_prepared=stored is not None)
+
+
+def _prepared_size(prefix: Path, direction: Direction) -> tuple[int, int]:
+    # A side that is missing gets its message when the split is opened.
+    indexes = [Path(f"{prefix}.{lang}.idx") for lang in direction]
+    sides = [read_sizes(index) for index in indexes if index.exists()]
+    tokens = sum(int(sizes.sum()) - len(sizes) for sizes in sides)  # Without </s>.
+    return len(sides[0]), tokens * _CHARACTERS_PER_TOKEN
