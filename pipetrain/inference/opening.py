@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from pipetrain.checkpoints.fit import embedding_rows
@@ -14,7 +15,8 @@ from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outline
-from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface
+from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface, open_repository
+from pipetrain.interop.huggingface.weights import stored_tensors
 from pipetrain.schema import Config, DataConfig
 
 log = logging.getLogger(__name__)
@@ -66,7 +68,9 @@ def open_model(
 ) -> Checkpoint:
     """Without `with_weights`, none need be downloaded. `data` picks a pretrained model's task."""
     if _is_pretrained(name):
-        return read_huggingface(str(name), with_weights, data)
+        repository = open_repository(str(name))
+        read_weights = partial(stored_tensors, repository) if with_weights else None
+        return read_huggingface(repository, read_weights, data)
     path = Path(locate(name))
     try:
         with path.open("rb") as file:
@@ -88,7 +92,7 @@ def open_model(
 def open_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Vocabulary]:
     """Enough to list the model's blocks. A Hugging Face model needs only its config for it."""
     if _is_pretrained(name):
-        return read_outline(name, data)
+        return read_outline(open_repository(name), data)
     checkpoint = open_model(name)
     if checkpoint.tokenizer:
         return checkpoint.config, checkpoint.tokenizer.vocabulary

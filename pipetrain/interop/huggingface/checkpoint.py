@@ -1,9 +1,8 @@
 """A Hugging Face model in pipetrain's terms."""
 
-import codecs
 import re
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -14,7 +13,7 @@ from pipetrain.data.tokenizers.pretrained import FILES, ModelTokens, PretrainedT
 from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.repository import Repository
 from pipetrain.interop.huggingface.settings import read_settings
-from pipetrain.interop.huggingface.weights import are_equal, stored_tensors
+from pipetrain.interop.huggingface.weights import are_equal
 from pipetrain.interop.naming import stacked
 from pipetrain.models.families import family_of
 from pipetrain.runtime.tensors import Spec, TensorSource
@@ -29,19 +28,23 @@ _UNUSED = re.compile(
 _VOCABULARIES = {"tokenizer.json", "vocab.json", "spiece.model", "sentencepiece.bpe.model"}
 
 
-def read_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Vocabulary]:
+def read_outline(
+    repository: Repository, data: DataConfig | None = None
+) -> tuple[Config, Vocabulary]:
     """From its config alone."""
-    config, tokens = _settings(Repository(name), data)
+    config, tokens = _settings(repository, data)
     return config, _sizes(tokens)
 
 
 def read_huggingface(
-    name: str, with_weights: bool = True, data: DataConfig | None = None
+    repository: Repository,
+    read_weights: Callable[[], TensorSource] | None,
+    data: DataConfig | None = None,
 ) -> Checkpoint:
-    repository = Repository(name)
+    """`read_weights` gives the tensors under the names of transformers. None leaves them out."""
+    name = repository.name
     config, tokens = _settings(repository, data)
-    found = ((file, repository.find(file)) for file in FILES)
-    files = tuple((file, _content(path)) for file, path in found if path and path.stat().st_size)
+    files = tuple((file, content) for file in FILES if (content := repository.read(file)))
     if _VOCABULARIES.isdisjoint(dict(files)):
         raise UserError(
             f"{name} has no tokeniser. Save the model's tokeniser into the same folder."
@@ -49,19 +52,14 @@ def read_huggingface(
     if "auto_map" in (repository.read_json("tokenizer_config.json") or {}):
         raise UserError(f"the tokeniser of {name} has its own code (auto_map), which is never run.")
     tensors = TensorSource.of({})
-    if with_weights:
+    if read_weights:
         try:
-            config.model, tensors = _weights(stored_tensors(repository), config.model, tokens)
+            config.model, tensors = _weights(read_weights(), config.model, tokens)
         except LookupError as error:
             raise UserError(
                 f"{name} {error.args[0]}. Expected a model for generating text."
             ) from None
     return Checkpoint(config, PretrainedTokenizer(files, tokens), Progress(), tensors)
-
-
-def _content(path: Path) -> bytes:
-    """An editor may have given a config a byte-order mark, which transformers cannot read."""
-    return path.read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
 def _settings(repository: Repository, data: DataConfig | None) -> tuple[Config, ModelTokens]:

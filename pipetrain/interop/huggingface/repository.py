@@ -1,69 +1,130 @@
 """A model's files, in a folder or on the hub."""
 
+import codecs
 import json
 import re
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.text import read_text
+from pipetrain.data.text import unreadable
 from pipetrain.errors import UserError
 from pipetrain.extras import import_extra
 
 HUB = "hf://"
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
+ADAPTER_CONFIG = "adapter_config.json"
+MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def is_huggingface(name: str) -> bool:
-    return name.startswith(HUB) or (Path(name).expanduser() / "config.json").is_file()
+    folder = Path(name).expanduser()
+    configs = ("config.json", ADAPTER_CONFIG)
+    return name.startswith(HUB) or any((folder / file).is_file() for file in configs)
+
+
+def open_repository(name: str) -> "Repository":
+    return HubRepository(name) if name.startswith(HUB) else Repository(name)
 
 
 class Repository:
+    """The files in a folder."""
+
     def __init__(self, name: str) -> None:
         self.name = name
-        self._on_hub = HUB_NAME.fullmatch(name.removeprefix(HUB)) if name.startswith(HUB) else None
-        if name.startswith(HUB) and not self._on_hub:
-            raise UserError(
-                f"{name} names no model. Write {HUB}OWNER/NAME or {HUB}OWNER/NAME@REVISION."
-            )
-        self._revision = self._on_hub and self._on_hub[2]
 
     def find(self, file: str) -> Path | None:
-        """A file of the hub's is fetched into its cache when it is first asked for."""
-        if not self._on_hub:
-            path = Path(self.name).expanduser() / file
-            return path if path.is_file() else None
-        hub = import_extra("huggingface_hub", "huggingface")
-        errors = import_extra("huggingface_hub.errors", "huggingface")
-        try:
-            path = Path(hub.hf_hub_download(self._on_hub[1], file, revision=self._revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.LocalEntryNotFoundError as error:
-            if file != "config.json":  # Without a network, the cache is all that there is.
-                return None
-            raise self._unreachable(error) from None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            raise self._unreachable(error) from None
-        if file == "config.json":
-            self._revision = path.parent.name  # The commit, so that all files are of one version.
-        return path
+        """Return the file's path, or None if the model has no such file."""
+        path = Path(self.name).expanduser() / file
+        return path if path.is_file() else None
 
-    def read_json(self, file: str) -> dict[str, Any] | None:
+    def read(self, file: str) -> bytes | None:
+        """Return a small file's bytes, without a byte-order mark: transformers cannot read one."""
         if not (path := self.find(file)):
             return None
         try:
-            content = json.loads(read_text(path))
-        except (json.JSONDecodeError, RecursionError):
+            return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+    def read_json(self, file: str) -> dict[str, Any] | None:
+        if (text := self.read(file)) is None:
+            return None
+        try:
+            content = json.loads(text)
+        except (ValueError, RecursionError):
             content = None
         if not isinstance(content, dict):
             raise UserError(
-                f"{path} is damaged; expected a JSON object. Copy or download it again."
+                f"{self.find(file)} is damaged; expected a JSON object. Copy or download it again."
             )
         return content
 
-    def _unreachable(self, error: Exception) -> UserError:
-        reason = str(error).strip().partition("\n")[0]
-        return UserError(
-            f"cannot fetch {self.name}: {reason}\n  Check the name and the network; a private or "
-            "gated model needs `hf auth login`. A folder with the model's files works too."
+
+class HubRepository(Repository):
+    """The files of one commit on the hub. Each is fetched into the hub's cache on first use."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        if not (match := HUB_NAME.fullmatch(name.removeprefix(HUB))):
+            raise UserError(
+                f"{name} names no model. Write {HUB}OWNER/NAME or {HUB}OWNER/NAME@REVISION."
+            )
+        self.repo_id, self._revision = match.groups()
+        self.commit: str | None = None
+        """Known once a file has been found."""
+        self._offline = False
+
+    def find(self, file: str) -> Path | None:
+        hub = import_extra("huggingface_hub", "huggingface")
+        if self.commit and self._is_known_absent(file):
+            return None
+        try:
+            path = hub.hf_hub_download(
+                self.repo_id,
+                file,
+                revision=self.commit or self._revision,
+                local_files_only=self._offline,
+            )
+        except Exception as error:  # The library passes on the errors of its HTTP client too.
+            self._check_is_absent(file, error)
+            return None
+        self.commit = Path(path).parent.name
+        return Path(path)
+
+    def _check_is_absent(self, file: str, error: Exception) -> None:
+        """Raise unless the failed download means that the model has no such file."""
+        errors = import_extra("huggingface_hub.errors", "huggingface")
+        not_cached = isinstance(error, errors.LocalEntryNotFoundError)
+        cause = (error.__cause__ or error) if not_cached else error
+        response = getattr(cause, "response", None)
+        no_model = isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        if response is not None and response.status_code == HTTPStatus.NOT_FOUND and not no_model:
+            return
+        if not_cached and self._is_known_absent(file):
+            return
+        # `hf download` notes no absent files. A cache that has the weights counts as complete.
+        if not_cached and response is None and self._has_cached_weights():
+            self._offline = True
+            return
+        reason = str(cause).strip().partition("\n")[0]
+        raise UserError(
+            f"cannot fetch {file} of {self.name}: {reason}\n  Check the name and the network, and "
+            "try again; a private or gated model needs `hf auth login`. A folder with the model's "
+            "files works too."
+        ) from None
+
+    def _cached(self, file: str) -> object:
+        """Return a path, None if the cache knows nothing, or the library's mark of a 404."""
+        hub = import_extra("huggingface_hub", "huggingface")
+        return hub.try_to_load_from_cache(
+            self.repo_id, file, revision=self.commit or self._revision
         )
+
+    def _is_known_absent(self, file: str) -> bool:
+        return not isinstance(self._cached(file), str | None)
+
+    def _has_cached_weights(self) -> bool:
+        files = [*MODEL_WEIGHTS, *ADAPTER_WEIGHTS, *(f"{f}.index.json" for f in MODEL_WEIGHTS)]
+        return any(isinstance(self._cached(file), str) for file in files)

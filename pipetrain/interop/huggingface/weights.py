@@ -1,6 +1,7 @@
 """A Hugging Face model's weight files, as one source of tensors under the usual names."""
 
 import re
+from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -11,21 +12,20 @@ from torch import Tensor
 
 from pipetrain.checkpoints.tensor_file import TensorFile
 from pipetrain.errors import UserError
-from pipetrain.interop.huggingface.repository import Repository
+from pipetrain.interop.huggingface.repository import MODEL_WEIGHTS, Repository
 from pipetrain.interop.unpickle import unpickle
 from pipetrain.runtime.tensors import TensorSource
 
 
-def stored_tensors(repository: Repository) -> TensorSource:
-    for whole in ("model.safetensors", "pytorch_model.bin"):
+def stored_tensors(repository: Repository, files: Sequence[str] = MODEL_WEIGHTS) -> TensorSource:
+    """Open the first of `files` that the repository has, whole or in shards."""
+    for whole in files:
         if path := repository.find(whole):
             return _open(path)
         if index := repository.read_json(f"{whole}.index.json"):
             names = sorted(set(map(str, index.get("weight_map", {}).values())))
             return reduce(or_, (_open(_shard(repository, n)) for n in names), TensorSource.of({}))
-    raise UserError(
-        f"{repository.name} has no model.safetensors or pytorch_model.bin, whole or in shards."
-    )
+    raise UserError(f"{repository.name} has no {' or '.join(files)}, whole or in shards.")
 
 
 def _shard(repository: Repository, name: str) -> Path:
