@@ -36,6 +36,7 @@ TRANSLATING = (
     | SAMPLING
     | keys_of("common.seed", "generation.remove_bpe", "generation.detok")
 )
+TRANSLATING_LINES = TRANSLATING | {"generation.split_sentences"}
 
 
 def with_stored(

@@ -1,6 +1,7 @@
 """The keys for decoding and scoring."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from pipetrain.schema.option import option
 
@@ -30,7 +31,9 @@ class GenerationConfig:
     beam: int = option(5, "beam width", low=1, high=MAX_BEAM)
     lenpen: float = option(1.0, "scores are divided by length to this power")
     unkpen: float = option(0.0, "penalty on the unknown token")
-    max_len_a: float = option(0.0, "output is at most a * source length + b tokens", low=0)
+    max_len_a: float = option(
+        0.0, "output is at most a * source length + b tokens; a new run measures both", low=0
+    )
     max_len_b: int = option(200, "see --max-len-a", low=0)
     min_len: int = option(1, "shortest output, in tokens", low=0)
     no_repeat_ngram_size: int = option(
@@ -67,3 +70,12 @@ class GenerationConfig:
         ],
     )
     sacrebleu_lowercase: bool = option(False, "BLEU ignores case")
+    split_sentences: Any = option(
+        "auto",
+        "translate a line sentence by sentence; auto does if the model learned from sentences",
+        kind=bool,
+        choices=["auto"],
+    )
+    training_text: str | None = option(
+        None, "what a run has measured of its training text; it sets this itself"
+    )

@@ -1,0 +1,51 @@
+"""What the key `generation.training_text` holds: facts about the text that a model learned from."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+
+from pipetrain.errors import UserError
+
+KINDS = ("sentences", "paragraphs", "summaries")
+
+
+@dataclass(frozen=True)
+class TrainingText:
+    kind: str = "sentences"
+    """Translations of sentences or of paragraphs, or summaries of their sources."""
+    sentences: int = 1
+    """The most sentences that a source commonly has."""
+    longest: int = 0
+    """The longest source, in tokens; 0 if the model may know longer ones."""
+    rewrites_numbers: bool = False
+    """Sources without letters are common, and differ from their targets."""
+    control_symbols: list[str] = field(default_factory=list)
+    """Symbols that look like markup, and that sources have but their targets lack."""
+    set_length_limit: bool = False
+    """The run's max_len_a and max_len_b were measured, and not chosen by the user."""
+    validates_as_fairseq: bool = False
+    """Validation decodes each source whole, as it is."""
+
+    def to_json(self) -> str:
+        defaults = asdict(TrainingText(kind=""))
+        return json.dumps({k: v for k, v in asdict(self).items() if v != defaults[k]})
+
+    @staticmethod
+    def parse(text: str | None) -> "TrainingText | None":
+        """Return None for a model whose training text was never measured."""
+        if text is None:
+            return None
+        try:
+            facts, defaults = TrainingText(**json.loads(text)), TrainingText()
+            names = [entry.name for entry in fields(facts)]
+            if (
+                all(type(getattr(facts, name)) is type(getattr(defaults, name)) for name in names)
+                and all(isinstance(symbol, str) and symbol for symbol in facts.control_symbols)
+                and facts.kind in KINDS
+            ):
+                return facts
+        except (ValueError, TypeError, RecursionError):
+            pass
+        raise UserError(
+            f"generation.training_text is {text}, which pipetrain did not write. Leave the key "
+            "out: a new run sets it."
+        )
