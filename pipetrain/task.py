@@ -1,14 +1,14 @@
 """Where translation meets the engine: a config and a tokenizer give blocks, chunks and a job."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from pipetrain.data.tokenizers.interface import Side, Tokenizer, Vocabulary
 from pipetrain.models.families import family_of
 from pipetrain.models.family import Family
 from pipetrain.models.pairs import Pairs, even_runs
-from pipetrain.models.tuning import tuned_blocks
+from pipetrain.models.tuning import TrainedRows, tuned_blocks
 from pipetrain.objectives import make_objective
 from pipetrain.objectives.objective import Objective, Rows
 from pipetrain.optimizers import make_optimizer
@@ -24,6 +24,8 @@ TRACED_UPDATES = 8
 class Task:
     config: Config
     tokenizer: Tokenizer
+    trained_rows: TrainedRows = field(default_factory=dict)
+    """The rows of new tokens in tables that are frozen."""
 
     @cached_property
     def family(self) -> Family:
@@ -37,7 +39,8 @@ class Task:
     @property
     def blocks(self) -> Callable[[], list[Block]]:
         """A function that can be pickled."""
-        return partial(tuned_blocks, self.family, self.objective, self.config.common.frozen_bf16)
+        in_bf16 = self.config.common.frozen_bf16
+        return partial(tuned_blocks, self.family, self.objective, in_bf16, self.trained_rows)
 
     def cut(self, sources: Rows, targets: Rows, chunks: int, training: bool = True) -> list[Pairs]:
         """A batch as the data of its chunks."""

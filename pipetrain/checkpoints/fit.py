@@ -3,6 +3,7 @@
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
+from pipetrain.models.tuning import adapter_settings
 from pipetrain.schema import KEYS, DataConfig, ModelConfig
 from pipetrain.schema.pretrained import Pretrained
 
@@ -26,7 +27,7 @@ def check_same_model(
 
     def shape(model: ModelConfig) -> dict[str, object]:
         tied = model.share_decoder_input_output_embed or model.share_all_embeddings
-        return {**vars(model), "share_decoder_input_output_embed": tied}
+        return {**vars(model), **adapter_settings(model), "share_decoder_input_output_embed": tied}
 
     if stored.pretrained != wanted.pretrained:
         kinds = [
@@ -36,6 +37,8 @@ def check_same_model(
         raise UserError(f"{name} holds another model: {other}.\n  {advice}")
     check_factory(stored, wanted, name, advice)
     there, here = shape(stored), shape(wanted)
+    if not (stored.lora_alpha or wanted.lora_alpha):  # It follows the rank, which is compared.
+        free |= {"lora_alpha"}
     differences = [
         f"\n  {KEYS[f'model.{key}'].flags[0]} is {there[key]} there and {here[key]} here"
         for key in there

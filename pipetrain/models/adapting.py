@@ -1,27 +1,26 @@
-"""Stored weights for a model that differs from theirs: in its adapters, or by new tokens."""
+"""Stored weights with and without the parts that tune a frozen model: adapters and new rows."""
 
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from pipetrain.models.family import Family
 from pipetrain.models.layers.lora import LoRA
-from pipetrain.models.tuning import tuned_blocks
+from pipetrain.models.tables import read_rows, with_rows
+from pipetrain.models.tuning import TABLE_BLOCKS, TrainedRows, adapted_blocks
 from pipetrain.objectives.smoothed import SmoothedCrossEntropy
 from pipetrain.planning.blocks import derive_seed
 from pipetrain.runtime.building import outline_modules
-from pipetrain.runtime.tensors import Spec, TensorSource, as_pieces
-
-_TABLES = ("source_embedding.weight", "target_embedding.weight", "output.weight", "output.bias")
+from pipetrain.runtime.tensors import Spec, TensorSource
 
 
 def adapters(family: Family) -> dict[str, LoRA]:
-    """Their outlines, each under the name of the layer that it adapts."""
+    """Return the adapters' outlines, each under the name of the layer that it adapts."""
     if not family.config.lora_rank:
         return {}
-    modules = outline_modules(tuned_blocks(family, SmoothedCrossEntropy(0)))
+    modules = outline_modules(adapted_blocks(family, SmoothedCrossEntropy(0)))
     return {
         f"{block}.{path.removesuffix('.lora')}": part
         for block, module in modules.items()
@@ -31,24 +30,25 @@ def adapters(family: Family) -> dict[str, LoRA]:
 
 
 def merged(weights: TensorSource, family: Family) -> TensorSource:
-    """The weights of `family` with its adapters added into their matrices."""
-    found = {f"model/{layer}": lora for layer, lora in adapters(family).items()}
+    """Return the weights of `family` with its adapters and new rows put into their matrices."""
+    weights = with_rows_merged(weights)
+    layers = {f"model/{layer}": lora for layer, lora in adapters(family).items()}
 
     def read(key: str) -> Tensor:
         layer = key.removesuffix(".weight")
-        lora, down, up = found[layer], *(weights.read(f"{layer}.lora.{p}") for p in ("down", "up"))
+        lora, down, up = layers[layer], *(weights.read(f"{layer}.lora.{p}") for p in ("down", "up"))
         return torch.addmm(weights.read(key).to(up.dtype), lora.spread(up), down, alpha=lora.scale)
 
     plain = {key: spec for key, spec in weights.specs.items() if ".lora." not in key}
     sums = {
         f"{layer}.weight": Spec(plain[f"{layer}.weight"].shape, lora.up.dtype)
-        for layer, lora in found.items()
+        for layer, lora in layers.items()
     }
     return TensorSource(plain, weights.pieces) | TensorSource.lazy(sums, read)
 
 
 def with_new_adapters(weights: TensorSource, family: Family) -> TensorSource:
-    """They start as no change: `up` is zero, and `down` is drawn as a torch layer's matrix is."""
+    """Add adapters that change nothing yet: `up` is zero, and `down` is drawn as torch would."""
     specs = {
         f"model/{layer}.lora.{name}": Spec.of(weight)
         for layer, lora in adapters(family).items()
@@ -64,20 +64,41 @@ def with_new_adapters(weights: TensorSource, family: Family) -> TensorSource:
     return weights | TensorSource.lazy(specs, first)
 
 
-def with_new_rows(weights: TensorSource, outline: Mapping[str, Spec]) -> TensorSource:
-    """A new token starts as the mean of the others, which disturbs the model least."""
-    specs = {}
-    for name in _TABLES:
-        stored = weights.specs.get(f"model/{name}")
-        if stored and name in outline and outline[name].shape[0] > stored.shape[0]:
-            specs[f"model/{name}"] = Spec((outline[name].shape[0], *stored.shape[1:]), stored.dtype)
+def stored_rows(weights: TensorSource) -> TrainedRows:
+    """Return the ids of the rows that are stored apart from their tables."""
+    keys = {table: f"model/{table}.new_rows.ids" for table in TABLE_BLOCKS}
+    return {t: tuple(weights.read(key).tolist()) for t, key in keys.items() if key in weights.specs}
 
-    def pieces(key: str) -> Iterator[Tensor]:
-        stored = weights.specs[key]
-        rows, width = stored.shape[0], stored.size // stored.shape[0]
-        whole_rows = as_pieces(weights.pieces(key), 256 * width)
-        total = sum(part.view(-1, width).sum(0, dtype=torch.float64) for part in whole_rows)
-        new = torch.as_tensor(total / rows).to(stored.dtype).repeat(specs[key].shape[0] - rows)
-        return as_pieces(chain(weights.pieces(key), [new]))
 
-    return weights | TensorSource(specs, pieces)
+def with_rows_merged(weights: TensorSource) -> TensorSource:
+    """Put the rows that are stored apart into their tables. Nothing is read until they are."""
+    result = weights
+    for table in TABLE_BLOCKS:
+        if (prefix := f"model/{table}.new_rows.") + "ids" in weights.specs:
+            key = f"model/{table}.weight"
+            specs = {k: spec for k, spec in result.specs.items() if not k.startswith(prefix)}
+            spec = Spec(specs[key].shape, weights.specs[f"{prefix}weight"].dtype)
+            filled = TensorSource({key: spec}, partial(_merged_table, weights, prefix))
+            result = TensorSource(specs, result.pieces) | filled
+    return result
+
+
+def with_rows_apart(weights: TensorSource, rows: TrainedRows) -> TensorSource:
+    """Add a copy of these rows of each table, to be trained in their place."""
+    result = weights
+    for table, ids in rows.items():
+        key, prefix = f"model/{table}.weight", f"model/{table}.new_rows."
+        spec = Spec((len(ids), weights.specs[key].shape[1]), torch.float32)
+        read = partial(_copy_rows, weights, key, ids)
+        result |= TensorSource.lazy({f"{prefix}weight": spec}, read)
+        result |= TensorSource.of({f"{prefix}ids": torch.tensor(ids)})
+    return result
+
+
+def _merged_table(weights: TensorSource, prefix: str, key: str) -> Iterator[Tensor]:
+    ids = weights.read(f"{prefix}ids").tolist()
+    return with_rows(weights, key, ids, partial(weights.read, f"{prefix}weight")).pieces(key)
+
+
+def _copy_rows(weights: TensorSource, key: str, ids: tuple[int, ...], _: str) -> Tensor:
+    return read_rows(weights, key, ids)

@@ -1,6 +1,6 @@
 """Training only a part of a model: --freeze and LoRA, laid over any family's blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -12,10 +12,17 @@ from pipetrain.errors import UserError, did_you_mean
 from pipetrain.models.family import Family
 from pipetrain.models.layers.linear import Linear
 from pipetrain.models.layers.lora import LoRA
+from pipetrain.models.layers.new_rows import NewRows
 from pipetrain.objectives.objective import Objective
+from pipetrain.objectives.smoothed import SmoothedCrossEntropy
 from pipetrain.planning.blocks import Block
 from pipetrain.runtime.building import outline_modules
 from pipetrain.schema import LORA_TARGETS, ModelConfig
+
+TABLE_BLOCKS = ("source_embedding", "target_embedding", "output")
+"""Their `weight` is a table with a row for each token."""
+TrainedRows = Mapping[str, tuple[int, ...]]
+"""The rows that are trained apart from their table, by the first block that has the table."""
 
 _GROUPS = {
     "encoder": ["source_embedding", "encoder", "encoder_norm"],
@@ -24,25 +31,46 @@ _GROUPS = {
 }
 
 
-def tuned_blocks(family: Family, objective: Objective, frozen_bf16: bool = False) -> list[Block]:
-    config, blocks = family.config, family.blocks(objective)
-    if not (config.freeze or config.lora_rank):
-        return blocks
-    if not family.is_builtin:
-        raise UserError(
-            "--freeze and --lora-rank are for pipetrain's own layers. In a model from "
-            "--model-factory, call requires_grad_(False) on what is not to be trained."
-        )
-    adapted = [block._replace(module=partial(_with_adapters, block, config)) for block in blocks]
-    frozen = _frozen_paths(outline_modules(adapted), config)
+def tuned_blocks(
+    family: Family,
+    objective: Objective,
+    frozen_bf16: bool = False,
+    trained_rows: TrainedRows | None = None,
+) -> list[Block]:
+    """Return the family's blocks with their adapters, frozen weights and new rows."""
+    config = family.config
+    if not (config.freeze or config.lora_rank or trained_rows):
+        return family.blocks(objective)
+    blocks = _blocks_with_rows(adapted_blocks(family, objective), trained_rows or {})
+    frozen = _frozen_paths(outline_modules(blocks), config)
+    if all(is_whole for _, is_whole in frozen.values()):
+        raise UserError(f"--freeze {','.join(config.freeze or [])} leaves no weight to train.")
     return [
         block._replace(
             module=partial(_with_frozen, block, frozen[block.name][0], frozen_bf16),
             frozen=frozen[block.name][1],
             variant=frozen[block.name][0],
         )
-        for block in adapted
+        for block in blocks
     ]
+
+
+def adapted_blocks(family: Family, objective: Objective) -> list[Block]:
+    """Return the family's blocks with their adapters, and with nothing frozen yet."""
+    if not family.is_builtin:
+        raise UserError(
+            "--freeze and --lora-rank are for pipetrain's own layers. In a model from "
+            "--model-factory, call requires_grad_(False) on what is not to be trained."
+        )
+    blocks, config = family.blocks(objective), family.config
+    return [block._replace(module=partial(_with_adapters, block, config)) for block in blocks]
+
+
+def frozen_tables(family: Family) -> set[str]:
+    """Return the blocks whose table of tokens is not trained."""
+    modules = outline_modules(adapted_blocks(family, SmoothedCrossEntropy(0)))
+    frozen = _frozen_paths(modules, family.config)
+    return {table for table in TABLE_BLOCKS if "weight" in frozen[table][0]}
 
 
 def without_tuning(config: ModelConfig) -> ModelConfig:
@@ -54,6 +82,35 @@ def without_tuning(config: ModelConfig) -> ModelConfig:
 
 def lora_alpha(config: ModelConfig) -> float:
     return config.lora_alpha or 2.0 * config.lora_rank
+
+
+def adapter_settings(config: ModelConfig) -> dict[str, object]:
+    """Return the adapters' keys in one spelling, so that equal adapters compare equal."""
+    return {
+        "lora_rank": config.lora_rank,
+        "lora_alpha": lora_alpha(config),
+        "lora_targets": [target for target in LORA_TARGETS if target in config.lora_targets],
+    }
+
+
+def _blocks_with_rows(blocks: Sequence[Block], rows: TrainedRows) -> list[Block]:
+    """Give the tables their new rows, which are tied wherever the table is."""
+    result, owners = [], dict[str, str]()
+    for block in blocks:
+        tie = block.shares.get("weight")
+        owner = owners.setdefault(tie, block.name) if tie else block.name
+        if owner in rows:
+            paths = ["new_rows.weight", "new_rows.ids"] if tie else []
+            shares = block.shares | {path: f"{tie} {path}" for path in paths}
+            block = block._replace(module=partial(_with_rows, block, rows[owner]), shares=shares)
+        result.append(block)
+    return result
+
+
+def _with_rows(block: Block, ids: Sequence[int]) -> nn.Module:
+    module = block.build()
+    module.new_rows = NewRows(ids, module.weight.shape[1])
+    return module
 
 
 def _with_adapters(block: Block, config: ModelConfig) -> nn.Module:
@@ -74,6 +131,7 @@ def _frozen_paths(
         f"{name}.{path}": weight
         for name, module in modules.items()
         for path, weight in module.named_parameters()
+        if not path.startswith("new_rows.")  # New tokens are always learned.
     }
     # A tied weight is one object here, so naming it once freezes it everywhere.
     for name in _named(list(weights), config.freeze or []):
@@ -81,29 +139,27 @@ def _frozen_paths(
     for name, weight in weights.items():
         if config.lora_rank and ".lora." not in name:
             weight.requires_grad_(False)
-    if not any(weight.requires_grad for weight in weights.values()):
-        raise UserError(f"--freeze {','.join(config.freeze or [])} leaves no weight to train.")
     paths = {}
     for name, module in modules.items():
-        own = dict(module.named_parameters())
-        frozen = frozenset(path for path, weight in own.items() if not weight.requires_grad)
-        paths[name] = frozen, len(frozen) == len(own)
+        parameters = dict(module.named_parameters())
+        frozen = frozenset(path for path, weight in parameters.items() if not weight.requires_grad)
+        paths[name] = frozen, len(frozen) == len(parameters)
     return paths
 
 
 def _named(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
-    found = set()
+    named = set()
     for pattern in patterns:
         parts = _GROUPS.get(pattern, [pattern])
-        own = {n for n in names for p in parts if fnmatchcase(n, p) or fnmatchcase(n, f"{p}.*")}
-        if not own:
+        matches = {n for n in names for p in parts if fnmatchcase(n, p) or fnmatchcase(n, f"{p}.*")}
+        if not matches:
             raise UserError(
                 f"--freeze has {pattern}, which names no weight of this model."
                 + did_you_mean(pattern, [*_GROUPS, *(name.rpartition(".")[0] for name in names)])
                 + f" Expected {', '.join(_GROUPS)}, or the start of a name such as {names[-1]}."
             )
-        found |= own
-    return found
+        named |= matches
+    return named
 
 
 def _with_frozen(block: Block, paths: frozenset[str], in_bf16: bool) -> nn.Module:

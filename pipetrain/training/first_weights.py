@@ -1,10 +1,17 @@
-"""The weights that a fine-tuning run starts from."""
+"""The weights that a fine-tuning run starts from, and the rows that it trains for new tokens."""
 
 from dataclasses import replace
 
-from pipetrain.checkpoints.fit import TUNING_KEYS
 from pipetrain.checkpoints.format import Checkpoint
-from pipetrain.models.adapting import merged, with_new_adapters, with_new_rows
+from pipetrain.models.adapting import (
+    merged,
+    stored_rows,
+    with_new_adapters,
+    with_rows_apart,
+    with_rows_merged,
+)
+from pipetrain.models.tables import grown, with_new_tokens
+from pipetrain.models.tuning import TrainedRows, adapter_settings, frozen_tables
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.task import Task
 
@@ -14,9 +21,47 @@ def first_weights(base: Checkpoint, task: Task) -> TensorSource:
     family = task.family
     if not family.is_builtin:
         return base.tensors
-    weights, before = base.weights, replace(family, config=base.config.model)
-    if any(
-        getattr(before.config, k) != getattr(family.config, k) for k in TUNING_KEYS - {"freeze"}
-    ):
-        weights = with_new_adapters(merged(weights, before), family)
-    return with_new_rows(weights, family.outline())
+    if _keeps_adapters(base, task):
+        weights = with_rows_merged(base.weights)
+    else:
+        before = replace(family, config=base.config.model)
+        weights = with_new_adapters(merged(base.weights, before), family)
+    outline = family.outline()
+    for table, ids in _new_ids(base, task).items():
+        size = outline[f"{table}.weight"].shape[0]
+        weights = with_new_tokens(weights, f"model/{table}.weight", size, ids, family.seed)
+    if bias := outline.get("output.bias"):
+        weights = grown(weights, "model/output.bias", bias.size)
+    return with_rows_apart(weights, task.trained_rows)
+
+
+def trained_rows(start: Checkpoint, task: Task, is_new_run: bool) -> TrainedRows:
+    """Return the rows that are trained although their table is frozen: those of new tokens.
+
+    A resumed run goes on with those that it has, and so do adapters that are trained further.
+    """
+    if not task.family.is_builtin:
+        return {}
+    if not is_new_run:
+        return stored_rows(start.weights)
+    earlier = stored_rows(start.weights) if _keeps_adapters(start, task) else {}
+    frozen, rows = frozen_tables(task.family), {}
+    for table, ids in _new_ids(start, task).items():
+        if table in frozen and (ids or table in earlier):
+            rows[table] = tuple(sorted({*ids, *earlier.get(table, ())}))
+    return rows
+
+
+def _keeps_adapters(base: Checkpoint, task: Task) -> bool:
+    before, now = base.config.model, task.config.model
+    return bool(now.lora_rank) and adapter_settings(before) == adapter_settings(now)
+
+
+def _new_ids(base: Checkpoint, task: Task) -> dict[str, list[int]]:
+    """Return the new tokens of each table. A tied table goes by the first block that has it."""
+    source, target = task.tokenizer.new_ids(base.tokenizer) if base.tokenizer else ([], [])
+    outline = task.family.outline()
+    if "target_embedding.weight" not in outline:
+        source = sorted({*source, *target})
+    tables = {"source_embedding": source, "target_embedding": target, "output": target}
+    return {table: ids for table, ids in tables.items() if f"{table}.weight" in outline}

@@ -13,7 +13,7 @@ from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.interop.naming import renamed
-from pipetrain.models.adapting import merged
+from pipetrain.models.adapting import merged, with_rows_merged
 from pipetrain.models.families import family_of
 from pipetrain.models.layers.positions import sinusoids
 from pipetrain.models.transformer import TransformerFamily
@@ -63,10 +63,11 @@ class Model:
         return weights | renamed(weights, copies)
 
     def without_adapters(self) -> "Model":
-        """The model that they adapt."""
-        plain = {key: key for key in self.stored.specs if ".lora." not in key}
+        """Return the model that the adapters adapt. It has the trained rows of new tokens."""
+        weights = with_rows_merged(self.stored)
+        plain = {key: key for key in weights.specs if ".lora." not in key}
         config = replace(self.config, model=without_tuning(self.config.model))
-        return Model(config, self.tokenizer, renamed(self.stored, plain))
+        return Model(config, self.tokenizer, renamed(weights, plain))
 
     def positions(self, side: str) -> Tensor:
         """What is added to the embeddings, from a sentence's first token on."""

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.linear import BERT_DEVIATION, drawn
+from pipetrain.models.layers.new_rows import NewRows
 from pipetrain.models.layers.norms import make_norm
 from pipetrain.models.layers.options import Stack
 from pipetrain.models.layers.positions import sinusoids
-from pipetrain.models.layers.products import project
-from pipetrain.models.layers.projection import projected_sums
+from pipetrain.models.layers.projection import logits_of, projected_sums
 from pipetrain.models.layers.tape import gradient_of, taped
 from pipetrain.models.pairs import Packed
 from pipetrain.objectives.objective import Objective
@@ -34,6 +34,7 @@ class Embedding(nn.Module):
         super().__init__()
         self._stack, self._fixed_row = stack, pad if reads_pad else None
         self.weight = _table(stack, vocab, pad)
+        self.new_rows: NewRows | None = None
         if stack.positions == "learned":
             first = stack.first_position
             self.positions = _table(stack, first + stack.learned_positions, first - 1)
@@ -62,10 +63,14 @@ class Embedding(nn.Module):
         if stack.positions == "learned" and self.positions.requires_grad:
             rows = packed.positions + stack.first_position
             gradient_of(self.positions).index_add_(0, rows, gradient)
+        if self.new_rows is not None or self.weight.requires_grad:
+            gradient = gradient * stack.embedding_scale
+        if self.new_rows is not None:
+            gradient = self.new_rows.embed_backward(packed.tokens, gradient)
         if self.weight.requires_grad:
             if self._fixed_row is not None:
                 gradient = gradient * (packed.tokens != self._fixed_row)[:, None]
-            gradient_of(self.weight).index_add_(0, packed.tokens, gradient * stack.embedding_scale)
+            gradient_of(self.weight).index_add_(0, packed.tokens, gradient)
 
     def start(self, context: Context) -> None:
         pass
@@ -77,6 +82,8 @@ class Embedding(nn.Module):
     def _embed(self, tokens: Tensor, positions: Tensor, longest: int) -> Tensor:
         stack, x = self._stack, self.weight.index_select(0, tokens)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
+        if self.new_rows is not None:
+            x = self.new_rows.embed(tokens, x)
         if stack.positions == "relative":
             return x
         if stack.positions == "learned":
@@ -107,12 +114,14 @@ class Output(nn.Module):
         self.norm = make_norm(stack, stack.final_norm)
         self.dropout = Dropout(stack.final_dropout)
         self.weight = _table(stack, vocab)
+        self.new_rows: NewRows | None = None
         self.bias = nn.Parameter(torch.zeros(vocab), False) if stack.output_bias else None
         self._scale, self._objective = stack.output_scale, objective
 
     def forward(self, context: Context, x: Tensor) -> tuple[Tensor, ...]:
         x = taped(context, self.norm, self._features, x)
-        return projected_sums(context, x, self.weight, self._objective, self.bias).unbind()
+        sums = projected_sums(context, x, self.weight, self._objective, self.bias, self.new_rows)
+        return sums.unbind()
 
     def start(self, context: Context) -> None:
         pass
@@ -120,7 +129,7 @@ class Output(nn.Module):
     def step(self, context: Context, x: Tensor) -> Logits:
         weight, bias = context.cast(self.weight), context.cast(self.bias)
         x = self._features(context, x).to(weight.dtype)
-        return lambda rows: project(x[rows], weight, bias)
+        return lambda rows: logits_of(context, x[rows], weight, bias, self.new_rows)
 
     def _features(self, context: Context, x: Tensor) -> Tensor:
         x = self.dropout(context, self.norm(context, x))

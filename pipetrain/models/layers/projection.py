@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from pipetrain.models.layers.new_rows import NewRows
 from pipetrain.models.layers.products import add_product, project, project_back
 from pipetrain.models.layers.tape import gradient_of
 from pipetrain.objectives.objective import Objective
@@ -15,15 +16,29 @@ _LOGITS = {"cpu": 1 << 20, "cuda": 1 << 26}
 _MIN_ROWS = 256  # Fewer make the matrix products slow. In 16 bits, twice as many take no more room.
 
 
+def logits_of(
+    context: Context, x: Tensor, weight: Tensor, bias: Tensor | None, new_rows: NewRows | None
+) -> Tensor:
+    """Return `x @ weight.T + bias`, with `new_rows` in the place of some of the weight's."""
+    logits = project(x, weight, bias)
+    return logits if new_rows is None else new_rows.project(context, x, logits, bias)
+
+
 def projected_sums(
-    context: Context, x: Tensor, weight: Tensor, objective: Objective, bias: Tensor | None = None
+    context: Context,
+    x: Tensor,
+    weight: Tensor,
+    objective: Objective,
+    bias: Tensor | None = None,
+    new_rows: NewRows | None = None,
 ) -> Tensor:
     """The objective's sums for the logits `x @ weight.T + bias`. They have no autograd graph.
 
     With gradients on, each slice is differentiated while its logits are at hand, for the loss's
     weight in the context. The backward pass then starts from `x`.
     """
-    wanted = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    is_trained = weight.requires_grad or new_rows is not None
+    wanted = torch.is_grad_enabled() and (x.requires_grad or is_trained)
     loss_weight = context.backward.loss_weight if wanted else None
     cast, views = context.cast(weight), context.data.views
     at_once = max(views, _LOGITS["cpu" if x.is_cpu else "cuda"] // len(weight))
@@ -35,14 +50,20 @@ def projected_sums(
         for part, right in zip(rows, labels, strict=True):
             # As matrices: torch would copy a bf16 weight for a batched product.
             inputs = part.flatten(0, 1)
-            logits = project(inputs, cast, context.cast(bias))
+            logits = logits_of(context, inputs, cast, context.cast(bias), new_rows)
             by_view = logits.unflatten(0, (views, -1))
             sums += _differentiate(objective, by_view, right, loss_weight, at_once)
             # The slopes now stand in the place of the logits.
+            through_new_rows = None
+            if wanted and new_rows is not None:
+                through_new_rows = new_rows.project_backward(context, inputs, logits)
             if wanted and weight.requires_grad:
                 add_product(gradient_of(weight), logits, inputs)
             if wanted and x.requires_grad:
-                gradients.append(project_back(logits, cast).view_as(part))
+                grad_inputs = project_back(logits, cast)
+                if through_new_rows is not None:
+                    grad_inputs += through_new_rows
+                gradients.append(grad_inputs.view_as(part))
     if gradients:
         context.backward.roots.append((x, torch.cat(gradients, 1).flatten(0, 1).to(x.dtype)))
     return torch.stack(sums).sum(0, dtype=torch.float64)

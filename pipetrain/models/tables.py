@@ -1,0 +1,88 @@
+"""Changing rows of the stored tables of tokens: the two embeddings and the output layer.
+
+A table is read a few rows at a time, since it may be the largest tensor of a model.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from pipetrain.planning.blocks import derive_seed
+from pipetrain.runtime.tensors import Spec, TensorSource, as_pieces
+
+_ROWS_AT_ONCE = 256
+_SAMPLED_ROWS = 4096  # Enough to show how a table's rows are spread.
+
+
+def grown(weights: TensorSource, key: str, size: int) -> TensorSource:
+    """Return the weights with a table of at least `size` rows. Added rows are the mean row."""
+    stored = weights.specs[key]
+    if size <= stored.shape[0]:
+        return weights
+
+    def pieces(_: str) -> Iterator[Tensor]:
+        total = sum(rows.sum(0, dtype=torch.float64) for rows in _row_blocks(weights, key))
+        mean = torch.as_tensor(total / stored.shape[0]).to(stored.dtype)
+        return as_pieces(chain(weights.pieces(key), [mean.repeat(size - stored.shape[0])]))
+
+    return weights | TensorSource({key: Spec((size, *stored.shape[1:]), stored.dtype)}, pieces)
+
+
+def with_rows(
+    weights: TensorSource, key: str, ids: Sequence[int], read_rows: Callable[[], Tensor]
+) -> TensorSource:
+    """Return the weights with other values in a table's rows `ids`, and the table in float32."""
+    spec = weights.specs[key]
+    dtype = torch.promote_types(spec.dtype, torch.float32)
+
+    def blocks() -> Iterator[Tensor]:
+        places, values = torch.tensor(ids), read_rows().to(dtype)
+        for rows in _row_blocks(weights, key):
+            inside = (places >= 0) & (places < len(rows))
+            yield rows.to(dtype).index_copy(0, places[inside], values[inside]).flatten()
+            places = places - len(rows)
+
+    return weights | TensorSource({key: Spec(spec.shape, dtype)}, lambda _: as_pieces(blocks()))
+
+
+def read_rows(weights: TensorSource, key: str, ids: Sequence[int]) -> Tensor:
+    """Return a table's rows `ids`, which are sorted."""
+    places, picked = torch.tensor(ids), []
+    for rows in _row_blocks(weights, key):
+        picked.append(rows[places[(places >= 0) & (places < len(rows))]])
+        places = places - len(rows)
+    return torch.cat(picked)
+
+
+def with_new_tokens(
+    weights: TensorSource, key: str, size: int, ids: Sequence[int], seed: int
+) -> TensorSource:
+    """Return the weights with a table of `size` rows, whose rows `ids` are drawn from the seed."""
+    larger = grown(weights, key, size)
+    if not ids:
+        return larger
+    return with_rows(larger, key, ids, partial(_draw_rows, weights, key, len(ids), seed))
+
+
+def _draw_rows(weights: TensorSource, key: str, count: int, seed: int) -> Tensor:
+    """Draw from the normal distribution with the mean and the covariance of the table's rows.
+
+    New tokens are then as far apart as old ones. In any context, a new token's logit is spread as
+    an old one's is, so it does not outbid the token that the model wants. Rows with the right
+    spread in each column alone could: trained tables are narrow in the directions that count.
+    """
+    size = weights.specs[key].shape[0]
+    sample = read_rows(weights, key, range(0, size, max(1, size // _SAMPLED_ROWS))).double()
+    generator = torch.Generator().manual_seed(derive_seed(seed, key))
+    mix = torch.randn(count, len(sample), generator=generator, dtype=torch.float64)
+    mean = sample.mean(0)
+    return torch.addmm(mean, mix, sample - mean, alpha=len(sample) ** -0.5)
+
+
+def _row_blocks(weights: TensorSource, key: str) -> Iterator[Tensor]:
+    spec = weights.specs[key]
+    width = spec.size // spec.shape[0]
+    return (part.view(-1, width) for part in as_pieces(weights.pieces(key), _ROWS_AT_ONCE * width))
