@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 from pipetrain.data.text import read_lines
 from pipetrain.errors import UserError
@@ -29,6 +30,10 @@ class Dictionary:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Dictionary) and self.symbols == other.symbols
+
+    @cached_property
+    def characters(self) -> frozenset[str]:
+        return frozenset("".join(symbol for symbol, _ in self.entries))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Dictionary":

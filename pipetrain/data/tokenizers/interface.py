@@ -6,6 +6,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from pipetrain.data.tokenizers.characters import Readable
 from pipetrain.schema import DataConfig
 
 Direction = tuple[str, str]
@@ -79,6 +80,15 @@ class Tokenizer(Protocol):
     @property
     def is_multilingual(self) -> bool:
         """It serves other languages than its present two."""
+
+    def readable(self, line: str) -> Readable:
+        """Return a source line with stand-ins for unknown letters, and what is still unknown."""
+
+    def split_prefix(self, line: str) -> tuple[str, str]:
+        """Return the language tag or task that a source line begins with, if any, and the rest.
+
+        Each part of a line that is translated in parts needs that beginning.
+        """
 
     def encode_source(self, line: str) -> np.ndarray: ...
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain.data.tokenizers.added_tokens import add_tokens, language_token
+from pipetrain.data.tokenizers.characters import Alphabet, Readable
 from pipetrain.data.tokenizers.interface import Direction, Side, Vocabulary
 from pipetrain.data.tokenizers.languages import find_code
 from pipetrain.errors import UserError
@@ -106,6 +107,20 @@ class PretrainedTokenizer:
     @cached_property
     def source_prefix(self) -> str:
         return self._own_prefix if self.prefix is None else self.prefix
+
+    def readable(self, line: str) -> Readable:
+        return self._source_alphabet.readable(line)
+
+    @cached_property
+    def _source_alphabet(self) -> Alphabet:
+        return Alphabet(self._has_unknown_source)
+
+    def _has_unknown_source(self, text: str) -> bool:
+        return self.vocabulary.unknown in self._framed(self.vocabulary.source, text=text)
+
+    def split_prefix(self, line: str) -> tuple[str, str]:
+        prefix = self._own_prefix if line.startswith(self._own_prefix) else ""
+        return prefix, line.removeprefix(prefix)
 
     def encode_source(self, line: str) -> np.ndarray:
         prefix = self.source_prefix

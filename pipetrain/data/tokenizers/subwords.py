@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain.data.text import stream_lines
+from pipetrain.data.tokenizers.characters import Alphabet, Readable
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Direction, Side, Vocabulary
 from pipetrain.data.tokenizers.pieces import BYTES, extends, sentencepiece_dictionary
@@ -78,6 +79,22 @@ class SubwordTokenizer:
     @property
     def is_slow(self) -> bool:
         return self.segmenter.moses
+
+    def readable(self, line: str) -> Readable:
+        return self._source_alphabet.readable(line)
+
+    @cached_property
+    def _source_alphabet(self) -> Alphabet:
+        return Alphabet(self._has_unknown_source)
+
+    def _has_unknown_source(self, text: str) -> bool:
+        symbols = self.segmenter.split(text, self.source_lang)
+        if self.segmenter.bpe == "none":  # An unknown word may have none but known letters.
+            return not self.source_dictionary.characters.issuperset("".join(symbols))
+        return any(s in BYTES or s not in self.source_dictionary.ids for s in symbols)
+
+    def split_prefix(self, line: str) -> tuple[str, str]:
+        return "", line
 
     def encode_source(self, line: str) -> np.ndarray:
         if self.tag and line.strip():  # Moses would split it.

@@ -1,0 +1,72 @@
+"""Characters that a vocabulary lacks, and the letters that can stand in for them."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+_ACCENT = re.compile("[\u0300-\u036f]")
+_SPACES = re.compile(r"(\s+)")
+
+
+class Readable(NamedTuple):
+    text: str
+    """The line, with the base letter in the place of each letter that the vocabulary lacks."""
+    lost: str
+    """The characters that the model still cannot read, once each and in order."""
+
+
+class Alphabet:
+    """The characters that one side of a vocabulary can spell. Each is looked up once."""
+
+    def __init__(self, has_unknown: Callable[[str], bool]) -> None:
+        self._has_unknown = has_unknown
+        self._lacking: dict[str, bool] = {}
+
+    def readable(self, line: str) -> Readable:
+        if not self.may_lack(line):
+            return Readable(line, "")
+        words, lost = _SPACES.split(line), dict[str, None]()
+        for index, word in enumerate(words):
+            # A longer token may hold a character that has no token of its own.
+            if self.may_lack(word) and self._has_unknown(word):
+                words[index] = "".join(map(self._stand_in, unicodedata.normalize("NFC", word)))
+                lost |= dict.fromkeys(filter(self.lacks, words[index]))
+        return Readable("".join(words), "".join(lost))
+
+    def may_lack(self, text: str) -> bool:
+        if unicodedata.is_normalized("NFC", text):
+            return any(map(self.lacks, set(text)))
+        return any(map(self.lacks, {*text, *unicodedata.normalize("NFC", text)}))
+
+    def lacks(self, character: str) -> bool:
+        if character not in self._lacking:
+            # Doubled, because a vocabulary has other tokens for a word's start or end.
+            self._lacking[character] = not character.isspace() and self._has_unknown(character * 2)
+        return self._lacking[character]
+
+    def _stand_in(self, character: str) -> str:
+        """Return the closest spelling that the vocabulary has, or else the character itself."""
+        if not self.lacks(character):
+            return character
+        usable = (text for text in _simpler(character) if not any(map(self.lacks, text)))
+        return next(usable, character)
+
+
+def _simpler(character: str) -> Iterator[str]:
+    """Yield ever plainer spellings: ệ gives ẹ and then e, ł gives l, and ﬁ gives fi."""
+    parts = unicodedata.normalize("NFKD", character)
+    yield unicodedata.normalize("NFC", parts)
+    yield parts
+    if _ACCENT.fullmatch(character):
+        yield ""
+    if not character.isalpha():  # Without its stroke, ≠ would say the opposite.
+        return
+    while len(parts) > 1 and unicodedata.combining(parts[-1]):
+        parts = parts[:-1]
+        yield unicodedata.normalize("NFC", parts)
+    name, has_mark, _ = unicodedata.name(parts[0], "").partition(" WITH ")
+    if has_mark:
+        with suppress(KeyError):
+            yield unicodedata.lookup(name)
