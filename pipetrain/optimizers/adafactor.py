@@ -26,6 +26,9 @@ class Adafactor:
     beta1: float | None = None
     scale_parameter: bool = False
     weight_decay: float = 0.0
+    relative_step: bool = False
+    """The rate follows the count of the weight's steps, and not the schedule."""
+    warmup_init: bool = False
 
     def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
         shape = tuple(_apart(weight.detach(), role.parts).shape)
@@ -35,6 +38,7 @@ class Adafactor:
         return slots if self.beta1 is None else slots | {"exp_avg": shape}
 
     def step(self, weights: Sequence[Tensor], slots: Sequence[Slots], step: OptimizerStep) -> None:
+        lr = relative_rate(step.number, self.warmup_init) if self.relative_step else step.lr
         for whole, own in zip(weights, slots, strict=True):
             assert whole.grad is not None
             parts = len(next(iter(own.values())))
@@ -42,7 +46,7 @@ class Adafactor:
             weight, update = _apart(whole, parts), _apart(whole.grad, parts).div_(step.divisor)
             self._normalise(update, own, share=step.number**self.decay_rate)
             scale = _rms(weight).clamp_(min=self.eps[1]) if self.scale_parameter else 1.0
-            rate = step.lr * scale
+            rate = lr * scale
             update.mul_(rate / _rms(update).div_(self.clip_threshold).clamp_(min=1))
             if self.beta1 is not None:
                 update = own["exp_avg"].lerp_(update, 1 - self.beta1)
@@ -63,6 +67,11 @@ class Adafactor:
         columns = running("exp_avg_sq_col", _mean_square(gradient, -2))
         gradient.mul_((rows / rows.mean(-1, keepdim=True)).rsqrt_().unsqueeze(-1))
         gradient.mul_(columns.rsqrt().unsqueeze(-2))
+
+
+def relative_rate(number: int, warmup_init: bool) -> float:
+    """The rate of a weight's step of this number, with --relative-step."""
+    return min(1e-6 * number if warmup_init else 1e-2, 1 / math.sqrt(number))
 
 
 def _apart(tensor: Tensor, parts: int) -> Tensor:

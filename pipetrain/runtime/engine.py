@@ -5,14 +5,15 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from pipetrain.errors import UserError
 from pipetrain.runtime.decoding import Capacity, Request
 from pipetrain.runtime.job import Batch, Job, Totals
-from pipetrain.runtime.optimizer import AVERAGE, OptimizerStep
+from pipetrain.runtime.optimizer import AVERAGE, FIRST_STEP, OptimizerStep
 from pipetrain.runtime.tensors import Spec, TensorSource
-from pipetrain.runtime.weights import Inventory
+from pipetrain.runtime.weights import Inventory, weight_of
 
 T = TypeVar("T")
 
@@ -69,21 +70,26 @@ class Engine(ABC):
         """Have the leader `use` the state, whose pieces come from their lanes as it reads them."""
         owners: dict[str, int] = {}
         specs: dict[str, Spec] = {}
-        for lane, (model, slots, has_slots) in enumerate(self._inventories()):
-            own = model | slots if optimizer and has_slots else model
-            owners, specs = dict.fromkeys(own, lane) | owners, specs | own
+        late: dict[str, Tensor] = {}
+        for lane, inventory in enumerate(self._inventories()):
+            held = inventory.held() if optimizer else inventory.model
+            owners, specs = dict.fromkeys(held, lane) | owners, specs | held
+            for name, first in inventory.first_steps.items():
+                if optimizer and first > 1:
+                    late[f"{FIRST_STEP}/{name}"] = torch.tensor(first)
 
         def pieces(key: str) -> Iterator[Tensor]:
             return (self.call_lane(owners[key], "read", key, start) for start in specs[key].starts)
 
-        return self.lead(lambda: use(TensorSource(specs, pieces)))
+        return self.lead(lambda: use(TensorSource(specs, pieces) | TensorSource.of(late)))
 
     def load(self, source: TensorSource) -> bool:
         """Take every weight from the leader's `source`. True if it had optimiser state too."""
         lanes = self._inventories()
         source = source.renamed("model/", f"{AVERAGE}/") | source  # A new average starts there.
-        with_slots = self.lead(lambda: _check_fit(source, lanes))
-        self.call("reset_slots", with_slots)
+        self.lead(lambda: _check_fit(source, lanes))
+        first_steps = self.lead(lambda: _first_steps(source, lanes))
+        self.call("reset_slots", first_steps)
 
         def send() -> None:
             for key, spec in source.specs.items():
@@ -100,14 +106,13 @@ class Engine(ABC):
                 f"the model has numbers that are not finite in {len(names)} weight(s), the first "
                 f"of them {names[0]}. It has diverged or is damaged; use an earlier checkpoint."
             )
-        return with_slots
+        return bool(first_steps)
 
     def _inventories(self) -> list[Inventory]:
         return self.call("inventory")[: len(self.job.plan.places)]
 
 
-def _check_fit(source: TensorSource, lanes: Sequence[Inventory]) -> bool:
-    """Whether it has any of the optimiser's slots."""
+def _check_fit(source: TensorSource, lanes: Sequence[Inventory]) -> None:
     model = {key: spec for lane in lanes for key, spec in lane.model.items()}
     slots = {key: spec for lane in lanes for key, spec in lane.slots.items() if key in source.specs}
     for key, spec in (model | slots).items():
@@ -118,4 +123,10 @@ def _check_fit(source: TensorSource, lanes: Sequence[Inventory]) -> bool:
                 f"this model needs a tensor {key} of shape {list(spec.shape)}, but the checkpoint "
                 f"has {found}. Use the model and the vocabulary that it was trained with."
             )
-    return bool(slots)
+
+
+def _first_steps(source: TensorSource, lanes: Sequence[Inventory]) -> dict[str, int]:
+    """Of each trained weight that has slots in `source`. The others start afresh."""
+    names = {weight_of(key) for lane in lanes for key in lane.slots if key in source.specs}
+    late = source.renamed(f"{FIRST_STEP}/", "")
+    return {name: int(late.read(name)) if name in late.specs else 1 for name in names}

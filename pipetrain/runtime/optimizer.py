@@ -12,6 +12,8 @@ Slots = Mapping[str, Tensor]
 """An optimiser's state for one weight."""
 AVERAGE = "ema"
 """A slot that counts as part of the model: it starts as the weight, and no reset clears it."""
+FIRST_STEP = "first_step"
+"""Saved like a slot, for a weight that was unfrozen later: the step that was its first."""
 
 _TORCHS_PROJECTIONS = nn.Linear, nn.MultiheadAttention
 
@@ -26,7 +28,7 @@ class Role(NamedTuple):
 @dataclass(frozen=True)
 class OptimizerStep:
     number: int
-    """Counted from 1."""
+    """Counted from 1. An optimiser is given the count since its weights' own first step."""
     lr: float
     divisor: float
     """Gradients are divided by this first: tokens, loss scale and clipping in one number."""

@@ -1,8 +1,10 @@
 """One lane's tensors: its weights, their gradients and the optimiser's slots."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -22,8 +24,17 @@ class Inventory(NamedTuple):
     model: dict[str, Spec]
     """With the weights' moving averages, if they have any."""
     slots: dict[str, Spec]
-    has_slots: bool
-    """They are made by the first step, or by loading them."""
+    first_steps: dict[str, int]
+    """Of each weight whose slots exist. Its first step makes them, or loading does."""
+
+    def held(self) -> dict[str, Spec]:
+        """The model, and the slots that exist."""
+        made = {k: spec for k, spec in self.slots.items() if weight_of(k) in self.first_steps}
+        return self.model | made
+
+
+def weight_of(key: str) -> str:
+    return key.partition("/")[2]
 
 
 class Weights:
@@ -54,6 +65,7 @@ class Weights:
         }
         self.flat_gradient: Tensor | None = None
         self._slots: dict[str, dict[str, Tensor]] = {}
+        self._first_steps: dict[str, int] = {}
 
     def zero_gradients(self) -> None:
         """Gradients are views of one buffer, made on first use so that inference needs none."""
@@ -85,18 +97,30 @@ class Weights:
 
     @torch.no_grad()
     def step(self, step: OptimizerStep) -> None:
-        if not self._slots:
-            self.reset_slots(make=True)
-        if self.trained:
-            self._optimizer.step(list(self.trained.values()), list(self._slots.values()), step)
+        """A weight that was frozen before counts its steps from its own first."""
+        cohorts = defaultdict(list)
+        for name in self.trained:
+            if name not in self._slots:
+                self._make_slots(name, step.number)
+            cohorts[self._first_steps[name]].append(name)
+        for first, names in cohorts.items():
+            weights, slots = [self.trained[n] for n in names], [self._slots[n] for n in names]
+            self._optimizer.step(weights, slots, replace(step, number=step.number - first + 1))
 
-    def reset_slots(self, make: bool) -> None:
+    def reset_slots(self, first_steps: Mapping[str, int]) -> None:
+        """Drop all slots, and make empty ones for the weights in `first_steps`, to be loaded."""
         self._slots.clear()
-        for name, weight in self.trained.items() if make else ():
-            shapes = self._shapes[name]
-            self._slots[name] = {slot: _zeros(weight, shape) for slot, shape in shapes.items()}
-            if name in self._averages:
-                self._slots[name][AVERAGE] = self._averages[name]
+        self._first_steps.clear()
+        for name in self.trained:
+            if name in first_steps:
+                self._make_slots(name, first_steps[name])
+
+    def _make_slots(self, name: str, first_step: int) -> None:
+        weight, shapes = self.trained[name], self._shapes[name]
+        self._slots[name] = {slot: _zeros(weight, shape) for slot, shape in shapes.items()}
+        if name in self._averages:
+            self._slots[name][AVERAGE] = self._averages[name]
+        self._first_steps[name] = first_step
 
     def restart_averages(self) -> None:
         for name, average in self._averages.items():
@@ -122,7 +146,7 @@ class Weights:
         }
         model = {f"model/{name}": Spec.of(tensor) for name, tensor in self.tensors.items()}
         model |= {f"{AVERAGE}/{name}": Spec.of(own) for name, own in self._averages.items()}
-        return Inventory(model, slots, bool(self._slots))
+        return Inventory(model, slots, dict(self._first_steps))
 
     def not_finite(self) -> list[str]:
         """Buffers are left out, and so is -inf in a fixed weight: both may serve as masks."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -140,9 +140,9 @@ class Worker:
     def read(self, key: str, start: int) -> Tensor:
         return self.weights.read(key, start)
 
-    def reset_slots(self, make: bool) -> None:
+    def reset_slots(self, first_steps: Mapping[str, int]) -> None:
         with blame(self._where, "making room for the optimiser's state"):
-            self.weights.reset_slots(make)
+            self.weights.reset_slots(first_steps)
 
     def write(self, key: str, start: int, piece: Tensor) -> None:
         self.weights.write(key, start, piece)

@@ -14,6 +14,7 @@ import torch
 
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
+from pipetrain.interop.fairseq.names import parameter_names
 from pipetrain.schema import GenerationConfig, ModelConfig
 from tests.tiny import whole
 
@@ -292,3 +293,20 @@ def test_truncated_and_missing_files_are_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(UserError, match=r"cut\.pt is truncated"):
             read_fairseq(path)
+
+
+def test_a_parameter_that_missed_steps_keeps_its_own_count(reread):
+    state = load("post_norm")
+    keys = list(
+        parameter_names(state["model"], read_fairseq(FIXTURES / "post_norm.pt").config.model)
+    )
+    states = state["last_optimizer_state"]["state"]
+    steps = int(states[0]["step"])
+    for number, key in enumerate(keys):
+        if key.startswith("encoder.layers.1.self_attn."):  # As LayerDrop leaves them.
+            states[number]["step"] = steps - 2
+    checkpoint = reread(state)
+    late = whole(checkpoint.tensors.renamed("first_step/encoder.1.attention.", ""))
+    assert late == dict.fromkeys(["qkv.weight", "qkv.bias", "out.weight", "out.bias"], 3)
+    assert len(checkpoint.tensors.starting("first_step/").specs) == 4
+    assert checkpoint.progress.optimizer_steps == steps

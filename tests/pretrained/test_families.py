@@ -61,7 +61,7 @@ def test_the_loss_every_gradient_and_ten_updates(kind, split, saved, float64):
                 torch.testing.assert_close(gradients, expected, rtol=1e-5, atol=1e-5)
                 trained = [weight for weight in original.model.parameters() if weight.requires_grad]
                 assert sum(map(torch.numel, gradients.values())) == sum(map(torch.numel, trained))
-                engine.call("reset_slots", False)
+                engine.call("reset_slots", {})
                 engine.accumulate([batch_of(task, *pairs)])
             engine.step(step(number))
             optimizer.param_groups[0]["eps"] = (

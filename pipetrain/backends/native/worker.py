@@ -103,8 +103,7 @@ class RankWorker(Worker):
         """Only the first replica has been given the tensors."""
         if self.job.replicas > 1:
             replicas: Any = self.groups[REPLICAS]
-            model, slots, has_slots = self.inventory()
-            for key in model | slots if has_slots else model:
+            for key in self.inventory().held():
                 with self._team.talking():
                     replicas.follow_first_(self.weights.stored(key))
         super().finish_loading()

@@ -10,8 +10,8 @@ from pipetrain.optimizers.adam import MOMENTS
 
 def read_moments(
     optimizer: dict[str, Any], parameters: dict[str, Tensor]
-) -> tuple[dict[str, dict[str, Tensor]], int] | None:
-    """Each moment by parameter name, and Adam's step count; None where they cannot be matched."""
+) -> tuple[dict[str, dict[str, Tensor]], dict[str, int]] | None:
+    """Each moment and the step count, by parameter name; None where they cannot be matched."""
     groups = optimizer.get("param_groups", [])
     states = [optimizer["state"].get(number) for group in groups for number in group["params"]]
     used = [name for name in parameters if not is_unused(name)]
@@ -34,5 +34,6 @@ def read_moments(
         if any(named[n] is None or named[n].numel() != parameters[n].numel() for n in used):
             return None
         moments[moment] = {name: named[name].view_as(parameters[name]) for name in used}
+    by_name = dict(zip(parameters, states * len(parameters) if flat else states, strict=True))
     # Apex's fused Adam counts steps in the group.
-    return moments, int(groups[0].get("step") or next(filter(None, states))["step"])
+    return moments, {name: int(groups[0].get("step") or by_name[name]["step"]) for name in used}

@@ -18,7 +18,7 @@ from pipetrain.interop.fairseq.settings import (
     refuse_unsupported,
     to_config,
 )
-from pipetrain.interop.fairseq.weights import rearrange, without_mask
+from pipetrain.interop.fairseq.weights import first_steps, rearrange, without_mask
 from pipetrain.interop.unpickle import unpickle
 
 log = logging.getLogger(__name__)
@@ -52,9 +52,10 @@ def _interpret(state: dict[str, Any], path: Path) -> Checkpoint:
 
     optimizer = state.get("last_optimizer_state") or {}
     adam = read_moments(optimizer, parameters) if settings.get("optimizer") == "adam" else None
-    moments, optimizer_steps = adam or ({}, 0)
+    moments, steps = adam or ({}, {})
     for moment, values in moments.items():
         tensors |= rearrange(moment, trim(values), config.model, path)
+    tensors |= first_steps(steps, trim(parameters), config.model)
     if optimizer.get("state") and not adam:
         log.warning("%s: its optimiser state is not whole Adam state, and is left out", path)
 
@@ -64,7 +65,7 @@ def _interpret(state: dict[str, Any], path: Path) -> Checkpoint:
     workers = int(settings.get("distributed_world_size", 1))
     progress = Progress(
         num_updates=int(history[-1].get("num_updates", 0)),
-        optimizer_steps=optimizer_steps,
+        optimizer_steps=max(steps.values(), default=0),
         epoch=max(int(iterator.get("epoch", 1)), 1),
         # By all workers. Old releases count a finished epoch's too.
         batches_done=int(iterator.get("iterations_in_epoch", 0)) * workers,

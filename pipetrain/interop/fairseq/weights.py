@@ -10,6 +10,7 @@ from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
 from pipetrain.interop.naming import stacked
 from pipetrain.models.transformer import TransformerFamily
+from pipetrain.runtime.optimizer import FIRST_STEP
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import ModelConfig
 
@@ -26,9 +27,7 @@ def rearrange(
 ) -> TensorSource:
     """Under the keys `group/NAME`. Serves the weights and Adam's moments alike."""
     given = _regrouped(parameters)
-    source = len(given.get("encoder.embed_tokens.weight", ()))
-    target = len(given.get("decoder.embed_tokens.weight", ())) or source
-    family = TransformerFamily(model, dictionary_vocabulary(source, target))
+    family = _family(given, model)
     try:
         return stacked(TensorSource.of(given), family.weight_names(), family.outline(), group)
     except LookupError as error:
@@ -36,6 +35,28 @@ def rearrange(
             f"{path} {error.args[0]}. "
             "Expected fairseq's standard transformer; run this model with fairseq."
         ) from None
+
+
+def first_steps(
+    steps: dict[str, int], parameters: dict[str, Tensor], model: ModelConfig
+) -> TensorSource:
+    """For the weights with fewer `steps` than others: fairseq skips one that has no gradient."""
+    most = max(steps.values(), default=0)
+    behind = {name: most - count for name, count in steps.items() if count < most}
+    if not behind:
+        return TensorSource.of({})
+    # Small tensors stand in for the parameters, to be split and joined as those are.
+    given = _regrouped({name: torch.full((3, 1), lag + 1) for name, lag in behind.items()})
+    family = _family(_regrouped(parameters), model)
+    names = family.weight_names()
+    late = [name for name in family.outline() if names[name][0] in given]
+    return TensorSource.of({f"{FIRST_STEP}/{name}": given[names[name][0]].min() for name in late})
+
+
+def _family(parameters: dict[str, Tensor], model: ModelConfig) -> TransformerFamily:
+    source = len(parameters.get("encoder.embed_tokens.weight", ()))
+    target = len(parameters.get("decoder.embed_tokens.weight", ())) or source
+    return TransformerFamily(model, dictionary_vocabulary(source, target))
 
 
 def without_mask(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
