@@ -3,7 +3,7 @@
     a file that the user named       replacing, or streaming to write as the work goes on
     a folder that the user named     replacing_folder
     new files among the user's       adding
-    a file in a run's folder         replacing_own, link_or_copy
+    a file in a run's folder         replacing_own
 
 A name holds its old content or all of the new. After a refusal, an error or a signal nothing is
 left. Enter the block before long work, so that a refusal comes at once.
@@ -13,6 +13,7 @@ They are never replaced, under whatever name or link. `ours` says whether an exi
 kind that the command writes; without it, any other file that the user names is replaced.
 """
 
+import fcntl
 import filecmp
 import hashlib
 import json
@@ -32,6 +33,7 @@ from pipetrain.signals import uninterrupted
 RECORD = ".pipetrain-files.json"
 """In a folder from `replacing_folder`: the checksum of each file that it wrote."""
 
+_FICLONE = 0x40049409  # Linux's request for a reflink.
 
 Inputs = Collection[Path]
 Ours = Callable[[Path], bool] | None
@@ -130,8 +132,7 @@ def replacing_own(path: Path) -> Iterator[Path]:
         partial.touch()
         mode = partial.stat().st_mode
         yield partial
-        if partial.stat().st_nlink == 1:
-            partial.chmod(mode)  # A writer that uses a temporary file of its own leaves it private.
+        partial.chmod(mode)  # A writer that uses a temporary file of its own leaves it private.
         _finish(partial, path)
         companions = _new_files([file for file in work.iterdir() if file != partial], path.parent)
         with uninterrupted():
@@ -140,14 +141,18 @@ def replacing_own(path: Path) -> Iterator[Path]:
     _flush(path.parent)
 
 
-def link_or_copy(source: Path, path: Path) -> None:
-    """Give a finished file another name. Nothing is written where the file system has links."""
-    with replacing_own(path) as partial:
-        partial.unlink()
-        try:
-            partial.hardlink_to(source)
-        except OSError:
-            shutil.copyfile(source, partial)
+def copy_file(source: Path, target: Path) -> None:
+    """Copy a file and put both on the disk. Where it can be, the copy is a reflink.
+
+    That takes no room, but unlike a hard link, writing into one name never changes the other.
+    """
+    try:
+        with source.open("rb") as reader, target.open("wb") as writer:
+            fcntl.ioctl(writer, _FICLONE, reader.fileno())
+    except OSError:
+        shutil.copyfile(source, target)
+    _flush(source)
+    _flush(target)
 
 
 def descriptor_of(path: Path) -> int | None:

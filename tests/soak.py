@@ -163,11 +163,17 @@ def kill(processes):
 
 
 def partial_checkpoints(run, growing=False):
-    """A file that grows has some bytes and one name; a finished one gets more names."""
+    """With `growing`, only those that have some bytes and are no copy of a finished one."""
     with contextlib.suppress(FileNotFoundError):
-        found = {path: path.stat() for path in run.glob(f"{SCRATCH_PREFIX}*/*/*.safetensors")}
-        return {p for p, own in found.items() if not growing or (own.st_size and own.st_nlink == 1)}
+        paths = set(run.glob(f"{SCRATCH_PREFIX}*/*/*.safetensors"))
+        return {path for path in paths if not growing or _is_streamed(path)}
     return set()
+
+
+def _is_streamed(path):
+    """The header's checksums are zeros until the last tensor has come."""
+    with path.open("rb") as file:
+        return b'\\"00000000\\"' in file.read(1 << 16)
 
 
 def updates_logged(run):

@@ -100,24 +100,6 @@ def test_no_command_uses_a_damaged_weight(toy, tmp_path):
     assert not mean.exists()
 
 
-def test_further_names_are_links_or_else_copies(train, tmp_path, monkeypatch):
-    def saved(name):
-        train("--max-epoch", 1, name=name)
-        paths = list((tmp_path / name).glob("*.safetensors"))
-        assert len(paths) == 3 and len({path.read_bytes() for path in paths}) == 1
-        return len({path.stat().st_ino for path in paths})
-
-    def no_links(*_):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
-    assert saved("linked") == 1
-    first = (tmp_path / "linked/checkpoint1.safetensors").read_bytes()
-    train("--max-epoch", 2, name="linked")
-    assert (tmp_path / "linked/checkpoint1.safetensors").read_bytes() == first
-    monkeypatch.setattr(Path, "hardlink_to", no_links)
-    assert saved("copied") == 3
-
-
 @pytest.mark.parametrize("length", [0, 5, 100, HEADER_END, len(CONTENT) - 1])
 def test_a_truncated_checkpoint_is_refused_by_name(length, train, tmp_path):
     (tmp_path / "run").mkdir()
