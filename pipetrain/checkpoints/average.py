@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from pipetrain.checkpoints.fit import check_same_direction, check_same_model
@@ -14,7 +15,9 @@ from pipetrain.checkpoints.folder import RUNS_NAME, stored_progress
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.tensor_file import TensorFile
 from pipetrain.errors import UserError
-from pipetrain.runtime.tensors import TensorSource
+from pipetrain.models.adapting import stored_rows
+from pipetrain.models.tuning import lora_alpha
+from pipetrain.runtime.tensors import Spec, TensorSource
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +38,8 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
         other_words = (
             tokenizer and other.tokenizer and not tokenizer.same_vocabulary(other.tokenizer)
         )
-        if other_words or _shapes(other) != _shapes(last):
+        other_rows = stored_rows(other.weights) != stored_rows(last.weights)
+        if other_words or other_rows or _shapes(other) != _shapes(last):
             raise UserError(f"{name} and {last_name} differ in vocabulary or tensors. {_ADVICE}")
     _warn_of_odd_sets(named)
     config, with_averages = last.config, last.without_optimizer.specs
@@ -53,8 +57,16 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
                 piece = (total / len(named)).to(piece.dtype)
             yield piece
 
+    tensors = TensorSource(specs, pieces)
+    if rank := config.model.lora_rank:
+        tensors |= _joined_adapters([checkpoint.tensors for _, checkpoint in named], tensors, rank)
+        # With the same alpha and n times the rank, each of the n adapters counts 1/n.
+        model = replace(
+            config.model, lora_rank=rank * len(named), lora_alpha=lora_alpha(config.model)
+        )
+        config = replace(config, model=model)
     progress = replace(last.progress, run=uuid.uuid4().hex, averaged=len(named))
-    return Checkpoint(config, tokenizer, progress, TensorSource(specs, pieces))
+    return Checkpoint(config, tokenizer, progress, tensors)
 
 
 def is_average(path: Path) -> bool:
@@ -64,6 +76,29 @@ def is_average(path: Path) -> bool:
     # Format 1 does not say, but a run's checkpoint has its name or its optimiser's state.
     kinds = {key.partition("/")[0] for key in TensorFile(path).specs}
     return kinds <= {"model", "codec"} and not RUNS_NAME.fullmatch(path.resolve().name)
+
+
+def _joined_adapters(
+    sources: Sequence[TensorSource], mean: TensorSource, rank: int
+) -> TensorSource:
+    """Return adapters that hold those of all sources side by side, and so add up their products.
+
+    The product of the factors' means would not be the mean of their products.
+    """
+    specs = {}
+    for key, spec in mean.specs.items():
+        if key.endswith(".lora.down"):
+            specs[key] = Spec((spec.shape[0] * len(sources), spec.shape[1]), spec.dtype)
+        elif key.endswith(".lora.up"):
+            specs[key] = Spec((spec.shape[0], spec.shape[1] * len(sources)), spec.dtype)
+
+    def read(key: str) -> Tensor:
+        factors = [source.read(key) for source in sources]
+        if key.endswith(".down"):  # It stacks `rank` rows for each adapted part of its matrix.
+            factors = [factor.unflatten(0, (-1, rank)) for factor in factors]
+        return torch.cat(factors, 1)
+
+    return TensorSource.lazy(specs, read)
 
 
 def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:

@@ -32,14 +32,14 @@ def grown(weights: TensorSource, key: str, size: int) -> TensorSource:
 
 
 def with_rows(
-    weights: TensorSource, key: str, ids: Sequence[int], read_rows: Callable[[], Tensor]
+    weights: TensorSource, key: str, ids: Sequence[int], read_values: Callable[[], Tensor]
 ) -> TensorSource:
     """Return the weights with other values in a table's rows `ids`, and the table in float32."""
     spec = weights.specs[key]
     dtype = torch.promote_types(spec.dtype, torch.float32)
 
     def blocks() -> Iterator[Tensor]:
-        places, values = torch.tensor(ids), read_rows().to(dtype)
+        places, values = torch.tensor(ids), read_values().to(dtype)
         for rows in _row_blocks(weights, key):
             inside = (places >= 0) & (places < len(rows))
             yield rows.to(dtype).index_copy(0, places[inside], values[inside]).flatten()
@@ -68,18 +68,16 @@ def with_new_tokens(
 
 
 def _draw_rows(weights: TensorSource, key: str, count: int, seed: int) -> Tensor:
-    """Draw from the normal distribution with the mean and the covariance of the table's rows.
+    """Draw rows whose columns have the mean and the deviation of the table's.
 
-    New tokens are then as far apart as old ones. In any context, a new token's logit is spread as
-    an old one's is, so it does not outbid the token that the model wants. Rows with the right
-    spread in each column alone could: trained tables are narrow in the directions that count.
+    New tokens are then as far apart as old ones. Columns are drawn independently: with the table's
+    whole covariance, some new tokens would look frequent, and outbid those that the model wants.
     """
     size = weights.specs[key].shape[0]
     sample = read_rows(weights, key, range(0, size, max(1, size // _SAMPLED_ROWS))).double()
     generator = torch.Generator().manual_seed(derive_seed(seed, key))
-    mix = torch.randn(count, len(sample), generator=generator, dtype=torch.float64)
-    mean = sample.mean(0)
-    return torch.addmm(mean, mix, sample - mean, alpha=len(sample) ** -0.5)
+    noise = torch.randn(count, sample.shape[1], generator=generator, dtype=torch.float64)
+    return sample.mean(0) + sample.std(0) * noise
 
 
 def _row_blocks(weights: TensorSource, key: str) -> Iterator[Tensor]:
