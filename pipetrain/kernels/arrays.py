@@ -13,7 +13,7 @@ from pipetrain.kernels.language import (
     counting,
     emit,
     loop,
-    reserve,
+    reserve_scratch,
     type_of,
     when,
     where,
@@ -71,7 +71,7 @@ class Array:
     @staticmethod
     def scratch(size: int) -> "Array":
         """Floats for one thread, with no first value."""
-        return Array(reserve(f"[{size} x float]"))
+        return Array(reserve_scratch(4 * size))
 
     def __add__(self, offset: Number) -> "Array":
         moved = emit(f"getelementptr {self.kind}, {self.pointer}, {constant(offset)}", "ptr")

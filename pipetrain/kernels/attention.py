@@ -14,7 +14,7 @@ from pipetrain.kernels.language import LANES, Number, Value, Variable, loop
 from pipetrain.kernels.maths import exp, larger, multiply_add, smaller, total, transposed
 
 LONGEST = 128
-"""Of a sentence, and of a head. Their matrices lie on the stack."""
+"""Of a sentence, and of a head. Their matrices lie in scratch memory."""
 _ROW = LONGEST + LANES  # The stride of those. A power of two would crowd few sets of the cache.
 _TILE = 4  # Rows of a product that are summed at once.
 

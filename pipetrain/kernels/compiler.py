@@ -2,20 +2,35 @@
 
 import ctypes
 import struct
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from pipetrain.kernels.arrays import BFLOAT16, Array
-from pipetrain.kernels.language import LISTING, Listing, Value, emit, when, write
+from pipetrain.kernels.language import (
+    ALIGNMENT,
+    LISTING,
+    SCRATCH,
+    Listing,
+    Value,
+    emit,
+    when,
+    write,
+)
 
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: BFLOAT16, torch.int64: "i64", torch.bool: "i8"}
 _NUMBERS = {int, float, type(None)}
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _PART = 1 << 15  # Elements. Fewer are not worth waking a thread for.
 _MOST_PARTS = 64
+# A call's first words: three counters that its threads share, then what they need to know.
+_PARTS_BEGUN, _PARTS_FINISHED, _THREADS_BEGUN, _PARTS, _SCRATCH, _SCRATCH_EACH, _ARGUMENTS = range(
+    7
+)
 
 
 def parts_for(elements: int, rows: int) -> int:
@@ -35,6 +50,21 @@ class Part:
     def finishes_last(self) -> Value:
         """True in one part, which then sees all that the others wrote before they asked."""
         return (_count_up(self._finished) + 1).equals(self.count)
+
+
+class _Scratch(threading.local):
+    """Memory that a calling thread lends to the threads that run its kernels."""
+
+    _size = _address = 0
+
+    def address(self, size: int) -> int:
+        if size > self._size:
+            self._memory, self._size = np.empty(size + ALIGNMENT, np.uint8), size
+            self._address = -(-self._memory.ctypes.data // ALIGNMENT) * ALIGNMENT
+        return self._address
+
+
+_scratch = _Scratch()
 
 
 class Kernel:
@@ -60,33 +90,43 @@ class Kernel:
                 words.append(argument.data_ptr())
         key = (*kinds, *fixed.items())
         if (compiled := self._compiled.get(key)) is None:
-            layout = "qqq" + "".join("d" if kind is float else "q" for kind in kinds)
-            entry, owner = _compile(_assembly(self._function, kinds, fixed))
-            compiled = self._compiled.setdefault(key, (entry, struct.Struct(layout).pack, owner))
-        entry, pack, _ = compiled
-        packed = pack(0, 0, parts, *words)  # New bytes, in whose first two words the threads count.
-        if parts > 1 and (threads := torch.get_num_threads()) > 1 and (in_parallel := _openmp()):
+            layout = "q" * _ARGUMENTS + "".join("d" if kind is float else "q" for kind in kinds)
+            assembly, scratch_each = _assembly(self._function, kinds, fixed)
+            entry, owner = _compile(assembly)
+            compiled = entry, struct.Struct(layout).pack, scratch_each, owner
+            compiled = self._compiled.setdefault(key, compiled)
+        entry, pack, scratch_each, _ = compiled
+        threads = torch.get_num_threads() if parts > 1 else 1
+        scratch = _scratch.address(threads * scratch_each) if scratch_each else 0
+        packed = pack(0, 0, 0, parts, scratch, scratch_each, *words)  # New bytes for each call.
+        if threads > 1 and (in_parallel := _openmp()):
             in_parallel(entry, packed, threads, 0)
         else:
             entry(packed)
 
 
-def _assembly(function: Callable[..., None], kinds: list[Any], fixed: dict[str, Any]) -> str:
-    """Of a function that takes one part after another until none is left."""
+def _assembly(
+    function: Callable[..., None], kinds: list[Any], fixed: dict[str, Any]
+) -> tuple[str, int]:
+    """Write a function that takes parts until none is left. Also returns its scratch bytes."""
     listing = Listing()
     token = LISTING.set(listing)
     try:
         words = Array(Value("%words", "ptr"), "i64")
-        count, arguments = words[2], [_argument(words[3 + n], k) for n, k in enumerate(kinds)]
+        count = words[_PARTS]
+        arguments = [_argument(words[_ARGUMENTS + n], kind) for n, kind in enumerate(kinds)]
+        scratch = words[_SCRATCH] + _count_up(words + _THREADS_BEGUN) * words[_SCRATCH_EACH]
+        write(f"{SCRATCH} = inttoptr {scratch} to ptr")
         write("br label %next\nnext:")
-        number = _count_up(words)
+        number = _count_up(words + _PARTS_BEGUN)
         with when(number < count):
-            function(Part(number, count, words + 1), *arguments, **fixed)
+            function(Part(number, count, words + _PARTS_FINISHED), *arguments, **fixed)
             write("br label %next\nnever:")
     finally:
         LISTING.reset(token)
     start = [*sorted(listing.declarations), "define void @kernel(ptr %words) {"]
-    return "\n".join([*start, *listing.stack, *listing.lines, "ret void", "}"])
+    lines = [*start, *listing.stack, *listing.lines, "ret void", "}"]
+    return "\n".join(lines), listing.scratch_bytes
 
 
 def _argument(word: Value, kind: Any) -> Array | Value | None:

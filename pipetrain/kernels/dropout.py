@@ -1,5 +1,6 @@
 """Dropout with no stored mask: whether an element is kept is a hash of the seed and its place."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,8 @@ from pipetrain.kernels.language import Value, where
 
 LEVELS = 1 << 16
 """A rate is a threshold among so many."""
+# These are Wellons' lowbias32.
+_MULTIPLIERS = 0x7FEB352D, 0x846CA68B
 
 
 def drop(
@@ -23,13 +26,22 @@ def drop(
     return out
 
 
+def kept_by_numpy(shape: torch.Size, seed: int, threshold: int) -> Tensor:
+    """True for the elements that `drop` keeps, without a kernel."""
+    bits = np.arange(shape.numel(), dtype=np.uint32) + np.uint32(seed & 0xFFFFFFFF)
+    bits = (bits ^ (bits >> 16)) * np.uint32(_MULTIPLIERS[0])
+    bits ^= np.uint32(seed >> 32)
+    bits = (bits ^ (bits >> 15)) * np.uint32(_MULTIPLIERS[1])
+    return torch.from_numpy((bits >> 16) >= threshold).view(shape)
+
+
 def factors(places: Value, seed: Value, threshold: Value) -> Value:
     """Zero for an element that is dropped, and the scale for one that is kept."""
-    # The multipliers are Wellons' lowbias32. With one key, a mask would be a shift of any other.
+    # The seed gives two keys. With one, a mask would be a shift of any other.
     bits = places + seed.to("i32", "trunc")
-    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    bits = (bits ^ (bits >> 16)) * _MULTIPLIERS[0]
     bits ^= (seed >> 32).to("i32", "trunc")
-    bits = (bits ^ (bits >> 15)) * 0x846CA68B
+    bits = (bits ^ (bits >> 15)) * _MULTIPLIERS[1]
     scale = LEVELS / (LEVELS - threshold).to("float", "sitofp")
     return where((bits >> 16) >= threshold.to("i32", "trunc"), scale, 0.0)
 

@@ -14,6 +14,9 @@ from itertools import count
 
 LANES = 16
 """Floats in a vector. LLVM splits it where registers are narrower, and the results are the same."""
+ALIGNMENT = 64  # Bytes.
+SCRATCH = "%scratch"
+"""The name of the pointer to the running thread's scratch memory."""
 
 
 @dataclass
@@ -22,6 +25,7 @@ class Listing:
 
     declarations: set[str] = field(default_factory=set)
     stack: list[str] = field(default_factory=list)
+    scratch_bytes: int = 0
     lines: list[str] = field(default_factory=list)
     numbers: Iterator[int] = field(default_factory=count)
 
@@ -148,11 +152,19 @@ def where(condition: Value, chosen: Number, other: Number) -> Value:
     return emit(f"select {condition}, {chosen}, {other}", chosen.kind, chosen.lanes)
 
 
-def reserve(type: str, alignment: int = 64) -> Value:
-    """Room on the thread's stack."""
+def reserve(type: str) -> Value:
+    """Room for one value on the thread's stack."""
     pointer = Value(f"%{new_name()}", "ptr")
-    LISTING.get().stack.append(f"{pointer.name} = alloca {type}, align {alignment}")
+    LISTING.get().stack.append(f"{pointer.name} = alloca {type}, align {ALIGNMENT}")
     return pointer
+
+
+def reserve_scratch(size: int) -> Value:
+    """So many bytes of the thread's scratch memory. A thread's stack may be too small for them."""
+    listing = LISTING.get()
+    start = listing.scratch_bytes
+    listing.scratch_bytes += -(-size // ALIGNMENT) * ALIGNMENT
+    return emit(f"getelementptr i8, ptr {SCRATCH}, i64 {start}", "ptr")
 
 
 class Variable:

@@ -11,6 +11,7 @@ from pipetrain.planning.blocks import Block
 from pipetrain.planning.plan import Plan
 from pipetrain.runtime.clock import LaneReport
 from pipetrain.runtime.cores import usable_cores
+from pipetrain.runtime.jit import can_compile
 from pipetrain.runtime.optimizer import Optimizer
 from pipetrain.schema import CommonConfig
 
@@ -26,6 +27,8 @@ def set_up_kernels(tf32: bool) -> None:
     # The CPU's bf16 kernels are cached by shape too. A thousand of them pin gigabytes of heap.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
+    if not can_compile():  # oneDNN compiles too, and fails instead of doing without.
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     if tf32:
         torch.set_float32_matmul_precision("high")
 

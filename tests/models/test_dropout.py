@@ -4,7 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+from pipetrain.kernels.dropout import drop, kept_by_numpy
 from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.tape import taped
 from pipetrain.runtime.context import Context
@@ -44,3 +47,10 @@ def test_masks_repeat_with_the_seed_and_are_otherwise_independent():
     assert first.equal(again)
     correlations = torch.stack([first, second, other, first.roll(1)]).corrcoef()
     assert (correlations - torch.eye(4)).abs().max() < 4 / COUNT**0.5
+
+
+@given(seed=st.integers(0, 2**63 - 1), threshold=st.integers(1, 65535))
+def test_the_same_elements_are_kept_without_a_kernel(seed, threshold):
+    ones = torch.ones(7, 43)
+    expected = drop(ones, seed, threshold, ones.dtype) != 0
+    assert kept_by_numpy(ones.shape, seed, threshold).equal(expected)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from pipetrain import kernels
-from pipetrain.kernels.dropout import LEVELS, drop
+from pipetrain.kernels.dropout import LEVELS, drop, kept_by_numpy
 from pipetrain.models.layers.sublayer import Sublayer
 from pipetrain.runtime.context import Context
+from pipetrain.runtime.jit import can_compile
 
 
 class Dropout(Sublayer):
@@ -43,7 +44,9 @@ class Dropout(Sublayer):
     def mask(self, context: Context, like: Tensor) -> Tensor:
         """Zeros, and the scale for what is kept."""
         seed = context.next_seed()
-        if like.is_cpu:
+        if like.is_cpu and not can_compile():
+            mask = kept_by_numpy(like.shape, seed, self.threshold).to(like.dtype)
+        elif like.is_cpu:
             ones = torch.ones(like.shape, dtype=torch.float32)
             mask = drop(ones, seed, self.threshold, ones.dtype).sign_().to(like.dtype)
         else:

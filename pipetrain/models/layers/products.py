@@ -61,9 +61,9 @@ def _mkl_is_slow(x: Tensor, weight: Tensor) -> bool:
     """torch gives float32 to MKL, which holds back on AMD's processors."""
     return (
         x.shape[0] * weight.numel() >= _WORTH_A_KERNEL
-        and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and _is_amd()
+        and kernels.takes(x)
     )
 
 

@@ -1,0 +1,43 @@
+"""Training and decoding in a process with small stacks, or without executable memory."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.command import metrics
+from tests.toy import TOY
+
+FLAGS = [
+    *("--optimizer", "adam", "--max-update", 2, "--eval-bleu", "--batch-size", 72),
+    *("--activation-fn", "gelu", "--attention-dropout", 0.1, "--activation-dropout", 0.1),
+    *("--encoder-embed-dim", 64, "--decoder-embed-dim", 64, "--encoder-ffn-embed-dim", 128),
+]
+RESTRICTIONS = {
+    "small stacks": "import threading; threading.stack_size(128 << 10)",
+    # This is prctl's PR_SET_MDWE, which Linux has since 6.3.
+    "no executable memory": "import ctypes; ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) and exit(77)",
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize("restriction", RESTRICTIONS)
+def test_a_restricted_process_gets_the_usual_numbers(restriction, train, toy, tmp_path):
+    script = f"{RESTRICTIONS[restriction]}\nfrom pipetrain.cli.main import main\nexit(main())"
+    arguments = ["train", toy, *TOY, *FLAGS, "--save-dir", tmp_path / "restricted"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, *map(str, arguments)],
+        env={**os.environ, "OMP_NUM_THREADS": "2", "OMP_STACKSIZE": "128K"},
+        capture_output=True,
+        encoding="utf-8",
+    )
+    if done.returncode == 77:
+        pytest.skip("needs Linux 6.3")
+    assert done.returncode == 0, done.stderr
+    assert ("slower CPU operators" in done.stderr) == (restriction == "no executable memory")
+    train(*FLAGS)
+    rows = [metrics(tmp_path / name) for name in ("restricted", "run")]
+    for row, usual in zip(*rows, strict=True):
+        for key in {"loss", "gnorm", "bleu"} & set(usual):
+            assert row[key] == pytest.approx(usual[key], rel=1e-4)
