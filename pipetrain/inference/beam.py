@@ -14,6 +14,7 @@ from pipetrain.runtime.decoding import Logits, Step
 from pipetrain.schema import GenerationConfig
 
 _LARGEST_POWER = 700.0  # Of e, that a float holds.
+_WIDEST_MASKED_BEAM = 32  # The mask of ancestors grows as the square of the beam.
 
 
 class Hypothesis(NamedTuple):
@@ -57,7 +58,9 @@ class BeamSearch:
         self._prefixes = torch.full((count, 1), vocabulary.start, device=device)  # [B * K, T]
         self._scores = torch.zeros(count, 1, device=device)  # [B, K]
         self._totals = torch.zeros(count, 1, device=device)  # [B * K, T], up to each token
-        self._ancestors = torch.ones(count, 1, 1, dtype=torch.bool, device=device)
+        self._ancestors: Tensor | None = None
+        if config.beam <= _WIDEST_MASKED_BEAM:
+            self._ancestors = torch.ones(count, 1, 1, dtype=torch.bool, device=device)
         self._positions = torch.zeros(1, dtype=torch.long, device=device)
 
     @property
@@ -186,11 +189,13 @@ class BeamSearch:
             kept = torch.tensor(order, device=device)
             scores, parents, tokens = scores[kept], parents[kept], tokens[kept]
         sentences, width = scores.shape
-        itself = torch.eye(width, dtype=torch.bool, device=device).expand(sentences, -1, -1)
-        self._ancestors = torch.cat([self._ancestors.flatten(0, 1)[parents], itself], dim=2)
+        if self._ancestors is not None:
+            itself = torch.eye(width, dtype=torch.bool, device=device).expand(sentences, -1, -1)
+            self._ancestors = torch.cat([self._ancestors.flatten(0, 1)[parents], itself], dim=2)
         self._prefixes = torch.cat([self._prefixes[parents.flatten()], tokens.view(-1, 1)], dim=1)
         self._totals = torch.cat([self._totals[parents.flatten()], scores.view(-1, 1)], dim=1)
-        self._positions = torch.cat([self._positions, tokens.new_full((width,), self._position)])
+        added = 1 if self._ancestors is None else width
+        self._positions = torch.cat([self._positions, tokens.new_full((added,), self._position)])
         self._scores = scores
         return Step(
             self._position,
@@ -199,4 +204,5 @@ class BeamSearch:
             self._ancestors,
             self._positions,
             moves,
+            width,
         )

@@ -36,9 +36,10 @@ class Step(NamedTuple):
     position: int
     tokens: Tensor  # [B * K]
     parents: Tensor  # [B * K], the row of the step before that each continues
-    ancestors: Tensor  # [B, K, S], true for those of a sentence's S tokens so far that it has
-    positions: Tensor  # [S], of each of those
+    ancestors: Tensor | None  # [B, K, S], true for those of a sentence's S tokens that it has
+    positions: Tensor  # [S], of each of those. Without ancestors, S counts one hypothesis's.
     moves: Tensor | None  # [2, M], to and from: sentences that take the places of finished ones
+    width: int = 1  # K
 
 
 class Search(Protocol):

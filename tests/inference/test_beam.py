@@ -54,7 +54,7 @@ def test_each_sentence_gets_its_own_best_hypothesis_on_any_split(seed, monkeypat
         monkeypatch.setattr(probabilities, "_LOGITS", {"cpu": 0})
         monkeypatch.setattr(probabilities, "_MOST_LOGITS", 0)
         monkeypatch.setattr(probabilities, "_FEWEST_ROWS", 4)
-    if seed % 5 == 0:  # As on a GPU.
+    if seed % 5 == 0 or seed == 7:  # As on a GPU.
         monkeypatch.setattr(kernels, "PRECISIONS", set())
     config = GenerationConfig(
         beam=[1, 2, 5, 45][seed % 4],  # The last is wider than the vocabulary.

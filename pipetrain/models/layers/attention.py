@@ -102,10 +102,11 @@ class SelfAttention(_Attention):
         self, context: Context, qkv: Tensor, layout: Packed, bias: Tensor | None
     ) -> tuple[Tensor, Callable]:
         heads, causal = Heads.of(layout, self.heads), self._stack.is_decoder
-        qkv, added = heads.spread(qkv, 3), heads.blind(causal, qkv.dtype)
+        # The fused operator hides later keys by itself. A mask would grow as the length squared.
+        only_causal = causal and layout.hidden is None and bias is None and not self.dropout.active
+        qkv, added = heads.spread(qkv, 3), None if only_causal else heads.blind(causal, qkv.dtype)
         if bias is not None:
             added = bias.to(qkv.dtype) if added is None else added + bias.to(qkv.dtype)
-        only_causal = causal and layout.hidden is None and bias is None
         scoring = Scoring(self.heads, self.scale, added, self._learns_bias, only_causal)
         query, key, value = qkv.unbind()
         mixed, fill = mix(context, query, key, value, scoring, self.dropout)
@@ -133,10 +134,12 @@ class SelfAttention(_Attention):
                 bias = self._bias(relative_buckets(self._stack, distances))
             cached = history.table, history.rows, None
             return self.out(context, attend_to_rows(qkv, *cached, bias, self.heads, self.scale))
-        qkv = qkv.view(len(step.ancestors), -1, 3, self.heads, self.head_width)
+        # Hypotheses that share a history are a row together.
+        together = 1 if step.ancestors is None else step.width
+        qkv = qkv.view(-1, together, 3, self.heads, self.head_width)
         qkv = qkv.permute(0, 2, 3, 1, 4)
         key, value = history.extend(qkv[:, 1:], step).unbind(1)
-        mask = step.ancestors[:, None] if qkv.shape[3] > 1 else None
+        mask = step.ancestors[:, None] if step.ancestors is not None and together > 1 else None
         if self.relative is not None:
             bias = self._bias(relative_buckets(self._stack, step.positions[None] - step.position))
             mask = bias if mask is None else torch.where(mask, bias, -torch.inf)

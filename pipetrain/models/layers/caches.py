@@ -18,13 +18,14 @@ def remaining(cache: Tensor, step: Step) -> Tensor:
     """The rows of the step's sentences. Only those that fill a finished one's place are copied."""
     if step.moves is not None:
         cache[step.moves[0]] = cache[step.moves[1]]
-    return cache[: len(step.ancestors)]
+    return cache[: len(step.tokens) // step.width]
 
 
 class History:
     """Every token that a sentence's beam has tried, in the order in which they came.
 
-    Hypotheses are never reordered here: each attends to its own ancestors through a mask.
+    Hypotheses are not reordered: each attends to its own ancestors through a mask. A beam that
+    is too wide for a mask has a row for each hypothesis instead, copied from its parent's.
     """
 
     def __init__(self) -> None:
@@ -32,6 +33,10 @@ class History:
 
     def extend(self, new: Tensor, step: Step) -> Tensor:
         """From [B, 2, heads, K, d / heads] to the same with all S tokens in the place of K."""
+        if step.ancestors is None:
+            earlier = [] if self._kept is None else [self._kept[step.parents]]
+            self._kept = torch.cat([*earlier, new], 3)
+            return self._kept
         width, length = step.ancestors.shape[1:]
         kept, used = self._kept, length - width
         if kept is not None:

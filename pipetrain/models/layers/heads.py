@@ -56,7 +56,8 @@ class Heads:
         if (added := self._made.get(key := ("blind", causal, dtype))) is None:
             seen = self._mask
             if causal:  # Padding comes last, so this already hides it from every real token.
-                seen = self.distances() <= 0
+                places = self._arange(self.width)
+                seen = places <= places.view(1, 1, -1, 1)
                 if self._hidden is not None:
                     seen = seen & ~self._hidden[self._rows].view(-1, 1, 1, self.width)
             assert seen is not None

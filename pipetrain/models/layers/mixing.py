@@ -25,7 +25,7 @@ class Scoring(NamedTuple):
     """[B or 1, heads or 1, T or 1, S]"""
     learned: bool = False
     only_causal: bool = False
-    """`added` hides later keys and does nothing else, which a fused kernel can do faster."""
+    """Hide later keys without a mask in `added`. Only the fused operator can."""
 
 
 def mix(
@@ -71,9 +71,11 @@ def _fused(
     def attend(query: Tensor, key: Tensor, value: Tensor, added: Tensor | None = added) -> Tensor:
         query, key, value = (part.unflatten(0, (-1, heads)) for part in (query, key, value))
         if query.is_meta and not learned:  # There torch would keep the scores, as no device does.
-            return _flash(query, key, value, attn_mask=added)[0].flatten(0, 1)
+            return _flash(query, key, value, is_causal=only_causal, attn_mask=added)[0].flatten(
+                0, 1
+            )
         mixed = F.scaled_dot_product_attention(
-            query, key, value, None if only_causal else added, is_causal=only_causal, scale=scale
+            query, key, value, added, is_causal=only_causal, scale=scale
         )
         return mixed.flatten(0, 1)
 
