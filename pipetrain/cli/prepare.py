@@ -128,7 +128,7 @@ def run(args: argparse.Namespace, config: Config) -> None:
         raise UserError("--from gives a copy of a named corpus. Leave it out for your own text.")
     check_languages(source, target)
     cleaning = _cleaning(args, prefixes)
-    texts = find_texts(prefixes, (source, target), args.only_source)
+    texts = find_texts(prefixes, (source, target), args.only_source, data.columns)
     first = next(iter(texts.values()))
     segmenter = given.segmenter if given else choose_segmenter(data, rules, first)
     size, joined = data.vocab_size, data.joined_dictionary

@@ -1,23 +1,31 @@
-"""The lines of --input and --reference, as they arrive. `-` is standard input."""
+"""The sentences of --input and --reference, as they arrive. `-` is standard input."""
 
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from queue import Empty, Queue
 from typing import TypeVar
 
+from pipetrain.data.corpora.bitext import TABLES, UNREAD, unread_format
 from pipetrain.data.corpora.split import check_aligned
-from pipetrain.data.text import read_lines, stream_lines
+from pipetrain.data.tables.remarks import quietly
+from pipetrain.data.tables.request import SOURCE
+from pipetrain.data.tables.table import Table
+from pipetrain.data.text import name_and_ending, read_lines, stream_lines
+from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
-T = TypeVar("T")
+T = TypeVar("T", str, tuple[str, str])
+Columns = Sequence[str] | None
+"""--columns."""
 
 BLOCK = 2000
 """Lines decoded together: enough to sort by length, and few enough to stream."""
+_CHARACTERS = 1000  # A longer line takes one more place in a block for each so many.
 _PAUSE = 0.1  # Seconds of silence after which whoever is typing or piping gets an answer.
 
 
@@ -30,15 +38,36 @@ def lines_of(name: str) -> Iterator[str]:
         yield from stream_lines(stdin, "standard input")
 
 
-def pairs_of(source: str, target: str) -> Iterator[tuple[str, str]]:
-    """Files of unequal length are refused at once, and pipes when one of them ends."""
+def sources_of(name: str, langs: Direction, columns: Columns) -> Iterator[str]:
+    """Yield the lines of --input, or the source in each row of a table."""
+    _check_columns(columns, name)
+    return _side_of(name, langs, columns, SOURCE)
+
+
+def pairs_of(
+    source: str, target: str | None, langs: Direction = ("", ""), columns: Columns = None
+) -> Iterator[tuple[str, str]]:
+    """Yield the pairs of --input and --reference. A table may hold both, or either.
+
+    Files of unequal length are refused at once, and pipes when one of them ends.
+    """
     if source == target == "-":
         raise UserError("--input and --reference are both standard input. Name a file for one.")
-    labels = [Path("standard input" if name == "-" else name) for name in (source, target)]
-    counts = [count_lines(name) for name in (source, target)]
+    _check_columns(columns, source, target or source)
+    if is_table(source) and (target is None or _path(source).resolve() == _path(target).resolve()):
+        yield from _table_pairs(Table((_path(source),), langs, tuple(columns or ())))
+        return
+    if target is None:
+        raise UserError(
+            f"--input {source} is no table of both languages, so it needs its translations. "
+            "Give them to --reference."
+        )
+    names = source, target
+    labels = [Path("standard input" if name == "-" else name) for name in names]
+    counts = [count_lines(name, langs, columns, side) for side, name in enumerate(names)]
     if counts[0] is not None and counts[1] is not None:
         check_aligned(labels[0], counts[0], labels[1], counts[1])
-    both = zip_longest(lines_of(source), lines_of(target))
+    both = zip_longest(*(_side_of(name, langs, columns, side) for side, name in enumerate(names)))
     for done, (one, other) in enumerate(both):
         if one is None or other is None:
             lengths = [done, done + 1 + sum(1 for _ in both)][:: 1 if one is None else -1]
@@ -46,26 +75,47 @@ def pairs_of(source: str, target: str) -> Iterator[tuple[str, str]]:
         yield one, other
 
 
+def count_pairs(source: str, target: str | None, langs: Direction, columns: Columns) -> int | None:
+    """Return None for what can be read only once."""
+    if is_table(source) and (target is None or is_table(target)):
+        with quietly():
+            return sum(1 for _ in pairs_of(source, target, langs, columns))
+    return count_lines(source, langs, columns)
+
+
+def is_table(name: str) -> bool:
+    """Tell by its name whether a file is a table, readable or not."""
+    return name != "-" and name_and_ending(_path(name))[1].lower() in TABLES
+
+
 def is_file(name: str) -> bool:
-    """And not a pipe or a terminal."""
+    """Tell a regular file from a pipe or a terminal."""
     with suppress(OSError):
         status = os.fstat(0) if name == "-" else Path(name).expanduser().stat()
         return stat.S_ISREG(status.st_mode)
     return False
 
 
-def count_lines(name: str) -> int | None:
-    """None for what can be read only once."""
-    return sum(1 for _ in lines_of(name)) if name != "-" and is_file(name) else None
+def count_lines(
+    name: str, langs: Direction = ("", ""), columns: Columns = None, side: int = SOURCE
+) -> int | None:
+    """Count a file's lines or a table's rows. Return None for what can be read only once."""
+    if name == "-" or not is_file(name):
+        return None
+    with quietly():
+        return sum(1 for _ in _side_of(name, langs, columns, side))
 
 
 def in_blocks(items: Iterator[T]) -> Iterator[list[T]]:
-    """Full blocks from a file, and whatever has arrived from a slow source."""
-    queue: Queue[T | Exception] = Queue(BLOCK)
+    """Yield full blocks from a file, and whatever has arrived from a slow source."""
+    queue: Queue[T | Exception] = Queue()
+    room = threading.Semaphore(BLOCK)
 
     def read() -> None:
         try:
             for item in items:
+                for _ in range(_places(item)):
+                    room.acquire()
                 queue.put(item)
             queue.put(EOFError())
         except Exception as error:
@@ -74,17 +124,62 @@ def in_blocks(items: Iterator[T]) -> Iterator[list[T]]:
     threading.Thread(target=read, daemon=True).start()
     while True:
         block: list[T] = []
-        end = None
+        end, taken = None, 0
         with suppress(Empty):
-            while len(block) < BLOCK and not end:
+            while taken < BLOCK and not end:
                 item = queue.get(timeout=_PAUSE if block else None)
                 if isinstance(item, Exception):
                     end = item
                 else:
                     block.append(item)
+                    taken += _places(item)
+                    room.release(_places(item))
         if block:
             yield block
         if isinstance(end, EOFError):
             return
         if end:
             raise end
+
+
+def _places(item: str | tuple[str, str]) -> int:
+    characters = len(item) if isinstance(item, str) else sum(map(len, item))
+    return min(BLOCK, 1 + characters // _CHARACTERS)
+
+
+def _side_of(name: str, langs: Direction, columns: Columns, side: int) -> Iterator[str]:
+    if not is_table(name):
+        return lines_of(name)
+    table = Table((_path(name),), langs, tuple(columns or ()), (side,))
+    return (pair[side] for pair in _table_pairs(table))
+
+
+def _table_pairs(table: Table) -> Iterator[tuple[str, str]]:
+    (path,) = table.paths
+    if name_and_ending(path)[1].lower() in UNREAD:
+        raise unread_format(path)
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is not a regular file, but a table is read more than once.")
+    # The first text of each side is looked for ahead, so that a refusal comes before any result.
+    sizes, has_rows = [0, 0], False
+    with quietly():
+        for pair in table.pairs():
+            sizes, has_rows = [sizes[0] + len(pair[0]), sizes[1] + len(pair[1])], True
+            if all(sizes[side] for side in table.sides):
+                break
+    if has_rows:
+        table.check_filled(sizes)
+        yield from ((source.decode(), target.decode()) for source, target in table.pairs())
+
+
+def _check_columns(columns: Columns, *names: str) -> None:
+    if columns and not any(map(is_table, names)):
+        name = "standard input" if names[0] == "-" else names[0]
+        raise UserError(
+            f"--columns picks from a table, but {name} is read as plain text. Give --input a "
+            "file whose name ends in .tsv, .csv, .jsonl, .parquet or .tmx."
+        )
+
+
+def _path(name: str) -> Path:
+    return Path(name).expanduser()

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.finding import find_languages, find_split, languages_of
 from pipetrain.data.corpora.prepared import (
     dictionary_languages,
@@ -83,10 +84,18 @@ def direction_of(data: DataConfig, model: Tokenizer | None) -> Direction:
     return find_languages(folder_of(data), data, model)
 
 
+def text_of(data: DataConfig, name: str, direction: Direction) -> Bitext:
+    """Find a split's text in a raw folder, with the columns that `data` names."""
+    return find_split(folder_of(data), name, *direction, data.columns)
+
+
 def has_split(data: DataConfig, name: str, direction: Direction) -> bool:
     folder = folder_of(data)
     try:
-        (find_prefix if _is_prepared(folder) else find_split)(folder, name, *direction)
+        if _is_prepared(folder):
+            find_prefix(folder, name, *direction)
+        else:
+            find_split(folder, name, *direction, data.columns)
     except MissingSplit:
         return False
     return True

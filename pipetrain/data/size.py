@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipetrain.data.corpora.finding import find_split
 from pipetrain.data.corpora.indexed import read_sizes
 from pipetrain.data.corpora.prepared import find_prefix
-from pipetrain.data.opening import direction_of, folder_of, stored_vocabulary
+from pipetrain.data.opening import direction_of, folder_of, stored_vocabulary, text_of
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.training_data import folders, shard_names
@@ -39,7 +38,7 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
             if vocabulary:
                 size = _prepared_size(find_prefix(folder, name, *direction), direction)
             else:
-                size = find_split(folder, name, *direction).size
+                size = text_of(settings, name, direction).size
             pairs, characters = pairs + size[0], characters + size[1]
     if stored:
         shares = stored.source_dictionary == stored.target_dictionary

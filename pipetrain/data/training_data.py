@@ -8,16 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipetrain.data.corpora.finding import find_split
 from pipetrain.data.corpora.mixture import Mixture, Shards, Weighted
 from pipetrain.data.corpora.split import Corpus, Split
 from pipetrain.data.opening import (
     direction_of,
-    folder_of,
     has_split,
     open_corpus,
     paths_in,
     stored_vocabulary,
+    text_of,
 )
 from pipetrain.data.preparing.cache import learned
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
@@ -58,6 +57,7 @@ def folders(data: DataConfig) -> list[DataConfig]:
             path=os.path.expanduser(entry["path"]),  # noqa: PTH111 (Path would rewrite the rest)
             source_lang=entry.get("source_lang", data.source_lang),
             target_lang=entry.get("target_lang", data.target_lang),
+            columns=entry.get("columns", data.columns),
             corpora=None,
         )
         for entry in data.corpora
@@ -136,7 +136,7 @@ def _shared_tokenizer(
         model = prepared[0][1]
     elif model is None:
         texts = [
-            (find_split(folder_of(own), name, *direction), direction)
+            (text_of(own, name, direction), direction)
             for own, direction, names in zip(each, directions, shards, strict=True)
             for name in names
         ]

@@ -8,12 +8,12 @@ from typing import Any
 
 from pipetrain.errors import UserError, did_you_mean
 
-_FIELDS = ("path", "source_lang", "target_lang", "weight", "name")
+_FIELDS = ("path", "source_lang", "target_lang", "columns", "weight", "name")
 EXAMPLE = "{path: news, source_lang: en, target_lang: de, weight: 2}"
 
 
 def check_corpus(entry: Any, label: str) -> dict[str, Any]:
-    """With its weight as a number, and without its empty fields."""
+    """Return the entry with its weight as a number, and without its empty fields."""
     if not isinstance(entry, Mapping):
         raise UserError(f"{label} is {reprlib.repr(entry)}, but must be such as {EXAMPLE}.")
     for name in entry:
@@ -22,18 +22,31 @@ def check_corpus(entry: Any, label: str) -> dict[str, Any]:
                 f"{label} has {name}, but takes {', '.join(_FIELDS)}."
                 + did_you_mean(str(name), _FIELDS)
             )
-    found = {name: value for name, value in entry.items() if value is not None}
-    if "path" not in found:
+    fields = {name: value for name, value in entry.items() if value is not None}
+    if "path" not in fields:
         raise UserError(f"{label} has no path. Expected such as {EXAMPLE}.")
-    for name, value in found.items():
+    for name, value in fields.items():
         if name == "weight":
-            found[name] = _weight(value, label)
+            fields[name] = _weight(value, label)
+        elif name == "columns":
+            fields[name] = _columns(value, label)
         elif not (isinstance(value, str) and value):
             raise UserError(
                 f"the {name} of {label} is {reprlib.repr(value)}, but must be text. "
                 "Put it in quotes."
             )
-    return found
+    return fields
+
+
+def _columns(value: Any, label: str) -> list[str]:
+    names = value.split(",") if isinstance(value, str) else value
+    are_two = isinstance(names, list | tuple) and len(names) == 2
+    if are_two and all(type(name) in (str, int) and str(name).strip() for name in names):
+        return [str(name).strip() for name in names]
+    raise UserError(
+        f"the columns of {label} are {reprlib.repr(value)}, but must be the source's and the "
+        "target's, such as [2, 1] or [question, answer]."
+    )
 
 
 def _weight(value: Any, label: str) -> float:

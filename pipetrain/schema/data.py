@@ -42,7 +42,9 @@ class DataConfig:
         None, "a multilingual model's names for the languages, such as de=deu_Latn"
     )
     add_tokens: list[str] | None = option(
-        None, "tokens or language codes to add to the vocabulary of --finetune-from-model"
+        None,
+        "tokens to add to the vocabulary of --finetune-from-model; none adds not even the "
+        "characters that it lacks",
     )
     truncate_source: bool = option(False, "cut sources to --max-source-positions, and keep them")
     train_subset: str = option("train", "the split to train on")

@@ -131,7 +131,7 @@ def test_a_table_is_read_once_and_again_when_it_has_changed(tmp_path, monkeypatc
         ({"train.xlsx": ""}, "-s de -t en", "train.xlsx is in the XLSX format"),
         ({"train.csv": "de,en\n"}, "-s de -t en", "found no text in {}/train.csv"),
         ({"train.tsv": "a\tb\n\nc"}, "-s de -t en", "{}/train.tsv, line 3, has 1 of the 2"),
-        ({"train.tsv": "a\t\n"}, "-s de -t en --bpe none", "found no text in {}/train.tsv"),
+        ({"train.tsv": "a\t\n"}, "-s de -t en --bpe none", "{}/train.tsv has an empty column 2"),
     ],
 )
 def test_refusals_name_the_users_file(tmp_path, files, flags, message):

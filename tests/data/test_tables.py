@@ -127,11 +127,7 @@ def test_habits_give_the_clean_result(read, name, content):
     assert read(name, content) == TWO
 
 
-def test_what_is_in_doubt_gets_a_warning(read, log):
-    assert read("a.tsv", 'Ja\tYes\n"Nein"\tNo\n') == [("Ja", "Yes"), ('"Nein"', "No")]
-    assert "whole cells in quotes, the first on line 2" in log.text
-    assert read("a.tsv", "Ja\tYes\nNein\tNo\tsure\n") == [("Ja", "Yes"), ("Nein", "No")]
-    assert "more than 2 cells in 1 of its rows, the first on line 2" in log.text
+def test_a_title_without_a_header_gets_a_warning(read, log):
     assert read("a.tsv", "Words\t\nJa\tYes\n") == [("Ja", "Yes")]
     assert "taken for a title, and left out: 'Words'" in log.text
 
@@ -192,7 +188,7 @@ def test_no_entity_is_expanded_or_fetched(read, tmp_path):
         ("a.tsv", "Hund\tdog\nde\ten", "line 2, looks like a header, but line 1"),
         ("a.tsv", "de;en\nHund;dog", "line 1, has 1 of the 2 cells .* Expected tabs"),
         ("a.tsv", "Hund\tdog\nKatze cat", "line 2, has 1 of the 2 cells"),
-        ("a.tsv", "1\tHund\tdog\n2\tJa\tYes\n3\tNein\tNo", "numbers in column 1"),
+        ("a.tsv", "1\tHund\n2\tJa\n3\tNein", "numbers in column 1"),
         ("a.jsonl", '{"de": "a", "en": "b"}\n{"de": "a"}', "line 2, has no key for en"),
         ("a.jsonl", '[{"de": "a", "en": "b"}]', "line 1, is not a JSON object"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),

@@ -10,13 +10,16 @@ import numpy as np
 from pipetrain.data.corpora.indexed import write_sentences
 from pipetrain.data.corpora.split import check_aligned
 from pipetrain.data.tables.table import READERS
-from pipetrain.data.text import changed, checksum, read_lines, unreadable
+from pipetrain.data.text import changed, checksum, name_and_ending, read_lines, unreadable
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.workers import map_lines
 from pipetrain.errors import UserError
 
-TABLES = (*READERS, "arrow", "xlf", "xliff", "xlsx", "xls", "ods")
+UNREAD = ("arrow", "xlf", "xliff", "sdlxliff", "xlsx", "xls", "ods")
+"""The endings of tables that are not read."""
+TABLES = (*READERS, *UNREAD)
 """The endings of files that hold both languages, whether or not they can be read."""
+OTHER_FORMATS = ("po", "xml", "sgm", "srt", "docx", "pdf", "zip", "tar", "tgz")
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,21 @@ def only_file(found: list[Path]) -> Path:
     if len(found) > 1:
         raise UserError(f"found both {found[0]} and {found[1]}. Remove the one you do not mean.")
     return found[0]
+
+
+def unread_format(path: Path) -> UserError:
+    """Make the error for a file that exists, but whose name says nothing that can be read."""
+    ending = name_and_ending(path)[1]
+    if ending.lower() in (*UNREAD, *OTHER_FORMATS):
+        return UserError(
+            f"{path} is in the {ending.upper()} format, which pipetrain does not read. "
+            "Save it as TSV, CSV, JSON lines, Parquet or TMX."
+        )
+    return UserError(
+        f"the name of {path} ends in neither a language nor a table's format. If it holds both "
+        "languages, end it in .tsv, .csv, .jsonl, .parquet or .tmx. If it holds one, end it and "
+        "its translation's in the languages of -s and -t, as in train.de and train.en."
+    )
 
 
 def check_languages(source: str, target: str) -> None:

@@ -2,12 +2,20 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipetrain.data.caching.entries import cached
-from pipetrain.data.corpora.bitext import TABLES, Bitext, check_languages, only_file
+from pipetrain.data.corpora.bitext import (
+    OTHER_FORMATS,
+    TABLES,
+    UNREAD,
+    Bitext,
+    check_languages,
+    only_file,
+    unread_format,
+)
 from pipetrain.data.corpora.split import MissingSplit
 from pipetrain.data.tables.table import READERS, Table
 from pipetrain.data.text import name_and_ending, unreadable
@@ -57,7 +65,7 @@ def find_languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> t
     if len(others) == 1 and (source or target):
         source, target = source or others[0], target or others[0]
     if len(found) < 2 and not (source and target):
-        _refuse_unread(folder, split)
+        _refuse_unread(folder, split, ())
         if tables := [end for end in endings if end.lower() in READERS]:
             raise UserError(
                 f"{folder} holds both languages in one {tables[0].upper()} file. Say which to "
@@ -78,13 +86,15 @@ def find_languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> t
     return source, target
 
 
-def find_split(folder: Path, name: str, source: str, target: str) -> Bitext:
+def find_split(
+    folder: Path, name: str, source: str, target: str, columns: Sequence[str] | None = None
+) -> Bitext:
     """A table is read once, into two plain files in the cache."""
     langs = source, target
     splits = _splits(folder, langs)
     paired = [stem for stem, files in splits.items() if files.names_languages]
     if (stem := _stand_in(name, splits, paired)) not in splits:
-        _refuse_unread(folder, name)
+        _refuse_unread(folder, name, langs)
         raise MissingSplit(
             f"{folder} has no {name}.{source} and {name}.{target}, and no table such as "
             f"{name}.tsv. Its splits in these languages: {', '.join(sorted(splits)) or 'none'}. "
@@ -92,7 +102,7 @@ def find_split(folder: Path, name: str, source: str, target: str) -> Bitext:
         )
     if stem not in (name, *_VALID):
         log.info(f"using {stem} as the {name} split")
-    text = _text(folder, stem, splits[stem], langs)
+    text = _text(folder, stem, splits[stem], langs, tuple(columns or ()))
     if isinstance(text, Bitext):
         return text
 
@@ -103,17 +113,23 @@ def find_split(folder: Path, name: str, source: str, target: str) -> Bitext:
     return Bitext.made(cached(text.key, write) / "text", langs, text.name)
 
 
-def find_text(prefix: Path, langs: Direction) -> Bitext | Table | None:
+def find_text(
+    prefix: Path, langs: Direction, columns: Sequence[str] | None = None
+) -> Bitext | Table | None:
     """By the start of its files' names, or by a whole name."""
     name, ending = name_and_ending(prefix)
     splits = _splits(prefix.parent, langs) if prefix.parent.is_dir() else {}
     if prefix.is_file() and ending.lower() in READERS:
-        return Table((prefix,), langs)
+        return Table((prefix,), langs, tuple(columns or ()))
     for stem in (prefix.name, name) if prefix.is_file() and ending in langs else (prefix.name,):
         if stem in splits:
-            return _text(prefix.parent, stem, splits[stem], langs)
+            return _text(prefix.parent, stem, splits[stem], langs, tuple(columns or ()))
+    if prefix.is_file() and columns and ending.lower() not in (*UNREAD, *OTHER_FORMATS):
+        return Table((prefix,), langs, tuple(columns))
+    if prefix.is_file():
+        raise unread_format(prefix)
     if prefix.parent.is_dir():
-        _refuse_unread(prefix.parent, prefix.name)
+        _refuse_unread(prefix.parent, prefix.name, langs)
     return None
 
 
@@ -156,7 +172,9 @@ def _stand_in(name: str, stems: Collection[str], paired: Collection[str]) -> str
     return found[0] if len(found) == 1 else name
 
 
-def _text(folder: Path, stem: str, files: _Files, langs: Direction) -> Bitext | Table:
+def _text(
+    folder: Path, stem: str, files: _Files, langs: Direction, columns: tuple[str, ...]
+) -> Bitext | Table:
     """Plain files come first: a table beside them is often what they were made from."""
     prefixes = [stem] if stem in files.prefixes else sorted(files.prefixes)
     if f"{stem}.{langs[0]}-{langs[1]}" in prefixes:
@@ -168,25 +186,29 @@ def _text(folder: Path, stem: str, files: _Files, langs: Direction) -> Bitext | 
         return text
     parts = [_PART.fullmatch(name_and_ending(path)[0]) for path in files.tables]
     if not all(parts):
-        return Table((only_file(files.tables),), langs)
+        return Table((only_file(files.tables),), langs, columns)
     numbers = [(int(part[2]), int(part[3])) for part in parts if part]
     if numbers != [(index, len(parts)) for index in range(len(parts))]:
         raise UserError(
             f"{files.tables[0]} is one of {numbers[0][1]} parts, but {folder} holds {len(parts)}. "
             "Expected each part once: copy them again."
         )
-    return Table(tuple(files.tables), langs)
+    return Table(tuple(files.tables), langs, columns)
 
 
 def _without_part(name: str) -> str:
     return part[1] if (part := _PART.fullmatch(name)) else name
 
 
-def _refuse_unread(folder: Path, split: str) -> None:
-    for path in sorted(folder.iterdir()):
-        name, ending = name_and_ending(path)
-        if ending.lower() in set(TABLES) - set(READERS) and split in (name, path.name):
-            raise UserError(
-                f"{path} is in the {ending.upper()} format, which pipetrain does not read. "
-                "Save it as TSV, CSV, JSON lines, Parquet or TMX."
-            )
+def _refuse_unread(folder: Path, split: str, langs: Collection[str]) -> None:
+    """Name a file that seems to hold this split, in a format or under a name that is not read."""
+    endings = {path: name_and_ending(path) for path in sorted(folder.iterdir()) if path.is_file()}
+    if any(name == split and ending.lower() in READERS for name, ending in endings.values()):
+        return
+    for path, (name, ending) in endings.items():
+        # train.txt, train.de.txt, and train_de.txt too.
+        stem = re.sub(r"[._-]([^._-]+)$", lambda end: "" if end[1] in langs else end[0], name)
+        if stem == split and ending.lower() in UNREAD:
+            raise unread_format(path)
+        if stem == split and ending.lower() in (*OTHER_FORMATS, "txt"):  # It may be anything.
+            raise MissingSplit(str(unread_format(path)))

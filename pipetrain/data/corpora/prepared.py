@@ -111,9 +111,12 @@ def open_prepared(
                 "stale token ids are used. To use the new text, prepare it into another --destdir."
             )
         # The stored lines are references only if decoding undoes what preparing did, and no more.
-        text = Path(f"{target}.txt")
-        known = text.exists() and _steps(tokenizer.segmenter) == _steps(stored.segmenter)
-        splits[name] = Split(name, *sides, text if known else None)
+        same_steps = _steps(tokenizer.segmenter) == _steps(stored.segmenter)
+        source_text, target_text = (
+            text if same_steps and text.exists() else None
+            for text in (Path(f"{source}.txt"), Path(f"{target}.txt"))
+        )
+        splits[name] = Split(name, *sides, target_text, source_text=source_text)
     return Corpus(tokenizer, splits)
 
 

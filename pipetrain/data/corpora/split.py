@@ -27,13 +27,16 @@ class Split:
     """Of that file, when the ids were made from it."""
     source_text: Path | None = None
     """The source lines as they were given, where known."""
+    source_checksum: str | None = None
 
     def __len__(self) -> int:
         return len(self.source)
 
     def hold(self) -> None:
+        """Read the ids and the sources now, so that a later change to a file does not matter."""
         self.source.hold()
         self.target.hold()
+        self.sources()
 
     def references(self) -> list[str] | None:
         """The target lines as they were given, where known. See `Tokenizer.postprocess`.
@@ -42,16 +45,27 @@ class Split:
         """
         return self._references
 
+    def sources(self) -> list[str] | None:
+        """Return the source lines as they were given, where known. They too are read once."""
+        return self._sources
+
     @cached_property
     def _references(self) -> list[str] | None:
-        if self.target_text is None:
+        return self._lines(self.target_text, self.target_checksum)
+
+    @cached_property
+    def _sources(self) -> list[str] | None:
+        return self._lines(self.source_text, self.source_checksum)
+
+    def _lines(self, path: Path | None, digest: str | None) -> list[str] | None:
+        if path is None:
             return None
-        lines = list(read_lines(self.target_text))
-        if self.target_checksum and checksum(self.target_text) != self.target_checksum:
-            raise changed(self.target_text)
+        lines = list(read_lines(path))
+        if digest and checksum(path) != digest:
+            raise changed(path)
         if len(lines) != len(self):
             raise UserError(
-                f"{self.target_text} has {len(lines):,} lines, but {len(self):,} were prepared. "
+                f"{path} has {len(lines):,} lines, but {len(self):,} were prepared. "
                 "Prepare the data again."
             )
         return lines

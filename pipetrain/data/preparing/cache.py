@@ -31,7 +31,7 @@ def open_raw(
 ) -> Corpus:
     source, target = find_languages(folder, data, model)
     needed = names if model else [data.train_subset, *names]
-    texts = {name: find_split(folder, name, source, target) for name in needed}
+    texts = {name: find_split(folder, name, source, target, data.columns) for name in needed}
     if model is None:
         shards = [text for name, text in texts.items() if is_shard(name, data.train_subset)]
         model = learned(data, [(text, (source, target)) for text in shards], list(texts.values()))
@@ -89,4 +89,6 @@ def _encoded(name: str, text: Bitext, tokenizer: Tokenizer, key: str) -> Split:
     entry = cached((key, text.checksums), write)
     source = Sentences(entry / "source", tokenizer.vocabulary.source)
     target = Sentences(entry / "target", tokenizer.vocabulary.target)
-    return Split(name, source, target, text.target, text.checksums[1], text.source)
+    return Split(
+        name, source, target, text.target, text.checksums[1], text.source, text.checksums[0]
+    )

@@ -2,16 +2,17 @@
 
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipetrain.data.corpora.bitext import Bitext, only_file, text_files
+from pipetrain.data.corpora.bitext import TABLES, Bitext, only_file, text_files
 from pipetrain.data.corpora.finding import find_text
 from pipetrain.data.corpora.prepared import stored_segmenter
 from pipetrain.data.preparing.learning import is_segmented
 from pipetrain.data.preparing.recipe import DictionaryRule
-from pipetrain.data.tables.table import READERS, Table
+from pipetrain.data.tables.request import SOURCE
+from pipetrain.data.tables.table import Table
 from pipetrain.data.text import name_and_ending, read_lines
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.data.tokenizers.segmenter import Segmenter
@@ -24,7 +25,7 @@ _FIRST_LINES = 1000
 
 
 def find_texts(
-    prefixes: Mapping[str, str], langs: Direction, only_source: bool
+    prefixes: Mapping[str, str], langs: Direction, only_source: bool, columns: Sequence[str] | None
 ) -> dict[str, Bitext | Table]:
     """By split. As in fairseq, P,Q gives valid and valid1."""
 
@@ -32,9 +33,12 @@ def find_texts(
         path = Path(prefix).expanduser()
         if only_source and (found := text_files(path, langs[0])):
             return Bitext(only_file(found), found[0])
-        if only_source and path.is_file() and name_and_ending(path)[1].lower() not in READERS:
+        is_table = columns or name_and_ending(path)[1].lower() in TABLES
+        if only_source and path.is_file() and not is_table:
             return Bitext(path, path)
-        text = find_text(path, langs)
+        text = find_text(path, langs, columns)
+        if only_source and isinstance(text, Table):
+            return replace(text, sides=(SOURCE,))
         if only_source and isinstance(text, Bitext):
             return replace(text, target=text.source)
         return text
@@ -50,6 +54,8 @@ def find_texts(
                     f"{part}.tsv. Check the path and the languages (-s, -t)."
                 )
             texts[f"{split}{index or ''}"] = text
+    if columns and not any(isinstance(text, Table) for text in texts.values()):
+        raise UserError("--columns picks from a table, but found plain text only. Leave it out.")
     return texts
 
 

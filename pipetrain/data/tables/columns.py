@@ -1,108 +1,150 @@
-"""Which of a table's columns, keys or language tags holds which language."""
+"""Choosing the source and the target among a table's named columns."""
 
 import functools
-import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from pipetrain.data.tables.contents import Content
+from pipetrain.data.tables.labels import (
+    by_language,
+    by_mention,
+    by_plain_role,
+    by_role,
+    is_named_after,
+    language_named,
+)
+from pipetrain.data.tables.request import SOURCE, TARGET, Columns, Request, show_cells
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
-Row = tuple[int, str, str]
-"""Where a pair stands in its file, its source and its target."""
+Contents = Callable[[int], Content]
+"""What each column holds. A call may read much of the file."""
 
-_ROLES = (("source", "src"), ("target", "tgt", "trg"))
-_FILLERS = ("text", "sentence", "sentences", "segment", "translation")
-_SCRIPT_AND_REGION = re.compile(r"([a-z]{4})?( ?([a-z]{2}|\d{3}))?")
-# How well a label names a language.
-_NOT, _REGIONAL, _EXACTLY = range(3)
+_ROW_NUMBERS = ("id", "no", "nr")  # Also the codes of Indonesian, Norwegian and Ndebele.
 
 
-def find_columns(labels: Sequence[str], langs: Direction, where: str) -> list[int | None]:
-    """For each language, the label that is named after it, or else `source` and `target`."""
-    found = [_best(labels, lang, langs, where) for lang in langs]
-    if found[0] is not None and found[0] == found[1]:  # As pt-BR does for -s pt -t pt-BR.
-        loser = min((0, 1), key=lambda side: _fit(labels[found[0] or 0], langs[side], langs))
-        found[loser] = None
-    if None in found:
-        roles = [
-            [at for at, label in enumerate(labels) if " ".join(_words(label)) in names]
-            for names in _ROLES
+def choose_columns(
+    labels: Sequence[str], request: Request, contents: Contents, where: str, kind: str = "column"
+) -> Columns:
+    """Pick the columns by --columns, or else by their names among those that hold sentences."""
+    if request.columns:
+        if request.is_met(columns := given_columns(labels, request)):
+            return columns
+        missing = next(request.column(side) for side in request.sides if columns[side] is None)
+        raise UserError(
+            f"{where} has no {kind} {missing!r}, which --columns names. It has: "
+            f"{show_cells(labels)}. {request.advice}"
+        )
+
+    def holds_sentences(at: int) -> bool:
+        return contents(at) == Content.SENTENCES
+
+    def is_acceptable(at: int) -> bool:
+        if contents(at) in (Content.NUMBERS, Content.IDENTIFIERS):
+            # With no other column, the task may well be to spell numbers.
+            return len(labels) <= 2 and labels[at].strip(" .").lower() not in _ROW_NUMBERS
+        return contents(at) in (Content.SENTENCES, Content.CATEGORIES, Content.NOTHING)
+
+    candidates = [at for at, label in enumerate(labels) if _is_candidate(label, request.langs)]
+    for accepts in (holds_sentences, is_acceptable):
+        kept = [
+            label if at in candidates and accepts(at) else "" for at, label in enumerate(labels)
         ]
-        if all(len(places) == 1 for places in roles):
-            return [places[0] for places in roles]
-    return found
+        if request.is_met(columns := named_columns(kept, request, where)):
+            return columns
+    if not request.is_pair:
+        texts = [at for at in range(len(labels)) if holds_sentences(at)]
+        if len(texts) == 1 and not language_named(labels[texts[0]]):
+            return request.only_wanted(texts * 2)
+    raise _no_choice(labels, request, contents, where, kind)
 
 
-def names_a_language(label: str) -> bool:
-    """Any language: by its two letters or its English name."""
-    words, names = _words(label), _names_in("en")
-    return " ".join(words) in names.values() or (len(label) == 2 and label.lower() in names)
+def given_columns(labels: Sequence[str], request: Request) -> Columns:
+    """Look up --columns. A name may differ in case, and a nested key may lack its parent."""
+
+    def find(name: str) -> int | None:
+        if name.isdecimal():
+            return int(name) - 1 if len(name) < 9 and int(name) <= len(labels) else None
+        plain = [label.strip().casefold() for label in labels]
+        last_parts = [label.rpartition(".")[2] for label in plain]
+        for names, wanted in (
+            (labels, name),
+            (plain, name.casefold()),
+            (last_parts, name.casefold()),
+        ):
+            if wanted in names:
+                return names.index(wanted)
+        return None
+
+    return request.only_wanted([find(request.column(side).strip()) for side in (SOURCE, TARGET)])
 
 
-def lacking(
-    where: str, kind: str, labels: Sequence[str], found: Sequence[int | None], langs: Direction
-) -> UserError:
-    missing = " or ".join(lang for lang, at in zip(langs, found, strict=True) if at is None)
-    listed = ", ".join(repr(label[:30]) for label in labels[:12]) or "none"
+def named_columns(labels: Sequence[str], request: Request, where: str) -> Columns:
+    """Pick the columns by their names alone. Where that fails, return those of a language."""
+    first = by_language(labels, request.langs, where)
+    for columns in (
+        first,
+        by_plain_role(labels),
+        by_mention(labels, request.langs),
+        by_role(labels),
+    ):
+        if request.is_met(columns):
+            return request.only_wanted(columns)
+    return request.only_wanted(first)
+
+
+def code_columns(
+    labels: Sequence[str], columns: Columns, langs: Direction, contents: Contents
+) -> list[int]:
+    """Find the two columns that give each row's languages, unless the sides' names give them."""
+    if len(labels) < 4:
+        return []
+    names = [labels[at] for at in columns if at is not None]
+    if len(names) < 2 or None not in by_mention(names, langs):
+        return []
+    codes = [at for at in range(len(labels)) if at not in columns and contents(at) == Content.CODES]
+    if len(codes) != 2:
+        return []
+    # They stand in the order of the sentences: source_lang, target_lang, source, target.
+    roles = by_role(
+        [labels[at].lower().replace("language", "").replace("lang", "") for at in codes]
+    )
+    if None not in roles:
+        return codes[::-1] if roles[SOURCE] else codes
+    return [] if any(labels) else codes
+
+
+@functools.lru_cache(1000)
+def is_other_way_round(codes: tuple[str, ...], langs: Direction) -> bool | None:
+    """Compare a row's two language codes with -s and -t. None means other languages."""
+    for reverse, order in ((False, langs), (True, langs[::-1])):
+        if all(is_named_after(code, lang, langs) for code, lang in zip(codes, order, strict=True)):
+            return reverse
+    return None
+
+
+def other_languages(where: str, codes: Sequence[str], request: Request) -> UserError:
     return UserError(
-        f"{where} has no {kind} for {missing}. It has: {listed}. "
-        f"Name two of those with -s and -t, or call the {kind}s {langs[0]} and {langs[1]}."
+        f"{where} gives its languages as {codes[0][:30]!r} and {codes[1][:30]!r}, but expected "
+        f"{' and '.join(request.langs)}. Check -s and -t. To read every row whatever its codes, "
+        "name the source and the target with --columns A,B."
     )
 
 
-def _best(labels: Sequence[str], lang: str, langs: Direction, where: str) -> int | None:
-    if labels.count(lang) == 1:
-        return labels.index(lang)
-    other = langs[1 - langs.index(lang)]
-    fits = [_NOT if _words(text) == _words(other) else _fit(text, lang, langs) for text in labels]
-    if not (best := max(fits, default=_NOT)):
-        return None
-    if len(equal := [text for text, fit in zip(labels, fits, strict=True) if fit == best]) > 1:
-        raise UserError(
-            f"{where} has both {equal[0]!r} and {equal[1]!r} for {lang}. "
-            "Give the full name of one to -s or -t, or remove the other."
-        )
-    return fits.index(best)
+def _is_candidate(label: str, langs: Direction) -> bool:
+    """Tell whether a label could be picked, so that other columns need not be read."""
+    matches = by_language([label], langs, ""), by_mention([label], langs), by_role([label])
+    return any(columns != [None, None] for columns in (*matches, by_plain_role([label])))
 
 
-def _fit(label: str, lang: str, langs: Direction) -> int:
-    words, wanted = _words(label), _words(lang)
-    if not words or not wanted:
-        return _NOT
-    if words == wanted:
-        return _EXACTLY
-    code, *rest = [_short(words[0]), *words[1:]]
-    own, *own_rest = [_short(wanted[0]), *wanted[1:]]
-    if (code, rest) == (own, own_rest):
-        return _EXACTLY
-    extra = " ".join(rest[len(own_rest) :])
-    if (code, rest[: len(own_rest)]) == (own, own_rest) and _SCRIPT_AND_REGION.fullmatch(extra):
-        return _REGIONAL
-    # German, Deutsch, or German (Austria).
-    name = " ".join(_words(label.partition("(")[0]))
-    spoken = ["en", *(_short(words[0]) for words in map(_words, langs) if words)]
-    if name and not own_rest and any(_names_in(one).get(own) == name for one in spoken):
-        return _REGIONAL if "(" in label else _EXACTLY
-    return _NOT
-
-
-def _words(label: str) -> list[str]:
-    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", label[:100]).casefold())
-    return [word for word in words if word not in _FILLERS]
-
-
-def _short(code: str) -> str:
-    """de for deu."""
-    from babel.core import get_global
-
-    return str(get_global("language_aliases").get(code, code))
-
-
-@functools.cache
-def _names_in(code: str) -> dict[str, str]:
-    """What that language calls each language."""
-    from babel import Locale, localedata
-
-    names = Locale(code).languages if localedata.exists(code) else {}
-    return {key: " ".join(_words(name)) for key, name in names.items()}
+def _no_choice(
+    labels: Sequence[str], request: Request, contents: Contents, where: str, kind: str
+) -> UserError:
+    columns = named_columns(labels, request, where)
+    missing = [request.langs[side] or "the text" for side in request.sides if columns[side] is None]
+    if missing:
+        fault = f"has no {kind} for {' or '.join(missing)}"
+    else:
+        chosen = [at for at in columns if at is not None]
+        at = next((at for at in chosen if contents(at) != Content.SENTENCES), chosen[0])
+        fault = f"has {contents(at)} in its {kind} {labels[at]!r}, where sentences are expected"
+    return UserError(f"{where} {fault}. It has: {show_cells(labels)}. {request.advice}")

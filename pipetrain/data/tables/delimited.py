@@ -1,28 +1,26 @@
-"""A TSV or CSV file as rows of cells: its line ends, its separator and its quotes."""
+"""A TSV or CSV file as rows of cells: its line ends and its separator."""
 
 import csv
 import io
 import itertools
-import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from pipetrain.data.tables.columns import find_columns
+from pipetrain.data.tables.columns import given_columns
+from pipetrain.data.tables.labels import by_language, by_plain_role
+from pipetrain.data.tables.request import Request
 from pipetrain.data.text import MAX_LINE_BYTES, opened, stream_lines
-from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
-log = logging.getLogger(__name__)
-
 FIRST_ROWS = 100
-"""Those that decide the separator and the columns."""
+"""How many rows decide the separator and the columns."""
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs"}
 _HINT = re.compile(r"sep=(.)")  # Excel's first line.
-_TSV_CELL = re.compile(r'"((?:[^"]|"")*+)"|([^"\t]*)')
 
 
 class Cells(NamedTuple):
@@ -32,24 +30,24 @@ class Cells(NamedTuple):
     """As it stands in the file."""
 
 
-def tsv_rows(path: Path) -> Iterator[Cells]:
-    return _rows(path, "\t", quoted=_has_quoting(path))
+Rows = Callable[[], Iterator[Cells]]
+"""Reads a file's rows from its start."""
 
 
-def csv_rows(path: Path, langs: Direction) -> Iterator[Cells]:
-    if hint := _HINT.fullmatch(next(_lines(path), "")):
-        return (row for row in _rows(path, hint[1]) if row.line > 1)
-    return _rows(path, _separator(path, langs))
+def csv_rows(path: Path, request: Request) -> Rows:
+    if hint := _HINT.fullmatch(next(lines_of(path), "")):
+        return lambda: (row for row in split_rows(path, hint[1]) if row.line > 1)
+    return partial(split_rows, path, _separator(path, request))
 
 
-def _rows(path: Path, separator: str, quoted: bool = True) -> Iterator[Cells]:
-    """Those that are not empty."""
+def split_rows(path: Path, separator: str, quoted: bool = True) -> Iterator[Cells]:
+    """Yield the rows that are not empty."""
     held: list[str] = []
     start, size = 1, 0
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for line in _lines(path):
+        for line in lines_of(path):
             if (size := size + len(line)) > MAX_LINE_BYTES:
                 raise csv.Error(f"the row is over the limit of {MAX_LINE_BYTES:,} characters")
             held.append(line := line.replace("\r", " "))
@@ -70,56 +68,24 @@ def _rows(path: Path, separator: str, quoted: bool = True) -> Iterator[Cells]:
             start, size = reader.line_num + 1, 0
             held.clear()
     except csv.Error as error:
-        raise _Misquoted(
+        raise Misquoted(
             f"{path}, line {start}, has a quote that does not enclose a whole cell ({error}). "
             'Write such a cell as "He said ""no""", or save the table as TSV without quoting.'
         ) from None
 
 
-class _Misquoted(UserError):
-    pass
+class Misquoted(UserError):
+    """A file breaks CSV's rules for quotes."""
 
 
-def _has_quoting(path: Path) -> bool:
-    """Spreadsheets put cells in quotes. In a published corpus, quotes are part of the text."""
-    needed = needless = bare = bare_comma = False
-    first = 0
-    try:
-        for index, row in enumerate(_rows(path, "\t")):
-            at = 0
-            for _ in row.cells:
-                match: Any = _TSV_CELL.match(row.text, at)
-                inside, outside, at = match[1], match[2], match.end() + 1
-                if row.text[at - 1 : at] not in ("", "\t") or {"\t", "\n"} <= set(inside or ""):
-                    return False
-                if inside is not None:
-                    first = first or row.line
-                    needed |= any(mark in inside for mark in '"\t\n')
-                    needless |= "," not in inside  # Excel also quotes for a comma.
-                elif index:  # Some programs quote all but the header and numbers.
-                    bare = bare or any(map(str.isalpha, outside))
-                    bare_comma |= "," in outside
-    except _Misquoted:
-        return False
-    quoted = needed or not bare or not (needless or bare_comma)
-    if first and not quoted:
-        log.warning(
-            f"{path} has whole cells in quotes, the first on line {first}, and the quotes are kept "
-            "as text. If a spreadsheet added them, save the table as CSV."
-        )
-    elif first:
-        log.info(f"{path} has a spreadsheet's quotes around cells, which are left out")
-    return quoted
-
-
-def _separator(path: Path, langs: Direction) -> str:
-    """The one that shows a header, or else that gives rows of an even width."""
+def _separator(path: Path, request: Request) -> str:
+    """Find the separator that shows a header, or else that gives rows of an even width."""
     merits = {}
     for separator in _SEPARATORS:
         rows: list[Cells] = []
-        with suppress(_Misquoted):
-            rows.extend(itertools.islice(_rows(path, separator), FIRST_ROWS))
-        if any(None not in find_columns(row.cells, langs, str(path)) for row in rows[:1]):
+        with suppress(Misquoted):
+            rows.extend(itertools.islice(split_rows(path, separator), FIRST_ROWS))
+        if rows and _is_header(rows[0].cells, request):
             return separator
         widths = [len(row.cells) for row in rows]
         merits[separator] = sum(width > 1 for width in widths), len(set(widths)) == 1
@@ -128,12 +94,20 @@ def _separator(path: Path, langs: Direction) -> str:
         one, other = (_SEPARATORS[separator] for separator in best[:2])
         raise UserError(
             f"{path} could be split at {one} or at {other}. Put a header above it that has the "
-            f"right one, such as {best[1].join(langs)}"
+            f"right one, such as {best[1].join(request.langs)}"
         )
     return best[0]
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _is_header(cells: list[str], request: Request) -> bool:
+    if request.columns and not any(map(str.isdecimal, request.columns)):
+        return request.is_met(given_columns(cells, request))
+    with suppress(UserError):  # The header's own faults are reported when it is read.
+        return None not in by_language(cells, request.langs, "") or None not in by_plain_role(cells)
+    return True
+
+
+def lines_of(path: Path) -> Iterator[str]:
     with opened(path) as file:
         start = file.read(1 << 16).rstrip()
         file.seek(0)
@@ -143,7 +117,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 class _LineFeeds(io.RawIOBase):
-    """A file with those in the place of its carriage returns."""
+    """A file that reads with line feeds in the place of its carriage returns."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

@@ -1,32 +1,109 @@
-"""The pairs in JSON lines and Parquet, whose records have a key for each language."""
+"""The pairs in records that have a key for each language, and the reader of JSON lines."""
 
+import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.tables.columns import Row, find_columns, lacking
-from pipetrain.data.text import is_compressed, read_lines, unreadable
-from pipetrain.data.tokenizers.interface import Direction
+from pipetrain.data.tables.columns import (
+    choose_columns,
+    code_columns,
+    is_other_way_round,
+    other_languages,
+)
+from pipetrain.data.tables.contents import Content, content_of
+from pipetrain.data.tables.request import Columns, Request, Row
+from pipetrain.data.text import read_lines
 from pipetrain.errors import UserError
-from pipetrain.extras import import_extra
 
-_NESTED = "translation"
-_BATCH_ROWS = 1024
+Record = dict[str, Any]
+
 _MOST_LAYOUTS = 1000
 # A number is a sentence as it was typed. pandas writes NaN for an empty cell.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
-def read_jsonl(path: Path, langs: Direction) -> Iterator[Row]:
-    return _pairs(_objects(path), langs, f"{path}, line")
+def read_jsonl(path: Path, request: Request) -> Iterator[Row]:
+    def values(key: str) -> Iterator[object]:
+        return (record.get(key) for _, record in _objects(path))
+
+    return record_pairs(_objects(path), key_contents(values), request, f"{path}, line")
 
 
-def read_parquet(path: Path, langs: Direction) -> Iterator[Row]:
-    return _pairs(enumerate(_parquet_records(path, langs), 1), langs, f"{path}, row")
+def flattened(record: Record) -> Record:
+    """Turn {"translation": {"de": ...}} into {"translation.de": ...}."""
+    if dict not in map(type, record.values()):
+        return record
+    flat = {}
+    for key, value in record.items():
+        if isinstance(value, dict):
+            flat.update((f"{key}.{inner}", text) for inner, text in value.items())
+        else:
+            flat[key] = value
+    return flat
 
 
-def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def key_contents(values: Callable[[str], Iterable[object]]) -> Callable[[str], Content]:
+    """Make a function that judges a key by its `values`, once."""
+
+    def as_cell(value: object) -> str:
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        # Other kinds count as empty, so that reading one reports it with its place.
+        return str(value) if isinstance(value, str | int | float) else ""
+
+    return functools.cache(lambda key: content_of(map(as_cell, values(key))))
+
+
+def record_pairs(
+    records: Iterable[tuple[int, Record]],
+    contents: Callable[[str], Content],
+    request: Request,
+    place: str,
+) -> Iterator[Row]:
+    """Yield each flat record's pair. Records may differ in their keys."""
+    layouts: dict[tuple[str, ...], tuple[Columns, list[int]]] = {}
+    for number, record in records:
+        if not record or record.get("translation", True) is None:
+            if not request.is_pair:
+                yield number, "", ""
+            continue
+        if (keys := tuple(record)) not in layouts:
+            if len(layouts) > _MOST_LAYOUTS:
+                layouts.clear()
+            layouts[keys] = choose_keys(keys, contents, request, f"{place} {number},", "key")
+        (source, target), code_keys = layouts[keys]
+        values = list(record.values())
+        pair = ["" if at is None else values[at] for at in (source, target)]
+        if type(pair[0]) is not str or type(pair[1]) is not str:
+            pair = [_text(value, f"{place} {number},") for value in pair]
+        if code_keys:
+            codes = tuple(str(values[at]) for at in code_keys)
+            if (reverse := is_other_way_round(codes, request.langs)) is None:
+                raise other_languages(f"{place} {number},", codes, request)
+            pair = pair[::-1] if reverse else pair
+        yield number, pair[0], pair[1]
+
+
+def choose_keys(
+    keys: tuple[str, ...],
+    contents: Callable[[str], Content],
+    request: Request,
+    where: str,
+    kind: str,
+) -> tuple[Columns, list[int]]:
+    """Return the places of the two sides, and of their language codes if the records give them."""
+
+    def contents_at(at: int) -> Content:
+        return contents(keys[at])
+
+    columns = choose_columns(keys, request, contents_at, where, kind)
+    codes = [] if request.columns else code_columns(keys, columns, request.langs, contents_at)
+    return columns, codes
+
+
+def _objects(path: Path) -> Iterator[tuple[int, Record]]:
     for number, line in enumerate(read_lines(path), 1):
         if not line.strip():
             continue
@@ -41,62 +118,7 @@ def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 f"{path}, line {number}, is not a JSON object ({fault}). Expected one whole "
                 "object on each line; jq -c '.[]' makes those from an array."
             )
-        yield number, record
-
-
-def _parquet_records(path: Path, langs: Direction) -> Iterator[dict[str, Any]]:
-    arrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    if is_compressed(path):
-        raise UserError(f"{path} is compressed, but Parquet is read out of order. Unpack it.")
-    try:
-        # With a buffer, a row group is read piece by piece.
-        with (
-            path.open("rb") as raw,
-            parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False) as file,
-        ):
-            names = file.schema_arrow.names
-            found = find_columns(names, langs, str(path))
-            columns = [names[at] for at in found if at is not None]
-            if len(columns) < 2:
-                columns = [name for name in names if name.lower() == _NESTED]
-            if not columns:
-                raise lacking(str(path), "column", names, found, langs)
-            is_map = arrow.types.is_map(file.schema_arrow.field(columns[0]).type)
-            for batch in file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
-                for record in batch.to_pylist():
-                    yield dict(record[columns[0]] or ()) if is_map else record
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise unreadable(path, error) from None
-        raise UserError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from None
-
-
-def _pairs(
-    records: Iterable[tuple[int, dict[str, Any]]], langs: Direction, place: str
-) -> Iterator[Row]:
-    layouts: dict[tuple[str, ...], list[int | None]] = {}
-
-    def columns(record: dict[str, Any], number: int) -> list[int | None]:
-        if (keys := tuple(record)) not in layouts:
-            if len(layouts) > _MOST_LAYOUTS:
-                layouts.clear()
-            layouts[keys] = find_columns(list(map(str, keys)), langs, f"{place} {number},")
-        return layouts[keys]
-
-    for number, record in records:
-        if None in (found := columns(record, number)):
-            nested = [value for key, value in record.items() if str(key).lower() == _NESTED]
-            if nested and isinstance(nested[0], dict):
-                found = columns(record := nested[0], number)
-            elif not record or nested == [None]:
-                continue
-        if found[0] is None or found[1] is None:
-            raise lacking(f"{place} {number},", "key", list(map(str, record)), found, langs)
-        values = list(record.values())
-        source, target = values[found[0]], values[found[1]]
-        if type(source) is not str or type(target) is not str:
-            source, target = (_text(value, f"{place} {number},") for value in (source, target))
-        yield number, source, target
+        yield number, flattened(record)
 
 
 def _text(value: object, where: str) -> str:

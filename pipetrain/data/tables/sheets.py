@@ -1,113 +1,100 @@
 """The pairs in a TSV or CSV file's rows, with or without a header."""
 
 import itertools
-import logging
-import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pipetrain.data.tables.columns import Row, find_columns, lacking, names_a_language
-from pipetrain.data.tables.delimited import FIRST_ROWS, Cells, csv_rows, tsv_rows
-from pipetrain.data.tokenizers.interface import Direction
+from pipetrain.data.tables.columns import is_other_way_round, other_languages
+from pipetrain.data.tables.contents import Content, content_of_cell
+from pipetrain.data.tables.delimited import FIRST_ROWS, Cells, Rows, csv_rows
+from pipetrain.data.tables.layout import Layout, find_layout
+from pipetrain.data.tables.quoting import tsv_rows
+from pipetrain.data.tables.remarks import log
+from pipetrain.data.tables.request import Request, Row
 from pipetrain.errors import UserError
 
-log = logging.getLogger(__name__)
 
-_HEADER_ROWS = 10  # A title or notes may stand above the header.
-_NUMBER = re.compile(r"\s*-?\d+([.,]\d+)?\s*")
-
-
-def read_tsv(path: Path, langs: Direction) -> Iterator[Row]:
-    return _pairs(path, tsv_rows(path), langs, is_csv=False)
+def read_tsv(path: Path, request: Request) -> Iterator[Row]:
+    return _pairs(path, tsv_rows(path, request), request, is_csv=False)
 
 
-def read_csv(path: Path, langs: Direction) -> Iterator[Row]:
-    return _pairs(path, csv_rows(path, langs), langs, is_csv=True)
+def read_csv(path: Path, request: Request) -> Iterator[Row]:
+    return _pairs(path, csv_rows(path, request), request, is_csv=True)
 
 
-def is_reversed(path: Path, langs: Direction) -> bool:
-    """news.de-en.tsv has German first, whichever way it is translated."""
-    return f"{langs[1]}-{langs[0]}" in path.name.split(".")
-
-
-def _pairs(path: Path, rows: Iterator[Cells], langs: Direction, is_csv: bool) -> Iterator[Row]:
-    if not (first := list(itertools.islice(rows, FIRST_ROWS))):
+def _pairs(path: Path, rows: Rows, request: Request, is_csv: bool) -> Iterator[Row]:
+    if not (first := list(itertools.islice(rows(), FIRST_ROWS))):
         return
-    header: list[str] = []
-    if found := _header(path, first, langs):
-        at, (source, target) = found
-        header, first = first[at].cells, first[at + 1 :]
-    else:
-        first = _without_title(path, first, langs)
-        _check_no_header_is_needed(path, first, langs)
-        source, target = (1, 0) if is_reversed(path, langs) else (0, 1)
-        log.info(f"{path} has no header, so {langs[0]} is read from column {source + 1}")
-    width, needed = len(header or first[0].cells), max(source, target) + 1
-    wider = first_wider = 0
-    for line, cells, _ in itertools.chain(first, rows):
+    layout = find_layout(path, rows, first, request)
+    if not first[layout.start :]:
+        return
+    source, target = layout.columns
+    needed = 1 + max(at for at in (source, target, *layout.codes) if at is not None)
+    width, is_split = _split_row_test(first[layout.start :], layout, needed, is_csv)
+    left_out = first_left_out = 0
+    for line, cells, _ in itertools.islice(rows(), layout.start, None):
         if len(cells) < needed:
             raise UserError(
                 f"{path}, line {line}, has {len(cells)} of the {needed} cells that a pair needs: "
                 f"{cells[0][:40]!r}. Expected {'commas or semicolons' if is_csv else 'tabs'} "
                 "between the cells. Complete the row, or remove it."
             )
-        if len(cells) > width and any(map(str.strip, cells[width:])):
-            if is_csv:
+        if cells == layout.header:  # Joined files repeat it.
+            continue
+        if len(cells) > width and is_split(cells):
+            # One side is read by itself for a result that must have a line for every row.
+            if is_csv or not request.is_pair:
+                remedy = "Put a sentence that holds the separator in quotes."
                 raise UserError(
-                    f"{path}, line {line}, has {len(cells)} cells, but the first row has {width}. "
-                    "Put a sentence that holds the separator in quotes."
+                    f"{path}, line {line}, has {len(cells)} cells, but the first rows have "
+                    f"{width}. {remedy if is_csv else 'Replace the tab inside its sentence.'}"
                 )
-            wider, first_wider = wider + 1, first_wider or line
-        if cells != header:  # Joined files repeat it.
-            yield line, cells[source], cells[target]
-    if wider:
+            left_out, first_left_out = left_out + 1, first_left_out or line
+            continue
+        pair = ["" if at is None else cells[at] for at in (source, target)]
+        if layout.codes:
+            codes = tuple(cells[at] for at in layout.codes)
+            if (reverse := is_other_way_round(codes, request.langs)) is None:
+                raise other_languages(f"{path}, line {line},", codes, request)
+            pair = pair[::-1] if reverse else pair
+        yield line, pair[0], pair[1]
+    if left_out:
         log.warning(
-            f"{path} has more than {width} cells in {wider:,} of its rows, the first on line "
-            f"{first_wider}. The further cells are left out, so replace a tab inside a sentence."
+            f"{path}: left out {left_out:,} of its rows for having more than {width} cells, the "
+            f"first on line {first_left_out}. To keep one, replace the tab inside its sentence."
         )
 
 
-def _header(path: Path, rows: list[Cells], langs: Direction) -> tuple[int, list[int]] | None:
-    """Its place among the rows, and the two columns."""
-    for at, row in enumerate(rows[:_HEADER_ROWS]):
-        found = find_columns(row.cells, langs, f"{path}, line {row.line},")
-        if len(columns := [column for column in found if column is not None]) < 2:
-            continue
-        for above in rows[:at]:
-            if sum(bool(cell.strip()) for cell in above.cells) > 1 and above.text[0] != "#":
-                raise UserError(
-                    f"{path}, line {row.line}, looks like a header, but line {above.line} looks "
-                    "like a pair. Make the header the first row."
-                )
-        if at:
-            log.info(f"{path} has its header on line {row.line}; what stands above is left out")
-        return at, columns
-    return None
+def _split_row_test(
+    rows: list[Cells], layout: Layout, needed: int, is_csv: bool
+) -> tuple[int, Callable[[list[str]], bool]]:
+    """Return the table's width, and a test of whether a wider row has a separator in a sentence."""
+    widths = [len(row.cells) for row in rows]
+    if layout.header and (is_csv or len(rows) < 3 or min(widths) <= len(layout.header)):
+        width = len(layout.header)
+    else:
+        width = max(_commonest(widths), needed)
+    filled = min(max(_commonest([_filled_width(row.cells) for row in rows]), needed), width)
+    # Behind the pair, some rows may have a score, or a mark that recurs, such as "checked".
+    marks = Counter(cell.strip() for row in rows for cell in row.cells[width:])
+
+    def is_note(cell: str) -> bool:
+        return marks[cell] > 2 or content_of_cell(cell) != Content.SENTENCES
+
+    def is_split(cells: list[str]) -> bool:
+        further = [cell.strip() for cell in cells[filled:] if cell.strip()]
+        if filled == needed and not is_csv:
+            return not all(map(is_note, further))
+        return any(map(str.strip, cells[width:])) if is_csv else bool(further)
+
+    return width, is_split
 
 
-def _without_title(path: Path, rows: list[Cells], langs: Direction) -> list[Cells]:
-    """Above the first pair, a row with nothing but its first cell is no pair."""
-    at = next((at for at, row in enumerate(rows) if any(map(str.strip, row.cells[1:]))), 0)
-    if not 0 < at <= _HEADER_ROWS or find_columns(rows[0].cells, langs, str(path)) != [None, None]:
-        return rows
-    log.warning(
-        f"{path} has its first pair on line {rows[at].line}. What stands above is taken for a "
-        f"title, and left out: {rows[0].cells[0][:40]!r}"
-    )
-    return rows[at:]
+def _commonest(widths: list[int]) -> int:
+    counts = Counter(widths)
+    return min(counts, key=lambda width: (-counts[width], width))
 
 
-def _check_no_header_is_needed(path: Path, rows: list[Cells], langs: Direction) -> None:
-    where, labels = f"{path}, line {rows[0].line},", [cell.strip() for cell in rows[0].cells]
-    if len(labels) == 1:  # The separator is at fault, which reading the row reports.
-        return
-    found = find_columns(labels, langs, where)
-    if found != [None, None] or len({label for label in labels if names_a_language(label)}) > 1:
-        raise lacking(f"{where} looks like a header, but", "column", labels, found, langs)
-    below = [row.cells for row in rows[1:] if len(row.cells) > 1]
-    for column in (0, 1):
-        if len(below) > 1 and all(_NUMBER.fullmatch(cells[column]) for cells in below):
-            raise UserError(
-                f"{path} has numbers in column {column + 1}, where sentences are expected. Put a "
-                f"header above it that calls the right columns {langs[0]} and {langs[1]}."
-            )
+def _filled_width(cells: list[str]) -> int:
+    return max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)

@@ -1,22 +1,24 @@
 """A split in one file, as the lines that two plain files would have."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from tqdm import tqdm
 
-from pipetrain.data.tables.columns import Row
-from pipetrain.data.tables.records import read_jsonl, read_parquet
-from pipetrain.data.tables.sheets import is_reversed, read_csv, read_tsv
+from pipetrain.data.tables.layout import is_reversed
+from pipetrain.data.tables.parquet import read_parquet
+from pipetrain.data.tables.records import read_jsonl
+from pipetrain.data.tables.request import SOURCE, TARGET, Request, Row
+from pipetrain.data.tables.sheets import read_csv, read_tsv
 from pipetrain.data.tables.tmx import read_tmx
 from pipetrain.data.text import MAX_LINE_BYTES, changed, checksum, name_and_ending
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
-READERS: dict[str, Callable[[Path, Direction], Iterator[Row]]] = {
+READERS: dict[str, Callable[[Path, Request], Iterator[Row]]] = {
     "tsv": read_tsv,
     "csv": read_csv,
     **dict.fromkeys(("jsonl", "ndjson", "json"), read_jsonl),
@@ -25,7 +27,7 @@ READERS: dict[str, Callable[[Path, Direction], Iterator[Row]]] = {
 }
 """By a file's ending."""
 
-_VERSION = 1  # Raised when a reader's result changes, since the cache holds the old ones.
+_VERSION = 2  # Raised when a reader's result changes, since the cache holds the old ones.
 _LINE_END = re.compile("[\r\n]")
 _PADDING = " \t\0\ufeff"
 
@@ -35,6 +37,10 @@ class Table:
     paths: tuple[Path, ...]
     """One file, or the numbered parts that the Hugging Face hub cuts it into."""
     langs: Direction
+    columns: tuple[str, ...] = ()
+    """--columns. With it, a file of an unknown ending is read as TSV."""
+    sides: tuple[int, ...] = (SOURCE, TARGET)
+    """A side that is not among these is empty, and every row is kept."""
 
     @cached_property
     def checksums(self) -> tuple[str, ...]:
@@ -48,28 +54,42 @@ class Table:
     def key(self) -> tuple[object, ...]:
         """All that its pairs depend on."""
         layouts = [(_ending(path), is_reversed(path, self.langs)) for path in self.paths]
-        return _VERSION, self.checksums, layouts, self.langs
+        return _VERSION, self.checksums, layouts, self.langs, self.columns, self.sides
 
     def pairs(self) -> Iterator[tuple[bytes, bytes]]:
+        request = Request(self.langs, self.columns, self.sides)
         for path in self.paths:
-            for number, source, target in READERS[_ending(path)](path, self.langs):
+            for number, source, target in READERS.get(_ending(path), read_tsv)(path, request):
                 pair = _line(source, path, number), _line(target, path, number)
-                if pair[0] or pair[1]:
+                if pair[0] or pair[1] or not request.is_pair:
                     yield pair
 
     def write(self, source: Path, target: Path) -> None:
-        before, count = self.checksums, 0
+        before, sizes = self.checksums, [0, 0]
         with source.open("wb") as sources, target.open("wb") as targets:
             label = f"reading {self.paths[0].name}"
             for pair in tqdm(self.pairs(), label, leave=False, unit=" pairs", disable=None):
                 sources.write(pair[0] + b"\n")
                 targets.write(pair[1] + b"\n")
-                count += 1
+                sizes[SOURCE] += len(pair[0])
+                sizes[TARGET] += len(pair[1])
         for path, digest in zip(self.paths, before, strict=True):
             if checksum(path) != digest:
                 raise changed(path)
-        if not count:
+        self.check_filled(sizes)
+
+    def check_filled(self, sizes: Sequence[int]) -> None:
+        """Refuse a side that is empty in every row. `sizes` are the two sides' lengths."""
+        if not any(sizes):
             raise UserError(f"found no text in {self.name}. Expected sentence pairs.")
+        request = Request(self.langs, self.columns, self.sides)
+        for side in self.sides:
+            if not sizes[side]:
+                name = request.column(side) if self.columns else f"for {self.langs[side]}"
+                raise UserError(
+                    f"the column {name} of {self.name} is empty in every row. Fill it, or: "
+                    + request.advice
+                )
 
 
 def _ending(path: Path) -> str:

@@ -1,30 +1,32 @@
 """The pairs in a translation memory. No entity is expanded, and no other file is opened."""
 
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 from xml.parsers import expat
 
-from pipetrain.data.tables.columns import Row, find_columns
+from pipetrain.data.tables.inline import CODES, Code, joined
+from pipetrain.data.tables.labels import by_language
+from pipetrain.data.tables.remarks import log
+from pipetrain.data.tables.request import Request, Row
 from pipetrain.data.text import MAX_LINE_BYTES, opened
-from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
-
-log = logging.getLogger(__name__)
 
 MAX_UNIT_BYTES = 10 * MAX_LINE_BYTES
 MAX_DEPTH = 100
 
 _BLOCK = 1 << 16
 _MOST_LAYOUTS = 1000
-_CODES = {"bpt", "ept", "it", "ph", "ut"}  # They hold the original document's markup.
-_SPACES = re.compile("  +")
+_CONTROL = re.compile(rb"\0?([\x01-\x08\x0b\x0c\x0e-\x1f])|(\0)")
+_REFERENCE = re.compile(rb"&#(x[0-9a-fA-F]{1,6}|\d{1,7});")
 
 
-def read_tmx(path: Path, langs: Direction) -> Iterator[Row]:
-    memory, size = _Memory(path, langs), 0
+def read_tmx(path: Path, request: Request) -> Iterator[Row]:
+    if request.columns:  # They name the language tags.
+        request = Request((request.column(0), request.column(1)), sides=request.sides)
+    memory, size = _Memory(path, request), 0
+    langs = [request.langs[side] for side in request.sides]
     with opened(path) as file:
         while block := file.read(_BLOCK):
             memory.feed(block)
@@ -35,28 +37,29 @@ def read_tmx(path: Path, langs: Direction) -> Iterator[Row]:
     yield from memory.take()
     if memory.skipped and not memory.kept:
         raise UserError(
-            f"{path} has no unit with both {langs[0]} and {langs[1]}. Its languages: "
-            f"{', '.join(memory.languages()[:20]) or 'none'}. Name two of those with -s and -t."
+            f"{path} has no unit with {'both ' if request.is_pair else ''}{' and '.join(langs)}. "
+            f"Its languages: {', '.join(memory.languages()[:20]) or 'none'}. "
+            "Name two of those with -s and -t, or with --columns."
         )
-    if memory.skipped:
+    if memory.skipped and request.is_pair:
         log.warning(
             f"{path}: {memory.skipped:,} of {memory.skipped + memory.kept:,} units lack "
-            f"{langs[0]} or {langs[1]} and are left out, the first on line {memory.first_skipped}"
+            f"{' or '.join(langs)} and are left out, the first on line {memory.first_skipped}"
         )
 
 
 class _Memory:
     """Follows expat through <tu><tuv xml:lang="de"><seg>, and holds one unit at a time."""
 
-    def __init__(self, path: Path, langs: Direction) -> None:
+    def __init__(self, path: Path, request: Request) -> None:
         self.kept = self.skipped = self.first_skipped = self.unit_end = 0
-        self._path, self._langs = path, langs
+        self._path, self._request = path, request
         self._rows: list[Row] = []
-        self._layouts: dict[tuple[str, ...], list[int | None]] = {}
+        self._layouts: dict[tuple[str, ...], list[list[int]]] = {}
         self._tags: list[str] = []
         self._segments: list[str] = []
-        self._parts: list[str] = []
-        self._tag, self._line, self._depth, self._codes, self._had_code = "", 0, 0, 0, False
+        self._parts: list[str | Code] = []
+        self._tag, self._line, self._depth, self._codes = "", 0, 0, 0
         self._parser = parser = expat.ParserCreate()
         parser.buffer_text = True
         parser.StartElementHandler, parser.EndElementHandler = self._start_root, self._end
@@ -67,7 +70,7 @@ class _Memory:
         try:
             self._parser.Parse(block, not block)
         except expat.ExpatError as error:
-            self.refuse(f"is not well-formed XML ({expat.ErrorString(error.code)})")
+            self._refuse_malformed(error)
         except UserError:
             raise
         except (LookupError, ValueError) as error:
@@ -84,6 +87,28 @@ class _Memory:
         line = self._parser.CurrentLineNumber
         raise UserError(f"{self._path}, line {line}, {fault}. {remedy}") from None
 
+    def _refuse_malformed(self, error: expat.ExpatError) -> NoReturn:
+        """Name the character at fault, which expat does not, and an editor may not show."""
+        with opened(self._path) as file:
+            start = max(self._parser.ErrorByteIndex - 20, 0)
+            file.seek(start)
+            before, after = file.read(self._parser.ErrorByteIndex - start), file.read(20)
+        code = None
+        if reference := _REFERENCE.match(after.replace(b"\0", b"")):
+            digits = reference[1].decode()
+            code = int(digits[1:], 16) if digits[0] == "x" else int(digits)
+        elif control := _CONTROL.match(after):
+            code = (control[1] or control[2])[0]
+        fault = expat.ErrorString(error.code)
+        if code is not None and "invalid" in fault and (code or b"\0" not in before):
+            kind = "control character" if code < 32 else "character"
+            self.refuse(
+                f"has the {kind} U+{code:04X} in column {error.offset + 1}, which XML forbids",
+                "Replace it with a space.",
+            )
+        near = (before + after).replace(b"\0", b"").decode(errors="backslashreplace")
+        self.refuse(f"is not well-formed XML near {near!r}: {fault}")
+
     def _entity(self, name: str, *_: object) -> None:
         self.refuse(f"has the entity &{name};, and none is expanded", "Write its text instead.")
 
@@ -98,26 +123,27 @@ class _Memory:
         if self._depth > MAX_DEPTH:
             self.refuse(f"nests elements over the limit of {MAX_DEPTH}")
         if name == "seg":
-            self._parts, self._had_code = [], False
+            self._parts = []
             self._parser.CharacterDataHandler = self._parts.append
         elif name == "tuv":
             self._tag = attributes.get("xml:lang") or attributes.get("lang", "")  # TMX 1.1
         elif name == "tu":
             self._tags, self._segments, self._line = [], [], self._parser.CurrentLineNumber
-        elif name in _CODES:
-            self._codes, self._had_code = self._codes + 1, True
-            self._parser.CharacterDataHandler = None
+        elif name in CODES:
+            self._codes += 1
+            if self._codes == 1:
+                self._parts.append(code := Code(name, attributes.get("type", "")))
+                self._parser.CharacterDataHandler = code.content.append
 
     def _end(self, name: str) -> None:
         self._depth -= 1
         if name == "seg":
             self._parser.CharacterDataHandler = None
-            text = "".join(self._parts)
             self._tags.append(self._tag)
-            self._segments.append(_SPACES.sub(" ", text) if self._had_code else text)
+            self._segments.append(joined(self._parts))
         elif name == "tu":
             self._end_unit()
-        elif name in _CODES:
+        elif name in CODES:
             self._codes -= 1
             if not self._codes:
                 self._parser.CharacterDataHandler = self._parts.append
@@ -127,11 +153,33 @@ class _Memory:
         if (tags := tuple(self._tags)) not in self._layouts:
             if len(self._layouts) > _MOST_LAYOUTS:
                 self._layouts.clear()
-            where = f"{self._path}, line {self._line},"
-            self._layouts[tags] = find_columns(tags, self._langs, where)
-        source, target = self._layouts[tags]
-        if source is None or target is None:
+            self._layouts[tags] = self._find_sides(tags)
+        sources, targets = (
+            [self._segments[at] for at in places] if side in self._request.sides else [""]
+            for side, places in enumerate(self._layouts[tags])
+        )
+        if not (sources and targets):
             self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or self._line
-        else:
-            self.kept += 1
-            self._rows.append((self._line, self._segments[source], self._segments[target]))
+            if not self._request.is_pair:  # The result keeps a line for every unit.
+                self._rows.append((self._line, "", ""))
+            return
+        self.kept += 1
+        # Each further translation makes a pair with the first text of the other language.
+        self._rows += [(self._line, sources[0], target) for target in targets]
+        self._rows += [(self._line, source, targets[0]) for source in sources[1:]]
+
+    def _find_sides(self, tags: tuple[str, ...]) -> list[list[int]]:
+        """Find each side's variants. A unit may have several under one tag."""
+        spellings = [tag.lower().replace("_", "-") for tag in tags]
+        first_tags = dict(zip(reversed(spellings), reversed(tags), strict=True))
+        different = list(dict.fromkeys(spellings))
+        labels = [first_tags[spelling] for spelling in different]
+        columns = by_language(labels, self._request.langs, f"{self._path}, line {self._line},")
+        return [
+            [
+                at
+                for at, tag in enumerate(spellings)
+                if column is not None and tag == different[column]
+            ]
+            for column in columns
+        ]

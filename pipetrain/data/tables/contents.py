@@ -1,0 +1,74 @@
+"""What a table's column holds: sentences, or numbers, addresses, codes and the like."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+
+from pipetrain.data.tables.labels import ends_like_sentence, is_language_code
+
+_BLOCK, _MOST_CELLS = 100, 20_000
+_MOST = 0.8  # The share of a column's cells that decides what it holds.
+_ADDRESS = re.compile(r"(\w+://|www\.)\S+|[\w.+-]+@[\w-]+\.[\w.-]+", re.IGNORECASE)
+# One word of ASCII with a digit, an underscore, or a dot or slash inside: doc_7, menu.open, a3f9.
+_IDENTIFIER = re.compile(r"(?=.*(\d|_|\w[./:]\w\w))[\w.:/#+=@|\\-]+", re.ASCII)
+_LONGEST_IDENTIFIER = 300
+
+
+class Content(StrEnum):
+    SENTENCES = "sentences"
+    NUMBERS = "numbers"
+    ADDRESSES = "addresses"
+    IDENTIFIERS = "identifiers"
+    CODES = "language codes"
+    CATEGORIES = "a few repeated values"
+    NOTHING = "nothing"
+
+
+def content_of(cells: Iterable[str]) -> Content:
+    """Judge a column. Read on past a start without sentences, as a sorted corpus may have."""
+    filled = filter(None, map(str.strip, itertools.islice(cells, _MOST_CELLS)))
+    first = block = list(itertools.islice(filled, _BLOCK))
+    while block:
+        if _content_of_block(block) == Content.SENTENCES:
+            return Content.SENTENCES
+        if len(block := list(itertools.islice(filled, _BLOCK))) < _BLOCK:
+            block = block and block + first[len(block) :]  # Too few to be judged by themselves.
+    return _content_of_block(first) if first else Content.NOTHING
+
+
+def content_of_cell(cell: str) -> Content:
+    if not any(map(str.isalpha, cell)):
+        return Content.NUMBERS
+    if _ADDRESS.fullmatch(cell):
+        return Content.ADDRESSES
+    if len(cell) <= _LONGEST_IDENTIFIER and _IDENTIFIER.fullmatch(cell):
+        return Content.IDENTIFIERS
+    return Content.SENTENCES
+
+
+def look_parallel(one: Sequence[str], other: Sequence[str]) -> bool:
+    """Tell whether two columns could be translations: row by row, of like length and ending."""
+
+    def alike(cells: tuple[str, str]) -> bool:
+        shorter, longer = sorted(len(cell.strip().encode()) for cell in cells)
+        same_ending = ends_like_sentence(cells[0]) == ends_like_sentence(cells[1])
+        return same_ending and shorter > 0 and longer <= 3 * shorter
+
+    return sum(map(alike, zip(one, other, strict=True))) > len(one) / 2
+
+
+def _content_of_block(cells: list[str]) -> Content:
+    count, different = len(cells), set(cells)
+    if count > 1 and sum(map(is_language_code, cells)) >= _MOST * count:
+        return Content.CODES
+    kinds = Counter(map(content_of_cell, cells))
+    del kinds[Content.SENTENCES]
+    if kinds.total() >= _MOST * count:
+        return kinds.most_common(1)[0][0]
+    # A sentence with several translations is repeated too, but less often than a category.
+    is_punctuated = any(map(ends_like_sentence, different))
+    if len(different) <= count / (10 if is_punctuated else 2):
+        return Content.CATEGORIES
+    return Content.SENTENCES

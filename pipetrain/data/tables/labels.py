@@ -1,0 +1,193 @@
+"""What a column's name, a key or a language tag says: a language, a role, or neither."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from pipetrain.data.tables.request import Columns
+from pipetrain.data.tokenizers.interface import Direction
+from pipetrain.errors import UserError
+
+_PLAIN_ROLES = ({"source", "src"}, {"target", "tgt", "trg"})
+_ROLES = (
+    _PLAIN_ROLES[0] | {"input", "original", "article", "document", "question", "prompt"},
+    _PLAIN_ROLES[1]
+    | {"output", "translation", "translated", "reference", "summary", "highlights", "answer"},
+)
+_FILLERS = {"text", "sentence", "sentences", "segment", "translation"}
+# A column with such a word in its name is about the text, and is not the text.
+_METADATA = {"lang", "language", "locale", "id", "url", "note", "notes", "comment", "comments"}
+_HEADER_WORDS = {"string", "phrase", "phrases", "word", "words", "term", "column", "col", "label"}
+_HEADER_WORDS |= _FILLERS | _METADATA | _ROLES[0] | _ROLES[1]
+_SCRIPT_AND_REGION = re.compile(r"([a-z]{4})?( ?([a-z]{2}|\d{3}))?")
+_CODE = re.compile(r"([a-z]{2,3})([-_][A-Za-z0-9]{2,4}){0,2}|([A-Z]{2,3})([-_][A-Z]{2})?")
+_CAMEL_HUMP = re.compile("(?<=[a-z]{2})(?=[A-Z][a-z])")
+_SENTENCE_END = re.compile("[.!?…。！？؟।][\"'”“’»«」) ]*$")
+_MOST_LABEL_WORDS = 6
+# How well a label names a language.
+_NOT, _REGIONAL, _EXACTLY = range(3)
+
+
+def by_language(labels: Sequence[str], langs: Direction, where: str) -> Columns:
+    """Find the label that is named after each language: de, de-AT, deu_Latn, German, Deutsch."""
+    columns = [_best(labels, lang, langs, where) for lang in langs]
+    if columns[0] is not None and columns[0] == columns[1]:  # As pt-BR is for -s pt -t pt-BR.
+        loser = min((0, 1), key=lambda side: _fit(labels[columns[0] or 0], langs[side], langs))
+        columns[loser] = None
+    return columns
+
+
+def by_mention(labels: Sequence[str], langs: Direction) -> Columns:
+    """Find the one label that has each language among further words: "German phrases"."""
+    mentions = [[_mentions(label, lang, langs) for lang in langs] for label in labels]
+    return [
+        _only([at for at, has in enumerate(mentions) if has[side] and not has[1 - side]])
+        for side in (0, 1)
+    ]
+
+
+def by_plain_role(labels: Sequence[str]) -> Columns:
+    """Find the labels `source` and `target`."""
+    return [
+        _only([at for at, label in enumerate(labels) if " ".join(_words(label)) in names])
+        for names in _PLAIN_ROLES
+    ]
+
+
+def by_role(labels: Sequence[str]) -> Columns:
+    """Find labels such as `sourceString` and `targetString`, or `text` and `summary`."""
+    roles = [_role(label) for label in labels]
+    if 0 not in roles:
+        roles = [0 if label.strip().lower() == "text" else _role(label) for label in labels]
+    return [_only([at for at, role in enumerate(roles) if role == side]) for side in (0, 1)]
+
+
+def is_named_after(label: str, lang: str, langs: Direction) -> bool:
+    return _fit(label, lang, langs) != _NOT
+
+
+def language_named(label: str) -> str | None:
+    """Return the language whose two-letter code is the label, or whose English name is in it."""
+    names = _names_in("en")
+    if len(label) == 2 and label.lower() in names:
+        return label.lower()
+    words = _words(label)
+    for code, name in names.items():
+        # Among further words only major languages count, since "Ga" and "Fang" are names too.
+        if name == " ".join(words) or (len(code) == 2 and name in words):
+            return code
+    return None
+
+
+def is_language_code(cell: str) -> bool:
+    match = _CODE.fullmatch(cell)
+    return match is not None and _short((match[1] or match[3]).lower()) in _names_in("en")
+
+
+def ends_like_sentence(cell: str) -> bool:
+    return _SENTENCE_END.search(cell[-10:]) is not None
+
+
+def may_be_label(cell: str) -> bool:
+    """Tell whether a cell is short and unpunctuated, as a column's name is."""
+    words = _all_words(cell)
+    return len(words) <= _MOST_LABEL_WORDS and (len(cell) < 4 or not ends_like_sentence(cell))
+
+
+def is_usual_label(cell: str) -> bool:
+    """Tell whether a cell has only words that headers use: `text`, `sentence2`, `German words`."""
+    words = [word.rstrip("0123456789") for word in _all_words(cell) if not word.isdecimal()]
+    others = [word for word in words if word not in _HEADER_WORDS]
+    return len(others) < len(words) and may_be_label(cell) and all(map(language_named, others))
+
+
+def _only(places: list[int]) -> int | None:
+    return places[0] if len(places) == 1 else None
+
+
+def _role(label: str) -> int | None:
+    words = set(_all_words(label))
+    if not may_be_label(label) or words & _METADATA:
+        return None
+    side = _only([side for side in (0, 1) if words & _ROLES[side]])
+    return None if side is None or language_named(label) else side
+
+
+def _mentions(label: str, lang: str, langs: Direction) -> bool:
+    words, wanted = _all_words(label), _words(lang)
+    if not (wanted and may_be_label(label)) or _METADATA & (set(words) - set(wanted)):
+        return False
+    code, text = _short(wanted[0]), " ".join(words)
+    # An ending may follow the name, as in "Deutscher Satz".
+    if any(re.search(rf"\b{re.escape(name)}\w?\w?\b", text) for name in _names_of(code, langs)):
+        return True
+    # Codes such as "it" and "de" are words too, so they count only in `clean_de` or "Text (de)".
+    bracketed = " ".join(re.findall(r"[(\[](.*?)[)\]]", label[:100]))
+    return code in map(_short, _all_words(bracketed) if " " in label.strip() else words)
+
+
+def _best(labels: Sequence[str], lang: str, langs: Direction, where: str) -> int | None:
+    if lang and labels.count(lang) == 1:
+        return labels.index(lang)
+    other = langs[1 - langs.index(lang)]
+    fits = [_NOT if _words(text) == _words(other) else _fit(text, lang, langs) for text in labels]
+    if not (best := max(fits, default=_NOT)):
+        return None
+    if len(equal := [text for text, fit in zip(labels, fits, strict=True) if fit == best]) > 1:
+        raise UserError(
+            f"{where} has both {equal[0]!r} and {equal[1]!r} for {lang}. "
+            "Name the source and the target that you mean with --columns A,B."
+        )
+    return fits.index(best)
+
+
+def _fit(label: str, lang: str, langs: Direction) -> int:
+    words, wanted = _words(label), _words(lang)
+    if not words or not wanted:
+        return _NOT
+    if words == wanted:
+        return _EXACTLY
+    code, *rest = [_short(words[0]), *words[1:]]
+    wanted_code, *wanted_rest = [_short(wanted[0]), *wanted[1:]]
+    if (code, rest) == (wanted_code, wanted_rest):
+        return _EXACTLY
+    start, extra = rest[: len(wanted_rest)], " ".join(rest[len(wanted_rest) :])
+    if (code, start) == (wanted_code, wanted_rest) and _SCRIPT_AND_REGION.fullmatch(extra):
+        return _REGIONAL
+    # German, Deutsch, or German (Austria).
+    name = " ".join(_words(label.partition("(")[0]))
+    if not wanted_rest and name in _names_of(wanted_code, langs):
+        return _REGIONAL if "(" in label else _EXACTLY
+    return _NOT
+
+
+def _names_of(code: str, langs: Direction) -> set[str]:
+    """Return a language's names in English and in the two languages."""
+    spoken = ["en", *(_short(words[0]) for words in map(_words, langs) if words)]
+    return {name for one in spoken if (name := _names_in(one).get(code))}
+
+
+def _all_words(label: str) -> list[str]:
+    spaced = _CAMEL_HUMP.sub(" ", unicodedata.normalize("NFKC", label[:100]))
+    return re.findall(r"[^\W_]+", spaced.casefold())
+
+
+def _words(label: str) -> list[str]:
+    return [word for word in _all_words(label) if word not in _FILLERS]
+
+
+def _short(code: str) -> str:
+    """Return de for deu."""
+    from babel.core import get_global
+
+    return str(get_global("language_aliases").get(code, code))
+
+
+@functools.cache
+def _names_in(code: str) -> dict[str, str]:
+    """Return what that language calls each language."""
+    from babel import Locale, localedata
+
+    names = Locale(code).languages if localedata.exists(code) else {}
+    return {key: " ".join(_words(name)) for key, name in names.items()}

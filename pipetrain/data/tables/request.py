@@ -1,0 +1,57 @@
+"""What a caller wants from a table, and the rows that a reader gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipetrain.data.tokenizers.interface import Direction
+from pipetrain.errors import UserError
+
+SOURCE, TARGET = 0, 1
+
+Row = tuple[int, str, str]
+"""Where a pair stands in its file, its source and its target. A side not asked for is empty."""
+Columns = list[int | None]
+"""The source's column and the target's, counted from 0."""
+
+
+@dataclass(frozen=True)
+class Request:
+    langs: Direction
+    columns: tuple[str, ...] = ()
+    """--columns: names, or numbers from 1."""
+    sides: tuple[int, ...] = (SOURCE, TARGET)
+
+    def __post_init__(self) -> None:
+        given = ",".join(self.columns)
+        if self.columns and not len(self.sides) <= len(set(self.columns)) == len(self.columns) <= 2:
+            raise UserError(
+                f"found --columns {given}, but expected two different columns, the source's and "
+                "the target's, as in --columns 3,4 or --columns question,answer."
+            )
+        if any(name.isdecimal() and not name.strip("0") for name in self.columns):
+            raise UserError(f"found --columns {given}, but columns are counted from 1.")
+
+    @property
+    def is_pair(self) -> bool:
+        return len(self.sides) == 2
+
+    def column(self, side: int) -> str:
+        """Return what --columns calls a side. A single name serves whichever side is read."""
+        return self.columns[min(side, len(self.columns) - 1)]
+
+    def is_met(self, columns: Columns) -> bool:
+        return all(columns[side] is not None for side in self.sides)
+
+    def only_wanted(self, columns: Sequence[int | None]) -> Columns:
+        return [columns[side] if side in self.sides else None for side in (SOURCE, TARGET)]
+
+    @property
+    def advice(self) -> str:
+        """The last sentence of an error about a table's columns."""
+        if self.is_pair:
+            return "Name the source and the target with --columns A,B, by name or by number from 1."
+        return "Name the one to read with --columns, by name or by number from 1."
+
+
+def show_cells(cells: Sequence[str]) -> str:
+    return ", ".join(repr(cell[:40]) for cell in cells[:12]) or "none"
