@@ -1,9 +1,22 @@
 """A model's tokenizer, made ready for the text that the model is to be fine-tuned on."""
 
-from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.corpora.finding import find_split
+from pipetrain.data.opening import direction_of, folder_of, stored_vocabulary
+from pipetrain.data.text import read_lines
+from pipetrain.data.tokenizers.interface import Tokenizer, TrainingText
+from pipetrain.data.training_data import folders, shard_names
 from pipetrain.schema import DataConfig
 
 
 def for_finetuning(tokenizer: Tokenizer | None, data: DataConfig) -> Tokenizer | None:
     """Return the tokenizer of a new run. A resumed run takes the one in its checkpoint."""
-    return tokenizer
+    # The ids of a prepared folder are fixed, and so is the vocabulary that they belong to.
+    if tokenizer is None or any(stored_vocabulary(one, tokenizer) for one in folders(data)):
+        return tokenizer
+    texts = []
+    for corpus in folders(data):
+        direction = direction_of(corpus, None if data.corpora else tokenizer)
+        for name in shard_names(corpus, direction):
+            text = find_split(folder_of(corpus), name, *direction)
+            texts.append(TrainingText(direction, read_lines(text.source), read_lines(text.target)))
+    return tokenizer.adapted_to(texts, data)

@@ -39,6 +39,7 @@ def test_each_direction_is_validated_as_it_is_evaluated(kind, saved, toy, tmp_pa
 )
 def test_a_model_that_cannot_mix_them_is_refused(kind, reason, saved, tmp_path):
     run = ["--finetune-from-model", saved(kind), "--save-dir", tmp_path / "run"]
+    run += ["--source-prefix", "a: "]
     assert (
         reason in in_process("train", both_ways(write_toy(tmp_path)), *FLAGS, *run, status=2).stderr
     )

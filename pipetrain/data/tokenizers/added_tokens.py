@@ -2,55 +2,117 @@
 
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from pipetrain.data.tokenizers.pieces import limited_to, with_pieces
+
+
+@dataclass(frozen=True)
+class Additions:
+    tokens: tuple[str, ...] = ()
+    """In the order of their ids."""
+    languages: tuple[str, ...] = ()
+    """Those of the tokens that are language codes."""
+    pieces: tuple[str, ...] = ()
+    """Those of the tokens that go into the subword model, whatever its kind."""
+
 
 def language_token(library: Any, code: str) -> str:
-    return f"__{code}__" if hasattr(library, "get_lang_token") else code
+    return f"__{code}__" if _is_m2m(library) else code
 
 
-def add_tokens(library: Any, tokens: Sequence[str], languages: Collection[str]) -> None:
-    """They get the next ids, in this order."""
-    if tokens and hasattr(library, "get_lang_token"):
+def sentencepiece_processors(library: Any) -> list[Any]:
+    """Return those that Marian and M2M-100 call themselves, the source's first."""
+    if hasattr(library, "spm_source"):
+        return [library.spm_source, library.spm_target]
+    return [library.sp_model] if _is_m2m(library) else []
+
+
+def add_tokens(library: Any, additions: Additions) -> None:
+    """Give the tokens the next ids, in their order.
+
+    The library's own added tokens end a word, so that a new letter would get spaces or lose them.
+    A token therefore becomes a piece of the subword model wherever that is possible.
+    """
+    if not additions.tokens:
+        return
+    if _is_m2m(library):
         # M2M-100 does not count its languages, and would give their ids to the new tokens.
         library.add_tokens(list(library.lang_token_to_id), special_tokens=True)
-    subwords = _word_marking_model(library) if tokens else None
+    subwords, pieces = _word_marking_model(library), set(additions.pieces)
 
     def kind(token: str) -> str:
-        if token in languages:
+        if token in additions.languages:
             return "language"
         # BPE reaches a longer token only through merges.
         fits = subwords == "Unigram" or (subwords == "BPE" and len(token) == 1)
-        return "piece" if fits and token.split() == [token] else "whole"
+        return "piece" if token in pieces or (fits and token.split() == [token]) else "whole"
 
-    for name, group in groupby(tokens, kind):
-        if name == "piece":
-            _add_pieces(library.backend_tokenizer, list(group))
-        elif name == "language":
-            library.add_tokens([language_token(library, t) for t in group], special_tokens=True)
-        elif hasattr(library, "backend_tokenizer"):
-            library.add_tokens(list(group))
-        else:  # Those that call sentencepiece themselves drop the space before an added token.
-            library.add_tokens([form for token in group for form in (f" {token}", token)])
+    is_fast = hasattr(library, "backend_tokenizer")
+    for name, group in groupby(additions.tokens, kind):
+        tokens = list(group)
+        if name == "language":
+            library.add_tokens([language_token(library, t) for t in tokens], special_tokens=True)
+        elif name == "piece" and is_fast:
+            _add_to_backend(library.backend_tokenizer, tokens)
+        elif name == "piece":
+            (_add_to_m2m if _is_m2m(library) else _add_to_marian)(library, tokens)
+        elif sentencepiece_processors(library):  # They drop the space before an added token.
+            library.add_tokens([form for token in tokens for form in (f" {token}", token)])
+        else:
+            library.add_tokens(tokens)
+
+
+def _is_m2m(library: Any) -> bool:
+    return hasattr(library, "get_lang_token")
 
 
 def _word_marking_model(library: Any) -> str | None:
-    """The kind of subword model, if it marks the start of each word as sentencepiece does."""
+    """Return the kind of subword model, if it marks each word's start as sentencepiece does."""
     backend = getattr(library, "backend_tokenizer", None)
     if backend is None or "Metaspace" not in repr(backend.pre_tokenizer):
         return None
     return type(backend.model).__name__
 
 
-def _add_pieces(backend: Any, pieces: list[str]) -> None:
-    """The library's own added tokens end a word: a new letter would get spaces, or lose them."""
+def _add_to_backend(backend: Any, pieces: list[str]) -> None:
     state = json.loads(backend.to_str())
     vocab = state["model"]["vocab"]
     beyond = [token["content"] for token in state["added_tokens"] if token["id"] >= len(vocab)]
-    for token in [*beyond, *pieces]:
+    for token in [*beyond, *(piece for piece in pieces if backend.token_to_id(piece) is None)]:
         if isinstance(vocab, dict):
             vocab[token] = len(vocab)
         else:
             vocab.append([token, 0.0])
     backend.model = type(backend).from_str(json.dumps(state)).model
+
+
+def _add_to_marian(library: Any, pieces: list[str]) -> None:
+    source = library.encoder
+    target = getattr(library, "target_encoder", source)
+    for processor, vocab in zip(sentencepiece_processors(library), (source, target), strict=True):
+        taken = vocab | library.added_tokens_encoder if vocab is source else vocab
+        new = [piece for piece in pieces if piece not in taken]
+        vocab |= {piece: index for index, piece in enumerate(new, max(taken.values()) + 1)}
+        _add_to_processor(processor, pieces, vocab)
+    library.decoder = {index: token for token, index in target.items()}
+
+
+def _add_to_m2m(library: Any, pieces: list[str]) -> None:
+    """Its languages are numbered from the end of vocab.json, so that file must not grow.
+
+    Added tokens give the ids. The library no longer looks for them, and sentencepiece does.
+    """
+    library.add_tokens(pieces)
+    library.split_special_tokens = True
+    added = library.added_tokens_decoder.values()
+    texts = [token.content for token in added if not (token.special or " " in token.content)]
+    _add_to_processor(library.sp_model, texts, library.get_vocab())
+
+
+def _add_to_processor(processor: Any, pieces: Sequence[str], vocab: Collection[str]) -> None:
+    model = limited_to(processor.serialized_model_proto(), vocab)
+    model = with_pieces(model, [piece for piece in pieces if len(piece) > 1], also_known=True)
+    processor.LoadFromSerializedProto(with_pieces(model, pieces, also_known=False))

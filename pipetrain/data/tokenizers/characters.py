@@ -1,10 +1,13 @@
 """Characters that a vocabulary lacks, and the letters that can stand in for them."""
 
+import logging
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
+
+log = logging.getLogger(__name__)
 
 _ACCENT = re.compile("[\u0300-\u036f]")
 _SPACES = re.compile(r"(\s+)")
@@ -52,6 +55,32 @@ class Alphabet:
             return character
         usable = (text for text in _simpler(character) if not any(map(self.lacks, text)))
         return next(usable, character)
+
+
+def characters_in(lines: Iterable[str]) -> list[str]:
+    """Return the distinct characters, sorted. Those that a tokenizer may compose stay together."""
+    import regex
+
+    seen = set[str]()
+    for line in lines:
+        seen.update(line if unicodedata.is_normalized("NFKC", line) else regex.findall(r"\X", line))
+    return sorted(seen)
+
+
+def can_be_token(character: str) -> bool:
+    return not character.isspace() and unicodedata.category(character) != "Cc"
+
+
+def log_added(characters: Collection[str]) -> None:
+    if characters:
+        count = f"{len(characters):,} characters" if len(characters) > 1 else "a character"
+        names = " ".join(map(_visible, sorted(characters)))
+        log.info(f"adding {count} that the vocabulary lacks: {names}")
+
+
+def _visible(character: str) -> str:
+    is_visible = character.isprintable() and not unicodedata.category(character).startswith("M")
+    return character if is_visible else f"U+{ord(character):04X}"
 
 
 def _simpler(character: str) -> Iterator[str]:

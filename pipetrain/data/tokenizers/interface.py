@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -11,6 +11,24 @@ from pipetrain.schema import DataConfig
 
 Direction = tuple[str, str]
 """A source language and a target language."""
+
+
+class TrainingText(NamedTuple):
+    """The lines of one corpus. Each side can be read once."""
+
+    direction: Direction
+    sources: Iterable[str]
+    targets: Iterable[str]
+
+
+def adds_characters(data: DataConfig) -> bool:
+    """Whether fine-tuning may add tokens that --add-tokens does not name."""
+    return "none" not in (data.add_tokens or ())
+
+
+def asked_tokens(data: DataConfig) -> list[str]:
+    """Return the tokens of --add-tokens, once each. `none` is a switch, not a token."""
+    return [token for token in dict.fromkeys(data.add_tokens or ()) if token != "none"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +89,10 @@ class Tokenizer(Protocol):
     def target_lang(self) -> str: ...
 
     @property
+    def source_prefix(self) -> str:
+        """The text that is put before each source."""
+
+    @property
     def vocabulary(self) -> Vocabulary: ...
 
     @property
@@ -127,6 +149,9 @@ class Tokenizer(Protocol):
 
     def with_flags(self, data: DataConfig) -> Self:
         """With what the flags add to it. Those that contradict it are refused."""
+
+    def adapted_to(self, texts: Sequence[TrainingText], data: DataConfig) -> Self:
+        """Add what a new fine-tuning run needs: the texts' characters, and a prefix or tag."""
 
     def to_files(self) -> dict[str, bytes]:
         """By name, as they lie in a checkpoint."""

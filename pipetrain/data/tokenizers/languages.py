@@ -1,42 +1,200 @@
-"""Finding a multilingual model's name for a language of the data."""
+"""Language codes in their many spellings, and finding a model's code for a language."""
 
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Collection, Iterable
+from functools import cache
+from typing import NamedTuple
 
 from pipetrain.errors import UserError, did_you_mean
-from pipetrain.extras import import_extra
+
+# These name a side of a corpus, though most are also the code of some language.
+_SIDES = {"src", "tgt", "trg", "in", "inp", "out", "ref", "hyp", "doc", "sum", "txt"}
+_CODE = re.compile(r"[A-Za-z]{2,3}([-_][A-Za-z0-9]+)*")
+# Translation models use these as synonyms, and Unicode's tables do not.
+_SYNONYMS = {"nb": "no", "pbt": "ps", "quy": "qu", "fuv": "ff", "ns": "nso"}
+_ALIASES = {"pob": "pt-BR"}  # OPUS's.
+_SCRIPT_SYNONYMS = {"Hang": "Kore"}
 
 
-def find_code(lang: str, named: str | None, known: Sequence[str]) -> str:
-    """`named` is what --lang-codes has for it. Otherwise `de` finds `de`, `de_DE` or `deu_Latn`."""
-    if named:
-        if named in known:
-            return named
-        raise UserError(
-            f"--lang-codes has {lang}={named}, but the model has no such language."
-            f"{did_you_mean(named, known)} --add-tokens {named} adds it when fine-tuning."
-        )
+class _Language(NamedTuple):
+    name: str
+    """The same for a macrolanguage and its standard form, such as ar and arb."""
+    variety: str
+    script: str
+    territory: str
+    is_narrowed: bool
+    """The code names a script or a territory."""
+
+
+def parse_codes(entries: Iterable[str]) -> dict[str, str]:
+    """Parse the entries of --lang-codes."""
+    pairs = [entry.partition("=") for entry in entries]
+    for lang, equals, code in pairs:
+        if not (lang and code):
+            raise UserError(f"--lang-codes has {lang}{equals}{code}; expected such as de=deu_Latn.")
+    return {lang: code for lang, _, code in pairs}
+
+
+def matching_codes(lang: str, known: Collection[str]) -> list[str]:
+    """Return the codes that fit best: `de`, `ger` and `German` all find `deu_Latn` or `de_DE`."""
     if lang in known:
+        return [lang]
+    if alike := [code for code in known if _folded(code) == _folded(lang)]:
+        return alike
+    if not (asked := _parse(lang)):
+        return []
+    parsed = {code: one for code in known if (one := _parse(code)) and one.name == asked.name}
+    misfits = {
+        code: (
+            one.script != asked.script,
+            one.territory != asked.territory,
+            one.territory != "",
+            one.variety != asked.variety,
+        )
+        for code, one in parsed.items()
+        if one.script == asked.script or not asked.is_narrowed
+    }
+    least = min(misfits.values(), default=None)
+    return [code for code, misfit in misfits.items() if misfit == least]
+
+
+def find_code(lang: str, named: str | None, known: Collection[str]) -> str | None:
+    """Return the one code that is meant. `named` is what --lang-codes has for the language."""
+    codes = matching_codes(named or lang, known)
+    return codes[0] if len(codes) == 1 else None
+
+
+def why_not_found(lang: str, named: str | None, known: Collection[str]) -> str:
+    """Explain why `find_code` gave nothing, with what the model has and what to do."""
+    if codes := matching_codes(named or lang, known):
+        return (
+            f"to this model, {named or lang} could mean {' or '.join(codes)}. Choose one, as in "
+            f"--lang-codes {lang}={codes[0]}"
+        )
+    if named:
+        problem = f"--lang-codes has {lang}={named}, but the model has no such language."
+        return f"{problem}{did_you_mean(named, known)}\n{listing(known)}"
+    if close := _relatives(lang, known):
+        advice = f"If you mean {' or '.join(close)}, say so, as in --lang-codes {lang}={close[0]}"
+    else:
+        advice = f"If it is one of these, say which with --lang-codes {lang}=CODE"
+    problem = f"the model is multilingual, and {lang} is not among its languages."
+    return f"{problem}\n{listing(known)}\n  {advice}"
+
+
+def new_code(lang: str, known: Collection[str]) -> str | None:
+    """Return a code in the form of the known ones, if `lang` is a language that they lack."""
+    import langcodes
+
+    parsed = _parse(lang)
+    if not parsed or matching_codes(lang, known) or not langcodes.tag_is_valid(parsed.variety):
+        return None
+    ending = next(iter(known)).partition("_")[2]
+    if len(ending) == len("Latn"):
+        return f"{langcodes.get(parsed.variety).to_alpha3()}_{parsed.script}"
+    return f"{parsed.variety}_{parsed.territory or 'XX'}" if ending else lang
+
+
+def listing(codes: Iterable[str]) -> str:
+    text = f"It has: {', '.join(sorted(codes))}."
+    return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ")
+
+
+def same_language(one: str, other: str) -> bool:
+    """Whether two codes are spellings of one language in one script."""
+    first, second = _parse(one), _parse(other)
+    if not (first and second):
+        return _folded(one) == _folded(other)
+    territories = {first.territory, second.territory} - {""}
+    return (first.name, first.script) == (second.name, second.script) and len(territories) < 2
+
+
+def contradicts(lang: str, stated: str) -> bool:
+    """Whether `lang` is surely not the language that a model states, or one of its `fr+es`.
+
+    A name for a group, such as OPUS-MT's `mul`, `roa` or `ROMANCE`, contradicts nothing.
+    """
+    if not (asked := _parse(lang)):
+        return False
+    for code in stated.split("+"):
+        one = _parse(code)
+        if not one or one.name not in _english_names() or _family(one) == _family(asked):
+            return False
+    return True
+
+
+def is_language(lang: str) -> bool:
+    """Whether it can name a language, unlike `src` or `summary`."""
+    return _parse(lang) is not None
+
+
+def english_name(lang: str) -> str:
+    """Return `German` for `de`, or the code itself if no name is known."""
+    if not (parsed := _parse(lang)):
         return lang
-    if len(re.split("[-_]", lang)[0]) == 2:
-        meaning = _meaning(lang)
-        found = [code for code in known if meaning and _meaning(code) == meaning]
-    else:  # Almost any three letters are some language's old code: `src` is Sardinian.
-        found = [code for code in known if code.startswith(f"{lang}_")]
-    if len(found) == 1:
-        return found[0]
-    problem = f"could mean {' or '.join(found)}" if found else "is not among its languages"
-    raise UserError(
-        f"the model is multilingual, and {lang} {problem}. Give its name for it, as in "
-        f"--lang-codes {lang}={(found or known)[0]}"
+    names = _english_names()
+    if not (name := names.get(parsed.variety) or names.get(parsed.name)):
+        return lang
+    usual = _parse(parsed.variety)
+    is_plain = usual and (parsed.script, parsed.territory) == (usual.script, "")
+    return name if is_plain else f"{name} ({lang})"
+
+
+def _folded(code: str) -> str:
+    return code.lower().replace("-", "_")
+
+
+@cache
+def _english_names() -> dict[str, str]:
+    from babel import Locale
+
+    names = Locale("en").languages
+    return {code: names[code] for code in names if code not in ("mul", "und", "zxx")}
+
+
+@cache
+def _parse(code: str) -> _Language | None:
+    import langcodes
+
+    if code.lower() in _SIDES:
+        return None
+    if not _CODE.fullmatch(code):
+        named = (key for key, name in _english_names().items() if name.lower() == code.lower())
+        code = next(named, "")
+    try:  # mBART writes XX for no territory.
+        language = langcodes.Language.get(_ALIASES.get(code, code).removesuffix("_XX"))
+    except ValueError:
+        return None
+    standard = language.prefer_macrolanguage()
+    if language.variants or not (language.language and standard.language):
+        return None
+    name = _SYNONYMS.get(standard.language, standard.language)
+    script = standard.update_dict({"language": name}).maximize().script or ""
+    return _Language(
+        name,
+        language.language,
+        _SCRIPT_SYNONYMS.get(script, script),
+        language.territory or "",
+        bool(language.script or language.territory),
     )
 
 
-def _meaning(code: str) -> tuple[str, str] | None:
-    """The language, with a dialect counted as its standard, and the script."""
-    langcodes = import_extra("langcodes", "huggingface")
-    try:
-        language = langcodes.Language.get(code.removesuffix("_XX")).prefer_macrolanguage()
-    except ValueError:
-        return None
-    return (language.language, language.maximize().script) if language.language else None
+def _family(language: _Language) -> str:
+    """Return its macrolanguage: Arabic for Moroccan Arabic, and Norwegian for Nynorsk."""
+    from langcodes.data_dicts import MACROLANGUAGES
+
+    return MACROLANGUAGES.get(language.name, language.name)
+
+
+def _relatives(lang: str, known: Collection[str]) -> list[str]:
+    """Return the codes of the same macrolanguage, or of the country that `jp` or `cz` names."""
+    import langcodes
+    from babel.languages import get_official_languages
+
+    if not (asked := _parse(lang)):
+        return []
+    if len(lang) == 2 and not langcodes.tag_is_valid(lang):
+        spoken = get_official_languages(lang, de_facto=True)
+        return [code for language in spoken for code in matching_codes(language, known)]
+    return [code for code in known if (one := _parse(code)) and _family(one) == _family(asked)]

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +97,15 @@ def with_pieces(model: bytes, symbols: Sequence[str], *, also_known: bool) -> by
         if also_known and piece.type in (piece.NORMAL, piece.UNUSED):
             piece.type = piece.USER_DEFINED
     return model if parsed == parse_model(model) else parsed.SerializeToString()
+
+
+def limited_to(model: bytes, vocabulary: Container[str]) -> bytes:
+    """Return a model that writes shorter pieces in the place of those that `vocabulary` lacks."""
+    parsed = parse_model(model)
+    for piece in parsed.pieces:
+        if piece.type == piece.NORMAL and len(piece.piece) > 1 and piece.piece not in vocabulary:
+            piece.type = piece.UNUSED
+    return parsed.SerializeToString()
 
 
 def with_symbols_last(model: bytes) -> bytes:

@@ -3,21 +3,45 @@
 import itertools
 import json
 import logging
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, lru_cache
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from pipetrain.data.tokenizers.added_tokens import add_tokens, language_token
+from pipetrain.data.tokenizers.added_tokens import (
+    Additions,
+    language_token,
+)
 from pipetrain.data.tokenizers.characters import Alphabet, Readable
-from pipetrain.data.tokenizers.interface import Direction, Side, Vocabulary
-from pipetrain.data.tokenizers.languages import find_code
+from pipetrain.data.tokenizers.extending import with_characters, with_prefix, with_tokens
+from pipetrain.data.tokenizers.interface import (
+    Direction,
+    Side,
+    TrainingText,
+    Vocabulary,
+    adds_characters,
+    asked_tokens,
+)
+from pipetrain.data.tokenizers.languages import (
+    contradicts,
+    find_code,
+    listing,
+    new_code,
+    parse_codes,
+    why_not_found,
+)
+from pipetrain.data.tokenizers.library import (
+    SOURCE,
+    TARGET,
+    drops_bytes,
+    language_ids,
+    load_library,
+    token_ids,
+)
+from pipetrain.data.tokenizers.prefixes import Prefixes, read_prefixes
 from pipetrain.errors import UserError
-from pipetrain.extras import import_extra
 from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
@@ -28,7 +52,7 @@ FILES = (
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "target_vocab.json"),
     *("merges.txt", "spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
 )
-"""Those that the supported families' tokenizers read, and the model's two configs."""
+"""The files that the supported families' tokenizers read, and the model's two configs."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +61,7 @@ class ModelTokens:
 
     source_rows: int
     target_rows: int
-    """Of its embeddings, which may have more than the tokenizer has entries."""
+    """The rows of its embeddings, which may be more than the tokenizer has entries."""
     start: int | None
     """None for mBART, whose decoder starts from the last token of the target."""
     end: int
@@ -56,84 +80,86 @@ class PretrainedTokenizer:
     prefix: str | None = None
     """None for the one that the model has for these languages, if any."""
     added_tokens: tuple[str, ...] = ()
-    """In the order of their ids."""
     added_languages: tuple[str, ...] = ()
-    """Those of the added tokens that are language codes."""
+    added_pieces: tuple[str, ...] = ()
+    """These three are explained in `Additions`."""
     serves_several: bool = False
     """It was fine-tuned in several directions."""
+    learned: tuple[tuple[str, str, str | None], ...] = ()
+    """The source, target and prefix of each direction that is new through fine-tuning.
+
+    The prefix is None in checkpoints up to format 2, which do not store it.
+    """
 
     is_slow = False
+
+    @cached_property
+    def _additions(self) -> Additions:
+        return Additions(self.added_tokens, self.added_languages, self.added_pieces)
 
     @property
     def library(self) -> Any:
         """The tokenizer of `transformers`. It is shared, so it must not be changed."""
-        return _load(self.files, self.added_tokens, self.added_languages)
+        return load_library(self.files, self._additions)
 
     @property
     def is_multilingual(self) -> bool:
-        return self.serves_several or bool(self._languages) or self._target_tag is not None
+        uses_tags = self.prefix is None and bool(self.prefixes.tags)
+        return self.serves_several or bool(self.languages) or uses_tags
 
     @cached_property
     def language_codes(self) -> tuple[str, ...]:
         """The model's names for the source and the target, if it has language tokens."""
-        if not self._languages:
+        if not self.languages:
             return ()
-        if not (self.source_lang and self.target_lang):
-            raise UserError("the model is multilingual. Name the two languages with -s and -t.")
-        named, langs = _parse_codes(self.codes), (self.source_lang, self.target_lang)
-        return tuple(find_code(lang, named.get(lang), list(self._languages)) for lang in langs)
+        if not all(self.direction):
+            raise UserError(
+                "the model is multilingual. Name the two languages with -s and -t.\n"
+                + listing(self.languages)
+            )
+        return tuple(map(self._language_code, self.direction))
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         library, model = self.library, self.model
         # What the library puts around no text, with its own language where there is one.
         frame = library("")["input_ids"]
-        languages = [self._languages[code] for code in self.language_codes]
-        added = library.convert_tokens_to_ids(
-            [self._token_of(t) if t in self.added_languages else t for t in self.added_tokens]
-        )
+        languages = [self.languages[code] for code in self.language_codes]
         sides = []
-        for index, rows in enumerate((model.source_rows, model.target_rows)):
-            own = [t if t == model.end or not languages else languages[index] for t in frame]
-            cut = own.index(model.end)
-            sides.append(
-                Side(max([rows, *(t + 1 for t in added)]), tuple(own[:cut]), tuple(own[cut:]))
-            )
+        for side, size in enumerate(self.sizes):
+            ids = [t if t == model.end or not languages else languages[side] for t in frame]
+            cut = ids.index(model.end)
+            sides.append(Side(size, tuple(ids[:cut]), tuple(ids[cut:])))
         source, target = sides
         start = target.after[-1] if model.start is None else model.start
         first = languages[1] if languages and start != languages[1] else model.first
         return Vocabulary(source, target, start, model.end, model.pad, library.unk_token_id, first)
 
-    @cached_property
+    @property
     def source_prefix(self) -> str:
-        return self._own_prefix if self.prefix is None else self.prefix
+        return self.needed_prefix or ""
 
     def readable(self, line: str) -> Readable:
-        return self._source_alphabet.readable(line)
-
-    @cached_property
-    def _source_alphabet(self) -> Alphabet:
-        return Alphabet(self._has_unknown_source)
-
-    def _has_unknown_source(self, text: str) -> bool:
-        return self.vocabulary.unknown in self._framed(self.vocabulary.source, text=text)
+        return self.alphabets[SOURCE].readable(line)
 
     def split_prefix(self, line: str) -> tuple[str, str]:
-        prefix = self._own_prefix if line.startswith(self._own_prefix) else ""
-        return prefix, line.removeprefix(prefix)
+        carried = self.prefixes.carried_by(line, any_task=not self.needed_prefix)
+        if self.prefix and carried != self.prefix:  # --source-prefix outranks the line.
+            carried = ""
+        return carried, line[len(carried) :]
 
     def encode_source(self, line: str) -> np.ndarray:
-        prefix = self.source_prefix
+        """A line without a tag or task is refused if the model needs one that -t does not give."""
+        side = self.vocabulary.source
         if not line.strip():
-            return self.vocabulary.source.framed([])
-        if prefix == self._own_prefix and line.startswith(prefix):
-            prefix = ""
-        return self._framed(self.vocabulary.source, text=prefix + line)
+            return side.framed([])
+        carried, text = self.split_prefix(line)
+        if (prefix := carried or self.needed_prefix) is None:
+            raise UserError(self.prefixes.why_not_found(self.direction, self.named_codes))
+        return side.framed(self._ids(SOURCE, prefix + self.readable(text).text))
 
     def encode_target(self, line: str) -> np.ndarray:
-        # Marian has a model for each side. The multilingual ones would want a language set.
-        side = "text" if self._languages else "text_target"
-        return self._framed(self.vocabulary.target, **{side: line if line.strip() else ""})
+        return self.vocabulary.target.framed(self._ids(TARGET, line) if line.strip() else [])
 
     def decode(
         self,
@@ -162,33 +188,32 @@ class PretrainedTokenizer:
 
     def same_vocabulary(self, other: object) -> bool:
         return isinstance(other, PretrainedTokenizer) and (
-            (self.files, self.added_tokens, self.added_languages)
-            == (other.files, other.added_tokens, other.added_languages)
+            (self.files, self._additions) == (other.files, other._additions)
         )
 
     def new_ids(self, earlier: "PretrainedTokenizer") -> tuple[list[int], list[int]]:
         if self.same_vocabulary(earlier):
             return [], []
-        # M2M-100 lists its languages only once tokens have been added.
-        known = {*earlier.library.get_vocab().values(), *earlier._languages.values()}
-        added = sorted(set(self.library.get_vocab().values()) - known)
-        return added, added
+
+        def used(tokenizer: PretrainedTokenizer, side: int) -> set[int]:
+            ids = token_ids(tokenizer.library, side).values()
+            return {index for index in ids if index < tokenizer.sizes[side]}
+
+        source, target = (sorted(used(self, s) - used(earlier, s)) for s in (SOURCE, TARGET))
+        return source, target
 
     def with_languages(self, source: str, target: str) -> "PretrainedTokenizer":
-        found = replace(self, source_lang=source, target_lang=target)
-        if self.serves_several and self._own_prefix and not found._own_prefix:
-            raise UserError(f"the model has no prefix for {source} to {target}. Check -s and -t.")
-        return found
+        return replace(self, source_lang=source, target_lang=target)
 
     def with_directions(self, directions: Sequence[Direction]) -> "PretrainedTokenizer":
         each = [self.with_languages(*direction) for direction in dict.fromkeys(directions)]
         for one, other in itertools.combinations(each, 2):
             pair = f"{one.target_lang} and {other.target_lang}"
-            marks = {(own.source_prefix, own.vocabulary.target) for own in (one, other)}
+            marks = {(t.source_prefix, t.vocabulary.target) for t in (one, other)}
             if one.target_lang != other.target_lang and len(marks) == 1:
                 raise UserError(
-                    f"this model has no token or prefix that tells {pair} apart. Fine-tune a "
-                    "multilingual model, or one model for each target language."
+                    f"this model has no token or prefix that tells {pair} apart. Start a new run "
+                    "with --finetune-from-model and without --source-prefix, which makes them."
                 )
             if one.vocabulary.start != other.vocabulary.start:
                 raise UserError(
@@ -198,39 +223,29 @@ class PretrainedTokenizer:
         return replace(each[0], serves_several=self.serves_several or len(each) > 1)
 
     def with_flags(self, data: DataConfig) -> "PretrainedTokenizer":
-        if data.bpe or data.bpe_codes or data.tokenizer or data.sentencepiece_model:
+        tokenizer = self._with_flags(data)
+        if tokenizer.is_other_direction and tokenizer.prefix is None and not tokenizer.learned:
+            asked = zip(("-s", "-t"), self.direction, strict=True)
             raise UserError(
-                "a pretrained model brings its own tokeniser. "
-                "Leave out --bpe, --bpe-codes, --sentencepiece-model and --tokenizer."
+                f"found {' '.join(f'{flag} {lang}' for flag, lang in asked if lang)}, but the "
+                f"model translates {' to '.join(self.stated_languages)}. Correct -s and -t, or "
+                "name a model for that direction."
             )
-        if data.user_defined_symbols:
-            raise UserError(
-                "--user-defined-symbols is for a new vocabulary, but a pretrained model brings "
-                "its own. Use --add-tokens."
-            )
-        named = _parse_codes([*self.codes, *(data.lang_codes or [])])
-        known = self.library.get_vocab() if data.add_tokens else {}
-        asked = dict.fromkeys(data.add_tokens or [])
-        languages = [t for t in asked if t in named.values() and t not in self._languages]
-        new = [t for t in asked if t in languages or not (t in known or t in self._languages)]
-        found = replace(
-            self,
-            codes=tuple(f"{lang}={code}" for lang, code in named.items()),
-            prefix=self.prefix if data.source_prefix is None else data.source_prefix,
-            added_tokens=(*self.added_tokens, *new),
-            added_languages=(*self.added_languages, *languages),
-        )
-        if data.lang_codes and not found.is_multilingual:
-            raise UserError("this model has no tokens for those languages. Leave out --lang-codes.")
-        if new and getattr(self.library, "separate_vocabs", False):
-            raise UserError(
-                "--add-tokens is not implemented for a Marian model of two vocabularies."
-            )
-        if found.language_codes:
-            log.info(f"languages: {' to '.join(found.language_codes)}")
-        if found.source_prefix:
-            log.info(f"each source gets the prefix {found.source_prefix!r}")
-        return found
+        if tokenizer.language_codes:
+            log.info(f"languages: {' to '.join(tokenizer.language_codes)}")
+        if tokenizer.source_prefix:
+            log.info(f"each source gets the prefix {tokenizer.source_prefix!r}")
+        return tokenizer
+
+    def adapted_to(self, texts: Sequence[TrainingText], data: DataConfig) -> "PretrainedTokenizer":
+        directions = list(dict.fromkeys(text.direction for text in texts))
+        # A --source-prefix of an earlier run may name another language.
+        is_stale = any(contradicts(target, self.target_lang) for _, target in directions)
+        tokenizer = (replace(self, prefix=None) if is_stale else self)._with_flags(data)
+        several, may_add = len({target for _, target in directions}) > 1, adds_characters(data)
+        for direction in directions:
+            tokenizer = with_prefix(tokenizer.with_languages(*direction), several, may_add)
+        return with_characters(tokenizer, texts) if may_add else tokenizer
 
     def to_files(self) -> dict[str, bytes]:
         manifest = {key: value for key, value in asdict(self).items() if key != "files"}
@@ -242,96 +257,120 @@ class PretrainedTokenizer:
         stored: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in manifest.items()
         }
-        own = tuple((name, files[name]) for name in FILES if name in files)
+        unstored = [(stored["source_lang"], stored["target_lang"], None)]
+        stored["learned"] = tuple(map(tuple, stored.get("learned", unstored)))
         stored["model"] = ModelTokens(**manifest["model"])
-        return cls(own, **stored)
+        return cls(tuple((name, files[name]) for name in FILES if name in files), **stored)
 
-    def _framed(self, side: Side, **text: str) -> np.ndarray:
-        ids = side.framed(
-            self.library(**text, add_special_tokens=False, verbose=False)["input_ids"]
-        )
+    def _ids(self, side: int, text: str) -> list[int]:
+        # Marian has a model for each side. The multilingual ones would want a language set.
+        key = "text_target" if side == TARGET and not self.languages else "text"
+        library, size = self.library, self.sizes[side]
+        ids = library(**{key: text}, add_special_tokens=False, verbose=False)["input_ids"]
         # A tokenizer may know tokens for which its model has no row, as bart-large-cnn's <mask>.
-        return np.where(ids < side.size, ids, self.vocabulary.unknown)
-
-    def _token_of(self, code: str) -> str:
-        return language_token(self.library, code)
+        return [index if index < size else library.unk_token_id for index in ids]
 
     @cached_property
-    def _languages(self) -> dict[str, int]:
-        """The id of each language's token."""
-        library = self.library
-        if not hasattr(library, "src_lang"):
-            return {}
-        codes = [
-            *getattr(library, "lang_code_to_id", library.all_special_tokens),
-            *self.added_languages,
-        ]
-        usual = {
-            library.bos_token,
-            library.eos_token,
-            library.pad_token,
-            library.unk_token,
-            "<mask>",
-        }
-        ids = {code: library.convert_tokens_to_ids(self._token_of(code)) for code in codes}
-        return {c: i for c, i in ids.items() if c not in usual and i != library.unk_token_id}
+    def sizes(self) -> tuple[int, int]:
+        """The rows of the two embeddings, with room for the added tokens."""
+        sizes, library = [self.model.source_rows, self.model.target_rows], self.library
+        for token, side in itertools.product(self.added_tokens, (SOURCE, TARGET)):
+            text = language_token(library, token) if token in self.added_languages else token
+            sizes[side] = max(sizes[side], token_ids(library, side).get(text, 0) + 1)
+        return sizes[SOURCE], sizes[TARGET]
 
     @cached_property
     def _silent(self) -> frozenset[int]:
         """Languages, and rows that stand for no token."""
-        library = self.library
-        known = len(getattr(library, "target_encoder", None) or library)
-        return frozenset([*self._languages.values(), *range(known, self.vocabulary.target.size)])
+        known = max(token_ids(self.library, TARGET).values()) + 1
+        return frozenset([*self.languages.values(), *range(known, self.sizes[TARGET])])
 
     @cached_property
-    def _target_tag(self) -> str | None:
-        """How MADLAD and Marian models are told which of their languages to write."""
-        code = _parse_codes(self.codes).get(self.target_lang, self.target_lang)
-        library = self.library
-        if tags := getattr(library, "supported_language_codes", None):
-            if not code:
-                return None
-            named = code if code != self.target_lang else None
-            return f">>{find_code(self.target_lang, named, [tag[2:-2] for tag in tags])}<<"
-        tag = f"<2{code}>"
-        return tag if library.convert_tokens_to_ids(tag) != library.unk_token_id else None
+    def alphabets(self) -> list[Alphabet]:
+        return [Alphabet(partial(self._has_unknown, side)) for side in (SOURCE, TARGET)]
+
+    def _has_unknown(self, side: int, text: str) -> bool:
+        return self.library.unk_token_id in self._ids(side, text) or drops_bytes(self.library, text)
+
+    def _with_flags(self, data: DataConfig) -> "PretrainedTokenizer":
+        if data.bpe or data.bpe_codes or data.tokenizer or data.sentencepiece_model:
+            raise UserError(
+                "a pretrained model brings its own tokeniser. "
+                "Leave out --bpe, --bpe-codes, --sentencepiece-model and --tokenizer."
+            )
+        if data.user_defined_symbols:
+            raise UserError(
+                "--user-defined-symbols is for a new vocabulary, but a pretrained model brings "
+                "its own. Use --add-tokens."
+            )
+        named = parse_codes([*self.codes, *(data.lang_codes or [])])
+        tags, tasks = self.prefixes.tags, self.prefixes.tasks
+        if data.lang_codes and not (self.languages or tags or tasks or self.stated_languages):
+            raise UserError("this model has no tokens for those languages. Leave out --lang-codes.")
+        tokenizer = replace(
+            self,
+            codes=tuple(f"{lang}={code}" for lang, code in named.items()),
+            prefix=self.prefix if data.source_prefix is None else data.source_prefix,
+        )
+        return with_tokens(tokenizer, asked_tokens(data))
+
+    @property
+    def direction(self) -> Direction:
+        return self.source_lang, self.target_lang
 
     @cached_property
-    def _own_prefix(self) -> str:
-        if self.prefix is None and self._target_tag:
-            return f"{self._target_tag} "
-        config = json.loads(dict(self.files)["config.json"])
-        return translation_task(config, self.source_lang, self.target_lang).get("prefix") or ""
+    def named_codes(self) -> dict[str, str]:
+        return parse_codes(self.codes)
 
+    @cached_property
+    def languages(self) -> dict[str, int]:
+        """The id of each language's token."""
+        return language_ids(self.library, [*self.added_languages, *self.named_codes.values()])
 
-def translation_task(
-    config: dict[str, Any], source: str | None, target: str | None
-) -> dict[str, Any]:
-    """The prefix and the search that a model's config has for one direction, if any."""
-    tasks = config.get("task_specific_params") or {}
-    return tasks.get(f"translation_{source}_to_{target}") or {}
+    def _language_code(self, lang: str) -> str:
+        named = self.named_codes.get(lang)
+        if not (code := find_code(lang, named, self.languages)):
+            advice = why_not_found(lang, named, self.languages)
+            if new := named or new_code(lang, self.languages):
+                flags = f"--add-tokens {new} --lang-codes {lang}={new}"
+                advice += f"\n  To fine-tune it on a new language, give {flags}"
+            raise UserError(advice)
+        if self.languages[code] >= min(self.sizes):
+            raise UserError(
+                f"the model's tokeniser has the language {code}, but its embeddings have no row "
+                f"for it, so it never learned that language. Fine-tune it with --add-tokens {code}"
+            )
+        return code
 
+    @property
+    def stated_languages(self) -> tuple[str, ...]:
+        """The source and target that a Marian model was published for, if it names both."""
+        stated = [getattr(self.library, key, None) for key in ("source_lang", "target_lang")]
+        return tuple(map(str, stated)) if all(stated) else ()
 
-def _parse_codes(entries: Iterable[str]) -> dict[str, str]:
-    pairs = [entry.partition("=") for entry in entries]
-    for lang, equals, code in pairs:
-        if not (lang and code):
-            raise UserError(f"--lang-codes has {lang}{equals}{code}; expected such as de=deu_Latn.")
-    return {lang: code for lang, _, code in pairs}
+    @property
+    def is_other_direction(self) -> bool:
+        """Whether its two languages contradict the stated ones."""
+        asked = [self.named_codes.get(lang, lang) for lang in self.direction]
+        sides = 1 if self.prefixes.tags else 2  # Tags say more exactly what it writes.
+        return any(map(contradicts, asked[:sides], self.stated_languages))
 
+    @cached_property
+    def prefixes(self) -> Prefixes:
+        ids = {} if self.languages else token_ids(self.library, SOURCE)
+        tokens = [token for token, index in ids.items() if index < self.sizes[SOURCE]]
+        learned = {(s, t): prefix for s, t, prefix in self.learned if prefix is not None}
+        return read_prefixes(json.loads(dict(self.files)["config.json"]), tokens, learned)
 
-@lru_cache(maxsize=4)
-def _load(
-    files: tuple[tuple[str, bytes], ...], tokens: tuple[str, ...], languages: tuple[str, ...]
-) -> Any:
-    transformers = import_extra("transformers", "huggingface")
-    with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
-        for name, content in files:
-            Path(folder, name).write_bytes(content)
-        try:
-            library = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # Damaged files raise errors of almost any type.
-            reason = str(error).strip().partition("\n")[0]
-            raise UserError(f"transformers cannot load the model's tokeniser: {reason}") from None
-    add_tokens(library, tokens, languages)
-    return library
+    @cached_property
+    def needed_prefix(self) -> str | None:
+        """The text before each source, or None if the model needs one and has none."""
+        if self.prefix is not None:
+            return self.prefix
+        is_unstored = any(t == self.target_lang and p is None for _, t, p in self.learned)
+        if is_unstored and not getattr(self.library, "supported_language_codes", None):
+            # That run had a prefix only where the model spelled its languages in the same way.
+            tag = f"<2{self.named_codes.get(self.target_lang, self.target_lang)}>"
+            is_known = tag in token_ids(self.library, SOURCE)
+            return f"{tag} " if is_known else self.prefixes.tasks.get(self.direction, "")
+        return self.prefixes.find(self.direction, self.named_codes)

@@ -11,8 +11,16 @@ import numpy as np
 
 from pipetrain.data.text import stream_lines
 from pipetrain.data.tokenizers.characters import Alphabet, Readable
+from pipetrain.data.tokenizers.coverage import alphabet_of, covering, lacking_characters
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
-from pipetrain.data.tokenizers.interface import Direction, Side, Vocabulary
+from pipetrain.data.tokenizers.interface import (
+    Direction,
+    Side,
+    TrainingText,
+    Vocabulary,
+    adds_characters,
+    asked_tokens,
+)
 from pipetrain.data.tokenizers.pieces import BYTES, extends, sentencepiece_dictionary
 from pipetrain.data.tokenizers.segmenter import Segmenter, join_subwords, moses_detokenize
 from pipetrain.errors import UserError
@@ -36,6 +44,8 @@ class SubwordTokenizer:
     source_prefix: str = ""
     directions: tuple[Direction, ...] = ()
     """Those that the model has learned, if there are several."""
+    spelled: str = ""
+    """Characters without a token that the model was fine-tuned to read as bytes."""
 
     @property
     def is_multilingual(self) -> bool:
@@ -85,13 +95,7 @@ class SubwordTokenizer:
 
     @cached_property
     def _source_alphabet(self) -> Alphabet:
-        return Alphabet(self._has_unknown_source)
-
-    def _has_unknown_source(self, text: str) -> bool:
-        symbols = self.segmenter.split(text, self.source_lang)
-        if self.segmenter.bpe == "none":  # An unknown word may have none but known letters.
-            return not self.source_dictionary.characters.issuperset("".join(symbols))
-        return any(s in BYTES or s not in self.source_dictionary.ids for s in symbols)
+        return alphabet_of(self.segmenter, self.source_dictionary, self.source_lang, self.spelled)
 
     def split_prefix(self, line: str) -> tuple[str, str]:
         return "", line
@@ -184,7 +188,8 @@ class SubwordTokenizer:
             )
         prefix = self.source_prefix if data.source_prefix is None else data.source_prefix
         found = replace(self, segmenter=segmenter, source_prefix=prefix)
-        found = found._with_tokens(data.add_tokens) if data.add_tokens else found
+        if tokens := asked_tokens(data):
+            found = found._with_tokens(tokens)
         for symbol in data.user_defined_symbols or ():
             known = symbol in found.source_dictionary.ids or symbol in found.target_dictionary.ids
             if found.segmenter.splits(symbol) or not known:
@@ -194,6 +199,21 @@ class SubwordTokenizer:
                     "that is fine-tuned."
                 )
         return found
+
+    def adapted_to(self, texts: Sequence[TrainingText], data: DataConfig) -> "SubwordTokenizer":
+        tokenizer = self.with_flags(data)
+        if tokenizer._spelling:
+            sources = (line for text in texts for line in text.sources)
+            spelled = lacking_characters(tokenizer._source_alphabet, sources).union(self.spelled)
+            return replace(tokenizer, spelled="".join(sorted(spelled)))
+        # A dictionary of whole words cannot spell, whatever letters it gets.
+        if tokenizer.segmenter.bpe == "none" or not adds_characters(data):
+            return tokenizer
+        dictionaries = tokenizer.source_dictionary, tokenizer.target_dictionary
+        segmenter, (source, target) = covering(tokenizer.segmenter, dictionaries, texts)
+        return replace(
+            tokenizer, segmenter=segmenter, source_dictionary=source, target_dictionary=target
+        )
 
     def _with_tokens(self, tokens: Sequence[str]) -> "SubwordTokenizer":
         """Every id keeps its meaning, but for those that only filled a dictionary up."""
@@ -223,6 +243,7 @@ class SubwordTokenizer:
             "source_prefix": self.source_prefix,
             "whole_words": self.segmenter.whole_words,
             "directions": self.directions,
+            "spelled": self.spelled,
             "other_dictionaries": self.has_other_dictionaries,
         }
         manifest |= {key: value for key, value in optional.items() if value}
@@ -254,7 +275,9 @@ class SubwordTokenizer:
         prefix = manifest.get("source_prefix", "")
         directions = tuple((one, other) for one, other in manifest.get("directions", ()))
         sides = dictionary(source), dictionary(target)
-        return cls(source, target, *sides, segmenter, prefix, directions)
+        return cls(
+            source, target, *sides, segmenter, prefix, directions, manifest.get("spelled", "")
+        )
 
 
 def dictionary_vocabulary(source_size: int, target_size: int) -> Vocabulary:

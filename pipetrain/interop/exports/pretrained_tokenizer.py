@@ -25,6 +25,11 @@ def tokenizer_files(tokenizer: PretrainedTokenizer) -> dict[str, bytes]:
     files = {n: c for n, c in files.items() if n not in ("config.json", "generation_config.json")}
     kind, added = type(library).__name__, tokenizer.added_languages
     settings = json.loads(files.get(_SETTINGS, "{}")) | {"tokenizer_class": kind}
+    if library.split_special_tokens:  # M2M-100's added pieces depend on it.
+        settings["split_special_tokens"] = True
+    if tokenizer.is_other_direction and all(tokenizer.direction):
+        languages = (tokenizer.named_codes.get(lang, lang) for lang in tokenizer.direction)
+        settings |= zip(("source_lang", "target_lang"), languages, strict=True)
     if added:
         known = [*library.extra_special_tokens, *(language_token(library, code) for code in added)]
         settings["extra_special_tokens"] = list(dict.fromkeys(map(str, known)))

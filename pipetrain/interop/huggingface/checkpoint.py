@@ -45,7 +45,7 @@ def read_huggingface(
     name = repository.name
     config, tokens = _settings(repository, data)
     files = tuple((file, content) for file in FILES if (content := repository.read(file)))
-    if _VOCABULARIES.isdisjoint(dict(files)):
+    if _VOCABULARIES.isdisjoint(dict(files)) and not _reads_bytes(repository):
         raise UserError(
             f"{name} has no tokeniser. Save the model's tokeniser into the same folder."
         )
@@ -60,6 +60,14 @@ def read_huggingface(
                 f"{name} {error.args[0]}. Expected a model for generating text."
             ) from None
     return Checkpoint(config, PretrainedTokenizer(files, tokens), Progress(), tensors)
+
+
+def _reads_bytes(repository: Repository) -> bool:
+    """Whether it has ByT5's tokenizer, which needs no vocabulary file."""
+    configs = (
+        repository.read_json(file) or {} for file in ("tokenizer_config.json", "config.json")
+    )
+    return any(config.get("tokenizer_class") == "ByT5Tokenizer" for config in configs)
 
 
 def _settings(repository: Repository, data: DataConfig | None) -> tuple[Config, ModelTokens]:

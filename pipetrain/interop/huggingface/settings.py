@@ -3,7 +3,9 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from pipetrain.data.tokenizers.pretrained import ModelTokens, translation_task
+from pipetrain.data.tokenizers.languages import parse_codes
+from pipetrain.data.tokenizers.prefixes import find_task, translation_tasks
+from pipetrain.data.tokenizers.pretrained import ModelTokens
 from pipetrain.errors import UserError
 from pipetrain.extras import import_extra
 from pipetrain.schema import Config, DataConfig, GenerationConfig, ModelConfig, from_dict
@@ -176,7 +178,9 @@ def _tokens(name: str, theirs: Any, search: dict[str, Any]) -> ModelTokens:
 
 def _task_search(raw: dict[str, Any], data: DataConfig) -> dict[str, Any]:
     """T5 has a search for each of its tasks. Another prefix asks for another task."""
-    task = dict(translation_task(raw, data.source_lang, data.target_lang))
+    tasks, direction = translation_tasks(raw), (data.source_lang or "", data.target_lang or "")
+    chosen = find_task(tasks, direction, parse_codes(data.lang_codes or ()))
+    task = dict(tasks[chosen]) if chosen else {}
     prefix = task.pop("prefix", "")
     return task if data.source_prefix in (None, prefix) else {}
 

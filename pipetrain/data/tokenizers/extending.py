@@ -1,0 +1,108 @@
+"""What fine-tuning adds to a pretrained tokenizer: tokens, characters, a tag or a prefix."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pipetrain.data.tokenizers.added_tokens import sentencepiece_processors
+from pipetrain.data.tokenizers.characters import characters_in, log_added
+from pipetrain.data.tokenizers.interface import TrainingText
+from pipetrain.data.tokenizers.languages import is_language, matching_codes
+from pipetrain.data.tokenizers.library import (
+    LANGUAGE_CODE,
+    SOURCE,
+    TARGET,
+    drops_bytes,
+    missing_pieces,
+    token_ids,
+)
+from pipetrain.data.tokenizers.prefixes import instruction
+from pipetrain.errors import UserError
+
+if TYPE_CHECKING:
+    from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
+
+
+def with_tokens(tokenizer: "PretrainedTokenizer", tokens: Sequence[str]) -> "PretrainedTokenizer":
+    """Add the tokens that the model has no row for. A language code becomes a language or a tag."""
+    library, known, named = tokenizer.library, tokenizer.languages, tokenizer.named_codes.values()
+    if tokenizer.prefixes.tags:
+        tokens = [tokenizer.prefixes.new_tag(t) if t in named else t for t in tokens]
+    codes = [
+        t for t in tokens if known and (t in named or t in known or LANGUAGE_CODE.fullmatch(t))
+    ]
+
+    def has_row(token: str) -> bool:
+        return all(
+            (known if token in codes else token_ids(library, side)).get(token, size) < size
+            for side, size in enumerate(tokenizer.sizes)
+        )
+
+    if not (new := [t for t in tokens if not (t in tokenizer.added_tokens or has_row(t))]):
+        return tokenizer
+    words = [token for token in new if token not in codes and token.split() == [token]]
+    if words != new and getattr(library, "separate_vocabs", False):
+        raise UserError("a Marian model of two vocabularies takes no --add-tokens with spaces.")
+    pieces = words if sentencepiece_processors(library) else []
+    return replace(
+        tokenizer,
+        added_tokens=(*tokenizer.added_tokens, *new),
+        added_languages=(*tokenizer.added_languages, *(t for t in new if t in codes)),
+        added_pieces=(*tokenizer.added_pieces, *pieces),
+    )
+
+
+def with_characters(
+    tokenizer: "PretrainedTokenizer", texts: Sequence[TrainingText]
+) -> "PretrainedTokenizer":
+    """Add each character of the texts and their prefixes that would be unknown, and log them."""
+    library, pieces, named = tokenizer.library, set[str](), set[str]()
+    for direction, sources, targets in texts:
+        prefix = tokenizer.with_languages(*direction).source_prefix
+        untagged = map(tokenizer.prefixes.without_tag, itertools.chain([prefix], sources))
+        for side, lines in (SOURCE, untagged), (TARGET, targets):
+            for text in characters_in(lines):
+                if needed := missing_pieces(library, side, text, tokenizer.alphabets[side].lacks):
+                    pieces.update(needed)
+                    named.update(text if drops_bytes(library, text) else needed)
+    log_added(named)
+    new = sorted(pieces.difference(tokenizer.added_pieces))
+    return replace(
+        tokenizer,
+        added_tokens=(*tokenizer.added_tokens, *new),
+        added_pieces=(*tokenizer.added_pieces, *new),
+    )
+
+
+def with_prefix(
+    tokenizer: "PretrainedTokenizer", has_other_targets: bool, may_add_tag: bool
+) -> "PretrainedTokenizer":
+    """Make the tag or prefix that the tokenizer's direction needs, if the model has none."""
+    if tokenizer.prefix is not None or tokenizer.languages:
+        return tokenizer
+    prefixes, codes, direction = tokenizer.prefixes, tokenizer.named_codes, tokenizer.direction
+    source, target = (codes.get(lang, lang) for lang in direction)
+    prefix = tokenizer.needed_prefix
+    if prefix is None and matching_codes(target, prefixes.tags):  # Several of them fit.
+        raise UserError(prefixes.why_not_found(direction, codes))
+    if prefix is None and prefixes.tags and may_add_tag:
+        tag = prefixes.new_tag(target)
+        return _with_learned(with_tokens(tokenizer, [tag]), f"{tag} ")
+    # Sides called `src` and `tgt` may hold any task, such as summaries.
+    is_translation = is_language(source) and is_language(target)
+    if (not prefix and has_other_targets) or (prefix is None and is_translation):
+        return _with_learned(tokenizer, instruction(direction, codes))
+    if prefix is None or tokenizer.is_other_direction:
+        return _with_learned(tokenizer, prefix or "")
+    return tokenizer
+
+
+def _with_learned(tokenizer: "PretrainedTokenizer", prefix: str) -> "PretrainedTokenizer":
+    source, target = tokenizer.direction
+    kept = [
+        entry
+        for entry in tokenizer.learned
+        if entry[:2] != (source, target) and entry[1:] != (target, None)
+    ]
+    return replace(tokenizer, learned=(*kept, (source, target, prefix)))

@@ -1,0 +1,112 @@
+"""Loads a tokenizer of `transformers`, and hides how its families differ."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pipetrain.data.tokenizers.added_tokens import (
+    Additions,
+    add_tokens,
+    language_token,
+    sentencepiece_processors,
+)
+from pipetrain.data.tokenizers.characters import can_be_token
+from pipetrain.errors import UserError
+from pipetrain.extras import import_extra
+
+SOURCE, TARGET = 0, 1
+
+LANGUAGE_CODE = re.compile(r"[a-z]{2,3}_([A-Z][a-z]{3}|[A-Z]{2})")
+"""As NLLB and mBART write one."""
+_UNASSIGNED = "\U0010ffff"
+
+
+@lru_cache(maxsize=4)
+def load_library(files: tuple[tuple[str, bytes], ...], additions: Additions) -> Any:
+    transformers = import_extra("transformers", "huggingface")
+    with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
+        for name, content in files:
+            Path(folder, name).write_bytes(content)
+        try:
+            library = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # Damaged files raise errors of almost any type.
+            reason = str(error).strip().partition("\n")[0]
+            raise UserError(f"transformers cannot load the model's tokeniser: {reason}") from None
+    _repair_unknown_id(library)
+    add_tokens(library, additions)
+    return library
+
+
+@lru_cache(maxsize=8)
+def token_ids(library: Any, side: int) -> dict[str, int]:
+    """Return the id of each token of one side. The result is shared, so it must not be changed."""
+    if side == TARGET:
+        return getattr(library, "target_encoder", None) or token_ids(library, SOURCE)
+    return getattr(library, "lang_token_to_id", {}) | library.get_vocab()  # M2M-100 omits those.
+
+
+def language_ids(library: Any, named: Collection[str]) -> dict[str, int]:
+    """Return the id for each language code of NLLB, mBART or M2M-100. `named` may be more codes.
+
+    A language that was added in transformers can be any kind of added token, and adding it can
+    strike the others off the list of special tokens.
+    """
+    if not hasattr(library, "src_lang"):
+        return {}
+    special, codes = library.all_special_tokens, list(getattr(library, "lang_code_to_id", ()))
+    for token in [*special, *library.get_added_vocab()]:
+        code = token.strip("_")
+        is_word = token in special and re.fullmatch(r"[\w-]+", token)
+        is_code = is_word or code != token or code in named or LANGUAGE_CODE.fullmatch(code)
+        if is_code and language_token(library, code) == token:
+            codes.append(code)
+    ids = {code: library.convert_tokens_to_ids(language_token(library, code)) for code in codes}
+    return {code: index for code, index in ids.items() if index != library.unk_token_id}
+
+
+def drops_bytes(library: Any, text: str) -> bool:
+    """Whether a byte-level vocabulary lacks a byte of the text. It would leave no <unk>."""
+    return bool(_missing_bytes(library, text))
+
+
+def missing_pieces(library: Any, side: int, text: str, lacks: Callable[[str], bool]) -> list[str]:
+    """Return the pieces that the subword model needs in order to spell the text."""
+    if pieces := _missing_bytes(library, text):
+        return pieces
+    if processors := sentencepiece_processors(library):
+        text = processors[-1 if side == TARGET else 0].normalize(text).replace("\u2581", " ")
+    elif _spells_by_characters(backend := getattr(library, "backend_tokenizer", None)):
+        text = backend.normalizer.normalize_str(text) if backend.normalizer else text
+    else:
+        return []
+    return [character for character in text if can_be_token(character) and lacks(character)]
+
+
+def _missing_bytes(library: Any, text: str) -> list[str]:
+    backend = getattr(library, "backend_tokenizer", None)
+    if backend is None or type(backend.pre_tokenizer).__name__ != "ByteLevel":
+        return []
+    symbols = "".join(word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text))
+    return [symbol for symbol in symbols if backend.token_to_id(symbol) is None]
+
+
+def _spells_by_characters(backend: Any) -> bool:
+    kind = type(backend.model).__name__ if backend else None
+    return kind == "Unigram" or (kind == "BPE" and not backend.model.end_of_word_suffix)
+
+
+def _repair_unknown_id(library: Any) -> None:
+    """T5's tokenizer gives unknown characters the id 2, which ends a sentence in MADLAD."""
+    backend = getattr(library, "backend_tokenizer", None)
+    if backend is None or type(backend.model).__name__ != "Unigram":
+        return
+    ids = [token.id for token in backend.model.tokenize(_UNASSIGNED)]
+    if len(ids) == 1 and library.unk_token_id not in (None, ids[0]):
+        state = json.loads(backend.to_str())
+        if library.unk_token_id < len(state["model"]["vocab"]):
+            state["model"]["unk_id"] = library.unk_token_id
+            backend.model = type(backend).from_str(json.dumps(state)).model
