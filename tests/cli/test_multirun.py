@@ -1,6 +1,7 @@
 import subprocess
 
 import pytest
+import yaml
 
 from tests.backends.runs import running
 from tests.command import COMMAND, in_process, metrics
@@ -79,3 +80,26 @@ def test_bash_completes_commands_flags_and_values(line, offered):
     """
     done = subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True)
     assert sorted(done.stdout.split()) == offered
+
+
+@pytest.mark.parametrize(
+    ("sweep", "values"),
+    [
+        (
+            "data.path=2019_01,1.10,1.1,1e3,007,True,NaN",
+            ["2019_01", "1.10", "1.1", "1e3", "007", "True", "NaN"],
+        ),
+        ("data.path=choice(1.10, 1.1)", ["1.10", "1.1"]),
+        (r"data.path='1,2.0',a\,1.10,range", ["1,2.0", "a,1.10", "range"]),
+        ("data.user_defined_symbols=[007,1.10],[1e3]", [["007", "1.10"], ["1e3"]]),
+        (
+            "data.corpora=[{path:2019_01}],[{path:'a b',weight:2}]",
+            [[{"path": "2019_01"}], [{"path": "a b", "weight": 2}]],
+        ),
+    ],
+)
+def test_text_that_looks_like_a_number_stays_as_typed(sweep, values):
+    flags = ["-s", "de", "-t", "en", "--optimizer", "adam", "--print-config"]
+    configs = yaml.safe_load_all(in_process("train", "--multirun", sweep, *flags).stdout)
+    field = sweep.partition("=")[0].removeprefix("data.")
+    assert [config["data"][field] for config in configs] == values
