@@ -19,6 +19,7 @@ from pipetrain import __version__
 from pipetrain.cli.commands import COMMANDS, overview
 from pipetrain.cli.completion import completion_script
 from pipetrain.cli.flags import parse_arguments
+from pipetrain.cli.log_file import logging_to_file
 from pipetrain.cli.multirun import multirun
 from pipetrain.cli.train import MULTIRUN
 from pipetrain.config import to_yaml
@@ -94,7 +95,8 @@ def _dispatch(argv: list[str]) -> int:
     if args.print_config:
         print(to_yaml(config), end="")
         return 0
-    return module.run(args, config) or 0
+    with logging_to_file(args, config):
+        return module.run(args, config) or 0
 
 
 def _fail(message: object, status: int) -> int:
@@ -103,7 +105,7 @@ def _fail(message: object, status: int) -> int:
 
 
 def _hold_closed_streams() -> None:
-    """Or the next file to be opened would take the number, and get what is printed.
+    """Reopen closed standard streams, so that no file takes their descriptors.
 
     Reading or printing still fails, also in the processes that this one starts.
     """

@@ -13,10 +13,12 @@ from pipetrain.errors import UserError, explain
 log = logging.getLogger(__name__)
 
 
-class _File(logging.FileHandler):
-    def __init__(self, path: Path) -> None:
+class LogFile(logging.FileHandler):
+    """Appends to a file. If that fails, it warns once and the command goes on."""
+
+    def __init__(self, path: Path, layout: str = "%(asctime)s %(levelname)s %(message)s") -> None:
         super().__init__(path, encoding="utf-8", errors="replace")
-        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self.setFormatter(logging.Formatter(layout))
         self._failed = False
 
     def handleError(self, record: logging.LogRecord) -> None:
@@ -40,7 +42,7 @@ class RunLog(MemoryHandler):
 
     def open(self, path: Path) -> None:
         if not self.target:
-            self.setTarget(_File(path))
+            self.setTarget(LogFile(path))
         self.flush()
 
     def flush(self) -> None:
@@ -78,9 +80,13 @@ def opened_by_failure(held: RunLog, path: Path) -> Iterator[None]:
 
 def append_failure(path: Path, error: Exception) -> None:
     """Whichever process learns the cause adds it."""
-    message = explain(error) or "".join(traceback.format_exception(error)).rstrip()
     with suppress(OSError):
         if path.is_file():
-            file = _File(path)
-            file.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": message}))
+            file = LogFile(path)
+            file.handle(failure_record(error))
             file.close()
+
+
+def failure_record(error: Exception) -> logging.LogRecord:
+    message = explain(error) or "".join(traceback.format_exception(error)).rstrip()
+    return logging.makeLogRecord({"levelname": "ERROR", "msg": message})

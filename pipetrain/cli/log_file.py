@@ -1,0 +1,119 @@
+"""--log-file: appending a command's log to a file, and never to one that holds something else."""
+
+import argparse
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pipetrain.environment import is_first_rank
+from pipetrain.errors import UserError
+from pipetrain.files import refusing
+from pipetrain.schema import Config
+from pipetrain.training.reporting.records import log_of
+from pipetrain.training.reporting.run_log import LogFile, failure_record
+
+# It differs from train.log's, by which a run knows its own log.
+_FORMAT = "%(asctime)s | %(levelname)s | %(message)s"
+_LINE = re.compile(rb"^\d{4}-\d\d-\d\d [\d:,]+ \| [A-Z]+ \| ", re.MULTILINE)
+_RUNS_FILE = re.compile(
+    r"(config|metrics|trace)(\.pipetrain|\.\d+)?\.(yaml|jsonl|json)|\.lock|\.pipetrain-.*"
+    r"|.*\.(safetensors|pt)"
+)
+_PLAIN_SUFFIXES = ([], [".txt"], [".out"], [".err"])
+
+
+@contextmanager
+def logging_to_file(args: argparse.Namespace, config: Config) -> Iterator[None]:
+    """Meanwhile the file gets what the console shows of the log, and the error that ends it."""
+    if not config.common.log_file or _is_covered(Path(config.common.log_file), args, config):
+        yield
+        return
+    path = Path(config.common.log_file)
+    with refusing(path):
+        if path.is_file() or not path.exists():  # A device or a pipe holds nothing to damage.
+            _check(Path(os.path.realpath(path)), _named_paths(args, config))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = LogFile(path, _FORMAT)
+    if is_first_rank():
+        for record in args.notes:
+            file.handle(record)
+    else:
+        file.setLevel(logging.ERROR)
+    logger = logging.getLogger("pipetrain")
+    logger.addHandler(file)
+    try:
+        yield
+    except Exception as error:
+        file.handle(failure_record(error))
+        raise
+    finally:
+        logger.removeHandler(file)
+        file.close()
+
+
+def _is_covered(path: Path, args: argparse.Namespace, config: Config) -> bool:
+    """Whether the file is standard error or a run's own log, which need no second writer."""
+    if _is_open_as(2, path):
+        return True
+    if args.argv[0] == "train" and _same(path, log_of(Path(config.checkpoint.save_dir))):
+        return True
+    path = Path(os.path.realpath(path))
+    if not (_same(path, log_of(path.parent)) and path.is_file() and path.stat().st_size):
+        return False
+    if any(word.startswith(("--log-file", "common.log_file=")) for word in args.argv):
+        raise _refusal(path, "is the log of another run")
+    return True  # It came with that run's config.yaml.
+
+
+def _check(path: Path, named: list[Path]) -> None:
+    is_output = path.is_file() and _is_open_as(1, path)
+    if is_output or _is_open_as(0, path) or any(_same(path, other) for other in named):
+        raise _refusal(path, "is a file that this command reads or writes")
+    if _RUNS_FILE.fullmatch(path.name):
+        raise _refusal(path, "has the name of a model or of a run's own file")
+    start = b""
+    if path.exists():
+        with path.open("rb") as file:
+            start = file.read(1 << 16)
+    if b"\0" in start[:1024]:
+        raise _refusal(path, "is not a text file")
+    if _LINE.search(start) or "log" in re.split(r"[^a-z]+", path.name.lower()):
+        return
+    # A folder or a prefix stands for files that the command does not name, and so does a model.
+    is_plain = path.suffixes in _PLAIN_SUFFIXES
+    may_be_read = any(path.parent == other or str(path).startswith(f"{other}.") for other in named)
+    if (may_be_read and (start or not is_plain)) or (start and not is_plain):
+        raise _refusal(path, "may be part of a corpus or a model")
+
+
+def _named_paths(args: argparse.Namespace, config: Config) -> list[Path]:
+    """Whatever the arguments and the settings hold that could be a path."""
+    values = [value for name, value in vars(args).items() if name != "argv"]
+    values += [*vars(config.data).values(), config.model.factory]
+    values += [config.checkpoint.restore_file, config.checkpoint.finetune_from_model]
+    values += [corpus.get("path") for corpus in config.data.corpora or ()]
+    texts = [value for value in values if isinstance(value, str)]
+    texts += [part for text in texts for part in re.split("[:,]", text)]  # A:B, file.py:function
+    return [Path(os.path.realpath(os.path.expanduser(text))) for text in texts if text]  # noqa: PTH111
+
+
+def _same(path: Path, other: Path) -> bool:
+    with suppress(OSError):
+        return path.samefile(other)
+    return os.path.realpath(path) == os.path.realpath(other)
+
+
+def _is_open_as(descriptor: int, path: Path) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    return False
+
+
+def _refusal(path: Path, why: str) -> UserError:
+    return UserError(
+        f"--log-file {path} {why}, and the log would be written into it. "
+        "Name a new file that ends in .log."
+    )
