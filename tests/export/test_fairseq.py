@@ -1,14 +1,20 @@
 """Exports for fairseq, against files that it wrote. benchmarks/exports.py runs the real one."""
 
+import errno
+import io
+import re
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import torch
 
 from pipetrain.inference.opening import open_model
 from pipetrain.interop.fairseq.weights import is_unused
 from pipetrain.interop.unpickle import unpickle
+from tests.command import in_process
 from tests.export.models import OWN, SOURCES, UNUSUAL, export, save_own, subwords, translate
+from tests.toy import TOY
 
 FIXTURES = Path(__file__).parents[1] / "fairseq" / "fixtures"
 MODELS = [OWN["two dictionaries"][1:], OWN["bart"][1:], *(("none", o) for o in UNUSUAL.values())]
@@ -49,4 +55,40 @@ def test_what_it_cannot_run_is_refused(saved, tmp_path):
     path = save_own(tmp_path / "model.safetensors", subwords("none"), {"activation_fn": "swish"})
     assert "swish" in export(path, "fairseq", tmp_path / "out.pt", status=2)
     assert "pretrained" in export(saved("bart"), "fairseq", tmp_path / "out", status=2)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_it_names_no_path(toy, tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        input=toy / "train.de", model_prefix=tmp_path / "secret", vocab_size=14, minloglevel=2
+    )
+    flags = [flag for flag in TOY if flag not in ("--bpe", "none")]
+    flags += ["--sentencepiece-model", tmp_path / "secret.model", "--optimizer", "adam"]
+    in_process("train", toy, *flags, "--max-update", 1, "--save-dir", tmp_path / "run")
+    folder = export(tmp_path / "run", "fairseq", tmp_path / "out")
+    for file in folder.iterdir():
+        assert not re.search(rb"secret|train\.de|pytest", file.read_bytes()), file
+    lines = ["a b c", "h g"]
+    expected = translate(tmp_path / "run", lines, tmp_path)
+    assert translate(folder / "model.pt", lines, tmp_path, folder) == expected
+
+
+@pytest.mark.parametrize(
+    ("failure", "status", "message"),
+    [(OSError(errno.ENOSPC, "No space"), 1, "No space. Make room"), (KeyboardInterrupt(), 130, "")],
+)
+def test_a_write_that_is_cut_short_leaves_nothing(failure, status, message, tmp_path, monkeypatch):
+    class Failing(io.FileIO):
+        def write(self, content):
+            if self.tell() > 5000 and not failure.__traceback__:
+                raise failure
+            return super().write(content)
+
+    def failing_open(path, *args, **options):
+        return Failing(path, "w") if path.suffix == ".pt" else real_open(path, *args, **options)
+
+    path, real_open = save_own(tmp_path / "model.safetensors", subwords("none"), {}), Path.open
+    monkeypatch.setattr(Path, "open", failing_open)
+    shown = export(path, "fairseq", tmp_path / "out", status=status)
+    assert message in shown and "Traceback" not in shown
     assert list(tmp_path.iterdir()) == [path]

@@ -2,11 +2,15 @@
 
 import json
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from pipetrain.schema import Config
+from pipetrain.training.reporting.wandb_run import WandbRun
 from tests.command import metrics, pipetrain
-from tests.toy import TOY
+from tests.toy import TOY, corpora, write_toy
 
 
 @pytest.mark.parametrize(("metric", "sign"), [("loss", 1), ("chrf", -1)])
@@ -28,17 +32,29 @@ def test_the_best_few_checkpoints_are_kept_across_a_resume(train, tmp_path, metr
     assert (run / names[0]).read_bytes() == (run / "checkpoint_best.safetensors").read_bytes()
 
 
-def test_wandb_gets_the_metrics_offline(toy, tmp_path):
+def test_wandb_gets_the_metrics_offline_and_nothing_private(tmp_path):
     pytest.importorskip("wandb")
     from wandb.proto.wandb_internal_pb2 import Record
 
-    run, folders = tmp_path / "run", ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")
-    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    run, folders = (
+        tmp_path / "secret-run",
+        ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"),
+    )
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "PREFIX": "secret: "}
     env |= dict.fromkeys(folders, str(tmp_path))
-    flags = ["--wandb-project", "toys", "--max-update", 2, "--save-dir", run]
-    assert "going on without" not in pipetrain("train", toy, *TOY, *flags, env=env).stderr
-    records = list(map(Record.FromString, leveldb_records(next(run.glob("wandb/*-run-*/*.wandb")))))
+    (tmp_path / "mine.yaml").write_text("data:\n  source_prefix: ${oc.env:PREFIX}\n")
+    data = [{"path": str(write_toy(tmp_path / f"secret-{n}", seed=n))} for n in (1, 2)]
+    flags = ["--wandb-project", "toys", "--max-update", 2, "--save-dir", run, "--optimizer", "adam"]
+    flags += ["--config", tmp_path / "mine.yaml", corpora(data)]
+    assert "going on without" not in pipetrain("train", *TOY, *flags, env=env).stderr
+    (sent,) = run.glob("wandb/*-run-*")
+    records = list(map(Record.FromString, leveldb_records(next(sent.glob("*.wandb")))))
     assert {record.run.project for record in records} == {"", "toys"}
+    text = str(records)
+    assert "encoder_embed_dim" in text and "valid_2/loss" in text
+    for private in ("secret", str(tmp_path), sys.prefix, str(Path.cwd()), "host:", "commit:"):
+        assert private not in text
+    assert not list((sent / "files").iterdir())
     logged = [
         json.loads(item.value_json)
         for record in records
@@ -61,6 +77,18 @@ def leveldb_records(path):
             yield record
             record = b""
         at = end
+
+
+def test_wandb_gets_a_number_for_a_workers_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    lanes = {"busy/cpu:0": 1, "busy/host7/cuda:0": 2, "busy/replica 1 host7/cuda:0": 3}
+    WandbRun(Config(), "id").scalars("train_lanes", lanes, 5)
+    assert list(wandb.init().log.call_args.args[0]) == [
+        "train_lanes/busy/cpu:0",
+        "train_lanes/busy/worker_1/cuda:0",
+        "train_lanes/busy/replica 1 worker_1/cuda:0",
+        "num_updates",
+    ]
 
 
 def test_without_the_extra_the_run_names_it_and_goes_on(train, monkeypatch):

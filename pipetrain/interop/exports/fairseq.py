@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,14 @@ from torch import Tensor
 
 from pipetrain import __version__
 from pipetrain.checkpoints.fit import TUNING_KEYS
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.data.tokenizers.pieces import parse_model
+from pipetrain.data.tokenizers.subwords import MODEL_FILES, SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.interop.exports.model import SIDES, Model, cannot, write_files
 from pipetrain.interop.naming import unstacked
 from pipetrain.interop.unpickle import unpickle
 from pipetrain.schema import SEARCH_KEYS
+from pipetrain.schema.public import public_settings
 
 # The names under which fairseq's from_pretrained finds the subwords, and the flags that they fill.
 _SUBWORDS = {
@@ -36,9 +37,11 @@ def write(model: Model, path: Path) -> None:
         what = "its activation swish fails in release 0.12.2"
         raise cannot("fairseq", what, "Use --format huggingface or ctranslate2.")
     files, settings, segmenter = tokenizer.to_files(), _settings(model), tokenizer.segmenter
+    if segmenter.bpe == "sentencepiece":
+        files[MODEL_FILES[segmenter.bpe]] = _without_paths(segmenter.model)
     if segmenter.bpe in _SUBWORDS:
         name, flag = _SUBWORDS[segmenter.bpe]
-        files[name] = segmenter.model
+        files[name] = files[MODEL_FILES[segmenter.bpe]]
         settings |= {"bpe": segmenter.bpe, flag: name}
     if segmenter.moses:
         settings["tokenizer"] = "moses"
@@ -56,8 +59,7 @@ def write(model: Model, path: Path) -> None:
         "optimizer_history": [history],
         "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
     }
-    with path.open("wb") as file:
-        torch.save(state, file)
+    _save(state, path)
 
 
 def is_exported(path: Path) -> bool:
@@ -69,10 +71,35 @@ def is_exported(path: Path) -> bool:
     return isinstance(state, dict) and _MARK in state
 
 
+def _save(state: dict[str, Any], path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(state, file)
+        except RuntimeError as error:
+            # After a failed write or a signal, torch fails again as it closes the archive.
+            if isinstance(error.__context__, OSError | SystemExit | KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
+
+
+def _without_paths(model: bytes) -> bytes:
+    """spm_train notes the files that it read and wrote in its model. Encoding needs none."""
+    parsed = parse_model(model)
+    for spec, fields in [
+        (parsed.trainer_spec, ("input", "model_prefix")),
+        (parsed.normalizer_spec, ("normalization_rule_tsv",)),
+        (parsed.denormalizer_spec, ("normalization_rule_tsv",)),
+    ]:
+        for field in fields:
+            if getattr(spec, field):
+                spec.ClearField(field)
+    return model if parsed == parse_model(model) else parsed.SerializeToString()
+
+
 def _settings(model: Model) -> dict[str, Any]:
     """As one flat list of flags, which fairseq completes with its defaults."""
     config = model.config
-    ours = TUNING_KEYS | {"factory", "pretrained"}
+    sizes = public_settings(config)["model"]
     search = {key: getattr(config.generation, key) for key in SEARCH_KEYS}
     scoring = {
         "eval_bleu_args": json.dumps(search),
@@ -80,7 +107,7 @@ def _settings(model: Model) -> dict[str, Any]:
         "eval_bleu_detok": config.generation.detok or "space",
     }
     return {
-        **{key: value for key, value in asdict(config.model).items() if key not in ours},
+        **{key: value for key, value in sizes.items() if key not in TUNING_KEYS},
         **{"arch": "transformer", "task": "translation", "data": "."},
         "source_lang": model.tokenizer.source_lang,
         "target_lang": model.tokenizer.target_lang,

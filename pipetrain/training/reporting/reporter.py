@@ -95,8 +95,8 @@ class FolderReporter(Reporter):
         self._append(f"{row}\n".encode())
         values = dict(values)
         name = values.pop("subset", event)
-        scalars = {f"{name}/{key}": value for key, value in values.items() if key != "num_updates"}
-        self._scalars(scalars, values["num_updates"])
+        scalars = {key: value for key, value in values.items() if key != "num_updates"}
+        self._scalars(name, scalars, values["num_updates"])
         style = self._common.log_format
         if style == "json":
             log.info(row)
@@ -105,8 +105,7 @@ class FolderReporter(Reporter):
             log.info(f"epoch {epoch:03d}{label} | {format_values(values)}")
         if usage := self._usage.get(event):
             self._usage[event] = Usage()
-            scalars = {f"{event}_lanes/{key}": value for key, value in usage.scalars().items()}
-            self._scalars(scalars, values["num_updates"])
+            self._scalars(f"{event}_lanes", usage.scalars(), values["num_updates"])
             # Once early, since an epoch may take hours.
             if event == "train" or not (self._usage_logged or style == "none"):
                 log.info(f"lanes: {usage}")
@@ -143,9 +142,10 @@ class FolderReporter(Reporter):
         if self._wandb:
             self._wandb.close()
 
-    def _scalars(self, values: dict[str, float], update: int) -> None:
-        for board in filter(None, [self._board, self._wandb]):
-            board.scalars(values, update)
+    def _scalars(self, group: str, values: dict[str, float], update: int) -> None:
+        self._board.scalars({f"{group}/{key}": value for key, value in values.items()}, update)
+        if self._wandb:
+            self._wandb.scalars(group, values, update)
 
     def _append(self, row: bytes) -> None:
         """All of the row or none of it."""

@@ -1,17 +1,36 @@
-"""A run's numbers in Weights & Biases."""
+"""A run's numbers in Weights & Biases. Nothing that is sent names a path, a host or a variable."""
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pipetrain.extras import import_extra
 from pipetrain.schema import Config
+from pipetrain.schema.public import public_settings
 
 log = logging.getLogger(__name__)
+
+# By default wandb also sends the command line, folders, host, git state, packages and disks.
+_NUMBERS_ONLY = {
+    "console": "off",
+    "host": "",
+    "save_code": False,
+    "disable_code": True,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+}
+_WORKER = re.compile(
+    r"(?<=[/ ])[\w-]+(?=/(cpu|cuda):)"
+)  # In a lane's name, as in busy/node3/cuda:0.
+_USUAL_GROUP = re.compile(r"train(_inner)?(_lanes)?|(valid|dev|test)\d*")
 
 
 class WandbRun:
@@ -20,6 +39,7 @@ class WandbRun:
     def __init__(self, config: Config, run: str) -> None:
         """With the same `run`, a resumed run goes on in the same charts."""
         self._run: Any = None
+        self._aliases: dict[str, dict[str, str]] = {"valid": {}, "worker": {}}
         folder = Path(config.checkpoint.save_dir).absolute()
         with self._trying():
             wandb = import_extra("wandb", "wandb")
@@ -27,19 +47,29 @@ class WandbRun:
                 project=config.common.wandb_project,
                 id=run,
                 resume="allow",
-                name=os.environ.get("WANDB_NAME", folder.name),
                 dir=os.environ.get("WANDB_DIR", folder),
-                config=asdict(config),
+                config=public_settings(config),
                 allow_val_change=True,
-                settings=wandb.Settings(console="off"),
+                settings=wandb.Settings(**_NUMBERS_ONLY),
             )
             # Its own step may never go back, as the update does after a kill.
             self._run.define_metric("*", step_metric="num_updates")
 
-    def scalars(self, values: dict[str, float], update: int) -> None:
+    def scalars(self, group: str, values: dict[str, float], update: int) -> None:
+        """Workers, and validation sets that are named after folders or files, go by numbers."""
+        if not _USUAL_GROUP.fullmatch(group):
+            group = self._alias("valid", group)
+        named = {
+            f"{group}/{_WORKER.sub(lambda name: self._alias('worker', name[0]), key)}": value
+            for key, value in values.items()
+        }
         if self._run:
             with self._trying():
-                self._run.log({**values, "num_updates": update})
+                self._run.log({**named, "num_updates": update})
+
+    def _alias(self, kind: str, name: str) -> str:
+        aliases = self._aliases[kind]
+        return aliases.setdefault(name, f"{kind}_{len(aliases) + 1}")
 
     def close(self) -> None:
         if self._run:
