@@ -24,6 +24,7 @@ optimization:
   max_update: 4400
   rdrop_alpha: 3
   ema_decay: 0.995
+  ema_warmup: false
 validation:
   patience: -1
   eval_bleu: true

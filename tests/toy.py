@@ -7,6 +7,7 @@ from tests.command import metrics
 
 TOY = [
     *("--cpu", "-s", "de", "-t", "en", "--bpe", "none", "--share-all-embeddings"),
+    *("--arch", "transformer", "--optimizer", "adam"),  # These keep the default recipe out.
     *("--encoder-layers", 1, "--encoder-embed-dim", 16, "--encoder-ffn-embed-dim", 24),
     *("--decoder-layers", 1, "--decoder-embed-dim", 16, "--decoder-ffn-embed-dim", 24),
     *("--encoder-attention-heads", 2, "--decoder-attention-heads", 2, "--dropout", 0.1),

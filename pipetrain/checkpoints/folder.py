@@ -13,6 +13,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from pipetrain.checkpoints.format import Checkpoint, could_not_save, write_checkpoint, write_into
+from pipetrain.checkpoints.path_record import record_paths
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.tensor_file import TensorFile
 from pipetrain.files import copy_file, replacing_own
@@ -162,7 +163,7 @@ def _write(checkpoint: Checkpoint, paths: Sequence[Path]) -> None:
     """Every file is whole before the first takes its name, and then they do so in order."""
     with ExitStack() as stack:
         first = stack.enter_context(_saving(paths[-1]))
-        write_into(first, checkpoint)
+        record_paths(write_into(first, checkpoint), paths[0].parent)
         for path in reversed(paths[:-1]):
             copy_file(first, stack.enter_context(_saving(path)))
 

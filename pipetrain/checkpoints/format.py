@@ -1,11 +1,13 @@
 """The checkpoint format: one safetensors file, which holds data and never code.
 
 Tensors are `model/NAME`, the optimiser's `SLOT/NAME`, `ema/NAME` for a weight's moving average,
-and `codec/FILE` for the tokenizer's bytes.
+`first_step/NAME` for the optimiser's step at which a weight was unfrozen, and `codec/FILE` for the
+tokenizer's bytes.
 The metadata has the format version; the config, the progress and each tensor's checksum as JSON;
 and a digest over those, the tensors' names and shapes, and the tokenizer.
 
 Format 1 has no checksums, and other names in its progress.
+Formats 1 and 2 have absolute paths, where format 3 has the stand-ins of `path_record`.
 """
 
 import hashlib
@@ -18,6 +20,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
+from pipetrain.checkpoints.path_record import hide_paths, record_paths, reveal_paths
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.tensor_file import Checksums, TensorFile, write_tensors
 from pipetrain.data.tokenizers.interface import Tokenizer
@@ -27,9 +30,10 @@ from pipetrain.errors import RunError, UserError
 from pipetrain.files import replacing_own
 from pipetrain.runtime.optimizer import AVERAGE
 from pipetrain.runtime.tensors import Spec, TensorSource
-from pipetrain.schema import Config, from_dict
+from pipetrain.schema import Config, flatten, from_dict, nest
+from pipetrain.schema.upgrading import upgraded
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FILES = "codec/"
 _AVERAGES = f"{AVERAGE}/"
 
@@ -73,17 +77,20 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     """Under a name that the caller knows to be its own."""
     try:
         with replacing_own(path) as file:
-            write_into(file, checkpoint)
+            record_paths(write_into(file, checkpoint), path.parent)
     except OSError as error:
         raise could_not_save(path, error) from None
 
 
-def write_into(path: Path, checkpoint: Checkpoint) -> None:
+def write_into(path: Path, checkpoint: Checkpoint) -> dict[str, str]:
+    """Write the file, and return the paths that were left out of it."""
     files = checkpoint.tokenizer.to_files() if checkpoint.tokenizer else {}
     tensors = checkpoint.tensors | TensorSource.of(
         {_FILES + n: torch.frombuffer(bytearray(b), dtype=torch.uint8) for n, b in files.items()}
     )
-    config, progress = (json.dumps(asdict(p)) for p in (checkpoint.config, checkpoint.progress))
+    trees = asdict(checkpoint.config), asdict(checkpoint.progress)
+    paths = hide_paths(*trees)
+    config, progress = map(json.dumps, trees)
 
     def metadata(checksums: Checksums) -> dict[str, str]:
         parts = {"config": config, "progress": progress, "checksums": json.dumps(checksums)}
@@ -91,6 +98,7 @@ def write_into(path: Path, checkpoint: Checkpoint) -> None:
         return {"format_version": str(FORMAT_VERSION), **parts, "digest": digest}
 
     write_tensors(path, tensors, metadata)
+    return paths
 
 
 def could_not_save(path: Path, error: OSError) -> RunError:
@@ -117,10 +125,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
         pieces = file.pieces
         if version > 1:
             pieces = partial(file.checked_pieces, json.loads(parts[2]), partial(_damaged, path))
+        config, progress = reveal_paths(list(map(json.loads, parts[:2])), path.resolve().parent)
         return Checkpoint(
-            from_dict(json.loads(metadata["config"])),
+            from_dict(nest(upgraded(flatten(config)))),
             _tokenizer(files),
-            Progress.from_dict(json.loads(metadata["progress"]), version),
+            Progress.from_dict(progress, version),
             TensorSource(specs, pieces),
         )
     except UserError:

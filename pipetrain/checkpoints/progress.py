@@ -47,6 +47,8 @@ class Progress:
     """Fewer than `num_updates` when the optimiser's state was lost or reset on the way."""
     schedule_start: int = 0
     """The update from which the learning-rate schedule counts."""
+    planned_updates: int = 0
+    """How many updates --max-epoch comes to, for a schedule that ends with the run."""
     plateau_best: float | None = None
     plateau_epochs: int = 0
     """Those since reduce_lr_on_plateau last saw a gain or lowered the rate."""
@@ -60,6 +62,9 @@ class Progress:
     loss_scale: float | None = None
     updates_at_scale: int = 0
     best: float | None = None
+    loss_at_best: float | None = None
+    """It decides between models of equal score."""
+    best_update: int | None = None
     best_metric: str = ""
     validations_since_best: int = 0
     interval: Meter = field(default_factory=Meter)

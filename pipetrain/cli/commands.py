@@ -3,7 +3,15 @@
 import argparse
 from dataclasses import dataclass
 
-from pipetrain.inference.settings import RUNNING, SAMPLING, SEARCH, TEXT, TRANSLATING, keys_of
+from pipetrain.inference.settings import (
+    RUNNING,
+    SAMPLING,
+    SEARCH,
+    TEXT,
+    TRANSLATING,
+    TRANSLATING_LINES,
+    keys_of,
+)
 from pipetrain.schema import KEYS
 
 
@@ -16,6 +24,11 @@ class Command:
     decodes_as_trained: bool = True
     """The defaults of its `generation` keys are those that the model has stored."""
 
+    @property
+    def trains(self) -> bool:
+        """It takes the settings of a training run, with their defaults."""
+        return "optimization.optimizer" in self.keys
+
 
 _PREPARING = TEXT | keys_of(
     "common.log_file",
@@ -27,7 +40,10 @@ _PREPARING = TEXT | keys_of(
 )
 _TRAINING = frozenset(KEYS) - SAMPLING - {"generation.nbest"}
 _BAR = keys_of("common.log_format")
-_BLEU = keys_of("generation.sacrebleu_tokenizer", "generation.sacrebleu_lowercase")
+_BLEU = keys_of(
+    *("generation.sacrebleu_tokenizer", "generation.sacrebleu_lowercase"),
+    "data.skip_invalid_size_inputs_valid_test",
+)
 
 COMMANDS = {
     command.name: command
@@ -46,13 +62,13 @@ COMMANDS = {
                 "[DATA] --path MODEL [--split test] [--json] [FLAG ...]",
                 "--path MODEL --input FILE --reference FILE [--output FILE] [--baseline MODEL]",
             ),
-            TRANSLATING | _BAR | _BLEU | {"data.truncate_source"},
+            TRANSLATING_LINES | _BAR | _BLEU | {"data.truncate_source"},
         ),
         Command(
             "translate",
             "translate text, one line out for each line in",
             ("[DATA] --path MODEL [--input FILE] [--output FILE] [--json] [FLAG ...]",),
-            TRANSLATING | _BAR | {"generation.nbest"},
+            TRANSLATING_LINES | _BAR | {"generation.nbest"},
         ),
         Command(
             "score",

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,7 +90,9 @@ def check_output_width(flags: Flags, model: ModelConfig) -> None:
         )
 
 
-def warn_of_unused(optimization: OptimizationConfig, settings: FlagValues) -> None:
+def warn_of_unused(
+    optimization: OptimizationConfig, settings: FlagValues, given: Collection[str]
+) -> None:
     """A run's config.yaml has every key, so a default counts only if it was typed as a flag."""
     for reason, fields in unused_keys(optimization).items():
         keys = [KEYS[f"optimization.{name}"] for name in sorted(fields)]
@@ -98,7 +100,10 @@ def warn_of_unused(optimization: OptimizationConfig, settings: FlagValues) -> No
             key.flags[0]
             for key in keys
             if key.name in settings.values
-            or (getattr(optimization, key.field) or None) != (key.default or None)
+            or (
+                key.name in given
+                and (getattr(optimization, key.field) or None) != (key.default or None)
+            )
         ]
         if flags:
             log.warning(f"with {reason}, these have no effect: {' '.join(flags)}")

@@ -16,14 +16,21 @@ from typing import Any, NoReturn
 from pipetrain.cli import fairseq_flags
 from pipetrain.cli.commands import COMMANDS, Command
 from pipetrain.cli.fairseq_settings import FlagValues, check_output_width, translate, warn_of_unused
+from pipetrain.cli.run_settings import run_settings
 from pipetrain.cli.spelling import nearest_flag
-from pipetrain.config import compose, packaged_configs, parse
+from pipetrain.config import Request, packaged_configs, parse
+from pipetrain.config.recipe import recipe_keys
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, SECTIONS, Config, Key, find_key
 
 logger = logging.getLogger(__name__)
 
-WITHOUT_FLAG = {"data.path": "DATA", "data.corpora": "", "model.pretrained": ""}
+WITHOUT_FLAG = {
+    "data.path": "DATA",
+    "data.corpora": "",
+    "model.pretrained": "",
+    "generation.training_text": "",
+}
 _FLAGGED = [key for key in KEYS.values() if key.name not in WITHOUT_FLAG]
 FLAGS = {flag: key for key in _FLAGGED for flag in key.flags}
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=")
@@ -89,14 +96,22 @@ def parse_arguments(
         del settings.values[name]
         settings.idle.append(settings.flags[name])
 
-    config, args.given = compose(args.config, settings.values, arguments.overrides)
+    request = Request.read(args.config, settings.values, arguments.overrides)
+    args.given = request.given
+    if command.trains:
+        args.settings = run_settings(request, arguments.fairseq)
+        config = args.settings.config
+    else:
+        config = request.config()
     if "pipeline.backend" in command.keys and "pipeline.chunks" not in command.keys:
         _leave_trainings_processes(config, arguments)
     check_output_width(arguments.fairseq, config.model)
-    if "optimization.optimizer" in command.keys:
-        warn_of_unused(config.optimization, settings)
+    if command.trains:
+        warn_of_unused(config.optimization, settings, args.given)
     if "data.corpus" in command.keys and config.data.archive and not config.data.corpus:
         raise UserError("--from names a copy of a known corpus. Add --corpus to say which.")
+    if command.trains and args.print_config:
+        args.settings.announce()
     if settings.idle:
         logger.info("flags that make no difference here: %s", " ".join(sorted(set(settings.idle))))
     return args, config
@@ -164,16 +179,21 @@ def _describe_settings(parser: _Parser, command: Command) -> None:
             text = key.help
             if key.kind is str and key.choices:
                 text = f"{key.expected}: {text}"
-            if key.kind is bool:
+            if key.is_switch:
                 group.add_argument(*flags, action="store_true", help=text)
                 continue
             stored = key.section == "generation" and command.decodes_as_trained
             if key.default is not None:
-                text += f" (default: {'as in training, else ' * stored}{key.default})"
+                source = "as in training, else " if stored else ""
+                if command.trains and key.name in recipe_keys():
+                    source = "the recipe's, else "
+                text += f" (default: {source}{key.default})"
             group.add_argument(*flags, metavar=_metavar(key), help=text.replace("%", "%%"))
 
 
 def _metavar(key: Key) -> str:
+    if key.kind is bool:
+        return "|".join([*key.choices, "true", "false"])
     if key.kind is str and not key.is_list:
         return "NAME" if key.choices else key.field.rpartition("_")[2].upper()
     return "|".join(["LIST" if key.is_list else "N" if key.kind is int else "X", *key.choices])
@@ -272,7 +292,7 @@ def _value(flag: str, attached: str | None, rest: deque[str]) -> str:
 
 
 def _setting(key: Key, flag: str, attached: str | None, rest: deque[str]) -> Any:
-    if attached is None and key.kind is bool:
+    if attached is None and key.is_switch:
         return True
     stands_alone = not rest or rest[0] not in fairseq_flags.REMOVE_BPE_VALUES
     if attached is None and key.name == "generation.remove_bpe" and stands_alone:

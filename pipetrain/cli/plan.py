@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from pipetrain.errors import UserError
@@ -45,8 +46,12 @@ def run(args: argparse.Namespace, config: Config) -> int:
             "--sentence-length takes a number above 0, and stands in the place of DATA."
         )
     if config.data.path or config.data.corpora:
+        if args.settings.problem:
+            raise args.settings.problem
+        args.settings.announce()
         found = plan_run(config, args.given)
     else:
+        replace(args.settings, problem=None).announce()
         found = estimate_run(config, args.given, length or _LENGTH)
     try:
         found.check_memory()

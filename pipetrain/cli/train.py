@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pipetrain.cli.ranks import launch_ranks
 from pipetrain.config import to_yaml
+from pipetrain.environment import launched_ranks
 from pipetrain.errors import RunError
 from pipetrain.schema import Config
 
@@ -21,15 +22,21 @@ def run(args: argparse.Namespace, config: Config) -> int:
     from pipetrain.task import check_balance
     from pipetrain.training.reporting.records import log_of
     from pipetrain.training.reporting.run_log import append_failure
-    from pipetrain.training.run import train
+    from pipetrain.training.run import Order, train
 
+    settings, is_rank = args.settings, bool(launched_ranks())
     placement = place_training(config)
-    if not config.checkpoint.finetune_from_model:  # That brings the blocks.
-        check_balance(config, len(placement.places))
+    if not is_rank:  # Ranks meet first, so that all of them learn of an error.
+        if not config.checkpoint.finetune_from_model:  # That brings the blocks.
+            check_balance(config, len(placement.places))
+        if settings.problem:
+            raise settings.problem
     if placement.needs_launch:
+        args.argv[1:1] = settings.placement_overrides
         try:
             return launch_ranks(args, config, placement)
         except RunError as error:  # A rank that was killed cannot say so itself.
             append_failure(log_of(Path(config.checkpoint.save_dir)), error)
             raise
-    return train(config, args.given, placement, to_yaml, args.notes)
+    order = Order(config, args.given, settings.as_fairseq, settings.announce, to_yaml)
+    return train(order, placement, args.notes)

@@ -1,6 +1,7 @@
 """Laying a config file, flags and key=value over the schema. Later wins."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +20,84 @@ from pipetrain.schema import KEYS, SECTIONS, Config, complete, find_key, from_di
 Layer = dict[str, Any]  # Dotted keys to values, in which `${` starts an interpolation.
 
 
+@dataclass(frozen=True)
+class Request:
+    """The settings that a command was given, before any default fills the rest."""
+
+    from_file: list[Layer]
+    typed: list[Layer]
+    file: Path | None = None
+
+    @staticmethod
+    def read(
+        file: str | None = None,
+        flags: Mapping[str, Any] | None = None,
+        overrides: Sequence[str] = (),
+    ) -> "Request":
+        """`flags` has dotted keys and parsed values; `overrides`, `key=value` or `group=name`."""
+        path = find_config(file) if file is not None else None
+        typed = [
+            escape(dict(flags or {})),
+            *_override_layers(overrides, path.parent if path else Path()),
+        ]
+        return Request(list(read_config(path)) if path else [], typed, path)
+
+    @property
+    def given(self) -> set[str]:
+        """The keys that the file or the arguments set."""
+        return {name for layer in [*self.from_file, *self.typed] for name in layer}
+
+    @property
+    def architecture_keys(self) -> set[str]:
+        """The keys that an architecture sets, if one is named."""
+        name = _merged([*self.from_file, *self.typed]).get("model.arch")
+        return set(_architecture(name)) if name else set()
+
+    def draft(self, beneath: Mapping[str, Any] | None = None) -> Config:
+        """Return the config with each key checked by itself. `beneath` has further defaults."""
+        defaults, layers = escape(dict(beneath or {})), [*self.from_file, *self.typed]
+        # The architecture named last goes just beneath the layer that names it.
+        if named := [index for index, layer in enumerate(layers) if "model.arch" in layer]:
+            name = layers[named[-1]]["model.arch"]
+            sizes = _architecture(name)
+            if defaults.get("model.arch") == name:  # A run's own sizes outrank its architecture's.
+                sizes = {key: defaults.get(key, value) for key, value in sizes.items()}
+            layers.insert(named[-1], sizes)
+        else:
+            defaults = _architecture(KEYS["model.arch"].default) | defaults
+        merged = _merged([defaults, *layers])
+        if self._names_other_data(_merged([defaults, *self.from_file])):
+            merged |= {"data.corpus": None, "data.archive": None}
+
+        config = Config()
+        where = f" in {self.file}" if self.file else ""  # What was typed has been parsed already.
+        for name, value in _values(merged, where).items():
+            setattr(getattr(config, KEYS[name].section), KEYS[name].field, value)
+        return config
+
+    def config(self, beneath: Mapping[str, Any] | None = None) -> Config:
+        """Return the complete config, and refuse settings that contradict each other."""
+        config = from_dict(asdict(self.draft(beneath)))
+        complete(config)
+        return config
+
+    def _names_other_data(self, untyped: Layer) -> bool:
+        """A config's known corpus belongs in the config's folder, and never in a typed DATA."""
+        typed = _merged(self.typed)
+        if not typed.get("data.path") or typed.get("data.corpus") or typed.get("data.archive"):
+            return False
+        return Path(typed["data.path"]) != Path(untyped.get("data.path") or "")
+
+
 def compose(
     file: str | None = None, flags: Mapping[str, Any] | None = None, overrides: Sequence[str] = ()
 ) -> tuple[Config, set[str]]:
-    """The checked config, and the keys that the arguments set.
+    """Return the checked config, and the keys that the arguments set."""
+    request = Request.read(file, flags, overrides)
+    return request.config(), request.given
 
-    `flags` maps dotted keys to parsed values. `overrides` are `key=value` or `group=name` as typed.
-    """
-    path = find_config(file) if file is not None else None
-    layers = [
-        *(read_config(path) if path else ()),
-        {name: escape(value) for name, value in (flags or {}).items()},
-        *_override_layers(overrides, path.parent if path else Path()),
-    ]
-    given = {name for layer in layers for name in layer}
 
-    # The architecture named last goes just beneath the layer that names it.
-    named = [index for index, layer in enumerate(layers) if "model.arch" in layer]
-    if named:
-        layers.insert(named[-1], _architecture(layers[named[-1]]["model.arch"]))
-    else:
-        layers.insert(0, _architecture(KEYS["model.arch"].default))
-
+def _merged(layers: Sequence[Layer]) -> Layer:
     merged: Layer = {}
     for layer in layers:
         # DATA and a list of corpora take each other's place.
@@ -49,10 +106,7 @@ def compose(
         if layer.get("data.path"):
             merged["data.corpora"] = None
         merged |= layer
-    where = f" in {path}" if path else ""  # Whatever was typed has been parsed already.
-    config = from_dict(nest(_values(merged, where)))
-    complete(config)
-    return config, given
+    return merged
 
 
 def _override_layers(overrides: Sequence[str], folder: Path) -> list[Layer]:

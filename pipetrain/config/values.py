@@ -8,24 +8,13 @@ from typing import Any
 import yaml
 
 from pipetrain.schema import Key
+from pipetrain.schema.paths import PATHS
 
 _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True)
 _BOOLEANS |= dict.fromkeys(["false", "no", "off", "0"], False)
 _SYNONYMS = {
     "generation.remove_bpe": {"subword_nmt": "@@ ", "@@": "@@ "},
     "data.tokenizer": {"space": "none"},
-}
-PATHS = {
-    "common.log_file",
-    "common.tensorboard_logdir",
-    "data.path",
-    "data.archive",
-    "data.bpe_codes",
-    "data.sentencepiece_model",
-    "model.factory",
-    "checkpoint.save_dir",
-    "checkpoint.restore_file",
-    "checkpoint.finetune_from_model",
 }
 
 
@@ -38,6 +27,8 @@ def parse(key: Key, value: Any, label: str | None = None) -> Any:
         free_text = key.kind is str and not key.choices and not key.is_list
         if free_text or value in key.choices:
             return key.check(value, label)
+        if key.name == "data.add_tokens" and value.lower() == "none":
+            return ["none"]  # Unlike null, it keeps out the characters that are added by default.
         if key.default is None and value.lower() in ("null", "none"):
             return "none" if "none" in key.choices else None
         if key.kind is dict:

@@ -2,7 +2,7 @@
 
 from pipetrain.schema.data import DataConfig
 from pipetrain.schema.generation import SEARCH_KEYS, GenerationConfig
-from pipetrain.schema.keys import KEYS, SECTIONS, Key, find_key, flatten, nest
+from pipetrain.schema.keys import KEYS, SECTIONS, Key, as_flat, find_key, flatten, nest
 from pipetrain.schema.model import LORA_TARGETS, ModelConfig
 from pipetrain.schema.rules import complete, from_dict
 from pipetrain.schema.sections import (
@@ -31,6 +31,7 @@ __all__ = [
     "OptimizationConfig",
     "PipelineConfig",
     "ValidationConfig",
+    "as_flat",
     "complete",
     "find_key",
     "flatten",

@@ -45,6 +45,11 @@ class Key:
         return self.name.partition(".")[2]
 
     @property
+    def is_switch(self) -> bool:
+        """Its flag stands alone."""
+        return self.kind is bool and not self.choices
+
+    @property
     def expected(self) -> str:
         """What the key takes, in words."""
         words = [repr(word) if " " in word else word for word in self.choices]
@@ -160,6 +165,11 @@ def flatten(tree: Any) -> dict[str, Any]:
                 raise UserError(f"{dotted} is set twice. Keep one.")
             flat[dotted] = value
     return flat
+
+
+def as_flat(config: Config) -> dict[str, Any]:
+    """Return every key's value under its dotted name."""
+    return flatten(dataclasses.asdict(config))
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

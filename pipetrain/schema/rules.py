@@ -158,18 +158,12 @@ def _check_schedule(optimization: OptimizationConfig) -> None:
             "--lr-scheduler inverse_sqrt decays as sqrt(warm-up / update), so --warmup-updates 0 "
             "would train at rate 0. Give at least 1, or use --lr-scheduler fixed."
         )
-    has_end = optimization.total_num_update or optimization.max_update
-    if optimization.lr_scheduler == "polynomial_decay" and not has_end:
+    if optimization.schedule_lacks_end:
         raise UserError(
-            "--lr-scheduler polynomial_decay needs an end. Give --total-num-update or --max-update."
+            f"--lr-scheduler {optimization.lr_scheduler} needs an end. Give --max-update or "
+            "--max-epoch."
         )
-    if optimization.lr_scheduler != "cosine":
-        return
-    if optimization.lr_period_updates <= 0 and optimization.max_update == 0:
-        raise UserError(
-            "--lr-scheduler cosine needs a period. Give --max-update or --lr-period-updates."
-        )
-    if optimization.min_lr >= optimization.lr:
+    if optimization.lr_scheduler == "cosine" and optimization.min_lr >= optimization.lr:
         raise UserError(
             f"--min-lr {optimization.min_lr} is not below --lr {optimization.lr}. "
             "The cosine schedule falls from --lr to --min-lr."

@@ -154,7 +154,9 @@ class OptimizationConfig:
         0.1, "cosine, reduce_lr_on_plateau: factor on the rate after a period or a plateau", low=0
     )
     total_num_update: float | None = option(
-        None, "polynomial_decay: the update at which the decay ends; --max-update by default", low=1
+        None,
+        "polynomial_decay: the update that ends the decay; the run's last by default",
+        low=1,
     )
     end_learning_rate: float = option(0.0, "polynomial_decay: the rate from then on", low=0)
     power: float = option(1.0, "polynomial_decay: the exponent; 1 is a straight line", low=0)
@@ -168,6 +170,9 @@ class OptimizationConfig:
     ema_decay: float = option(
         0.9999, "the share of the average that an update keeps", low=0, high=1
     )
+    ema_warmup: bool = option(
+        True, "with --use-ema, the decay after update t is at most (1 + t) / (10 + t)"
+    )
     ema_start_update: int = option(0, "before this update, the average copies the weights", low=0)
     ema_update_freq: int = option(1, "update the average every N updates", low=1)
 
@@ -175,6 +180,15 @@ class OptimizationConfig:
     def steps_relatively(self) -> bool:
         """Adafactor sets the rate, and no schedule does."""
         return self.optimizer == "adafactor" and self.relative_step
+
+    @property
+    def schedule_lacks_end(self) -> bool:
+        """The rate is to fall until an update that no setting names."""
+        if self.max_update or self.max_epoch:
+            return False
+        if self.lr_scheduler == "cosine":
+            return self.lr_period_updates <= 0
+        return self.lr_scheduler == "polynomial_decay" and not self.total_num_update
 
 
 @dataclass
@@ -185,6 +199,7 @@ class ValidationConfig:
     validate_interval: int = option(1, "validate every N epochs", low=1)
     validate_interval_updates: int = option(0, "also validate every N updates", low=0)
     validate_after_updates: int = option(0, "do not validate before this update", low=0)
+    validate_first: bool = option(False, "also validate before the first update")
     eval_bleu: bool = option(False, "decode the validation set and report BLEU")
     eval_bleu_print_samples: bool = option(False, "log a few translations with each BLEU")
     patience: int = option(-1, "stop after N validations without a better score")
@@ -198,6 +213,9 @@ class CheckpointConfig:
     no_save: bool = option(False, "write no checkpoints")
     save_interval: int = option(1, "save every N epochs", low=1)
     save_interval_updates: int = option(0, "also validate and save every N updates", low=0)
+    save_interval_minutes: float = option(
+        20.0, "also write the last checkpoint after so long without one; 0 for never", low=0
+    )
     no_epoch_checkpoints: bool = option(False, "keep no checkpoint for each epoch")
     no_last_checkpoints: bool = option(False, "write no last checkpoint")
     keep_last_epochs: int = option(-1, "keep only the last N epoch checkpoints")

@@ -22,6 +22,7 @@ from pipetrain.profiling.rivals import faster_unsplit
 from pipetrain.schema import Config
 from pipetrain.task import Task, check_balance
 from pipetrain.training.adopting import adopt
+from pipetrain.training.first_weights import trained_rows
 from pipetrain.training.loader import Loader
 
 
@@ -35,6 +36,8 @@ def plan_run(config: Config, given: Collection[str] = ()) -> Forecast:
     places, data = _places(config), config.data
     found = open_training_data(data, False, tokenizer)
     task = Task(config, found.tokenizer)
+    if name:
+        task = replace(task, trained_rows=trained_rows(stored, task, is_new_run=True))
     sample = Loader(found.mixture, task, training=True).sample()
     chosen = forecast(config, task.blocks(), places, sample)
     return replace(chosen, rivals=faster_unsplit(chosen, sample))

@@ -25,14 +25,18 @@ def judge(
 ) -> list[str]:
     """Note the mean of the sets' scores in `progress`, and return the names that it earns."""
     metric, sign = config.checkpoint.best_checkpoint_metric, direction(config)
-    if progress.best_metric not in ("", metric):
-        progress.best = progress.plateau_best = None
-        progress.ranking = []
-    score, loss = (sum(own[key] for own in scores) / len(scores) for key in (metric, "loss"))
+    score, loss = (sum(row[key] for row in scores) / len(scores) for key in (metric, "loss"))
     names, progress.best_metric = [], metric
     is_finite = math.isfinite(score + loss)
-    if is_finite and (progress.best is None or sign * score > sign * progress.best):
-        names, progress.best, progress.validations_since_best = [folder.BEST], score, 0
+    is_better = is_finite and (progress.best is None or sign * score > sign * progress.best)
+    # A young model may score no BLEU at all for a while, and still be learning.
+    wins_tie = score == progress.best and loss < (progress.loss_at_best or -math.inf)
+    if is_better or wins_tie:
+        names = [folder.BEST]
+        progress.best, progress.loss_at_best = score, loss
+        progress.best_update = progress.num_updates
+    if is_better:
+        progress.validations_since_best = 0
     elif scheduled:  # Stopping and resuming must not use up patience.
         progress.validations_since_best += 1
     if is_finite:

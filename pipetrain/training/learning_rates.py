@@ -1,17 +1,28 @@
 """fairseq's learning-rate schedules."""
 
 import math
+from dataclasses import replace
 
 from pipetrain.checkpoints.progress import Progress
-from pipetrain.schema import OptimizationConfig
+from pipetrain.optimizers.adafactor import relative_rate
+from pipetrain.schema import Config, OptimizationConfig
 
 _LEAST_REDUCTION = 1e-8
 
 
+def planned_updates(config: Config, batches_per_epoch: int) -> int:
+    """Return the update on which --max-epoch ends the run, or 0 without that limit."""
+    epochs, frequencies = config.optimization.max_epoch, config.optimization.update_freq
+    replicas = config.pipeline.data_parallel
+    updates = [math.ceil(batches_per_epoch / (count * replicas)) for count in frequencies]
+    return sum(updates[:epochs]) + max(0, epochs - len(updates)) * updates[-1]
+
+
 def next_rate(config: OptimizationConfig, progress: Progress) -> float:
     if config.steps_relatively:
-        step = progress.optimizer_steps + 1
-        return min(1e-6 * step if config.warmup_init else 1e-2, 1 / math.sqrt(step))
+        return relative_rate(progress.optimizer_steps + 1, config.warmup_init)
+    if not config.max_update and progress.planned_updates:
+        config = replace(config, max_update=progress.planned_updates)
     rate = learning_rate(config, progress.num_updates - progress.schedule_start)
     return rate * progress.plateau_factor if config.lr_scheduler == "reduce_lr_on_plateau" else rate
 

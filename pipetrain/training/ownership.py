@@ -17,6 +17,7 @@ from pipetrain.data.training_data import folders
 from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.repository import HUB
 from pipetrain.schema import Config, DataConfig
+from pipetrain.schema.paths import hidden
 from pipetrain.training.loader import Loader
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,8 @@ def check_base(own: Checkpoint | None, config: Config) -> None:
     place = _place(name)
     if own and own.tokenizer:
         earlier = own.progress.base or [own.config.checkpoint.finetune_from_model or ""]
-        if name in earlier or place in [*earlier, earlier[0] and _place(earlier[0])]:
+        known = [*earlier, earlier[0] and _place(earlier[0])]
+        if {hidden(name), hidden(place)} & set(map(hidden, known)):
             return
     elif own and not _lies_in(name, folder):  # fairseq would resume, too.
         log.warning(f"{folder} holds a run of fairseq's, so --finetune-from-model does not apply")
@@ -70,7 +72,7 @@ def _check_data(own: Checkpoint, config: Config, train: Loader, checksum: str) -
     if not own.tokenizer or stored.train_checksum == checksum:
         return
     there = stored.data_path or _places(before)
-    if (there, before.train_subset) == (_places(now), now.train_subset):
+    if (hidden(there), before.train_subset) == (hidden(_places(now)), now.train_subset):
         if stored.train_checksum:
             log.warning("the training data has changed since this run was saved; it goes on")
         return
@@ -101,13 +103,7 @@ def identify(
     progress.data_path, progress.train_checksum = _places(config.data), checksum
     progress.averaged = 0
     if valid:
-        before, progress.valid_checksum = progress.valid_checksum, _checksums(valid)
-        renamed = own and own.config.data.valid_subset != config.data.valid_subset
-        if (before != progress.valid_checksum if before else renamed) and progress.best is not None:
-            log.warning("the validation set has changed, so the best score starts again")
-            progress.best = progress.plateau_best = None
-            progress.validations_since_best = progress.plateau_epochs = 0
-            progress.ranking = []
+        progress.valid_checksum = _checksums(valid)
     return progress
 
 

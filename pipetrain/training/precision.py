@@ -1,11 +1,14 @@
-"""Whether --bf16 pays on this machine's processor."""
+"""Whether --bf16 pays on this machine."""
 
 import logging
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
-from pipetrain.planning.placement import Place
+from pipetrain.backends.placing import count_gpus
+from pipetrain.planning.placement import Place, parse_place
 from pipetrain.schema import Config
 
 log = logging.getLogger(__name__)
@@ -16,6 +19,17 @@ _WIDE = 256  # In a narrower model, converting costs about what the products gai
 def has_bf16_units() -> bool:
     """AMX or AVX-512 BF16 on x86, and their like on ARM."""
     return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+
+
+def training_device(config: Config) -> tuple[bool, float]:
+    """Return whether the run trains on GPUs, and the narrowest model that gains from bf16."""
+    places = [parse_place(text) for text in config.pipeline.devices or ["0"]]
+    if not count_gpus(config) or all(place.kind == "cpu" for place in places):
+        return False, _WIDE if has_bf16_units() else math.inf
+    with suppress(AssertionError, RuntimeError):  # A GPU that cannot be used is reported later.
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return True, 0
+    return True, math.inf
 
 
 def advise_on_precision(config: Config, places: Sequence[Place]) -> None:

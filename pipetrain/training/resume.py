@@ -16,6 +16,7 @@ from pipetrain.errors import UserError
 from pipetrain.inference.opening import locate, open_model
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import CheckpointConfig, Config
+from pipetrain.schema.paths import hidden
 from pipetrain.task import Task
 from pipetrain.training.adopting import adopt
 from pipetrain.training.first_weights import first_weights
@@ -89,7 +90,7 @@ def find_start(config: Config, given: Collection[str]) -> Start | None:
             )
         if stored.tokenizer and not config.data.corpora:
             check_direction(stored.tokenizer, config.data, own, start.advice)
-        if origin in ("", stored.progress.origin):
+        if hidden(origin) in ("", hidden(stored.progress.origin)):
             log.info(f"resuming from {own} after update {stored.progress.num_updates}")
             if origin:
                 asked = [f"--restore-file {restore}"] * bool(restore)

@@ -4,16 +4,18 @@ import logging
 import socket
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from pipetrain.backends import load_backend
 from pipetrain.backends.placing import Placement
+from pipetrain.checkpoints.folder import BEST, separate_hard_links
 from pipetrain.checkpoints.lock import claim
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.data.corpora.report import report
 from pipetrain.data.finetuning import for_finetuning
+from pipetrain.data.tokenizers.interface import asked_tokens
 from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.errors import UserError
 from pipetrain.planning.choice import SplitChoice
@@ -23,6 +25,9 @@ from pipetrain.runtime.team import Team, leader_first
 from pipetrain.schema import Config
 from pipetrain.task import Task, check_balance
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
+from pipetrain.training.first_weights import trained_rows
+from pipetrain.training.incumbent import Incumbent, find_incumbent, forget_scores, scores_alike
+from pipetrain.training.learning_rates import planned_updates
 from pipetrain.training.loader import Loader
 from pipetrain.training.ownership import identify
 from pipetrain.training.precision import advise_on_precision
@@ -30,37 +35,40 @@ from pipetrain.training.reporting.records import Records, log_of
 from pipetrain.training.reporting.reporter import FolderReporter, Reporter
 from pipetrain.training.reporting.run_log import RunLog, append_failure, held_log, opened_by_failure
 from pipetrain.training.resume import NEW_TOKENS_ADVICE, Start, find_start
-from pipetrain.training.stopping import StopRequest
+from pipetrain.training.stopping import Stopped, StopRequest
 from pipetrain.training.text_settings import with_text_settings
 from pipetrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def train(
-    config: Config,
-    given: Collection[str],
-    placement: Placement,
-    to_yaml: Callable[[Config], str],
-    notes: Sequence[logging.LogRecord] = (),
-) -> int:
+@dataclass(frozen=True)
+class Order:
+    """What the command line asks of a run."""
+
+    config: Config
+    given: Collection[str]
+    """The keys that the command sets."""
+    as_fairseq: bool
+    """The command is one that fairseq-train takes, and means what it means there."""
+    announce: Callable[[], None]
+    """Logs where the other keys came from."""
+    to_yaml: Callable[[Config], str]
+
+
+def train(order: Order, placement: Placement, notes: Sequence[logging.LogRecord] = ()) -> int:
     """Every process of a team runs this. Returns the exit status. `notes` were logged before."""
     with held_log(notes) as held:
         try:
-            return _train(config, given, placement, to_yaml, held)
+            return _train(order, placement, held)
         except Exception as error:
             if held.target or not isinstance(error, UserError):
-                append_failure(log_of(Path(config.checkpoint.save_dir)), error)
+                append_failure(log_of(Path(order.config.checkpoint.save_dir)), error)
             raise
 
 
-def _train(
-    config: Config,
-    given: Collection[str],
-    placement: Placement,
-    to_yaml: Callable[[Config], str],
-    held: RunLog,
-) -> int:
+def _train(order: Order, placement: Placement, held: RunLog) -> int:
+    config, to_yaml = order.config, order.to_yaml
     folder, backend = Path(config.checkpoint.save_dir), load_backend(placement.backend)
     with ExitStack() as stack:
         log.info(f"backend: {placement.backend}, because {placement.reason}")
@@ -69,13 +77,18 @@ def _train(
         if team.is_leader:
             stack.enter_context(opened_by_failure(held, log_of(folder)))
 
-        start = team.decide(partial(find_start, config, given))
+        config = team.decide(lambda: order.config)  # Only the leader has measured the corpus.
+        start = team.decide(partial(find_start, config, order.given))
         config = start.config if start else config
         check_balance(config, len(placement.places))
         data = leader_first(team, partial(_open_data, config, start, team.is_leader))
         if not start or start.is_new_run:
-            config = with_text_settings(config, given, data)
+            config = with_text_settings(config, order.given, data)
+        team.decide(order.announce)
         task = Task(config, data.tokenizer)
+        if start:
+            rows = team.decide(partial(trained_rows, start.checkpoint, task, start.is_new_run))
+            task = replace(task, trained_rows=rows)
         pin = placement.backend == "streams" and any(p.kind == "cuda" for p in placement.places)
         loader = Loader(data.mixture, task, training=True, pin=pin)
         valid = [
@@ -87,8 +100,17 @@ def _train(
         own, appends = (start.own, start.appends) if start else (None, False)
         progress = start.checkpoint.progress if start else Progress()
         deciding = [one.split for one in data.valid if one.decides]
+        earlier = replace(progress)
         progress = team.decide(partial(identify, progress, own, config, loader, deciding))
         _fit_position(progress, loader)
+        progress.planned_updates = planned_updates(config, len(loader.batches_of(1)))
+        incumbent = None
+        if start and deciding:
+            checksum = progress.valid_checksum
+            if not scores_alike(start.checkpoint.config, earlier, config, checksum):
+                forget_scores(progress)
+            if own and not (config.checkpoint.reset_meters or config.checkpoint.reset_optimizer):
+                incumbent = team.decide(partial(find_incumbent, config, checksum))
 
         blocks, offered = task.blocks(), placement.places
         choice = progress.split = team.decide(
@@ -99,7 +121,6 @@ def _train(
         engine = stack.enter_context(closing(backend.start(job, team)))
         if start:
             _load(engine, start, task, progress)
-            del start  # It keeps the file open, whose room on the disk a later save should free.
         log.info(
             f"{len(plan.stages)} stage(s) on {len(plan.places)} lane(s), {choice.chunks} chunk(s), "
             f"{progress.batches_per_epoch:,} batches an epoch:\n"
@@ -108,6 +129,7 @@ def _train(
         advise_on_chunks(choice.chunks, loader.tokens_per_batch)
         advise_on_precision(config, plan.places)
 
+        team.decide(partial(separate_hard_links, folder))
         stop, reporter = stack.enter_context(StopRequest(team)), Reporter()
         if team.is_leader:
             text = to_yaml(_as_chosen(config, choice, plan))
@@ -118,14 +140,38 @@ def _train(
             if appends and records.metrics.exists():
                 progress.metrics_bytes = records.metrics.stat().st_size
             reporter = stack.enter_context(closing(FolderReporter(config, progress, records, text)))
-        return Trainer(
+        trainer = Trainer(
             task, engine, team, stop, reporter, progress, loader, valid, choice.chunks
-        ).run()
+        )
+        if start and incumbent:
+            try:
+                trainer.score_to_beat = _score_of(incumbent, trainer, start)
+            except Stopped as stopped:  # The checkpoint is as it was.
+                return 128 + stopped.signal
+        del start, incumbent  # They keep files open, whose room on the disk a save should free.
+        return trainer.run()
+
+
+def _score_of(incumbent: Incumbent, trainer: Trainer, start: Start) -> float | None:
+    """Score the best checkpoint again if the validation has changed since the run last did."""
+    best, progress = incumbent.checkpoint, trainer.progress
+    if incumbent.score is not None:
+        if progress.best is None:
+            progress.best, progress.best_update = incumbent.score, best.progress.num_updates
+        return incumbent.score
+    if progress.best is not None and progress.best_update in (None, best.progress.num_updates):
+        return progress.best
+    log.info(f"validation has changed since {BEST} was saved, so that is scored again")
+    forget_scores(progress)
+    trainer.engine.load(best.weights_to_use(BEST))
+    trainer.score_again(best.progress.num_updates)
+    _load(trainer.engine, start, trainer.task, progress)
+    return progress.best
 
 
 def _open_data(config: Config, start: Start | None, describe: bool) -> TrainingData:
     data, model = config.data, config.model
-    if data.add_tokens and not (start and start.checkpoint.tokenizer):
+    if asked_tokens(data) and not (start and start.checkpoint.tokenizer):
         raise UserError(f"--add-tokens needs a model with its own tokeniser. {NEW_TOKENS_ADVICE}")
     validates = not config.validation.disable_validation
     tokenizer = start.checkpoint.tokenizer if start else None

@@ -45,13 +45,17 @@ class StopRequest:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    def check(self) -> None:
-        """Called by every process at once; all stop if any was asked to."""
-        number = self._team.highest(_FAILED if self._failure else self._signal)
+    def check(self, wish: bool = False) -> bool:
+        """Called by every process at once; all stop if any was asked to.
+
+        Returns whether any has the `wish`, which thus costs no message of its own.
+        """
+        number = self._team.highest(_FAILED if self._failure else self._signal or int(wish) - 1)
         if number == _FAILED:
             raise Failed
-        if number:
+        if number > 0:
             raise Stopped(number)
+        return number == 0
 
     @contextmanager
     def on_failure(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipetrain.checkpoints import folder
+from pipetrain.checkpoints.folder import Occasion
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.inference.translator import Translator
@@ -14,7 +15,7 @@ from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Solo, Team
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.task import Task
-from pipetrain.training.judging import judge
+from pipetrain.training.judging import direction, judge
 from pipetrain.training.loader import Loader
 from pipetrain.training.reporting.reporter import Reporter
 from pipetrain.training.stopping import Failed, Stopped, StopRequest
@@ -38,11 +39,14 @@ class Trainer:
     valid: list[tuple[Loader, bool]]
     """Each validation set, and whether it has a say in which model is the best."""
     chunks: int
+    score_to_beat: float | None = None
+    """That of the folder's best checkpoint, which may be ahead of a run that has gone back."""
 
     def __post_init__(self) -> None:
         self.config = self.task.config
         self.updater = Updater(self.config, self.engine, self.progress)
         self._began = time.monotonic() - self.progress.wall_seconds
+        self._saved_at = time.monotonic()
         self._can_save = False  # Not in an update or a save, nor with nothing new since one.
 
     def run(self) -> int:
@@ -50,10 +54,11 @@ class Trainer:
         try:
             if not self.progress.settled:
                 self._settle()
+            self._validate_first()
             while not (reason := self._limit()):
                 self._train_epoch()
         except Stopped as stopped:
-            self._save([])
+            self._save([], Occasion.INTERRUPTED)
             log.info(f"stopped by {stopped.signal.name} after update {self.progress.num_updates}")
             return 128 + stopped.signal
         except Failed:
@@ -64,13 +69,30 @@ class Trainer:
             raise
         self.stop.raise_failure()
         log.info(f"done after update {self.progress.num_updates}: {reason}")
+        if self.progress.best_update == 0:
+            log.info(f"no update improved on the first weights, so {folder.BEST} holds those")
         return 0
+
+    def score_again(self, update: int) -> None:
+        """Make the model on the lanes the one to beat. It is the best checkpoint, from `update`."""
+        progress = self.progress
+        scores = [self._scores(loader) for loader, decides in self.valid if decides]
+        judge(self.config, progress, scores, scheduled=False, epoch_over=False)
+        progress.best_update, progress.ranking = update, []
+        if progress.best is not None:
+            log.info(f"{folder.BEST} now scores {progress.best_metric} {progress.best:.3f}")
+
+    def _validate_first(self) -> None:
+        """The weights that a run starts from are its best until an update improves on them."""
+        is_new = self.progress.num_updates == 0 and self.progress.best is None
+        if self.config.validation.validate_first and self.valid and is_new:
+            self._save(self._validate(scheduled=False, epoch_over=False))
 
     def _rescue(self) -> None:
         """Save after a failure. If that fails too, the first cause is the one to show."""
         if self._can_save:
             with suppress(Exception):
-                self._save([])
+                self._save([], Occasion.INTERRUPTED)
 
     def _train_epoch(self) -> None:
         progress, frequencies = self.progress, self.config.optimization.update_freq
@@ -91,10 +113,14 @@ class Trainer:
                 if meter.steps:
                     bar.set_postfix_str(f"loss {meter.summary()['loss']:.3f}", refresh=False)
                 bar.update(len(group))
-                self.stop.check()
-                if self._settle(updated=meter.steps > 0):
+                save_is_due = self.stop.check(self._save_is_due())
+                if self._settle(updated=meter.steps > 0, must_save=save_is_due):
                     return
                 started = time.perf_counter()
+
+    def _save_is_due(self) -> bool:
+        minutes = self.config.checkpoint.save_interval_minutes
+        return 0 < 60 * minutes <= time.monotonic() - self._saved_at
 
     def _record(self, meter: Meter) -> None:
         progress = self.progress
@@ -107,7 +133,7 @@ class Trainer:
             self._report_training("train_inner", progress.interval)
             progress.interval = Meter()
 
-    def _settle(self, updated: bool = True) -> bool:
+    def _settle(self, updated: bool = True, must_save: bool = False) -> bool:
         """Validate, sum up and save, as far as each is due. True if the epoch or the run is over.
 
         A stop during validation leaves `progress` as it was, so a resumed run starts here.
@@ -138,8 +164,8 @@ class Trainer:
             names.append(folder.epoch_name(epoch))
         if save_update:
             names.append(folder.update_name(epoch, update))
-        if names or save_epoch or last:
-            self._save(names)
+        if names or save_epoch or last or must_save:
+            self._save(names, Occasion.FINISHED if last else Occasion.SCHEDULED)
         return epoch_over or last
 
     def _limit(self, epoch_over: bool = False) -> str:
@@ -165,6 +191,9 @@ class Trainer:
         rows = [(self._scores(loader), loader, decides) for loader, decides in self.valid]
         deciding = [scores for scores, _, decides in rows if decides]
         names = judge(self.config, self.progress, deciding, scheduled, epoch_over)
+        best, rival = self.progress.best, self.score_to_beat
+        if best is not None and rival is not None and direction(self.config) * (best - rival) < 0:
+            names = [name for name in names if name != folder.BEST]
         for scores, loader, decides in rows:
             if decides and self.progress.best is not None:
                 scores[f"best_{self.progress.best_metric}"] = self.progress.best
@@ -208,20 +237,22 @@ class Trainer:
         with self.stop.on_failure():
             self.reporter.event(event, self.progress.epoch, values | clock)
 
-    def _save(self, names: list[str]) -> None:
+    def _save(self, names: list[str], occasion: Occasion = Occasion.SCHEDULED) -> None:
         saving, self._can_save = self.config.checkpoint, False
         if saving.no_save:
             return
 
-        def write(state: TensorSource) -> None:
+        def write(state: TensorSource) -> bool:
             self.progress.wall_seconds = time.monotonic() - self._began
             self.progress.metrics_bytes = self.reporter.sync()
-            folder.save(
-                Checkpoint(self.config, self.task.tokenizer, self.progress, state), names, saving
-            )
-            self.reporter.saved()
+            checkpoint = Checkpoint(self.config, self.task.tokenizer, self.progress, state)
+            if saved := folder.save(checkpoint, names, saving, occasion):
+                self.reporter.saved()
+            return saved
 
-        self.engine.read_state(write, optimizer=not saving.no_save_optimizer_state)
+        with_optimizer = not saving.no_save_optimizer_state
+        self._can_save = not self.engine.read_state(write, optimizer=with_optimizer)
+        self._saved_at = time.monotonic()
 
 
 def _every(interval: int, count: int) -> bool:

@@ -113,8 +113,8 @@ def test_a_truncated_checkpoint_is_refused_by_name(length, train, tmp_path):
 def test_a_newer_format_and_a_huge_header_are_refused(tmp_path):
     path = tmp_path / "new.safetensors"
     with safe_open(STORED, "pt") as file:
-        save_file(load_file(STORED), path, file.metadata() | {"format_version": "3"})
-    with pytest.raises(UserError, match=r"new.safetensors has checkpoint format 3.*Upgrade"):
+        save_file(load_file(STORED), path, file.metadata() | {"format_version": "4"})
+    with pytest.raises(UserError, match=r"new.safetensors has checkpoint format 4.*Upgrade"):
         read_checkpoint(path)
     path.write_bytes((1 << 26).to_bytes(8, "little") + b"{")
     with pytest.raises(UserError, match="limit of 32 MiB"):

@@ -99,7 +99,7 @@ SPLIT = "--pipeline-devices 0,1,0"
         ("--no-progress-bar", "--log-format simple"),
         ("--no-progress-bar --log-format json", "--log-format json"),
         ("--heartbeat-timeout 30", "--pipeline-timeout 30"),
-        ("--heartbeat-timeout -1 --encoder-layerdrop 0.0 --decoder-output-dim 512", ""),
+        ("--heartbeat-timeout -1 --encoder-layerdrop 0.0 --decoder-output-dim 128", ""),
         ("--config multi30k --criterion cross_entropy", "--config multi30k --label-smoothing 0"),
     ],
 )
@@ -130,7 +130,7 @@ def test_idle_flags_change_nothing():
 @pytest.mark.parametrize(
     ("line", "reason", "flags"),
     [
-        ("--beta1 0.9 --clip-threshold 1", "--optimizer adam", "--beta1 --clip-threshold"),
+        ("--beta1 0.9 --clip-threshold 1", "--optimizer muon", "--beta1 --clip-threshold"),
         ("--config iwslt --optimizer adafactor", "--optimizer adafactor", "--adam-betas"),
         (
             "--lr-scheduler inverse_sqrt optimization.power=2",
@@ -164,7 +164,7 @@ def test_what_would_change_results_is_refused_by_name():
         ("--optimizer nag", "--optimizer is 'nag', but must be adam, adafactor or muon"),
         ("--arch fconv_wmt_en_de", "--arch fconv_wmt_en_de is not implemented"),
         ("--lr-scheduler tri_stage", "--lr-scheduler is 'tri_stage', but"),
-        ("--lr-scheduler polynomial_decay", "Give --total-num-update or --max-update"),
+        ("--lr-scheduler polynomial_decay --max-epoch 0", "needs an end"),
         ("--lr-scheduler reduce_lr_on_plateau --disable-validation", "follows the validation"),
         ("--lr-scheduler reduce_lr_on_plateau --lr-shrink 1", "must be below 1"),
         ("--optimizer adafactor --warmup-init", "warm-up of Adafactor's --relative-step"),

@@ -21,8 +21,8 @@ def table(*rows):
 
 def key_row(key):
     flags = WITHOUT_FLAG.get(key.name, ", ".join(f"`{flag}`" for flag in key.flags))
-    default = "" if key.default is None or key.kind is bool else f"`{key.default}`"
-    plain = key.kind is bool or key.expected == "text"
+    default = "" if key.default is None or key.is_switch else f"`{key.default}`"
+    plain = key.is_switch or key.expected == "text"
     meaning = key.help if plain else f"{key.help}<br>*{key.expected}*"
     others = [
         name for name in ("evaluate", "translate", "prepare") if key.name in COMMANDS[name].keys

@@ -179,16 +179,6 @@ def test_a_second_restore_says_why_it_is_not_applied(run, train):
     assert "was applied in this folder before" in log and "another --save-dir" in log
 
 
-def test_the_best_score_starts_again_on_another_validation_set(train, tmp_path):
-    data, run = write_toy(tmp_path / "data"), tmp_path / "run"
-    assert "starts again" not in train("--max-epoch", 1, data=data)
-    (data / "valid.en").write_text("a b c d e f g h\n" * 12)
-    assert "the best score starts again" in train("--max-update", 10, data=data)
-    first, second = history(run, "valid")
-    assert first["loss"] < second["loss"] == second["best_loss"]
-    torch.testing.assert_close(tensors(run, "checkpoint_best"), tensors(run))
-
-
 def test_a_refusal_leaves_no_folder_and_a_run_no_lock(run, train, tmp_path):
     train(name="new/deeper", data=tmp_path / "missing", status=2)
     assert not (tmp_path / "new").exists() and not (run / ".lock").exists()

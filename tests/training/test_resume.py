@@ -88,7 +88,7 @@ def test_patience_and_the_best_score_are_kept(train, tmp_path):
     flags = ["--lr", 0, "--patience", 3, "--seed", 2, "--max-tokens-valid", 999]
     train(*flags, "--max-epoch", 3)
     best = (tmp_path / "run/checkpoint_best.safetensors").read_bytes()
-    assert "after update 36: no better score in 3 validations" in train(*flags)
+    assert "after update 36: no better score in 3 validations" in train(*flags, "--max-epoch", 0)
     assert (tmp_path / "run/checkpoint_best.safetensors").read_bytes() == best
 
 

@@ -1,0 +1,47 @@
+"""A run's absolute paths. They stay in its folder, so that a checkpoint can be passed on."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipetrain.files import replacing_own
+from pipetrain.schema import KEYS
+from pipetrain.schema.paths import PATHS, hidden, map_text
+
+NAME = ".pipetrain-paths.json"
+
+
+def hide_paths(config: dict[str, Any], progress: dict[str, Any]) -> dict[str, str]:
+    """Put stand-ins for absolute paths into both, and return the path of each stand-in."""
+    paths = {}
+
+    def hide(text: str) -> str:
+        if (stand_in := hidden(text)) != text:
+            paths[stand_in] = text
+        return stand_in
+
+    for key in (KEYS[name] for name in (*PATHS, "data.corpora")):
+        config[key.section][key.field] = map_text(hide, config[key.section][key.field])
+    progress |= map_text(hide, progress)
+    return paths
+
+
+def reveal_paths(stored: Any, folder: Path) -> Any:
+    """Put back the paths that `folder` has a record of."""
+    paths = _read(folder)
+    return map_text(lambda text: paths.get(text, text), stored)
+
+
+def record_paths(paths: dict[str, str], folder: Path) -> None:
+    known = _read(folder)
+    if not paths.keys() <= known.keys():
+        with replacing_own(folder / NAME) as file:
+            file.write_text(json.dumps(known | paths, indent=2), encoding="utf-8")
+
+
+def _read(folder: Path) -> dict[str, str]:
+    with suppress(OSError, ValueError, TypeError):
+        record = dict(json.loads((folder / NAME).read_bytes()))
+        return {stand_in: path for stand_in, path in record.items() if hidden(path) == stand_in}
+    return {}

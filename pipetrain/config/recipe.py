@@ -1,0 +1,226 @@
+"""The default recipe: settings for the corpus and the device, beneath all that a command names.
+
+The values are in configs/default. This file picks one of those configs and fits it to the run.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from pipetrain.config.compose import Request
+from pipetrain.config.files import PACKAGED, read_config
+from pipetrain.config.values import parse
+from pipetrain.data.size import CorpusSize
+from pipetrain.schema import KEYS, Config, ModelConfig
+from pipetrain.schema.pretrained import Pretrained
+from pipetrain.schema.unused import unused_keys
+
+Settings = dict[str, Any]  # Dotted keys to parsed values.
+
+
+class _Tier(NamedTuple):
+    name: str
+    characters: float
+    """The size of text, in both languages together, that its --max-epoch is for."""
+    most_on_cpu: float
+    most_on_gpu: float
+    exponent: float = 0.5
+    """The epochs fall with this power of the size."""
+
+
+_TIERS = (
+    _Tier("tiny", 5e5, 1.4e6, 1.4e6),
+    _Tier("small", 3.8e6, 2e7, 1e7),
+    _Tier("medium", 3e7, math.inf, 2e8),
+    _Tier("base", 1e9, math.inf, math.inf),
+)
+_FINETUNE = _Tier("finetune", 6.5e4, math.inf, math.inf, exponent=0.25)
+
+_CHARACTERS_PER_TOKEN = 7  # Those of both languages, for each padded token of a batch.
+_MUCH_TO_FINETUNE_ON = 1e7  # Characters. Below it, small batches give enough updates.
+_MOST_EPOCHS = 100
+_VALIDATIONS = 4
+_MOST_UPDATES_UNVALIDATED = 5000
+
+# A config file that sets one of these has a recipe of its own.
+_RECIPE_MARKS = {
+    *("model.arch", "model.encoder_layers", "model.decoder_layers", "model.encoder_embed_dim"),
+    *("optimization.optimizer", "optimization.lr", "optimization.lr_scheduler"),
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    is_gpu: bool = False
+    bf16_from_width: float = math.inf
+    """The narrowest model that it trains faster in bf16."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    settings: Settings
+
+
+def has_own_recipe(request: Request) -> bool:
+    """Whether the config file chooses the model's sizes or the rate."""
+    return any(_RECIPE_MARKS & layer.keys() for layer in request.from_file)
+
+
+@cache
+def recipe_keys() -> frozenset[str]:
+    """Return the keys that a default recipe's config may set."""
+    return frozenset(_packaged("common") | _packaged("small") | _packaged(_FINETUNE.name))
+
+
+def default_recipe(
+    request: Request, size: CorpusSize, device: Device, base: ModelConfig | None = None
+) -> Recipe:
+    """Choose the settings that `request` leaves open. `base` is the model to fine-tune."""
+    tier = _FINETUNE if base else _tier_for(size, device)
+    settings = _packaged("common") | _packaged(tier.name)
+    given = request.given | request.architecture_keys
+    if base and device.is_gpu and size.characters > _MUCH_TO_FINETUNE_ON:
+        settings["data.max_tokens"] *= 4
+    if "data.batch_size" in given:
+        del settings["data.max_tokens"]
+
+    if base:
+        _fit_to_base(settings, request.draft(settings), base)
+    else:
+        _fit_model(settings, request.draft(settings), given, size)
+    _fit_length(settings, request.draft(settings), given, size, tier)
+    config = request.draft(settings)
+    _fit_validation(settings, config, given, size)
+    width = (base or config.model).encoder_embed_dim
+    if width >= device.bf16_from_width and not config.common.fp16:
+        settings["common.bf16"] = True
+
+    unused = set().union(*unused_keys(config.optimization).values())
+    skipped = given | {f"optimization.{field}" for field in unused}
+    return Recipe(tier.name, {key: value for key, value in settings.items() if key not in skipped})
+
+
+def quick_end(size: CorpusSize) -> Settings:
+    """Return the end of a config whose rate decays, and which names no end itself.
+
+    That is just under three epochs of Multi30k. A smaller corpus gets more epochs.
+    """
+    share = max(size.pairs / 29_000, size.characters / 5e6)
+    return {"optimization.max_update": max(100, round(720 * max(share, math.sqrt(share))))}
+
+
+def _packaged(name: str) -> Settings:
+    _, settings = read_config(PACKAGED / "default" / f"{name}.yaml")
+    return {key: parse(KEYS[key], value) for key, value in settings.items()}
+
+
+def _tier_for(size: CorpusSize, device: Device) -> _Tier:
+    return next(
+        tier
+        for tier in _TIERS
+        if size.characters <= (tier.most_on_gpu if device.is_gpu else tier.most_on_cpu)
+    )
+
+
+def _fit_model(
+    settings: Settings, config: Config, given: Collection[str], size: CorpusSize
+) -> None:
+    """Make the recipe's model and rate agree with the data, and with the sizes that are given."""
+    model, data = config.model, config.data
+    if size.is_prepared or data.sentencepiece_model or data.bpe_codes or data.bpe == "none":
+        del settings["data.vocab_size"]
+    can_share = size.shares_dictionary and model.encoder_embed_dim == model.decoder_embed_dim
+    if not can_share or "model.share_decoder_input_output_embed" in given:
+        del settings["model.share_all_embeddings"]
+        settings["model.share_decoder_input_output_embed"] = True
+    for side in ("encoder", "decoder"):
+        heads = f"model.{side}_attention_heads"
+        settings[heads] = math.gcd(settings[heads], getattr(model, f"{side}_embed_dim"))
+
+    rate = settings["optimization.lr"]
+    rate *= min(1, math.sqrt(settings["model.encoder_embed_dim"] / model.encoder_embed_dim))
+    if config.optimization.optimizer != "muon":
+        rate /= 3
+    if not (model.encoder_normalize_before and model.decoder_normalize_before):
+        rate /= 3  # Post-norm layers diverge at rates that pre-norm layers take.
+        settings["optimization.warmup_updates"] *= 4
+    settings["optimization.lr"] = _rounded(rate)
+
+
+def _fit_to_base(settings: Settings, config: Config, base: ModelConfig) -> None:
+    """A wider model takes a lower rate. T5's weights are large, and adapters start from nothing."""
+    rate = settings["optimization.lr"] * 512 / max(base.encoder_embed_dim, 128)
+    if base.pretrained and Pretrained.parse(base.pretrained).type in ("t5", "mt5"):
+        rate *= 5
+    if config.model.lora_rank:
+        rate *= 4
+    settings["optimization.lr"] = _rounded(min(rate, 2e-3))
+
+
+def _fit_length(
+    settings: Settings, config: Config, given: Collection[str], size: CorpusSize, tier: _Tier
+) -> None:
+    """Give the run an end. More text gets fewer epochs, and more updates."""
+    limits = config.optimization
+    scale = (tier.characters / max(size.characters, 1)) ** tier.exponent
+    epochs = settings["optimization.max_epoch"] * scale
+    settings["optimization.max_epoch"] = min(max(1, round(epochs)), _MOST_EPOCHS)
+
+    if limits.steps_relatively:
+        del settings["optimization.lr_scheduler"]
+    stops_otherwise = config.validation.patience > 0 or limits.stop_time_hours
+    decays = replace(limits, max_update=0, max_epoch=0).schedule_lacks_end
+    if "optimization.max_update" in given or (stops_otherwise and not decays):
+        del settings["optimization.max_epoch"]
+    max_epoch = limits.max_epoch if "optimization.max_epoch" in given else None
+    if max_epoch is None:
+        max_epoch = settings.get("optimization.max_epoch", 0)
+
+    updates = limits.max_update or max_epoch * _updates_per_epoch(config, size)
+    if updates:
+        least = int(limits.lr_scheduler == "inverse_sqrt")
+        warmup = min(settings["optimization.warmup_updates"], updates // 10)
+        settings["optimization.warmup_updates"] = max(least, warmup)
+    elif decays and "optimization.lr_scheduler" in settings:  # The command asks for no end.
+        settings["optimization.lr_scheduler"] = "inverse_sqrt"
+
+
+def _fit_validation(
+    settings: Settings, config: Config, given: Collection[str], size: CorpusSize
+) -> None:
+    """Validate and save a few times in a run, since either may take longer than an epoch."""
+    validation, saving, limits = config.validation, config.checkpoint, config.optimization
+    if not validation.eval_bleu:
+        del settings["checkpoint.best_checkpoint_metric"]
+    if validation.disable_validation or validation.validate_after_updates:
+        settings.pop("validation.validate_first", None)
+    keeps_epochs = saving.keep_last_epochs > 0 or not saving.no_epoch_checkpoints
+    if keeps_epochs:
+        del settings["checkpoint.no_epoch_checkpoints"]
+
+    per_epoch = _updates_per_epoch(config, size)
+    if per_epoch > _MOST_UPDATES_UNVALIDATED:
+        settings["validation.validate_interval_updates"] = _MOST_UPDATES_UNVALIDATED
+    counts_validations = validation.patience > 0 or limits.lr_scheduler == "reduce_lr_on_plateau"
+    epochs = limits.max_update // per_epoch if limits.max_update else limits.max_epoch
+    interval = min(math.ceil(epochs / _VALIDATIONS), _MOST_UPDATES_UNVALIDATED // per_epoch)
+    if interval > 1 and not counts_validations:
+        settings["validation.validate_interval"] = interval
+        if not keeps_epochs:
+            settings["checkpoint.save_interval"] = interval
+
+
+def _updates_per_epoch(config: Config, size: CorpusSize) -> int:
+    """An estimate, since the text has not been tokenised yet."""
+    data = config.data
+    by_tokens = size.characters / _CHARACTERS_PER_TOKEN / (data.max_tokens or math.inf)
+    batches = max(by_tokens, size.pairs / (data.batch_size or math.inf))
+    per_update = config.optimization.update_freq[-1] * config.pipeline.data_parallel
+    return max(1, math.ceil(batches / per_update))
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")
