@@ -11,7 +11,8 @@ import numpy as np
 from pipetrain.data.corpora.indexed import Sentences, write_sentences
 from pipetrain.data.corpora.report import report, warn_of_unknown
 from pipetrain.data.corpora.split import Corpus, Split
-from pipetrain.data.tokenizers.interface import Side
+from pipetrain.data.tokenizers.interface import Side, Tokenizer
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.task import Task
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,24 @@ class Reader:
 def as_text(task: Task, ids: Iterable[int]) -> str:
     style = task.config.generation
     return task.tokenizer.decode(ids, remove_bpe=style.remove_bpe, detok=style.detok)
+
+
+def source_as_text(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
+    """Return the line that these ids encode, without the prefix that the tokenizer adds."""
+    prefix = getattr(tokenizer, "source_prefix", "").strip()
+    return tokenizer.decode_source(ids).removeprefix(prefix).lstrip()
+
+
+def subword_mark(tokenizer: Tokenizer) -> str | None:
+    """Return the value of --remove-bpe that joins the subwords of data that came segmented."""
+    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.segmenter.bpe != "none":
+        return None
+    symbols = [symbol for symbol, _ in tokenizer.target_dictionary.entries]
+    counts = {
+        "@@ ": sum(symbol.endswith("@@") and symbol != "@@" for symbol in symbols),
+        "sentencepiece": sum(symbol.startswith("\u2581") for symbol in symbols),
+    }
+    return next((mark for mark, count in counts.items() if count > len(symbols) // 100), None)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The keys for decoding and scoring."""
 
+# ruff: noqa: RUF009 (`option` returns a dataclass field)
+
 from dataclasses import dataclass
 from typing import Any
 

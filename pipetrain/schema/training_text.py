@@ -18,6 +18,8 @@ class TrainingText:
     """The longest source, in tokens; 0 if the model may know longer ones."""
     rewrites_numbers: bool = False
     """Sources without letters are common, and differ from their targets."""
+    copies_markup: bool = False
+    """Tags or placeholders are common in the sources, and their targets have them too."""
     control_symbols: list[str] = field(default_factory=list)
     """Symbols that look like markup, and that sources have but their targets lack."""
     set_length_limit: bool = False

@@ -1,11 +1,139 @@
 """The settings of decoding that follow from the training text."""
 
+import math
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
+
+from pipetrain.data.corpora.batching import usable
 from pipetrain.data.training_data import TrainingData
+from pipetrain.inference.lines.markup import find_markup
+from pipetrain.inference.lines.sentences import sentence_starts
+from pipetrain.inference.text import source_as_text, subword_mark
 from pipetrain.schema import Config
+from pipetrain.schema.training_text import TrainingText
+
+_SAMPLE = 1000  # Pairs that are read as text.
+_MOST_LENGTHS = 200_000  # Pairs whose lengths are read.
+_FEWEST_PAIRS = 200  # Fewer say little about the lengths that a model can take.
+_PARAGRAPH_SHARE = 0.3  # Corpora of talks and subtitles have up to half of this.
+_COMMON = 0.05
+_SUMMARY_RATIO = 0.65
+_MOST_SYMBOLS = 200
 
 
-def with_text_settings(config: Config, fixed: Collection[str], data: TrainingData) -> Config:
-    """Return the config of a new run. The keys in `fixed` keep their values."""
-    return config
+class _Pair(NamedTuple):
+    source: str
+    target: str
+    sentences: int
+    """Of the source."""
+
+
+def with_text_settings(
+    config: Config, fixed: Collection[str], data: TrainingData, as_fairseq: bool = False
+) -> Config:
+    """Return the config of a new run. The keys in `fixed` keep their values.
+
+    With `as_fairseq`, only the facts are stored, and validation decodes as fairseq's does.
+    """
+    generation = config.generation
+    if "generation.training_text" in fixed:  # A run's own config repeats that run.
+        earlier = TrainingText.parse(generation.training_text)
+        as_fairseq = as_fairseq or bool(earlier and earlier.validates_as_fairseq)
+    pairs, source_sizes, target_sizes, longest = _sample(config, data)
+    if not pairs:
+        return config
+    sets_limit = not (as_fairseq or {"generation.max_len_a", "generation.max_len_b"} & set(fixed))
+    if sets_limit:
+        slope, intercept = _length_limit(source_sizes, target_sizes)
+        generation = replace(generation, max_len_a=slope, max_len_b=intercept + generation.min_len)
+    if not (as_fairseq or generation.remove_bpe or "generation.remove_bpe" in fixed):
+        generation = replace(generation, remove_bpe=subword_mark(data.tokenizer))
+
+    counts = np.array([pair.sentences for pair in pairs])
+    knows_longer = config.checkpoint.finetune_from_model or len(source_sizes) < _FEWEST_PAIRS
+    facts = TrainingText(
+        kind=_kind(pairs, source_sizes, target_sizes),
+        sentences=int(np.quantile(counts, 1 - _COMMON, method="lower")),
+        longest=0 if knows_longer else longest,
+        rewrites_numbers=_rewrites_numbers(pairs),
+        copies_markup=_copies_markup(pairs),
+        control_symbols=_control_symbols(pairs),
+        set_length_limit=sets_limit,
+        validates_as_fairseq=as_fairseq,
+    )
+    return replace(config, generation=replace(generation, training_text=facts.to_json()))
+
+
+def _sample(config: Config, data: TrainingData) -> tuple[list[_Pair], np.ndarray, np.ndarray, int]:
+    """Return some training pairs as text, the lengths of many more, and the longest source."""
+    limits = config.model.max_source_positions, config.model.max_target_positions
+    total, random = sum(map(len, data.mixture.parts)), np.random.default_rng(0)
+    tokenizers = {
+        id(s): corpus.tokenizer for corpus in data.corpora for s in corpus.splits.values()
+    }
+    pairs, source_sizes, target_sizes, longest = [], [], [], 0
+    for split in data.mixture.parts:
+        tokenizer, share = tokenizers[id(split)], len(split) / max(total, 1)
+        lines = np.flatnonzero(usable(split, *limits, config.data.truncate_source))
+        longest = max(longest, int(split.source.sizes[lines].max(initial=0)))
+        count = min(len(lines), math.ceil(share * _MOST_LENGTHS))
+        lines = random.choice(lines, count, replace=False)
+        source_sizes.append(split.source.sizes[lines].clip(max=limits[0]))
+        target_sizes.append(split.target.sizes[lines])
+        for line in lines[: math.ceil(share * _SAMPLE)]:
+            source = source_as_text(tokenizer, split.source[line])
+            sentences = 1 + len(sentence_starts(source, tokenizer.source_lang))
+            pairs.append(_Pair(source, tokenizer.decode(split.target[line]), sentences))
+    return pairs, np.concatenate(source_sizes), np.concatenate(target_sizes), longest
+
+
+def _length_limit(source_sizes: np.ndarray, target_sizes: np.ndarray) -> tuple[float, int]:
+    """Return `a` and `b` of a limit that all but misaligned targets stay well within."""
+    slope = math.ceil(13 * target_sizes.sum() / source_sizes.sum()) / 10
+    excess = np.quantile(target_sizes - slope * source_sizes, 0.998)
+    return slope, 10 + max(0, math.ceil(excess))
+
+
+def _kind(pairs: list[_Pair], source_sizes: np.ndarray, target_sizes: np.ndarray) -> str:
+    has_paragraphs = np.mean([pair.sentences > 1 for pair in pairs]) >= _PARAGRAPH_SHARE
+    sources, targets = "".join(p.source for p in pairs), "".join(p.target for p in pairs)
+    # A script or a vocabulary can make a translation short by one measure, but not by all.
+    ratio = max(
+        target_sizes.sum() / source_sizes.sum(),
+        len(targets) / max(len(sources), 1),
+        len(targets.encode()) / max(len(sources.encode()), 1),
+    )
+    if ratio < _SUMMARY_RATIO and (has_paragraphs or source_sizes.mean() >= 25):
+        return "summaries"
+    return "paragraphs" if has_paragraphs else "sentences"
+
+
+def _rewrites_numbers(pairs: list[_Pair]) -> bool:
+    rewritten = sum(
+        pair.source.split() != pair.target.split() and not any(map(str.isalpha, pair.source))
+        for pair in pairs
+    )
+    return rewritten >= _COMMON * len(pairs)
+
+
+def _copies_markup(pairs: list[_Pair]) -> bool:
+    kinds = ("tag", "placeholder")
+    copied = sum(
+        any(mark.kind in kinds and mark.text in pair.target for mark in find_markup(pair.source))
+        for pair in pairs
+    )
+    return copied >= max(_COMMON * len(pairs), 20)
+
+
+def _control_symbols(pairs: list[_Pair]) -> list[str]:
+    """Return the markup that the model learns to read and not to copy, such as a domain's tag."""
+    balance = Counter[str]()
+    for pair in pairs:
+        for text in {mark.text for mark in find_markup(pair.source) if mark.kind != "address"}:
+            balance[text] += -1 if text in pair.target else 1
+    least = max(3, len(pairs) // 200)
+    return sorted(text for text, count in balance.most_common(_MOST_SYMBOLS) if count >= least)

@@ -1,0 +1,1 @@
+"""Translating lines as people write them: several sentences, any length, and markup."""
