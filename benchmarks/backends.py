@@ -24,6 +24,7 @@ UNEVEN = [1, 3, 5, 7]
 
 MODEL = [
     *("--cpu", "--arch", "transformer_iwslt_de_en", "--share-decoder-input-output-embed"),
+    *("--optimizer", "adam"),
     *("--dropout", 0.3, "--label-smoothing", 0.1, "--lr", 1e-4, "--pipeline-chunks", 16),
 ]
 NEXT_TO_NO_MODEL = [

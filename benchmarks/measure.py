@@ -23,6 +23,11 @@ PIPETRAIN = [sys.executable, "-m", "pipetrain"]
 
 _POLL = 0.2  # Seconds. Looking more often would take time from what is measured.
 
+# These switch off what the default recipe would add to the work that is measured.
+PLAIN_FINETUNING = [
+    *("--bf16=false", "--label-smoothing=0", "--eval-bleu=false", "--validate-first=false"),
+]
+
 
 @dataclass(frozen=True)
 class Run:

@@ -22,7 +22,10 @@ MOST_SHARE = 0.4
 BART = "facebook/bart-large-cnn"
 BACKENDS = ["native", "rpc"]
 
-COMMON = ["--cpu", "--share-decoder-input-output-embed", "--dropout", 0.3, "--lr", 1e-4]
+COMMON = [
+    *("--cpu", "--share-decoder-input-output-embed", "--dropout", 0.3),
+    *("--optimizer", "adam", "--lr", 1e-4),
+]
 IWSLT = [*COMMON, "--arch", "transformer_iwslt_de_en", "--max-tokens", 4096, "--max-update", 2]
 LARGE = [
     *(*COMMON, "--arch", "transformer_vaswani_wmt_en_de_big", "--max-tokens", 256),
@@ -85,6 +88,7 @@ def large(args: argparse.Namespace) -> list[str]:
 
 def pretrained(args: argparse.Namespace) -> list[str]:
     flags = [args.data, "-s", "en", "-t", "de", "--finetune-from-model", f"hf://{BART}", "--cpu"]
+    flags += measure.PLAIN_FINETUNING
     flags += ["--max-tokens", 256, "--pipeline-chunks", 4, "--lr", 1e-5, "--max-update", 2]
     flags += ["--eval-bleu", "--min-len", 1, "--max-len-b", args.max_len]
     unsplit = max(train(*flags).peaks)

@@ -45,7 +45,10 @@ from pipetrain.training.loader import Loader
 from pipetrain.training.updater import Updater
 
 SPEED_ERROR, MEMORY_ERROR, BEHIND_THE_BEST = 0.15, 0.20, 0.05
-COMMON = "--max-tokens 1536 --dropout 0.1 --encoder-embed-dim 128 --encoder-ffn-embed-dim 512"
+COMMON = (
+    "--arch transformer --optimizer adam --max-tokens 1536 --dropout 0.1 "
+    "--encoder-embed-dim 128 --encoder-ffn-embed-dim 512"
+)
 NARROW = f"{COMMON} --decoder-embed-dim 128 --decoder-ffn-embed-dim 512"
 WIDE = f"{COMMON} --decoder-embed-dim 256 --decoder-ffn-embed-dim 1024"
 T5 = "hf://google-t5/t5-small"
@@ -56,12 +59,13 @@ MODELS = {  # The size of a new vocabulary, and the flags.
         f"--encoder-layers 4 --decoder-layers 4 {NARROW} --share-all-embeddings",
     ),
     "wide-decoder": (4000, f"--encoder-layers 4 --decoder-layers 4 {WIDE}"),
-    "small": (4000, f"--encoder-layers 2 --decoder-layers 2 {NARROW} --optimizer muon"),
+    "small": (4000, f"--encoder-layers 2 --decoder-layers 2 {NARROW} optimization.optimizer=muon"),
     "9+2": (
         4000,
-        "--arch transformer_iwslt_de_en --encoder-layers 9 --decoder-layers 2 --max-tokens 1024",
+        "--arch transformer_iwslt_de_en --encoder-layers 9 --decoder-layers 2 --max-tokens 1024 "
+        "--optimizer adam",
     ),
-    "t5": (None, f"-s en -t de --finetune-from-model {T5} --max-tokens 768"),
+    "t5": (None, f"-s en -t de --finetune-from-model {T5} --max-tokens 768 --bf16=false"),
 }
 
 

@@ -24,6 +24,7 @@ GROWTH_LIMIT = 1.05  # Of memory, from the second quarter of a command's time to
 # So small that whatever else grows stands out.
 MODEL = [
     *("--arch", "transformer_tiny", "--share-all-embeddings", "--cpu", "--max-tokens", 256),
+    *("--optimizer", "adam"),
     *("--encoder-layers", 1, "--decoder-layers", 1, "--encoder-embed-dim", 32),
     *("--pipeline-balance", "3,3", "--pipeline-chunks", 2),
 ]

@@ -42,6 +42,7 @@ def write_sample(text: Path, folder: Path, updates: int, sentences: int) -> None
 def ours(work: str, folder: Path, precision: str, args: argparse.Namespace) -> float:
     flags = [folder, "-s", "en", "-t", "de", "--cpu", *["--bf16"] * (precision == "bf16")]
     if work == "train":
+        flags = [*measure.PLAIN_FINETUNING, *flags]
         flags += ["--finetune-from-model", f"hf://{MODEL}", "--batch-size", 64, "--clip-norm", 1]
         return measure.train(*flags, "--lr", 1e-4, *args.split.split(), updates=args.updates).wps()
     flags += ["--path", f"hf://{MODEL}", "--beam", 4, "--max-len-b", 100, "--batch-size", 32]

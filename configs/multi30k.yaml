@@ -28,9 +28,6 @@ optimization:
 validation:
   eval_bleu: true
   eval_bleu_print_samples: true
-generation:
-  max_len_a: 1.2
-  max_len_b: 10
 checkpoint:
   save_dir: checkpoints/multi30k
   best_checkpoint_metric: bleu

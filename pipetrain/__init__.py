@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from pipetrain.api.pipeline import Pipeline
     from pipetrain.api.translator import Translator
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["Block", "Pipeline", "Translator", "__version__"]
 

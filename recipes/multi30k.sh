@@ -6,4 +6,5 @@
 set -eu
 
 pipetrain train --config multi30k.yaml "$@"
-pipetrain evaluate data/multi30k --path checkpoints/multi30k --split test --beam 5
+pipetrain evaluate data/multi30k --path checkpoints/multi30k --split test \
+  --beam 5 --max-len-a 1.2 --max-len-b 10

@@ -13,5 +13,5 @@ pipetrain train "$text" -s "$source" -t "$target" --finetune-from-model hf://fac
   --max-source-positions 256 --max-target-positions 256 \
   --lr 5e-5 --lr-scheduler inverse_sqrt --warmup-updates 200 --adam-betas 0.9,0.98 --clip-norm 1 \
   --label-smoothing 0.1 --save-interval-updates 500 --keep-interval-updates 1 --patience 3 \
-  --no-epoch-checkpoints --save-dir checkpoints/nllb "$@"
+  --eval-bleu=false --save-dir checkpoints/nllb "$@"
 pipetrain export --path checkpoints/nllb --format huggingface --output nllb-tuned

@@ -39,6 +39,7 @@ _PREPARING = TEXT | keys_of(
     "data.user_defined_symbols",
 )
 _TRAINING = frozenset(KEYS) - SAMPLING - {"generation.nbest"}
+_LENGTHS = keys_of("model.max_source_positions", "model.max_target_positions")
 _BAR = keys_of("common.log_format")
 _BLEU = keys_of(
     *("generation.sacrebleu_tokenizer", "generation.sacrebleu_lowercase"),
@@ -80,7 +81,7 @@ COMMANDS = {
             "generate",
             "translate a split, with the flags and the output of fairseq-generate",
             ("DATA --path MODEL [--gen-subset test] [FLAG ...]",),
-            TRANSLATING | _BAR | _BLEU | {"generation.nbest"},
+            TRANSLATING | _BAR | _BLEU | _LENGTHS | {"generation.nbest"},
             decodes_as_trained=False,
         ),
         Command(

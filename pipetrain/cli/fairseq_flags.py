@@ -16,15 +16,16 @@ _TRANSLATED = """
     --pipeline-decoder-balance= --pipeline-decoder-devices=
     --eval-bleu-args= --eval-bleu-detok-args= --eval-tokenized-bleu --unnormalized
     --criterion=label_smoothed_cross_entropy|cross_entropy|label_smoothed_cross_entropy_with_rdrop
-    --scoring=sacrebleu|bleu|chrf
+    --scoring=sacrebleu|bleu|chrf --ema-seed-model=
+    --report-accuracy --aim-repo= --aim-run-hash= --azureml-logging --amp-batch-retries=
 """
 
 # These choose how fairseq does its work, or only tune something that is refused below.
 _IDLE = """
-    --aim-repo= --aim-run-hash= --azureml-logging --reset-logging
-    --report-accuracy --quiet --suppress-crashes --empty-cache-freq= --all-gather-list-size=
+    --reset-logging
+    --quiet --suppress-crashes --empty-cache-freq= --all-gather-list-size=
     --use-plasma-view --plasma-path= --fp16-no-flatten-grads --on-cpu-convert-precision
-    --amp-batch-retries= --use-old-adam --export --min-params-to-wrap=
+    --use-old-adam --export --min-params-to-wrap=
     --pipeline-model-parallel --distributed-no-spawn --distributed-num-procs= --nprocs-per-node=
     --distributed-backend= --distributed-port= --local_rank= --local-rank= --bucket-cap-mb=
     --ddp-backend=c10d|no_c10d|legacy_ddp|pytorch_ddp|fully_sharded --find-unused-parameters
@@ -34,19 +35,19 @@ _IDLE = """
     --num-workers= --data-buffer-size= --buffer-size= --required-seq-len-multiple=
     --left-pad-source --left-pad-target
     --ignore-unused-valid-subsets --fixed-validation-seed= --gen-subset=
-    --checkpoint-shard-count= --load-checkpoint-on-all-dp-ranks
+    --load-checkpoint-on-all-dp-ranks
     --write-checkpoints-asynchronously --save-async
     --sacrebleu --no-early-stop --no-beamable-mm --no-seed-provided --diverse-beam-strength=
     --lm-weight= --retain-dropout-modules= --sentencepiece-alpha=
     --adaptive-softmax-dropout= --adaptive-softmax-factor= --tie-adaptive-weights
     --tie-adaptive-proj --quant-noise-pq-block-size= --base-sublayers= --base-shuffle=
-    --ema-seed-model= --ema-fp32
+    --ema-fp32
     --pooler-dropout= --pooler-activation-fn= --spectral-norm-classification-head
 """
 
 # Any other value would change results.
 _ONE_WAY = """
-    --task=translation --dataset-impl=mmap --model-parallel-size=1
+    --task=translation --dataset-impl=mmap --model-parallel-size=1 --checkpoint-shard-count=1
     --fp16-scale-tolerance=0 --ddp-comm-hook=none --distributed-rank=0 --device-id=0
     --curriculum=0 --num-shards=1 --shard-id=0 --num-batch-buckets=0
     --ignore-prefix-size=0 --optimizer-overrides={} --model-overrides={}

@@ -31,6 +31,18 @@ EQUIVALENTS: dict[str, tuple[str, Any]] = {
     "--unnormalized": ("generation.lenpen", 0),
 }
 
+_AVERAGING = ("optimization.store_ema", "generation.use_ema")
+
+# Flags that a run can do without, and what happens instead.
+_NOT_IMPLEMENTED = {
+    "--report-accuracy": "the log has no accuracy",
+    "--amp-batch-retries": "a batch that overflows is skipped",
+    **dict.fromkeys(
+        ("--aim-repo", "--aim-run-hash", "--azureml-logging"),
+        "metrics go to metrics.jsonl and TensorBoard",
+    ),
+}
+
 
 @dataclass
 class FlagValues:
@@ -53,6 +65,8 @@ class FlagValues:
 def translate(flags: Flags, settings: FlagValues) -> None:
     """Add to `settings` what fairseq's flags mean."""
     settings.idle += [flag for flag in flags if flag in fairseq_flags.IDLE]
+    for flag in filter(_NOT_IMPLEMENTED.get, flags):
+        log.warning(f"fairseq's {flag} is not implemented: {_NOT_IMPLEMENTED[flag]}")
     if settings.values.get("checkpoint.restore_file") == "checkpoint_last.pt":
         # fairseq's default, which stands for the last checkpoint in --save-dir.
         del settings.values["checkpoint.restore_file"]
@@ -68,7 +82,7 @@ def translate(flags: Flags, settings: FlagValues) -> None:
         settings.add("optimization.label_smoothing", 0, "--criterion cross_entropy")
     if (criterion := flags.get("--criterion")) and not criterion.endswith("_with_rdrop"):
         settings.add("optimization.rdrop_alpha", 0, f"--criterion {criterion}")
-    if "--ema-seed-model" in flags and settings.values.get("optimization.store_ema"):
+    if "--ema-seed-model" in flags and any(map(settings.values.get, _AVERAGING)):
         raise UserError(
             "fairseq's --ema-seed-model is not implemented: the average starts from the run's own "
             "weights. Leave it out."

@@ -87,6 +87,9 @@ def default_recipe(
     if "data.batch_size" in given:
         del settings["data.max_tokens"]
 
+    if "model.arch" in given:  # The rates that people know for fairseq's architectures are Adam's.
+        settings["optimization.optimizer"] = "adam"
+
     if base:
         _fit_to_base(settings, request.draft(settings), base)
     else:
@@ -184,6 +187,8 @@ def _fit_length(
         least = int(limits.lr_scheduler == "inverse_sqrt")
         warmup = min(settings["optimization.warmup_updates"], updates // 10)
         settings["optimization.warmup_updates"] = max(least, warmup)
+    elif limits.lr_scheduler == "inverse_sqrt":
+        del settings["optimization.warmup_updates"]  # It also sets how fast that rate falls.
     elif decays and "optimization.lr_scheduler" in settings:  # The command asks for no end.
         settings["optimization.lr_scheduler"] = "inverse_sqrt"
 

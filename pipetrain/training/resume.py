@@ -10,7 +10,7 @@ from pipetrain.checkpoints.folder import LAST, first_existing, latest
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.data.opening import stored_vocabulary
-from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tokenizers.interface import Tokenizer, asked_tokens
 from pipetrain.data.training_data import folders
 from pipetrain.errors import UserError
 from pipetrain.inference.opening import locate, open_model
@@ -52,7 +52,7 @@ class Start:
 
     def check_vocabulary(self, tokenizer: Tokenizer) -> None:
         own, config = self.checkpoint.tokenizer, self.config
-        if config.data.add_tokens and not self.is_new_run and not tokenizer.same_vocabulary(own):
+        if asked_tokens(config.data) and not self.is_new_run and not tokenizer.same_vocabulary(own):
             raise UserError(f"{self.path} lacks some of --add-tokens. {NEW_TOKENS_ADVICE}")
         if own is None:
             check_dictionaries(self.checkpoint, tokenizer, self.path)
