@@ -26,17 +26,31 @@ from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
 
+# Notes, configs, and what another process that prepares the same corpus has moved in so far.
+_NO_CORPUS = re.compile(
+    r"README.*|.*\.(md|log|ya?ml|sh)|pipetrain\.json|sentencepiece\.model|bpe\.codes"
+    r"|dict\..+\.txt|\w+\.\w+-\w+\.\w+\.(bin|idx|txt)"
+)
+
 
 def open_corpus(
-    data: DataConfig, splits: Sequence[str], tokenizer: Tokenizer | None = None
+    data: DataConfig,
+    splits: Sequence[str],
+    tokenizer: Tokenizer | None = None,
+    hold_out_of: Sequence[str] = (),
 ) -> Corpus:
-    """The named splits, in the ids of a model's `tokenizer` if one is given."""
+    """Open the named splits, in the ids of a model's `tokenizer` if one is given.
+
+    With `hold_out_of`, the names of a raw folder's training shards, valid is taken out of those.
+    """
     folder = folder_of(data)
-    opener = open_prepared if _is_prepared(folder) else open_raw
-    corpus = opener(folder, data, splits, tokenizer)
+    if is_raw(data):
+        corpus = open_raw(folder, data, splits, tokenizer, hold_out_of)
+    else:
+        corpus = open_prepared(folder, data, splits, tokenizer)
     if data.joined_dictionary and isinstance(corpus.tokenizer, SubwordTokenizer):
         _check_joined(corpus.tokenizer)
-    if data.train_subset in splits and (tokenizer or opener is open_raw):
+    if data.train_subset in splits and (tokenizer or is_raw(data)):
         _note_unused_size(data.vocab_size, corpus.tokenizer, is_stored=tokenizer is not None)
     return corpus
 
@@ -89,6 +103,10 @@ def text_of(data: DataConfig, name: str, direction: Direction) -> Bitext:
     return find_split(folder_of(data), name, *direction, data.columns)
 
 
+def is_raw(data: DataConfig) -> bool:
+    return not _is_prepared(folder_of(data))
+
+
 def has_split(data: DataConfig, name: str, direction: Direction) -> bool:
     folder = folder_of(data)
     try:
@@ -114,6 +132,7 @@ def folder_of(data: DataConfig) -> Path:
     folder = Path(data.path if data.corpus else paths_in(data.path)[0]).expanduser().absolute()
     try:
         if data.corpus and not _holds_data(folder, data):
+            _check_is_not_the_users(folder, data)
             prepare_known(data.corpus, data, folder)
         next(folder.iterdir(), None)
     except (FileNotFoundError, NotADirectoryError):
@@ -131,6 +150,21 @@ def _holds_data(folder: Path, data: DataConfig) -> bool:
     return folder.is_dir() and (
         len(dictionary_languages(folder)) > 1 or bool(languages_of(folder, data.train_subset))
     )
+
+
+def _check_is_not_the_users(folder: Path, data: DataConfig) -> None:
+    """Refuse to put a known corpus among files that may be the text that the user means."""
+    archive = Path(data.archive).expanduser().absolute() if data.archive else None
+    if archive and archive.resolve() == folder.resolve():
+        return
+    for path in sorted(folder.glob("[!.]*")):
+        is_copy = archive is not None and archive.resolve().is_relative_to(path.resolve())
+        if not (is_copy or _NO_CORPUS.fullmatch(path.name)):
+            raise UserError(
+                f"{data.path} holds {path.name} but no training data, and --corpus {data.corpus} "
+                "would put that corpus there. For your own text, leave --corpus out and call the "
+                f"files train.LANG. For {data.corpus}, name a new folder."
+            )
 
 
 def _is_prepared(folder: Path) -> bool:

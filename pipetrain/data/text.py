@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import errno
 import gzip
 import lzma
 import os
@@ -104,7 +105,10 @@ def checksum(path: Path) -> str:
 
 
 def unreadable(path: Path, error: OSError) -> UserError:
-    return UserError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.")
+    remedy = "Check the path and its permissions."
+    if error.errno == errno.EMFILE:
+        remedy = "Raise the limit of open files, as with ulimit -n 8192."
+    return UserError(f"cannot read {path}: {error.strerror}. {remedy}")
 
 
 def changed(path: Path) -> UserError:

@@ -13,12 +13,14 @@ from pipetrain.data.corpora.split import Corpus, Split
 from pipetrain.data.opening import (
     direction_of,
     has_split,
+    is_raw,
     open_corpus,
     paths_in,
     stored_vocabulary,
     text_of,
 )
 from pipetrain.data.preparing.cache import learned
+from pipetrain.data.preparing.holding_out import FEWEST_PAIRS
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -70,7 +72,11 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
     # A list of corpora means the same languages whichever model it is read for.
     directions = [direction_of(own, None if data.corpora else model) for own in each]
     shards = list(map(shard_names, each, directions))
-    subsets = _subsets(data, each, directions) if validates else [[] for _ in each]
+    holds_out = _holding_out(data, each, directions) if validates else [False] * len(each)
+    subsets = [["valid"] if held else [] for held in holds_out]
+    if validates and not any(holds_out):
+        subsets = _subsets(data, each, directions)
+    _check_tables(data, each, directions, shards, subsets)
     if len(each) > 1:
         model = _shared_tokenizer(data, each, directions, shards, model)
     corpora = []
@@ -78,7 +84,8 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
         own = replace(own, source_lang=source, target_lang=target)
         if len(each) > 1:  # Or each would note that the size does not apply to it.
             own.vocab_size = DataConfig.vocab_size
-        corpora.append(open_corpus(own, [*shards[number], *subsets[number]], model))
+        hold_out_of = shards[number] if holds_out[number] else []
+        corpora.append(open_corpus(own, [*shards[number], *subsets[number]], model, hold_out_of))
     if len(each) > 1:
         corpora = list(map(_named, corpora, _names(data, each, directions)))
 
@@ -89,6 +96,52 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
     ]
     train = [[c.splits[name] for name in names] for c, names in zip(corpora, shards, strict=True)]
     return TrainingData(corpora, _mixture(data, train), valid)
+
+
+def _holding_out(
+    data: DataConfig, each: Sequence[DataConfig], directions: Sequence[Direction]
+) -> list[bool]:
+    """Mark the folders that give up training pairs, because no folder has a valid split."""
+    validated = list(zip(each, directions, strict=True))[: None if data.corpora else 1]
+    marks = []
+    if data.valid_subsets == ["valid"] and not any(
+        has_split(own, "valid", direction) for own, direction in validated
+    ):
+        marks = [can_hold_out(own, direction) for own, direction in validated]
+    return marks + [False] * (len(each) - len(marks))
+
+
+def can_hold_out(data: DataConfig, direction: Direction) -> bool:
+    if not (is_raw(data) and has_split(data, data.train_subset, direction)):
+        return False
+    return text_of(data, data.train_subset, direction).size[0] >= FEWEST_PAIRS
+
+
+def _check_tables(
+    data: DataConfig,
+    each: Sequence[DataConfig],
+    directions: Sequence[Direction],
+    shards: Sequence[list[str]],
+    subsets: Sequence[list[str]],
+) -> None:
+    """Refuse a table that gives the same pairs for two directions, and an unused --columns."""
+    if not (data.corpora or data.columns):
+        return
+    seen: dict[tuple[str, str], Direction] = {}
+    for own, direction, *names in zip(each, directions, shards, subsets, strict=True):
+        present = [name for name in itertools.chain(*names) if has_split(own, name, direction)]
+        texts = [text_of(own, name, direction) for name in present] if is_raw(own) else []
+        for table in (text for text in texts if text.origin):
+            earlier = seen.setdefault(table.checksums, direction)
+            if earlier != direction and len(set(table.checksums)) > 1:
+                raise UserError(
+                    f"data.corpora lists {table.origin} for {' to '.join(earlier)} and for "
+                    f"{' to '.join(direction)}, but nothing in it says which column is which "
+                    "language. Give each entry its source's and its target's column, as in "
+                    "columns: [2, 1], or put a header with the languages above the table."
+                )
+    if not seen and any(own.columns for own in each):
+        log.warning("--columns has no effect: it picks from a table, and DATA has none")
 
 
 def shard_names(data: DataConfig, direction: Direction) -> list[str]:

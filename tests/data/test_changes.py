@@ -76,23 +76,10 @@ def test_a_users_file_or_link_in_the_way_is_kept(folder, name):
         (folder / name).unlink()
 
 
-def test_text_that_changed_beside_its_ids_gets_a_warning(folder, tmp_path, log):
-    prepare(folder, folder)
-    os.utime(folder / "train.de", (2**31, 2**31))
-    seen(folder)
-    assert "stale" not in log.text
-    edit(folder / "valid.en")
-    seen(folder)
-    assert log.text.count("stale") == 1 and "valid.en changed after valid was" in log.text
-    (folder / "pipetrain.json").unlink()  # As in a folder of fairseq's, only the dates are left.
-    seen(folder)
-    assert "train.de changed after train was" in log.text
-
-
 @pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
 def test_a_damaged_cache_entry_is_made_again(tmp_path, cache, log, damage):
     folder = write_corpus(tmp_path, train=PAIRS[:5], valid=PAIRS[5:7])
-    clean, entries = seen(folder), {entry: contents(entry) for entry in cache.iterdir()}
+    clean, entries = seen(folder), {entry: contents(entry) for entry in cache.glob("[!.]*")}
     for entry, files in entries.items():
         for name, content in files.items():
             if damage == "remove":

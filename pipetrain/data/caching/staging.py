@@ -50,7 +50,7 @@ def fingerprint(*parts: object) -> str:
 
 
 @contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
+def taking_turns(folder: Path, quietly: bool = False) -> Iterator[None]:
     """The lock is on the folder itself, so it leaves no file, and ends with its process."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -59,7 +59,8 @@ def taking_turns(folder: Path) -> Iterator[None]:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                log.info(f"waiting for another process that is preparing {folder}")
+                if not quietly:
+                    log.info(f"waiting for another process that is preparing {folder}")
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:

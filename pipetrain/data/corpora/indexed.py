@@ -1,4 +1,4 @@
-"""Token ids on disk, in fairseq's memory-mapped layout.
+"""Token ids on disk, in fairseq's `mmap` layout.
 
 PREFIX.bin holds every sentence's ids, end to end. PREFIX.idx holds a header, then each sentence's
 length (int32), then each sentence's offset in bytes (int64).
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pipetrain.data.corpora.token_file import TokenFile
 from pipetrain.data.text import unreadable
 from pipetrain.data.tokenizers.interface import Side
 from pipetrain.errors import UserError
@@ -18,7 +19,6 @@ from pipetrain.errors import UserError
 _HEADER = struct.Struct("<9sQBQ")  # magic, version, code of the ids' type, sentences
 _MAGIC = b"MMIDIDX\0\0"
 _TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
-_BLOCK = 1 << 22
 
 
 class Sentences:
@@ -35,45 +35,53 @@ class Sentences:
         starts = self._ends - self.sizes
         if (self.sizes < 1).any() or (offsets != starts * dtype.itemsize).any():
             raise _damaged(index, "its lengths and offsets disagree")
-        raw, expected = _map(data), int(self.sizes.sum()) * dtype.itemsize
-        if len(raw) != expected:
-            raise _damaged(data, f"it has {len(raw):,} bytes and its index expects {expected:,}")
-        self._tokens = raw.view(dtype)
-        if len(unended := np.flatnonzero(self._tokens[self._ends - 1] != side.after[-1])):
-            raise _damaged(data, f"sentence {unended[0] + 1} does not end with </s>")
-        for token in (self._tokens.min(initial=0), self._tokens.max(initial=0)):
-            if not 0 <= int(token) < side.size:
-                raise UserError(
-                    f"{data} holds token id {token}, but its dictionary has {side.size} entries. "
-                    "Use the dictionary it was prepared with, or prepare the data again."
-                )
+        self._file, expected = TokenFile(data, dtype), int(self.sizes.sum()) * dtype.itemsize
+        if (size := self._file.bytes) != expected:
+            raise _damaged(data, f"it has {size:,} bytes and its index expects {expected:,}")
+        for block, first, last_ids in self._blocks_with(self._ends - 1):
+            if len(unended := np.flatnonzero(last_ids != side.after[-1])):
+                raise _damaged(data, f"sentence {first + unended[0] + 1} does not end with </s>")
+            for token in (block.min(), block.max()):
+                if not 0 <= int(token) < side.size:
+                    raise UserError(
+                        f"{data} holds token id {token}, but its dictionary has {side.size} "
+                        "entries. Use the dictionary it was prepared with, or prepare the data "
+                        "again."
+                    )
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, index: int | np.integer) -> np.ndarray:
         """A sentence's ids as int64, EOS included."""
-        end = self._ends[index]
-        return self._ids(self._tokens[end - self.sizes[index] : end]).astype(np.int64)
+        end = self._ends.item(index)
+        return self._ids(self._file.read(end - self.sizes.item(index), end)).astype(np.int64)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Another process maps the files itself instead of receiving a copy.
+        # Another process reads the files itself instead of receiving a copy.
         return Sentences, (self._prefix, self.side, self._renumber)
 
     def hold(self) -> None:
         """Copy the ids into memory, where a change to the file cannot reach them."""
-        self._tokens = self._tokens.copy()
+        self._file.hold()
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """All ids in order, a few million at a time."""
-        for start in range(0, len(self._tokens), _BLOCK):
-            yield self._ids(self._tokens[start : start + _BLOCK])
+        """Yield all ids in order, a few million at a time."""
+        return map(self._ids, self._file.blocks())
 
     def token_at(self, share: float) -> np.ndarray:
         """Of every sentence, the id that lies this share of the way through it."""
-        return self._ids(
-            self._tokens[self._ends - 1 - ((1 - share) * (self.sizes - 1)).astype(int)]
-        )
+        positions = self._ends - 1 - ((1 - share) * (self.sizes - 1)).astype(int)
+        parts = [ids.astype(np.int64) for _, _, ids in self._blocks_with(positions)]
+        return self._ids(np.concatenate([np.zeros(0, np.int64), *parts]))
+
+    def _blocks_with(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, int, np.ndarray]]:
+        """Yield each block, the index of the first of the sorted positions in it, and their ids."""
+        start = 0
+        for block in self._file.blocks():
+            first, stop = positions.searchsorted([start, start + len(block)])
+            yield block, int(first), block[positions[first:stop] - start]
+            start += len(block)
 
     def _ids(self, stored: np.ndarray) -> np.ndarray:
         return stored if self._renumber is None else self._renumber[stored]
@@ -102,7 +110,10 @@ def read_sizes(index: Path) -> np.ndarray:
 
 
 def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
-    raw = _map(path)
+    try:
+        raw = np.frombuffer(path.read_bytes(), np.uint8)
+    except OSError as error:
+        raise unreadable(path, error) from None
     header = raw[: _HEADER.size].tobytes()
     if header.startswith(b"TNTIDX"):
         raise UserError(
@@ -119,15 +130,6 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
         raise _damaged(path, f"it has {len(raw):,} bytes and {count:,} sentences need {expected:,}")
     sizes = raw[_HEADER.size : middle].view("<i4").astype(np.int64)
     return np.dtype(_TYPES[code]), sizes, raw[middle:].view("<i8")
-
-
-def _map(path: Path) -> np.ndarray:
-    try:
-        if not path.stat().st_size:
-            return np.zeros(0, np.uint8)
-        return np.asarray(np.memmap(path, mode="r"))
-    except OSError as error:
-        raise unreadable(path, error) from None
 
 
 def _damaged(path: Path, reason: str) -> UserError:

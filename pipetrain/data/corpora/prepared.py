@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.data.corpora.bitext import text_files
+from pipetrain.data.corpora.edits import check_not_edited
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.report import unknown_share
 from pipetrain.data.corpora.split import Corpus, MissingSplit, Split, check_aligned
-from pipetrain.data.text import checksum, read_text, unreadable
+from pipetrain.data.text import read_text, unreadable
 from pipetrain.data.tokenizers.dictionary import SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.merges import read_merges
@@ -29,8 +29,6 @@ from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
-
-_COPYING_SECONDS = 1
 
 
 def dictionary_languages(folder: Path) -> list[str]:
@@ -105,11 +103,7 @@ def open_prepared(
             _open_side(target, stored.target_dictionary, tokenizer.target_dictionary),
         )
         check_aligned(Path(f"{source}.idx"), len(sides[0]), Path(f"{target}.idx"), len(sides[1]))
-        if edited := _edited_texts(folder, name, manifest, stored, Path(f"{source}.idx")):
-            log.warning(
-                f"{' and '.join(map(str, edited))} changed after {name} was prepared, and the "
-                "stale token ids are used. To use the new text, prepare it into another --destdir."
-            )
+        check_not_edited(folder, name, prefix, stored, manifest)
         # The stored lines are references only if decoding undoes what preparing did, and no more.
         same_steps = _steps(tokenizer.segmenter) == _steps(stored.segmenter)
         source_text, target_text = (
@@ -118,19 +112,6 @@ def open_prepared(
         )
         splits[name] = Split(name, *sides, target_text, source_text=source_text)
     return Corpus(tokenizer, splits)
-
-
-def _edited_texts(
-    folder: Path, name: str, manifest: dict[str, Any], stored: Tokenizer, index: Path
-) -> list[Path]:
-    """Among a split's raw files that lie beside its ids."""
-    if record := manifest.get("texts", {}).get(name):
-        files = {folder / file: digest for file, digest in record.items()}
-        return [file for file in files if file.is_file() and checksum(file) != files[file]]
-    # Without checksums, only the clock tells. A copy's files differ a little in age.
-    langs, prepared = (stored.source_lang, stored.target_lang), index.stat().st_mtime
-    texts = [file for lang in langs for file in text_files(folder / name, lang)]
-    return [file for file in texts if file.stat().st_mtime > prepared + _COPYING_SECONDS]
 
 
 def _steps(segmenter: Segmenter) -> tuple[str, bool]:

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from pipetrain.data.caching.entries import cache_folder, cached
 from pipetrain.data.caching.staging import fingerprint
-from pipetrain.data.corpora.bitext import (
-    Bitext,
-)
+from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.finding import find_languages, find_split
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import stored_tokenizer
 from pipetrain.data.corpora.split import Corpus, Split, is_shard
+from pipetrain.data.preparing.holding_out import hold_out
 from pipetrain.data.preparing.learning import learn_tokenizer
 from pipetrain.data.preparing.recipe import Recipe
 from pipetrain.data.text import read_lines, write_lines
@@ -27,11 +26,22 @@ log = logging.getLogger(__name__)
 
 
 def open_raw(
-    folder: Path, data: DataConfig, names: Sequence[str], model: Tokenizer | None
+    folder: Path,
+    data: DataConfig,
+    names: Sequence[str],
+    model: Tokenizer | None,
+    hold_out_of: Sequence[str] = (),
 ) -> Corpus:
     source, target = find_languages(folder, data, model)
     needed = names if model else [data.train_subset, *names]
-    texts = {name: find_split(folder, name, source, target, data.columns) for name in needed}
+    texts = {
+        name: find_split(folder, name, source, target, data.columns)
+        for name in dict.fromkeys([*needed, *hold_out_of])
+        if not (hold_out_of and name == "valid")
+    }
+    if hold_out_of:
+        shards = [texts[name] for name in hold_out_of]
+        texts[hold_out_of[0]], texts["valid"] = hold_out(shards, (source, target))
     if model is None:
         shards = [text for name, text in texts.items() if is_shard(name, data.train_subset)]
         model = learned(data, [(text, (source, target)) for text in shards], list(texts.values()))

@@ -49,7 +49,7 @@ def clean(
 ) -> dict[str, Bitext]:
     """The splits afterwards. Only train loses pairs, and the rest of it keeps its order."""
     train = texts["train"]
-    pairs = _measure(train, workers)
+    pairs = measure_pairs(train, workers)
     kept = np.ones(pairs.shape[1], bool)
 
     def remove(found: np.ndarray, what: str) -> None:
@@ -57,7 +57,7 @@ def clean(
         kept[found] = False
 
     if cleaning.remove_duplicates:
-        remove(~_is_first(pairs), "duplicates")
+        remove(~is_first(pairs), "duplicates")
     if ratio := cleaning.max_length_ratio:
         shorter, longer = np.sort(pairs["words"].astype(float), axis=0)
         remove(shorter == 0, "pairs with a blank side")
@@ -74,7 +74,7 @@ def clean(
 
     for name in texts if cleaning.remove_overlap else ():
         if name != "train":
-            remove_overlap(_measure(texts[name], workers), name)
+            remove_overlap(measure_pairs(texts[name], workers), name)
     drawn = _draw(pairs, kept, cleaning, train)
     for name, chosen in drawn.items():
         kept[chosen] = False
@@ -88,7 +88,7 @@ def clean(
         )
     log.info(f"cleaning: kept {kept.sum():,} of {len(kept):,} training pairs")
     return dict(texts) | {
-        name: _write(train, chosen, Bitext.made(scratch / f"clean-{name}", langs, train.name))
+        name: write_pairs(train, chosen, Bitext.made(scratch / f"clean-{name}", langs, train.name))
         for name, chosen in {"train": kept, **drawn}.items()
     }
 
@@ -100,7 +100,7 @@ def _draw(
     valid, test = cleaning.hold_out_valid, cleaning.hold_out_test
     if not valid + test:
         return {}
-    able = np.flatnonzero(kept & _is_first(pairs) & (pairs["words"] > 0).all(axis=0))
+    able = np.flatnonzero(kept & is_first(pairs) & (pairs["words"] > 0).all(axis=0))
     if valid + test >= len(able):
         raise UserError(
             f"{train.name} has {len(able):,} different pairs to draw from, too few to hold out "
@@ -114,8 +114,8 @@ def _draw(
     return {name: np.isin(np.arange(len(kept)), own) for name, own in chosen.items() if len(own)}
 
 
-def _measure(text: Bitext, workers: int | None) -> np.ndarray:
-    """[side, pair]"""
+def measure_pairs(text: Bitext, workers: int | None) -> np.ndarray:
+    """Return each sentence's hash and number of words, as an array of [side, pair]."""
     each = partial(map_lines, _measure_lines, total=text.size[0], workers=workers)
     sides = {
         path: np.concatenate(
@@ -150,13 +150,14 @@ def _identity(pairs: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pairs["hash"].T).view("S16").ravel()
 
 
-def _is_first(pairs: np.ndarray) -> np.ndarray:
+def is_first(pairs: np.ndarray) -> np.ndarray:
+    """Mark the first of equal pairs."""
     first = np.zeros(pairs.shape[1], bool)
     first[np.unique(_identity(pairs), return_index=True)[1]] = True
     return first
 
 
-def _write(text: Bitext, chosen: Iterable[bool], made: Bitext) -> Bitext:
+def write_pairs(text: Bitext, chosen: Iterable[bool], made: Bitext) -> Bitext:
     write_lines(made.source, itertools.compress(read_lines(text.source), chosen))
     if text.target == text.source:
         return Bitext(made.source, made.source, made.origin)

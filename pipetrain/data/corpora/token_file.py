@@ -1,0 +1,111 @@
+"""The ids in a `.bin` file, which someone may empty or rewrite while a run is reading them.
+
+A memory map would then end the process with SIGBUS. So a small file is read whole, and a large one
+is read with system calls and checked after each.
+"""
+
+import logging
+import os
+import weakref
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from pipetrain.data.text import unreadable
+from pipetrain.errors import RunError
+
+log = logging.getLogger(__name__)
+
+MOST_HELD_BYTES = 32 << 20
+_BLOCK_BYTES = 8 << 20
+_READS_BETWEEN_LOOKS = 64
+
+
+class TokenFile:
+    def __init__(self, path: Path, dtype: np.dtype) -> None:
+        self.path, self._dtype = path, dtype
+        self._held: np.ndarray | None = None
+        self._crc: int | None = None
+        self._is_watched, self._reads = True, 0
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+            self._close = weakref.finalize(self, os.close, self._descriptor)
+            self._stamp = _stamp(os.fstat(self._descriptor))
+        except OSError as error:
+            raise unreadable(path, error) from None
+        self.bytes = self._stamp[0]
+        if self.bytes <= MOST_HELD_BYTES:
+            self._load()
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Return the ids between two positions."""
+        if self._held is None:
+            width = self._dtype.itemsize
+            return np.frombuffer(self._read(start * width, stop * width), self._dtype)
+        self._reads += 1
+        if self._is_watched and not self._reads % _READS_BETWEEN_LOOKS:
+            self._warn_if_changed()
+        return self._held[start:stop]
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Yield all ids in order, a few million at a time."""
+        count, step = self.bytes // self._dtype.itemsize, _BLOCK_BYTES // self._dtype.itemsize
+        is_first_pass, crc = self._held is None and self._crc is None, 0
+        for start in range(0, count, step):
+            block = self.read(start, min(start + step, count))
+            if is_first_pass:
+                crc = zlib.crc32(block.data, crc)
+            yield block
+        if is_first_pass:
+            self._crc = crc
+
+    def hold(self) -> None:
+        """Keep the ids in memory, whatever becomes of the file."""
+        if self._held is None:
+            self._load()
+        self._is_watched = False
+
+    def _load(self) -> None:
+        raw = b"".join(self._read(*span) for span in self._spans())
+        self._held = np.frombuffer(raw, self._dtype, len(raw) // self._dtype.itemsize)
+        self._close()
+
+    def _spans(self) -> Iterator[tuple[int, int]]:
+        for start in range(0, self.bytes, _BLOCK_BYTES):
+            yield start, min(start + _BLOCK_BYTES, self.bytes)
+
+    def _read(self, start: int, stop: int) -> bytes:
+        try:
+            raw = os.pread(self._descriptor, stop - start, start)
+            stamp = _stamp(os.fstat(self._descriptor))
+            if stamp == self._stamp and len(raw) == stop - start:
+                return raw
+            # `touch` changes the date alone, and must not end a run.
+            if stamp[0] == self.bytes and self._crc == self._current_crc():
+                self._stamp = stamp
+                return self._read(start, stop)
+        except OSError as error:
+            raise RunError(f"cannot read {self.path} any more: {error.strerror}.") from None
+        raise RunError(
+            f"{self.path} changed while it was being read. Run the same command again once the "
+            "file is complete; a run resumes from its last checkpoint."
+        )
+
+    def _current_crc(self) -> int:
+        crc = 0
+        for start, stop in self._spans():
+            crc = zlib.crc32(os.pread(self._descriptor, stop - start, start), crc)
+        return crc
+
+    def _warn_if_changed(self) -> None:
+        with suppress(OSError):  # A file that was moved or removed is no news.
+            if _stamp(self.path.stat()) != self._stamp:
+                self._is_watched = False
+                log.warning(f"{self.path} has changed. This run keeps the ids that it began with.")
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns

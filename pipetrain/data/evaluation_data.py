@@ -1,0 +1,59 @@
+"""Opening DATA for a trained model, in the way that its run read it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pipetrain.data.corpora.split import Corpus
+from pipetrain.data.opening import direction_of, folder_of, has_split, is_raw, open_corpus
+from pipetrain.data.tokenizers.interface import Direction, Tokenizer
+from pipetrain.data.training_data import can_hold_out, folders, shard_names
+from pipetrain.errors import UserError
+from pipetrain.schema import Config, DataConfig
+
+
+def open_as_trained(
+    data: DataConfig,
+    splits: Sequence[str],
+    model: Tokenizer | None,
+    trained: Config,
+    trained_path: str | None,
+) -> Corpus:
+    """Open DATA for a model that was `trained` on the folder that is now at `trained_path`.
+
+    The run's own tables have the columns of training, and valid is what training held out.
+    """
+    if not (data.path and is_raw(data)):
+        return open_corpus(data, splits, model)
+    direction, here = direction_of(data, model), folder_of(data).resolve()
+    entries = folders(replace(trained.data, path=trained_path, corpus=None))
+    entries = [e for e in entries if e.path and Path(e.path).expanduser().resolve() == here]
+    if entries and not data.columns:
+        data = replace(data, columns=_columns_in_training(entries, direction))
+    if "valid" not in splits or has_split(data, "valid", direction) or not _held_out(trained):
+        return open_corpus(data, splits, model)
+    data = replace(data, train_subset=trained.data.train_subset)
+    hold_out_of = shard_names(data, direction) if can_hold_out(data, direction) else []
+    return open_corpus(data, splits, model, hold_out_of)
+
+
+def _columns_in_training(entries: Sequence[DataConfig], direction: Direction) -> list[str] | None:
+    """Find the columns of a direction, or else turn those of the opposite one round."""
+    for step in (1, -1):
+        source, target = direction[::step]
+        for entry in entries:
+            if entry.source_lang in (None, source) and entry.target_lang in (None, target):
+                return entry.columns and entry.columns[::step]
+    return None
+
+
+def _held_out(trained: Config) -> bool:
+    """Tell whether a run kept pairs out of training where a folder had no valid split."""
+    data = trained.data
+    if trained.validation.disable_validation or data.valid_subsets != ["valid"]:
+        return False
+    with suppress(UserError):  # Its other corpora may be gone.
+        each = folders(data) if data.corpora else []
+        return not any(has_split(entry, "valid", direction_of(entry, None)) for entry in each)
+    return False
