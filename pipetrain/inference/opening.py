@@ -1,9 +1,8 @@
-"""Opening MODEL: a run's folder, a checkpoint, or a model from fairseq or Hugging Face."""
+"""Opening MODEL: a run's folder, a checkpoint, or a model or adapter from another tool."""
 
 import logging
 import os
 import re
-from functools import partial
 from pathlib import Path
 
 from pipetrain.checkpoints.fit import embedding_rows
@@ -14,9 +13,8 @@ from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
-from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outline
-from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface, open_repository
-from pipetrain.interop.huggingface.weights import stored_tensors
+from pipetrain.interop.huggingface.opening import base_folder, open_pretrained, pretrained_outline
+from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface
 from pipetrain.schema import Config, DataConfig
 
 log = logging.getLogger(__name__)
@@ -68,9 +66,7 @@ def open_model(
 ) -> Checkpoint:
     """Without `with_weights`, none need be downloaded. `data` picks a pretrained model's task."""
     if _is_pretrained(name):
-        repository = open_repository(str(name))
-        read_weights = partial(stored_tensors, repository) if with_weights else None
-        return read_huggingface(repository, read_weights, data)
+        return open_pretrained(str(name), with_weights, data)
     path = Path(locate(name))
     try:
         with path.open("rb") as file:
@@ -92,7 +88,7 @@ def open_model(
 def open_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Vocabulary]:
     """Enough to list the model's blocks. A Hugging Face model needs only its config for it."""
     if _is_pretrained(name):
-        return read_outline(open_repository(name), data)
+        return pretrained_outline(name, data)
     checkpoint = open_model(name)
     if checkpoint.tokenizer:
         return checkpoint.config, checkpoint.tokenizer.vocabulary
@@ -104,7 +100,10 @@ def model_files(name: str | Path) -> list[Path]:
     path = Path(name).expanduser()
     if not path.is_dir():
         return [_in_place_of(path) or path]
-    return [file for file in path.iterdir() if _MODEL_FILE.fullmatch(file.name)]
+    folders = filter(None, [path, base_folder(path)])
+    return [
+        file for folder in folders for file in folder.iterdir() if _MODEL_FILE.fullmatch(file.name)
+    ]
 
 
 def _exists(name: str) -> bool:

@@ -17,18 +17,21 @@ _ROWS_AT_ONCE = 256
 _SAMPLED_ROWS = 4096  # Enough to show how a table's rows are spread.
 
 
-def grown(weights: TensorSource, key: str, size: int) -> TensorSource:
-    """Return the weights with a table of at least `size` rows. Added rows are the mean row."""
+def resized(weights: TensorSource, key: str, size: int) -> TensorSource:
+    """Return the weights with a table of `size` rows. Added rows are the mean row."""
     stored = weights.specs[key]
-    if size <= stored.shape[0]:
+    spec = Spec((size, *stored.shape[1:]), stored.dtype)
+    if size == stored.shape[0]:
         return weights
+    if size < stored.shape[0]:
+        return weights | TensorSource.lazy({key: spec}, lambda _: weights.read(key)[:size])
 
     def pieces(_: str) -> Iterator[Tensor]:
         total = sum(rows.sum(0, dtype=torch.float64) for rows in _row_blocks(weights, key))
         mean = torch.as_tensor(total / stored.shape[0]).to(stored.dtype)
         return as_pieces(chain(weights.pieces(key), [mean.repeat(size - stored.shape[0])]))
 
-    return weights | TensorSource({key: Spec((size, *stored.shape[1:]), stored.dtype)}, pieces)
+    return weights | TensorSource({key: spec}, pieces)
 
 
 def with_rows(
@@ -61,7 +64,7 @@ def with_new_tokens(
     weights: TensorSource, key: str, size: int, ids: Sequence[int], seed: int
 ) -> TensorSource:
     """Return the weights with a table of `size` rows, whose rows `ids` are drawn from the seed."""
-    larger = grown(weights, key, size)
+    larger = resized(weights, key, size)
     if not ids:
         return larger
     return with_rows(larger, key, ids, partial(_draw_rows, weights, key, len(ids), seed))

@@ -10,7 +10,7 @@ from pipetrain.models.adapting import (
     with_rows_apart,
     with_rows_merged,
 )
-from pipetrain.models.tables import grown, with_new_tokens
+from pipetrain.models.tables import resized, with_new_tokens
 from pipetrain.models.tuning import TrainedRows, adapter_settings, frozen_tables
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.task import Task
@@ -31,7 +31,7 @@ def first_weights(base: Checkpoint, task: Task) -> TensorSource:
         size = outline[f"{table}.weight"].shape[0]
         weights = with_new_tokens(weights, f"model/{table}.weight", size, ids, family.seed)
     if bias := outline.get("output.bias"):
-        weights = grown(weights, "model/output.bias", bias.size)
+        weights = resized(weights, "model/output.bias", bias.size)
     return with_rows_apart(weights, task.trained_rows)
 
 

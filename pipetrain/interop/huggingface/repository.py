@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from collections.abc import Mapping
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,13 @@ def is_huggingface(name: str) -> bool:
 
 
 def open_repository(name: str) -> "Repository":
-    return HubRepository(name) if name.startswith(HUB) else Repository(name)
+    if not name.startswith(HUB):
+        return Repository(name)
+    if not (match := HUB_NAME.fullmatch(name.removeprefix(HUB))):
+        raise UserError(
+            f"{name} names no model. Write {HUB}OWNER/NAME or {HUB}OWNER/NAME@REVISION."
+        )
+    return HubRepository(match[1], match[2])
 
 
 class Repository:
@@ -57,21 +64,45 @@ class Repository:
             content = None
         if not isinstance(content, dict):
             raise UserError(
-                f"{self.find(file)} is damaged; expected a JSON object. Copy or download it again."
+                f"{file} of {self.name} is damaged; expected a JSON object. "
+                "Copy or download it again."
             )
         return content
+
+
+class Subfolder(Repository):
+    """The files in one folder of another repository."""
+
+    def __init__(self, parent: Repository, folder: str) -> None:
+        super().__init__(f"{parent.name}/{folder}")
+        self._parent, self._folder = parent, folder
+
+    def find(self, file: str) -> Path | None:
+        return self._parent.find(f"{self._folder}/{file}")
+
+
+class Overlay(Repository):
+    """Another repository, in which `read` gives other bytes for some files. None hides a file."""
+
+    def __init__(
+        self, under: Repository, files: Mapping[str, bytes | None], name: str | None = None
+    ) -> None:
+        super().__init__(name or under.name)
+        self._under, self._files = under, files
+
+    def find(self, file: str) -> Path | None:
+        return self._under.find(file)
+
+    def read(self, file: str) -> bytes | None:
+        return self._files[file] if file in self._files else self._under.read(file)
 
 
 class HubRepository(Repository):
     """The files of one commit on the hub. Each is fetched into the hub's cache on first use."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        if not (match := HUB_NAME.fullmatch(name.removeprefix(HUB))):
-            raise UserError(
-                f"{name} names no model. Write {HUB}OWNER/NAME or {HUB}OWNER/NAME@REVISION."
-            )
-        self.repo_id, self._revision = match.groups()
+    def __init__(self, repo_id: str, revision: str | None = None) -> None:
+        super().__init__(f"{HUB}{repo_id}@{revision}" if revision else HUB + repo_id)
+        self.repo_id, self._revision = repo_id, revision
         self.commit: str | None = None
         """Known once a file has been found."""
         self._offline = False
@@ -90,7 +121,7 @@ class HubRepository(Repository):
         except Exception as error:  # The library passes on the errors of its HTTP client too.
             self._check_is_absent(file, error)
             return None
-        self.commit = Path(path).parent.name
+        self.commit = Path(path).parents[file.count("/")].name
         return Path(path)
 
     def _check_is_absent(self, file: str, error: Exception) -> None:

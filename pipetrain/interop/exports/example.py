@@ -1,0 +1,167 @@
+"""Translate standard input with the model in this folder, as pipetrain would:
+
+    python example.py < source.txt
+
+pipetrain copies this file into each export, and writes the model's settings to example.json. It
+needs no pipetrain. Give it one sentence on each line.
+
+For a fairseq model it only prepares the sources, to be piped into fairseq-interactive.
+"""
+
+import importlib
+import json
+import sys
+import unicodedata
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(__file__).parent
+Settings = dict[str, Any]
+Translate = Callable[[str], str]
+
+
+def main() -> None:
+    settings = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+    translate = OPENERS[settings["format"]](settings)
+    for raw in sys.stdin.buffer:
+        line = raw.decode("utf-8-sig").strip()
+        output = line and restore(translate(prepare(line, settings)), settings)
+        sys.stdout.buffer.write(f"{output}\n".encode())
+
+
+def prepare(line: str, settings: Settings) -> str:
+    """Return a source as the model's tokenizer expects it."""
+    line = settings["prefix"] + line
+    if settings["moses"]:
+        tokenizer, _ = moses(settings["source_lang"])
+        line = tokenizer.tokenize(line, aggressive_dash_splits=True, return_str=True)
+    return settings["tag"] + (line.lower() if settings["lowercase"] else line)
+
+
+def restore(output: str, settings: Settings) -> str:
+    """Return the model's output as plain text."""
+    if settings["moses"] and settings["format"] != "fairseq":
+        _, detokenizer = moses(settings["target_lang"])
+        return detokenizer.detokenize(output.split())
+    return " ".join(output.split())
+
+
+@cache
+def moses(lang: str) -> tuple[Any, Any]:
+    import sacremoses
+
+    return sacremoses.MosesTokenizer(lang), sacremoses.MosesDetokenizer(lang)
+
+
+def open_transformers(settings: Settings) -> Translate:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)
+    search = transformers.GenerationConfig.from_pretrained(FOLDER)
+    if settings["format"] == "peft":
+        peft = importlib.import_module("peft")
+        adapter = peft.PeftConfig.from_pretrained(FOLDER)
+        name = FOLDER / "base" if (FOLDER / "base").is_dir() else adapter.base_model_name_or_path
+        base = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, revision=adapter.revision)
+        model = peft.PeftModel.from_pretrained(base.float(), FOLDER)
+        base.generation_config = search
+    else:
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(FOLDER)
+
+    def translate(line: str) -> str:
+        batch = tokenizer(line, return_tensors="pt")
+        if settings["first_source_id"] is not None:  # A language that the tokenizer cannot add.
+            batch["input_ids"][0, 0] = settings["first_source_id"]
+        return str(tokenizer.decode(model.generate(**batch)[0], skip_special_tokens=True))
+
+    return translate
+
+
+def open_ctranslate2(settings: Settings) -> Translate:
+    translator = importlib.import_module("ctranslate2").Translator(str(FOLDER))
+    decoding = json.loads((FOLDER / "decoding.json").read_bytes())
+    split, join = SUBWORDS[settings["subwords"]](settings)
+
+    def translate(line: str) -> str:
+        start = decoding["target_prefix"]
+        (result,) = translator.translate_batch([split(line)], [start], **decoding["options"])
+        return join(result.hypotheses[0][len(start) :])
+
+    return translate
+
+
+def open_fairseq(settings: Settings) -> Translate:
+    return str
+
+
+# Each of these returns a function that splits a line into tokens, and one that joins tokens.
+
+
+def pretrained_subwords(settings: Settings) -> tuple[Callable, Callable]:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)
+    source_tokens, target_tokens = map(read_vocabulary, ("source", "target"))
+    target_ids = {token: index for index, token in enumerate(target_tokens)}
+
+    def split(line: str) -> list[str]:
+        ids = tokenizer.encode(line)
+        if settings["first_source_id"] is not None:
+            ids[0] = settings["first_source_id"]
+        return [source_tokens[index] for index in ids]
+
+    def join(tokens: list[str]) -> str:
+        ids = [target_ids[token] for token in tokens]
+        return str(tokenizer.decode(ids, skip_special_tokens=True))
+
+    return split, join
+
+
+def sentencepiece_subwords(settings: Settings) -> tuple[Callable, Callable]:
+    import sentencepiece
+
+    model = sentencepiece.SentencePieceProcessor(str(FOLDER / "sentencepiece.model"))
+    return lambda line: model.encode(unicodedata.normalize("NFC", line), out_type=str), model.decode
+
+
+def subword_nmt_subwords(settings: Settings) -> tuple[Callable, Callable]:
+    from subword_nmt.apply_bpe import BPE
+
+    with (FOLDER / "bpe.codes").open(encoding="utf-8") as codes:
+        merges = BPE(codes)
+
+    def pieces(word: str) -> list[str]:
+        return [word] if word in settings["whole_words"] else merges.segment_tokens([word])
+
+    return (
+        lambda line: [piece for word in line.split() for piece in pieces(word)],
+        lambda tokens: f"{' '.join(tokens)} ".replace("@@ ", ""),
+    )
+
+
+def whole_words(settings: Settings) -> tuple[Callable, Callable]:
+    return str.split, " ".join
+
+
+def read_vocabulary(side: str) -> list[str]:
+    path = FOLDER / f"{side}_vocabulary.json"
+    return json.loads((path if path.exists() else FOLDER / "shared_vocabulary.json").read_bytes())
+
+
+OPENERS = {
+    "huggingface": open_transformers,
+    "peft": open_transformers,
+    "ctranslate2": open_ctranslate2,
+    "fairseq": open_fairseq,
+}
+SUBWORDS = {
+    "pretrained": pretrained_subwords,
+    "sentencepiece": sentencepiece_subwords,
+    "subword_nmt": subword_nmt_subwords,
+    "none": whole_words,
+}
+
+if __name__ == "__main__":
+    main()

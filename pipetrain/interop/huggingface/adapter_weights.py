@@ -1,0 +1,211 @@
+"""Merging the tensors of a PEFT adapter into its base, so that it computes what PEFT does.
+
+Tensors go by the names of transformers here. A LookupError says what does not fit.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain.checkpoints.fit import embedding_rows
+from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
+from pipetrain.interop.naming import renamed, unstacked
+from pipetrain.models.families import family_of
+from pipetrain.models.tables import resized, with_rows
+from pipetrain.models.transformer import TransformerFamily
+from pipetrain.models.tuning import TABLE_BLOCKS
+from pipetrain.runtime.tensors import Spec, TensorSource
+
+_PEFTS_ALPHA = 8
+_SIZE_FIELDS = ("vocab_size", "decoder_vocab_size")
+_FACTORS = ("lora_A.weight", "lora_B.weight")
+_EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
+_BIAS, _MAGNITUDE = "lora_B.bias", "lora_magnitude_vector"
+_TOKENS = "token_adapter.trainable_tokens_delta"
+# A tensor's name is that of a module of the base, and then that of a part of its adapter.
+_KEY = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>.+?)\."
+    r"(?P<part>lora_\w+(\.\w+)?|(token_adapter|base_layer|original_module|modules_to_save)\..+"
+    r"|weight|bias)"
+)
+_OF_THE_BASE = re.compile(r"(token_adapter\.)?(base_layer\.|original_module\.)?(weight|bias)")
+_TABLE = re.compile(r"(model\.)?(shared|(en|de)coder\.embed_tokens|lm_head)")
+_Parts = dict[str, str]
+"""The keys of one module's tensors, by the names of its parts."""
+
+
+def table_sizes(
+    adapter: TensorSource, config: Mapping[str, Any], base_config: Mapping[str, Any]
+) -> dict[str, int]:
+    """Return the sizes that the adapter needs of the base's tables, by their fields in a config."""
+    saved, needed = {}, dict[str, int]()
+    for module, parts in _by_module(adapter).items():
+        is_source = module.endswith(("shared", "encoder.embed_tokens"))
+        field = "vocab_size" if is_source else "decoder_vocab_size"
+        for part, key in parts.items() if _TABLE.fullmatch(module) else ():
+            if part == "lora_embedding_A":
+                saved[field] = adapter.specs[key].shape[-1]
+            elif part == "lora_B.weight" or _OF_THE_BASE.fullmatch(part):
+                saved[field] = adapter.specs[key].shape[0]
+            elif part == _TOKENS:
+                rows = base_config.get(field) or base_config.get("vocab_size", 0)
+                needed[field] = max([rows, *(token + 1 for token in _token_ids(config, module))])
+    sizes = needed | saved
+    if sizes and base_config.get("share_encoder_decoder_embeddings", True):
+        return dict.fromkeys(_SIZE_FIELDS, max((saved or needed).values()))
+    return sizes
+
+
+def adapted(
+    base: Checkpoint, adapter: TensorSource, config: Mapping[str, Any], sizes: Mapping[str, int]
+) -> TensorSource:
+    """Return all of the adapted model's tensors, with a tied table under each of its names."""
+    weights, tied = _base_tensors(base, sizes)
+    modules = _by_module(adapter)
+    # PEFT loads these into the base's own weights, and so into all that are tied to those.
+    for module, parts in modules.items():
+        is_copy = any(_is_named(module, name) for name in config.get("modules_to_save") or [])
+        for part in list(filter(_OF_THE_BASE.fullmatch, parts)):
+            if "." in part or not is_copy:
+                key, kind = parts.pop(part), part.rpartition(".")[2]
+                for name in tied.get(module, [module]):
+                    weights = _replaced(weights, f"{name}.{kind}", adapter, key)
+
+    # The rest belongs to one module, and unties it. No side reads its tokens through `shared`.
+    for module, parts in modules.items():
+        is_shared = module.endswith("shared")
+        if tokens := parts.pop(_TOKENS, None):
+            ids = _token_ids(config, module)
+            for name in tied[module] if is_shared else [module]:
+                weights = _with_tokens(weights, f"{name}.weight", adapter, tokens, ids)
+        if is_shared:
+            continue
+        for kind in ("weight", "bias"):
+            parts.pop(f"modules_to_save.{kind}", None)  # It is stored under `kind` too.
+            if copy := parts.pop(kind, None):
+                weights = _replaced(weights, f"{module}.{kind}", adapter, copy)
+        if parts:
+            weights = _with_lora(weights, module, adapter, parts, config)
+    return weights
+
+
+def _by_module(adapter: TensorSource) -> dict[str, _Parts]:
+    modules: dict[str, _Parts] = defaultdict(dict)
+    for key in adapter.specs:
+        if not (match := _KEY.fullmatch(key)):
+            raise LookupError(f"has the tensor {key}, which is no part of a LoRA adapter")
+        modules[match["module"]][match["part"]] = key
+    return modules
+
+
+def _base_tensors(
+    base: Checkpoint, sizes: Mapping[str, int]
+) -> tuple[TensorSource, dict[str, list[str]]]:
+    """Return the base's tensors with three resized tables, and the modules of each table's tie."""
+    config = base.config.model
+    family = family_of(config)(config, dictionary_vocabulary(*embedding_rows(base)))
+    assert isinstance(family, TransformerFamily)
+    names, tables = family.weight_names(), [f"{table}.weight" for table in TABLE_BLOCKS]
+    tie = list(compress(tables, family.ties()))
+    copies = {f"model/{table}": f"model/{tie[0]}" for table in tie}
+    weights = unstacked(base.weights | renamed(base.weights, copies), names)
+
+    source, target = (sizes.get(field) for field in _SIZE_FIELDS)
+    for table, size in zip([*tables, "output.bias"], [source, target, target, target], strict=True):
+        if size and names[table][0] in weights.specs:
+            weights = resized(weights, names[table][0], size)
+
+    modules = {table: names[table][0].removesuffix(".weight") for table in tables}
+    tied = {modules[t]: [modules[other] for other in (tie if t in tie else [t])] for t in tables}
+    inputs = modules[tables[0]]
+    tied[inputs.replace("encoder.embed_tokens", "shared")] = (
+        tied[inputs] if tables[0] in tie else []
+    )
+    return weights, tied
+
+
+def _replaced(weights: TensorSource, name: str, adapter: TensorSource, key: str) -> TensorSource:
+    _check_shape(weights, name, adapter.specs[key].shape)
+    return weights | renamed(adapter, {name: key})
+
+
+def _with_tokens(
+    weights: TensorSource, name: str, adapter: TensorSource, key: str, ids: list[int]
+) -> TensorSource:
+    """Despite their name, PEFT's trainable tokens hold whole rows, and no differences."""
+    _check_shape(weights, name)
+    if adapter.specs[key].shape != (len(ids), weights.specs[name].shape[1]):
+        raise LookupError(f"has other rows in {key} than its trainable_token_indices name")
+    return with_rows(weights, name, ids, partial(adapter.read, key))
+
+
+def _with_lora(
+    weights: TensorSource,
+    module: str,
+    adapter: TensorSource,
+    parts: _Parts,
+    config: Mapping[str, Any],
+) -> TensorSource:
+    is_embedding = "lora_embedding_A" in parts
+    factors = _EMBEDDING_FACTORS if is_embedding else _FACTORS
+    optional = () if is_embedding else (_MAGNITUDE, _BIAS)
+    for part in sorted((parts.keys() ^ set(factors)) - set(optional)):
+        problem = "lacks" if part in factors else "has, in a form that is not implemented,"
+        raise LookupError(f"{problem} {module}.{part}")
+    (rank, inputs), (outputs, _) = (adapter.specs[parts[factor]].shape for factor in factors)
+    shape, name = (inputs, outputs) if is_embedding else (outputs, inputs), f"{module}.weight"
+    _check_shape(weights, name, shape)
+    scale = _alpha(config, module) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+    def read(part: str) -> Tensor:
+        return adapter.read(parts[part]).float()
+
+    def merged(key: str) -> Tensor:
+        stored = weights.read(key).float()
+        if key != name:
+            return stored.add_(read(_BIAS), alpha=scale)
+        down, up = map(read, factors)
+        matrix = stored.addmm_(*((down.T, up.T) if is_embedding else (up, down)), alpha=scale)
+        if _MAGNITUDE in parts:  # DoRA learns each row's length apart from its direction.
+            matrix *= (read(_MAGNITUDE) / torch.linalg.vector_norm(matrix, dim=1))[:, None]
+        return matrix
+
+    specs = {name: Spec(shape, torch.float32)}
+    if _BIAS in parts:
+        _check_shape(weights, f"{module}.bias", (outputs,))
+        specs[f"{module}.bias"] = Spec((outputs,), torch.float32)
+    return weights | TensorSource.lazy(specs, merged)
+
+
+def _alpha(config: Mapping[str, Any], module: str) -> float:
+    """Return the alpha of the first pattern that matches the end of the module's name."""
+    for pattern, alpha in (config.get("alpha_pattern") or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            return alpha
+    return config.get("lora_alpha", _PEFTS_ALPHA)
+
+
+def _token_ids(config: Mapping[str, Any], module: str) -> list[int]:
+    ids = config.get("trainable_token_indices") or []
+    if isinstance(ids, dict):
+        return next((ids[name] for name in ids if _is_named(module, name)), [])
+    return ids
+
+
+def _is_named(module: str, name: str) -> bool:
+    return f".{module}".endswith(f".{name}")
+
+
+def _check_shape(weights: TensorSource, name: str, shape: tuple[int, ...] | None = None) -> None:
+    if name not in weights.specs:
+        raise LookupError(f"changes {name}, which the model lacks")
+    if shape and shape != weights.specs[name].shape:
+        raise LookupError(f"is for {name} of shape {shape}, not {weights.specs[name].shape}")

@@ -1,0 +1,52 @@
+"""Opening a Hugging Face model, which may be a base with an adapter, or an export of ours."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.data.tokenizers.interface import Vocabulary
+from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
+from pipetrain.interop.huggingface.adapter import Adapter, find_base
+from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outline
+from pipetrain.interop.huggingface.prefixing import without_prefixing
+from pipetrain.interop.huggingface.repository import ADAPTER_CONFIG, Repository, open_repository
+from pipetrain.interop.huggingface.weights import stored_tensors
+from pipetrain.schema import Config, DataConfig
+
+
+def open_pretrained(name: str, with_weights: bool, data: DataConfig | None) -> Checkpoint:
+    """Read a model, with its adapter merged if it has one. `data` picks the model's task."""
+    repository = open_repository(name)
+    if adapter := _adapter_in(repository):
+        files, read_weights = adapter.files(), adapter.weights
+    else:
+        files, read_weights = repository, partial(stored_tensors, repository)
+    files, prefix = without_prefixing(files)
+    checkpoint = read_huggingface(files, read_weights if with_weights else None, data)
+    names_task = data and (data.source_lang or data.target_lang or data.corpora)
+    if prefix and not (prefix.task and names_task):
+        assert isinstance(checkpoint.tokenizer, PretrainedTokenizer)
+        checkpoint.tokenizer = replace(checkpoint.tokenizer, prefix=prefix.text)
+    return checkpoint
+
+
+def pretrained_outline(name: str, data: DataConfig | None) -> tuple[Config, Vocabulary]:
+    """Read a model's settings and sizes, without its tokenizer or the base model's weights."""
+    repository = open_repository(name)
+    adapter = _adapter_in(repository)
+    return read_outline(adapter.files(with_tokenizer=False) if adapter else repository, data)
+
+
+def base_folder(folder: Path) -> Path | None:
+    """Return the folder of the model that an adapter in `folder` adapts, if there is one."""
+    repository = Repository(str(folder))
+    if (config := repository.read_json(ADAPTER_CONFIG)) is None:
+        return None
+    base = Path(find_base(repository, config).name).expanduser()
+    return base if base.is_dir() else None
+
+
+def _adapter_in(repository: Repository) -> Adapter | None:
+    repository.find("config.json")  # It fixes the hub's commit, whose absent files are cached.
+    return Adapter(repository) if repository.find(ADAPTER_CONFIG) else None
