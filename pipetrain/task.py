@@ -57,7 +57,7 @@ class Task:
         return Job(
             self.blocks,
             plan,
-            make_optimizer(self.config.optimization),
+            make_optimizer(self.config.optimization, self.config.generation.use_ema),
             seed=common.seed,
             starts_empty=will_load and self.family.is_builtin,
             thread_safe=self.family.is_builtin,

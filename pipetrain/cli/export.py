@@ -43,14 +43,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, config: Config) -> None:
     from pipetrain.inference.opening import model_files
     from pipetrain.interop.exports import ctranslate2, fairseq, huggingface, peft
+    from pipetrain.interop.exports.text_steps import EXAMPLE, needs_example, write_example
 
     if args.quantization and args.format != "ctranslate2":
         raise UserError(f"--quantization is for --format ctranslate2, not for {args.format}.")
     model = _open(args.path, config, args.given)
     output, inputs = Path(args.output).expanduser(), model_files(args.path)
+    has_example, example = needs_example(model, args.format), output / EXAMPLE
     if args.format == "fairseq" and output.suffix == ".pt":
+        example = output.with_name(f"{output.stem}_{EXAMPLE}")
         with replacing(output, inputs, fairseq.is_exported) as file:
             fairseq.write(model, file)
+            if has_example:
+                write_example(model, args.format, file.parent, example.name)
     else:
         with replacing_folder(output, inputs) as folder:
             match args.format:
@@ -61,9 +66,12 @@ def run(args: argparse.Namespace, config: Config) -> None:
                 case "fairseq":
                     fairseq.write(model, folder / "model.pt")
                 case "peft":
-                    peft.write(model, folder, output.resolve())
+                    peft.write(model, folder, output)
+            if has_example:
+                write_example(model, args.format, folder)
     log.info(f"wrote {args.output}")
-    _name_steps_left(model, args.format)
+    if has_example:
+        log.info(f"{example}.py shows how to give it text")
 
 
 def _open(name: str, config: Config, given: Collection[str]) -> "Model":
@@ -89,18 +97,3 @@ def _open(name: str, config: Config, given: Collection[str]) -> "Model":
     return Model(
         replace(stored, generation=replace(stored.generation, **typed)), tokenizer, weights
     )
-
-
-def _name_steps_left(model: "Model", kind: str) -> None:
-    """What we do to a source, and the exported tokeniser cannot."""
-    if prefix := model.tokenizer.source_prefix:
-        log.warning(f"put {prefix!r} before each source that you give to the exported model")
-    if not (segmenter := getattr(model.tokenizer, "segmenter", None)):
-        return
-    if segmenter.moses and kind != "fairseq":
-        log.warning(
-            "the exported model reads and writes text in Moses' tokens. Apply sacremoses' "
-            "tokenize(line, aggressive_dash_splits=True) before it, and detokenize after it"
-        )
-    if segmenter.lowercase and kind in ("fairseq", "ctranslate2"):
-        log.warning("the exported model reads lower case only")

@@ -3,8 +3,10 @@
 import io
 import json
 import math
+import runpy
 from collections import Counter
 from functools import cache
+from unittest import mock
 
 import ctranslate2
 import sentencepiece
@@ -142,6 +144,15 @@ def by_transformers(folder, sources, model=None):
     known = max(tokenizer.get_vocab().values())
     rows = [[token for token in row if token <= known] for row in rows]
     return tidy(tokenizer.batch_decode(rows, skip_special_tokens=True))
+
+
+def by_example(folder, sources, name="example.py"):
+    """Runs the script that the export carries."""
+    text = "".join(f"{line}\n" for line in sources)
+    stdin, stdout = (io.TextIOWrapper(io.BytesIO(content)) for content in (text.encode(), b""))
+    with mock.patch("sys.stdin", stdin), mock.patch("sys.stdout", stdout):
+        runpy.run_path(str(folder / name), run_name="__main__")
+    return stdout.buffer.getvalue().decode().splitlines()
 
 
 def by_ctranslate2(folder, sources):

@@ -2,13 +2,11 @@
 
 import shutil
 import sys
-from dataclasses import replace
 
 import pytest
 
 from pipetrain.checkpoints.format import write_checkpoint
 from pipetrain.inference.opening import open_model
-from tests.command import in_process
 from tests.export.models import export, save_own, subwords
 from tests.export.test_fairseq import FIXTURES
 
@@ -68,11 +66,3 @@ def test_a_damaged_checkpoint_leaves_nothing(tmp_path):
     path.write_bytes(content)
     assert "checksum" in export(path, "huggingface", tmp_path / "out", status=2)
     assert list(tmp_path.iterdir()) == [path]
-
-
-def test_steps_that_the_tokeniser_cannot_take_along_are_named(tmp_path):
-    tokenizer = subwords("subword_nmt")
-    tokenizer = replace(tokenizer, segmenter=replace(tokenizer.segmenter, moses=True))
-    path = save_own(tmp_path / "model.safetensors", tokenizer, {})
-    flags = ["--path", path, "--format", "huggingface", "--output", tmp_path / "out"]
-    assert "sacremoses" in in_process("export", *flags).stderr

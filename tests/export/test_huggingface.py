@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from tests.export.models import (
     SCORED,
     SOURCES,
     UNUSUAL,
+    by_example,
     by_transformers,
     export,
     log_probability,
@@ -91,27 +91,14 @@ def test_added_tokens_go_along_and_adapters_are_merged(kind, saved, toy, tmp_pat
 @pytest.mark.parametrize("kind", ["nllb", "mbart-25", "mbart-50", "m2m-100"])
 def test_added_languages(kind, saved, toy, tmp_path):
     flags = ["--lang-codes", "de=gsw_Latn,en=sco_Latn", "--add-tokens", "gsw_Latn,sco_Latn"]
-    run, folder = fine_tuned(saved(kind), toy, tmp_path / "run", *flags), tmp_path / "out"
-    said = in_process("export", "--path", run, "--format", "huggingface", "--output", folder).stderr
-    tokenizer = tf.AutoTokenizer.from_pretrained(folder)
-    batch = tokenizer(lines(4), padding=True, return_tensors="pt")
-    if first := re.search(r"first id of each source with (\d+)", said):
-        batch["input_ids"][:, 0] = int(first[1])
-    assert bool(first) == (kind in ("mbart-50", "m2m-100"))
-    ours = open_model(run).tokenizer
-    assert batch["input_ids"][0, : batch["attention_mask"][0].sum()].tolist() == list(
-        ours.encode_source(lines(4)[0])
+    run = fine_tuned(saved(kind), toy, tmp_path / "run", *flags)
+    folder, expected = (
+        export(run, "huggingface", tmp_path / "out"),
+        translate(run, lines(4), tmp_path),
     )
-    found = [ours.decode(row) for row in opened(folder).generate(**batch)]
-    assert found == translate(run, lines(4), tmp_path)
-
-
-def test_a_prefix_is_stored_and_named(saved, tmp_path):
-    flags = [*LANGS, "--source-prefix", "a b: ", "--output", tmp_path / "out"]
-    said = in_process("export", "--path", saved("t5"), "--format", "huggingface", *flags).stderr
-    assert "put 'a b: ' before each source" in said
-    again = open_model(tmp_path / "out").tokenizer.with_languages("de", "en")
-    assert again.source_prefix == "a b: "
+    assert by_example(folder, lines(4)) == expected
+    if kind in ("nllb", "mbart-25"):  # The other two classes cannot be set to a new language.
+        assert by_transformers(folder, lines(4)) == expected
 
 
 @pytest.mark.parametrize("name", OWN)
@@ -220,8 +207,8 @@ def test_an_adapter_opens_on_its_base(kind, flags, saved, toy, tmp_path):
     run = fine_tuned(saved(kind), toy, tmp_path / "run", "--lora-rank", 3, *flags)
     folder, expected = export(run, "peft", tmp_path / "out"), translate(run, lines(6), tmp_path)
     base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
-    assert base == str(folder / "base" if "--add-tokens" in flags else saved(kind))
-    assert by_peft(folder, lines(6)) == expected
+    assert base == str(folder / "base")
+    assert by_peft(folder, lines(6)) == expected == translate(folder, lines(6), tmp_path, *LANGS)
     assert expected != translate(base, lines(6), tmp_path, *LANGS, *SEARCH)
 
 

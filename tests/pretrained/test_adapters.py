@@ -29,6 +29,7 @@ CASES = {
     "adapted tables": ("nllb", {"target_modules": ["embed_tokens", "lm_head", "shared"]}),
     "tokens": ("bart", BART | {"trainable_token_indices": [9, 5, 25]}),
     "tokens, untied": ("flan-t5", T5 | {"trainable_token_indices": [9, 5]}),
+    "tokens, mT5": ("mt5", T5 | {"trainable_token_indices": [9, 5]}),
     "tokens by module": ("t5", T5 | {"trainable_token_indices": {"lm_head": [4, 7]}}),
 }
 
@@ -51,7 +52,9 @@ def loss(model, folder, targets=TARGETS, status=0):
         (folder / name).write_text("".join(f"{line}\n" for line in text))
     files = ["--input", folder / "sources", "--reference", folder / "targets"]
     done = in_process("score", "--path", model, "--cpu", *LANGS, *files, status=status)
-    return done.stderr if status else -sum(json.loads(x)["logprob"] for x in done.stdout.splitlines())
+    return (
+        done.stderr if status else -sum(json.loads(x)["logprob"] for x in done.stdout.splitlines())
+    )
 
 
 def change_config(folder, **changes):

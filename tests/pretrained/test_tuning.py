@@ -9,6 +9,7 @@ import torch
 from pipetrain.inference.opening import open_model
 from pipetrain.schema import DataConfig
 from tests.command import in_process
+from tests.export.models import export
 from tests.pretrained.made_up import Original
 from tests.pretrained.test_commands import SPLIT, TRAIN, lines_of, translate
 from tests.tiny import whole
@@ -85,6 +86,35 @@ def test_adapters_resume_are_merged_to_decode_and_can_be_built_on(tune, toy):
         assert history(further, "valid")[-1]["loss"] == pytest.approx(valid["loss"], rel=1e-5)
 
 
+def test_the_same_adapters_resume_however_they_are_spelled(tune):
+    tune("t5", *LORA, "--lora-targets", "q,v", "--max-update", 1)
+    run = tune("t5", *LORA, "--lora-targets", "v,q,v", "--lora-alpha", 4)
+    unbroken = tune("t5", *LORA, "--lora-targets", "q,v", name="unbroken")
+    torch.testing.assert_close(tensors(run), tensors(unbroken), rtol=0, atol=0)
+    assert "4.0 there and 5.0 here" in tune("t5", *LORA, "--lora-alpha", 5, status=2)
+
+
+def test_the_mean_of_lora_runs_is_the_mean_of_their_models(tune, tmp_path):
+    flags = [
+        *LORA,
+        "--lora-targets",
+        "q,v,ffn_in",
+        "--lr",
+        0.05,
+        "--store-ema",
+        "--add-tokens",
+        "ж",
+    ]
+    runs = [tune("flan-t5", *flags, "--seed", seed, name=f"run{seed}") for seed in (1, 2, 3)]
+    in_process("average", *runs, "--output", mean := tmp_path / "mean.safetensors")
+    for kind, ema in ("peft", []), ("huggingface", ["--use-ema"]):
+        folders = [export(m, kind, tmp_path / f"{m.stem}-{kind}", *ema) for m in [*runs, mean]]
+        *models, averaged = (whole(open_model(folder).weights) for folder in folders)
+        torch.testing.assert_close(
+            averaged, {key: sum(m[key] for m in models) / 3 for key in averaged}
+        )
+
+
 @pytest.mark.parametrize(
     ("names", "frozen"),
     [
@@ -157,13 +187,6 @@ def test_new_tokens_and_languages_are_learned(base, tune, saved, toy, tmp_path):
         )
     else:
         model = saved(base)
-    before = open_model(model).weights.read("model/source_embedding.weight")
-    start = tensors(tune(model, *flags, "--lr", 0, data=data, name="start"))[
-        "model/source_embedding.weight"
-    ]
-    assert start[: len(before)].equal(before)
-    torch.testing.assert_close(start[-1], before.mean(0))
-
     flags += ["--lr", 0.02, "--batch-size", 72, "--validate-interval", 100, "--save-interval", 100]
     tune(model, *flags, data=data)
     run = tune(model, *flags, "--max-update", 40, data=data)

@@ -13,6 +13,7 @@ from pipetrain.extras import import_extra
 from pipetrain.interop.exports.generation import ctranslate2_options
 from pipetrain.interop.exports.model import SIDES, Model, as_json, cannot, unique, write_files
 from pipetrain.interop.exports.pretrained_tokenizer import tokenizer_files
+from pipetrain.interop.exports.text_steps import finished_tokenizer, subword_files
 from pipetrain.models.layers.options import Stack
 
 _ACTIVATIONS = {
@@ -37,9 +38,9 @@ def write(model: Model, folder: Path, quantization: str | None = None) -> None:
         "options": ctranslate2_options(model, target),
     }
     files = (
-        tokenizer_files(tokenizer)
+        finished_tokenizer(model, tokenizer_files(tokenizer))
         if isinstance(tokenizer, PretrainedTokenizer)
-        else tokenizer.to_files()
+        else subword_files(tokenizer)
     )
     write_files(folder, files | {"decoding.json": as_json(decoding)})
 

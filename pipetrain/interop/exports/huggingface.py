@@ -13,6 +13,8 @@ from pipetrain.interop.exports.generation import generation_config
 from pipetrain.interop.exports.model import TABLES, Model, as_json, write_files
 from pipetrain.interop.exports.pretrained_tokenizer import tokenizer_files
 from pipetrain.interop.exports.subword_tokenizer import Converted, convert
+from pipetrain.interop.exports.text_steps import exported_tasks, finished_tokenizer
+from pipetrain.interop.huggingface.prefixing import with_tasks
 from pipetrain.interop.naming import renamed, unstacked
 from pipetrain.models.family import WeightNames
 from pipetrain.runtime.tensors import Spec, TensorSource
@@ -36,7 +38,7 @@ def write(model: Model, folder: Path) -> None:
     kind = config["model_type"]
     name = "MarianMTModel" if kind == "marian" else f"{_CLASSES[kind]}ForConditionalGeneration"
     config |= {"architectures": [name], "dtype": "float32"}
-    _note_prefix(model, config)
+    config = with_tasks(config, exported_tasks(model))
     write_files(folder, files | {"config.json": as_json(config)})
     write_safetensors(folder / "model.safetensors", _tensors(model, weights, config))
 
@@ -46,7 +48,8 @@ def text_files(model: Model) -> dict[str, bytes]:
     tokenizer = model.tokenizer
     if isinstance(tokenizer, PretrainedTokenizer):
         search = generation_config(model)
-        return tokenizer_files(tokenizer) | {"generation_config.json": as_json(search)}
+        files = finished_tokenizer(model, tokenizer_files(tokenizer))
+        return files | {"generation_config.json": as_json(search)}
     return _own_text_files(model, convert(tokenizer, model.config.model.max_source_positions))
 
 
@@ -60,7 +63,8 @@ def write_safetensors(path: Path, tensors: TensorSource) -> None:
 
 def _own_text_files(model: Model, converted: Converted) -> dict[str, bytes]:
     spare = range(model.family.vocabulary.target.size, classes.target_rows(model, converted))
-    return converted.files | {"generation_config.json": as_json(generation_config(model, spare))}
+    files = finished_tokenizer(model, converted.files)
+    return files | {"generation_config.json": as_json(generation_config(model, spare))}
 
 
 def _pretrained_config(model: Model, tokenizer: PretrainedTokenizer) -> dict[str, Any]:
@@ -78,15 +82,6 @@ def _pretrained_config(model: Model, tokenizer: PretrainedTokenizer) -> dict[str
     if config["model_type"] in ("t5", "mt5"):
         return config | {"dropout_rate": ours.dropout}
     return config | {key: getattr(ours, key) for key in DROPOUTS}
-
-
-def _note_prefix(model: Model, config: dict[str, Any]) -> None:
-    """Where T5's config has its prefixes."""
-    tokenizer, tasks = model.tokenizer, config.get("task_specific_params") or {}
-    task = f"translation_{tokenizer.source_lang}_to_{tokenizer.target_lang}"
-    if tokenizer.source_lang and (tokenizer.source_prefix or task in tasks):
-        # The task's old search would override the one in generation_config.json.
-        config["task_specific_params"] = tasks | {task: {"prefix": tokenizer.source_prefix}}
 
 
 def _tensors(model: Model, weights: TensorSource, config: dict[str, Any]) -> TensorSource:

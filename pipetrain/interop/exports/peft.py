@@ -3,62 +3,92 @@
 import logging
 from pathlib import Path
 
-from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
+import torch
+
+from pipetrain.checkpoints.fit import check_same_model
 from pipetrain.errors import UserError
 from pipetrain.interop.exports import huggingface
 from pipetrain.interop.exports.model import Model, as_json, write_files
-from pipetrain.interop.huggingface.repository import HUB, is_huggingface
+from pipetrain.interop.huggingface.adapter import BASE
+from pipetrain.interop.huggingface.opening import open_pretrained
+from pipetrain.interop.huggingface.repository import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    HUB,
+    HubRepository,
+    open_repository,
+)
 from pipetrain.interop.naming import unstacked
 from pipetrain.models.adapting import adapters
 from pipetrain.models.tuning import lora_alpha
+from pipetrain.runtime.tensors import TensorSource
 
 log = logging.getLogger(__name__)
 
-BASE = "base"
-
 
 def write(model: Model, folder: Path, destination: Path) -> None:
-    """`destination` is where the folder will be."""
+    """`destination` is where the folder will be, as the user wrote it."""
     ours = model.config.model
     if not ours.lora_rank:
         raise UserError(
-            "--format peft writes LoRA adapters, and this model has none. "
-            "Use --format huggingface, or fine-tune with --lora-rank."
+            "--format peft writes the adapters of a run with --lora-rank, and this model has none. "
+            "Use --format huggingface."
         )
     theirs, names, targets = huggingface.weight_names(model), {}, set()
     for layer, lora in adapters(model.family).items():
         parts = zip(theirs[f"{layer}.weight"], lora.adapted, strict=True)
         modules = [part.removesuffix(".weight") for part, adapted in parts if adapted]
         targets |= {module.rpartition(".")[2] for module in modules}
-        for own, other in (("down", "lora_A"), ("up", "lora_B")):
-            stacked = tuple(f"base_model.model.{module}.{other}.weight" for module in modules)
-            names[f"{layer}.lora.{own}"] = stacked
+        for factor, their_name in (("down", "lora_A"), ("up", "lora_B")):
+            stacked = tuple(f"base_model.model.{module}.{their_name}.weight" for module in modules)
+            names[f"{layer}.lora.{factor}"] = stacked
     write_files(folder, huggingface.text_files(model))
 
-    base, revision = _origin(model)
-    if not base:
-        base = str(destination / BASE)
+    base = model.without_adapters()
+    if origin := _on_the_hub(base):
+        name, revision = origin.repo_id, origin.commit
+    else:
+        # Without the dot, transformers would look for a folder that has moved on the hub.
+        name, revision = f"{'' if destination.is_absolute() else './'}{destination / BASE}", None
         (folder / BASE).mkdir()
-        huggingface.write(model.without_adapters(), folder / BASE)
-        log.info(f"no Hugging Face model has the weights that it adapts, so they go to {base}")
+        huggingface.write(base, folder / BASE)
+        log.info(f"the weights that it adapts were not found on the hub, so they go to {name}")
     config = {
         **{"peft_type": "LORA", "task_type": "SEQ_2_SEQ_LM", "inference_mode": True},
-        **{"base_model_name_or_path": base, "revision": revision},
+        **{"base_model_name_or_path": name, "revision": revision},
         **{"r": ours.lora_rank, "lora_alpha": lora_alpha(ours), "target_modules": sorted(targets)},
     }
-    write_files(folder, {"adapter_config.json": as_json(config)})
+    write_files(folder, {ADAPTER_CONFIG: as_json(config)})
     weights = model.stored.starting(*(f"model/{name}" for name in names))
-    huggingface.write_safetensors(folder / "adapter_model.safetensors", unstacked(weights, names))
+    huggingface.write_safetensors(folder / ADAPTER_WEIGHTS[0], unstacked(weights, names))
 
 
-def _origin(model: Model) -> tuple[str | None, str | None]:
-    """The Hugging Face model that the run started from, and its revision, if the adapters fit."""
-    name, tokenizer = model.config.checkpoint.finetune_from_model, model.tokenizer
-    if not (name and is_huggingface(name) and isinstance(tokenizer, PretrainedTokenizer)):
-        return None, None
-    if tokenizer.vocabulary.target.size > tokenizer.model.target_rows:
-        return None, None
+def _on_the_hub(base: Model) -> HubRepository | None:
+    """Return the commit that the run's --finetune-from-model now means, if that is `base`.
+
+    A folder is never named: it may change, and its path means nothing on another machine.
+    """
+    name = base.config.checkpoint.finetune_from_model or ""
     if not name.startswith(HUB):
-        return str(Path(name).expanduser().resolve()), None
-    repository, _, revision = name.removeprefix(HUB).partition("@")
-    return repository, revision or None
+        return None
+    try:
+        repository = open_repository(name)
+        assert isinstance(repository, HubRepository)
+        if not repository.find("config.json") or repository.find(ADAPTER_CONFIG):
+            return None
+        published = open_pretrained(f"{HUB}{repository.repo_id}@{repository.commit}", True, None)
+        check_same_model(published.config.model, base.config.model, name, "", tuning=False)
+    except UserError as error:
+        log.info(str(error).partition("\n")[0])
+        return None
+    return repository if _are_the_same(published.weights, base.stored) else None
+
+
+def _are_the_same(published: TensorSource, stored: TensorSource) -> bool:
+    """Compare in the precision of `stored`, which --frozen-bf16 has lowered."""
+    shapes = [{key: spec.shape for key, spec in s.specs.items()} for s in (published, stored)]
+    return shapes[0] == shapes[1] and all(
+        torch.equal(theirs.to(ours.dtype), ours)
+        for key in stored.specs
+        for theirs, ours in zip(published.pieces(key), stored.pieces(key), strict=True)
+    )

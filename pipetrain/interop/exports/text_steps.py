@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
+from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.data.tokenizers.pieces import parse_model
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import MODEL_FILES, SubwordTokenizer
@@ -17,7 +18,6 @@ from pipetrain.interop.huggingface.prefixing import Prefix, noting, prefixing
 
 EXAMPLE = "example"
 
-_TAG = re.compile(r"<2[\w-]+>|>>[\w-]+<<")
 # transformers writes down where it found a tokenizer's files, and never reads that back.
 _PATH_SETTING = re.compile(r"_?name_or_path|.*_file|.*_spm|(target_)?vocab|cache_dir")
 
@@ -27,11 +27,13 @@ def finished_tokenizer(model: Model, files: Mapping[str, bytes]) -> dict[str, by
     tokenizer, settings = model.tokenizer, json.loads(files["tokenizer_config.json"])
     kept = {key: value for key, value in settings.items() if not _PATH_SETTING.fullmatch(key)}
     files = {**files, "tokenizer_config.json": as_json(kept)}
-    if not tokenizer.source_prefix:
-        return files
-    prefix = Prefix(tokenizer.source_prefix, task_name(model))
+    prefix = Prefix(tokenizer.source_prefix, exported_tasks(model))
+    if not prefix.text:
+        return noting(files, prefix) if prefix.tasks else files
     if isinstance(tokenizer, PretrainedTokenizer):
-        applied = prefixing(files, prefix, _other_prefixes(tokenizer), tokenizer.added_tokens[:99])
+        applied = prefixing(
+            files, prefix, _other_prefixes(model, tokenizer), tokenizer.added_tokens
+        )
     elif tokenizer.tag or not tokenizer.segmenter.moses:
         tags = {tokenizer.with_languages(*pair).source_prefix for pair in tokenizer.directions}
         applied = prefixing(files, prefix, sorted(tags - {prefix.text}), ())
@@ -40,10 +42,16 @@ def finished_tokenizer(model: Model, files: Mapping[str, bytes]) -> dict[str, by
     return applied or noting(files, prefix)
 
 
-def task_name(model: Model) -> str | None:
-    """Return the name that the model's direction has among a config's task_specific_params."""
-    source, target = model.tokenizer.source_lang, model.tokenizer.target_lang
-    return f"translation_{source}_to_{target}" if source and target else None
+def exported_tasks(model: Model) -> dict[str, str]:
+    """Return the prefixes of the model's direction and of those that it was fine-tuned in."""
+    tokenizer, prefixes, has_tasks = model.tokenizer, dict[Direction, str](), False
+    if isinstance(tokenizer, PretrainedTokenizer):
+        prefixes = {(s, t): prefix for s, t, prefix in tokenizer.learned if prefix is not None}
+        has_tasks = bool(tokenizer.prefixes.tasks) and tokenizer.needed_prefix is not None
+    direction = tokenizer.source_lang, tokenizer.target_lang
+    if all(direction) and (tokenizer.source_prefix or has_tasks):
+        prefixes[direction] = tokenizer.source_prefix
+    return {f"translation_{s}_to_{t}": prefix for (s, t), prefix in prefixes.items()}
 
 
 def subword_files(tokenizer: SubwordTokenizer) -> dict[str, bytes]:
@@ -90,9 +98,10 @@ def needs_example(model: Model, kind: str) -> bool:
     return kind != "fairseq" or lowercase or bool(tokenizer.source_prefix)
 
 
-def _other_prefixes(tokenizer: PretrainedTokenizer) -> list[str]:
-    """Return those that choose another of the model's languages."""
-    prefixes = set(tokenizer.task_prefixes.values() if tokenizer.serves_several else ())
-    if _TAG.fullmatch(tokenizer.source_prefix.rstrip()):
-        prefixes |= {f"{tag} " for tag in filter(_TAG.fullmatch, tokenizer.library.get_vocab())}
+def _other_prefixes(model: Model, tokenizer: PretrainedTokenizer) -> list[str]:
+    """Return those that choose another language or task. Fine-tuning on one task leaves none."""
+    known = tokenizer.prefixes
+    prefixes = {f"{tag} " for tag in known.tags.values()}
+    if tokenizer.serves_several or not model.config.checkpoint.finetune_from_model:
+        prefixes |= {*known.tasks.values(), *known.other_tasks}
     return sorted(prefixes - {tokenizer.source_prefix, ""})

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from pipetrain.checkpoints.fit import embedding_rows
 from pipetrain.checkpoints.format import Checkpoint
@@ -84,7 +85,10 @@ def adapted(
         is_shared = module.endswith("shared")
         if tokens := parts.pop(_TOKENS, None):
             ids = _token_ids(config, module)
-            for name in tied[module] if is_shared else [module]:
+            names = tied[module] if is_shared else [module]
+            if module == "shared":  # T5's config claims a tied output even where it has none.
+                names = sorted({*names, "lm_head"})
+            for name in names:
                 weights = _with_tokens(weights, f"{name}.weight", adapter, tokens, ids)
         if is_shared:
             continue
@@ -119,9 +123,12 @@ def _base_tensors(
     weights = unstacked(base.weights | renamed(base.weights, copies), names)
 
     source, target = (sizes.get(field) for field in _SIZE_FIELDS)
-    for table, size in zip([*tables, "output.bias"], [source, target, target, target], strict=True):
-        if size and names[table][0] in weights.specs:
+    for table, size in zip(tables, [source, target, target], strict=True):
+        if size:
             weights = resized(weights, names[table][0], size)
+    if target and "model/output.bias" in base.weights.specs:  # transformers adds zeros to it.
+        bias = base.weights.read("model/output.bias")
+        weights |= TensorSource.of({names["output.bias"][0]: F.pad(bias, (0, target - len(bias)))})
 
     modules = {table: names[table][0].removesuffix(".weight") for table in tables}
     tied = {modules[t]: [modules[other] for other in (tie if t in tie else [t])] for t in tables}

@@ -24,10 +24,12 @@ def open_pretrained(name: str, with_weights: bool, data: DataConfig | None) -> C
         files, read_weights = repository, partial(stored_tensors, repository)
     files, prefix = without_prefixing(files)
     checkpoint = read_huggingface(files, read_weights if with_weights else None, data)
-    names_task = data and (data.source_lang or data.target_lang or data.corpora)
-    if prefix and not (prefix.task and names_task):
-        assert isinstance(checkpoint.tokenizer, PretrainedTokenizer)
-        checkpoint.tokenizer = replace(checkpoint.tokenizer, prefix=prefix.text)
+    tokenizer = checkpoint.tokenizer
+    assert isinstance(tokenizer, PretrainedTokenizer)
+    # An export has its prefix by default, unless the languages choose among its tasks or tags.
+    has_languages = data and (data.source_lang or data.target_lang or data.corpora)
+    if prefix and not (prefix.tasks and (has_languages or tokenizer.is_multilingual)):
+        checkpoint.tokenizer = replace(tokenizer, prefix=prefix.text)
     return checkpoint
 
 

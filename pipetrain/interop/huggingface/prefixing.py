@@ -21,8 +21,8 @@ _Json = dict[str, Any]
 
 class Prefix(NamedTuple):
     text: str
-    task: str | None
-    """Its name among a config's task_specific_params, if the languages are known."""
+    tasks: dict[str, str]
+    """The prefix of each of the model's directions, by its name in task_specific_params."""
 
 
 def noting(files: Mapping[str, bytes], prefix: Prefix) -> dict[str, bytes]:
@@ -76,7 +76,7 @@ def without_prefixing(repository: Repository) -> tuple[Repository, Prefix | None
     settings = repository.read_json(_SETTINGS) or {}
     if not (note := settings.pop(_NOTE, None)):
         return repository, None
-    prefix, files = Prefix(note["text"], note["task"]), {}
+    prefix, files = Prefix(note["text"], note["tasks"]), {}
     if "steps" in note and (state := repository.read_json(_STATE)):
         steps = _normalizers(state)[note["steps"] :]
         normalizer = {"type": "Sequence", "normalizers": steps} if steps[1:] else None
@@ -84,11 +84,17 @@ def without_prefixing(repository: Repository) -> tuple[Repository, Prefix | None
         files[_STATE] = _as_json(state | {"post_processor": note["post_processor"]})
         settings["tokenizer_class"] = note["tokenizer_class"]
     files[_SETTINGS] = _as_json(settings)
-    if prefix.task and (config := repository.read_json("config.json")):
-        # An adapter may have a base that does not know the task.
-        tasks = (config.get("task_specific_params") or {}) | {prefix.task: {"prefix": prefix.text}}
-        files["config.json"] = _as_json(config | {"task_specific_params": tasks})
+    if prefix.tasks and (config := repository.read_json("config.json")):
+        files["config.json"] = _as_json(with_tasks(config, prefix.tasks))  # For an adapter's base.
     return Overlay(repository, files), prefix
+
+
+def with_tasks(config: _Json, tasks: Mapping[str, str]) -> _Json:
+    """Return a model's config with these prefixes where T5's config has its own."""
+    # A task's old search is left out, since it would override generation_config.json.
+    entries = {task: {"prefix": prefix} for task, prefix in tasks.items()}
+    entries = (config.get("task_specific_params") or {}) | entries
+    return config | {"task_specific_params": entries} if entries else config
 
 
 def _ways(
