@@ -1,7 +1,6 @@
 """A model's tokenizer, made ready for the text that the model is to be fine-tuned on."""
 
-from pipetrain.data.corpora.finding import find_split
-from pipetrain.data.opening import direction_of, folder_of, stored_vocabulary
+from pipetrain.data.opening import direction_of, stored_vocabulary, text_of
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Tokenizer, TrainingText
 from pipetrain.data.training_data import folders, shard_names
@@ -17,6 +16,6 @@ def for_finetuning(tokenizer: Tokenizer | None, data: DataConfig) -> Tokenizer |
     for corpus in folders(data):
         direction = direction_of(corpus, None if data.corpora else tokenizer)
         for name in shard_names(corpus, direction):
-            text = find_split(folder_of(corpus), name, *direction)
+            text = text_of(corpus, name, direction)
             texts.append(TrainingText(direction, read_lines(text.source), read_lines(text.target)))
     return tokenizer.adapted_to(texts, data)

@@ -6,8 +6,9 @@ from pipetrain.checkpoints.fit import check_dictionaries, check_direction
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.opening import read_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.data.tokenizers.languages import same_language
+from pipetrain.data.tokenizers.languages import contradicts, same_language
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.inference.settings import source_language
 from pipetrain.schema import DataConfig
@@ -26,6 +27,7 @@ def tokenizer_for(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokeni
             f"{name} comes from fairseq, which keeps dictionaries with the data. "
             "Give DATA: the folder that has its dict.*.txt files."
         )
+    check_not_swapped(checkpoint, data, name)
     if not (data.source_lang or data.target_lang):
         stored = checkpoint.config.data
         data = replace(data, source_lang=stored.source_lang, target_lang=stored.target_lang)
@@ -35,26 +37,60 @@ def tokenizer_for(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokeni
 
 
 def check_languages(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
-    """Refuse -s and -t if the model was trained in one other direction."""
-    is_instructed = isinstance(tokenizer, PretrainedTokenizer) and data.source_prefix is not None
-    if not (tokenizer.is_multilingual or is_instructed):
-        check_direction(
-            tokenizer, _spelled_as_trained(tokenizer, data), name, "Leave the flags out."
+    """Refuse -s and -t if the model was trained on other languages, and cannot be told of these."""
+    data = _spelled_as_trained(tokenizer, data)
+    source, target = data.source_lang or "", data.target_lang or ""
+    if isinstance(tokenizer, PretrainedTokenizer) and data.source_prefix is not None:
+        return
+    if not tokenizer.is_multilingual:
+        check_direction(tokenizer, data, name, "Leave the flags out.")
+    elif isinstance(tokenizer, SubwordTokenizer):
+        sources = list(dict.fromkeys(lang for lang, _ in tokenizer.directions))
+        if source not in sources and contradicts(source, "+".join(sources)):
+            raise UserError(
+                f"{name} translates from {' and '.join(sources)}, not from {source}. "
+                "Name one of those with -s."
+            )
+    elif _has_one_target(tokenizer) and contradicts(target, tokenizer.target_lang):
+        raise UserError(
+            f"{name} translates into {tokenizer.target_lang}, not into {target}. Leave -t out."
         )
+
+
+def check_not_swapped(checkpoint: Checkpoint, data: DataConfig, name: str) -> None:
+    """Refuse the reverse of the direction that a fairseq model names. It has no tokenizer."""
+    stored = checkpoint.config.data
+    source, target = stored.source_lang, stored.target_lang
+    if source != target and (data.source_lang, data.target_lang) == (target, source):
+        raise UserError(
+            f"found -s {target} -t {source}, but {name} translates {source} to {target}. "
+            "Leave the flags out."
+        )
+
+
+def _has_one_target(tokenizer: Tokenizer) -> bool:
+    """Whether it is a pretrained model to which -t gives no language token and no prefix."""
+    if not isinstance(tokenizer, PretrainedTokenizer):
+        return False
+    prefixes = tokenizer.prefixes
+    has_prefixes = tokenizer.prefix is None and (prefixes.tags or any(prefixes.tasks.values()))
+    return not (tokenizer.languages or has_prefixes)
 
 
 def _spelled_as_trained(tokenizer: Tokenizer, data: DataConfig) -> DataConfig:
     """Turn `-t deu` into `-t de` for a model that was trained with `-t de`."""
     if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.is_multilingual:
-        return data
+        return data  # It finds its own codes.
+    directions = [(tokenizer.source_lang, tokenizer.target_lang)]
+    if isinstance(tokenizer, SubwordTokenizer):
+        directions += tokenizer.directions
+    trained = [lang for direction in directions for lang in direction if lang]
 
-    def spelled(asked: str | None, trained: str) -> str | None:
-        if not (asked and trained) or asked in (tokenizer.source_lang, tokenizer.target_lang):
+    def spelled(asked: str | None) -> str | None:
+        if not asked or asked in trained:
             return asked
-        return trained if same_language(asked, trained) else asked
+        return next((lang for lang in trained if same_language(asked, lang)), asked)
 
     return replace(
-        data,
-        source_lang=spelled(data.source_lang, tokenizer.source_lang),
-        target_lang=spelled(data.target_lang, tokenizer.target_lang),
+        data, source_lang=spelled(data.source_lang), target_lang=spelled(data.target_lang)
     )

@@ -83,6 +83,32 @@ def _marian_tokenizer(folder):
     return tf.MarianTokenizer(source, target, vocab)
 
 
+def _one_way_tokenizer(folder):
+    vocab, source, target = _files(folder, ["</s>", "<unk>"], ["<pad>"])
+    return tf.MarianTokenizer(source, target, vocab, source_lang="deu", target_lang="eng")
+
+
+def _tagged_marian_tokenizer(folder):
+    tags = [">>eng<<", ">>fra<<", ">>cmn_Hans<<", ">>cmn_Hant<<"]
+    vocab, source, target = _files(folder, ["</s>", "<unk>"], ["<pad>", *tags])
+    return tf.MarianTokenizer(source, target, vocab, source_lang="de", target_lang="mul")
+
+
+def _two_vocabulary_tokenizer(folder):
+    vocab, source, target = _files(folder, ["</s>", "<unk>"], ["<pad>"])
+    tokens = ["</s>", "<unk>", *reversed(PIECES), "<pad>"]
+    (other := folder / "target_vocab.json").write_text(
+        json.dumps({token: index for index, token in enumerate(tokens)})
+    )
+    return tf.MarianTokenizer(source, target, vocab, str(other), separate_vocabs=True)
+
+
+def _madlad_tokenizer(folder):
+    tags = ["<2en>", "<2de>", "<2no>", "<2pt_BR>", "<2pt_PT>"]
+    pieces = _scored(["<unk>", "<s>", "</s>", *tags, *PIECES])
+    return tf.T5Tokenizer(pieces, pad_token="<s>", extra_ids=0)
+
+
 def _mbart_tokenizer(folder):
     languages = tf.models.mbart.tokenization_mbart.FAIRSEQ_LANGUAGE_CODES
     return tf.MBartTokenizer(_scored([*FAIRSEQ_SPECIALS, *PIECES, *languages, "<mask>"]))
@@ -119,13 +145,31 @@ KINDS = {
     "nllb": (_nllb_tokenizer, "m2m_100", BART_SIZES, ("deu_Latn", "eng_Latn")),
 }
 
+_TASKS = {
+    "summarization": {"prefix": "c: "},
+    "translation_de_to_en": {"prefix": "A b: ", "num_beams": 3},
+    "translation_de_to_fr": {"prefix": "A c: "},
+}
+_MADLAD = {"decoder_start_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+_UNSHARED = {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": len(PIECES) + 3}
+
+# These compute as one of the kinds does, and differ in their tokens.
+VARIANTS = {
+    "t5-tasks": (_t5_tokenizer, "t5", T5_SIZES | {"task_specific_params": _TASKS}, None),
+    "madlad": (_madlad_tokenizer, "t5", T5_SIZES | _MADLAD, None),
+    "byt5": (lambda folder: tf.ByT5Tokenizer(), "t5", T5_SIZES, None),
+    "marian-one-way": (_one_way_tokenizer, *KINDS["marian"][1:]),
+    "marian-tags": (_tagged_marian_tokenizer, *KINDS["marian"][1:]),
+    "marian-two": (_two_vocabulary_tokenizer, "marian", BART_SIZES | _MARIAN | _UNSHARED, None),
+}
+
 
 def save_model(kind, folder, generation=None, changes=None, **saving):
     """Weights are large enough that a wrong position or norm changes the output."""
-    make_tokenizer, model_type, settings, _ = KINDS[kind]
+    make_tokenizer, model_type, settings, _ = (KINDS | VARIANTS)[kind]
     (scratch := folder.with_name(f"{folder.name}-scratch")).mkdir(parents=True)
     tokenizer = make_tokenizer(scratch)
-    rows = max(tokenizer.get_vocab().values()) + 1 + (kind != "marian") * 3
+    rows = max(tokenizer.get_vocab().values()) + 1 + (model_type != "marian") * 3
     rows = max(rows, *(i + 1 for i in getattr(tokenizer, "lang_code_to_id", {"": 0}).values()))
     config = tf.AutoConfig.for_model(model_type, vocab_size=rows, **settings | (changes or {}))
     torch.manual_seed(0)
@@ -139,7 +183,7 @@ def save_model(kind, folder, generation=None, changes=None, **saving):
         getattr(model, "final_logits_bias", torch.empty(0)).normal_(std=0.3)
         if kind == "nllb":  # Its 200 languages would be all that it writes.
             model.lm_head.weight[len(PIECES) + 4 :] *= 0.3
-        if kind == "marian":  # Or it would write nothing but <unk>.
+        if model_type == "marian":  # Or it would write nothing but <unk>.
             model.final_logits_bias[0, tokenizer.unk_token_id] = -9
         model.lm_head.weight[config.eos_token_id] *= 2  # So that hypotheses end at different steps.
     model.generation_config.update(**generation or {})
@@ -152,16 +196,17 @@ class Original:
     """The model in transformers, set up to translate German into English."""
 
     def __init__(self, kind, folder, dtype=torch.float32):
+        _, model_type, _, codes = (KINDS | VARIANTS)[kind]
         self.tokenizer = tf.AutoTokenizer.from_pretrained(folder)
         self.model = tf.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=dtype).eval()
         for name, module in self.model.named_modules():
             if type(module).__name__.endswith("T5LayerNorm"):  # It would round to float32.
                 norm = partial(torch.rms_norm, weight=module.weight, eps=module.variance_epsilon)
                 module.forward = partial(norm, normalized_shape=module.weight.shape)
-            if kind == "marian" and name.endswith("embed_positions"):
+            if model_type == "marian" and name.endswith("embed_positions"):
                 module.requires_grad_(False)  # It is made so, and loading forgets that.
         self._search = {}
-        if codes := KINDS[kind][3]:
+        if codes:
             self.tokenizer.src_lang, self.tokenizer.tgt_lang = codes
             first, *_, last = self.tokenizer(text_target="")["input_ids"]
             self._search = (
@@ -169,7 +214,7 @@ class Original:
                 if kind == "mbart-25"
                 else {"forced_bos_token_id": first}
             )
-        if kind == "marian":
+        if model_type == "marian":
             self._search = {"bad_words_ids": [[self.tokenizer.pad_token_id]]}
 
     def loss(self, sources, targets, smoothing=0.0):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pipetrain.errors import UserError, did_you_mean
 
 # These name a side of a corpus, though most are also the code of some language.
-_SIDES = {"src", "tgt", "trg", "in", "inp", "out", "ref", "hyp", "doc", "sum", "txt"}
+_SIDES = {"src", "tgt", "trg", "inp", "out", "ref", "hyp", "doc", "sum", "txt"}
 _CODE = re.compile(r"[A-Za-z]{2,3}([-_][A-Za-z0-9]+)*")
 # Translation models use these as synonyms, and Unicode's tables do not.
 _SYNONYMS = {"nb": "no", "pbt": "ps", "quy": "qu", "fuv": "ff", "ns": "nso"}

@@ -68,6 +68,19 @@ def language_ids(library: Any, named: Collection[str]) -> dict[str, int]:
     return {code: index for code, index in ids.items() if index != library.unk_token_id}
 
 
+def source_text(library: Any, ids: list[int]) -> str:
+    if not getattr(library, "separate_vocabs", False):
+        return library.decode(ids, skip_special_tokens=True, use_source_tokenizer=True)
+    # Marian's `decode` looks every id up in the target's vocabulary.
+    pieces, special = _source_pieces(library), library.all_special_ids
+    return "".join(pieces[index] for index in ids if index not in special).replace("\u2581", " ")
+
+
+@lru_cache(maxsize=4)
+def _source_pieces(library: Any) -> dict[int, str]:
+    return {index: token for token, index in token_ids(library, SOURCE).items()}
+
+
 def drops_bytes(library: Any, text: str) -> bool:
     """Whether a byte-level vocabulary lacks a byte of the text. It would leave no <unk>."""
     return bool(_missing_bytes(library, text))

@@ -38,6 +38,7 @@ from pipetrain.data.tokenizers.library import (
     drops_bytes,
     language_ids,
     load_library,
+    source_text,
     token_ids,
 )
 from pipetrain.data.tokenizers.prefixes import Prefixes, read_prefixes
@@ -174,8 +175,7 @@ class PretrainedTokenizer:
         return self.postprocess(text, remove_bpe=remove_bpe, detok=detok)
 
     def decode_source(self, ids: Iterable[int]) -> str:
-        text = self.library.decode(list(ids), skip_special_tokens=True, use_source_tokenizer=True)
-        return self.postprocess(text)
+        return self.postprocess(source_text(self.library, list(ids)))
 
     def postprocess(
         self, line: str, *, remove_bpe: str | None = None, detok: str | None = None

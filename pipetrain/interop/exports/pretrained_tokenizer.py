@@ -1,7 +1,6 @@
 """A pretrained model's tokenizer, with its added tokens and set to its two languages."""
 
 import json
-import logging
 import tempfile
 from pathlib import Path
 
@@ -9,10 +8,9 @@ from pipetrain.data.tokenizers.added_tokens import language_token
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.interop.exports.model import as_json
 
-log = logging.getLogger(__name__)
-
 _SETTINGS = "tokenizer_config.json"
 _FIXED_LANGUAGES = ("M2M100Tokenizer", "MBart50Tokenizer")
+"""These fail to open if their settings name an added language."""
 
 
 def tokenizer_files(tokenizer: PretrainedTokenizer) -> dict[str, bytes]:
@@ -36,9 +34,4 @@ def tokenizer_files(tokenizer: PretrainedTokenizer) -> dict[str, bytes]:
     for key, code in zip(("src_lang", "tgt_lang"), tokenizer.language_codes, strict=False):
         if code not in added or kind not in _FIXED_LANGUAGES:
             settings[key] = code
-        elif key == "src_lang":  # The search has the target's token by its id.
-            log.warning(
-                f"{kind} cannot be set to the added language {code}. "
-                f"Replace the first id of each source with {tokenizer.vocabulary.source.before[0]}"
-            )
     return files | {_SETTINGS: as_json(settings)}
