@@ -81,7 +81,7 @@ def test_new_tokens_start_apart_also_in_spare_rows(base, tune, saved, toy, tmp_p
     for key in before.keys() & {"model/source_embedding.weight", "model/output.weight"}:
         old = [row for row in range(len(before[key])) if row not in ids]
         spare = [row for row in ids if row < len(before[key])]
-        assert after[key][old].equal(before[key][old]) and (spare or base == "marian")
+        assert after[key][old].equal(before[key][old]) and (spare or base != "flan-t5")
         assert (after[key][spare] != before[key][spare]).all()
         ratio = torch.pdist(after[key][ids]).mean() / torch.pdist(before[key][old]).mean()
         assert 0.7 < ratio < 1.3
