@@ -59,10 +59,15 @@ def subword_files(tokenizer: SubwordTokenizer) -> dict[str, bytes]:
     files, name = tokenizer.to_files(), MODEL_FILES["sentencepiece"]
     if name in files:
         model = parse_model(files[name])
-        for field in ("input", "model_prefix"):
-            model.trainer_spec.ClearField(field)
-        model.normalizer_spec.ClearField("normalization_rule_tsv")
-        files[name] = model.SerializeToString()
+        for spec, field in [
+            (model.trainer_spec, "input"),
+            (model.trainer_spec, "model_prefix"),
+            (model.normalizer_spec, "normalization_rule_tsv"),
+            (model.denormalizer_spec, "normalization_rule_tsv"),
+        ]:
+            if getattr(spec, field):
+                spec.ClearField(field)
+                files[name] = model.SerializeToString()
     return files
 
 
