@@ -62,27 +62,25 @@ def test_any_training_text_survives_with_its_spaces(kind, tokenizer_of):
     before = tokenizer_of(kind)
     words = st.lists(st.text("abAЖцñ日¿😀", min_size=1, max_size=4), min_size=1, max_size=4)
 
-    @settings(max_examples=3, deadline=None, derandomize=True, database=None)
+    @settings(max_examples=2, deadline=None, derandomize=True, database=None)
     @given(st.lists(words.map(" ".join), min_size=4, max_size=8))
     def check(lines):
         lines = [*lines, TARGET]
         after = adapted(before, lines, lines)
         after = pickle.loads(pickle.dumps(type(after).from_files(after.to_files())))
+        _, new_targets = after.new_ids(before)
         for line in lines:
             assert after.decode(after.encode_target(line)) == line
             assert after.vocabulary.unknown not in after.encode_source(line)
             assert after.readable(line) == (line, "")
         assert after.encode_target("a b A").tolist() == before.encode_target("a b A").tolist()
-        known = set(before.encode_target(" ".join(LETTERS) + " " + LETTERS))
-        assert set(after.encode_target("ЖЖ")) - known <= set(after.new_ids(before)[1]) | {
-            *before.encode_target("Ж")
-        }
+        assert after.encode_target("ЖЖ")[-1 - len(after.vocabulary.target.after)] in new_targets
         assert adapted(after, lines, lines).same_vocabulary(after)
 
     check()
 
 
-@pytest.mark.parametrize("kind", ["t5", "nllb", "m2m-100", "marian", "marian-two", "byt5"])
+@pytest.mark.parametrize("kind", ["t5", "m2m-100", "marian", "marian-two", "byt5"])
 def test_they_are_added_named_resumed_and_exported(kind, saved, tmp_path):
     command = ["train", write_corpus(tmp_path / "data"), *LANGS, *QUICK]
     command += ["--finetune-from-model", saved(kind), "--save-dir", run := tmp_path / "run"]

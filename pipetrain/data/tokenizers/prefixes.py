@@ -16,7 +16,7 @@ from pipetrain.data.tokenizers.languages import (
 )
 
 _TASK = re.compile(r"translation_(.+?)_to_(.+)")
-_INSTRUCTION = re.compile(r"translate [^:]{1,40} to [^:]{1,40}:\s*")
+_INSTRUCTION = re.compile(r"translate [A-Z][^:]{1,30} to [A-Z][^:]{1,30}:\s*")
 _TAG = re.compile(r"\u2581?(<2([\w-]+)>|>>([\w-]+)<<)")
 _TAG_AND_SPACE = re.compile(rf"{_TAG.pattern}\s*")
 
