@@ -22,7 +22,7 @@ _RUNS_FILE = re.compile(
     r"(config|metrics|trace)(\.pipetrain|\.\d+)?\.(yaml|jsonl|json)|\.lock|\.pipetrain-.*"
     r"|.*\.(safetensors|pt)"
 )
-_PLAIN_SUFFIXES = ([], [".txt"], [".out"], [".err"])
+_PLAIN_SUFFIXES = ("", ".txt", ".out", ".err")
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def _check(path: Path, named: list[Path]) -> None:
     if _LINE.search(start) or "log" in re.split(r"[^a-z]+", path.name.lower()):
         return
     # A folder or a prefix stands for files that the command does not name, and so does a model.
-    is_plain = path.suffixes in _PLAIN_SUFFIXES
+    is_plain = "".join(path.suffixes) in _PLAIN_SUFFIXES
     may_be_read = any(path.parent == other or str(path).startswith(f"{other}.") for other in named)
     if (may_be_read and (start or not is_plain)) or (start and not is_plain):
         raise _refusal(path, "may be part of a corpus or a model")

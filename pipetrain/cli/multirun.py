@@ -57,7 +57,7 @@ def _plan(argv: list[str]) -> list[_Run]:
     """Every run's flags are checked before the first starts."""
     sweeps, fixed = {}, []
     for before, word in zip(["", *argv], argv, strict=False):
-        is_a_value = before in FLAGS and FLAGS[before].kind is not bool
+        is_a_value = before in FLAGS and not FLAGS[before].is_switch
         values = sweep_values(word) if is_override(word) and not is_a_value else None
         name = key_of(word)
         if values and name in sweeps:

@@ -1,6 +1,7 @@
 """The names in a run's folder: each has bytes of its own, and which ones a run writes."""
 
 import shutil
+import signal
 from dataclasses import replace
 
 import pytest
@@ -9,9 +10,10 @@ import torch
 from pipetrain.checkpoints import folder
 from pipetrain.checkpoints.folder import BEST, LAST, Occasion
 from pipetrain.checkpoints.format import read_checkpoint
+from pipetrain.training.updater import Updater
 from tests.toy import history, tensors
 
-NO_LAST = ["--optimizer", "adam", "--no-last-checkpoints"]
+NO_LAST = ["--no-last-checkpoints"]
 
 
 def names(run):
@@ -20,7 +22,7 @@ def names(run):
 
 def test_copying_onto_one_name_leaves_the_others(train, tmp_path):
     run = tmp_path / "run"
-    train("--optimizer", "adam", "--max-epoch", 1)
+    train("--max-epoch", 1)
     saved = {name: (run / name).read_bytes() for name in names(run)}
     assert len(saved) == 3 and len(set(saved.values())) == 1
     for name in saved:
@@ -43,9 +45,32 @@ def test_hard_links_become_files_and_symbolic_links_stay(tmp_path):
         assert (after.st_mode, after.st_mtime) == (before.st_mode, before.st_mtime)
 
 
+def test_resuming_separates_the_hard_links_of_an_earlier_release(train, tmp_path):
+    run = tmp_path / "run"
+    train("--max-epoch", 1)
+    for name in (BEST, LAST):
+        (run / name).unlink()
+        (run / name).hardlink_to(run / "checkpoint1.safetensors")
+    train("--max-epoch", 1)
+    assert [(run / name).stat().st_nlink for name in names(run)] == [1, 1, 1]
+
+
+def test_a_signal_loses_nothing_without_last_checkpoints(train, tmp_path, monkeypatch):
+    def update_and_signal(*args):
+        signal.raise_signal(signal.SIGTERM)
+        return update(*args)
+
+    update = Updater.update
+    with monkeypatch.context() as patch:
+        patch.setattr(Updater, "update", update_and_signal)
+        train(*NO_LAST, "--max-epoch", 1, status=128 + signal.SIGTERM)
+    assert "after update 1\n" in train(*NO_LAST, "--max-epoch", 1)
+    assert names(tmp_path / "run") == {BEST, "checkpoint1.safetensors"}
+
+
 def test_without_a_last_checkpoint_a_run_resumes_exactly(train, tmp_path):
-    train("--optimizer", "adam", "--max-epoch", 3, name="unbroken")
-    train("--optimizer", "adam", "--max-epoch", 1)
+    train("--max-epoch", 3, name="unbroken")
+    train("--max-epoch", 1)
     for epoch in (2, 3):
         assert f"after update {9 * epoch - 9}" in train(*NO_LAST, "--max-epoch", epoch)
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"
