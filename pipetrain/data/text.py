@@ -3,9 +3,11 @@
 import bz2
 import codecs
 import errno
+import functools
 import gzip
 import lzma
 import os
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +19,7 @@ from pipetrain.files import sha256
 
 MAX_LINE_BYTES = 1_000_000
 
+_LARGE_BYTES, _SETTLED_SECONDS = 10_000_000, 3
 _PACKINGS: dict[str, tuple[str, Callable[[Path], Any]]] = {
     ".gz": ("gzip", gzip.open),
     ".xz": ("xz", lzma.open),
@@ -99,9 +102,20 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 def checksum(path: Path) -> str:
     try:
-        return sha256(path)
+        status = path.stat()
+        # A second change within one tick of the file system's clock would leave the same dates.
+        if time.time() - status.st_ctime < _SETTLED_SECONDS or status.st_size < _LARGE_BYTES:
+            return sha256(path)
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return _remembered_checksum(path.absolute(), stamp)
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+@functools.lru_cache(1024)
+def _remembered_checksum(path: Path, stamp: tuple[int, ...]) -> str:
+    """A command asks several times for the checksum of a corpus, which may be gigabytes."""
+    return sha256(path)
 
 
 def unreadable(path: Path, error: OSError) -> UserError:

@@ -21,6 +21,7 @@ from pipetrain.data.opening import (
 )
 from pipetrain.data.preparing.cache import learned
 from pipetrain.data.preparing.holding_out import FEWEST_PAIRS
+from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -114,7 +115,8 @@ def _holding_out(
 def can_hold_out(data: DataConfig, direction: Direction) -> bool:
     if not (is_raw(data) and has_split(data, data.train_subset, direction)):
         return False
-    return text_of(data, data.train_subset, direction).size[0] >= FEWEST_PAIRS
+    lines = read_lines(text_of(data, data.train_subset, direction).source)
+    return len(list(itertools.islice(lines, FEWEST_PAIRS))) == FEWEST_PAIRS
 
 
 def _check_tables(

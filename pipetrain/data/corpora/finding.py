@@ -1,5 +1,6 @@
 """Finding a folder's languages and splits by the names of its files."""
 
+import functools
 import logging
 import re
 from collections.abc import Collection, Sequence
@@ -101,7 +102,7 @@ def find_split(
             "Check -s and -t, or add the files."
         )
     if stem not in (name, *_VALID):
-        log.info(f"using {stem} as the {name} split")
+        _log_once(logging.INFO, f"using {stem} of {folder} as the {name} split")
     text = _text(folder, stem, splits[stem], langs, tuple(columns or ()))
     if isinstance(text, Bitext):
         return text
@@ -182,7 +183,7 @@ def _text(
     if prefixes:
         text = Bitext.find(folder / prefixes[0], *langs)
         if files.tables:
-            log.warning(f"{files.tables[0]} is unused, since {text.name} are there")
+            _log_once(logging.WARNING, f"{files.tables[0]} is unused, since {text.name} are there")
         return text
     parts = [_PART.fullmatch(name_and_ending(path)[0]) for path in files.tables]
     if not all(parts):
@@ -194,6 +195,12 @@ def _text(
             "Expected each part once: copy them again."
         )
     return Table(tuple(files.tables), langs, columns)
+
+
+@functools.cache
+def _log_once(level: int, message: str) -> None:
+    """Log a message once, although a command looks for each split several times."""
+    log.log(level, message)
 
 
 def _without_part(name: str) -> str:

@@ -14,6 +14,7 @@ _ADDRESS = re.compile(r"(\w+://|www\.)\S+|[\w.+-]+@[\w-]+\.[\w.-]+", re.IGNORECA
 # One word of ASCII with a digit, an underscore, or a dot or slash inside: doc_7, menu.open, a3f9.
 _IDENTIFIER = re.compile(r"(?=.*(\d|_|\w[./:]\w\w))[\w.:/#+=@|\\-]+", re.ASCII)
 _LONGEST_IDENTIFIER = 300
+_ENDS = 200
 
 
 class Content(StrEnum):
@@ -28,7 +29,7 @@ class Content(StrEnum):
 
 def content_of(cells: Iterable[str]) -> Content:
     """Judge a column. Read on past a start without sentences, as a sorted corpus may have."""
-    filled = filter(None, map(str.strip, itertools.islice(cells, _MOST_CELLS)))
+    filled = filter(None, map(_shortened, itertools.islice(cells, _MOST_CELLS)))
     first = block = list(itertools.islice(filled, _BLOCK))
     while block:
         if _content_of_block(block) == Content.SENTENCES:
@@ -57,6 +58,12 @@ def look_parallel(one: Sequence[str], other: Sequence[str]) -> bool:
         return same_ending and shorter > 0 and longer <= 3 * shorter
 
     return sum(map(alike, zip(one, other, strict=True))) > len(one) / 2
+
+
+def _shortened(cell: str) -> str:
+    """Cut the middle out of a long cell, so that a block of them takes little memory."""
+    cell = cell.strip()
+    return cell if len(cell) <= 2 * _ENDS else cell[:_ENDS] + cell[-_ENDS:]
 
 
 def _content_of_block(cells: list[str]) -> Content:

@@ -65,14 +65,16 @@ def record_pairs(
     """Yield each flat record's pair. Records may differ in their keys."""
     layouts: dict[tuple[str, ...], tuple[Columns, list[int]]] = {}
     for number, record in records:
-        if not record or record.get("translation", True) is None:
-            if not request.is_pair:
-                yield number, "", ""
-            continue
         if (keys := tuple(record)) not in layouts:
             if len(layouts) > _MOST_LAYOUTS:
                 layouts.clear()
-            layouts[keys] = choose_keys(keys, contents, request, f"{place} {number},", "key")
+            try:
+                layouts[keys] = choose_keys(keys, contents, request, f"{place} {number},", "key")
+            except UserError:
+                if record and record.get("translation", "") is not None:
+                    raise
+                yield number, "", ""  # An empty record, or one whose pair is null.
+                continue
         (source, target), code_keys = layouts[keys]
         values = list(record.values())
         pair = ["" if at is None else values[at] for at in (source, target)]
