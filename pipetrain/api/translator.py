@@ -4,25 +4,28 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.inference import translator
 from pipetrain.inference.forced import Scorer
+from pipetrain.inference.lines.translator import LineTranslator
 from pipetrain.inference.session import open_session, place_for_inference
-from pipetrain.inference.settings import TRANSLATING
-from pipetrain.inference.text import Reader, as_text
+from pipetrain.inference.settings import TRANSLATING_LINES
+from pipetrain.inference.text import PairReader
 from pipetrain.planning.blocks import an_object
 from pipetrain.schema import KEYS, complete, from_dict, nest
 
 _OPTIONS = {
     flag.removeprefix("--").replace("-", "_"): KEYS[name]
-    for name in TRANSLATING - {"data.path", "pipeline.data_parallel"}
+    for name in TRANSLATING_LINES
+    - {"data.path", "data.columns", "common.log_file", "pipeline.data_parallel"}
     for flag in KEYS[name].flags
     if flag.startswith("--")
 } | {"data": KEYS["data.path"]}
+_INHERITED: list[ExitStack] = []  # Kept, because collecting them would close them.
 
 
 class Translator:
@@ -46,23 +49,26 @@ class Translator:
                 "the native backend runs a whole command in each rank, which a Python call cannot. "
                 "Use pipeline_backend='streams' or 'rpc', or pipetrain translate."
             )
+        self._process = os.getpid()
         with ExitStack() as stack:
             session = stack.enter_context(open_session(os.fspath(model), config, given, placement))
             self._task = session.task()
             engine = stack.enter_context(session.engine(self._task))
-            self._translator = translator.Translator(self._task, engine)
+            search = translator.Translator(self._task, engine)
+            self._translator = LineTranslator(self._task, search, session.extends_limit)
             self._scorer = Scorer(self._task, engine)
-            self._close = weakref.finalize(self, stack.pop_all().close)
+            self._close = weakref.finalize(self, _close_in, self._process, stack.pop_all())
         self._turn = threading.Lock()
 
     def translate(self, sentences: Iterable[str]) -> list[str]:
         """One translation for each, as `pipetrain translate` gives for a file of these lines."""
-        reader = Reader(self._task)
-        with self._turn:
-            self._check_open()
-            found = self._translator.translate(reader.sources(_lines(sentences, "sentences")))
-            reader.finish()
-            return [as_text(self._task, ids) for ids in found]
+        lines = _lines(sentences, "sentences")
+        with self._using():
+            self._translator.start_anew()
+            results = self._translator.translate(lines)
+            self._translator.warn_of_losses()
+            self._translator.warn_of_unknown()
+        return [hypotheses[0].text for hypotheses in results]
 
     def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
         """Each target's log-probability in nats, with its end; NaN if it is over-long."""
@@ -72,14 +78,15 @@ class Translator:
                 f"found {len(sources):,} sources and {len(targets):,} targets; expected one target "
                 "for each source."
             )
-        reader = Reader(self._task)
-        with self._turn:
-            self._check_open()
-            found = self._scorer.score(*reader.pairs(list(zip(sources, targets, strict=True))))
+        reader = PairReader(self._task)
+        with self._using():
+            found = self._scorer.score(*reader.encode(list(zip(sources, targets, strict=True))))
         reader.finish()
         return [sum(log_probs) if log_probs else math.nan for log_probs in found]
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         with self._turn:
             self._close()
             vars(self).update(_translator=None, _scorer=None)  # They hold the weights.
@@ -90,9 +97,27 @@ class Translator:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _check_open(self) -> None:
-        if not self._close.alive:
-            raise UserError("this Translator has been closed. Make a new one.")
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        """Wait for other threads' calls. A forked child has neither the lanes nor a safe lock."""
+        if os.getpid() != self._process:
+            raise UserError(
+                "this Translator was made before a fork, and its threads stayed in the parent. "
+                "Make one in each process: in a pool's initializer, or without gunicorn's "
+                "--preload. One Translator can also serve several threads."
+            )
+        with self._turn:
+            if not self._close.alive:
+                raise UserError("this Translator has been closed. Make a new one.")
+            yield
+
+
+def _close_in(process: int, resources: ExitStack) -> None:
+    """A forked child must not wait for its parent's threads, or stop its parent's workers."""
+    if os.getpid() == process:
+        resources.close()
+    else:
+        _INHERITED.append(resources)
 
 
 def _setting(name: str, value: Any) -> tuple[str, Any]:
@@ -108,6 +133,8 @@ def _setting(name: str, value: Any) -> tuple[str, Any]:
         value = list(map(str, value))
     elif key.name == "generation.remove_bpe" and isinstance(value, bool):
         value = "@@ " if value else None
+    elif key.name == "generation.split_sentences" and value in ("true", "false"):
+        value = value == "true"
     return key.name, key.check(value, name)
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipetrain.cli.commands import add_model_argument
-from pipetrain.cli.sessions import run_with_models
+from pipetrain.cli.sessions import progress, run_with_models
 from pipetrain.errors import UserError
 from pipetrain.planning.placement import default_chunks
-from pipetrain.schema import KEYS, Config
+from pipetrain.schema import KEYS, Config, Key
 
 if TYPE_CHECKING:
     from pipetrain.data.corpora.split import Split
@@ -34,6 +34,7 @@ class _Outcome(NamedTuple):
     losses: dict[str, float]
     text: "Translations"
     seconds: float
+    cut_sources: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help="the split to score (test), or several, as in valid,test",
     )
-    parser.add_argument("--input", metavar="FILE", help="sources, in the place of a split")
+    parser.add_argument(
+        "--input", metavar="FILE", help="sources or a table of pairs, in the place of a split"
+    )
     parser.add_argument("--reference", metavar="FILE", help="their translations")
     parser.add_argument(
         "--output", metavar="FILE", help=f"save the hypotheses; {_SPLIT} stands for a split's name"
@@ -57,8 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> int:
-    if (args.input is None) != (args.reference is None):
-        raise UserError("--input and --reference go together. Give both, or DATA and --split.")
+    from pipetrain.cli.reading import is_table
+
+    if (args.input is None) != (args.reference is None) and not is_table(args.input or "-"):
+        raise UserError(
+            "--input and --reference go together. Give both, or a table of pairs as --input, or "
+            "DATA and --split."
+        )
     if args.input is not None and args.split:
         raise UserError("--input and --split both say what to score. Keep one.")
     args.splits = list(dict.fromkeys(filter(None, (args.split or "").split(",")))) or ["test"]
@@ -74,23 +82,22 @@ def run(args: argparse.Namespace, config: Config) -> int:
 
 
 def _evaluate(args: argparse.Namespace, session: "Session", rival: "Session | None" = None) -> None:
-    from pipetrain.cli.writing import corpus_files, inputs_of, writing
+    from pipetrain.cli.writing import check_redirection, inputs_of, writing
 
-    pairs = None if args.input is None else session.team.decide(lambda: _read_pairs(args))
-    task, splits = _open(args, session, pairs)
+    task, splits, pairs = _open(args, session)
     baseline = rival and _open_baseline(args, rival, pairs, task, splits)
     subjects = {name: _subject(args, session, name) for name in splits}
     with ExitStack() as stack:
         writers = {}
+        sessions, named = (
+            [session, *filter(None, [rival])],
+            (args.config, args.input, args.reference),
+        )
         for name in splits if args.output else ():
-            langs = task.tokenizer.source_lang, task.tokenizer.target_lang
-            named = args.config, args.input, args.reference
-            inputs = [
-                *inputs_of([session, *filter(None, [rival])], *named),
-                *corpus_files(task.config.data, *langs),
-            ]
+            inputs = inputs_of(sessions, *named)
             output = writing(args.output.replace(_SPLIT, name), session, inputs)
             writers[name] = stack.enter_context(output)
+        session.team.decide(lambda: check_redirection(inputs_of(sessions, *named)))
         for subject in subjects.values() if args.json else ():
             log.info(f"scoring {subject}")
         outcomes = _measure(session, task, splits)
@@ -103,29 +110,35 @@ def _evaluate(args: argparse.Namespace, session: "Session", rival: "Session | No
         _print(row | ({"subset": name} if args.splits[1:] else {}), name, *about, args.json)
 
 
-def _read_pairs(args: argparse.Namespace) -> list["Pair"]:
+def _read_pairs(args: argparse.Namespace, task: "Task") -> list["Pair"]:
     from pipetrain.cli.reading import pairs_of
 
-    if pairs := list(pairs_of(args.input, args.reference)):
+    langs = task.tokenizer.source_lang, task.tokenizer.target_lang
+    if pairs := list(pairs_of(args.input, args.reference, langs, task.config.data.columns)):
         return pairs
     raise UserError(f"{args.input} is empty. Expected one sentence on each line.")
 
 
 def _open(
-    args: argparse.Namespace, session: "Session", pairs: list["Pair"] | None
-) -> tuple["Task", dict[str, "Split"]]:
+    args: argparse.Namespace, session: "Session", pairs: list["Pair"] | None = None
+) -> tuple["Task", dict[str, "Split"], list["Pair"] | None]:
+    """Also return the pairs of --input, which may be a pipe and so is read only once."""
     from pipetrain.inference.scores import prepare_to_score
     from pipetrain.inference.text import as_split
+    from pipetrain.inference.tokenizing import check_not_swapped
 
-    if pairs:
+    if args.input is not None:
         task, name = session.task(), Path(args.input).name
+        pairs = pairs or session.team.decide(lambda: _read_pairs(args, task))
         splits = {name: as_split(task, name, pairs)}
     else:
+        if not session.checkpoint.tokenizer:
+            check_not_swapped(session.checkpoint, session.config.data, session.path)
         corpus = session.corpus(args.splits)
         task, splits = session.task_with(corpus.tokenizer), corpus.splits
     for split in splits.values():
         prepare_to_score(split, task.tokenizer, task.config.generation)
-    return task, splits
+    return task, splits, pairs
 
 
 def _open_baseline(
@@ -149,27 +162,39 @@ def _open_baseline(
     data.source_lang, data.target_lang = tokenizer.source_lang, tokenizer.target_lang
     for member in rival.members:
         member.check_direction(tokenizer, args.path)
-    return _open(args, rival, pairs)
+    return _open(args, rival, pairs)[:2]
 
 
 def _measure(session: "Session", task: "Task", splits: dict[str, "Split"]) -> dict[str, _Outcome]:
+    from pipetrain.inference.splits import translations_of
     from pipetrain.inference.translator import Translator
-    from pipetrain.training.validation import translate_split
 
     outcomes = {}
     with session.engine(task) as engine:
         for name, split in splits.items():
             losses, started = _losses(session, task, engine, split), time.perf_counter()
-            text = translate_split(task, Translator(task, engine), split)
-            outcomes[name] = _Outcome(losses, text, time.perf_counter() - started)
+            with progress(task.config.common, f"translating {name}", split.__len__) as on_progress:
+                text, lost = translations_of(
+                    task, Translator(task, engine), split, on_progress, session.extends_limit
+                )
+            seconds = time.perf_counter() - started
+            outcomes[name] = _Outcome(losses, text, seconds, len(lost.cut_sources))
+            if session.team.is_leader:
+                lost.warn(task.config, name)
     return outcomes
 
 
 def _losses(session: "Session", task: "Task", engine: "Engine", split: "Split") -> dict[str, float]:
+    """Return nothing if every pair is too long for the model to score whole."""
+    from pipetrain.data.corpora.batching import too_long
     from pipetrain.inference.forced import Scorer
     from pipetrain.training.loader import Loader
     from pipetrain.training.validation import measure_loss
 
+    model, truncates = task.config.model, task.config.data.truncate_source
+    long = too_long(split, model.max_source_positions, model.max_target_positions, truncates)
+    if len(split) and long.all():
+        return {}
     loader = Loader(split, task, training=False)
     if session.members[1:]:
         lines = [line for batch in loader.batches_of(1) for line in batch]
@@ -191,6 +216,8 @@ def _scores(outcome: _Outcome, baseline: _Outcome | None, tokenizer: str) -> dic
     bleu, signature = text.bleu(tokenizer)
     row = {**outcome.losses, "bleu": bleu, "chrf": text.chrf(), "signature": signature}
     row |= {"sentences": count, "sentences_per_second": count / outcome.seconds}
+    if outcome.cut_sources:
+        row["cut_sources"] = outcome.cut_sources
     if not baseline:
         return row
     spaced = [[line.split() for line in own.references] for own in (text, baseline.text)]
@@ -208,7 +235,8 @@ def _print(row: dict[str, Any], name: str, subject: str, rival: str | None, as_j
     if as_json:
         print(to_json(row))
         return
-    scores = format_values({key: row[key] for key in ("loss", "nll_loss", "ppl", "bleu", "chrf")})
+    keys = ("loss", "nll_loss", "ppl", "bleu", "chrf", "cut_sources")
+    scores = format_values({key: row[key] for key in keys if key in row})
     speed = f"{row['sentences']} sentences, {row['sentences_per_second']:.0f} a second"
     print(f"{name} | {scores} | {speed}")
     print(f"BLEU signature: {row['signature']}")
@@ -227,10 +255,17 @@ def _subject(args: argparse.Namespace, session: "Session", name: str) -> str:
     config, always = session.config, ("beam", "lenpen", "max_len_a", "max_len_b")
     keys = {KEYS[f"generation.{field}"]: value for field, value in vars(config.generation).items()}
     flags = [
-        key.flags[0] if value is True else f"{key.flags[0]} {shlex.quote(str(value))}"
+        _as_flag(key, value)
         for key, value in keys.items()
-        if key.field in always or value != key.default
+        if key.field in always or (value != key.default and key.field != "training_text")
     ]
     flags += [f"--seed {config.common.seed}"] * config.generation.sampling
     text = f"{name} of {config.data.path}" if args.input is None else args.input
     return f"{session.path} on {text}, {' '.join(flags)}"
+
+
+def _as_flag(key: Key, value: Any) -> str:
+    if value is True and not key.choices:
+        return key.flags[0]
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return f"{key.flags[0]} {shlex.quote(text)}"

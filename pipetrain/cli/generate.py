@@ -67,9 +67,11 @@ def _generate(args: argparse.Namespace, session: "Session") -> None:
     from pipetrain.cli.writing import inputs_of, writing
     from pipetrain.files import making
     from pipetrain.inference.fairseq_output import SentenceLines
+    from pipetrain.inference.splits import scored_lines
     from pipetrain.inference.text import as_text
 
     task, sources, split = _open(args, session)
+    numbers = scored_lines(task.config, sources, split.target if split else None)
     printer, hypotheses, references = SentenceLines(task), list[str](), list[str]()
     with ExitStack() as stack:
         output = "-"
@@ -79,9 +81,9 @@ def _generate(args: argparse.Namespace, session: "Session") -> None:
             output = str(folder / f"generate-{args.gen_subset}.txt")
         write = stack.enter_context(writing(output, session, inputs_of([session], args.config)))
         engine, started = stack.enter_context(session.engine(task)), time.perf_counter()
-        bar = stack.enter_context(progress(task.config.common, "generating", sources.__len__))
+        bar = stack.enter_context(progress(task.config.common, "generating", numbers.__len__))
         targets = split.target if split and args.score_reference else None
-        for block in _decode(task, engine, sources, targets, bar):
+        for block in _decode(task, engine, numbers, sources, targets, bar):
             lines: list[str] = []
             for line, source, found in block if session.team.is_leader else ():
                 reference = printer.reference(split, line) if split else None
@@ -91,7 +93,7 @@ def _generate(args: argparse.Namespace, session: "Session") -> None:
                 lines += [] if args.quiet else printer.lines(line, source, reference, found)
             write(lines)
         seconds = time.perf_counter() - started
-        log.info(f"translated {len(sources):,} sentences in {seconds:.1f} s; scores are in base 2")
+        log.info(f"translated {len(numbers):,} sentences in {seconds:.1f} s; scores are in base 2")
         write(_last_line(args, task, hypotheses, references))
 
 
@@ -119,6 +121,7 @@ def _open(
 def _decode(
     task: "Task",
     engine: "Engine",
+    numbers: list[int],
     sources: "Sentences",
     targets: "Sentences | None",
     on_progress: "OnProgress",
@@ -127,14 +130,18 @@ def _decode(
     from pipetrain.cli.reading import BLOCK
     from pipetrain.inference.beam import Hypothesis
     from pipetrain.inference.forced import Scorer
+    from pipetrain.inference.lost_text import LostText
     from pipetrain.inference.translator import Translator
 
     translator, scorer = Translator(task, engine), Scorer(task, engine)
-    for first in range(0, len(sources), BLOCK):
-        lines = range(first, min(first + BLOCK, len(sources)))
+    for first in range(0, len(numbers), BLOCK):
+        lines = numbers[first : first + BLOCK]
         block = [sources[line] for line in lines]
         if targets is None:
-            found = translator.search(block, on_progress, first)
+            found = translator.search(block, on_progress, lines)
+            outputs = zip(lines, block, found, strict=True)
+            cut = {line + 1 for line, ids, best in outputs if translator.is_cut(ids, best)}
+            LostText(cut_translations=cut).warn(task.config)
         else:
             given = [targets[line] for line in lines]
             found = [

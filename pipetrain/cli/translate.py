@@ -12,14 +12,15 @@ from pipetrain.errors import UserError
 from pipetrain.schema import Config
 
 if TYPE_CHECKING:
-    from pipetrain.inference.beam import Hypothesis
+    from pipetrain.inference.lines.translator import Translation
     from pipetrain.inference.session import Session
-    from pipetrain.task import Task
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser, several=True)
-    parser.add_argument("--input", default="-", metavar="FILE", help="standard input by default")
+    parser.add_argument(
+        "--input", default="-", metavar="FILE", help="text or a table; standard input by default"
+    )
     parser.add_argument("--output", default="-", metavar="FILE", help="standard output by default")
     parser.add_argument(
         "--json", action="store_true", help="write each line's hypotheses with their scores"
@@ -36,32 +37,33 @@ def run(args: argparse.Namespace, config: Config) -> int:
 
 
 def _translate(args: argparse.Namespace, session: "Session") -> None:
-    """Only the leader reads and writes. The output may be the input, as it appears last."""
-    from pipetrain.cli.reading import count_lines, in_blocks, is_file, lines_of
+    """Only the leader reads and writes."""
+    from pipetrain.cli.reading import count_lines, in_blocks, is_file, sources_of
     from pipetrain.cli.writing import inputs_of, writing
-    from pipetrain.inference.text import Reader
+    from pipetrain.inference.lines.translator import LineTranslator
     from pipetrain.inference.translator import Translator, unwatched
 
-    task, blocks, done = session.task(), in_blocks(lines_of(args.input)), 0
-    reader = Reader(task)
-    bar = progress(task.config.common, "translating", partial(count_lines, args.input))
+    task = session.task()
+    table = (task.tokenizer.source_lang, task.tokenizer.target_lang), task.config.data.columns
+    blocks = in_blocks(sources_of(args.input, *table))
+    bar = progress(task.config.common, "translating", partial(count_lines, args.input, *table))
     with (
-        writing(args.output, session, inputs_of([session], args.config)) as write,
+        writing(args.output, session, inputs_of([session], args.config, args.input)) as write,
         session.engine(task) as engine,
         bar if is_file(args.input) else nullcontext(unwatched) as on_progress,
     ):
-        translator = Translator(task, engine)
-        while sources := session.team.decide(lambda: reader.sources(next(blocks, []))):
-            found = translator.search(sources, on_progress, first_line=done)
-            write(_line(task, hypotheses, args.json) for hypotheses in found)
-            done += len(sources)
-    reader.finish()
+        translator = LineTranslator(task, Translator(task, engine), session.extends_limit)
+        while lines := session.team.decide(lambda: next(blocks, list[str]())):
+            results = translator.translate(lines, on_progress)
+            write(_line(hypotheses, args.json) for hypotheses in results)
+            if session.team.is_leader:
+                translator.warn_of_losses()
+    if session.team.is_leader:
+        translator.warn_of_unknown()
 
 
-def _line(task: "Task", hypotheses: list["Hypothesis"], as_json: bool) -> str:
-    from pipetrain.inference.text import as_text
-
+def _line(hypotheses: list["Translation"], as_json: bool) -> str:
     if not as_json:
-        return as_text(task, hypotheses[0].tokens)
-    rows = [{"text": as_text(task, found.tokens), "score": found.score} for found in hypotheses]
+        return hypotheses[0].text
+    rows = [hypothesis._asdict() for hypothesis in hypotheses]
     return json.dumps({"hypotheses": rows}, ensure_ascii=False)

@@ -1,20 +1,28 @@
 """Lines of results, to standard output or to a file that appears only when it is complete."""
 
 import gzip
+import os
+import re
+import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from pipetrain.data.corpora.bitext import TABLES
-from pipetrain.data.opening import folder_of
+from pipetrain.data.text import name_and_ending
+from pipetrain.data.training_data import folders
+from pipetrain.errors import UserError
 from pipetrain.files import streaming
 from pipetrain.inference.opening import model_files
 from pipetrain.inference.session import Session
-from pipetrain.schema import DataConfig
+
+_USUAL_SPLIT = re.compile(r"(train|valid|validation|val|dev|test)\d*")
 
 Write = Callable[[Iterable[str]], None]
 
@@ -33,28 +41,69 @@ def writing(name: str, session: Session, inputs: Iterable[Path]) -> Iterator[Wri
 
 
 def inputs_of(sessions: Sequence[Session], *names: str | None) -> Iterator[Path]:
-    """The files that no output may replace: the models', and those that are named."""
+    """Yield the files that no output may replace: the models, their corpora, and those named."""
+    for name in filter(None, names):
+        yield from [Path("/dev/stdin")] if name == "-" else model_files(name)
     for session in sessions:
         data, code = session.config.data, (session.factory or "").rpartition(":")[0]
         members = [member.name for member in session.members]
-        text = [data.path, data.bpe_codes, data.sentencepiece_model]
-        for name in filter(None, [*members, *text, code, *names]):
+        for name in filter(
+            None, [*members, data.path, data.bpe_codes, data.sentencepiece_model, code]
+        ):
             yield from model_files(name)
+        yield from _corpora_of(session)
 
 
-def corpus_files(data: DataConfig, source: str, target: str) -> Iterator[Path]:
-    """The text in DATA: tables, and files that have a twin in the other language."""
-    for file in folder_of(data).iterdir() if data.path else ():
-        stem, *endings = file.name.split(".")
-        swapped = [{source: target, target: source}.get(end, end) for end in endings]
-        has_twin = swapped != endings and file.with_name(".".join([stem, *swapped])).exists()
-        if has_twin or set(endings) & set(TABLES):
+def check_redirection(inputs: Iterable[Path]) -> None:
+    """Refuse standard output that the shell has pointed at one of the inputs."""
+    try:
+        output = os.fstat(sys.stdout.fileno())
+    except (OSError, ValueError):  # A program has put something else in its place.
+        return
+    for file in inputs if stat.S_ISREG(output.st_mode) else ():
+        if file.is_file() and os.path.samestat(output, file.stat()):
+            name = "standard input" if file == Path("/dev/stdin") else file
+            raise UserError(
+                f"standard output is redirected to {name}, which is an input of this command. "
+                "Redirect it to another file."
+            )
+
+
+def _corpora_of(session: Session) -> Iterator[Path]:
+    """Yield the text of DATA, and of the corpora that the session's models were trained on."""
+    settings = [session.config.data]
+    for member in session.members:
+        trained = member.checkpoint.config.data
+        settings += [trained, replace(trained, path=session.training_data(member), corpora=None)]
+    each = [one for data in settings for one in folders(data)]
+    sides = [*each, *(m.checkpoint.tokenizer for m in session.members if m.checkpoint.tokenizer)]
+    langs = {lang for side in sides for lang in (side.source_lang, side.target_lang) if lang}
+    for folder in {Path(data.path).expanduser() for data in each if data.path}:
+        with suppress(OSError):  # The run may come from another machine.
+            yield from _corpus_files(folder, langs)
+
+
+def _corpus_files(folder: Path, langs: Collection[str]) -> Iterator[Path]:
+    """Yield the tables, the usual splits, and the files with a twin in another language."""
+    files = {file.name: file for file in folder.iterdir()}
+    for name, file in files.items():
+        stem, *endings = name.split(".")
+        twins = (
+            ".".join([stem, *(other if ending == lang else ending for ending in endings)])
+            for lang, other in permutations(langs, 2)
+            if lang in endings
+        )
+        is_side = _USUAL_SPLIT.fullmatch(stem) and name_and_ending(file)[1] in langs
+        is_table = name_and_ending(file)[1].lower() in TABLES
+        is_kept_text = len(endings) == 3 and endings[1] in endings[0].split("-")  # By `prepare`.
+        if is_side or is_table or is_kept_text or any(twin in files for twin in twins):
             yield file
 
 
 @contextmanager
 def _opened(name: str, inputs: Iterable[Path]) -> Iterator[Callable[[str], None]]:
     if name == "-":
+        check_redirection(inputs)
         yield _print
         return
     path = Path(name).expanduser()

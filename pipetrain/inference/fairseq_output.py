@@ -41,14 +41,21 @@ class SentenceLines:
     ) -> Iterator[str]:
         remove_bpe, text = self._style.remove_bpe, self._tokenizer.decode_source(source)
         text = self._tokenizer.postprocess(text, remove_bpe=remove_bpe, detok=self._style.detok)
-        yield f"S-{line}\t{text}"
+        yield _fields(f"S-{line}", text)
         if reference is not None:
-            yield f"T-{line}\t{reference}"
+            yield _fields(f"T-{line}", reference)
         for tokens, score, log_probs in found:
             bits = score / math.log(2)
-            yield f"H-{line}\t{bits}\t{self._tokens.decode(tokens, remove_bpe=remove_bpe)}"
-            yield f"D-{line}\t{bits}\t{as_text(self._task, tokens)}"
+            yield _fields(
+                f"H-{line}", str(bits), self._tokens.decode(tokens, remove_bpe=remove_bpe)
+            )
+            yield _fields(f"D-{line}", str(bits), as_text(self._task, tokens))
             yield f"P-{line}\t{' '.join(f'{nats / math.log(2):.4f}' for nats in log_probs)}"
+
+
+def _fields(*fields: str) -> str:
+    """Join with tabs. A tab in the text becomes a space, so that it adds no field."""
+    return "\t".join(field.replace("\t", " ") for field in fields)
 
 
 def fairseq_bleu(hypotheses: list[str], references: list[str]) -> str:

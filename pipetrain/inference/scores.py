@@ -53,15 +53,14 @@ class Translations:
         tokenizer: Tokenizer,
         config: GenerationConfig,
     ) -> "Translations":
-        decode = partial(tokenizer.decode, remove_bpe=config.remove_bpe, detok=config.detok)
-        if (lines := split.references()) is not None:
-            clean = partial(tokenizer.postprocess, remove_bpe=config.remove_bpe, detok=config.detok)
-            hypotheses, references = [decode(ids) for ids in outputs], list(map(clean, lines))
-        else:
-            # Only ids are known. As in fairseq, an unknown token is one word that matches nothing.
-            hypotheses = [decode(ids, unknown="UNKNOWNTOKENINHYP") for ids in outputs]
-            targets = (split.target[line] for line in range(len(split)))
-            references = [decode(ids, unknown="UNKNOWNTOKENINREF") for ids in targets]
+        """Pair the ids of a translation for each line with the split's references."""
+        hypotheses = [
+            tokenizer.decode(
+                ids, remove_bpe=config.remove_bpe, detok=config.detok, unknown=unknown_word(split)
+            )
+            for ids in outputs
+        ]
+        references = references_of(split, tokenizer, config)
         return Translations.of_text(hypotheses, references, tokenizer, config)
 
     @staticmethod
@@ -139,6 +138,20 @@ class Translations:
             )
         word_breaks.require(name)
         return name
+
+
+def references_of(split: Split, tokenizer: Tokenizer, config: GenerationConfig) -> list[str]:
+    """Return the references in the form in which the model writes text."""
+    if (lines := split.references()) is not None:
+        clean = partial(tokenizer.postprocess, remove_bpe=config.remove_bpe, detok=config.detok)
+        return list(map(clean, lines))
+    decode = partial(tokenizer.decode, remove_bpe=config.remove_bpe, detok=config.detok)
+    return [decode(split.target[line], unknown="UNKNOWNTOKENINREF") for line in range(len(split))]
+
+
+def unknown_word(split: Split) -> str:
+    """Where only ids are known, an unknown token is a word that matches nothing, as in fairseq."""
+    return "UNKNOWNTOKENINHYP" if split.references() is None else "<unk>"
 
 
 def prepare_to_score(split: Split, tokenizer: Tokenizer, config: GenerationConfig) -> None:

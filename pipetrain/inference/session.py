@@ -13,13 +13,14 @@ from pipetrain.checkpoints.fit import check_dictionaries, check_factory, check_s
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.corpora.report import report
 from pipetrain.data.corpora.split import Corpus
-from pipetrain.data.opening import open_corpus
+from pipetrain.data.evaluation_data import open_as_trained
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.errors import UserError
 from pipetrain.inference.opening import locate, member_names, open_model
-from pipetrain.inference.settings import asked_for_ema, with_stored
-from pipetrain.inference.tokenizing import tokenizer_for
+from pipetrain.inference.settings import asked_for_ema, may_extend_limit, with_stored
+from pipetrain.inference.text import subword_mark
+from pipetrain.inference.tokenizing import check_languages, tokenizer_for
 from pipetrain.models.adapting import merged
 from pipetrain.models.ensemble import ensemble_balance, ensemble_blocks, ensemble_weights
 from pipetrain.models.tuning import without_tuning
@@ -69,6 +70,15 @@ class Session:
     factory: str | None = None
     use_ema: bool | None = None
     """None leaves it to each member."""
+    given: Collection[str] = ()
+    """The keys that the user has set."""
+    as_trained: bool = True
+    """False for the defaults of fairseq-generate."""
+
+    @property
+    def extends_limit(self) -> bool:
+        """Whether a translation that reaches the length limit is tried with a longer one."""
+        return may_extend_limit(self.config.generation, self.given)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -105,6 +115,9 @@ class Session:
                         f"{member.name} and {keeper.name} differ in their vocabulary or source "
                         "prefix, and an ensemble needs one. Train them on the same prepared data."
                     )
+        generation = self.config.generation
+        if self.as_trained and not (generation.remove_bpe or "generation.remove_bpe" in self.given):
+            generation.remove_bpe = subword_mark(tokenizer)
         return Task(self.config, tokenizer)
 
     def corpus(self, splits: Sequence[str]) -> Corpus:
@@ -118,20 +131,26 @@ class Session:
         if not data.path and own:
             data.path = self.training_data()
             log.info(f"DATA is {data.path}, as in training")
-        corpus = leader_first(self.team, lambda: open_corpus(data, splits, own))
+        if own:
+            check_languages(own, data, self._keeper.name)
+        trained, trained_path = self.checkpoint.config, self.training_data()
+        corpus = leader_first(
+            self.team, lambda: open_as_trained(data, splits, own, trained, trained_path)
+        )
         limits = model.max_source_positions, model.max_target_positions
         report(corpus, "", *limits, data.truncate_source)
         return corpus
 
-    def training_data(self) -> str | None:
+    def training_data(self, member: Member | None = None) -> str | None:
         """The run's DATA, from any working folder. It may have moved along with the run."""
-        stored = self.checkpoint.config
+        member = member or self._keeper
+        stored = member.checkpoint.config
         if not stored.data.path:
             return None
-        folder = Path(self._keeper.path).absolute().parent
+        folder = Path(member.path).absolute().parent
         save_dir = Path(stored.checkpoint.save_dir).parts
         started_in = folder.parts[: len(folder.parts) - len(save_dir)]
-        places = [self.checkpoint.progress.data_path, stored.data.path]
+        places = [member.checkpoint.progress.data_path, stored.data.path]
         if (*started_in, *save_dir) == folder.parts:
             places.insert(0, str(Path(*started_in, stored.data.path)))
         return next((place for place in places if place and Path(place).is_dir()), places[-1])
@@ -190,7 +209,9 @@ def open_sessions(
             if not (has_tokenizer or data.source_lang or data.target_lang):
                 data.source_lang = stored_data.source_lang
                 data.target_lang = stored_data.target_lang
-            sessions.append(Session(found, members, team, placement, factory, use_ema))
+            sessions.append(
+                Session(found, members, team, placement, factory, use_ema, given, as_trained)
+            )
         yield sessions
 
 
@@ -212,5 +233,4 @@ def _are_interchangeable(one: Tokenizer, other: Tokenizer) -> bool:
     if isinstance(one, PretrainedTokenizer) and isinstance(other, PretrainedTokenizer):
         # Two sizes of one model have other files, and the same tokens.
         same = same or one.library.get_vocab() == other.library.get_vocab()
-    framed_alike = list(one.encode_source("a")) == list(other.encode_source("a"))
-    return same and framed_alike and one.vocabulary == other.vocabulary
+    return same and one.source_prefix == other.source_prefix and one.vocabulary == other.vocabulary

@@ -8,6 +8,7 @@ from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, SEARCH_KEYS, Config, DataConfig, GenerationConfig
 from pipetrain.schema.generation import SAMPLING_KEYS
 from pipetrain.schema.rules import check_tuning
+from pipetrain.schema.training_text import TextFacts
 
 
 def keys_of(*names: str) -> frozenset[str]:
@@ -37,6 +38,9 @@ TRANSLATING = (
     | keys_of("common.seed", "generation.remove_bpe", "generation.detok")
 )
 TRANSLATING_LINES = TRANSLATING | {"generation.split_sentences"}
+_LENGTH_LIMIT = ("max_len_a", "max_len_b")
+_SUMMARY_SIDES = {"summary", "summaries", "sum", "abstract", "highlights", "title", "headline"}
+_LONG_MINIMUM = 10  # No translator needs so high a --min-len.
 
 
 def with_stored(
@@ -48,11 +52,13 @@ def with_stored(
     brings its way of decoding.
     """
     stored, found = members[0], copy.deepcopy(config)
-    found.model = replace(
-        stored.model,
-        max_source_positions=min(member.model.max_source_positions for member in members),
-        max_target_positions=min(member.model.max_target_positions for member in members),
-    )
+    positions = {
+        key: min(
+            getattr(some.model, key) for some in [*members, *[config] * (f"model.{key}" in given)]
+        )
+        for key in ("max_source_positions", "max_target_positions")
+    }
+    found.model = replace(stored.model, **positions)
     found.common.frozen_bf16, found.data.add_tokens = False, None
     found.optimization = replace(stored.optimization, store_ema=False)
     found.data.source_lang = source_language(found.data, stored.data)
@@ -61,10 +67,25 @@ def with_stored(
     for key, value in vars(stored.generation).items():
         if f"generation.{key}" not in given and (as_trained or stored.model.pretrained):
             setattr(found.generation, key, value)
+    facts = TextFacts.parse(stored.generation.training_text)
+    if facts and facts.set_length_limit and _gives_limit(given):
+        for key in _LENGTH_LIMIT:  # --max-len-b 20 alone means 20 tokens.
+            setattr(found.generation, key, getattr(config.generation, key))
+    if not facts and _seems_to_summarise(stored):
+        facts = TextFacts(kind="summaries")
+    found.generation.training_text = facts.to_json() if facts else None
     for member in members:
         check_tuning(replace(found, model=member.model))
     _check_search(found.generation, "generation.beam" in given)
     return found
+
+
+def may_extend_limit(generation: GenerationConfig, given: Collection[str]) -> bool:
+    """Return whether the length limit was neither chosen for this model nor measured."""
+    is_default = all(
+        getattr(generation, key) == getattr(GenerationConfig, key) for key in _LENGTH_LIMIT
+    )
+    return not _gives_limit(given) and (is_default or generation.training_text is None)
 
 
 def asked_for_ema(config: Config, given: Collection[str]) -> bool | None:
@@ -79,6 +100,19 @@ def source_language(asked: DataConfig, trained: DataConfig) -> str | None:
         if (corpus.get("target_lang") or trained.target_lang) == asked.target_lang:
             return corpus.get("source_lang") or trained.source_lang
     return None
+
+
+def _gives_limit(given: Collection[str]) -> bool:
+    return any(f"generation.{key}" in given for key in _LENGTH_LIMIT)
+
+
+def _seems_to_summarise(stored: Config) -> bool:
+    """Go by the settings of a model whose training text was never measured."""
+    return (
+        stored.data.truncate_source
+        or stored.generation.min_len >= _LONG_MINIMUM
+        or (stored.data.target_lang or "").lower() in _SUMMARY_SIDES
+    )
 
 
 def _check_search(generation: GenerationConfig, beam_is_given: bool) -> None:

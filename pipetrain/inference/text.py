@@ -13,6 +13,7 @@ from pipetrain.data.corpora.report import report, warn_of_unknown
 from pipetrain.data.corpora.split import Corpus, Split
 from pipetrain.data.tokenizers.interface import Side, Tokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.inference.lost_text import LostText
 from pipetrain.task import Task
 
 log = logging.getLogger(__name__)
@@ -20,34 +21,40 @@ log = logging.getLogger(__name__)
 Pair = tuple[str, str]
 
 
-class Reader:
-    """Encodes a text block by block, and warns of what the model cannot take."""
+class PairReader:
+    """Encodes pairs block by block, to be scored, and warns of what the model cannot take."""
 
     def __init__(self, task: Task) -> None:
-        self._tokenizer, self._model = task.tokenizer, task.config.model
+        self._tokenizer, self._config = task.tokenizer, task.config
         self._lines = self._tokens = self._unknown = 0
 
-    def sources(self, lines: Iterable[str]) -> list[np.ndarray]:
-        found = list(map(self._tokenizer.encode_source, lines))
-        vocabulary, limit = self._tokenizer.vocabulary, self._model.max_source_positions
-        for ids in found:
-            self._lines += 1
-            if len(ids) > limit:
-                log.warning(f"line {self._lines} has {len(ids):,} tokens; only {limit:,} are read")
-            self._tokens += len(ids)
-            self._unknown += vocabulary.count_unknown(ids)
-        return found
-
-    def pairs(self, pairs: Sequence[Pair]) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        targets = [self._tokenizer.encode_target(target) for _, target in pairs]
-        limit = self._model.max_target_positions
-        for line, ids in enumerate(targets, self._lines + 1):
-            if len(ids) > limit:
+    def encode(self, pairs: Sequence[Pair]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        tokenizer, model, losses = self._tokenizer, self._config.model, LostText()
+        sources, targets = [], []
+        for line, (source_text, target_text) in enumerate(pairs, self._lines + 1):
+            readable = tokenizer.readable(source_text)
+            source, target = (
+                tokenizer.encode_source(readable.text),
+                tokenizer.encode_target(target_text),
+            )
+            losses.note_unreadable(line, readable.lost)
+            if len(source) > model.max_source_positions:
                 log.warning(
-                    f"the target on line {line} has {len(ids):,} tokens, and the model takes "
-                    f"{limit:,}, so it gets no score"
+                    f"line {line} has {len(source):,} tokens; only "
+                    f"{model.max_source_positions:,} are read"
                 )
-        return self.sources(source for source, _ in pairs), targets
+            if len(target) > model.max_target_positions:
+                log.warning(
+                    f"the target on line {line} has {len(target):,} tokens, and the model takes "
+                    f"{model.max_target_positions:,}, so it gets no score"
+                )
+            self._tokens += len(source)
+            self._unknown += tokenizer.vocabulary.count_unknown(source)
+            sources.append(source)
+            targets.append(target)
+        self._lines += len(pairs)
+        losses.warn(self._config)
+        return sources, targets
 
     def finish(self) -> None:
         warn_of_unknown("the input", self._unknown / max(self._tokens, 1))
@@ -60,7 +67,7 @@ def as_text(task: Task, ids: Iterable[int]) -> str:
 
 def source_as_text(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
     """Return the line that these ids encode, without the prefix that the tokenizer adds."""
-    prefix = getattr(tokenizer, "source_prefix", "").strip()
+    prefix = tokenizer.source_prefix.strip()
     return tokenizer.decode_source(ids).removeprefix(prefix).lstrip()
 
 
@@ -78,10 +85,14 @@ def subword_mark(tokenizer: Tokenizer) -> str | None:
 
 @dataclass(frozen=True)
 class _HeldSplit(Split):
-    lines: list[str] = field(default_factory=list)
+    source_lines: list[str] = field(default_factory=list)
+    target_lines: list[str] = field(default_factory=list)
+
+    def sources(self) -> list[str]:
+        return self.source_lines
 
     def references(self) -> list[str]:
-        return self.lines
+        return self.target_lines
 
 
 def as_split(task: Task, name: str, pairs: Sequence[Pair]) -> Split:
@@ -91,7 +102,8 @@ def as_split(task: Task, name: str, pairs: Sequence[Pair]) -> Split:
         name,
         _held(list(map(tokenizer.encode_source, sources)), tokenizer.vocabulary.source),
         _held(list(map(tokenizer.encode_target, targets)), tokenizer.vocabulary.target),
-        lines=list(targets),
+        source_lines=list(sources),
+        target_lines=list(targets),
     )
     limits = task.config.model.max_source_positions, task.config.model.max_target_positions
     report(Corpus(tokenizer, {name: split}), "", *limits, task.config.data.truncate_source)

@@ -1,6 +1,7 @@
 """Translating any number of sentences: length limits, blank lines and samples."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,8 @@ from pipetrain.task import Task
 
 log = logging.getLogger(__name__)
 
+_END_IS_LIKELY = math.log(0.5)
+
 OnProgress = Callable[[int], object]
 """It is told how many more sentences are done."""
 
@@ -38,8 +41,10 @@ class Translator:
         self._samples = generation.nbest if generation.sampling else 0
         self._rules = replace(generation, beam=1) if self._samples else generation
         self._search: Callable[..., BeamSearch] = BeamSearch
-        if pretrained := task.config.model.pretrained:
-            self._search = partial(PretrainedSearch, Pretrained.parse(pretrained))
+        pretrained = task.config.model.pretrained
+        self._pretrained = Pretrained.parse(pretrained) if pretrained else None
+        if self._pretrained:
+            self._search = partial(PretrainedSearch, self._pretrained)
         self._batches = Batches(task.config.data, engine, self._rules.beam, chunk_tokens)
 
     def translate(
@@ -52,38 +57,70 @@ class Translator:
         self,
         sources: Sequence[np.ndarray],
         on_progress: OnProgress = unwatched,
-        first_line: int = 0,
+        places: Sequence[int | str] | None = None,
+        ranked: bool = True,
+        extended: bool = False,
     ) -> list[list[Hypothesis]]:
-        """Each source's hypotheses, best first. A blank stays blank, and an over-long one is cut.
+        """Return each source's hypotheses, best first. A source that is too long is cut.
 
-        A sample follows from the seed, its source and the number of its line.
+        A sample follows from the seed, its source and its place, such as the number of its line.
+        Without `ranked`, samples stay in the order in which they are drawn. With `extended`, the
+        length limit is at least one that hardly any translation reaches.
         """
-        side, longest = self._vocabulary.source, self._config.model.max_source_positions
-        sources = [side.cut(source, longest) for source in sources]
+        if not sources:
+            return []
+        sources = list(map(self._readable_part, sources))
         if not (count := self._samples):
-            return self._run(sources, None, on_progress)
+            return self._run(sources, None, on_progress, extended)
         seeds = [
-            derive_seed(self._config.common.seed, line, sample, str(source.tolist()))
-            for line, source in enumerate(sources, first_line)
+            derive_seed(self._config.common.seed, place, sample, str(source.tolist()))
+            for place, source in zip(places or range(len(sources)), sources, strict=True)
             for sample in range(count)
         ]
         repeated = [source for source in sources for _ in range(count)]
-        drawn = self._run(repeated, seeds, on_progress, count)
-        return [
-            sorted((h for own in drawn[first : first + count] for h in own), key=lambda h: -h.score)
+        drawn = self._run(repeated, seeds, on_progress, extended, count)
+        samples = [
+            [sample for hypotheses in drawn[first : first + count] for sample in hypotheses]
             for first in range(0, len(drawn), count)
         ]
+        return [sorted(some, key=lambda h: -h.score) for some in samples] if ranked else samples
+
+    def is_cut(
+        self, source: np.ndarray, hypotheses: Sequence[Hypothesis], extended: bool = False
+    ) -> bool:
+        """Return whether the length limit has ended the first hypothesis, and not the model."""
+        if not (hypotheses and hypotheses[0].tokens):
+            return False
+        tokens, _, log_probs = hypotheses[0]
+        limit = self._limits(len(self._readable_part(source)), extended)
+        if self._pretrained:  # Its limit counts the end token.
+            was_forced = self._pretrained.forces_end or tokens[-1] != self._vocabulary.end
+            return bool(len(tokens) >= limit and was_forced)
+        return bool(len(tokens) > limit and log_probs[-1] < _END_IS_LIKELY)
+
+    def can_extend(self, source: np.ndarray) -> bool:
+        size = len(self._readable_part(source))
+        return bool(self._limits(size, extended=True) > self._limits(size, extended=False))
+
+    def _readable_part(self, source: np.ndarray) -> np.ndarray:
+        return self._vocabulary.source.cut(source, self._config.model.max_source_positions)
+
+    def _limits(self, sizes: np.ndarray | int, extended: bool) -> np.ndarray:
+        limits = self._rules.max_len_a * np.asarray(sizes) + self._rules.max_len_b
+        if extended:
+            limits = np.maximum(limits, 3 * sizes + 10)
+        return np.minimum(limits, self._config.model.max_target_positions - 1).astype(int)
 
     def _run(
         self,
         sources: Sequence[np.ndarray],
         seeds: Sequence[int] | None,
         on_progress: OnProgress,
+        extended: bool,
         copies: int = 1,
     ) -> list[list[Hypothesis]]:
         rules, sizes = self._rules, np.array([len(source) for source in sources])
-        limits = rules.max_len_a * sizes + rules.max_len_b
-        limits = limits.clip(max=self._config.model.max_target_positions - 1).astype(int)
+        limits = self._limits(sizes, extended)
         likely = np.minimum(limits, rules.min_len + 8 + 3 * sizes // 2)
         outputs = [[Hypothesis([], 0.0, [])] for _ in sources]
         left, broken, reported = sizes > self._vocabulary.source.blank, 0, 0

@@ -9,7 +9,7 @@ KINDS = ("sentences", "paragraphs", "summaries")
 
 
 @dataclass(frozen=True)
-class TrainingText:
+class TextFacts:
     kind: str = "sentences"
     """Translations of sentences or of paragraphs, or summaries of their sources."""
     sentences: int = 1
@@ -28,16 +28,16 @@ class TrainingText:
     """Validation decodes each source whole, as it is."""
 
     def to_json(self) -> str:
-        defaults = asdict(TrainingText(kind=""))
+        defaults = asdict(TextFacts(kind=""))
         return json.dumps({k: v for k, v in asdict(self).items() if v != defaults[k]})
 
     @staticmethod
-    def parse(text: str | None) -> "TrainingText | None":
+    def parse(text: str | None) -> "TextFacts | None":
         """Return None for a model whose training text was never measured."""
         if text is None:
             return None
         try:
-            facts, defaults = TrainingText(**json.loads(text)), TrainingText()
+            facts, defaults = TextFacts(**json.loads(text)), TextFacts()
             names = [entry.name for entry in fields(facts)]
             if (
                 all(type(getattr(facts, name)) is type(getattr(defaults, name)) for name in names)

@@ -83,7 +83,7 @@ def _train(order: Order, placement: Placement, held: RunLog) -> int:
         check_balance(config, len(placement.places))
         data = leader_first(team, partial(_open_data, config, start, team.is_leader))
         if not start or start.is_new_run:
-            config = with_text_settings(config, order.given, data)
+            config = with_text_settings(config, order.given, data, order.as_fairseq)
         team.decide(order.announce)
         task = Task(config, data.tokenizer)
         if start:

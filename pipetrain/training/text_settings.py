@@ -14,7 +14,7 @@ from pipetrain.inference.lines.markup import find_markup
 from pipetrain.inference.lines.sentences import sentence_starts
 from pipetrain.inference.text import source_as_text, subword_mark
 from pipetrain.schema import Config
-from pipetrain.schema.training_text import TrainingText
+from pipetrain.schema.training_text import TextFacts
 
 _SAMPLE = 1000  # Pairs that are read as text.
 _MOST_LENGTHS = 200_000  # Pairs whose lengths are read.
@@ -41,7 +41,7 @@ def with_text_settings(
     """
     generation = config.generation
     if "generation.training_text" in fixed:  # A run's own config repeats that run.
-        earlier = TrainingText.parse(generation.training_text)
+        earlier = TextFacts.parse(generation.training_text)
         as_fairseq = as_fairseq or bool(earlier and earlier.validates_as_fairseq)
     pairs, source_sizes, target_sizes, longest = _sample(config, data)
     if not pairs:
@@ -55,9 +55,9 @@ def with_text_settings(
 
     counts = np.array([pair.sentences for pair in pairs])
     knows_longer = config.checkpoint.finetune_from_model or len(source_sizes) < _FEWEST_PAIRS
-    facts = TrainingText(
+    facts = TextFacts(
         kind=_kind(pairs, source_sizes, target_sizes),
-        sentences=int(np.quantile(counts, 1 - _COMMON, method="lower")),
+        sentences=int(np.quantile(counts, 1 - _PARAGRAPH_SHARE / 2, method="lower")),
         longest=0 if knows_longer else longest,
         rewrites_numbers=_rewrites_numbers(pairs),
         copies_markup=_copies_markup(pairs),

@@ -5,11 +5,13 @@ from collections.abc import Callable
 
 from pipetrain.checkpoints.progress import Meter
 from pipetrain.data.corpora.split import Split
-from pipetrain.inference.scores import Translations, prepare_to_score
+from pipetrain.inference.scores import Translations
+from pipetrain.inference.splits import translations_of
 from pipetrain.inference.translator import Translator
 from pipetrain.objectives.objective import Objective
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Chunk
+from pipetrain.schema.training_text import TextFacts
 from pipetrain.task import Task
 from pipetrain.training.loader import Loader
 from pipetrain.training.reporting.reporter import progress_bar
@@ -32,8 +34,12 @@ def measure_loss(
 def translate_split(
     task: Task, translator: Translator, split: Split, check: Callable[[], object] = lambda: None
 ) -> Translations:
-    prepare_to_score(split, task.tokenizer, task.config.generation)
+    """Translate a validation set. A run of fairseq's or of an older release reads it as ids."""
+    generation = task.config.generation
+    facts = TextFacts.parse(generation.training_text)
+    as_ids = (not facts or facts.validates_as_fairseq) and generation.split_sentences is not True
     with progress_bar(task.config.common, f"translating {split.name}", len(split)) as bar:
-        sources = [split.source[line] for line in range(len(split))]
-        outputs = translator.translate(sources, lambda done: (check(), bar.update(done)))
-    return Translations.of(outputs, split, task.tokenizer, task.config.generation)
+        translations, _ = translations_of(
+            task, translator, split, lambda done: (check(), bar.update(done)), as_ids=as_ids
+        )
+    return translations

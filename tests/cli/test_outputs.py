@@ -73,8 +73,8 @@ def test_an_unfinished_output_outlasts_a_training_and_not_a_signal(run, train):
 
     with translating("kept") as kept, translating("stopped") as stopped:
         for process in (kept, stopped):
-            print("a " * 1025, file=process.stdin, flush=True)
-            assert "line 1 has" in process.stderr.readline()
+            print("a ж", file=process.stdin, flush=True)
+            assert "line 1:" in process.stderr.readline()
         train("--max-update", 109)
         names = {path.name for path in run.iterdir() if not path.name.startswith(".")}
         stopped.send_signal(signal.SIGTERM)
@@ -133,8 +133,7 @@ def test_the_runs_data_is_found_from_another_folder(toy, tmp_path, monkeypatch):
     in_process("train", "data", *TOY, "--max-update", 1, "--save-dir", "runs/a")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
-    alone = shutil.copy("project/runs/a/checkpoint_last.safetensors", tmp_path)
-    assert f"test of {tmp_path}/project/data" in scored(alone)
+    assert f"test of {tmp_path}/project/data" in scored("project/runs/a")
     (tmp_path / "project").rename("moved")
     assert f"test of {tmp_path}/moved/data" in scored("moved/runs/a")
 

@@ -13,6 +13,7 @@ _MAY_END = regex.compile(r"[\p{Sentence_Terminal};\u037e…།]\W{0,200}+\w")
 _QUOTES_AND_BRACKETS = re.compile(r"""["“”„‟«»‹›‘‚()\[\]「」『』（）]|(?<!\w)['’]|['’](?!\w)""")
 # Tokenised text and French have a space before a closing mark.
 _CLOSERS = re.compile(r"""(?:[”’)\]」』）]|["'“‘«»‹›](?!\w))*(?:\s(?:[”)\]]|»(?!\w)))?""")
+_TOKENISED_END = re.compile(r"(?<=[^\W\d] )[.!?](?= \w)")
 _LIST_NUMBER = re.compile(r"\W*\d{1,3}\.")
 _GERMAN_ORDINAL = re.compile(
     r"(?i)\b(?:de[mnrs]|die|das|[aiv]o?m|zu[mr]|beim|ins|ab|bis|und|(?:[smd]?ein|ihr|jed)\w{0,2})"
@@ -68,6 +69,7 @@ def best_break(text: str, start: int, end: int) -> int | None:
 def _starts_in(text: str, language: str) -> Iterator[int]:
     """Yield sentencex's boundaries, and those between whole sentences inside a quotation."""
     outer = set(_sentence_ends(text, text, language))
+    outer |= {end.end() for end in _TOKENISED_END.finditer(text)}
     # sentencex never splits between quotes or brackets, and a model would drop half of those.
     unquoted = _QUOTES_AND_BRACKETS.sub(" ", text)
     inner = set(_sentence_ends(unquoted, text, language)) if unquoted != text else set()

@@ -1,0 +1,283 @@
+"""Dividing a line into the parts that a model translates, and the gaps that are copied."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from pipetrain.inference.lines.markup import RESERVED, Mark, find_markup
+from pipetrain.inference.lines.rules import Rules, Treatment
+from pipetrain.inference.lines.sentences import best_break, sentence_starts
+
+# While a line is divided, each mark is one of these characters.
+HIDDEN, WORD, BLOCK, LEARNED = RESERVED
+
+_STAND_IN_LETTERS = "XYZQWKJ"
+_STAND_IN_NUMBERS = ("14", "16", "17", "18", "19", "23", "26", "27", "28", "29")
+_MASK = re.compile(f"[{RESERVED}]")
+_CONTENT = re.compile(rf"[^\s{HIDDEN}{LEARNED}](?:.*[^\s{HIDDEN}{LEARNED}])?", re.DOTALL)
+_PLAIN = re.compile(rf"[^\s{RESERVED}]")
+_AS_PROSE = str.maketrans({HIDDEN: " ", LEARNED: " ", WORD: "7"})
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Markup inside a part, with nothing but spaces between its marks."""
+
+    text: str
+    marks: tuple[Mark, ...]
+    readings: tuple[str, ...]
+    """What the model reads in its place. If it does not copy one, it is given the next."""
+    is_word: bool
+    """It has a place in the grammar of the sentence, as a placeholder has."""
+    is_spelling: bool = False
+    """It is an entity for a letter of a word, and a translation without that letter needs none."""
+
+    @property
+    def keeps_order(self) -> bool:
+        return any(mark.keeps_order for mark in self.marks)
+
+    @property
+    def separates(self) -> bool:
+        """Whether the letters on its two sides are of two words."""
+        return any(m.kind != "tag" or m.is_line_break or m.is_block for m in self.marks)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A sentence, or whatever else the model reads at once."""
+
+    prefix: str
+    texts: tuple[str, ...]
+    """The text before, between and after the runs."""
+    runs: tuple[Run, ...] = ()
+
+    def source(self, readings: list[str]) -> str:
+        """Return the text for the model, with one reading for each run."""
+        source = self.texts[0]
+        for run, reading, text in zip(self.runs, readings, self.texts[1:], strict=True):
+            if reading:
+                source += reading + text
+            elif text[:1].isspace() or text.startswith(tuple(",.;:!?")):
+                source = source.rstrip() + text
+            elif run.separates and source[-1:].isalnum() and text[:1].isalnum():
+                source += f" {text}"
+            else:
+                source += text
+        return self.prefix + (source.strip() if self.runs else source)
+
+    def first_readings(self) -> list[str]:
+        return [run.readings[0] for run in self.runs]
+
+
+@dataclass(frozen=True)
+class Layout:
+    parts: list[Part]
+    gaps: list[str]
+    """The text before, between and after the parts."""
+    markup: frozenset[str]
+    treatment: Treatment
+
+
+def lay_out(line: str, rules: Rules, language: str) -> Layout:
+    prefix, text = rules.split_prefix(line)
+    treatment = rules.treatment(prefix)
+    divider = _Divider(prefix, text, rules, treatment, language)
+    spans = divider.spans()
+    markup = frozenset(mark.text for mark in divider.marks.values())
+    edges = [0, *(edge for span in spans for edge in span), len(divider.masked)]
+    gaps = [
+        divider.unmasked(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)
+    ]
+    if len(spans) == 1 and not (markup or "".join(gaps).strip()):
+        return Layout([Part("", (line,))], ["", ""], markup, treatment)
+    return Layout([divider.part(*span) for span in spans], gaps, markup, treatment)
+
+
+class _Divider:
+    """Its indices are those of `masked`: the line with one character in the place of each mark."""
+
+    def __init__(
+        self, prefix: str, text: str, rules: Rules, treatment: Treatment, language: str
+    ) -> None:
+        self._prefix, self._rules = prefix, rules
+        self._treatment, self._language = treatment, language
+        self.marks: dict[int, Mark] = {}
+        self._spellings = set[int]()
+        pieces, position, length = [], 0, 0
+        for mark in find_markup(text) if treatment.translates else ():
+            if rules.is_text(mark) or _is_subword(mark, text):
+                continue
+            length += mark.start - position
+            self.marks[length] = mark
+            if _is_spelling(mark, text):
+                self._spellings.add(length)
+            pieces += [text[position : mark.start], self._mask(mark, length)]
+            position, length = mark.end, length + 1
+        self.masked = "".join([*pieces, text[position:]])
+
+    def spans(self) -> list[Span]:
+        """Return where the parts are."""
+        if not self.marks and not self._treatment.splits and not self._treatment.divides:
+            return [(0, len(self.masked))] if self._needs_model(self.masked) else []
+        spans = [
+            span
+            for block in re.finditer(f"[^{BLOCK}]+", self.masked)
+            for span in self._spans_in(*block.span())
+        ]
+        return self._with_learned_marks(spans) if LEARNED in self.masked else spans
+
+    def unmasked(self, start: int, end: int) -> str:
+        if not self.marks:
+            return self.masked[start:end]
+        return _MASK.sub(lambda mask: self.marks[start + mask.start()].text, self.masked[start:end])
+
+    def part(self, start: int, end: int) -> Part:
+        if not self.marks:
+            return Part(self._prefix, (self.masked[start:end],))
+        groups = self._groups(start, end)
+        edges = [start, *(edge for group in groups for edge in (group[0], group[-1] + 1)), end]
+        texts = tuple(self.masked[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
+        taken = set(re.findall(r"[A-Z]+|\d+", self.masked[start:end].upper()))
+        pools = [
+            (text for text in pool if text not in taken and self._rules.can_spell(text))
+            for pool in (_STAND_IN_LETTERS, _STAND_IN_NUMBERS)
+        ]
+        return Part(self._prefix, texts, tuple(self._run(group, *pools) for group in groups))
+
+    def _mask(self, mark: Mark, index: int) -> str:
+        if mark.is_block and self._treatment.splits:
+            return BLOCK
+        if mark.kind == "entity":
+            is_quiet = mark.character.isspace() or mark.character in "\"'“”„‘’«»\xad\u200b"
+            return HIDDEN if is_quiet and index not in self._spellings else WORD
+        if mark.kind in ("tag", "emoji"):
+            return LEARNED if self._rules.has_learned(mark) else HIDDEN
+        return WORD
+
+    def _spans_in(self, start: int, end: int) -> Iterator[Span]:
+        treatment, starts = self._treatment, []
+        if treatment.splits or treatment.divides:
+            prose = self.masked[start:end].translate(_AS_PROSE)
+            starts = [start + index for index in sentence_starts(prose, self._language)]
+        if treatment.splits and len(starts) >= self._rules.sentences_at_once:
+            for sentence in pairwise([start, *starts, end]):
+                yield from self._fitting(*sentence, [], is_part=False)
+        else:
+            yield from self._fitting(start, end, starts, is_part=False)
+
+    def _fitting(self, start: int, end: int, starts: list[int], is_part: bool) -> Iterator[Span]:
+        """Halve a text until it fits: at the `starts` of sentences, or else at the best break."""
+        if not (span := self._trimmed(start, end)):
+            return
+        start, end = span
+        starts = [index for index in starts if start < index < end]
+        middle = None
+        if self._treatment.divides and not self._fits(start, end, is_part):
+            nearest = min(starts, key=lambda index: abs(2 * index - start - end), default=None)
+            middle = nearest or best_break(self.masked, start, end)
+        if middle is None:
+            yield span
+            return
+        is_part = is_part or not (starts and self._treatment.splits)
+        yield from self._fitting(start, middle, starts, is_part)
+        yield from self._fitting(middle, end, starts, is_part)
+
+    def _fits(self, start: int, end: int, is_part: bool) -> bool:
+        if end - start > 200_000:
+            return False
+        part = self.part(start, end)
+        return self._rules.fits(part.source(part.first_readings()), is_part, self._treatment.splits)
+
+    def _trimmed(self, start: int, end: int) -> Span | None:
+        """Leave out the spaces and markup at the edges. Return None if all of it is copied."""
+        content = _CONTENT.search(self.masked, start, end)
+        if not content or not self._needs_model(content[0]):
+            return None
+        first = self.marks.get(content.start())
+        if first and first.kind == "address" and content[0][1:].lstrip()[:1].isupper():
+            return self._trimmed(content.start() + 1, end)  # The sentence starts after it.
+        return content.span()
+
+    def _needs_model(self, text: str) -> bool:
+        if not self._treatment.translates:
+            return bool(text.strip())
+        if self._rules.facts.rewrites_numbers:
+            return bool(_PLAIN.search(text))
+        return any(map(str.isalpha, text))
+
+    def _with_learned_marks(self, spans: list[Span]) -> list[Span]:
+        """Widen the parts over the markup beside them that the model has learned to read."""
+        widened, masked, floor = [], self.masked, 0
+        for number, (start, end) in enumerate(spans, 1):
+            before = masked[floor:start]
+            start -= len(before[len(before.rstrip(f" {LEARNED}")) :].lstrip())
+            spaces = r"\s*" if number == len(spans) else ""
+            after = re.compile(f"(?:{spaces}{LEARNED})*").match(masked, end)
+            floor = after.end() if after else end
+            widened.append((start, floor))
+        return widened
+
+    def _groups(self, start: int, end: int) -> list[list[int]]:
+        """Return the indices of each run's marks."""
+        groups: list[list[int]] = []
+        for mask in _MASK.finditer(self.masked, start, end):
+            index = mask.start()
+            last = groups[-1][-1] if groups else None
+            if (
+                last is None
+                or self.masked[last + 1 : index].strip()
+                or self._is_read(last)
+                or self._is_read(index)
+            ):
+                groups.append([index])
+            else:
+                groups[-1].append(index)
+        return groups
+
+    def _is_read(self, index: int) -> bool:
+        """Return whether the model gets this mark itself or its character, and no stand-in."""
+        mark = self.marks[index]
+        if mark.kind == "entity":
+            return self.masked[index] == WORD
+        return self._rules.has_learned(mark)
+
+    def _run(self, group: list[int], letters: Iterator[str], numbers: Iterator[str]) -> Run:
+        marks = tuple(self.marks[index] for index in group)
+        text, first = self.unmasked(group[0], group[-1] + 1), marks[0]
+        is_word = any(self.masked[index] == WORD for index in group)
+        if group[0] in self._spellings:
+            return Run(text, marks, (first.character,), is_word, is_spelling=True)
+        if self._rules.has_token(text):
+            return Run(text, marks, (text,), is_word)
+        readings = []
+        if self._is_read(group[0]):
+            is_entity = first.kind == "entity"
+            readings = [first.character if is_entity else text]
+            if is_entity and not self._rules.can_spell(first.character):
+                readings = []
+        elif is_word:
+            pools = (numbers, letters) if any(m.is_number for m in marks) else (letters, numbers)
+            readings = [stand_in for pool in pools if (stand_in := next(pool, ""))]
+        return Run(text, marks, (*readings, ""), is_word)
+
+
+def _is_spelling(mark: Mark, text: str) -> bool:
+    """Return whether it is an entity inside a word, as in `caf&eacute;` and `it&#39;s`."""
+    if mark.kind != "entity" or len(mark.character) > 1:
+        return False
+    before, after = text[mark.start - 1 : mark.start], text[mark.end : mark.end + 1]
+    if mark.character.isalpha():
+        return before.isalpha() or after.isalpha()
+    return mark.character in "'’" and before.isalpha() and after.isalpha()
+
+
+def _is_subword(mark: Mark, text: str) -> bool:
+    """Return whether it is a piece of a word in text that is segmented with `@@ `."""
+    return (
+        mark.text.endswith("@@")
+        or text.startswith("@@", mark.end)
+        or text.endswith("@@ ", 0, mark.start)
+    )

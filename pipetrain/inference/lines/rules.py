@@ -1,0 +1,157 @@
+"""What a model expects of a source, going by its training text or else by its kind."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.inference.lines.markup import Mark
+from pipetrain.schema.pretrained import Pretrained
+from pipetrain.schema.training_text import TextFacts
+from pipetrain.task import Task
+
+_TRANSLATES = re.compile(r"(?i)transla|übersetz|tradu|перев[ео]|翻[译訳譯]|^>>\S+<<|^<2\S+>")
+_SUMMARISES = re.compile(r"(?i)summar|tl;?dr")
+_LANGUAGE_TAGS = re.compile(r"(?:\s*(?:>>[\w-]+<<|<2[\w-]+>|__[a-z]{2,3}(?:_\w{2,4})?__))+\s*")
+_FIRST_TAG = re.compile(r"\s*(<[^<>\s]+>)\s*")
+_MOSES_ESCAPES = {"&amp;", "&lt;", "&gt;", "&apos;", "&quot;", "&#124;", "&#91;", "&#93;"}
+
+# A long sentence, where the training text is not known. Characters count for tiny vocabularies.
+_LONG_TOKENS, _LONG_CHARACTERS = 160, 400
+_SLACK = 1.5  # A sentence this much longer than the longest in training is still left whole.
+_SHARE_OF_POSITIONS = 0.75  # A part leaves room for a translation that is longer than it.
+
+
+class Treatment(NamedTuple):
+    """What is done with a line."""
+
+    translates: bool
+    """The model translates, so markup is kept and text without letters is copied."""
+    splits: bool
+    """Into sentences."""
+    divides: bool
+    """Text that is too long for the model is divided, and not cut."""
+
+
+class Rules:
+    def __init__(self, task: Task) -> None:
+        self._tokenizer, self._config = task.tokenizer, task.config
+        self._measured = TextFacts.parse(task.config.generation.training_text)
+        self.facts = self._measured or TextFacts(rewrites_numbers=not self._reads_letters())
+        is_automatic = task.config.generation.split_sentences == "auto"
+        self.sentences_at_once = self.facts.sentences if is_automatic else 1
+        self._is_escaped = self._reads_escapes()
+        self.treatment = lru_cache(256)(self._treatment)
+        self.can_spell = lru_cache(4096)(self._can_spell)
+
+    def split_prefix(self, line: str) -> tuple[str, str]:
+        """Return the task and the tags that the line gives the model, and the rest of it."""
+        prefix, rest = self._tokenizer.split_prefix(line)
+        while tag := _LANGUAGE_TAGS.match(rest) or self._control_tag(rest):
+            prefix, rest = prefix + tag[0], rest[tag.end() :]
+        return prefix, rest
+
+    def fits(self, source: str, is_part: bool, is_sentence: bool) -> bool:
+        """Return whether the model can be trusted with a text of this length.
+
+        A part of a text that has been divided must be shorter than a text that is left whole.
+        """
+        model, longest = self._config.model, self.facts.longest
+        most: float = model.max_source_positions
+        if is_part:
+            most = _SHARE_OF_POSITIONS * min(most, model.max_target_positions)
+        slack = 1 if is_part else _SLACK
+        if longest and (is_part or is_sentence):
+            most = min(most, slack * longest)
+        elif is_sentence and len(source) > slack * _LONG_CHARACTERS:
+            most = min(most, slack * _LONG_TOKENS)
+        if len(source) > 100 * most or len(source.split()) > most:  # Spares encoding a huge text.
+            return False
+        return len(self._tokenizer.encode_source(self._tokenizer.readable(source).text)) <= most
+
+    def is_text(self, mark: Mark) -> bool:
+        """Return whether the model reads this as it reads a word, and owes no copy of it."""
+        if mark.text in ("<unk>", "<pad>", "<mask>") or mark.text in self.facts.control_symbols:
+            return True
+        if mark.kind == "entity":
+            return self._is_escaped and mark.text in _MOSES_ESCAPES
+        if mark.kind != "tag" or mark.is_line_break or not self.has_token(mark.text):
+            return False
+        # <sep> and <extra_id_0> have no partner in the vocabulary. <b> has </b>.
+        partner = mark.text.replace("/", "", 1) if mark.closes else f"</{mark.text[1:]}"
+        return mark.text not in ("<s>", "</s>") and not self.has_token(partner)
+
+    def has_learned(self, mark: Mark) -> bool:
+        """Return whether the model has learned to copy this markup, and so should see it."""
+        if self.has_token(mark.text):
+            return True
+        is_common = self.facts.copies_markup and mark.kind in ("tag", "placeholder")
+        return is_common and mark.text not in ("<s>", "</s>") and self.can_spell(mark.text)
+
+    def has_token(self, text: str) -> bool:
+        """Return whether the text is one token of the vocabulary. A sentence's ends are none."""
+        tokenizer, spellings = self._tokenizer, [text, f"\u2581{text}"]
+        if text in ("<s>", "</s>"):
+            return False
+        if isinstance(tokenizer, PretrainedTokenizer):
+            ids = tokenizer.library.convert_tokens_to_ids(spellings)
+            return any(token not in (None, tokenizer.vocabulary.unknown) for token in ids)
+        assert isinstance(tokenizer, SubwordTokenizer)
+        return any(spelling in tokenizer.source_dictionary.ids for spelling in spellings)
+
+    def _can_spell(self, text: str) -> bool:
+        """Return whether both vocabularies have tokens for the text."""
+        tokenizer = self._tokenizer
+        sides = [tokenizer.encode_target(text)]
+        if isinstance(tokenizer, SubwordTokenizer):
+            sides.append(tokenizer.encode_source(text))
+        return not any(map(tokenizer.vocabulary.count_unknown, sides))
+
+    def _treatment(self, prefix: str) -> Treatment:
+        """`prefix` is the one that the line itself begins with."""
+        kind = self._kind(prefix or self._tokenizer.source_prefix)
+        translates, wish = kind != "summaries", self._config.generation.split_sentences
+        if wish == "auto":
+            return Treatment(translates, splits=kind == "sentences", divides=translates)
+        return Treatment(translates, splits=wish, divides=wish)
+
+    def _kind(self, prefix: str) -> str:
+        """Any task but translation is treated as summaries are."""
+        tokenizer, pretrained = self._tokenizer, self._config.model.pretrained
+        if _SUMMARISES.search(prefix):
+            return "summaries"
+        if self._measured or not (pretrained and isinstance(tokenizer, PretrainedTokenizer)):
+            return self.facts.kind
+        family = Pretrained.parse(pretrained).type
+        if _TRANSLATES.search(prefix) or family in ("marian", "m2m_100"):
+            return "sentences"
+        if prefix.strip() or tokenizer.prefixes.other_tasks:  # The prefix or the line is a prompt.
+            return "summaries"
+        return "paragraphs" if tokenizer.source_lang == tokenizer.target_lang else "sentences"
+
+    def _control_tag(self, line: str) -> re.Match[str] | None:
+        tag = _FIRST_TAG.match(line)
+        if not tag or tag[1].startswith(("<unk>", "<pad>", "<mask>", "<extra_id_")):
+            return None
+        return tag if self.is_text(Mark(0, tag[1], "tag")) else None
+
+    def _source_symbols(self) -> list[str]:
+        """Return the commonest symbols that the run's own vocabulary has learned."""
+        if not isinstance(self._tokenizer, SubwordTokenizer):
+            return []
+        entries = self._tokenizer.source_dictionary.entries[:5000]
+        return [symbol for symbol, _ in entries if not symbol.startswith(("madeupword", "<0x"))]
+
+    def _reads_letters(self) -> bool:
+        """Return False for a vocabulary that is mostly numbers and signs."""
+        symbols = self._source_symbols()
+        return 2 * sum(any(map(str.isalpha, symbol)) for symbol in symbols) >= len(symbols)
+
+    def _reads_escapes(self) -> bool:
+        """Return whether its text came from Moses's tokenizer, which writes `'` as `&apos;`."""
+        if isinstance(self._tokenizer, SubwordTokenizer) and self._tokenizer.segmenter.moses:
+            return False
+        return any(
+            s.strip("\u2581&@").startswith(("apos;", "quot;")) for s in self._source_symbols()
+        )

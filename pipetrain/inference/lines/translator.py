@@ -1,0 +1,268 @@
+"""Translating lines of text: one result for each, whatever its length and its markup."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from pipetrain.data.corpora.report import warn_of_unknown
+from pipetrain.inference.beam import Hypothesis
+from pipetrain.inference.lines.parts import Layout, Part, lay_out
+from pipetrain.inference.lines.restoring import find_readings, join, phrases_of, restore
+from pipetrain.inference.lines.rules import Rules
+from pipetrain.inference.lost_text import LostText
+from pipetrain.inference.translator import OnProgress, Translator, unwatched
+from pipetrain.task import Task
+
+_MOST_SOURCES = 4000  # In one search, which holds all of their ids and scores.
+_MOST_LINES, _MOST_CHARACTERS = 4000, 2_000_000  # That are laid out at once.
+_MOST_TRIES = 3
+
+
+class Translation(NamedTuple):
+    text: str
+    score: float
+
+
+class _Request(NamedTuple):
+    source: str
+    place: int | str
+    """Where in the input it is, if samples are drawn. Otherwise equal sources are one request."""
+    may_extend: bool
+
+
+class _Result(NamedTuple):
+    translations: list[Translation]
+    source_is_cut: bool
+    output_is_cut: bool
+    lost: str
+
+
+@dataclass
+class _Job:
+    """One part of a line on its way through the model."""
+
+    part: Part
+    line: int
+    place: int | str
+    may_extend: bool
+    tries: list[int]
+    """For each run, which of its readings the model is given."""
+    phrases: dict[int, str] = field(default_factory=dict)
+    result: _Result = field(init=False)
+
+    @property
+    def readings(self) -> list[str]:
+        return [run.readings[n] for run, n in zip(self.part.runs, self.tries, strict=True)]
+
+    def request(self) -> _Request:
+        return _Request(self.part.source(self.readings), self.place, self.may_extend)
+
+    def change_readings(self) -> bool:
+        """Move on from the readings that the model has not copied. Return whether there are any."""
+        copied = find_readings(self.part, self.readings, self.result.translations[0].text)
+        failed = [
+            index
+            for index, run in enumerate(self.part.runs)
+            if index not in copied and self.tries[index] + 1 < len(run.readings)
+        ]
+        for index in failed:
+            self.tries[index] += 1
+        return bool(failed)
+
+
+class LineTranslator:
+    """It numbers lines across calls, and notes in `lost` what it could not translate."""
+
+    def __init__(
+        self,
+        task: Task,
+        translator: Translator,
+        extends_limit: bool = False,
+        unknown: str = "<unk>",
+    ) -> None:
+        """With `extends_limit`, a translation that reaches the length limit gets a longer one.
+
+        `unknown` is the text of the unknown token.
+        """
+        self._task, self._translator, self._rules = task, translator, Rules(task)
+        self._extends_limit, self._unknown = extends_limit, unknown
+        self._style = task.config.generation
+        self.start_anew()
+
+    def start_anew(self) -> None:
+        """Forget the lines so far."""
+        self.lost = LostText()
+        self._lines = self._tokens = self._unknown_tokens = 0
+
+    def translate(
+        self,
+        lines: Sequence[str],
+        on_progress: OnProgress = unwatched,
+        numbers: Sequence[int] | None = None,
+    ) -> list[list[Translation]]:
+        """Return each line's hypotheses, best first. `numbers` are the lines', counted from 0."""
+        if numbers is None:
+            numbers = range(self._lines, self._lines + len(lines))
+        self._lines += len(lines)
+        results = []
+        for block in _blocks(lines):
+            results += self._translate_block(lines[block], numbers[block], on_progress)
+        return results
+
+    def warn_of_losses(self) -> None:
+        """Report the losses since the last report."""
+        self.lost.warn(self._task.config)
+        self.lost = LostText()
+
+    def warn_of_unknown(self) -> None:
+        warn_of_unknown("the input", self._unknown_tokens / max(self._tokens, 1))
+
+    def _translate_block(
+        self, lines: Sequence[str], numbers: Sequence[int], on_progress: OnProgress
+    ) -> list[list[Translation]]:
+        layouts = [lay_out(line, self._rules, self._task.tokenizer.source_lang) for line in lines]
+        by_line = list(map(self._jobs, layouts, numbers))
+        jobs = [job for line_jobs in by_line for job in line_jobs]
+        progress = _Progress(on_progress, len(lines))
+        waiting = jobs
+        for attempt in range(_MOST_TRIES):
+            if attempt:
+                waiting = [job for job in waiting if job.part.runs and job.change_readings()]
+            results = self._decode([job.request() for job in waiting], progress)
+            for job, result in zip(waiting, results, strict=True):
+                job.result = result
+        self._translate_phrases(jobs, progress)
+        progress.finish()
+        for job in jobs:
+            self._note_losses(job)
+        return list(map(self._joined, layouts, by_line))
+
+    def _jobs(self, layout: Layout, line: int) -> list[_Job]:
+        jobs, may_extend = [], self._extends_limit and layout.treatment.translates
+        for index, part in enumerate(layout.parts):
+            place = f"{line}.{index}" if index else line
+            tries = [0] * len(part.runs)
+            jobs.append(_Job(part, line, place if self._style.sampling else 0, may_extend, tries))
+        return jobs
+
+    def _translate_phrases(self, jobs: Sequence[_Job], progress: "_Progress") -> None:
+        wanted = [
+            (job, index, _Request(job.part.prefix + phrase, job.place, may_extend=False))
+            for job in jobs
+            for index, phrase in phrases_of(job.part, job.readings).items()
+        ]
+        results = self._decode([request for _, _, request in wanted], progress)
+        for (job, index, _), result in zip(wanted, results, strict=True):
+            job.phrases[index] = result.translations[0].text
+
+    def _decode(self, requests: Sequence[_Request], progress: "_Progress") -> list[_Result]:
+        distinct = list(dict.fromkeys(requests))
+        results: dict[_Request, _Result] = {}
+        on_progress = progress.counter(len(distinct))
+        for first in range(0, len(distinct), _MOST_SOURCES):
+            some = distinct[first : first + _MOST_SOURCES]
+            results.update(zip(some, self._search(some, on_progress), strict=True))
+        return [results[request] for request in requests]
+
+    def _search(self, requests: Sequence[_Request], on_progress: OnProgress) -> Iterator[_Result]:
+        tokenizer, translator = self._task.tokenizer, self._translator
+        readables = [tokenizer.readable(request.source) for request in requests]
+        sources = [tokenizer.encode_source(readable.text) for readable in readables]
+        self._tokens += sum(map(len, sources))
+        self._unknown_tokens += sum(map(tokenizer.vocabulary.count_unknown, sources))
+        places = [request.place for request in requests]
+        outputs = translator.search(sources, on_progress, places, ranked=False)
+        is_cut = [translator.is_cut(*pair) for pair in zip(sources, outputs, strict=True)]
+        again = [
+            index
+            for index, request in enumerate(requests)
+            if is_cut[index] and request.may_extend and translator.can_extend(sources[index])
+        ]
+        longer = translator.search(
+            [sources[index] for index in again],
+            lambda _: on_progress(0),
+            [places[index] for index in again],
+            ranked=False,
+            extended=True,
+        )
+        for index, hypotheses in zip(again, longer, strict=True):
+            # A model that does not end even so is repeating itself, and less of that is better.
+            if not translator.is_cut(sources[index], hypotheses, extended=True):
+                outputs[index], is_cut[index] = hypotheses, False
+        longest = self._task.config.model.max_source_positions
+        for source, hypotheses, cut, readable in zip(
+            sources, outputs, is_cut, readables, strict=True
+        ):
+            texts = list(map(self._as_text, hypotheses)) or [Translation("", 0.0)]
+            yield _Result(texts, len(source) > longest, cut, readable.lost)
+
+    def _as_text(self, hypothesis: Hypothesis) -> Translation:
+        text = self._task.tokenizer.decode(
+            hypothesis.tokens,
+            remove_bpe=self._style.remove_bpe,
+            detok=self._style.detok,
+            unknown=self._unknown,
+        )
+        return Translation(text, hypothesis.score)
+
+    def _note_losses(self, job: _Job) -> None:
+        if job.result.source_is_cut:
+            self.lost.cut_sources.add(job.line + 1)
+        if job.result.output_is_cut:
+            self.lost.cut_translations.add(job.line + 1)
+        self.lost.note_unreadable(job.line + 1, job.result.lost)
+
+    def _joined(self, layout: Layout, jobs: Sequence[_Job]) -> list[Translation]:
+        """The n-th hypothesis of a line is made of the n-th of each part.
+
+        Its score is the mean of theirs, weighted by the lengths of their sources.
+        """
+        weights = [1 + sum(map(len, job.part.texts)) for job in jobs]
+        hypotheses = []
+        for rank in range(max((len(job.result.translations) for job in jobs), default=1)):
+            chosen = [job.result.translations[: rank + 1][-1] for job in jobs]
+            texts, scores = [text for text, _ in chosen], [score for _, score in chosen]
+            if layout.markup:
+                is_text = self._rules.is_text
+                texts = [
+                    restore(job.part, job.readings, text, job.phrases, layout.markup, is_text)
+                    for job, text in zip(jobs, texts, strict=True)
+                ]
+            score = float(np.average(scores, weights=weights)) if scores[1:] else sum(scores, 0.0)
+            hypotheses.append(Translation(join(layout.gaps, texts), score))
+        return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)
+
+
+class _Progress:
+    """Turns the sources that the first search has done into a share of a block's lines."""
+
+    def __init__(self, on_progress: OnProgress, lines: int) -> None:
+        self._on_progress, self._lines, self._reported = on_progress, lines, 0
+
+    def counter(self, sources: int) -> OnProgress:
+        done = 0
+
+        def update(count: int) -> None:
+            nonlocal done
+            done += count
+            self._report(self._lines * done // max(sources, 1))
+
+        return update
+
+    def finish(self) -> None:
+        self._report(self._lines)
+
+    def _report(self, lines: int) -> None:
+        self._on_progress(max(0, lines - self._reported))
+        self._reported = max(lines, self._reported)
+
+
+def _blocks(lines: Sequence[str]) -> Iterator[slice]:
+    first, characters = 0, 0
+    for index, line in enumerate(lines, 1):
+        characters += len(line)
+        if index == len(lines) or index - first >= _MOST_LINES or characters >= _MOST_CHARACTERS:
+            yield slice(first, index)
+            first, characters = index, 0

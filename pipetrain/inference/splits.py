@@ -1,0 +1,81 @@
+"""Translating a split of a corpus, to score it."""
+
+import numpy as np
+
+from pipetrain.data.corpora.indexed import Sentences
+from pipetrain.data.corpora.split import Split
+from pipetrain.errors import UserError
+from pipetrain.inference.lines.translator import LineTranslator
+from pipetrain.inference.lost_text import LostText
+from pipetrain.inference.scores import Translations, prepare_to_score, references_of, unknown_word
+from pipetrain.inference.text import source_as_text
+from pipetrain.inference.translator import OnProgress, Translator
+from pipetrain.schema import Config
+from pipetrain.task import Task
+
+
+def scored_lines(config: Config, sources: Sentences, targets: Sentences | None) -> list[int]:
+    """Return all line numbers but those that --skip-invalid-size-inputs-valid-test leaves out."""
+    model, keep = config.model, np.ones(len(sources), dtype=bool)
+    if not config.data.skip_invalid_size_inputs_valid_test:
+        return list(range(len(sources)))
+    if not config.data.truncate_source:
+        keep &= sources.sizes <= model.max_source_positions
+    if targets is not None:
+        keep &= targets.sizes <= model.max_target_positions
+    if not keep.any():
+        raise UserError(
+            f"every pair exceeds the limits of {model.max_source_positions} source and "
+            f"{model.max_target_positions} target tokens, so nothing is left to score. Leave out "
+            "--skip-invalid-size-inputs-valid-test."
+        )
+    return np.flatnonzero(keep).tolist()
+
+
+def translations_of(
+    task: Task,
+    translator: Translator,
+    split: Split,
+    on_progress: OnProgress,
+    extends_limit: bool = False,
+    as_ids: bool = False,
+) -> tuple[Translations, LostText]:
+    """Translate the split as `translate` would its text, or with `as_ids` as fairseq would.
+
+    Data from fairseq-preprocess has no text. Its sources are read as they are, if they fit.
+    """
+    tokenizer, generation = task.tokenizer, task.config.generation
+    prepare_to_score(split, tokenizer, generation)
+    numbers, unknown = scored_lines(task.config, split.source, split.target), unknown_word(split)
+    if as_ids:
+        in_text = []
+    elif split.references() is None and generation.split_sentences is not True:
+        longest = task.config.model.max_source_positions
+        in_text = [line for line in numbers if split.source.sizes[line] > longest]
+    else:
+        in_text = numbers
+
+    hypotheses, lost = {}, LostText()
+    if in_text:
+        texts = split.sources()
+        lines = [texts[n] if texts else source_as_text(tokenizer, split.source[n]) for n in in_text]
+        line_translator = LineTranslator(task, translator, extends_limit, unknown)
+        results = line_translator.translate(lines, on_progress, in_text)
+        hypotheses = {line: best.text for line, (best, *_) in zip(in_text, results, strict=True)}
+        lost = line_translator.lost
+
+    in_ids = [line for line in numbers if line not in hypotheses]
+    outputs = translator.search([split.source[line] for line in in_ids], on_progress, in_ids)
+    for line, output in zip(in_ids, outputs, strict=True):
+        hypotheses[line] = tokenizer.decode(
+            output[0].tokens if output else [],
+            remove_bpe=generation.remove_bpe,
+            detok=generation.detok,
+            unknown=unknown,
+        )
+        if translator.is_cut(split.source[line], output):
+            lost.cut_translations.add(line + 1)
+
+    references = references_of(split, tokenizer, generation)
+    sides = [hypotheses[line] for line in numbers], [references[line] for line in numbers]
+    return Translations.of_text(*sides, tokenizer, generation), lost
