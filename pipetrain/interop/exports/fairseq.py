@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pipetrain import __version__
 from pipetrain.checkpoints.fit import TUNING_KEYS
-from pipetrain.data.tokenizers.pieces import parse_model
 from pipetrain.data.tokenizers.subwords import MODEL_FILES, SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.interop.exports.model import SIDES, Model, cannot, write_files
+from pipetrain.interop.exports.text_steps import subword_files
 from pipetrain.interop.naming import unstacked
 from pipetrain.interop.unpickle import unpickle
 from pipetrain.schema import SEARCH_KEYS
@@ -36,9 +36,7 @@ def write(model: Model, path: Path) -> None:
     if model.config.model.activation_fn == "swish":
         what = "its activation swish fails in release 0.12.2"
         raise cannot("fairseq", what, "Use --format huggingface or ctranslate2.")
-    files, settings, segmenter = tokenizer.to_files(), _settings(model), tokenizer.segmenter
-    if segmenter.bpe == "sentencepiece":
-        files[MODEL_FILES[segmenter.bpe]] = _without_paths(segmenter.model)
+    files, settings, segmenter = subword_files(tokenizer), _settings(model), tokenizer.segmenter
     if segmenter.bpe in _SUBWORDS:
         name, flag = _SUBWORDS[segmenter.bpe]
         files[name] = files[MODEL_FILES[segmenter.bpe]]
@@ -80,20 +78,6 @@ def _save(state: dict[str, Any], path: Path) -> None:
             if isinstance(error.__context__, OSError | SystemExit | KeyboardInterrupt):
                 raise error.__context__ from None
             raise
-
-
-def _without_paths(model: bytes) -> bytes:
-    """spm_train notes the files that it read and wrote in its model. Encoding needs none."""
-    parsed = parse_model(model)
-    for spec, fields in [
-        (parsed.trainer_spec, ("input", "model_prefix")),
-        (parsed.normalizer_spec, ("normalization_rule_tsv",)),
-        (parsed.denormalizer_spec, ("normalization_rule_tsv",)),
-    ]:
-        for field in fields:
-            if getattr(spec, field):
-                spec.ClearField(field)
-    return model if parsed == parse_model(model) else parsed.SerializeToString()
 
 
 def _settings(model: Model) -> dict[str, Any]:
