@@ -99,6 +99,8 @@ class Mark(NamedTuple):
     text: str
     kind: str
     """code, address, tag, entity, placeholder or emoji."""
+    closes: bool = False
+    """It is the second tag of a pair."""
 
     @property
     def end(self) -> int:
@@ -120,13 +122,9 @@ class Mark(NamedTuple):
         return self.text.lower().startswith(("<br", "\\"))
 
     @property
-    def closes(self) -> bool:
-        return self.kind == "tag" and self.text.startswith(("</", "[/", "]", "**"))
-
-    @property
     def opens(self) -> bool:
         is_single = self.is_line_break or self.text.endswith("/>")
-        return self.kind == "tag" and not is_single and (self.text == "**" or not self.closes)
+        return self.kind == "tag" and not (is_single or self.closes)
 
     @property
     def keeps_order(self) -> bool:
@@ -152,4 +150,6 @@ def find_markup(line: str) -> Iterator[Mark]:
         if kind == "address":  # The punctuation after it belongs to the sentence.
             text = text.rstrip(".,;:!?'*")
         position = match.start(kind) + len(text)
-        yield Mark(match.start(kind), text, kind)
+        ends_bold = text == "**" and not line[position : position + 1].isalnum()
+        closes = kind == "tag" and (ends_bold or text.startswith(("</", "[/", "]")))
+        yield Mark(match.start(kind), text, kind, closes)

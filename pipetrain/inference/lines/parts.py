@@ -17,6 +17,7 @@ _STAND_IN_NUMBERS = ("14", "16", "17", "18", "19", "23", "26", "27", "28", "29")
 _MASK = re.compile(f"[{RESERVED}]")
 _CONTENT = re.compile(rf"[^\s{HIDDEN}{LEARNED}](?:.*[^\s{HIDDEN}{LEARNED}])?", re.DOTALL)
 _PLAIN = re.compile(rf"[^\s{RESERVED}]")
+_BULLET = re.compile(r"(?:[-*•·>]|#{1,6})\s")
 _AS_PROSE = str.maketrans({HIDDEN: " ", LEARNED: " ", WORD: "7"})
 
 Span = tuple[int, int]
@@ -191,11 +192,19 @@ class _Divider:
         part = self.part(start, end)
         return self._rules.fits(part.source(part.first_readings()), is_part, self._treatment.splits)
 
-    def _trimmed(self, start: int, end: int) -> Span | None:
+    def _trimmed(self, start: int, end: int, may_have_bullet: bool = True) -> Span | None:
         """Leave out the spaces and markup at the edges. Return None if all of it is copied."""
         content = _CONTENT.search(self.masked, start, end)
         if not content or not self._needs_model(content[0]):
             return None
+        bullet = _BULLET.match(content[0])
+        if (
+            bullet
+            and may_have_bullet
+            and self._treatment.splits
+            and not self._rules.facts.rewrites_numbers
+        ):
+            return self._trimmed(content.start() + bullet.end(), end, may_have_bullet=False)
         first = self.marks.get(content.start())
         if first and first.kind == "address" and content[0][1:].lstrip()[:1].isupper():
             return self._trimmed(content.start() + 1, end)  # The sentence starts after it.

@@ -82,7 +82,7 @@ def restore(
         _cleaned(translation[start:end], unwanted, stand_ins, is_text)
         for start, end in zip(edges[::2], edges[1::2], strict=True)
     ]
-    target = WORD.join(texts).strip()
+    target = re.sub("  +", " ", WORD.join(texts).strip())
     slots = [match.start() for match in re.finditer(WORD, target)]
     copied = {index: slot for (index, _), slot in zip(copies, slots, strict=True)}
     return _assembled(part, target, copied, _places(part, target, copied, phrases))

@@ -76,10 +76,11 @@ class Rules:
             return True
         if mark.kind == "entity":
             return self._is_escaped and mark.text in _MOSES_ESCAPES
-        if mark.kind != "tag" or mark.is_line_break or not self.has_token(mark.text):
+        is_element = mark.kind == "tag" and mark.text.startswith("<") and not mark.is_line_break
+        if not (is_element and self.has_token(mark.text)):
             return False
         # <sep> and <extra_id_0> have no partner in the vocabulary. <b> has </b>.
-        partner = mark.text.replace("/", "", 1) if mark.closes else f"</{mark.text[1:]}"
+        partner = mark.text.replace("/", "", 1) if mark.text[1] == "/" else f"</{mark.text[1:]}"
         return mark.text not in ("<s>", "</s>") and not self.has_token(partner)
 
     def has_learned(self, mark: Mark) -> bool:

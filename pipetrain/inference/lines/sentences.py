@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import regex
@@ -13,7 +13,18 @@ _MAY_END = regex.compile(r"[\p{Sentence_Terminal};\u037e…།]\W{0,200}+\w")
 _QUOTES_AND_BRACKETS = re.compile(r"""["“”„‟«»‹›‘‚()\[\]「」『』（）]|(?<!\w)['’]|['’](?!\w)""")
 # Tokenised text and French have a space before a closing mark.
 _CLOSERS = re.compile(r"""(?:[”’)\]」』）]|["'“‘«»‹›](?!\w))*(?:\s(?:[”)\]]|»(?!\w)))?""")
-_TOKENISED_END = re.compile(r"(?<=[^\W\d] )[.!?](?= \w)")
+# sentencex passes over these: the end of a tokenised sentence, and one before a number.
+_PLAIN_END = regex.compile(r"(?<=\p{L} )[.!?](?= \w)|(?<=\p{Ll}{5})\.(?= \d)")
+# A headline or a caption often has no full stop. A capital on these words shows where it ends.
+_MISSING_STOP = {
+    "en": regex.compile(
+        r" (?=(?:An?|The|Two|Three|Four) [a-z]+\b(?<! (?:is|was|and|or|to|in|of|on|for)))"
+        r"(?<=\w \w+ \w+ [a-z]{2,} )(?<!\b(?:vitamin|type|grade|plan|class|group|letter|an?|the) )"
+    ),
+    "de": regex.compile(
+        r" (?=(?:Eine?|Zwei|Drei|Vier) \w)(?<=\w \w+ \w+ \p{L}{2,} )(?<!\bd(?:ie|er|as|e[mn]) )"
+    ),
+}
 _LIST_NUMBER = re.compile(r"\W*\d{1,3}\.")
 _GERMAN_ORDINAL = re.compile(
     r"(?i)\b(?:de[mnrs]|die|das|[aiv]o?m|zu[mr]|beim|ins|ab|bis|und|(?:[smd]?ein|ihr|jed)\w{0,2})"
@@ -36,13 +47,12 @@ _REACH = 2000  # Characters on each side of the middle.
 
 def sentence_starts(text: str, language: str) -> list[int]:
     """Return the index at which each sentence but the first starts."""
-    if not _MAY_END.search(text):
-        return []
+    language = _two_letter_code(language)
     starts: list[int] = []
     offset = 0
     while True:
         window = text[offset : offset + _WINDOW]
-        in_window = list(_starts_in(window, _two_letter_code(language)))
+        in_window = sorted({*_starts_in(window, language), *_starts_without_stop(window, language)})
         if offset + _WINDOW >= len(text):
             return starts + [offset + start for start in in_window]
         # The next window starts with this one's last sentence, unless that is most of it.
@@ -68,17 +78,31 @@ def best_break(text: str, start: int, end: int) -> int | None:
 
 def _starts_in(text: str, language: str) -> Iterator[int]:
     """Yield sentencex's boundaries, and those between whole sentences inside a quotation."""
-    outer = set(_sentence_ends(text, text, language))
-    outer |= {end.end() for end in _TOKENISED_END.finditer(text)}
+    if not _MAY_END.search(text):
+        return
+    outer = {*_sentence_ends(text, text, language), *(m.end() for m in _PLAIN_END.finditer(text))}
     # sentencex never splits between quotes or brackets, and a model would drop half of those.
     unquoted = _QUOTES_AND_BRACKETS.sub(" ", text)
     inner = set(_sentence_ends(unquoted, text, language)) if unquoted != text else set()
-    ends, start = [*sorted(outer | inner), len(text)], 0
-    for end, next_end in pairwise(ends):
+    start = 0
+    for end, next_end in pairwise(
+        [*sorted(filter(partial(_has_gap, text), outer | inner)), len(text)]
+    ):
         before, after = text[start:end], text[end:next_end]
         if _is_boundary(before, after, is_quoted=end not in outer):
             start = next_end - len(after.lstrip())
             yield start
+
+
+def _starts_without_stop(text: str, language: str) -> Iterator[int]:
+    if pattern := _MISSING_STOP.get(language):
+        yield from (match.end() for match in pattern.finditer(text))
+
+
+def _has_gap(text: str, end: int) -> bool:
+    """Return whether a space follows, or the script needs none. `file.Txt` is one word."""
+    stop = _without_closers(text[max(0, end - 8) : end]).rstrip()[-1:]
+    return text[end : end + 1].isspace() or not stop.isascii()
 
 
 def _sentence_ends(shown: str, text: str, language: str) -> Iterator[int]:
@@ -90,14 +114,13 @@ def _sentence_ends(shown: str, text: str, language: str) -> Iterator[int]:
 
 
 def _is_boundary(before: str, after: str, is_quoted: bool) -> bool:
-    """Rule out the boundaries that sentencex finds after ordinals, in file names and the like."""
+    """Rule out the boundaries that sentencex finds after ordinals, titles and abbreviations."""
     next_word = regex.search(r"[\p{L}\p{N}]", after)
     if not (next_word and before.strip()) or _LIST_NUMBER.fullmatch(before):
         return False
     last_word = before.rsplit(None, 1)[-1]
     if not after[0].isspace():
-        is_quotation = last_word[-1] in "」』" and after.startswith(("と", "って"))
-        return not (is_quotation or _without_closers(last_word)[-1:].isascii())
+        return not (last_word[-1] in "」』" and after.startswith(("と", "って")))
     if _GERMAN_ORDINAL.search(before[-20:]) or _TITLE.search(before[-5:]):
         return False
     if is_quoted and min(len(before.split()), len(after.split())) < 2:

@@ -59,7 +59,7 @@ class _Job:
     def request(self) -> _Request:
         return _Request(self.part.source(self.readings), self.place, self.may_extend)
 
-    def change_readings(self) -> bool:
+    def change_readings(self, is_last_try: bool) -> bool:
         """Move on from the readings that the model has not copied. Return whether there are any."""
         copied = find_readings(self.part, self.readings, self.result.translations[0].text)
         failed = [
@@ -68,7 +68,8 @@ class _Job:
             if index not in copied and self.tries[index] + 1 < len(run.readings)
         ]
         for index in failed:
-            self.tries[index] += 1
+            last = len(self.part.runs[index].readings) - 1
+            self.tries[index] = last if is_last_try else self.tries[index] + 1
         return bool(failed)
 
 
@@ -129,7 +130,8 @@ class LineTranslator:
         waiting = jobs
         for attempt in range(_MOST_TRIES):
             if attempt:
-                waiting = [job for job in waiting if job.part.runs and job.change_readings()]
+                is_last = attempt == _MOST_TRIES - 1
+                waiting = [job for job in waiting if job.change_readings(is_last)]
             results = self._decode([job.request() for job in waiting], progress)
             for job, result in zip(waiting, results, strict=True):
                 job.result = result
