@@ -51,24 +51,27 @@ def open_corpus(
     if data.joined_dictionary and isinstance(corpus.tokenizer, SubwordTokenizer):
         _check_joined(corpus.tokenizer)
     if data.train_subset in splits and (tokenizer or is_raw(data)):
-        _note_unused_size(data.vocab_size, corpus.tokenizer, is_stored=tokenizer is not None)
+        _note_unused_size(data, corpus.tokenizer, is_stored=tokenizer is not None)
     return corpus
 
 
-def _note_unused_size(asked: int, tokenizer: Tokenizer, is_stored: bool) -> None:
-    if asked == DataConfig.vocab_size:
+def _note_unused_size(data: DataConfig, tokenizer: Tokenizer, is_stored: bool) -> None:
+    if (asked := data.vocab_size) == DataConfig.vocab_size:
         return
-    own = tokenizer.segmenter.bpe if isinstance(tokenizer, SubwordTokenizer) else ""
+    method = tokenizer.segmenter.bpe if isinstance(tokenizer, SubwordTokenizer) else ""
     size = tokenizer.vocabulary.target.size
     if is_stored:
-        # A run that resumes with the flags that it began with has made no mistake.
-        fits = own == "sentencepiece" and 0 <= size - asked < SIZE_MULTIPLE
+        # A run that resumes as it began has made no mistake. Its text may not have filled the size.
+        fits = method == "sentencepiece" and size - asked < SIZE_MULTIPLE
         log.log(
             logging.INFO if fits else logging.WARNING,
             f"--vocab-size {asked} is unused: the model keeps its vocabulary of {size:,}",
         )
-    elif own != "sentencepiece":
-        log.warning(f"--vocab-size {asked} is unused: it is for sentencepiece, not --bpe {own}")
+    elif method != "sentencepiece":
+        level = logging.WARNING if data.bpe or data.bpe_codes else logging.INFO
+        log.log(
+            level, f"--vocab-size {asked} is unused: it is for sentencepiece, not --bpe {method}"
+        )
 
 
 def _check_joined(tokenizer: SubwordTokenizer) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 from pipetrain.data.corpora.indexed import read_sizes
 from pipetrain.data.corpora.prepared import find_prefix
 from pipetrain.data.opening import direction_of, folder_of, stored_vocabulary, text_of
+from pipetrain.data.preparing.inputs import raw_segmenter
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
-from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.training_data import folders, shard_names
 from pipetrain.schema import DataConfig
 
@@ -28,7 +28,7 @@ class CorpusSize:
 def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSize:
     """Add up all folders and shards of `data`. `model` supplies missing languages."""
     pairs = characters = 0
-    stored = None
+    stored, texts = None, []
     for settings in folders(data):
         direction = direction_of(settings, None if data.corpora else model)
         vocabulary = stored_vocabulary(settings, model)
@@ -38,12 +38,13 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
             if vocabulary:
                 size = _prepared_size(find_prefix(folder, name, *direction), direction)
             else:
-                size = text_of(settings, name, direction).size
+                texts.append(text_of(settings, name, direction))
+                size = texts[-1].size
             pairs, characters = pairs + size[0], characters + size[1]
     if stored:
         shares = stored.source_dictionary == stored.target_dictionary
     else:
-        bpe = Segmenter.requested(data, default="sentencepiece").bpe
+        bpe = raw_segmenter(data, texts[0]).bpe
         shares = data.joined_dictionary or bpe == "sentencepiece"
     return CorpusSize(pairs, characters, shares, is_prepared=stored is not None)
 

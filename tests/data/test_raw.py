@@ -108,8 +108,10 @@ def test_one_language_implies_the_only_other(folder):
     )
 
 
-def test_segmented_text_is_noticed(tmp_path, log):
-    open_corpus(de_en(write_corpus(tmp_path, train=[("Hun@@ de", "do@@ gs")])), [])
+def test_segmented_text_is_taken_as_it_is_unless_a_method_is_named(tmp_path, log):
+    write_corpus(tmp_path, train=[("Hun@@ de", "do@@ gs")])
+    assert "Hun@@" in open_corpus(de_en(tmp_path), []).tokenizer.source_dictionary.ids
+    open_corpus(de_en(tmp_path, bpe="sentencepiece"), [])
     assert "use --bpe none" in log.text
 
 

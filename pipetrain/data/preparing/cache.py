@@ -14,11 +14,12 @@ from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import stored_tokenizer
 from pipetrain.data.corpora.split import Corpus, Split, is_shard
 from pipetrain.data.preparing.holding_out import hold_out
+from pipetrain.data.preparing.inputs import raw_segmenter
 from pipetrain.data.preparing.learning import learn_tokenizer
 from pipetrain.data.preparing.recipe import Recipe
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
-from pipetrain.data.tokenizers.segmenter import Segmenter, moses_tokenize
+from pipetrain.data.tokenizers.segmenter import moses_tokenize
 from pipetrain.data.tokenizers.subwords import FORMAT_VERSION
 from pipetrain.schema import DataConfig
 
@@ -54,7 +55,9 @@ def learned(
     data: DataConfig, texts: Sequence[tuple[Bitext, Direction]], checked: Sequence[Bitext]
 ) -> Tokenizer:
     """One vocabulary from all `texts`. A fault in one of `checked` is found before that work."""
-    segmenter, (source, target) = Segmenter.requested(data, default="sentencepiece"), texts[0][1]
+    segmenter, (source, target) = raw_segmenter(data, texts[0][0]), texts[0][1]
+    if segmenter.bpe == "none" and not data.bpe:
+        log.info("the text has many '@@ ', so it is taken as segmented already (--bpe none)")
     recipe = Recipe(source, target, segmenter, data.vocab_size, data.joined_dictionary)
 
     def write(staging: Path) -> None:

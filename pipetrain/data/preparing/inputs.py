@@ -81,6 +81,14 @@ def choose_segmenter(
     return replace(asked, bpe="none")
 
 
+def raw_segmenter(data: DataConfig, train: Bitext) -> Segmenter:
+    """Choose as `prepare` does for a folder of raw text, unless a flag names the method."""
+    asked = Segmenter.requested(data, default="sentencepiece")
+    if data.bpe or asked.model or asked.moses or not _is_segmented(train):
+        return asked
+    return replace(asked, bpe="none")
+
+
 def _is_segmented(text: Bitext | Table) -> bool:
     """A table is left to the warning that learning gives."""
     if isinstance(text, Table):

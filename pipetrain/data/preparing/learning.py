@@ -5,6 +5,7 @@ import io
 import itertools
 import logging
 import random
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 SAMPLE_CHARACTERS = 30_000_000  # sentencepiece keeps all that it learns from in memory.
 _SLICE = 1000  # It also skips lines of over 4,192 bytes.
 _FEWEST_MERGES = 64
+_SPLIT_WORD = re.compile(r"\S@@ ")
 
 
 def learn_tokenizer(recipe: Recipe, train: Bitext | None, workers: int | None) -> SubwordTokenizer:
@@ -118,8 +120,8 @@ def learn_merges(train: Bitext, count: int) -> bytes:
 
 
 def is_segmented(lines: list[str]) -> bool:
-    """By subword-nmt or fastBPE."""
-    return sum("@@ " in line for line in lines) > len(lines) / 10
+    """Tell whether subword-nmt or fastBPE has split the words of these lines."""
+    return sum(bool(_SPLIT_WORD.search(line)) for line in lines) > len(lines) / 10
 
 
 def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> bytes:

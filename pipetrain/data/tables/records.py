@@ -35,7 +35,7 @@ def flattened(record: Record) -> Record:
     """Turn {"translation": {"de": ...}} into {"translation.de": ...}."""
     if dict not in map(type, record.values()):
         return record
-    flat = {}
+    flat: Record = {}
     for key, value in record.items():
         if isinstance(value, dict):
             flat.update((f"{key}.{inner}", text) for inner, text in value.items())
