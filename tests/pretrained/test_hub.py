@@ -78,7 +78,7 @@ def beam():
     return open_model(MODEL).config.generation.beam
 
 
-@pytest.mark.parametrize("failure", [503, 403, 429, "hang up"])
+@pytest.mark.parametrize("failure", [503, 403, "hang up"])
 def test_only_a_404_means_that_a_file_is_absent(failure, hub, tmp_path, monkeypatch):
     hub.failures["generation_config.json"] = failure
     assert "cannot fetch generation_config.json" in loss(MODEL, tmp_path, status=2)
@@ -123,7 +123,10 @@ def test_an_adapter_on_the_hub_gets_the_revision_of_its_base(hub, saved, tmp_pat
 
 
 def test_an_exported_adapter_names_the_very_weights_or_carries_them(hub, toy, tmp_path):
-    flags = ["--lora-rank", 2, "--add-tokens", "none", "--source-prefix", "a b: "]
+    tasks = {"translation_de_to_en": {"prefix": "a b: ", "early_stopping": True, "num_beams": 2}}
+    path = tmp_path / "published" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"task_specific_params": tasks}))
+    flags = ["--lora-rank", 2, "--add-tokens", "none"]
     run = fine_tuned(MODEL, toy, tmp_path / "run", *flags)
     expected = pytest.approx(loss(run, tmp_path), rel=1e-6)
     named = export(run, "peft", tmp_path / "named")

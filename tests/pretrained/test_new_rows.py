@@ -14,12 +14,12 @@ from tests.command import in_process
 from tests.export.models import export
 from tests.pretrained.made_up import Original
 from tests.pretrained.test_commands import SPLIT, TRAIN, lines_of
+from tests.pretrained.test_tuning import LORA, PLAIN
 from tests.tiny import whole
 from tests.toy import TOY, history, tensors, write_toy
 
 LETTERS = "ДБЖЮщ"  # The made-up T5 has three spare rows.
 ADD = ["--add-tokens", ",".join(LETTERS)]
-LORA = ["--lora-rank", 2]
 ONE_BATCH = ["--batch-size", 8, "--required-batch-size-multiple", 1, "--disable-validation"]
 
 
@@ -36,8 +36,8 @@ def corpus(tmp_path_factory):
 def tune(saved, corpus, tmp_path):
     def run(base, *flags, name="run"):
         start = ["--finetune-from-model", saved(base) if isinstance(base, str) else base]
-        flags = [*TRAIN, *ONE_BATCH, *ADD, *start, "--save-dir", tmp_path / name, *flags]
-        in_process("train", corpus, "--max-update", 3, "--optimizer", "adam", *flags)
+        flags = [*TRAIN, *PLAIN, *ONE_BATCH, *ADD, *start, "--save-dir", tmp_path / name, *flags]
+        in_process("train", corpus, "--max-update", 3, *flags)
         return tmp_path / name
 
     return run
@@ -93,9 +93,7 @@ def test_new_tokens_start_apart_also_in_spare_rows(base, tune, saved, toy, tmp_p
 )
 def test_they_learn_as_rows_of_the_whole_table_would(kind, frozen, split, tune, saved, corpus):
     """In transformers, with the gradient of all other rows set to zero."""
-    flags = ["--freeze", frozen, "--adam-eps", 1e-12, "--adam-betas", "(0.9,0.999)", *split]
-    flags += ["--lr-scheduler", "fixed", "--warmup-updates", 0, "--label-smoothing", 0]
-    flags += ["--clip-norm", 0, "--weight-decay", 0, "--source-prefix", ""]
+    flags = ["--freeze", frozen, "--adam-eps", 1e-12, "--source-prefix", "", *split]
     first = tune(kind, *flags, "--lr", 0, "--max-update", 1, name="first")
     run = tune(kind, *flags, "--lr", 0.03, "--max-update", 4)
     original = Original(kind, export(first, "huggingface", first / "out"))

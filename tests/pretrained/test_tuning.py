@@ -16,13 +16,27 @@ from tests.tiny import whole
 from tests.toy import TOY, history, tensors, write_toy
 
 LORA = ["--lora-rank", 2]
+# Plain Adam at a fixed rate, as the oracles train.
+PLAIN = [
+    *("--optimizer", "adam", "--adam-betas", "(0.9,0.999)", "--lr-scheduler", "fixed"),
+    *("--warmup-updates", 0, "--label-smoothing", 0, "--clip-norm", 0),
+    *("validation.eval_bleu=false", "validation.validate_first=false"),
+]
 
 
 @pytest.fixture
 def tune(saved, toy, tmp_path):
     def run(base, *flags, name="run", data=toy, status=0):
         model = saved(base) if isinstance(base, str) else base
-        flags = [*TRAIN, "--finetune-from-model", model, "--save-dir", tmp_path / name, *flags]
+        flags = [
+            *TRAIN,
+            *PLAIN,
+            "--finetune-from-model",
+            model,
+            "--save-dir",
+            tmp_path / name,
+            *flags,
+        ]
         log = in_process("train", data, "--max-update", 3, *flags, status=status).stderr
         return log if status else tmp_path / name
 
@@ -69,7 +83,7 @@ def test_lora_follows_peft(split, tune, saved, toy, tmp_path):
 
 
 def test_adapters_resume_are_merged_to_decode_and_can_be_built_on(tune, toy):
-    flags = [*LORA, "--lr", 0.02, "--dropout", 0.1, "--eval-bleu"]
+    flags = [*LORA, "--lr", 0.02, "--dropout", 0.1, "validation.eval_bleu=true"]
     unbroken = tune("flan-t5", *flags, "--max-update", 6, name="unbroken")
     tune("flan-t5", *flags)
     run = tune("flan-t5", *flags, "--max-update", 6)

@@ -1,6 +1,7 @@
 """A LoRA run's adapters, as `peft` opens them."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,6 +23,8 @@ from pipetrain.interop.naming import unstacked
 from pipetrain.models.adapting import adapters
 from pipetrain.models.tuning import lora_alpha
 from pipetrain.runtime.tensors import TensorSource
+from pipetrain.schema import Config, ModelConfig
+from pipetrain.schema.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +80,18 @@ def _on_the_hub(base: Model) -> HubRepository | None:
         if not repository.find("config.json") or repository.find(ADAPTER_CONFIG):
             return None
         published = open_pretrained(f"{HUB}{repository.repo_id}@{repository.commit}", True, None)
-        check_same_model(published.config.model, base.config.model, name, "", tuning=False)
+        check_same_model(_layers_of(published.config), _layers_of(base.config), name, "")
     except UserError as error:
         log.info(str(error).partition("\n")[0])
         return None
     return repository if _are_the_same(published.weights, base.stored) else None
+
+
+def _layers_of(config: Config) -> ModelConfig:
+    """Return the model without the rules of its search, which the adapter brings itself."""
+    details = Pretrained.parse(config.model.pretrained or "")
+    details = replace(details, early_stopping="", forces_end=False, banned=[], renormalizes=False)
+    return replace(config.model, pretrained=details.to_json())
 
 
 def _are_the_same(published: TensorSource, stored: TensorSource) -> bool:
