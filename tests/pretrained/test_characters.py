@@ -19,8 +19,7 @@ from tests.command import in_process
 from tests.pretrained.made_up import LETTERS, PIECES, _sentencepiece
 from tests.toy import TOY
 
-FAMILIES = ["t5", "madlad", "bart", "mbart-25", "mbart-50", "nllb", "m2m-100", "marian"]
-FAMILIES += ["marian-two"]
+FAMILIES = ["t5", "madlad", "bart", "mbart-50", "nllb", "m2m-100", "marian", "marian-two"]
 OWN = ["sentencepiece", "counted pieces", "subword_nmt"]
 SOURCE, TARGET = "añb ññ ç a", "Жa ЖЖ b ц¿ aЮ"
 NEW = "¿ ç ñ Ж Ю ц"

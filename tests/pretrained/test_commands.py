@@ -63,9 +63,10 @@ def test_translate_evaluate_and_fine_tune_with_nothing_typed_again(kind, saved, 
     in_process(*run, "--max-epoch", 1, "--eval-bleu")
     shutil.rmtree(model)  # The checkpoint has all that it needs.
     in_process(*run, "--max-epoch", 2, "--eval-bleu")
-    first, second = metrics(tmp_path / "run", "valid")
-    assert second["loss"] < first["loss"] < bits
-    again = in_process("evaluate", "--path", tmp_path / "run", "--split", "valid", "--json").stdout
+    before, first, second = metrics(tmp_path / "run", "valid")
+    assert second["loss"] < first["loss"] < before["loss"]
+    last = tmp_path / "run" / "checkpoint_last.safetensors"
+    again = in_process("evaluate", "--path", last, "--split", "valid", "--json").stdout
     assert [json.loads(again)[k] for k in ("loss", "bleu")] == pytest.approx(
         [second["loss"], second["bleu"]]
     )
@@ -167,6 +168,7 @@ def test_a_task_brings_its_search_into_decoding_fine_tuning_and_export(saved, to
 
     run, out = tmp_path / "run", tmp_path / "out"
     flags = [*LANGS, "--finetune-from-model", model, "--lr", 0, "--batch-size", 8]
+    flags += ["--max-len-b", search["max_length"] - 1]  # Or the limit would follow the corpus.
     for updates in (1, 2):
         in_process("train", toy, *flags, "--save-dir", run, "--max-update", updates)
     assert translate(run, text) == expected

@@ -28,9 +28,10 @@ def test_each_direction_is_validated_as_it_is_evaluated(kind, saved, toy, tmp_pa
     )
     run = ["--finetune-from-model", base, "--save-dir", tmp_path / "run", "--eval-bleu"]
     in_process("train", both_ways(toy), *FLAGS, *run, "--best-checkpoint-metric", "chrf")
-    for row, target in zip(metrics(tmp_path / "run", "valid"), ["en", "de"], strict=True):
+    for row, target in zip(metrics(tmp_path / "run", "valid")[-2:], ["en", "de"], strict=True):
         flags = ["--split", "valid", "--json", "-t", target]  # The source follows from it.
-        scores = json.loads(in_process("evaluate", toy, "--path", tmp_path / "run", *flags).stdout)
+        last = tmp_path / "run" / "checkpoint_last.safetensors"
+        scores = json.loads(in_process("evaluate", toy, "--path", last, *flags).stdout)
         assert [row["loss"], row["chrf"]] == pytest.approx([scores["loss"], scores["chrf"]])
 
 

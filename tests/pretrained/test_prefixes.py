@@ -127,7 +127,7 @@ def test_a_line_or_a_flag_may_bring_the_prefix(kind, prefix, saved, translate):
 def test_fine_tuning_makes_a_prefix(kind, source, target, prefix, saved, translate, tmp_path):
     data, run = corpus_of(tmp_path / "data", source, target), tmp_path / "run"
     flags = ["-s", source, "-t", target, "--finetune-from-model", saved(kind), "--save-dir", run]
-    for updates in (1, 2):
+    for updates in (1, 2) if "liv" in prefix else (1,):  # A run with a new tag is also resumed.
         in_process("train", data, *flags, *QUICK, "--max-update", updates)
     tokenizer = open_model(run).tokenizer
     assert tokenizer.source_prefix == prefix

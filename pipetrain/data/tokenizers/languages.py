@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cache
 from typing import NamedTuple
@@ -40,7 +41,7 @@ def matching_codes(lang: str, known: Collection[str]) -> list[str]:
     """Return the codes that fit best: `de`, `ger` and `German` all find `deu_Latn` or `de_DE`."""
     if lang in known:
         return [lang]
-    if alike := [code for code in known if _folded(code) == _folded(lang)]:
+    if alike := sorted(code for code in known if _folded(code) == _folded(lang)):
         return alike
     if not (asked := _parse(lang)):
         return []
@@ -56,7 +57,7 @@ def matching_codes(lang: str, known: Collection[str]) -> list[str]:
         if one.script == asked.script or not asked.is_narrowed
     }
     least = min(misfits.values(), default=None)
-    return [code for code, misfit in misfits.items() if misfit == least]
+    return sorted(code for code, misfit in misfits.items() if misfit == least)
 
 
 def find_code(lang: str, named: str | None, known: Collection[str]) -> str | None:
@@ -90,10 +91,10 @@ def new_code(lang: str, known: Collection[str]) -> str | None:
     parsed = _parse(lang)
     if not parsed or matching_codes(lang, known) or not langcodes.tag_is_valid(parsed.variety):
         return None
-    ending = next(iter(known)).partition("_")[2]
-    if len(ending) == len("Latn"):
+    [(length, _)] = Counter(len(code.partition("_")[2]) for code in known).most_common(1)
+    if length == len("Latn"):
         return f"{langcodes.get(parsed.variety).to_alpha3()}_{parsed.script}"
-    return f"{parsed.variety}_{parsed.territory or 'XX'}" if ending else lang
+    return f"{parsed.variety}_{parsed.territory or 'XX'}" if length else lang
 
 
 def listing(codes: Iterable[str]) -> str:
@@ -150,7 +151,7 @@ def _english_names() -> dict[str, str]:
     from babel import Locale
 
     names = Locale("en").languages
-    return {code: names[code] for code in names if code not in ("mul", "und", "zxx")}
+    return {str(code): names[code] for code in names if code not in ("mul", "und", "zxx")}
 
 
 @cache
@@ -197,4 +198,4 @@ def _relatives(lang: str, known: Collection[str]) -> list[str]:
     if len(lang) == 2 and not langcodes.tag_is_valid(lang):
         spoken = get_official_languages(lang, de_facto=True)
         return [code for language in spoken for code in matching_codes(language, known)]
-    return [code for code in known if (one := _parse(code)) and _family(one) == _family(asked)]
+    return sorted(c for c in known if (one := _parse(c)) and _family(one) == _family(asked))

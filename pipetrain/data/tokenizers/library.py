@@ -92,8 +92,9 @@ def missing_pieces(library: Any, side: int, text: str, lacks: Callable[[str], bo
         return pieces
     if processors := sentencepiece_processors(library):
         text = processors[-1 if side == TARGET else 0].normalize(text).replace("\u2581", " ")
-    elif _spells_by_characters(backend := getattr(library, "backend_tokenizer", None)):
-        text = backend.normalizer.normalize_str(text) if backend.normalizer else text
+    elif _spells_by_characters(getattr(library, "backend_tokenizer", None)):
+        normalizer = library.backend_tokenizer.normalizer
+        text = normalizer.normalize_str(text) if normalizer else text
     else:
         return []
     return [character for character in text if can_be_token(character) and lacks(character)]
