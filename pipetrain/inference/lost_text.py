@@ -48,8 +48,8 @@ class LostText:
             shown = [c if c.isprintable() else f"U+{ord(c):04X}" for c in sorted(self.characters)]
             more = " ..." if len(shown) > _MOST_CHARACTERS else ""
             log.warning(
-                f"{about(self.unreadable)}: the model cannot read "
-                f"{' '.join(shown[:_MOST_CHARACTERS])}{more}, which its vocabulary lacks."
+                f"{about(self.unreadable)}: the model cannot read these characters, which its "
+                f"vocabulary lacks: {' '.join(shown[:_MOST_CHARACTERS])}{more}"
             )
 
 

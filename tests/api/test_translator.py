@@ -1,6 +1,8 @@
 """`pipetrain.Translator` against the command line."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -73,3 +75,20 @@ def test_refusals(use, message, toy_run):
 def test_the_package_names_it_without_importing_torch():
     code = "import sys, pipetrain; print('Translator' in pipetrain.__all__, 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True False\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_refused_at_once(toy_run):
+    with Translator(toy_run) as model:
+        expected = model.translate(["a b"])
+        if not (child := os.fork()):
+            signal.alarm(20)
+            try:
+                model.translate(["a b"])
+            except UserError as error:
+                model.close()
+                os._exit(0 if "fork" in str(error) else 1)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert model.translate(["a b"]) == expected

@@ -16,7 +16,7 @@ import torch
 from sacrebleu.tokenizers import tokenizer_spm
 
 from tests.command import in_process, metrics
-from tests.toy import TOY, contents, tensors
+from tests.toy import TOY, contents, tensors, write_toy
 
 
 def evaluate(*args):
@@ -164,3 +164,26 @@ def test_different_models_are_not_averaged(toy, toy_run, tmp_path):
     in_process("train", other, *TOY, "--max-update", 1, "--save-dir", tmp_path / "run")
     done = in_process("average", toy_run, tmp_path / "run", "--output", tmp_path / "out", status=2)
     assert "differ in vocabulary" in done.stderr and not (tmp_path / "out").exists()
+
+
+def test_subwords_that_came_segmented_are_joined(train, tmp_path):
+    data = write_toy(tmp_path / "toy")
+    for path in data.glob("*.en"):
+        path.write_text(re.sub("([A-D]) ", r"\1@@ ", path.read_text()))
+    train("--max-epoch", 3, "--validate-interval", 3, data=data)
+    model, text = ["--path", tmp_path / "run"], ["--input", data / "test.de"]
+    joined = evaluate(*model, "--remove-bpe")["chrf"]
+    assert evaluate(*model)["chrf"] == joined != evaluate(*model, "--remove-bpe", "none")["chrf"]
+    assert "@@" not in in_process("translate", *model, *text).stdout
+    assert "@@" in in_process("generate", data, *model, "--max-len-b", 5).stdout
+
+
+def test_a_table_holds_both_sides(toy, toy_run, tmp_path):
+    sides = [(toy / f"test.{lang}").read_text().splitlines() for lang in ("de", "en")]
+    rows = [json.dumps({"to": en, "from": de}) for de, en in zip(*sides, strict=True)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(rows))
+    table = ["--path", toy_run, "--input", tmp_path / "pairs.jsonl", "--columns"]
+    assert untimed(evaluate(*table, "from,to")) == untimed(evaluate("--path", toy_run))
+    plain = in_process("translate", "--path", toy_run, "--input", toy / "test.de").stdout
+    assert in_process("translate", *table, "from").stdout == plain
+    assert len(in_process("score", *table, "from,to").stdout.splitlines()) == len(rows)

@@ -4,9 +4,11 @@ import os
 import shutil
 import signal
 import subprocess
+from contextlib import redirect_stdout
 
 import pytest
 
+from pipetrain.cli.main import main
 from tests.command import COMMAND, in_process
 from tests.fairseq.parity import FIXTURES
 from tests.toy import TOY, contents, tensors
@@ -141,3 +143,32 @@ def test_the_runs_data_is_found_from_another_folder(toy, tmp_path, monkeypatch):
 def test_closed_standard_output_is_named():
     done = subprocess.run([*COMMAND, "--help"], preexec_fn=lambda: os.close(1), stderr=-1)
     assert done.returncode == 1 and done.stderr.startswith(b"error: standard output is closed")
+
+
+def test_a_translation_replaces_neither_its_input_nor_the_corpus(toy, train, tmp_path, refused):
+    data = shutil.copytree(toy, tmp_path / "data")
+    train("--max-update", 1, data=data)
+    text = shutil.copy(data / "test.de", tmp_path / "mine")
+    (tmp_path / "soft").symlink_to(text)
+    (tmp_path / "hard").hardlink_to(data / "valid.en")
+    model, files = ["--path", tmp_path / "run"], ["--input", text, "--reference", text]
+    for command in (["translate", *files[:2]], ["score", *files], ["evaluate", *files]):
+        for output in (text, tmp_path / "soft", tmp_path / "hard", data / "test.en"):
+            assert "is an input" in refused(*command, *model, "--output", output)
+    for _ in range(2):
+        in_process("translate", *model, "--input", text, "--output", data / "test.out")
+
+
+def test_nor_through_a_redirection(toy, toy_run, tmp_path, refused):
+    text = shutil.copy(toy / "test.de", tmp_path / "mine")
+    with text.open("a") as file, redirect_stdout(file):
+        assert main(["translate", "--path", str(toy_run), "--input", str(text)]) == 2
+    assert text.read_text() == (toy / "test.de").read_text()
+    stdin = os.dup(0)
+    try:
+        with text.open() as file:
+            os.dup2(file.fileno(), 0)
+        assert "is an input" in refused("translate", "--path", toy_run, "--output", text)
+    finally:
+        os.dup2(stdin, 0)
+        os.close(stdin)

@@ -25,7 +25,7 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Run:
-    """Markup inside a part, with nothing but spaces between its marks."""
+    """One or more marks inside a part, which move together."""
 
     text: str
     marks: tuple[Mark, ...]
@@ -39,6 +39,11 @@ class Run:
     @property
     def keeps_order(self) -> bool:
         return any(mark.keeps_order for mark in self.marks)
+
+    @property
+    def is_gap(self) -> bool:
+        """Whether it is a line break, or an entity for a space."""
+        return all(mark.is_line_break or mark.character.isspace() for mark in self.marks)
 
     @property
     def separates(self) -> bool:
@@ -234,17 +239,18 @@ class _Divider:
         groups: list[list[int]] = []
         for mask in _MASK.finditer(self.masked, start, end):
             index = mask.start()
-            last = groups[-1][-1] if groups else None
-            if (
-                last is None
-                or self.masked[last + 1 : index].strip()
-                or self._is_read(last)
-                or self._is_read(index)
-            ):
-                groups.append([index])
-            else:
+            if groups and self._belong_together(groups[-1][-1], index):
                 groups[-1].append(index)
+            else:
+                groups.append([index])
         return groups
+
+    def _belong_together(self, one: int, other: int) -> bool:
+        """Return whether two marks touch, or are words with only spaces between them."""
+        between = self.masked[one + 1 : other]
+        if between.strip() or self._is_read(one) or self._is_read(other):
+            return False
+        return not between or self.masked[one] == self.masked[other] == WORD
 
     def _is_read(self, index: int) -> bool:
         """Return whether the model gets this mark itself or its character, and no stand-in."""

@@ -231,6 +231,8 @@ def _assembled(
         run, text = part.runs[index], target[place + is_copy : ends[number + 1]]
         following = part.runs[items[number + 1][2]].text if number + 1 < len(items) else ""
         before, after = part.texts[index][-1:], part.texts[index + 1][:1]
+        if run.is_gap:  # It takes the place of the space between two words.
+            result, text = result.rstrip(), text.lstrip()
         result += " " * _space_before(run, before, result[-1:], is_copy)
         result += run.text + " " * _space_after(run, after, text + following, is_copy) + text
     return result

@@ -19,7 +19,8 @@ _PLAIN_END = regex.compile(r"(?<=\p{L} )[.!?](?= \w)|(?<=\p{Ll}{5})\.(?= \d)")
 _MISSING_STOP = {
     "en": regex.compile(
         r" (?=(?:An?|The|Two|Three|Four) [a-z]+\b(?<! (?:is|was|and|or|to|in|of|on|for)))"
-        r"(?<=\w \w+ \w+ [a-z]{2,} )(?<!\b(?:vitamin|type|grade|plan|class|group|letter|an?|the) )"
+        r"(?<=\w \w+ \w+ [a-z]{2,} )"
+        r"(?<!\b(?:vitamin|hepatitis|type|grade|plan|class|group|letter|an?|the) )"
     ),
     "de": regex.compile(
         r" (?=(?:Eine?|Zwei|Drei|Vier) \w)(?<=\w \w+ \w+ \p{L}{2,} )(?<!\bd(?:ie|er|as|e[mn]) )"
