@@ -32,7 +32,8 @@ from tests.export.models import (
 from tests.pretrained.made_up import KINDS, lines, save_model
 
 LANGS = ["-s", "de", "-t", "en"]
-SEARCH = ["--beam", 3, "--max-len-b", 8]
+LIMIT = ["--max-len-b", 8]  # pipetrain goes past a limit that only a config sets.
+SEARCH = ["--beam", 3, *LIMIT]
 # Each tool scores a hypothesis that the length limit cuts in its own way. With these, none is cut.
 NO_LOOPS = ["--no-repeat-ngram-size", 2, "--max-len-b", 99]
 
@@ -57,7 +58,7 @@ def test_a_pretrained_model_comes_back_unchanged(kind, saved, tmp_path):
     assert_same_weights(model, opened(saved(kind)))
     expected = translate(saved(kind), lines(6), tmp_path, *LANGS, *SEARCH)
     assert by_transformers(folder, lines(6), model) == expected and any(expected)
-    assert translate(folder, lines(6), tmp_path, *LANGS) == expected
+    assert translate(folder, lines(6), tmp_path, *LANGS, *LIMIT) == expected
 
 
 @pytest.mark.parametrize(
@@ -208,7 +209,11 @@ def test_an_adapter_opens_on_its_base(kind, flags, saved, toy, tmp_path):
     folder, expected = export(run, "peft", tmp_path / "out"), translate(run, lines(6), tmp_path)
     base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
     assert base == str(folder / "base")
-    assert by_peft(folder, lines(6)) == expected == translate(folder, lines(6), tmp_path, *LANGS)
+    assert (
+        by_peft(folder, lines(6))
+        == expected
+        == translate(folder, lines(6), tmp_path, *LANGS, *LIMIT)
+    )
     assert expected != translate(base, lines(6), tmp_path, *LANGS, *SEARCH)
 
 

@@ -25,7 +25,7 @@ from tests.export.models import (
     tidy,
     translate,
 )
-from tests.export.test_huggingface import LANGS, by_peft, fine_tuned
+from tests.export.test_huggingface import LANGS, LIMIT, by_peft, fine_tuned
 from tests.pretrained.made_up import lines
 
 GREEDY = ["--beam", 1, "--max-len-b", 6]
@@ -150,4 +150,4 @@ def test_no_export_names_a_path(saved, toy, tmp_path, monkeypatch):
         assert str(tmp_path.parent).encode() not in file.read_bytes(), file
     assert by_peft("peft", lines(3)) == expected
     moved = shutil.move(exports / "peft", tmp_path / "moved")
-    assert by_example(moved, lines(3)) == expected == translate(moved, lines(3), tmp_path)
+    assert by_example(moved, lines(3)) == expected == translate(moved, lines(3), tmp_path, *LIMIT)
