@@ -65,7 +65,7 @@ def run_settings(request: Request, fairseq_flags: Collection[str] = ()) -> RunSe
     asked, given = request.draft(), request.given
     is_fairseqs = _is_fairseq_command(request)
     if stored := _own_run(asked):
-        return _resumed(request, stored, is_own=True)
+        return replace(_resumed(request, stored, is_own=True), as_fairseq=is_fairseqs)
     if is_fairseqs or _goes_on_from_fairseq(asked):
         replicas = _fairseq_replicas(asked, given, fairseq_flags) if is_fairseqs else {}
         summary = f"as in fairseq, every device trains: {_as_flags(replicas)}" if replicas else ""

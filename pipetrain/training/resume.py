@@ -67,7 +67,7 @@ class Start:
             raise UserError(f"{self.path} lacks a target language's tag. {NEW_TOKENS_ADVICE}")
 
 
-def find_start(config: Config, given: Collection[str]) -> Start | None:
+def find_start(config: Config, given: Collection[str], as_fairseq: bool) -> Start | None:
     flags, folder = config.checkpoint, Path(config.checkpoint.save_dir)
     # fairseq's default --restore-file is a name in the run's folder.
     restore = None if flags.restore_file in (_FAIRSEQ_LAST, LAST) else flags.restore_file
@@ -112,7 +112,7 @@ def find_start(config: Config, given: Collection[str]) -> Start | None:
         start.checkpoint.progress.settled = True
         start.checkpoint.progress.metrics_bytes = 0
     if start:
-        _reset(start.checkpoint, flags, origin)
+        _reset(start.checkpoint, flags, origin, as_fairseq)
         verb = "taking the weights of" if flags.finetune_from_model else "restoring"
         log.info(f"{verb} {start.path}")
     return start
@@ -131,7 +131,7 @@ def _from(
     return Start(name, checkpoint, advice, config, is_new_run)
 
 
-def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None:
+def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str, as_fairseq: bool) -> None:
     progress = replace(checkpoint.progress, origin=origin)
     if flags.finetune_from_model:
         progress = Progress()
@@ -140,9 +140,8 @@ def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str) -> None
         progress = replace(
             progress, num_updates=0, optimizer_steps=0, schedule_start=0, loss_scale=None
         )
-    if flags.reset_lr_scheduler and progress.num_updates:
+    if flags.reset_lr_scheduler and not as_fairseq:  # In fairseq, the update count sets the rate.
         progress.schedule_start = progress.num_updates
-        log.warning("--reset-lr-scheduler starts the schedule again; fairseq would keep its rate")
     if flags.reset_lr_scheduler or flags.reset_optimizer:
         progress = replace(progress, plateau_best=None, plateau_epochs=0, plateau_factor=1.0)
     if flags.reset_dataloader:

@@ -78,7 +78,7 @@ def _train(order: Order, placement: Placement, held: RunLog) -> int:
             stack.enter_context(opened_by_failure(held, log_of(folder)))
 
         config = team.decide(lambda: order.config)  # Only the leader has measured the corpus.
-        start = team.decide(partial(find_start, config, order.given))
+        start = team.decide(partial(find_start, config, order.given, order.as_fairseq))
         config = start.config if start else config
         check_balance(config, len(placement.places))
         data = leader_first(team, partial(_open_data, config, start, team.is_leader))

@@ -118,3 +118,13 @@ def test_a_checkpoint_names_no_absolute_path(train, toy, tmp_path):
     (tmp_path / "run").mkdir()
     shutil.copy(Path(moved, LAST), tmp_path / "run")
     assert "resuming" in train(*flags, "--max-update", 2)
+
+
+def test_only_a_command_that_is_not_fairseqs_starts_the_schedule_again(train, toy, tmp_path):
+    schedule = ["--lr-scheduler", "inverse_sqrt", "--warmup-updates", 10]
+    train(*schedule, "--max-update", 4)
+    flags = ["--restore-file", tmp_path / "run" / LAST, "--reset-lr-scheduler", "--max-update", 5]
+    train(*schedule, *flags, name="fairseq")
+    in_process("train", *flags, "--save-dir", tmp_path / "ours")
+    rates = [history(tmp_path / name, "train_inner")[-1]["lr"] for name in ("fairseq", "ours")]
+    assert rates == pytest.approx([0.005, 0.001])
