@@ -29,12 +29,6 @@ def test_rates(case):
 @pytest.mark.parametrize("case", CONTROL["resets"], ids=after("--weight-decay 0.01"))
 def test_resets(case, tmp_path):
     flags = [*case["flags"].split(), "--restore-file", MODEL, "--disable-validation", "--no-save"]
-    if "--reset-lr-scheduler" in flags and "--reset-optimizer" not in flags:
-        # In fairseq this flag alone changes no rate. Here it starts the warm-up again.
-        rates = [row["lr"] for row in train(DATA, tmp_path / "again", *flags)]
-        assert rates == pytest.approx([1e-2 * done / 30 for done in (1, 2, 3, 4)])
-        assert "fairseq would keep" in (tmp_path / "again/train.log").read_text()
-        flags.remove("--reset-lr-scheduler")
     assert_same_updates(train(DATA, tmp_path, *flags), case["updates"], loss=1e-5, gnorm=1e-4)
 
 
