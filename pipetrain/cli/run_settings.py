@@ -109,7 +109,7 @@ def _fairseq_replicas(
     is_fairseqs_split = "--pipeline-model-parallel" in fairseq_flags and pipeline.devices
     if "pipeline.data_parallel" in given or (is_split and not is_fairseqs_split):
         return {}
-    replicas = (launched_ranks() or count_gpus(asked)) // len(set(pipeline.devices or [0]))
+    replicas = (launched_ranks() or count_gpus(asked)) // len(set(pipeline.devices or ["0"]))
     if replicas > 1 and pipeline.backend not in ("auto", "native"):
         update_freq = [count * replicas for count in asked.optimization.update_freq]
         raise UserError(

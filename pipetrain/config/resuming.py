@@ -75,7 +75,7 @@ def _replaced_limits(
 ) -> list[str]:
     """A new limit takes the place of those that were reached, and of the run's only length."""
     lengths = ["optimization.max_update", "optimization.max_epoch"]
-    replaced = []
+    replaced: list[str] = []
     if typed.keys() & lengths:
         replaced += reached
         if not all(stored[key] for key in lengths):
