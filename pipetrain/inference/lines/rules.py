@@ -43,6 +43,7 @@ class Rules:
         self.sentences_at_once = self.facts.sentences if is_automatic else 1
         self._is_escaped = self._reads_escapes()
         self.treatment = lru_cache(256)(self._treatment)
+        self.fits = lru_cache(16)(self._fits)
         self.can_spell = lru_cache(4096)(self._can_spell)
 
     def split_prefix(self, line: str) -> tuple[str, str]:
@@ -52,7 +53,7 @@ class Rules:
             prefix, rest = prefix + tag[0], rest[tag.end() :]
         return prefix, rest
 
-    def fits(self, source: str, is_part: bool, is_sentence: bool) -> bool:
+    def _fits(self, source: str, is_part: bool, is_sentence: bool) -> bool:
         """Return whether the model can be trusted with a text of this length.
 
         A part of a text that has been divided must be shorter than a text that is left whole.
@@ -68,7 +69,7 @@ class Rules:
             most = min(most, slack * _LONG_TOKENS)
         if len(source) > 100 * most or len(source.split()) > most:  # Spares encoding a huge text.
             return False
-        return len(self._tokenizer.encode_source(self._tokenizer.readable(source).text)) <= most
+        return len(self._tokenizer.encode_source(source)) <= most
 
     def is_text(self, mark: Mark) -> bool:
         """Return whether the model reads this as it reads a word, and owes no copy of it."""

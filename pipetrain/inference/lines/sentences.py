@@ -67,7 +67,8 @@ def best_break(text: str, start: int, end: int) -> int | None:
     Text without spaces is divided between two characters. None means that it is only one.
     """
     middle, reach = (start + end) // 2, min(_REACH, (end - start) * 2 // 5)
-    for forward, backward in _BREAKS:
+    is_plain = text[middle - reach : middle + reach + 1].replace(" ", "").isalnum()
+    for forward, backward in _BREAKS[2:] if is_plain else _BREAKS:  # The first two need marks.
         matches = [
             forward.search(text, middle, min(end, middle + reach + 1)),
             backward.search(text, middle - reach, middle + 1),

@@ -28,7 +28,7 @@ class Translation(NamedTuple):
 class _Request(NamedTuple):
     source: str
     place: int | str
-    """Where in the input it is, if samples are drawn. Otherwise equal sources are one request."""
+    """Its line, and for samples its part. Equal parts of a line are translated once."""
     may_extend: bool
 
 
@@ -144,9 +144,9 @@ class LineTranslator:
     def _jobs(self, layout: Layout, line: int) -> list[_Job]:
         jobs, may_extend = [], self._extends_limit and layout.treatment.translates
         for index, part in enumerate(layout.parts):
-            place = f"{line}.{index}" if index else line
+            place = f"{line}.{index}" if index and self._style.sampling else line
             tries = [0] * len(part.runs)
-            jobs.append(_Job(part, line, place if self._style.sampling else 0, may_extend, tries))
+            jobs.append(_Job(part, line, place, may_extend, tries))
         return jobs
 
     def _translate_phrases(self, jobs: Sequence[_Job], progress: "_Progress") -> None:
