@@ -76,8 +76,10 @@ def _corpora_of(session: Session) -> Iterator[Path]:
         trained = member.checkpoint.config.data
         settings += [trained, replace(trained, path=session.training_data(member), corpora=None)]
     each = [one for data in settings for one in folders(data)]
-    sides = [*each, *(m.checkpoint.tokenizer for m in session.members if m.checkpoint.tokenizer)]
-    langs = {lang for side in sides for lang in (side.source_lang, side.target_lang) if lang}
+    directions = [(data.source_lang, data.target_lang) for data in each]
+    for tokenizer in filter(None, (member.checkpoint.tokenizer for member in session.members)):
+        directions.append((tokenizer.source_lang, tokenizer.target_lang))
+    langs = {lang for direction in directions for lang in direction if lang}
     for folder in {Path(data.path).expanduser() for data in each if data.path}:
         with suppress(OSError):  # The run may come from another machine.
             yield from _corpus_files(folder, langs)

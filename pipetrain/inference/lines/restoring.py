@@ -165,7 +165,7 @@ def _places(
         return {}
     source = WORD.join(part.texts)
     offsets = [end - 1 for end in accumulate(len(text) + 1 for text in part.texts)]
-    alignment, exact = Alignment(source, target), {}
+    alignment, exact = Alignment(source, target), dict[int, int]()
     for index, slot in copied.items():
         alignment.add((offsets[index], offsets[index] + 1), (slot, slot + 1))
     for index, translation in phrases.items():
