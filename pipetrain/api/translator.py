@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
+import torch
+
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.inference import translator
 from pipetrain.inference.forced import Scorer
@@ -25,6 +27,7 @@ _OPTIONS = {
     for flag in KEYS[name].flags
     if flag.startswith("--")
 } | {"data": KEYS["data.path"]}
+_PROCESSES: set[int] = set()  # This one and its ancestors, if they have made a Translator.
 _INHERITED: list[ExitStack] = []  # Kept, because collecting them would close them.
 
 
@@ -50,6 +53,9 @@ class Translator:
                 "Use pipeline_backend='streams' or 'rpc', or pipetrain translate."
             )
         self._process = os.getpid()
+        if _PROCESSES - {self._process}:
+            torch.set_num_threads(1)  # torch would wait for threads that a fork has left behind.
+        _PROCESSES.add(self._process)
         with ExitStack() as stack:
             session = stack.enter_context(open_session(os.fspath(model), config, given, placement))
             self._task = session.task()

@@ -13,9 +13,10 @@ from pipetrain.data.training_data import TrainingData
 from pipetrain.inference.lines.markup import find_markup
 from pipetrain.inference.lines.sentences import sentence_starts
 from pipetrain.inference.text import source_as_text, subword_mark
-from pipetrain.schema import Config
+from pipetrain.schema import Config, GenerationConfig
 from pipetrain.schema.training_text import TextFacts
 
+_LENGTH_LIMIT = {"generation.max_len_a", "generation.max_len_b"}
 _SAMPLE = 1000  # Pairs that are read as text.
 _MOST_LENGTHS = 200_000  # Pairs whose lengths are read.
 _FEWEST_PAIRS = 200  # Fewer say little about the lengths that a model can take.
@@ -43,10 +44,14 @@ def with_text_settings(
     if "generation.training_text" in fixed:  # A run's own config repeats that run.
         earlier = TextFacts.parse(generation.training_text)
         as_fairseq = as_fairseq or bool(earlier and earlier.validates_as_fairseq)
+        limit = generation.max_len_a, generation.max_len_b
+        if not earlier:  # It is from --print-config, which shows defaults in their place.
+            is_default = limit == (GenerationConfig.max_len_a, GenerationConfig.max_len_b)
+            fixed = set(fixed) - {"generation.remove_bpe", *(_LENGTH_LIMIT if is_default else ())}
     pairs, source_sizes, target_sizes, longest = _sample(config, data)
     if not pairs:
         return config
-    sets_limit = not (as_fairseq or {"generation.max_len_a", "generation.max_len_b"} & set(fixed))
+    sets_limit = not (as_fairseq or _LENGTH_LIMIT & set(fixed))
     if sets_limit:
         slope, intercept = _length_limit(source_sizes, target_sizes)
         generation = replace(generation, max_len_a=slope, max_len_b=intercept + generation.min_len)

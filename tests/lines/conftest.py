@@ -5,7 +5,7 @@ import pytest
 from tests.command import in_process
 from tests.toy import TOY
 
-WORDS = "the red dog runs X Y Z 14 16 over a big house and sees two small cats".split()  # noqa: SIM905
+WORDS = "the red dog runs X Q J 14 16 over a big house and sees two small cats".split()  # noqa: SIM905
 
 
 def sentence(rng, words=(3, 7)):

@@ -185,3 +185,11 @@ def test_generate_keeps_its_fields_and_whole_lines(prose_run, script, tmp_path):
     rows = [row.split("\t") for row in in_process("generate", tmp_path, *flags).stdout.splitlines()]
     assert [len(row) for row in rows[:4]] == [2, 2, 3, 3] and len(read) == 1
     assert {row[-1] for row in rows[:4]} == {"The dog runs. The cats."}
+
+
+def test_a_printed_config_still_follows_the_text(toy, tmp_path):
+    flags = [*TOY[: TOY.index("--max-len-b")], "--optimizer", "muon", "--max-update", 1]
+    flags += ["--save-dir", tmp_path / "run"]
+    (tmp_path / "own.yaml").write_text(in_process("train", toy, *flags, "--print-config").stdout)
+    in_process("train", "--config", tmp_path / "own.yaml")
+    assert open_model(tmp_path / "run").config.generation.max_len_a == 1.3

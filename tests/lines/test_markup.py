@@ -15,6 +15,8 @@ SINGLES = [
     *("{name}", "{{ user }}", "${total}", "{0:.2f}", "{n, plural, one {# a} other {# b}}"),
     *("%s", "%1$s", "%(count)d", "%.2f", "$HOME", "@anna", "&amp;", "&nbsp;", "&#8364;"),
     *("<br/>", '<img src="a>b.png" alt=x>', "{\\an8}", "\\N", "<!-- note -->", "`ls -l`"),
+    *("spiegel.de", "192.168.0.1:8080/admin", "\\\\server\\new\\table", "\\textbf", "<%= name %>"),
+    *("__NAME__", "$2"),
     *("😀", "👍🏽", "👨‍👩‍👧", "🇩🇪", "1️⃣", "❤️", "♪"),
 ]
 PAIRS = [
@@ -36,7 +38,7 @@ def test_each_kind_is_found_whole(markup):
     [
         "50% of them, 20%off, a 5 %ige Lösung and 100%sure",
         "a < b and c > d, or x<y and y>z",
-        "AT&T; it costs $5 or US$7, is #1, and e.g.this km/h and/or C:\\new",
+        "AT&T; it costs $5 or US$7, is #1, and e.g.this km/h and/or $1 million or 1.000.000.000",
         "a well @-@ known wo@@ rd { a } ***",
     ],
 )
@@ -64,7 +66,7 @@ def unruly(seed):
 
     def write(source):
         rng = random.Random(f"{seed}{source}")
-        junk = [*SINGLES, *(tag for pair in PAIRS for tag in pair), *"XY%${}<&猫", "14", "\ufdd1"]
+        junk = [*SINGLES, *(tag for pair in PAIRS for tag in pair), *"XQ%${}<&猫", "14", "\ufdd1"]
         words = rng.choices([*source.split(), *rng.choices(junk, k=2)], k=rng.randint(0, 9))
         return rng.choice([" ", " ", ""]).join(words)
 
@@ -111,7 +113,12 @@ def test_a_model_that_copies_gives_the_line_back(prose_run, script, translate):
             {"The red dog runs.": "Le chien rouge court.", "red": "Rouge."},
             "Le chien <b>rouge</b> court.",
         ),
-        ("The {a} sees {b}.", {"The X sees Y.": "Y ni X desu."}, "{b} ni {a} desu."),
+        ("The {a} sees {b}.", {"The X sees Q.": "Q ni X q x desu."}, "{b} ni {a} q x desu."),
+        (
+            "The dog sees %d cats.",
+            {"The dog sees 14 cats.": "14 Katzen in 14 Tagen", "The dog sees X cats.": "X Katzen"},
+            "%d Katzen",
+        ),
         (
             "The {a} sees cats.",
             {"The X sees cats.": "Er sieht.", "The 14 sees cats.": "Der 14 sieht Katzen."},

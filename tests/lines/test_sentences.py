@@ -13,7 +13,11 @@ from pipetrain.inference.lines.sentences import best_break, sentence_starts
         ("en", "Dr. Smith left the U.S. in Jan. 2020. |Why? |Ms. Lee saw file.Txt, e.g. there."),
         ("en", 'He said: "It is late. |We must go." |"Stop!" she cried. |"Come back," I said.'),
         ("en", "1. Open the door. |2. Close it."),
-        ("en", "A boy swims in the water |Two men take vitamin A daily and see The Matrix."),
+        (
+            "en",
+            "Go. |A boy swims in the water |Two men see The Matrix. |So choose option A then.",
+        ),
+        ("de", "Wir sahen am Abend Ein Mann namens Ove."),
         (
             "deu_Latn",
             "Am 3. Oktober kam z. B. der 2. Mann vorbei. |3 Hunde bellen. |„Halt!“, rief er.",

@@ -25,12 +25,18 @@ _URL_REST = (
     rf"|\[[^\s\[\]/]{{0,60}}+\]|\{{[\w.]{{1,60}}+\}})++"
 )
 _HOST = rf"(?:{_WORD}[{_WORD}-]{{0,62}}+\.){{1,8}}"
+_DOMAINS = (
+    "com|org|net|edu|gov|info|io|ai|app|dev|eu|at|au|br|ca|ch|cn|cz|de|es|fr|it|jp|nl|pl|ru|uk"
+)
 _ADDRESS = rf"""
     (?<![A-Za-z0-9])(?:[a-zA-Z][a-zA-Z0-9+]{{1,15}}+://|www\.(?=\w)|mailto:(?=\w)){_URL_REST}
   | (?<![{_WORD}.+%-])(?:[{_WORD}.]{{1,30}}+')?[{_WORD}.+%-]{{1,64}}+
     @{_HOST}[\p{{L}}&&{_WORD}]{{2,}}+
   | (?<![{_WORD}.@-]){_HOST}
-    (?:(?:com|org|net|edu|gov|io|info|co\.uk)(?!{_WORD})|[a-z]{{2,3}}(?=/\w))(?:/{_URL_REST})?
+    (?:(?<=\w\w\.)(?:{_DOMAINS})(?!{_WORD})|[a-z]{{2,3}}(?=/\w))(?::\d+)?(?:/{_URL_REST})?
+  | (?<![\w.])(?:\d{{1,3}}\.){{3}}(?:\d{{1,2}}|[12]\d\d(?=[:/])|(?<=\.\d\d?\.)\d{{3}})(?!\.?\d)
+    (?::\d+)?(?:/{_URL_REST})?
+  | (?<![\w\\])(?:\\\\\w|[A-Z]:\\)[^\s<>"|()\[\]]++
 """
 _BRACES = r"\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}"  # Up to three deep.
 _PICTURE = r"[\p{Extended_Pictographic}\u2190-\u21ff\u2600-\u27bf\p{Emoji_Modifier}]"
@@ -41,6 +47,7 @@ _PATTERNS = {
         <(?P<element>(?i:code|script|style|kbd))(?:\s[^<>]{0,500}+)?>
         (?:(?!<(?P=element)).){0,20000}?</(?P=element)>
       | (?<![`\w])`[^`\s](?:[^`']{0,200}+)(?<!\s)`(?![`\w])
+      | \\[a-z]{3,30}+(?=\{) | (?<![\w.,;:!?])\\[a-z]{3,30}+
     """,
     "address": rf"<(?:{_ADDRESS})> | {_ADDRESS}",
     "tag": rf"""
@@ -48,7 +55,7 @@ _PATTERNS = {
       | </?\d{{1,2}}/?> | <\d[\d:.]{{4,12}}> | <(?:color|size|font|link)=[^<>]{{1,200}}+>
       | <!--(?:(?!<!--).){{0,4000}}?--> | <!\[CDATA\[ | \]\]> | <[!?][A-Za-z][^<>]{{0,500}}+>
       | \{{\\[^{{}}]{{1,300}}+\}} | \{{%[^{{}}]{{1,300}}+\}}
-      | (?=\\)(?<!\b[A-Z]:(?:\\[^\s\\]{{1,40}}){{0,8}})\\[Nnt]
+      | \\[Nnt]
       | \[/?(?:[biu]|url|img|color|size|quote|code)(?:=[^\[\]\s]{{1,300}}+)?\]
       | !?\[(?=[^\[\]]{{1,300}}+\]\([^\s()]{{1,2000}}+\))
       | (?<=\[[^\[\]]{{1,300}})\]\([^\s()]{{1,2000}}+\)
@@ -62,6 +69,8 @@ _PATTERNS = {
       | (?<!\d)%(?:\d{{1,2}}\$|\(\w{{1,60}}+\))?[-+\#0]?(?:\d{{1,3}}|\*)?(?:\.(?:\d{{1,2}}|\*))?
         (?:ll?|hh?|z)?(?:[sd@]|[ifuxXeEgGcrvqpS](?![A-Za-z]))
       | (?<![\d%])%[1-9](?![\d\w]|[.,'’]\w) | %%
+      | <%[^<>]{{1,300}}?%> | (?<!\w)__[A-Za-z]\w{{0,60}}?__(?!\w)
+      | (?<![\w$])\$[1-3](?!\w|[.,]\d|\s(?i:[mb]il|tril|mi[or]))
       | (?<![\w$])\$(?:[a-z_]|[A-Z][A-Za-z_]{{2}})[A-Za-z0-9_]{{0,60}}+\$?
       | (?<![\w@\#&])[@\#][A-Za-z_]{_WORD}{{1,60}}+(?!@)
     """,
@@ -78,7 +87,7 @@ _FIRST_IN_WORD = regex.compile(
 )
 # The first word of any markup has one of these, which are many times quicker to find.
 _SIGN = regex.compile(
-    rf"[<&{{%$@\#`*\[\]\\\u20e3\p{{Regional_Indicator}}{_PICTURE}{RESERVED}]|[.:;]\S",
+    rf"[<&{{%$@\#`*\[\]\\\u20e3\p{{Regional_Indicator}}{_PICTURE}{RESERVED}]|[.:;]\S|__",
     regex.VERSION1,
 )
 _WORD_START = regex.compile(r"\S*", regex.REVERSE)

@@ -12,7 +12,7 @@ from pipetrain.inference.lines.sentences import best_break, sentence_starts
 # While a line is divided, each mark is one of these characters.
 HIDDEN, WORD, BLOCK, LEARNED = tuple(RESERVED)
 
-_STAND_IN_LETTERS = "XYZQWKJ"
+_STAND_IN_LETTERS = "XQJFGH"  # They are words in hardly any language.
 _STAND_IN_NUMBERS = ("14", "16", "17", "18", "19", "23", "26", "27", "28", "29")
 _MASK = re.compile(f"[{RESERVED}]")
 _CONTENT = re.compile(rf"[^\s{HIDDEN}{LEARNED}](?:.*[^\s{HIDDEN}{LEARNED}])?", re.DOTALL)

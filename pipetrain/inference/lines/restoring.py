@@ -23,15 +23,22 @@ _CLOSING = tuple(",.;:!?)，。、；：！？）")
 
 
 def find_readings(part: Part, readings: Sequence[str], translation: str) -> dict[int, Span]:
-    """Return where the model has copied each run's reading, unless it has broken their order."""
-    waiting = defaultdict(list)
-    for index, reading in reversed(list(enumerate(readings))):
+    """Return where the model has copied each run's reading.
+
+    A copy does not count if it is out of order, or if a stand-in occurs twice: one may be a word.
+    """
+    has_capitals = translation != translation.lower()
+    runs, matches = defaultdict(list), defaultdict(list)
+    for index, reading in enumerate(readings):
         if reading:
-            waiting[reading.casefold()].append(index)
-    copies = {}
-    for match in re.finditer(_pattern(readings), translation) if waiting else ():
-        if indices := waiting.get(match[0].casefold()):
-            copies[indices.pop()] = match.span()
+            runs[reading.lower()].append(index)
+    pattern = _pattern(readings, has_capitals)
+    for match in re.finditer(pattern, translation) if runs else ():
+        matches[match[0].lower()].append(match.span())
+    copies: dict[int, Span] = {}
+    for reading, indices in runs.items():
+        if not (_is_stand_in(part.runs[indices[0]], reading) and matches[reading][1:]):
+            copies.update(zip(indices, matches[reading], strict=False))
     floor = 0
     for index, (start, end) in sorted(copies.items()):
         if part.runs[index].keeps_order and start < floor:
@@ -77,9 +84,8 @@ def restore(
         markup = {mark.text for run in part.runs for mark in run.marks}
     plain = "".join(part.texts)
     unwanted = [*markup, *(sign for sign in "{}" if sign not in plain)]
-    stand_ins = [r for run, r in zip(part.runs, readings, strict=True) if _is_stand_in(run, r)]
     texts = [
-        _cleaned(translation[start:end], unwanted, stand_ins, is_text)
+        _cleaned(translation[start:end], unwanted, is_text)
         for start, end in zip(edges[::2], edges[1::2], strict=True)
     ]
     target = re.sub("  +", " ", WORD.join(texts).strip())
@@ -127,22 +133,21 @@ def _is_stand_in(run: Run, reading: str) -> bool:
     return reading.isalnum() and run.marks[0].kind != "entity"
 
 
-def _pattern(readings: Sequence[str]) -> str:
+def _pattern(readings: Sequence[str], has_capitals: bool) -> str:
     def one(reading: str) -> str:
         if reading.isdecimal():
             return rf"(?<!\d){reading}(?!\d)"
         if reading.isascii() and reading.isalpha():
-            return rf"(?<![^\W{HAN}{KANA}])(?i:{reading})(?![^\W{HAN}{KANA}])"
+            letter = reading if has_capitals else reading.lower()
+            return rf"(?<![^\W{HAN}{KANA}]){letter}(?![^\W{HAN}{KANA}])"
         return re.escape(reading)
 
     return "|".join(map(one, sorted(set(filter(None, readings)), key=len, reverse=True)))
 
 
-def _cleaned(
-    text: str, unwanted: Sequence[str], stand_ins: Sequence[str], is_text: Callable[[Mark], bool]
-) -> str:
+def _cleaned(text: str, unwanted: Sequence[str], is_text: Callable[[Mark], bool]) -> str:
     """Take out what would be a second copy of the line's markup, or would break its nesting."""
-    cleaned = re.sub(_pattern(stand_ins), " ", text) if stand_ins else text
+    cleaned = text
     while True:
         made_up = [
             mark.text

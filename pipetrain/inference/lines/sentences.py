@@ -15,15 +15,13 @@ _QUOTES_AND_BRACKETS = re.compile(r"""["“”„‟«»‹›‘‚()\[\]「」
 _CLOSERS = re.compile(r"""(?:[”’)\]」』）]|["'“‘«»‹›](?!\w))*(?:\s(?:[”)\]]|»(?!\w)))?""")
 # sentencex passes over these: the end of a tokenised sentence, and one before a number.
 _PLAIN_END = regex.compile(r"(?<=\p{L} )[.!?](?= \w)|(?<=\p{Ll}{5})\.(?= \d)")
-# A headline or a caption often has no full stop. A capital on these words shows where it ends.
+# A headline or a caption often has no full stop. Among several sentences, a capital on one of these
+# words shows where it ends.
 _MISSING_STOP = {
-    "en": regex.compile(
-        r" (?=(?:An?|The|Two|Three|Four) [a-z]+\b(?<! (?:is|was|and|or|to|in|of|on|for)))"
-        r"(?<=\w \w+ \w+ [a-z]{2,} )"
-        r"(?<!\b(?:vitamin|hepatitis|type|grade|plan|class|group|letter|an?|the) )"
-    ),
+    "en": regex.compile(r" (?=(?:An|The|Two|Three|Four) [a-z])(?<=\w \w+ \w+ [a-z]{2,} )"),
     "de": regex.compile(
-        r" (?=(?:Eine?|Zwei|Drei|Vier) \w)(?<=\w \w+ \w+ \p{L}{2,} )(?<!\bd(?:ie|er|as|e[mn]) )"
+        r" (?=(?:Eine?|Zwei|Drei|Vier) \w)(?<=\w \w+ \w+ \p{L}{2,} )"
+        r"(?<!\b(?:d(?:ie|er|as|e[mn])|Film|Buch|Roman|Stück|Lied|Titel) )"
     ),
 }
 _LIST_NUMBER = re.compile(r"\W*\d{1,3}\.")
@@ -53,7 +51,9 @@ def sentence_starts(text: str, language: str) -> list[int]:
     offset = 0
     while True:
         window = text[offset : offset + _WINDOW]
-        in_window = sorted({*_starts_in(window, language), *_starts_without_stop(window, language)})
+        in_window = list(_starts_in(window, language))
+        if len(in_window) > 1 and (pattern := _MISSING_STOP.get(language)):
+            in_window = sorted({*in_window, *(space.end() for space in pattern.finditer(window))})
         if offset + _WINDOW >= len(text):
             return starts + [offset + start for start in in_window]
         # The next window starts with this one's last sentence, unless that is most of it.
@@ -94,11 +94,6 @@ def _starts_in(text: str, language: str) -> Iterator[int]:
         if _is_boundary(before, after, is_quoted=end not in outer):
             start = next_end - len(after.lstrip())
             yield start
-
-
-def _starts_without_stop(text: str, language: str) -> Iterator[int]:
-    if pattern := _MISSING_STOP.get(language):
-        yield from (match.end() for match in pattern.finditer(text))
 
 
 def _has_gap(text: str, end: int) -> bool:
