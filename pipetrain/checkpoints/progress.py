@@ -49,6 +49,8 @@ class Progress:
     """The update from which the learning-rate schedule counts."""
     planned_updates: int = 0
     """How many updates --max-epoch comes to, for a schedule that ends with the run."""
+    planned_for: str = ""
+    """The limit, the batches and the text from which that was worked out."""
     plateau_best: float | None = None
     plateau_epochs: int = 0
     """Those since reduce_lr_on_plateau last saw a gain or lowered the rate."""

@@ -21,7 +21,7 @@ from pipetrain.config.resuming import PLACEMENT_KEYS, same_batch, stored_setting
 from pipetrain.data.size import CorpusSize, training_size
 from pipetrain.environment import is_first_rank, launched_ranks
 from pipetrain.errors import UserError
-from pipetrain.schema import KEYS, Config, DataConfig, ModelConfig, as_flat
+from pipetrain.schema import KEYS, CheckpointConfig, Config, DataConfig, as_flat
 
 if TYPE_CHECKING:
     from pipetrain.checkpoints.format import Checkpoint
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FAIRSEQ_LAST = "checkpoint_last.pt"
+_LIMITS = ("optimization.max_update", "optimization.max_epoch", "optimization.stop_time_hours")
 # Known corpora are sized before they are fetched.
 _KNOWN_SIZES = {
     "synthetic": CorpusSize(20_000, 1_600_000, True, False),
@@ -60,18 +61,23 @@ class RunSettings:
         return [f"{key}={json.dumps(value)}" for key, value in self.placement.items()]
 
 
-def run_settings(request: Request, fairseq_flags: Collection[str] = ()) -> RunSettings:
-    """`fairseq_flags` are those that were typed and have no key, such as --criterion."""
+def run_settings(
+    request: Request, fairseq_flags: Collection[str] = (), writes: bool = True
+) -> RunSettings:
+    """`fairseq_flags` are those that were typed and have no key, such as --criterion.
+
+    A command that `writes` nothing looks for a run only in a folder that it names.
+    """
     asked, given = request.draft(), request.given
     is_fairseqs = _is_fairseq_command(request)
-    if stored := _own_run(asked):
-        return replace(_resumed(request, stored, is_own=True), as_fairseq=is_fairseqs)
+    replicas = _fairseq_replicas(asked, given, fairseq_flags) if is_fairseqs else {}
+    if (writes or "checkpoint.save_dir" in given) and (stored := _own_run(asked)):
+        return replace(_resumed(request, stored, True, replicas), as_fairseq=is_fairseqs)
     if is_fairseqs or _goes_on_from_fairseq(asked):
-        replicas = _fairseq_replicas(asked, given, fairseq_flags) if is_fairseqs else {}
         summary = f"as in fairseq, every device trains: {_as_flags(replicas)}" if replicas else ""
         return RunSettings(request.config(replicas), summary, replicas, as_fairseq=True)
     if asked.checkpoint.restore_file and (stored := _opened(asked.checkpoint.restore_file)):
-        return _resumed(request, stored, is_own=False)
+        return _resumed(request, stored, False, {})
     if not (has_own_recipe(request) or asked.model.factory):
         return _with_recipe(request, asked)
     if not asked.optimization.schedule_lacks_end:
@@ -140,23 +146,38 @@ def _opened(name: str) -> "Checkpoint | None":
         return None
 
 
-def _resumed(request: Request, stored: "Checkpoint", is_own: bool) -> RunSettings:
-    limits, progress = stored.config.optimization, stored.progress
-    room = {
-        "optimization.max_update": limits.max_update - progress.num_updates,
-        "optimization.max_epoch": limits.max_epoch - (progress.epoch - 1),
-        "optimization.stop_time_hours": limits.stop_time_hours - progress.train_seconds / 3600,
-    }
-    reached = [key for key, left in room.items() if left <= 0]
+def _resumed(
+    request: Request, stored: "Checkpoint", is_own: bool, fairseq_replicas: dict[str, Any]
+) -> RunSettings:
+    reached = _reached_limits(stored, request.draft().checkpoint)
+    if reached and not is_own and not request.given & set(_LIMITS):
+        raise UserError(
+            f"the run of --restore-file has reached its {KEYS[reached[0]].flags[0]}, so there is "
+            "nothing to train. Give a higher --max-update or --max-epoch."
+        )
     settings = stored_settings(request, stored.config, reached, is_own)
-    path = settings.get("data.path")
+    path, progress = settings.get("data.path"), stored.progress
     if path and not _exists(path) and _exists(progress.data_path):  # From another working folder.
         settings["data.path"] = progress.data_path
 
     placement = _stored_placement(request, stored.config, settings)
+    for key, most in fairseq_replicas.items():
+        placement[key] = (
+            most if launched_ranks() else min(most, stored.config.pipeline.data_parallel)
+        )
     replicas = request.draft(placement).pipeline.data_parallel
     config = request.config(settings | placement | same_batch(stored.config, replicas))
     return RunSettings(config, placement=placement)
+
+
+def _reached_limits(stored: "Checkpoint", flags: CheckpointConfig) -> list[str]:
+    limits, progress = stored.config.optimization, stored.progress
+    counts = [
+        (limits.max_update, 0 if flags.reset_optimizer else progress.num_updates),
+        (limits.max_epoch, 0 if flags.reset_dataloader else progress.epoch - 1),
+        (limits.stop_time_hours, 0 if flags.reset_meters else progress.train_seconds / 3600),
+    ]
+    return [key for key, (limit, done) in zip(_LIMITS, counts, strict=True) if 0 < limit <= done]
 
 
 def _stored_placement(request: Request, stored: Config, settings: dict[str, Any]) -> dict[str, Any]:
@@ -164,10 +185,11 @@ def _stored_placement(request: Request, stored: Config, settings: dict[str, Any]
     from pipetrain.backends.placing import count_gpus
     from pipetrain.planning.placement import parse_place
 
-    if request.given & set(PLACEMENT_KEYS):
+    values, asked = as_flat(stored), as_flat(request.draft())
+    if any(asked[key] != values[key] for key in request.given & set(PLACEMENT_KEYS)):
         return {}
-    values = as_flat(stored)
-    placement = {key: values[key] for key in PLACEMENT_KEYS if values[key] != KEYS[key].default}
+    untyped = [key for key in PLACEMENT_KEYS if key not in request.given]
+    placement = {key: values[key] for key in untyped if values[key] != KEYS[key].default}
     pipeline = stored.pipeline
     places = {parse_place(text) for text in pipeline.devices or ["0"]}
     if ranks := launched_ranks():  # Those on other hosts may not see the checkpoint.
@@ -180,33 +202,43 @@ def _stored_placement(request: Request, stored: Config, settings: dict[str, Any]
 
 
 def _with_recipe(request: Request, asked: Config) -> RunSettings:
+    from pipetrain.training.adopting import adopt
     from pipetrain.training.precision import training_device
 
     data, base, problem = asked.data, None, None
     if name := asked.checkpoint.finetune_from_model:
-        base, data, problem = _base_model(name, data)
+        base, problem = _base_config(name, data)
+        data = _with_languages_of(name, data)
     size, unmeasured = _measured(data)
-    recipe = default_recipe(request, size, Device(*training_device(asked)), base)
+    model = (base or Config()).model if name else None
+    recipe = default_recipe(request, size, Device(*training_device(asked)), model)
     settings = recipe.settings | _scoring(request, data)
     summary = f"default recipe {recipe.name}, for {size.pairs:,} pairs: {_as_flags(settings)}"
     config = request.config(settings)
+    if base:
+        config = adopt(config, request.given, base)
     return RunSettings(config, summary, problem=problem or unmeasured)
 
 
-def _base_model(name: str, data: DataConfig) -> tuple[ModelConfig, DataConfig, UserError | None]:
-    """Return the model's sizes, `data` with the model's languages as defaults, and any error."""
+def _base_config(name: str, data: DataConfig) -> tuple[Config | None, UserError | None]:
+    """Return the config of the model to fine-tune, or why it cannot be read."""
     from pipetrain.inference.opening import open_outline
 
-    if not is_first_rank():
-        return ModelConfig(), data, None
     try:
-        stored = open_outline(name, data)[0]
+        return open_outline(name, data)[0] if is_first_rank() else None, None
     except UserError as error:
-        return ModelConfig(), data, error
-    if not (data.source_lang or data.target_lang or data.corpora):
-        source, target = stored.data.source_lang, stored.data.target_lang
-        data = replace(data, source_lang=source, target_lang=target)
-    return stored.model, data, None
+        return None, error
+
+
+def _with_languages_of(name: str, data: DataConfig) -> DataConfig:
+    """DATA without -s or -t is read in the languages of the model."""
+    if not data.path or (data.source_lang and data.target_lang) or not is_first_rank():
+        return data
+    if not ((base := _opened(name)) and base.tokenizer):
+        return data
+    source = data.source_lang or base.tokenizer.source_lang or None
+    target = data.target_lang or base.tokenizer.target_lang or None
+    return replace(data, source_lang=source, target_lang=target)
 
 
 def _measured(data: DataConfig) -> tuple[CorpusSize, UserError | None]:

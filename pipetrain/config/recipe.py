@@ -44,11 +44,13 @@ _MOST_EPOCHS = 100
 _VALIDATIONS = 4
 _MOST_UPDATES_UNVALIDATED = 5000
 
-# A config file that sets one of these has a recipe of its own.
-_RECIPE_MARKS = {
-    *("model.arch", "model.encoder_layers", "model.decoder_layers", "model.encoder_embed_dim"),
-    *("optimization.optimizer", "optimization.lr", "optimization.lr_scheduler"),
+_SIZE_KEYS = {
+    "model.arch",
+    "model.encoder_layers",
+    "model.decoder_layers",
+    "model.encoder_embed_dim",
 }
+_RATE_KEYS = {"optimization.optimizer", "optimization.lr", "optimization.lr_scheduler"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Recipe:
 
 def has_own_recipe(request: Request) -> bool:
     """Whether the config file chooses the model's sizes or the rate."""
-    return any(_RECIPE_MARKS & layer.keys() for layer in request.from_file)
+    return any((_SIZE_KEYS | _RATE_KEYS) & layer.keys() for layer in request.from_file)
 
 
 @cache
@@ -87,8 +89,10 @@ def default_recipe(
     if "data.batch_size" in given:
         del settings["data.max_tokens"]
 
-    if "model.arch" in given:  # The rates that people know for fairseq's architectures are Adam's.
+    # The rates that people know for an architecture, or for sizes of their own, are Adam's.
+    if "model.arch" in given or ("optimization.lr" in given and given & _SIZE_KEYS):
         settings["optimization.optimizer"] = "adam"
+        settings.pop("optimization.weight_decay", None)
 
     if base:
         _fit_to_base(settings, request.draft(settings), base)
@@ -135,6 +139,8 @@ def _fit_model(
     model, data = config.model, config.data
     if size.is_prepared or data.sentencepiece_model or data.bpe_codes or data.bpe == "none":
         del settings["data.vocab_size"]
+    else:  # Chinese has thousands of characters, and each takes an entry.
+        settings["data.vocab_size"] += 1000 * round(size.alphabet / 1000)
     can_share = size.shares_dictionary and model.encoder_embed_dim == model.decoder_embed_dim
     if not can_share or "model.share_decoder_input_output_embed" in given:
         del settings["model.share_all_embeddings"]
@@ -171,6 +177,10 @@ def _fit_length(
     scale = (tier.characters / max(size.characters, 1)) ** tier.exponent
     epochs = settings["optimization.max_epoch"] * scale
     settings["optimization.max_epoch"] = min(max(1, round(epochs)), _MOST_EPOCHS)
+
+    if "optimization.warmup_updates" in given:  # The run must not end in its warm-up.
+        least = math.ceil(2 * (limits.warmup_updates or 0) / _updates_per_epoch(config, size))
+        settings["optimization.max_epoch"] = max(settings["optimization.max_epoch"], least)
 
     if limits.steps_relatively:
         del settings["optimization.lr_scheduler"]

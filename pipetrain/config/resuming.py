@@ -56,6 +56,8 @@ def stored_settings(
         dropped.append("generation.use_ema")
     if "checkpoint.best_checkpoint_metric" in typed:
         dropped.append("checkpoint.maximize_best_checkpoint_metric")
+    if typed.get("checkpoint.keep_last_epochs", 0) > 0 and stored.checkpoint.no_epoch_checkpoints:
+        dropped += ["checkpoint.no_epoch_checkpoints", "checkpoint.save_interval"]
     never_warmed_up = not stored.optimization.warmup_updates
     if typed.get("optimization.lr_scheduler") == "inverse_sqrt" and never_warmed_up:
         dropped.append("optimization.warmup_updates")

@@ -1,34 +1,43 @@
 """How much training text there is, measured before any vocabulary is learned."""
 
+import itertools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.indexed import read_sizes
 from pipetrain.data.corpora.prepared import find_prefix
 from pipetrain.data.opening import direction_of, folder_of, stored_vocabulary, text_of
 from pipetrain.data.preparing.inputs import raw_segmenter
+from pipetrain.data.scripts import HAN, KANA
+from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.training_data import folders, shard_names
 from pipetrain.schema import DataConfig
 
 _CHARACTERS_PER_TOKEN = 4  # Usual for subwords. A prepared folder has no text to count.
+_SAMPLE_CHARACTERS = 10_000_000
+_DENSE = re.compile(f"[{HAN}{KANA}]")
 
 
 @dataclass(frozen=True)
 class CorpusSize:
     pairs: int
     characters: int
-    """Of both languages together. An estimate for prepared data."""
+    """Of both languages together, with one of Chinese or Japanese counted as three. An estimate."""
     shares_dictionary: bool
     """Whether a model trained from scratch has one dictionary for both languages."""
     is_prepared: bool
     """Whether a prepared folder brings the vocabulary, so that --vocab-size has no effect."""
+    alphabet: int = 0
+    """How many different characters the raw text has."""
 
 
 def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSize:
     """Add up all folders and shards of `data`. `model` supplies missing languages."""
     pairs = characters = 0
-    stored, texts = None, []
+    stored, texts, alphabet = None, [], set[str]()
     for settings in folders(data):
         direction = direction_of(settings, None if data.corpora else model)
         vocabulary = stored_vocabulary(settings, model)
@@ -39,14 +48,25 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
                 size = _prepared_size(find_prefix(folder, name, *direction), direction)
             else:
                 texts.append(text_of(settings, name, direction))
-                size = texts[-1].size
+                size = _raw_size(texts[-1], alphabet)
             pairs, characters = pairs + size[0], characters + size[1]
     if stored:
         shares = stored.source_dictionary == stored.target_dictionary
     else:
         bpe = raw_segmenter(data, texts[0]).bpe
         shares = data.joined_dictionary or bpe == "sentencepiece"
-    return CorpusSize(pairs, characters, shares, is_prepared=stored is not None)
+    return CorpusSize(pairs, characters, shares, stored is not None, len(alphabet))
+
+
+def _raw_size(text: Bitext, alphabet: set[str]) -> tuple[int, int]:
+    """Return the pairs and the weighted characters, and add a sample's characters to `alphabet`."""
+    pairs, characters = text.size
+    step, sampled, dense = 1 + characters // _SAMPLE_CHARACTERS, 0, 0
+    for path in (text.source, text.target):
+        for line in itertools.islice(read_lines(path), 0, None, step):
+            alphabet.update(line)
+            sampled, dense = sampled + len(line), dense + len(_DENSE.findall(line))
+    return pairs, round(characters * (1 + 2 * dense / max(sampled, 1)))
 
 
 def _prepared_size(prefix: Path, direction: Direction) -> tuple[int, int]:

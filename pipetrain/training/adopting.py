@@ -2,10 +2,16 @@
 
 import copy
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from pipetrain.checkpoints.fit import FREE_KEYS, TUNING_KEYS
-from pipetrain.schema import Config, complete, from_dict
+from pipetrain.schema import Config, ModelConfig, complete, from_dict
+from pipetrain.schema.pretrained import Pretrained
+
+# Whether weights are tied shows only in the weights, which --print-config does not read.
+_FROM_THE_WEIGHTS = {
+    *("model.pretrained", "model.share_all_embeddings", "model.share_decoder_input_output_embed")
+}
 
 
 def adopt(config: Config, given: Collection[str], stored: Config) -> Config:
@@ -16,6 +22,8 @@ def adopt(config: Config, given: Collection[str], stored: Config) -> Config:
     config, pretrained = copy.deepcopy(config), stored.model.pretrained
     if config.model.factory or not (pretrained or config.checkpoint.finetune_from_model):
         return config
+    if _was_printed_for(config.model, stored.model):
+        given = set(given) - _FROM_THE_WEIGHTS
     own = TUNING_KEYS | {"factory"} | ({"arch"} if pretrained else FREE_KEYS)
     # Learned positions have as many rows as they had.
     if stored.model.encoder_learned_pos or stored.model.decoder_learned_pos:
@@ -33,3 +41,10 @@ def adopt(config: Config, given: Collection[str], stored: Config) -> Config:
     config = from_dict(asdict(config))
     complete(config)
     return config
+
+
+def _was_printed_for(asked: ModelConfig, stored: ModelConfig) -> bool:
+    if not (asked.pretrained and stored.pretrained):
+        return False
+    details = [Pretrained.parse(model.pretrained) for model in (asked, stored)]
+    return replace(details[0], tied_inputs=details[1].tied_inputs) == details[1]

@@ -10,12 +10,22 @@ from pipetrain.schema import Config, OptimizationConfig
 _LEAST_REDUCTION = 1e-8
 
 
-def planned_updates(config: Config, batches_per_epoch: int) -> int:
-    """Return the update on which --max-epoch ends the run, or 0 without that limit."""
-    epochs, frequencies = config.optimization.max_epoch, config.optimization.update_freq
-    replicas = config.pipeline.data_parallel
-    updates = [math.ceil(batches_per_epoch / (count * replicas)) for count in frequencies]
-    return sum(updates[:epochs]) + max(0, epochs - len(updates)) * updates[-1]
+def plan_updates(config: Config, progress: Progress) -> None:
+    """Note in `progress` where --max-epoch ends the schedule, counted from the present batch."""
+    data, epochs = config.data, config.optimization.max_epoch
+    sizes = [count * config.pipeline.data_parallel for count in config.optimization.update_freq]
+    basis = repr((epochs, sizes, data.max_tokens, data.batch_size, progress.train_checksum))
+    if basis == progress.planned_for:  # The epochs of a mixture vary, and the end must not.
+        return
+    progress.planned_for, progress.planned_updates = basis, 0
+    if epochs >= progress.epoch:
+        batches, sizes = progress.batches_per_epoch, sizes[progress.epoch - 1 :] or sizes[-1:]
+        whole, count = [math.ceil(batches / size) for size in sizes], epochs - progress.epoch + 1
+        updates = sum(whole[:count]) + max(0, count - len(whole)) * whole[-1]
+        left = updates - progress.batches_done // sizes[0]
+        progress.planned_updates = progress.num_updates - progress.schedule_start + left
+    elif epochs:
+        progress.planned_updates = progress.num_updates - progress.schedule_start
 
 
 def next_rate(config: OptimizationConfig, progress: Progress) -> float:

@@ -11,11 +11,12 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.data.opening import stored_vocabulary
 from pipetrain.data.tokenizers.interface import Tokenizer, asked_tokens
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.data.training_data import folders
 from pipetrain.errors import UserError
 from pipetrain.inference.opening import locate, open_model
 from pipetrain.runtime.tensors import TensorSource
-from pipetrain.schema import CheckpointConfig, Config
+from pipetrain.schema import CheckpointConfig, Config, DataConfig
 from pipetrain.schema.paths import hidden
 from pipetrain.task import Task
 from pipetrain.training.adopting import adopt
@@ -55,6 +56,7 @@ class Start:
         if asked_tokens(config.data) and not self.is_new_run and not tokenizer.same_vocabulary(own):
             raise UserError(f"{self.path} lacks some of --add-tokens. {NEW_TOKENS_ADVICE}")
         if own is None:
+            _refuse_new_subwords(tokenizer, config.data, self.path)
             check_dictionaries(self.checkpoint, tokenizer, self.path)
         elif not all(
             own.same_vocabulary(stored_vocabulary(data, own) or own)
@@ -118,6 +120,17 @@ def find_start(config: Config, given: Collection[str], as_fairseq: bool) -> Star
     return start
 
 
+def _refuse_new_subwords(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
+    """A fairseq model has no dictionaries, and those learned now could only match it in size."""
+    is_raw = not any(stored_vocabulary(folder, None) for folder in folders(data))
+    learns = isinstance(tokenizer, SubwordTokenizer) and tokenizer.segmenter.bpe == "sentencepiece"
+    if is_raw and learns and not data.sentencepiece_model:
+        raise UserError(
+            f"{name} comes from fairseq, which keeps dictionaries with the data, but DATA is raw "
+            "text. Prepare it with the model's --srcdict and --tgtdict, and give that folder."
+        )
+
+
 def _from(
     name: str,
     checkpoint: Checkpoint,
@@ -133,6 +146,8 @@ def _from(
 
 def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str, as_fairseq: bool) -> None:
     progress = replace(checkpoint.progress, origin=origin)
+    if any(getattr(flags, name) for name in _RESETS):
+        progress.planned_for = ""
     if flags.finetune_from_model:
         progress = Progress()
         checkpoint.tensors = checkpoint.weights_to_use(flags.finetune_from_model)

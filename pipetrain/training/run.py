@@ -27,7 +27,7 @@ from pipetrain.task import Task, check_balance
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
 from pipetrain.training.first_weights import trained_rows
 from pipetrain.training.incumbent import Incumbent, find_incumbent, forget_scores, scores_alike
-from pipetrain.training.learning_rates import planned_updates
+from pipetrain.training.learning_rates import plan_updates
 from pipetrain.training.loader import Loader
 from pipetrain.training.ownership import identify
 from pipetrain.training.precision import advise_on_precision
@@ -103,7 +103,7 @@ def _train(order: Order, placement: Placement, held: RunLog) -> int:
         earlier = replace(progress)
         progress = team.decide(partial(identify, progress, own, config, loader, deciding))
         _fit_position(progress, loader)
-        progress.planned_updates = planned_updates(config, len(loader.batches_of(1)))
+        plan_updates(config, progress)
         incumbent = None
         if start and deciding:
             checksum = progress.valid_checksum
@@ -225,11 +225,14 @@ def _fit_position(progress: Progress, loader: Loader) -> None:
 def _load(engine: Engine, start: Start, task: Task, progress: Progress) -> None:
     checkpoint, tensors = start.checkpoint, start.tensors_for(task)
     before, now = (config.optimization.optimizer for config in (checkpoint.config, task.config))
-    if before != now and progress.optimizer_steps:
+    if before != now:
         # Two optimisers may have slots of one name and shape, but never of one meaning.
         engine.load(replace(checkpoint, tensors=tensors).without_optimizer)
+        if progress.optimizer_steps:
+            log.warning(
+                f"{start.path} has the state of --optimizer {before}, so {now} starts afresh"
+            )
         progress.optimizer_steps = 0
-        log.warning(f"{start.path} has the state of --optimizer {before}, so {now} starts afresh")
     elif not engine.load(tensors):
         progress.optimizer_steps = 0
         if progress.num_updates:

@@ -12,7 +12,7 @@ import yaml
 from pipetrain.checkpoints.format import read_checkpoint
 from pipetrain.training import trainer
 from tests.command import in_process
-from tests.toy import history, tensors, write_toy
+from tests.toy import TOY, history, tensors, write_toy
 
 LAST, BEST = "checkpoint_last.safetensors", "checkpoint_best.safetensors"
 TUNED = [
@@ -128,3 +128,37 @@ def test_only_a_command_that_is_not_fairseqs_starts_the_schedule_again(train, to
     in_process("train", *flags, "--save-dir", tmp_path / "ours")
     rates = [history(tmp_path / name, "train_inner")[-1]["lr"] for name in ("fairseq", "ours")]
     assert rates == pytest.approx([0.005, 0.001])
+
+
+@pytest.mark.parametrize("change", [("--update-freq", 3), ("--batch-size", 4)])
+def test_a_rate_falls_to_the_new_end_with_other_batches(change, train, tmp_path):
+    train("--lr-scheduler", "polynomial_decay", "--max-epoch", 2)
+    in_process("train", "--save-dir", tmp_path / "run", "--max-epoch", 3, *change)
+    *rates, last = (row["lr"] for row in history(tmp_path / "run", "train_inner")[18:])
+    assert min(rates) > 0 == last and rates == sorted(rates, reverse=True)
+
+
+def test_a_restored_run_that_has_ended_needs_a_new_limit(train, tmp_path):
+    train("--max-epoch", 1)
+    flags = ["--restore-file", tmp_path / "run", "--save-dir", tmp_path / "new"]
+    assert "reached its --max-epoch" in in_process("train", *flags, status=2).stderr
+
+
+def test_another_optimiser_gets_none_of_the_old_state_when_the_best_is_scored_again(train):
+    train("--max-update", 1, "optimization.optimizer=muon")
+    flags = ["optimization.optimizer=adafactor", "--best-checkpoint-metric", "ppl"]
+    assert "scored again" in train("--max-update", 2, *flags)
+
+
+def test_epochs_can_be_kept_from_now_on(train, tmp_path):
+    train("--max-epoch", 1, "--no-epoch-checkpoints")
+    train("--max-epoch", 2, "--keep-last-epochs", 3)
+    assert (tmp_path / "run/checkpoint2.safetensors").exists()
+
+
+def test_a_requeued_job_of_fairseqs_keeps_its_replicas(train, tmp_path, monkeypatch):
+    train("--max-update", 1, "--update-freq", 2)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    config = resumed_config(tmp_path / "run", *TOY)
+    assert (config["pipeline"]["data_parallel"], config["optimization"]["update_freq"]) == (2, [1])

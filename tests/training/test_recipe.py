@@ -15,6 +15,7 @@ from pipetrain.config.recipe import Device, default_recipe
 from pipetrain.data.size import CorpusSize
 from pipetrain.schema import ModelConfig
 from tests.command import in_process
+from tests.fairseq.parity import FIXTURES
 from tests.toy import history, tensors, write_toy
 
 MULTI30K = CorpusSize(29_000, 3_800_000, True, False)
@@ -186,3 +187,36 @@ def test_a_config_from_before_the_warm_up_keeps_its_decay(tmp_path):
     assert config["optimization"].pop("ema_warmup")
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     assert not printed("--config config.yaml")["optimization"]["ema_warmup"]
+
+
+def test_the_vocabulary_has_room_for_a_large_alphabet(tmp_path):
+    lines = ["".join(chr(0x4E00 + 26 * row + n) for n in range(26)) for row in range(200)]
+    for split in ("train", "valid"):
+        (tmp_path / f"{split}.zh").write_text("\n".join(lines), encoding="utf-8")
+        (tmp_path / f"{split}.en").write_text("a b\n" * 200)
+    flags = ["--max-update", 1, "--encoder-embed-dim", 8, "--disable-validation"]
+    assert "0.00% unknown" in in_process("train", ".", "-s", "zh", "-t", "en", *flags).stderr
+
+
+def test_a_run_outlasts_a_warm_up_that_is_given():
+    assert chosen(optimization__warmup_updates=4000).optimization.max_epoch > 4000 / 284
+
+
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_a_printed_config_for_fine_tuning_can_be_run(is_pretrained, toy, toy_run, tmp_path):
+    base, languages = toy_run, []
+    if is_pretrained:
+        pytest.importorskip("transformers")
+        from tests.pretrained.made_up import save_model
+
+        base, languages = save_model("marian", tmp_path / "hub"), ["-s", "de", "-t", "en"]
+    flags = ["--finetune-from-model", base, *languages, "--max-update", 1, "--disable-validation"]
+    (tmp_path / "mine.yaml").write_text(in_process("train", toy, *flags, "--print-config").stdout)
+    in_process("train", "--config", "mine.yaml")
+    flags = ["--finetune-from-model", "checkpoints", "--save-dir", "next", "--print-config"]
+    assert "for 72 pairs" in in_process("train", toy, *flags).stderr
+
+
+def test_a_model_of_fairseqs_gets_no_new_subwords(toy):
+    flags = ["-s", "de", "-t", "en", "--finetune-from-model", FIXTURES / "post_norm.pt"]
+    assert "DATA is raw text" in in_process("train", toy, *flags, status=2).stderr

@@ -15,6 +15,10 @@ _ROLES = (
     _PLAIN_ROLES[1]
     | {"output", "translation", "translated", "reference", "summary", "highlights", "answer"},
 )
+# What spreadsheets in some other languages call the two sides.
+_ROLES[0].update(["quelle", "quelltext", "ausgangstext", "origen", "origem", "оригинал", "原文"])
+_ROLES[1].update(["ziel", "zieltext", "übersetzung", "cible", "traduction", "destino"])
+_ROLES[1].update(["traducción", "tradução", "traduzione", "перевод", "译文", "訳文"])
 _FILLERS = {"text", "sentence", "sentences", "segment", "translation"}
 # A column with such a word in its name is about the text, and is not the text.
 _METADATA = {"lang", "language", "locale", "id", "url", "note", "notes", "comment", "comments"}

@@ -20,7 +20,6 @@ from pipetrain.data.tables.labels import (
     by_language,
     by_mention,
     by_plain_role,
-    ends_like_sentence,
     is_language_code,
     is_usual_label,
     language_named,
@@ -213,7 +212,7 @@ def _is_plain(texts: list[int], cells: list[list[str]], contents: Contents) -> b
     if not are_parallel:
         later = (look_parallel(cells[a], cells[b]) for a, b in itertools.pairwise(texts[1:]))
         return not any(later)
-    return not any(2 * sum(map(ends_like_sentence, cells[at])) > len(cells[at]) for at in rivals)
+    return not rivals
 
 
 def _may_be_prose(path: Path, texts: list[int]) -> bool:
