@@ -61,7 +61,9 @@ def test_a_run_is_found_from_another_working_folder(train, tmp_path, monkeypatch
 
 def test_a_restored_checkpoint_brings_its_settings(train, tmp_path):
     train(*TUNED, "--max-update", 1, "--tensorboard-logdir", tmp_path / "board")
-    config = resumed_config(tmp_path / "new", "--restore-file", tmp_path / "run" / LAST)
+    config = resumed_config(
+        tmp_path / "new", "--restore-file", tmp_path / "run" / LAST, "--max-update", 2
+    )
     assert config["optimization"]["label_smoothing"] == 0.2
     assert config["common"]["tensorboard_logdir"] is None
 
