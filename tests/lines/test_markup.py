@@ -85,9 +85,8 @@ def test_markup_comes_out_once_whatever_the_model_writes(prose_run, script):
         assert [output.count(text) for text in markup] == [line.count(text) for text in markup]
         if markup:
             assert tags.findall(output) == tags.findall(line)
-        by_position = re.compile(r"%s|%\.2f")
-        if by_position.search(line):
-            assert by_position.findall(output) == by_position.findall(line)
+        if by_position := "|".join(map(re.escape, {"%s", "%.2f"} & set(markup))):
+            assert re.findall(by_position, output) == re.findall(by_position, line)
 
     with Translator(prose_run) as model:
         check()

@@ -152,7 +152,7 @@ def _cleaned(text: str, unwanted: Sequence[str], is_text: Callable[[Mark], bool]
         made_up = [
             mark.text
             for mark in find_markup(cleaned)
-            if mark.kind in ("tag", "placeholder") and not is_text(mark)
+            if mark.kind not in ("emoji", "entity") and not is_text(mark)
         ]
         if not (present := [other for other in [*made_up, *unwanted] if other in cleaned]):
             return cleaned if cleaned == text else re.sub(" +(?=[ ,.])", "", cleaned)
