@@ -31,7 +31,7 @@ class _Tier(NamedTuple):
 
 
 _TIERS = (
-    _Tier("tiny", 5e5, 1.4e6, 1.4e6),
+    _Tier("tiny", 5.2e5, 1.4e6, 1.4e6),
     _Tier("small", 3.8e6, 2e7, 1e7),
     _Tier("medium", 3e7, math.inf, 2e8),
     _Tier("base", 1e9, math.inf, math.inf),
@@ -50,6 +50,8 @@ _SIZE_KEYS = {
     "model.decoder_layers",
     "model.encoder_embed_dim",
 }
+# These were tuned for the recipe's own model, and make no sense without dropout.
+_TUNED_NOISE = ("model.attention_dropout", "model.activation_dropout", "optimization.rdrop_alpha")
 _RATE_KEYS = {"optimization.optimizer", "optimization.lr", "optimization.lr_scheduler"}
 
 
@@ -74,7 +76,7 @@ def has_own_recipe(request: Request) -> bool:
 @cache
 def recipe_keys() -> frozenset[str]:
     """Return the keys that a default recipe's config may set."""
-    return frozenset(_packaged("common") | _packaged("small") | _packaged(_FINETUNE.name))
+    return frozenset(_packaged("common") | _packaged("tiny") | _packaged(_FINETUNE.name))
 
 
 def default_recipe(
@@ -145,6 +147,9 @@ def _fit_model(
     if not can_share or "model.share_decoder_input_output_embed" in given:
         del settings["model.share_all_embeddings"]
         settings["model.share_decoder_input_output_embed"] = True
+    if not model.dropout or _SIZE_KEYS.intersection(given):
+        for key in _TUNED_NOISE:
+            settings.pop(key, None)
     for side in ("encoder", "decoder"):
         heads = f"model.{side}_attention_heads"
         settings[heads] = math.gcd(settings[heads], getattr(model, f"{side}_embed_dim"))

@@ -10,6 +10,7 @@ from pipetrain.checkpoints import folder
 from pipetrain.checkpoints.folder import Occasion
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
+from pipetrain.inference.splits import scored_lines
 from pipetrain.inference.translator import Translator
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Solo, Team
@@ -210,7 +211,7 @@ class Trainer:
         task, split = loader.task, loader.split
         translator = Translator(task, self.engine, self.train.tokens_per_batch / self.chunks)
         text = translate_split(task, translator, split, self.stop.check)
-        lines = range(min(_SAMPLES, len(split)))
+        lines = scored_lines(task.config, split.source, split.target)[:_SAMPLES]
         sources = [task.tokenizer.decode_source(split.source[line]) for line in lines]
         samples = list(zip(sources, text.hypotheses, text.references, strict=False))
         self.reporter.samples(samples, self.progress.num_updates, **self._subset(loader))
