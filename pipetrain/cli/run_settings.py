@@ -69,7 +69,8 @@ def run_settings(
     A command that `writes` nothing looks for a run only in a folder that it names.
     """
     asked, given = request.draft(), request.given
-    is_fairseqs = _is_fairseq_command(request)
+    is_complete = _is_complete(request)
+    is_fairseqs = is_complete and asked.optimization.optimizer != "muon"
     replicas = _fairseq_replicas(asked, given, fairseq_flags) if is_fairseqs else {}
     if (writes or "checkpoint.save_dir" in given) and (stored := _own_run(asked)):
         return replace(_resumed(request, stored, True, replicas), as_fairseq=is_fairseqs)
@@ -78,7 +79,7 @@ def run_settings(
         return RunSettings(request.config(replicas), summary, replicas, as_fairseq=True)
     if asked.checkpoint.restore_file and (stored := _opened(asked.checkpoint.restore_file)):
         return _resumed(request, stored, False, {})
-    if not (has_own_recipe(request) or asked.model.factory):
+    if not (is_complete or has_own_recipe(request) or asked.model.factory):
         return _with_recipe(request, asked)
     if not asked.optimization.schedule_lacks_end:
         return RunSettings(request.config())
@@ -88,13 +89,13 @@ def run_settings(
     return RunSettings(request.config(end), summary, problem=problem)
 
 
-def _is_fairseq_command(request: Request) -> bool:
-    """fairseq-train needs an architecture, an optimiser of its own and a batch size."""
+def _is_complete(request: Request) -> bool:
+    """Whether it names what fairseq-train needs: an architecture, an optimiser and a batch size."""
     typed = {key: value for layer in request.typed for key, value in layer.items()}
     return (
         request.file is None
         and "model.arch" in typed
-        and typed.get("optimization.optimizer") in ("adam", "adafactor")
+        and "optimization.optimizer" in typed
         and bool(typed.get("data.max_tokens") or typed.get("data.batch_size"))
     )
 

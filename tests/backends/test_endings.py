@@ -50,7 +50,8 @@ def test_a_signal_to_the_process_group_saves_the_run(toy, tmp_path, backend, num
     ]:
         assert shown.count(line) == 1, shown
 
-    resumed = in_process("train", toy, *TOY, "--save-dir", tmp_path, "--max-update", done + 1)
+    flags = ["--pipeline-backend", "streams", "--save-dir", tmp_path, "--max-update", done + 1]
+    resumed = in_process("train", toy, *TOY, *flags)
     assert f"checkpoint_last.safetensors after update {done}\n" in resumed.stderr
     updates = [row["num_updates"] for row in metrics(tmp_path, "train_inner")]
     assert updates == list(range(1, done + 2))

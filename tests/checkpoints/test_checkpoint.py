@@ -40,7 +40,8 @@ def test_a_run_of_every_format_resumes_and_translates(stored, toy, tmp_path):
 
 def test_keys_name_blocks_and_a_tied_weight_is_stored_once():
     stored = load_file(STORED)
-    assert {key.partition("/")[0] for key in stored} == {"model", "exp_avg", "exp_avg_sq", "codec"}
+    kinds = {key.partition("/")[0] for key in stored}
+    assert kinds == {"model", "ema", "exp_avg", "exp_avg_sq", "codec"}
     assert "model/decoder.0.attention.qkv.weight" in stored
     assert "model/source_embedding.weight" in stored and "model/output.weight" not in stored
 
@@ -91,8 +92,9 @@ def test_no_command_uses_a_damaged_weight(toy, tmp_path):
     at, path, mean = HEADER_END + offsets[0], tmp_path / "bad.safetensors", tmp_path / "mean"
     path.write_bytes(CONTENT[:at] + b"oops" + CONTENT[at + 4 :])
     config = ["--config", STORED.parent / "config.yaml", "--save-dir", tmp_path / "run"]
+    text = ["--input", toy / "test.de", "--use-ema=false"]
     logs = [
-        in_process("translate", "--path", path, "--input", toy / "test.de", status=2).stderr,
+        in_process("translate", "--path", path, *text, status=2).stderr,
         in_process("average", path, STORED, "--output", mean, status=2).stderr,
         in_process("train", toy, *config, "--restore-file", path, status=2).stderr,
     ]

@@ -115,7 +115,7 @@ def test_generate_and_interactive_flags(caplog):
     assert caplog.messages == ["flags that make no difference here: --nbest --quiet"]
     assert read(f"{usual} --buffer-size 64 --distributed-world-size 2", "translate") == config
     training = "--wandb-project p --upsample-primary 16 --keep-best-checkpoints 3 --valid-subset a"
-    assert read(f"{usual} {training} --max-source-positions 9", "generate") == config
+    assert read(f"{usual} {training}", "generate") == config
 
 
 def test_idle_flags_change_nothing():

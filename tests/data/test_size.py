@@ -11,13 +11,18 @@ def characters(pairs):
     return sum(len(source) + len(target) for source, target in pairs)
 
 
+def raw_size(pairs, shares):
+    alphabet = set("".join(source + target for source, target in pairs))
+    return CorpusSize(len(pairs), characters(pairs), shares, False, len(alphabet))
+
+
 def test_shards_tables_and_folders_add_up(tmp_path, log):
     plain = write_corpus(tmp_path / "a", train=PAIRS[:20], train1=PAIRS[20:30], valid=PAIRS[70:])
     (tmp_path / "train.tsv").write_bytes(tsv(PAIRS[30:45]))
-    assert training_size(de_en(plain)) == CorpusSize(30, characters(PAIRS[:30]), True, False)
+    assert training_size(de_en(plain)) == raw_size(PAIRS[:30], shares=True)
     corpora = [{"path": str(plain)}, {"path": str(tmp_path)}]
     mixed = DataConfig(corpora=corpora, source_lang="de", target_lang="en", bpe="none")
-    assert training_size(mixed) == CorpusSize(45, characters(PAIRS[:45]), False, False)
+    assert training_size(mixed) == raw_size(PAIRS[:45], shares=False)
     assert "learning" not in log.text
 
 

@@ -63,7 +63,7 @@ def test_another_optimiser_starts_afresh(first, then, tmp_path):
     for folder, saving in [("with", []), ("without", ["--no-save-optimizer-state"])]:
         run = [case, tmp_path / folder, "--disable-validation", "--optimizer"]
         finetune(*run, first, "--max-update", 3, *saving)
-        finetune(*run, then, "--max-update", 6)
+        finetune(*run, then, "--max-update", 6, "--no-save-optimizer-state=false")
     assert f"{first}, so {then} starts afresh" in (tmp_path / "with/train.log").read_text()
     found, expected = tensors(tmp_path / "with"), tensors(tmp_path / "without")
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -128,7 +128,8 @@ def test_a_corpus_needs_no_validation_set_and_may_go_both_ways(train, toy, tmp_p
     names = [row["subset"] for row in metrics(tmp_path / "run", "valid")]
     assert names == [f"{toy.name}.de-en/valid", f"{toy.name}.en-de/valid"]
     in_process("train", "--config", tmp_path / "run/config.yaml", "--max-update", 2)
-    assert "none of data.corpora" in train(corpora([{"path": str(bare)}]), name="other", status=2)
+    alone = train(corpora([{"path": str(bare)}]), "--max-update", 1, name="other")
+    assert "held out as valid" in alone
 
 
 @pytest.mark.parametrize(

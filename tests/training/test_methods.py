@@ -134,7 +134,7 @@ def test_muon_steps_as_torchs_does_in_bfloat16(shape):
 
 
 def test_a_run_with_all_three_resumes_exactly_and_validating_changes_nothing(train, tmp_path):
-    flags = [*METHODS, "--pipeline-balance", "3,3", "--pipeline-chunks", 2]
+    flags = [*METHODS, "--ema-warmup=false", "--pipeline-balance", "3,3", "--pipeline-chunks", 2]
     train(*flags, "--max-update", 12, "--disable-validation", name="whole")
     for last in (4, 9, 12):
         train(*flags, "--max-update", last, "--use-ema", "--eval-bleu")
