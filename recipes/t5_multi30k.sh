@@ -14,5 +14,5 @@ pipetrain train "$text" -s en -t de --finetune-from-model hf://google-t5/t5-smal
   --pipeline-balance 11,5 --pipeline-chunks 4 --batch-size 64 --max-update 454 \
   --lr 5e-4 --lr-scheduler polynomial_decay --warmup-updates 10 --clip-norm 1 \
   --adam-betas 0.9,0.999 --label-smoothing 0 --bf16=false --eval-bleu=false --validate-first=false \
-  --beam 4 --no-epoch-checkpoints --save-dir checkpoints/t5_multi30k "$@"
+  --add-tokens none --beam 4 --save-dir checkpoints/t5_multi30k "$@"
 pipetrain evaluate "$text" --path checkpoints/t5_multi30k --split test --cpu
