@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 # The torch that pip installs. TORCH=torch==2.13.0 pins one.
 TORCH ?= torch
 
-.PHONY: demo test test-newest test-real test-install test-gpu gpu-report lint soak
+.PHONY: demo test test-slow test-newest test-real test-install test-gpu gpu-report lint soak
 
 demo: $(VENV)/installed
 	$(BIN)/pipetrain train --config demo.yaml
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not slow'
+
+test-slow: $(VENV)/installed
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow
 
 # In an environment of its own, brought up to date each time.
 test-newest:

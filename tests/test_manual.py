@@ -80,7 +80,9 @@ def run(line):
         in_process(*small([word for own in found for word in own]))
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=[pytest.mark.slow] * ("clusters" in page)) for page in PAGES]
+)
 def test_every_example_works(page, home, tmp_path, monkeypatch):
     monkeypatch.setattr(bench, "_MOST_ROUNDS", 1)
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "page"))

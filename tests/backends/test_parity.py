@@ -9,7 +9,9 @@ from pipetrain.backends.native.launcher import run_ranks
 from tests.backends.scenarios import FOR_ALL, FOR_NATIVE, RANKS, run_scenarios
 
 
-@pytest.mark.parametrize("backend", ["streams", "native", "rpc"])
+@pytest.mark.parametrize(
+    "backend", ["streams", "native", pytest.param("rpc", marks=pytest.mark.slow)]
+)
 def test_every_scenario_passes(backend, tmp_path, monkeypatch, pytestconfig):
     report, wanted = tmp_path / "outcomes.json", FOR_ALL
     if backend == "native":
