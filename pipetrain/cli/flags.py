@@ -99,7 +99,7 @@ def parse_arguments(
     request = Request.read(args.config, settings.values, arguments.overrides)
     args.given = request.given
     if command.trains:
-        args.settings = run_settings(request, arguments.fairseq, command.name == "train")
+        args.settings = run_settings(request, arguments.fairseq, writes=command.name == "train")
         config = args.settings.config
     else:
         config = request.config()

@@ -73,12 +73,13 @@ def run_settings(
     is_fairseqs = is_complete and asked.optimization.optimizer != "muon"
     replicas = _fairseq_replicas(asked, given, fairseq_flags) if is_fairseqs else {}
     if (writes or "checkpoint.save_dir" in given) and (stored := _own_run(asked)):
-        return replace(_resumed(request, stored, True, replicas), as_fairseq=is_fairseqs)
+        resumed = _resumed(request, stored, is_own=True, fairseq_replicas=replicas)
+        return replace(resumed, as_fairseq=is_fairseqs)
     if is_fairseqs or _goes_on_from_fairseq(asked):
         summary = f"as in fairseq, every device trains: {_as_flags(replicas)}" if replicas else ""
         return RunSettings(request.config(replicas), summary, replicas, as_fairseq=True)
     if asked.checkpoint.restore_file and (stored := _opened(asked.checkpoint.restore_file)):
-        return _resumed(request, stored, False, {})
+        return _resumed(request, stored, is_own=False, fairseq_replicas={})
     if not (is_complete or has_own_recipe(request) or asked.model.factory):
         return _with_recipe(request, asked)
     if not asked.optimization.schedule_lacks_end:

@@ -5,7 +5,8 @@ from pathlib import Path
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.report import describe
 from pipetrain.data.tokenizers.dictionary import Dictionary
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer, dictionary_name
+from pipetrain.data.tokenizers.manifest import dictionary_name
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.inference.session import Session
 from pipetrain.task import Task

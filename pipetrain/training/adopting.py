@@ -44,6 +44,7 @@ def adopt(config: Config, given: Collection[str], stored: Config) -> Config:
 
 
 def _was_printed_for(asked: ModelConfig, stored: ModelConfig) -> bool:
+    """Whether `asked` describes this very pretrained model, as --print-config shows it."""
     if not (asked.pretrained and stored.pretrained):
         return False
     details = [Pretrained.parse(model.pretrained) for model in (asked, stored)]

@@ -92,3 +92,21 @@ def test_a_forked_child_is_refused_at_once(toy_run):
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
         assert model.translate(["a b"]) == expected
+
+
+def test_a_forked_child_can_make_its_own(toy_run):
+    code = """if True:
+        import os, signal, sys, torch, pipetrain
+        torch.set_num_threads(2)
+        def work():
+            torch.ones(1_000_000).exp()  # This is large enough for torch's own threads.
+            return model.translate(["a b"])
+        model = pipetrain.Translator(sys.argv[1], cpu=True)
+        expected = work()
+        if not (child := os.fork()):
+            signal.alarm(30)
+            model = pipetrain.Translator(sys.argv[1], cpu=True)
+            os._exit(work() != expected)
+        sys.exit(os.waitpid(child, 0)[1] != 0)
+    """
+    assert subprocess.run([sys.executable, "-c", code, toy_run], check=False).returncode == 0

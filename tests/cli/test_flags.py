@@ -162,9 +162,8 @@ def test_help_has_the_commands_settings_and_no_others(name, capsys):
         parse_arguments(COMMANDS[name], module.add_arguments, ["--help"])
     lines = capsys.readouterr().out.splitlines()
     headings = [line.strip().split("  ")[0] for line in lines if line.startswith("  -")]
-    own = {"evaluate": ("--split ", "--split,"), "prepare": "--seed"}.get(
-        name, "?"
-    )  # Not the settings so named.
+    # These are the commands' own flags, and not the settings of the same names.
+    own = {"evaluate": ("--split ", "--split,"), "prepare": "--seed"}.get(name, "?")
     headings = [line for line in headings if not line.startswith(own)]
     shown = [word for word in " ".join(headings).replace(",", "").split() if word in FLAGS]
     assert shown == [flag for flag, key in FLAGS.items() if key.name in COMMANDS[name].keys]

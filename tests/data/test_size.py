@@ -32,3 +32,8 @@ def test_a_prepared_folder_is_estimated(tmp_path):
     size = training_size(DataConfig(path=str(tmp_path / "bin")))
     assert (size.pairs, size.shares_dictionary, size.is_prepared) == (50, False, True)
     assert 0.5 < size.characters / characters(PAIRS[:50]) < 2
+
+
+def test_a_chinese_or_japanese_character_counts_as_three(tmp_path):
+    folder = write_corpus(tmp_path, train=[("犬が走る", "a dog runs")] * 10)
+    assert training_size(de_en(folder)).characters == 10 * (3 * 4 + 10)

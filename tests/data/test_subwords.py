@@ -7,7 +7,8 @@ import pytest
 from pipetrain.data.opening import open_corpus, read_tokenizer
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
-from pipetrain.data.tokenizers.subwords import MANIFEST, SubwordTokenizer
+from pipetrain.data.tokenizers.manifest import MANIFEST
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 from tests.data.corpora import PAIRS, de_en, write_corpus

@@ -15,16 +15,15 @@ from pipetrain.data.corpora.split import Corpus, MissingSplit, Split, check_alig
 from pipetrain.data.text import read_text, unreadable
 from pipetrain.data.tokenizers.dictionary import SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.data.tokenizers.merges import read_merges
-from pipetrain.data.tokenizers.segmenter import Segmenter
-from pipetrain.data.tokenizers.subwords import (
+from pipetrain.data.tokenizers.manifest import (
     MANIFEST,
     MODEL_FILES,
-    SubwordTokenizer,
     dictionary_name,
-    dictionary_vocabulary,
     parse_manifest,
 )
+from pipetrain.data.tokenizers.merges import read_merges
+from pipetrain.data.tokenizers.segmenter import Segmenter
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer, dictionary_vocabulary
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 

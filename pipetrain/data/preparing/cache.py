@@ -19,8 +19,8 @@ from pipetrain.data.preparing.learning import learn_tokenizer
 from pipetrain.data.preparing.recipe import Recipe
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
+from pipetrain.data.tokenizers.manifest import FORMAT_VERSION
 from pipetrain.data.tokenizers.segmenter import moses_tokenize
-from pipetrain.data.tokenizers.subwords import FORMAT_VERSION
 from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from pipetrain.data.preparing.learning import learn_tokenizer
 from pipetrain.data.preparing.recipe import Recipe
 from pipetrain.data.tables.table import Table
 from pipetrain.data.text import read_lines, write_lines
-from pipetrain.data.tokenizers.subwords import MANIFEST, dictionary_name
+from pipetrain.data.tokenizers.manifest import MANIFEST, dictionary_name
 from pipetrain.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -25,8 +25,8 @@ from pipetrain.data.tokenizers.pieces import (
     sentencepiece_model,
     with_symbols_last,
 )
-from pipetrain.data.tokenizers.segmenter import Segmenter
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer, require_merges
+from pipetrain.data.tokenizers.segmenter import Segmenter, require_merges
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.data.workers import map_lines
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig

@@ -10,15 +10,16 @@ from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
 _PLAIN_ROLES = ({"source", "src"}, {"target", "tgt", "trg"})
+# What tables call the two sides, in English and in some other languages.
 _ROLES = (
-    _PLAIN_ROLES[0] | {"input", "original", "article", "document", "question", "prompt"},
+    _PLAIN_ROLES[0]
+    | {"input", "original", "article", "document", "question", "prompt"}
+    | {"quelle", "quelltext", "ausgangstext", "origen", "origem", "оригинал", "原文"},
     _PLAIN_ROLES[1]
-    | {"output", "translation", "translated", "reference", "summary", "highlights", "answer"},
+    | {"output", "translation", "translated", "reference", "summary", "highlights", "answer"}
+    | {"ziel", "zieltext", "übersetzung", "cible", "traduction", "destino"}
+    | {"traducción", "tradução", "traduzione", "перевод", "译文", "訳文"},
 )
-# What spreadsheets in some other languages call the two sides.
-_ROLES[0].update(["quelle", "quelltext", "ausgangstext", "origen", "origem", "оригинал", "原文"])
-_ROLES[1].update(["ziel", "zieltext", "übersetzung", "cible", "traduction", "destino"])
-_ROLES[1].update(["traducción", "tradução", "traduzione", "перевод", "译文", "訳文"])
 _FILLERS = {"text", "sentence", "sentences", "segment", "translation"}
 # A column with such a word in its name is about the text, and is not the text.
 _METADATA = {"lang", "language", "locale", "id", "url", "note", "notes", "comment", "comments"}

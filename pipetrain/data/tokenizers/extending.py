@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pipetrain.data.tokenizers.added_tokens import sentencepiece_processors
 from pipetrain.data.tokenizers.characters import characters_in, log_added
+from pipetrain.data.tokenizers.directions import is_other_direction
 from pipetrain.data.tokenizers.interface import TrainingText
 from pipetrain.data.tokenizers.languages import is_language, matching_codes
 from pipetrain.data.tokenizers.library import (
@@ -93,7 +94,7 @@ def with_prefix(
     is_translation = is_language(source) and is_language(target)
     if (not prefix and has_other_targets) or (prefix is None and is_translation):
         return _with_learned(tokenizer, instruction(direction, codes))
-    if prefix is None or tokenizer.is_other_direction:
+    if prefix is None or is_other_direction(tokenizer):
         return _with_learned(tokenizer, prefix or "")
     return tokenizer
 

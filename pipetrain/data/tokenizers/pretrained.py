@@ -15,6 +15,13 @@ from pipetrain.data.tokenizers.added_tokens import (
     language_token,
 )
 from pipetrain.data.tokenizers.characters import Alphabet, Readable
+from pipetrain.data.tokenizers.directions import (
+    check_can_mix,
+    check_direction,
+    find_language_codes,
+    find_prefix,
+    stated_languages,
+)
 from pipetrain.data.tokenizers.extending import with_characters, with_prefix, with_tokens
 from pipetrain.data.tokenizers.interface import (
     Direction,
@@ -26,11 +33,7 @@ from pipetrain.data.tokenizers.interface import (
 )
 from pipetrain.data.tokenizers.languages import (
     contradicts,
-    find_code,
-    listing,
-    new_code,
     parse_codes,
-    why_not_found,
 )
 from pipetrain.data.tokenizers.library import (
     SOURCE,
@@ -111,14 +114,7 @@ class PretrainedTokenizer:
     @cached_property
     def language_codes(self) -> tuple[str, ...]:
         """The model's names for the source and the target, if it has language tokens."""
-        if not self.languages:
-            return ()
-        if not all(self.direction):
-            raise UserError(
-                "the model is multilingual. Name the two languages with -s and -t.\n"
-                + listing(self.languages)
-            )
-        return tuple(map(self._language_code, self.direction))
+        return find_language_codes(self)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -207,30 +203,12 @@ class PretrainedTokenizer:
 
     def with_directions(self, directions: Sequence[Direction]) -> "PretrainedTokenizer":
         each = [self.with_languages(*direction) for direction in dict.fromkeys(directions)]
-        for one, other in itertools.combinations(each, 2):
-            pair = f"{one.target_lang} and {other.target_lang}"
-            marks = {(t.source_prefix, t.vocabulary.target) for t in (one, other)}
-            if one.target_lang != other.target_lang and len(marks) == 1:
-                raise UserError(
-                    f"this model has no token or prefix that tells {pair} apart. Start a new run "
-                    "with --finetune-from-model and without --source-prefix, which makes them."
-                )
-            if one.vocabulary.start != other.vocabulary.start:
-                raise UserError(
-                    f"this model's decoder starts from another token for each of {pair}, as "
-                    "mBART-25's does, and one run cannot mix those. mBART-50 and NLLB can."
-                )
+        check_can_mix(each)
         return replace(each[0], serves_several=self.serves_several or len(each) > 1)
 
     def with_flags(self, data: DataConfig) -> "PretrainedTokenizer":
         tokenizer = self._with_flags(data)
-        if tokenizer.is_other_direction and tokenizer.prefix is None and not tokenizer.learned:
-            asked = zip(("-s", "-t"), self.direction, strict=True)
-            raise UserError(
-                f"found {' '.join(f'{flag} {lang}' for flag, lang in asked if lang)}, but the "
-                f"model translates {' to '.join(self.stated_languages)}. Correct -s and -t, or "
-                "name a model for that direction."
-            )
+        check_direction(tokenizer)
         if tokenizer.language_codes:
             log.info(f"languages: {' to '.join(tokenizer.language_codes)}")
         if tokenizer.source_prefix:
@@ -305,7 +283,7 @@ class PretrainedTokenizer:
             )
         named = parse_codes([*self.codes, *(data.lang_codes or [])])
         tags, tasks = self.prefixes.tags, self.prefixes.tasks
-        if data.lang_codes and not (self.languages or tags or tasks or self.stated_languages):
+        if data.lang_codes and not (self.languages or tags or tasks or stated_languages(self)):
             raise UserError("this model has no tokens for those languages. Leave out --lang-codes.")
         tokenizer = replace(
             self,
@@ -327,34 +305,6 @@ class PretrainedTokenizer:
         """The id of each language's token."""
         return language_ids(self.library, [*self.added_languages, *self.named_codes.values()])
 
-    def _language_code(self, lang: str) -> str:
-        named = self.named_codes.get(lang)
-        if not (code := find_code(lang, named, self.languages)):
-            advice = why_not_found(lang, named, self.languages)
-            if new := named or new_code(lang, self.languages):
-                flags = f"--add-tokens {new} --lang-codes {lang}={new}"
-                advice += f"\n  To fine-tune it on a new language, give {flags}"
-            raise UserError(advice)
-        if self.languages[code] >= min(self.sizes):
-            raise UserError(
-                f"the model's tokeniser has the language {code}, but its embeddings have no row "
-                f"for it, so it never learned that language. Fine-tune it with --add-tokens {code}"
-            )
-        return code
-
-    @property
-    def stated_languages(self) -> tuple[str, ...]:
-        """The source and target that a Marian model was published for, if it names both."""
-        stated = [getattr(self.library, key, None) for key in ("source_lang", "target_lang")]
-        return tuple(map(str, stated)) if all(stated) else ()
-
-    @property
-    def is_other_direction(self) -> bool:
-        """Whether its two languages contradict the stated ones."""
-        asked = [self.named_codes.get(lang, lang) for lang in self.direction]
-        sides = 1 if self.prefixes.tags else 2  # Tags say more exactly what it writes.
-        return any(map(contradicts, asked[:sides], self.stated_languages))
-
     @cached_property
     def prefixes(self) -> Prefixes:
         ids = {} if self.languages else token_ids(self.library, SOURCE)
@@ -365,12 +315,4 @@ class PretrainedTokenizer:
     @cached_property
     def needed_prefix(self) -> str | None:
         """The text before each source, or None if the model needs one and has none."""
-        if self.prefix is not None:
-            return self.prefix
-        is_unstored = any(t == self.target_lang and p is None for _, t, p in self.learned)
-        if is_unstored and not getattr(self.library, "supported_language_codes", None):
-            # That run had a prefix only where the model spelled its languages in the same way.
-            tag = f"<2{self.named_codes.get(self.target_lang, self.target_lang)}>"
-            is_known = tag in token_ids(self.library, SOURCE)
-            return f"{tag} " if is_known else self.prefixes.tasks.get(self.direction, "")
-        return self.prefixes.find(self.direction, self.named_codes)
+        return find_prefix(self)

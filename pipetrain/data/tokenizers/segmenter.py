@@ -14,6 +14,7 @@ from pipetrain.data.tokenizers.merges import read_merges
 from pipetrain.data.tokenizers.pieces import (
     BYTE_IDS,
     BYTES,
+    extends,
     is_foreign,
     pieces_of_type,
     read_sentencepiece,
@@ -152,6 +153,46 @@ class Segmenter:
         else:
             text = join_subwords(" ".join(symbols), self.bpe)
         return moses_detokenize(text, lang) if self.moses else text
+
+
+def require_merges(segmenter: Segmenter) -> None:
+    if segmenter.bpe == "subword_nmt" and not segmenter.model:
+        raise UserError(
+            "--bpe subword_nmt applies existing merges: add --bpe-codes FILE. "
+            "For text that is segmented already, use --bpe none."
+        )
+
+
+def completed_by_flags(own: Segmenter, data: DataConfig) -> Segmenter:
+    """Add the steps that the flags name and `own` lacks. Flags that contradict it are refused."""
+    asked = Segmenter.requested(data, default=own.bpe)
+    if own.bpe == "none" and (asked.model or asked.bpe == "subword_nmt"):
+        require_merges(asked)
+        words = tuple(dict.fromkeys([*own.whole_words, *asked.whole_words]))
+        found = replace(own, bpe=asked.bpe, model=asked.model, whole_words=words).settled()
+        return replace(found, moses=own.moses or asked.moses)
+    if asked.bpe != own.bpe:
+        other = ", or add the --sentencepiece-model that split its text" * (own.bpe == "none")
+        raise UserError(
+            f"found --bpe {asked.bpe}, but this vocabulary was made with --bpe {own.bpe}. "
+            f"Leave the flag out{other}."
+        )
+    if data.bpe_codes and asked.model != own.model:
+        raise UserError(
+            f"--bpe-codes {data.bpe_codes} differs from the merges that this vocabulary was "
+            "made with. Leave the flag out: they are stored with it."
+        )
+    if data.sentencepiece_model and not extends(own.model, asked.model):
+        raise UserError(
+            f"--sentencepiece-model {data.sentencepiece_model} differs from the model that this "
+            "vocabulary was made with. Leave the flag out: that one is stored with it."
+        )
+    if asked.moses and not own.moses and own.bpe == "sentencepiece":
+        raise UserError(
+            "found --tokenizer moses, but this sentencepiece vocabulary was learned without "
+            "it. Leave the flag out."
+        )
+    return replace(own, moses=own.moses or asked.moses)
 
 
 def join_subwords(text: str, method: str) -> str:

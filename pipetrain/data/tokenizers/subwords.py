@@ -1,11 +1,10 @@
-"""pipetrain's own tokenizer, a segmenter and two dictionaries, and the files that store it."""
+"""pipetrain's own tokenizer, which is a segmenter and two dictionaries."""
 
 import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -21,17 +20,21 @@ from pipetrain.data.tokenizers.interface import (
     adds_characters,
     asked_tokens,
 )
-from pipetrain.data.tokenizers.pieces import BYTES, extends, sentencepiece_dictionary
-from pipetrain.data.tokenizers.segmenter import Segmenter, join_subwords, moses_detokenize
+from pipetrain.data.tokenizers.manifest import (
+    MANIFEST,
+    MODEL_FILES,
+    dictionary_name,
+    parse_manifest,
+)
+from pipetrain.data.tokenizers.pieces import BYTES, sentencepiece_dictionary
+from pipetrain.data.tokenizers.segmenter import (
+    Segmenter,
+    completed_by_flags,
+    join_subwords,
+    moses_detokenize,
+)
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
-
-FORMAT_VERSION = 3
-"""Format 2 has a sentencepiece model with pieces for bytes. Format 3 has a foreign one, or
-dictionaries that are not its pieces. Each vocabulary is written in the lowest that holds it."""
-MANIFEST = "pipetrain.json"
-MODEL_FILES = {"sentencepiece": "sentencepiece.model", "subword_nmt": "bpe.codes"}
-_FIELDS = {"source_lang": str, "target_lang": str, "bpe": str, "moses": bool, "lowercase": bool}
 
 
 @dataclass(frozen=True)
@@ -178,7 +181,7 @@ class SubwordTokenizer:
 
     def with_flags(self, data: DataConfig) -> "SubwordTokenizer":
         """With the steps of segmenting that the flags name and it lacks."""
-        segmenter = _completed(self.segmenter, data)
+        segmenter = completed_by_flags(self.segmenter, data)
         if data.lang_codes:
             raise UserError("--lang-codes is for a multilingual pretrained model. Leave it out.")
         if self.tag and data.source_prefix is not None:
@@ -284,73 +287,6 @@ def dictionary_vocabulary(source_size: int, target_size: int) -> Vocabulary:
     """As in fairseq, EOS ends both sides and starts the decoder."""
     source, target = (Side(size, (), (EOS,), PAD) for size in (source_size, target_size))
     return Vocabulary(source, target, start=EOS, end=EOS, pad=PAD, unknown=UNK)
-
-
-def dictionary_name(lang: str) -> str:
-    return f"dict.{lang}.txt"
-
-
-def require_merges(segmenter: Segmenter) -> None:
-    if segmenter.bpe == "subword_nmt" and not segmenter.model:
-        raise UserError(
-            "--bpe subword_nmt applies existing merges: add --bpe-codes FILE. "
-            "For text that is segmented already, use --bpe none."
-        )
-
-
-def parse_manifest(content: str | bytes, name: str) -> dict[str, Any]:
-    try:
-        manifest = json.loads(content)
-        if (version := manifest["format_version"]) > FORMAT_VERSION:
-            raise UserError(
-                f"{name} has data format {version}, and this pipetrain reads up to "
-                f"{FORMAT_VERSION}. Upgrade pipetrain."
-            )
-        typed = all(isinstance(manifest[key], kind) for key, kind in _FIELDS.items())
-        typed &= all(isinstance(files, dict) for files in manifest.get("texts", {}).values())
-        if typed and manifest["bpe"] in (*MODEL_FILES, "none"):
-            return manifest
-    except (
-        json.JSONDecodeError,
-        UnicodeDecodeError,
-        RecursionError,
-        KeyError,
-        TypeError,
-        AttributeError,
-    ):
-        pass
-    raise UserError(f"{name} is damaged. Copy it again, or prepare the data again.")
-
-
-def _completed(own: Segmenter, data: DataConfig) -> Segmenter:
-    asked = Segmenter.requested(data, default=own.bpe)
-    if own.bpe == "none" and (asked.model or asked.bpe == "subword_nmt"):
-        require_merges(asked)
-        words = tuple(dict.fromkeys([*own.whole_words, *asked.whole_words]))
-        found = replace(own, bpe=asked.bpe, model=asked.model, whole_words=words).settled()
-        return replace(found, moses=own.moses or asked.moses)
-    if asked.bpe != own.bpe:
-        other = ", or add the --sentencepiece-model that split its text" * (own.bpe == "none")
-        raise UserError(
-            f"found --bpe {asked.bpe}, but this vocabulary was made with --bpe {own.bpe}. "
-            f"Leave the flag out{other}."
-        )
-    if data.bpe_codes and asked.model != own.model:
-        raise UserError(
-            f"--bpe-codes {data.bpe_codes} differs from the merges that this vocabulary was "
-            "made with. Leave the flag out: they are stored with it."
-        )
-    if data.sentencepiece_model and not extends(own.model, asked.model):
-        raise UserError(
-            f"--sentencepiece-model {data.sentencepiece_model} differs from the model that this "
-            "vocabulary was made with. Leave the flag out: that one is stored with it."
-        )
-    if asked.moses and not own.moses and own.bpe == "sentencepiece":
-        raise UserError(
-            "found --tokenizer moses, but this sentencepiece vocabulary was learned without "
-            "it. Leave the flag out."
-        )
-    return replace(own, moses=own.moses or asked.moses)
 
 
 def _to_ids(symbols: list[str], dictionary: Dictionary) -> np.ndarray:

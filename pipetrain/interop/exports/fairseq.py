@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pipetrain import __version__
 from pipetrain.checkpoints.fit import TUNING_KEYS
-from pipetrain.data.tokenizers.subwords import MODEL_FILES, SubwordTokenizer
+from pipetrain.data.tokenizers.manifest import MODEL_FILES
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.interop.exports.model import SIDES, Model, cannot, write_files
 from pipetrain.interop.exports.text_steps import subword_files

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from pipetrain.data.tokenizers.added_tokens import language_token
+from pipetrain.data.tokenizers.directions import is_other_direction
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.interop.exports.model import as_json
 
@@ -25,7 +26,7 @@ def tokenizer_files(tokenizer: PretrainedTokenizer) -> dict[str, bytes]:
     settings = json.loads(files.get(_SETTINGS, "{}")) | {"tokenizer_class": kind}
     if library.split_special_tokens:  # M2M-100's added pieces depend on it.
         settings["split_special_tokens"] = True
-    if tokenizer.is_other_direction and all(tokenizer.direction):
+    if is_other_direction(tokenizer) and all(tokenizer.direction):
         languages = (tokenizer.named_codes.get(lang, lang) for lang in tokenizer.direction)
         settings |= zip(("source_lang", "target_lang"), languages, strict=True)
     if added:

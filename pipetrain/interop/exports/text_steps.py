@@ -10,9 +10,10 @@ from importlib import resources
 from pathlib import Path
 
 from pipetrain.data.tokenizers.interface import Direction
+from pipetrain.data.tokenizers.manifest import MODEL_FILES
 from pipetrain.data.tokenizers.pieces import parse_model
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
-from pipetrain.data.tokenizers.subwords import MODEL_FILES, SubwordTokenizer
+from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.interop.exports.model import Model, as_json, write_files
 from pipetrain.interop.huggingface.prefixing import Prefix, noting, prefixing
 

@@ -1,0 +1,98 @@
+"""How a pretrained model is told what to translate, and the directions that it cannot serve."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pipetrain.data.tokenizers.languages import (
+    contradicts,
+    find_code,
+    listing,
+    new_code,
+    why_not_found,
+)
+from pipetrain.data.tokenizers.library import SOURCE, token_ids
+from pipetrain.errors import UserError
+
+if TYPE_CHECKING:
+    from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
+
+
+def find_language_codes(tokenizer: "PretrainedTokenizer") -> tuple[str, ...]:
+    if not tokenizer.languages:
+        return ()
+    if not all(tokenizer.direction):
+        raise UserError(
+            "the model is multilingual. Name the two languages with -s and -t.\n"
+            + listing(tokenizer.languages)
+        )
+    return tuple(_language_code(tokenizer, lang) for lang in tokenizer.direction)
+
+
+def _language_code(tokenizer: "PretrainedTokenizer", lang: str) -> str:
+    named = tokenizer.named_codes.get(lang)
+    if not (code := find_code(lang, named, tokenizer.languages)):
+        advice = why_not_found(lang, named, tokenizer.languages)
+        if new := named or new_code(lang, tokenizer.languages):
+            flags = f"--add-tokens {new} --lang-codes {lang}={new}"
+            advice += f"\n  To fine-tune it on a new language, give {flags}"
+        raise UserError(advice)
+    if tokenizer.languages[code] >= min(tokenizer.sizes):
+        raise UserError(
+            f"the model's tokeniser has the language {code}, but its embeddings have no row "
+            f"for it, so it never learned that language. Fine-tune it with --add-tokens {code}"
+        )
+    return code
+
+
+def find_prefix(tokenizer: "PretrainedTokenizer") -> str | None:
+    if tokenizer.prefix is not None:
+        return tokenizer.prefix
+    is_unstored = any(t == tokenizer.target_lang and p is None for _, t, p in tokenizer.learned)
+    if is_unstored and not getattr(tokenizer.library, "supported_language_codes", None):
+        # That run had a prefix only where the model spelled its languages in the same way.
+        tag = f"<2{tokenizer.named_codes.get(tokenizer.target_lang, tokenizer.target_lang)}>"
+        is_known = tag in token_ids(tokenizer.library, SOURCE)
+        return f"{tag} " if is_known else tokenizer.prefixes.tasks.get(tokenizer.direction, "")
+    return tokenizer.prefixes.find(tokenizer.direction, tokenizer.named_codes)
+
+
+def stated_languages(tokenizer: "PretrainedTokenizer") -> tuple[str, ...]:
+    """The source and target that a Marian model was published for, if it names both."""
+    stated = [getattr(tokenizer.library, key, None) for key in ("source_lang", "target_lang")]
+    return tuple(map(str, stated)) if all(stated) else ()
+
+
+def is_other_direction(tokenizer: "PretrainedTokenizer") -> bool:
+    """Whether the tokenizer's two languages contradict the stated ones."""
+    asked = [tokenizer.named_codes.get(lang, lang) for lang in tokenizer.direction]
+    sides = 1 if tokenizer.prefixes.tags else 2  # Tags say more exactly what it writes.
+    return any(map(contradicts, asked[:sides], stated_languages(tokenizer)))
+
+
+def check_direction(tokenizer: "PretrainedTokenizer") -> None:
+    """Refuse a direction that the model was neither published nor fine-tuned for."""
+    if is_other_direction(tokenizer) and tokenizer.prefix is None and not tokenizer.learned:
+        asked = zip(("-s", "-t"), tokenizer.direction, strict=True)
+        raise UserError(
+            f"found {' '.join(f'{flag} {lang}' for flag, lang in asked if lang)}, but the "
+            f"model translates {' to '.join(stated_languages(tokenizer))}. Correct -s and -t, or "
+            "name a model for that direction."
+        )
+
+
+def check_can_mix(tokenizers: Sequence["PretrainedTokenizer"]) -> None:
+    """Refuse directions, given as a tokenizer for each, that one run cannot train together."""
+    for one, other in itertools.combinations(tokenizers, 2):
+        pair = f"{one.target_lang} and {other.target_lang}"
+        marks = {(t.source_prefix, t.vocabulary.target) for t in (one, other)}
+        if one.target_lang != other.target_lang and len(marks) == 1:
+            raise UserError(
+                f"this model has no token or prefix that tells {pair} apart. Start a new run "
+                "with --finetune-from-model and without --source-prefix, which makes them."
+            )
+        if one.vocabulary.start != other.vocabulary.start:
+            raise UserError(
+                f"this model's decoder starts from another token for each of {pair}, as "
+                "mBART-25's does, and one run cannot mix those. mBART-50 and NLLB can."
+            )
