@@ -26,7 +26,7 @@ from pipetrain.cli.main import main as pipetrain
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.segmenter import moses_detokenize, moses_tokenize
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 
 BATCH = 32
 LAUNCH = Path(__file__).parent / "peer" / "launch.py"

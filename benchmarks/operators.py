@@ -21,12 +21,12 @@ from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.data.opening import open_corpus
+from pipetrain.loading.batches import Loader
+from pipetrain.models.task import Task
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.optimizer import OptimizerStep
-from pipetrain.task import Task
-from pipetrain.training.loader import Loader
 
 READS = {"item", "tolist", "nonzero", "__bool__", "__float__", "__int__"}
 

@@ -28,7 +28,9 @@ from pipetrain.checkpoints.progress import Progress
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.data.opening import open_corpus
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.batches import Loader
+from pipetrain.loading.models import open_model
+from pipetrain.models.task import Task
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import BlockCost, Limit, Workload, format_bytes
 from pipetrain.planning.placement import Place, default_chunks
@@ -38,10 +40,8 @@ from pipetrain.runtime.cores import use_threads
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.memory import TensorMemory
 from pipetrain.runtime.optimizer import OptimizerStep
-from pipetrain.task import Task
 from pipetrain.training.adopting import adopt
 from pipetrain.training.dry_run import plan_run
-from pipetrain.training.loader import Loader
 from pipetrain.training.updater import Updater
 
 SPEED_ERROR, MEMORY_ERROR, BEHIND_THE_BEST = 0.15, 0.20, 0.05

@@ -22,7 +22,7 @@ from peer.converted import open_ctranslate2
 
 from pipetrain import Translator
 from pipetrain.data.text import read_lines
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 
 BEAM, BATCH = 5, 32
 QUANTISATIONS = {"fp32": "float32", "bf16": "int8"}

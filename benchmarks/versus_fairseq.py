@@ -16,7 +16,7 @@ from measure import Spread, Training
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.data.opening import read_tokenizer
-from pipetrain.task import Task
+from pipetrain.models.task import Task
 
 UPDATES = {"iwslt": 9, "reference": 9, "small": 40}
 

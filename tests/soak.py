@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from pipetrain.cli.main import main as pipetrain
-from pipetrain.scratch import SCRATCH_PREFIX
+from pipetrain.system.scratch import SCRATCH_PREFIX
 from tests.backends.runs import PATIENCE, is_running, wait_for
 from tests.toy import TOY, corpora, history, tensors, write_languages, write_toy
 

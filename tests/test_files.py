@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from pipetrain import files
 from pipetrain.errors import UserError
-from pipetrain.scratch import sweep
+from pipetrain.system import files
+from pipetrain.system.scratch import sweep
 
 
 def names(folder):

@@ -20,8 +20,8 @@ from pipetrain.cli.flags import parse_arguments
 from pipetrain.data.corpora.batching import epoch_order
 from pipetrain.data.opening import open_corpus
 from pipetrain.data.tokenizers.dictionary import PAD
-from pipetrain.task import Task
-from pipetrain.training.loader import Loader
+from pipetrain.loading.batches import Loader
+from pipetrain.models.task import Task
 
 
 class Plain(nn.Module):

@@ -7,11 +7,11 @@ import torch.distributed as dist
 
 from pipetrain.backends import choose_backend
 from pipetrain.backends.gpus import refuse_unusable_gpus
-from pipetrain.environment import launched_ranks
 from pipetrain.planning.host import host_is_the_limit
 from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
 from pipetrain.runtime.cores import usable_cores, usable_gpus
 from pipetrain.schema import Config
+from pipetrain.system.environment import launched_ranks
 
 _CPU_LANES = 4  # For an automatic split; more threads than this mostly wait for the interpreter.
 

@@ -16,8 +16,8 @@ from pipetrain.checkpoints.format import Checkpoint, could_not_save, write_check
 from pipetrain.checkpoints.path_record import record_paths
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.tensor_file import TensorFile
-from pipetrain.files import copy_file, replacing_own
 from pipetrain.schema import CheckpointConfig
+from pipetrain.system.files import copy_file, replacing_own
 
 log = logging.getLogger(__name__)
 

@@ -27,11 +27,11 @@ from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.pretrained import MANIFEST, PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import RunError, UserError
-from pipetrain.files import replacing_own
 from pipetrain.runtime.optimizer import AVERAGE
 from pipetrain.runtime.tensors import Spec, TensorSource
 from pipetrain.schema import Config, flatten, from_dict, nest
 from pipetrain.schema.upgrading import upgraded
+from pipetrain.system.files import replacing_own
 
 FORMAT_VERSION = 3
 _FILES = "codec/"

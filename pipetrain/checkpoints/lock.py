@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from pipetrain.errors import UserError
-from pipetrain.files import making, refusing
+from pipetrain.system.files import making, refusing
 
 # Seconds. A killed process keeps its lock until the system has taken back its memory.
 _PATIENCE = 2.0

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipetrain.files import replacing_own
 from pipetrain.schema import KEYS
 from pipetrain.schema.paths import PATHS, hidden, map_text
+from pipetrain.system.files import replacing_own
 
 NAME = ".pipetrain-paths.json"
 

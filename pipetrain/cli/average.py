@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, config: Config) -> None:
     from pipetrain.checkpoints.average import average, is_average
     from pipetrain.checkpoints.format import write_into
-    from pipetrain.files import replacing
-    from pipetrain.inference.opening import locate, model_files, open_model
+    from pipetrain.loading.models import locate, model_files, open_model
+    from pipetrain.system.files import replacing
 
     output, names = Path(args.output).expanduser(), args.checkpoints
     inputs = [file for name in names for file in model_files(name)]

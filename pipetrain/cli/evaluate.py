@@ -17,11 +17,11 @@ from pipetrain.schema import KEYS, Config, Key
 
 if TYPE_CHECKING:
     from pipetrain.data.corpora.split import Split
-    from pipetrain.inference.scores import Translations
+    from pipetrain.evaluation.scores import Translations
     from pipetrain.inference.session import Session
     from pipetrain.inference.text import Pair
+    from pipetrain.models.task import Task
     from pipetrain.runtime.engine import Engine
-    from pipetrain.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ def _open(
     args: argparse.Namespace, session: "Session", pairs: list["Pair"] | None = None
 ) -> tuple["Task", dict[str, "Split"], list["Pair"] | None]:
     """Also return the pairs of --input, which may be a pipe and so is read only once."""
-    from pipetrain.inference.scores import prepare_to_score
+    from pipetrain.evaluation.scores import prepare_to_score
     from pipetrain.inference.text import as_split
     from pipetrain.inference.tokenizing import check_not_swapped
 
@@ -149,7 +149,7 @@ def _open_baseline(
     splits: dict[str, "Split"],
 ) -> tuple["Task", dict[str, "Split"]]:
     """The same text in the same direction, in the baseline's own ids."""
-    from pipetrain.inference.scores import MOST_COMPARED
+    from pipetrain.evaluation.scores import MOST_COMPARED
 
     for name, split in splits.items():
         if len(split) > MOST_COMPARED:
@@ -166,7 +166,7 @@ def _open_baseline(
 
 
 def _measure(session: "Session", task: "Task", splits: dict[str, "Split"]) -> dict[str, _Outcome]:
-    from pipetrain.inference.splits import translations_of
+    from pipetrain.evaluation.splits import translations_of
     from pipetrain.inference.translator import Translator
 
     outcomes = {}
@@ -187,9 +187,9 @@ def _measure(session: "Session", task: "Task", splits: dict[str, "Split"]) -> di
 def _losses(session: "Session", task: "Task", engine: "Engine", split: "Split") -> dict[str, float]:
     """Return nothing if every pair is too long for the model to score whole."""
     from pipetrain.data.corpora.batching import too_long
+    from pipetrain.evaluation.validation import measure_loss
     from pipetrain.inference.forced import Scorer
-    from pipetrain.training.loader import Loader
-    from pipetrain.training.validation import measure_loss
+    from pipetrain.loading.batches import Loader
 
     model, truncates = task.config.model, task.config.data.truncate_source
     long = too_long(split, model.max_source_positions, model.max_target_positions, truncates)
@@ -230,7 +230,7 @@ def _scores(outcome: _Outcome, baseline: _Outcome | None, tokenizer: str) -> dic
 
 
 def _print(row: dict[str, Any], name: str, subject: str, rival: str | None, as_json: bool) -> None:
-    from pipetrain.training.reporting.reporter import format_values, to_json
+    from pipetrain.reporting.reporter import format_values, to_json
 
     if as_json:
         print(to_json(row))

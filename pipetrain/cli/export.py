@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.errors import UserError
-from pipetrain.files import replacing, replacing_folder
 from pipetrain.schema import SEARCH_KEYS, Config
+from pipetrain.system.files import replacing, replacing_folder
 
 if TYPE_CHECKING:
     from pipetrain.interop.exports.model import Model
@@ -41,9 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
-    from pipetrain.inference.opening import model_files
     from pipetrain.interop.exports import ctranslate2, fairseq, huggingface, peft
     from pipetrain.interop.exports.text_steps import EXAMPLE, needs_example, write_example
+    from pipetrain.loading.models import model_files
 
     if args.quantization and args.format != "ctranslate2":
         raise UserError(f"--quantization is for --format ctranslate2, not for {args.format}.")
@@ -78,10 +78,10 @@ def _open(name: str, config: Config, given: Collection[str]) -> "Model":
     """With its own way of decoding, unless the user says otherwise."""
     from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-    from pipetrain.inference.opening import open_model
     from pipetrain.inference.settings import asked_for_ema
     from pipetrain.inference.tokenizing import tokenizer_for
     from pipetrain.interop.exports.model import Model
+    from pipetrain.loading.models import open_model
 
     checkpoint = open_model(name, data=config.data)
     stored, data = checkpoint.config, replace(config.data, add_tokens=None)

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from pipetrain.inference.beam import Hypothesis
     from pipetrain.inference.session import Session
     from pipetrain.inference.translator import OnProgress
+    from pipetrain.models.task import Task
     from pipetrain.runtime.engine import Engine
-    from pipetrain.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +65,10 @@ def run(args: argparse.Namespace, config: Config) -> int:
 
 def _generate(args: argparse.Namespace, session: "Session") -> None:
     from pipetrain.cli.writing import inputs_of, writing
-    from pipetrain.files import making
+    from pipetrain.evaluation.splits import scored_lines
     from pipetrain.inference.fairseq_output import SentenceLines
-    from pipetrain.inference.splits import scored_lines
     from pipetrain.inference.text import as_text
+    from pipetrain.system.files import making
 
     task, sources, split = _open(args, session)
     numbers = scored_lines(task.config, sources, split.target if split else None)
@@ -101,7 +101,7 @@ def _open(
     args: argparse.Namespace, session: "Session"
 ) -> tuple["Task", "Sentences", "Split | None"]:
     """A split may have only its sources."""
-    from pipetrain.inference.scores import prepare_to_score
+    from pipetrain.evaluation.scores import prepare_to_score
     from pipetrain.inference.source_only import open_source_only
 
     name = args.gen_subset
@@ -154,8 +154,8 @@ def _decode(
 def _last_line(
     args: argparse.Namespace, task: "Task", hypotheses: list[str], references: list[str]
 ) -> Iterator[str]:
+    from pipetrain.evaluation.scores import Translations
     from pipetrain.inference.fairseq_output import fairseq_bleu
-    from pipetrain.inference.scores import Translations
 
     if not references:
         return

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pipetrain.environment import is_first_rank
 from pipetrain.errors import UserError
-from pipetrain.files import refusing
+from pipetrain.reporting.records import log_of
+from pipetrain.reporting.run_log import LogFile, failure_record
 from pipetrain.schema import Config
-from pipetrain.training.reporting.records import log_of
-from pipetrain.training.reporting.run_log import LogFile, failure_record
+from pipetrain.system.environment import is_first_rank
+from pipetrain.system.files import refusing
 
 # It differs from train.log's, by which a run knows its own log.
 _FORMAT = "%(asctime)s | %(levelname)s | %(message)s"

@@ -23,8 +23,8 @@ from pipetrain.cli.log_file import logging_to_file
 from pipetrain.cli.multirun import multirun
 from pipetrain.cli.train import MULTIRUN
 from pipetrain.config import to_yaml
-from pipetrain.environment import is_first_rank
 from pipetrain.errors import RunError, UserError, did_you_mean, explain
+from pipetrain.system.environment import is_first_rank
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from pipetrain.alignment import aligned
 from pipetrain.cli import train
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import FLAGS, is_override, key_of, parse_arguments
 from pipetrain.config import to_yaml
 from pipetrain.config.sweeps import MOST_RUNS, sweep_values
-from pipetrain.environment import launched_ranks
 from pipetrain.errors import UserError
 from pipetrain.schema import Config
+from pipetrain.system.environment import launched_ranks
+from pipetrain.system.text_table import aligned
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ def _table(runs: Sequence[_Run], statuses: Sequence[int]) -> str:
 
 def _best(config: Config) -> dict[str, float]:
     """The scores of the validation that found the run's best model."""
-    from pipetrain.training.reporting.records import metrics_of
+    from pipetrain.reporting.records import metrics_of
 
     best = f"best_{config.checkpoint.best_checkpoint_metric}"
     with metrics_of(Path(config.checkpoint.save_dir)).open("rb") as file:

@@ -36,8 +36,8 @@ def run(args: argparse.Namespace, config: Config) -> int:
         check_target(picture)
 
     from pipetrain.cli.plan_text import advice, as_json, as_text
-    from pipetrain.files import replacing
-    from pipetrain.inference.opening import model_files
+    from pipetrain.loading.models import model_files
+    from pipetrain.system.files import replacing
     from pipetrain.training.dry_run import estimate_run, plan_run
 
     length = args.sentence_length

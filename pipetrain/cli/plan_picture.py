@@ -5,11 +5,11 @@ from textwrap import fill
 from typing import TYPE_CHECKING
 
 from pipetrain.errors import UserError
-from pipetrain.extras import import_extra
 from pipetrain.planning.blocks import describe
 from pipetrain.planning.plan import as_flag
 from pipetrain.planning.schedule import Kind
 from pipetrain.planning.timeline import duration, optimiser_span
+from pipetrain.system.extras import import_extra
 
 if TYPE_CHECKING:
     from pipetrain.profiling.forecast import Forecast

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from pipetrain.alignment import aligned
 from pipetrain.planning.blocks import describe
 from pipetrain.planning.choice import as_flags
 from pipetrain.planning.costs import format_bytes
 from pipetrain.planning.simulation import Prediction
 from pipetrain.planning.timeline import duration, legend, timeline
 from pipetrain.profiling.forecast import Forecast
+from pipetrain.system.text_table import aligned
 
 
 def as_json(found: Forecast) -> dict[str, Any]:

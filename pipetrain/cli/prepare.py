@@ -168,7 +168,7 @@ def _cleaning(args: argparse.Namespace, splits: Collection[str]) -> "Cleaning | 
 def _tokenizer_of(name: str, data: DataConfig) -> "SubwordTokenizer":
     """A model's, for these languages. It may serve the opposite direction too."""
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-    from pipetrain.inference.opening import open_model
+    from pipetrain.loading.models import open_model
 
     own = open_model(name, with_weights=False).tokenizer
     if own is None:

@@ -19,9 +19,9 @@ from pipetrain.config import Request
 from pipetrain.config.recipe import Device, default_recipe, has_own_recipe, quick_end
 from pipetrain.config.resuming import PLACEMENT_KEYS, same_batch, stored_settings
 from pipetrain.data.size import CorpusSize, training_size
-from pipetrain.environment import is_first_rank, launched_ranks
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, CheckpointConfig, Config, DataConfig, as_flat
+from pipetrain.system.environment import is_first_rank, launched_ranks
 
 if TYPE_CHECKING:
     from pipetrain.checkpoints.format import Checkpoint
@@ -140,7 +140,7 @@ def _own_run(asked: Config) -> "Checkpoint | None":
 
 def _opened(name: str) -> "Checkpoint | None":
     """What cannot be opened is reported when the run starts, to all of its ranks."""
-    from pipetrain.inference.opening import open_model
+    from pipetrain.loading.models import open_model
 
     try:
         return open_model(name, with_weights=False)
@@ -224,7 +224,7 @@ def _with_recipe(request: Request, asked: Config) -> RunSettings:
 
 def _base_config(name: str, data: DataConfig) -> tuple[Config | None, UserError | None]:
     """Return the config of the model to fine-tune, or why it cannot be read."""
-    from pipetrain.inference.opening import open_outline
+    from pipetrain.loading.models import open_outline
 
     try:
         return open_outline(name, data)[0] if is_first_rank() else None, None
@@ -255,7 +255,7 @@ def _measured(data: DataConfig) -> tuple[CorpusSize, UserError | None]:
 
 def _scoring(request: Request, data: DataConfig) -> dict[str, Any]:
     """Without the extra that finds its words, a language is scored by characters."""
-    from pipetrain.inference import word_breaks
+    from pipetrain.evaluation import word_breaks
 
     if "generation.sacrebleu_tokenizer" in request.given:
         return {}

@@ -45,7 +45,7 @@ def progress(
     common: CommonConfig, title: str, count: Callable[[], int | None]
 ) -> Iterator["OnProgress"]:
     """A bar on a terminal, and elsewhere a line now and then. Only a bar needs the `count`."""
-    from pipetrain.training.reporting.reporter import progress_bar
+    from pipetrain.reporting.reporter import progress_bar
 
     done, logged = 0, time.monotonic()
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pipetrain.cli.ranks import launch_ranks
 from pipetrain.config import to_yaml
-from pipetrain.environment import launched_ranks
 from pipetrain.errors import RunError
 from pipetrain.schema import Config
+from pipetrain.system.environment import launched_ranks
 
 MULTIRUN = ("-m", "--multirun")
 
@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, config: Config) -> int:
     from pipetrain.backends.placing import place_training
-    from pipetrain.task import check_balance
-    from pipetrain.training.reporting.records import log_of
-    from pipetrain.training.reporting.run_log import append_failure
+    from pipetrain.models.task import check_balance
+    from pipetrain.reporting.records import log_of
+    from pipetrain.reporting.run_log import append_failure
     from pipetrain.training.run import Order, train
 
     settings, is_rank = args.settings, bool(launched_ranks())

@@ -18,9 +18,9 @@ from pipetrain.data.corpora.bitext import TABLES
 from pipetrain.data.text import name_and_ending
 from pipetrain.data.training_data import folders
 from pipetrain.errors import UserError
-from pipetrain.files import streaming
-from pipetrain.inference.opening import model_files
 from pipetrain.inference.session import Session
+from pipetrain.loading.models import model_files
+from pipetrain.system.files import streaming
 
 _USUAL_SPLIT = re.compile(r"(train|valid|validation|val|dev|test)\d*")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pipetrain.errors import UserError
-from pipetrain.files import sha256
+from pipetrain.system.files import sha256
 
 MAX_LINE_BYTES = 1_000_000
 

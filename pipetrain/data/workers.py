@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from pipetrain.errors import RunError
-from pipetrain.orphans import end_with_pool_owner
+from pipetrain.system.orphans import end_with_pool_owner
 
 Result = TypeVar("Result")
 

@@ -1,1 +1,1 @@
-"""Opening a trained model, searching for its translations and scoring them."""
+"""Setting a trained model up on its lanes, and searching for its translations."""

@@ -12,7 +12,7 @@ from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.inference.beam import Hypothesis
 from pipetrain.inference.text import as_text
-from pipetrain.task import Task
+from pipetrain.models.task import Task
 
 
 class SentenceLines:

@@ -14,10 +14,10 @@ from pipetrain.errors import UserError
 from pipetrain.inference.batches import Batches
 from pipetrain.inference.probabilities import log_probs_in_runs
 from pipetrain.inference.translator import OnProgress, not_finite, to_decode, unwatched
+from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Objective, Rows
 from pipetrain.runtime.decoding import Logits, Request, Step
 from pipetrain.runtime.engine import Engine
-from pipetrain.task import Task
 
 
 class Scored(NamedTuple):

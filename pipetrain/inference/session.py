@@ -17,12 +17,13 @@ from pipetrain.data.evaluation_data import open_as_trained
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.errors import UserError
-from pipetrain.inference.opening import locate, member_names, open_model
 from pipetrain.inference.settings import asked_for_ema, may_extend_limit, with_stored
 from pipetrain.inference.text import subword_mark
 from pipetrain.inference.tokenizing import check_languages, tokenizer_for
+from pipetrain.loading.models import locate, member_names, open_model
 from pipetrain.models.adapting import merged
 from pipetrain.models.ensemble import ensemble_balance, ensemble_blocks, ensemble_weights
+from pipetrain.models.task import Task
 from pipetrain.models.tuning import without_tuning
 from pipetrain.planning.plan import check_split, make_plan
 from pipetrain.planning.search import decoding_balance
@@ -31,7 +32,6 @@ from pipetrain.runtime.job import Job
 from pipetrain.runtime.team import Team, leader_first
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Config, DataConfig, ModelConfig
-from pipetrain.task import Task
 
 log = logging.getLogger(__name__)
 

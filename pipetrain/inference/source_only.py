@@ -9,7 +9,7 @@ from pipetrain.data.tokenizers.manifest import dictionary_name
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.inference.session import Session
-from pipetrain.task import Task
+from pipetrain.models.task import Task
 
 
 def open_source_only(session: Session, name: str) -> tuple[Task, Sentences] | None:

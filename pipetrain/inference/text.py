@@ -14,7 +14,7 @@ from pipetrain.data.corpora.split import Corpus, Split
 from pipetrain.data.tokenizers.interface import Side, Tokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.inference.lost_text import LostText
-from pipetrain.task import Task
+from pipetrain.models.task import Task
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from pipetrain.inference.batches import Batches
 from pipetrain.inference.beam import BeamSearch, Hypothesis
 from pipetrain.inference.pretrained_search import PretrainedSearch
 from pipetrain.models.pairs import Pairs
+from pipetrain.models.task import Task
 from pipetrain.planning.blocks import derive_seed
 from pipetrain.runtime.decoding import Request
 from pipetrain.runtime.engine import Engine
 from pipetrain.schema import Config
 from pipetrain.schema.pretrained import Pretrained
-from pipetrain.task import Task
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
-from pipetrain.orphans import end_with_pool_owner
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import Workload
 from pipetrain.profiling.block_costs import Sample
 from pipetrain.profiling.profiler import Profiler
 from pipetrain.runtime.job import set_up_kernels
+from pipetrain.system.orphans import end_with_pool_owner
 
 _profilers: list[Profiler] = []
 """The one of that process."""

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Sequence
 from textwrap import indent
 
-from pipetrain.alignment import aligned
+from pipetrain.loading.batches import Loader
+from pipetrain.models.task import Task
 from pipetrain.planning.blocks import Block, describe
 from pipetrain.planning.choice import SplitChoice, as_flags, given_balance, given_chunks
 from pipetrain.planning.placement import Place, default_chunks
 from pipetrain.planning.plan import Plan
 from pipetrain.profiling.forecast import forecast
 from pipetrain.schema import Config
-from pipetrain.task import Task
-from pipetrain.training.loader import Loader
+from pipetrain.system.text_table import aligned
 
 log = logging.getLogger(__name__)
 

@@ -15,15 +15,15 @@ from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.data.training_data import open_training_data
 from pipetrain.errors import UserError
-from pipetrain.inference.opening import open_model, open_outline
+from pipetrain.loading.batches import Loader
+from pipetrain.loading.models import open_model, open_outline
+from pipetrain.models.task import Task, check_balance
 from pipetrain.planning.placement import Place
 from pipetrain.profiling.forecast import Forecast, forecast
 from pipetrain.profiling.rivals import faster_unsplit
 from pipetrain.schema import Config
-from pipetrain.task import Task, check_balance
 from pipetrain.training.adopting import adopt
 from pipetrain.training.first_weights import trained_rows
-from pipetrain.training.loader import Loader
 
 
 def plan_run(config: Config, given: Collection[str] = ()) -> Forecast:

@@ -11,9 +11,9 @@ from pipetrain.models.adapting import (
     with_rows_merged,
 )
 from pipetrain.models.tables import resized, with_new_tokens
+from pipetrain.models.task import Task
 from pipetrain.models.tuning import TrainedRows, adapter_settings, frozen_tables
 from pipetrain.runtime.tensors import TensorSource
-from pipetrain.task import Task
 
 
 def first_weights(base: Checkpoint, task: Task) -> TensorSource:

@@ -16,9 +16,9 @@ from pipetrain.data.corpora.split import Split
 from pipetrain.data.training_data import folders
 from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.repository import HUB
+from pipetrain.loading.batches import Loader
 from pipetrain.schema import Config, DataConfig
 from pipetrain.schema.paths import hidden
-from pipetrain.training.loader import Loader
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from pipetrain.data.tokenizers.interface import Tokenizer, asked_tokens
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.data.training_data import folders
 from pipetrain.errors import UserError
-from pipetrain.inference.opening import locate, open_model
+from pipetrain.loading.models import locate, open_model
+from pipetrain.models.task import Task
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import CheckpointConfig, Config, DataConfig
 from pipetrain.schema.paths import hidden
-from pipetrain.task import Task
 from pipetrain.training.adopting import adopt
 from pipetrain.training.first_weights import first_weights
 from pipetrain.training.ownership import check_base, check_one_run, check_restored

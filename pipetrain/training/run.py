@@ -18,22 +18,22 @@ from pipetrain.data.finetuning import for_finetuning
 from pipetrain.data.tokenizers.interface import asked_tokens
 from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.errors import UserError
+from pipetrain.loading.batches import Loader
+from pipetrain.models.task import Task, check_balance
 from pipetrain.planning.choice import SplitChoice
 from pipetrain.planning.plan import Plan, make_plan
+from pipetrain.reporting.records import Records, log_of
+from pipetrain.reporting.reporter import FolderReporter, Reporter
+from pipetrain.reporting.run_log import RunLog, append_failure, held_log, opened_by_failure
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Team, leader_first
 from pipetrain.schema import Config
-from pipetrain.task import Task, check_balance
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
 from pipetrain.training.first_weights import trained_rows
 from pipetrain.training.incumbent import Incumbent, find_incumbent, forget_scores, scores_alike
 from pipetrain.training.learning_rates import plan_updates
-from pipetrain.training.loader import Loader
 from pipetrain.training.ownership import identify
 from pipetrain.training.precision import advise_on_precision
-from pipetrain.training.reporting.records import Records, log_of
-from pipetrain.training.reporting.reporter import FolderReporter, Reporter
-from pipetrain.training.reporting.run_log import RunLog, append_failure, held_log, opened_by_failure
 from pipetrain.training.resume import NEW_TOKENS_ADVICE, Start, find_start
 from pipetrain.training.stopping import Stopped, StopRequest
 from pipetrain.training.text_settings import with_text_settings

@@ -10,7 +10,7 @@ from types import FrameType
 
 from pipetrain.errors import RunError, UserError
 from pipetrain.runtime.team import Team
-from pipetrain.signals import STOP_SIGNALS
+from pipetrain.system.signals import STOP_SIGNALS
 
 _ECHO = 1.0  # Seconds within which a second Ctrl-C is the same one, passed on by a launcher.
 _FAILED = 1000  # Above every signal.

@@ -10,18 +10,18 @@ from pipetrain.checkpoints import folder
 from pipetrain.checkpoints.folder import Occasion
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
-from pipetrain.inference.splits import scored_lines
+from pipetrain.evaluation.splits import scored_lines
+from pipetrain.evaluation.validation import measure_loss, translate_split
 from pipetrain.inference.translator import Translator
+from pipetrain.loading.batches import Loader
+from pipetrain.models.task import Task
+from pipetrain.reporting.reporter import Reporter
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Solo, Team
 from pipetrain.runtime.tensors import TensorSource
-from pipetrain.task import Task
 from pipetrain.training.judging import direction, judge
-from pipetrain.training.loader import Loader
-from pipetrain.training.reporting.reporter import Reporter
 from pipetrain.training.stopping import Failed, Stopped, StopRequest
 from pipetrain.training.updater import Updater
-from pipetrain.training.validation import measure_loss, translate_split
 
 log = logging.getLogger(__name__)
 

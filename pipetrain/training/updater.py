@@ -7,6 +7,7 @@ from pathlib import Path
 from pipetrain.checkpoints.folder import BEST
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.errors import RunError
+from pipetrain.loading.batches import Batches
 from pipetrain.planning.blocks import derive_seed
 from pipetrain.runtime.clock import LaneReport
 from pipetrain.runtime.engine import Engine
@@ -14,7 +15,6 @@ from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.optimizer import OptimizerStep
 from pipetrain.schema import Config
 from pipetrain.training.learning_rates import next_rate
-from pipetrain.training.loader import Batches
 
 log = logging.getLogger(__name__)
 

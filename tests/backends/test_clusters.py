@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from pipetrain import Pipeline
-from pipetrain.environment import launched_ranks
+from pipetrain.system.environment import launched_ranks
 from tests.command import in_process
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version {}). Please update it."

@@ -11,9 +11,9 @@ from pipetrain.backends import choose_backend, native
 from pipetrain.backends.native.hardware import Hardware, assign_gpus, threads_of
 from pipetrain.backends.native.launcher import run_ranks
 from pipetrain.backends.native.rendezvous import master_address
-from pipetrain.environment import launched_ranks
 from pipetrain.errors import RunError, UserError
 from pipetrain.planning.placement import parse_place
+from pipetrain.system.environment import launched_ranks
 from tests.backends.runs import running, wait_for
 
 TORCHRUN = {"RANK": "0", "WORLD_SIZE": "2"}

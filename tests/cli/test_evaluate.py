@@ -140,7 +140,7 @@ def test_the_paired_test_is_that_of_the_sacrebleu_command(toy, toy_run, train, t
 )
 def test_refusals_change_nothing(flags, message, toy, toy_run, tmp_path, monkeypatch):
     monkeypatch.chdir(folder := shutil.copytree(toy, tmp_path / "text"))
-    monkeypatch.setattr("pipetrain.inference.scores.MOST_COMPARED", 50)
+    monkeypatch.setattr("pipetrain.evaluation.scores.MOST_COMPARED", 50)
     shutil.copy("test.en", "mine")
     Path("empty").touch()
     before, flags = contents(folder), [toy_run if word == "RUN" else word for word in flags.split()]

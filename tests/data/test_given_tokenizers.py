@@ -10,7 +10,7 @@ import sentencepiece
 
 from pipetrain.data.opening import open_corpus, read_tokenizer
 from pipetrain.data.tokenizers.dictionary import UNK
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from pipetrain.schema import DataConfig
 from tests.command import in_process
 from tests.data.corpora import PAIRS, contents, de_en, ids, write_corpus

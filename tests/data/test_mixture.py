@@ -7,8 +7,8 @@ import pytest
 
 from pipetrain.config import compose
 from pipetrain.data.training_data import open_training_data
-from pipetrain.task import Task
-from pipetrain.training.loader import Loader
+from pipetrain.loading.batches import Loader
+from pipetrain.models.task import Task
 
 
 def write(folder, count, split="train"):

@@ -21,7 +21,7 @@ from pipetrain.data.tokenizers.dictionary import Dictionary
 from pipetrain.data.tokenizers.pieces import sentencepiece_dictionary
 from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from pipetrain.models.transformer import TransformerFamily
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Config, GenerationConfig, ModelConfig

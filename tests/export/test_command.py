@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from pipetrain.checkpoints.format import write_checkpoint
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from tests.export.models import export, save_own, subwords
 from tests.export.test_fairseq import FIXTURES
 

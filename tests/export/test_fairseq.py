@@ -9,9 +9,9 @@ import pytest
 import sentencepiece
 import torch
 
-from pipetrain.inference.opening import open_model
 from pipetrain.interop.fairseq.weights import is_unused
 from pipetrain.interop.unpickle import unpickle
+from pipetrain.loading.models import open_model
 from tests.command import in_process
 from tests.export.models import OWN, SOURCES, UNUSUAL, export, save_own, subwords, translate
 from tests.toy import TOY

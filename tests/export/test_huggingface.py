@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as tf
 
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from pipetrain.schema import DataConfig
 from tests.command import in_process
 from tests.export.models import (

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pipetrain import Translator
-from pipetrain.inference.opening import member_names
+from pipetrain.loading.models import member_names
 from tests.command import in_process
 from tests.pretrained.made_up import KINDS, Original, lines, save_model
 

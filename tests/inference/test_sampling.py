@@ -15,8 +15,8 @@ from pipetrain.data.tokenizers.dictionary import Dictionary
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.inference.sampling import Sampler
 from pipetrain.inference.translator import Translator
+from pipetrain.models.task import Task
 from pipetrain.schema import Config, GenerationConfig
-from pipetrain.task import Task
 from tests.command import in_process
 from tests.oracle import EOS, PAD, Oracle
 from tests.tiny import VOCAB, make_job, model_config, state_of

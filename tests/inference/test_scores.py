@@ -10,9 +10,9 @@ import sacrebleu
 from pipetrain.data.corpora.report import report
 from pipetrain.data.opening import open_corpus
 from pipetrain.data.tokenizers.segmenter import sentencepiece_model
-from pipetrain.inference import word_breaks
-from pipetrain.inference.opening import open_model
-from pipetrain.inference.scores import Translations
+from pipetrain.evaluation import word_breaks
+from pipetrain.evaluation.scores import Translations
+from pipetrain.loading.models import open_model
 from pipetrain.schema import GenerationConfig
 from pipetrain.training import trainer
 from tests.command import in_process

@@ -8,7 +8,7 @@ import pytest
 
 from pipetrain import Translator
 from pipetrain.checkpoints.format import write_checkpoint
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from tests.command import in_process, metrics
 from tests.pretrained.conftest import saved  # noqa: F401
 from tests.toy import TOY, write_toy

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from pipetrain import task
 from pipetrain.backends.streams.engine import StreamsEngine
+from pipetrain.models import task
 from pipetrain.models.layers import projection
 from pipetrain.objectives.objective import Objective
 from pipetrain.objectives.smoothed import SmoothedCrossEntropy

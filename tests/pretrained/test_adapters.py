@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 
-from pipetrain.inference.opening import model_files
+from pipetrain.loading.models import model_files
 from tests.command import in_process
 from tests.pretrained.made_up import Original, lines
 

@@ -13,7 +13,7 @@ from pipetrain.data.tokenizers.interface import TrainingText
 from pipetrain.data.tokenizers.pieces import sentencepiece_dictionary
 from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from pipetrain.schema import DataConfig
 from tests.command import in_process
 from tests.pretrained.made_up import LETTERS, PIECES, _sentencepiece

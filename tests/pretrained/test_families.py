@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from pipetrain.backends.streams.engine import StreamsEngine
-from pipetrain.inference.opening import open_model
 from pipetrain.inference.translator import Translator
+from pipetrain.loading.models import open_model
+from pipetrain.models.task import Task
 from pipetrain.runtime.job import Chunk
-from pipetrain.task import Task
 from tests.pretrained.made_up import KINDS, Original, lines, save_model
 from tests.tiny import gradients_of, job_of, step
 

@@ -14,7 +14,7 @@ from huggingface_hub.utils import _http
 from safetensors.torch import load_file, save_file
 
 from pipetrain.errors import UserError
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from tests.command import in_process
 from tests.export.models import export
 from tests.export.test_huggingface import fine_tuned

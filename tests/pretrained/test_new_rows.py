@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from pipetrain.models.tables import with_new_tokens
 from pipetrain.runtime.tensors import TensorSource
 from tests.command import in_process

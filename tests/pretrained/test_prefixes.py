@@ -9,7 +9,7 @@ import transformers as tf
 from pipetrain import Translator
 from pipetrain.data.tokenizers.pretrained import MANIFEST, PretrainedTokenizer
 from pipetrain.errors import UserError
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from pipetrain.schema import DataConfig
 from tests.command import in_process
 from tests.pretrained.made_up import Original, lines

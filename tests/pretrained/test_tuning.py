@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from pipetrain.schema import DataConfig
 from tests.command import in_process
 from tests.export.models import export

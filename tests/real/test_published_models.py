@@ -10,9 +10,9 @@ import transformers as tf
 
 from pipetrain.data.text import read_lines
 from pipetrain.inference.session import open_session, place_for_inference
+from pipetrain.models.task import Task
 from pipetrain.runtime.job import Chunk
 from pipetrain.schema import Config
-from pipetrain.task import Task
 from tests.command import in_process
 
 REFERENCE = os.environ.get("PIPETRAIN_REFERENCE_DATA")

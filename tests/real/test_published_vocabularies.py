@@ -8,7 +8,7 @@ import transformers as tf
 
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import TrainingText
-from pipetrain.inference.opening import open_model
+from pipetrain.loading.models import open_model
 from pipetrain.schema import DataConfig
 
 REFERENCE = os.environ.get("PIPETRAIN_REFERENCE_DATA")

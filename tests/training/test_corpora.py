@@ -76,7 +76,7 @@ def test_a_trained_model_gains_a_language_only_in_a_new_run(train, toy_run, lang
     "flags", [["--vocab-size", 400], ["--tokenizer", "moses", "--bpe", "none"]]
 )
 def test_a_tag_is_one_token_with_any_tokeniser(train, languages, tmp_path, flags):
-    from pipetrain.inference.opening import open_model
+    from pipetrain.loading.models import open_model
 
     train(corpora(languages), "--bpe", "sentencepiece", *flags, "--max-update", 1)
     tokenizer = open_model(tmp_path / "run").tokenizer

@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 
+from pipetrain.reporting.reporter import FolderReporter
 from pipetrain.training import run, trainer
-from pipetrain.training.reporting.reporter import FolderReporter
 from pipetrain.training.updater import Updater
 from tests.toy import history, tensors, write_toy
 

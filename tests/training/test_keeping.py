@@ -7,8 +7,8 @@ from unittest.mock import Mock
 
 import pytest
 
+from pipetrain.reporting.wandb_run import WandbRun
 from pipetrain.schema import Config
-from pipetrain.training.reporting.wandb_run import WandbRun
 from tests.command import metrics, pipetrain
 from tests.toy import TOY, corpora, write_toy
 

@@ -18,8 +18,8 @@ from pipetrain.backends.native.monitor import GRACE
 from pipetrain.backends.native.rendezvous import FOLDER
 from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
 from pipetrain.errors import RunError
-from pipetrain.orphans import end_with_parent, lifeline
-from pipetrain.signals import STOP_SIGNALS
+from pipetrain.system.orphans import end_with_parent, lifeline
+from pipetrain.system.signals import STOP_SIGNALS
 
 _LIFELINE = "PIPETRAIN_LIFELINE"
 _TICK = 0.1

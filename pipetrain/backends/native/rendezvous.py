@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from pipetrain.environment import launched_ranks
 from pipetrain.errors import RunError, UserError
+from pipetrain.system.environment import launched_ranks
 
 FOLDER = "PIPETRAIN_LAUNCH_FOLDER"
 """Set by our launcher to a private folder for the store."""

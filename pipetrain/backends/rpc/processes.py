@@ -21,7 +21,7 @@ from pipetrain.backends.rpc.network import DRIVER, NO_TIMEOUT, RpcGroup, leave
 from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
 from pipetrain.errors import RunError
 from pipetrain.planning.placement import Place
-from pipetrain.signals import STOP_SIGNALS
+from pipetrain.system.signals import STOP_SIGNALS
 
 START_TIMEOUT = 120.0
 """Seconds for importing torch and building blocks, where the job's own timeout is shorter."""

@@ -15,10 +15,10 @@ from pipetrain.backends.failures import portable
 from pipetrain.backends.rpc.link import RpcLink
 from pipetrain.backends.rpc.network import DRIVER
 from pipetrain.backends.watchdog import Pulse
-from pipetrain.orphans import end_with_parent
 from pipetrain.runtime.cores import become_lane
 from pipetrain.runtime.job import Job
 from pipetrain.runtime.worker import Worker
+from pipetrain.system.orphans import end_with_parent
 
 _threads: dict[int, ThreadPoolExecutor] = {}
 _workers: dict[int, Worker] = {}

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pipetrain.errors import RunError, UserError
-from pipetrain.files import NO_ROOM, adding, making
+from pipetrain.system.files import NO_ROOM, adding, making
 
 log = logging.getLogger(__name__)
 

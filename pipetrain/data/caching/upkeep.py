@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pipetrain.data.caching.leases import leased
 from pipetrain.errors import UserError
-from pipetrain.scratch import SCRATCH_PREFIX, sweep
+from pipetrain.system.scratch import SCRATCH_PREFIX, sweep
 
 log = logging.getLogger(__name__)
 

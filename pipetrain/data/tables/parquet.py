@@ -9,7 +9,7 @@ from pipetrain.data.tables.records import Record, choose_keys, flattened, key_co
 from pipetrain.data.tables.request import Request, Row
 from pipetrain.data.text import MAX_LINE_BYTES, is_compressed, unreadable
 from pipetrain.errors import UserError
-from pipetrain.extras import import_extra
+from pipetrain.system.extras import import_extra
 
 # A file stores a repeated cell once, but a batch holds it once for each row.
 _BATCH_ROWS = 32

@@ -16,7 +16,7 @@ from pipetrain.data.tokenizers.added_tokens import (
 )
 from pipetrain.data.tokenizers.characters import can_be_token
 from pipetrain.errors import UserError
-from pipetrain.extras import import_extra
+from pipetrain.system.extras import import_extra
 
 SOURCE, TARGET = 0, 1
 

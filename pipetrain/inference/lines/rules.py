@@ -7,9 +7,9 @@ from typing import NamedTuple
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.inference.lines.markup import Mark
+from pipetrain.models.task import Task
 from pipetrain.schema.pretrained import Pretrained
 from pipetrain.schema.training_text import TextFacts
-from pipetrain.task import Task
 
 _TRANSLATES = re.compile(r"(?i)transla|übersetz|tradu|перев[ео]|翻[译訳譯]|^>>\S+<<|^<2\S+>")
 _SUMMARISES = re.compile(r"(?i)summar|tl;?dr")

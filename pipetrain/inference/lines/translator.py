@@ -13,7 +13,7 @@ from pipetrain.inference.lines.restoring import find_readings, join, phrases_of,
 from pipetrain.inference.lines.rules import Rules
 from pipetrain.inference.lost_text import LostText
 from pipetrain.inference.translator import OnProgress, Translator, unwatched
-from pipetrain.task import Task
+from pipetrain.models.task import Task
 
 _MOST_SOURCES = 4000  # In one search, which holds all of their ids and scores.
 _MOST_LINES, _MOST_CHARACTERS = 4000, 2_000_000  # That are laid out at once.

@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
-from pipetrain.extras import import_extra
 from pipetrain.interop.exports.generation import ctranslate2_options
 from pipetrain.interop.exports.model import SIDES, Model, as_json, cannot, unique, write_files
 from pipetrain.interop.exports.pretrained_tokenizer import tokenizer_files
 from pipetrain.interop.exports.text_steps import finished_tokenizer, subword_files
 from pipetrain.models.layers.options import Stack
+from pipetrain.system.extras import import_extra
 
 _ACTIVATIONS = {
     **{"relu": "RELU", "gelu": "GELU", "swish": "SWISH", "tanh": "Tanh"},

@@ -7,7 +7,6 @@ from typing import Any
 from pipetrain.checkpoints.fit import DROPOUTS
 from pipetrain.checkpoints.tensor_file import write_tensors
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
-from pipetrain.extras import import_extra
 from pipetrain.interop.exports import classes
 from pipetrain.interop.exports.generation import generation_config
 from pipetrain.interop.exports.model import TABLES, Model, as_json, write_files
@@ -18,6 +17,7 @@ from pipetrain.interop.huggingface.prefixing import with_tasks
 from pipetrain.interop.naming import renamed, unstacked
 from pipetrain.models.family import WeightNames
 from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.system.extras import import_extra
 
 _CLASSES = {
     **{"t5": "T5", "mt5": "MT5", "bart": "Bart", "mbart": "MBart", "m2m_100": "M2M100"},

@@ -12,8 +12,8 @@ from pipetrain.data.tokenizers.dictionary import EOS, SPECIALS, UNK
 from pipetrain.data.tokenizers.pieces import pieces_of_type
 from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-from pipetrain.extras import import_extra
 from pipetrain.interop.exports.model import as_json, cannot, unique
+from pipetrain.system.extras import import_extra
 
 _SPACE = "▁"
 _WORD_END = "</w>"

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipetrain.extras import import_extra
 from pipetrain.interop.huggingface.repository import Overlay, Repository
+from pipetrain.system.extras import import_extra
 
 _SETTINGS, _STATE, _NOTE = "tokenizer_config.json", "tokenizer.json", "pipetrain_source_prefix"
 _PROBES = ("A dog runs.", "ein Hund", "12, a-b", "¿Да 犬?")

@@ -10,7 +10,7 @@ from typing import Any
 
 from pipetrain.data.text import unreadable
 from pipetrain.errors import UserError
-from pipetrain.extras import import_extra
+from pipetrain.system.extras import import_extra
 
 HUB = "hf://"
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")

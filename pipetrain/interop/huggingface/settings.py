@@ -7,9 +7,9 @@ from pipetrain.data.tokenizers.languages import parse_codes
 from pipetrain.data.tokenizers.prefixes import find_task, translation_tasks
 from pipetrain.data.tokenizers.pretrained import ModelTokens
 from pipetrain.errors import UserError
-from pipetrain.extras import import_extra
 from pipetrain.schema import Config, DataConfig, GenerationConfig, ModelConfig, from_dict
 from pipetrain.schema.pretrained import TYPES, Pretrained
+from pipetrain.system.extras import import_extra
 
 ACTIVATIONS = {
     **{"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "swish": "swish", "silu": "swish"},

@@ -15,7 +15,7 @@ from pipetrain.data.corpora.split import Split
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-from pipetrain.inference import word_breaks
+from pipetrain.evaluation import word_breaks
 from pipetrain.schema import GenerationConfig
 
 log = logging.getLogger(__name__)

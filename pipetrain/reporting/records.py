@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipetrain.files import replacing_own
+from pipetrain.system.files import replacing_own
 
 log = logging.getLogger(__name__)
 

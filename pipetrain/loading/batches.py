@@ -12,10 +12,10 @@ from pipetrain.data.corpora.batching import epoch_order, make_batches, too_long,
 from pipetrain.data.corpora.mixture import Mixture, Shards
 from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
-from pipetrain.inference.scores import prepare_to_score
+from pipetrain.evaluation.scores import prepare_to_score
 from pipetrain.models.pairs import Pairs, hide
+from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Rows
-from pipetrain.task import Task
 
 Batches = list[list[Pairs]]
 """The batches of one call of the engine, each as its chunks."""

@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 from pipetrain.checkpoints.progress import Meter
 from pipetrain.data.corpora.split import Split
-from pipetrain.inference.scores import Translations
-from pipetrain.inference.splits import translations_of
+from pipetrain.evaluation.scores import Translations
+from pipetrain.evaluation.splits import translations_of
 from pipetrain.inference.translator import Translator
+from pipetrain.loading.batches import Loader
+from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Objective
+from pipetrain.reporting.reporter import progress_bar
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Chunk
 from pipetrain.schema.training_text import TextFacts
-from pipetrain.task import Task
-from pipetrain.training.loader import Loader
-from pipetrain.training.reporting.reporter import progress_bar
 
 
 def measure_loss(

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipetrain.files import replacing_own
 from pipetrain.planning.costs import format_bytes
 from pipetrain.runtime.clock import LaneReport
+from pipetrain.system.files import replacing_own
 
 log = logging.getLogger(__name__)
 

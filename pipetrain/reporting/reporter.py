@@ -12,13 +12,13 @@ from typing import Any
 from tqdm import tqdm
 
 from pipetrain.checkpoints.progress import Progress
-from pipetrain.environment import is_first_rank
+from pipetrain.reporting.board import Board
+from pipetrain.reporting.lanes import Trace, Usage, by_name
+from pipetrain.reporting.records import Records
+from pipetrain.reporting.wandb_run import WandbRun
 from pipetrain.runtime.clock import LaneReport
 from pipetrain.schema import CommonConfig, Config
-from pipetrain.training.reporting.board import Board
-from pipetrain.training.reporting.lanes import Trace, Usage, by_name
-from pipetrain.training.reporting.records import Records
-from pipetrain.training.reporting.wandb_run import WandbRun
+from pipetrain.system.environment import is_first_rank
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ import numpy as np
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
+from pipetrain.evaluation.scores import Translations, prepare_to_score, references_of, unknown_word
 from pipetrain.inference.lines.translator import LineTranslator
 from pipetrain.inference.lost_text import LostText
-from pipetrain.inference.scores import Translations, prepare_to_score, references_of, unknown_word
 from pipetrain.inference.text import source_as_text
 from pipetrain.inference.translator import OnProgress, Translator
+from pipetrain.models.task import Task
 from pipetrain.schema import Config
-from pipetrain.task import Task
 
 
 def scored_lines(config: Config, sources: Sentences, targets: Sentences | None) -> list[int]:

@@ -11,7 +11,7 @@ from sacrebleu.tokenizers import tokenizer_spm
 
 from pipetrain.data.scripts import HAN, KANA, SOUTHEAST_ASIAN
 from pipetrain.errors import UserError
-from pipetrain.extras import import_extra
+from pipetrain.system.extras import import_extra
 
 _CODES = {
     "zh": "zh zho chi cmn yue wuu lzh cn zhs zht chs cht chinese",

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pipetrain.extras import import_extra
 from pipetrain.schema import Config
 from pipetrain.schema.public import public_settings
+from pipetrain.system.extras import import_extra
 
 log = logging.getLogger(__name__)
 

@@ -27,8 +27,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pipetrain.errors import NO_ROOM, UserError
-from pipetrain.scratch import SCRATCH_PREFIX, scratch_in
-from pipetrain.signals import uninterrupted
+from pipetrain.system.scratch import SCRATCH_PREFIX, scratch_in
+from pipetrain.system.signals import uninterrupted
 
 RECORD = ".pipetrain-files.json"
 """In a folder from `replacing_folder`: the checksum of each file that it wrote."""

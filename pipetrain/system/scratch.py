@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pipetrain.signals import uninterrupted, unwinding
+from pipetrain.system.signals import uninterrupted, unwinding
 
 SCRATCH_PREFIX = ".pipetrain-partial-"
 _IN_USE = ".in-use"

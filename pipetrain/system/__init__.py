@@ -1,0 +1,1 @@
+"""Files, signals, processes and optional imports, for any package."""
