@@ -12,7 +12,6 @@ from pipetrain.data.corpora.batching import epoch_order, make_batches, too_long,
 from pipetrain.data.corpora.mixture import Mixture, Shards
 from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
-from pipetrain.evaluation.scores import prepare_to_score
 from pipetrain.models.pairs import Pairs, hide
 from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Rows
@@ -35,8 +34,6 @@ class Loader:
         self._usable = [self._usable_in(split) for split in parts]
         if not training:
             self.split.hold()
-            if task.config.validation.eval_bleu:
-                prepare_to_score(self.split, task.tokenizer, task.config.generation)
         self._starts = np.cumsum([0, *map(len, parts)])
         self._source_sizes = np.concatenate([split.source.sizes for split in parts])
         self._target_sizes = np.concatenate([split.target.sizes for split in parts])

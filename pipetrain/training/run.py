@@ -18,6 +18,7 @@ from pipetrain.data.finetuning import for_finetuning
 from pipetrain.data.tokenizers.interface import asked_tokens
 from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.errors import UserError
+from pipetrain.evaluation.scores import prepare_to_score
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task, check_balance
 from pipetrain.planning.choice import SplitChoice
@@ -95,6 +96,9 @@ def _train(order: Order, placement: Placement, held: RunLog) -> int:
             (Loader(v.split, Task(config, v.tokenizer), training=False, pin=pin), v.decides)
             for v in data.valid
         ]
+        if config.validation.eval_bleu:
+            for valid_set in data.valid:
+                prepare_to_score(valid_set.split, valid_set.tokenizer, config.generation)
         _describe_mixture(loader)
         _check_alike(team, loader)
         own, appends = (start.own, start.appends) if start else (None, False)
