@@ -35,7 +35,7 @@ class _Attention(Sublayer):
         self.heads, self.head_width = stack.heads, stack.head_width
         self.inner = stack.heads * stack.head_width
         self.scale = stack.head_width**-0.5 if stack.scaled_scores else 1.0
-        self.out = Linear(stack, self.inner, stack.width, ("out",), gain=1, zero_bias=True)
+        self.out = Linear(stack, self.inner, {"out": stack.width}, gain=1, zero_bias=True)
         self.dropout = Dropout(stack.attention_dropout)
 
     def _fits_kernel(self, projected: Tensor, *layouts: Packed) -> bool:
@@ -61,7 +61,7 @@ class _Attention(Sublayer):
 class SelfAttention(_Attention):
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
-        self.qkv = Linear(stack, stack.width, self.inner, ("q", "k", "v"), _GAIN)
+        self.qkv = Linear(stack, stack.width, dict.fromkeys("qkv", self.inner), _GAIN)
         self._stack, relative = stack, stack.positions == "relative"
         self.relative = drawn(Tensor.zero_, stack.buckets, stack.heads) if relative else None
         keep_at_hand(self)
@@ -155,8 +155,8 @@ class CrossAttention(_Attention):
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
         gain = _GAIN if stack.width == stack.source_width else 1
-        self.query = Linear(stack, stack.width, self.inner, ("q",), gain)
-        self.key_value = Linear(stack, stack.source_width, self.inner, ("k", "v"), gain)
+        self.query = Linear(stack, stack.width, {"q": self.inner}, gain)
+        self.key_value = Linear(stack, stack.source_width, dict.fromkeys("kv", self.inner), gain)
         keep_at_hand(self)
 
     def forward(self, context: Context, x: Tensor, encoded: Tensor) -> Tensor:

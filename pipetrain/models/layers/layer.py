@@ -22,9 +22,9 @@ class FeedForward(Sublayer):
     def __init__(self, stack: Stack) -> None:
         super().__init__()
         xavier, self._gated = stack.first_weights == "xavier", stack.gated
-        inner = ("ffn_in",) * (1 + stack.gated)
-        self.expand = Linear(stack, stack.width, stack.hidden, inner, xavier, zero_bias=xavier)
-        self.contract = Linear(stack, stack.hidden, stack.width, ("ffn_out",), xavier, xavier)
+        inner = dict.fromkeys(("ffn_gate", "ffn_in") if stack.gated else ("ffn_in",), stack.hidden)
+        self.expand = Linear(stack, stack.width, inner, xavier, zero_bias=xavier)
+        self.contract = Linear(stack, stack.hidden, {"ffn_out": stack.width}, xavier, xavier)
         self._activation = stack.activation
         self.dropout = Dropout(stack.activation_dropout)
         keep_at_hand(self)

@@ -24,6 +24,10 @@ def drawn(draw: Callable[[Tensor], object], *shape: int) -> nn.Parameter:
     return nn.Parameter(weight)
 
 
+def _roles(parts: dict[str, int]) -> tuple[str, ...]:
+    return tuple("ffn_in" if name == "ffn_gate" else name for name in parts)
+
+
 def _add_gradients(weight: Tensor, bias: Tensor | None, slopes: Tensor, x: Tensor | None) -> None:
     if x is not None:
         add_product(gradient_of(weight), slopes, x)
@@ -32,20 +36,20 @@ def _add_gradients(weight: Tensor, bias: Tensor | None, slopes: Tensor, x: Tenso
 
 
 class Linear(Sublayer):
-    """A matrix for each of `roles`, stacked. Each starts as torch's, or as Xavier's with `gain`."""
+    """A matrix for each of `parts`, stacked. Each starts as torch's, or as Xavier's with `gain`."""
 
     def __init__(
         self,
         stack: Stack,
         inputs: int,
-        outputs: int,
-        roles: tuple[str, ...],
+        parts: dict[str, int],
         gain: float = 0,
         zero_bias: bool = False,
     ) -> None:
         super().__init__()
-        self.roles, bert, rows = roles, stack.first_weights == "bert", len(roles) * outputs
-        self.stacked_parts = len(roles)
+        self.parts, bert, rows = parts, stack.first_weights == "bert", sum(parts.values())
+        self.roles, self.stacked_parts, outputs = _roles(parts), len(parts), max(parts.values())
+        self.part_sizes = dict.fromkeys(("weight", "bias"), tuple(parts.values()))
         bound = gain * (6 / (inputs + outputs)) ** 0.5 if gain else inputs**-0.5
         bias_bound = 0 if zero_bias or bert else inputs**-0.5
         self.weight = drawn(

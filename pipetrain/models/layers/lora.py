@@ -16,13 +16,21 @@ class LoRA(nn.Module):
     """
 
     def __init__(
-        self, shape: Sequence[int], adapted: Sequence[bool], rank: int, alpha: float
+        self,
+        shape: Sequence[int],
+        adapted: Sequence[bool],
+        rank: int,
+        alpha: float,
+        sizes: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.adapted, self.rank, self.scale = tuple(adapted), rank, alpha / rank
         self.stacked_parts = sum(adapted)
+        self.sizes = tuple(sizes or [shape[0] // len(adapted)] * len(adapted))
+        up_sizes = tuple(compress(self.sizes, adapted))
+        self.part_sizes = {"down": (rank,) * len(up_sizes), "up": up_sizes}
         self.down = nn.Parameter(torch.empty(sum(adapted) * rank, shape[1]))
-        self.up = nn.Parameter(torch.empty(sum(adapted) * shape[0] // len(adapted), rank))
+        self.up = nn.Parameter(torch.empty(sum(up_sizes), rank))
 
     def forward(self, x: Tensor, projected: Tensor) -> Callable[[Tensor, Tensor | None], None]:
         """Adds to `projected`. Its pull takes the gradients of that and of x, and adds to x's."""
@@ -37,9 +45,10 @@ class LoRA(nn.Module):
             if self.down.requires_grad:
                 gradient_of(self.down).add_(of_thin.T @ x)
             if self.up.requires_grad:
-                parts = compress(slopes.chunk(len(self.adapted), 1), self.adapted)
+                parts = compress(slopes.split(list(self.sizes), 1), self.adapted)
                 count = self.stacked_parts
-                own = zip(gradient_of(self.up).chunk(count), thin.chunk(count, 1), strict=True)
+                ups = gradient_of(self.up).split(list(self.part_sizes["up"]))
+                own = zip(ups, thin.chunk(count, 1), strict=True)
                 for (gradient, inputs), part in zip(own, parts, strict=True):
                     gradient.add_(part.T @ inputs)
 
@@ -49,6 +58,6 @@ class LoRA(nn.Module):
         """`up` laid out so that its product with `down` has the whole matrix's shape."""
         if len(self.adapted) == 1:
             return up
-        parts = list(up.chunk(sum(self.adapted)))
-        nothing = parts[0][:, :0]
-        return torch.block_diag(*(parts.pop(0) if own else nothing for own in self.adapted))
+        parts = list(up.split(list(self.part_sizes["up"])))
+        layout = zip(self.adapted, self.sizes, strict=True)
+        return torch.block_diag(*(parts.pop(0) if a else up.new_zeros(n, 0) for a, n in layout))
