@@ -14,7 +14,6 @@ from pipetrain.config.files import PACKAGED, read_config
 from pipetrain.config.values import parse
 from pipetrain.data.size import CorpusSize
 from pipetrain.schema import KEYS, Config, ModelConfig
-from pipetrain.schema.pretrained import Pretrained
 from pipetrain.schema.unused import unused_keys
 
 Settings = dict[str, Any]  # Dotted keys to parsed values.
@@ -167,7 +166,7 @@ def _fit_model(
 def _fit_to_base(settings: Settings, config: Config, base: ModelConfig) -> None:
     """A wider model takes a lower rate. T5's weights are large, and adapters start from nothing."""
     rate = settings["optimization.lr"] * 512 / max(base.encoder_embed_dim, 128)
-    if base.pretrained and Pretrained.parse(base.pretrained).type in ("t5", "mt5"):
+    if base.origin.is_t5:
         rate *= 5
     if config.model.lora_rank:
         rate *= 4

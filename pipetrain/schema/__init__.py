@@ -4,6 +4,7 @@ from pipetrain.schema.data import DataConfig
 from pipetrain.schema.generation import SEARCH_KEYS, GenerationConfig
 from pipetrain.schema.keys import KEYS, SECTIONS, Key, as_flat, find_key, flatten, nest
 from pipetrain.schema.model import LORA_TARGETS, ModelConfig
+from pipetrain.schema.pretrained import Origin
 from pipetrain.schema.rules import complete, from_dict
 from pipetrain.schema.sections import (
     MAX_CHUNKS,
@@ -29,6 +30,7 @@ __all__ = [
     "Key",
     "ModelConfig",
     "OptimizationConfig",
+    "Origin",
     "PipelineConfig",
     "ValidationConfig",
     "as_flat",

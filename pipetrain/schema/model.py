@@ -5,6 +5,7 @@
 from dataclasses import dataclass
 
 from pipetrain.schema.option import option
+from pipetrain.schema.pretrained import Origin, Pretrained
 
 MAX_LAYERS = 4096
 MAX_WIDTH = 2**20
@@ -84,3 +85,9 @@ class ModelConfig:
     lora_targets: list[str] = option(
         list(LORA_TARGETS), "the matrices that get adapters, in every layer"
     )
+
+    @property
+    def origin(self) -> Origin:
+        """Return `pretrained` and `factory` in typed form. Other code asks this, and not them."""
+        details = Pretrained.parse(self.pretrained) if self.pretrained else None
+        return Origin(details, self.factory or None)

@@ -1,4 +1,4 @@
-"""What the key `model.pretrained` holds: all of a Hugging Face model that no other key says."""
+"""Where a model's architecture comes from: pipetrain, Hugging Face or a user's factory."""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
@@ -7,17 +7,20 @@ from functools import cache
 from pipetrain.errors import UserError
 
 TYPES = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")
+"""The values of transformers' `model_type` that pipetrain can build."""
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """The facts of a Hugging Face model that have no key. `model.pretrained` holds them as JSON."""
+
     type: str
     tied_inputs: bool = False
     """The two embeddings are one weight, even if the output is another."""
     positions: int = 0
-    """The most that it can tell apart; 0 for any number."""
+    """The most positions that the model can tell apart; 0 for any number."""
 
-    # T5's alone.
+    # Only T5 has these.
     head_width: int = 0
     gated: bool = False
     norm_eps: float = 1e-5
@@ -25,29 +28,65 @@ class Pretrained:
     max_distance: int = 0
     scaled_output: bool = False
 
-    # The rules of its search that no flag sets.
+    # No flag sets these rules of the model's beam search.
     early_stopping: str = "false"
     forces_end: bool = False
     banned: list[int] = field(default_factory=list)
     renormalizes: bool = False
 
+    @property
+    def is_t5(self) -> bool:
+        """Return whether the model is a T5 or an mT5."""
+        return self.type in ("t5", "mt5")
+
     def to_json(self) -> str:
-        usual = asdict(Pretrained(""))
-        return json.dumps(
-            {key: value for key, value in asdict(self).items() if value != usual[key]}
-        )
+        """Return the value for `model.pretrained`, which leaves out the defaults."""
+        defaults = asdict(Pretrained(""))
+        return json.dumps({k: v for k, v in asdict(self).items() if v != defaults[k]})
 
     @staticmethod
     @cache
     def parse(text: str) -> "Pretrained":
+        """Read what `to_json` wrote, and refuse anything else."""
         try:
-            found, usual = Pretrained(**json.loads(text)), Pretrained("")
-            kinds = [(type(getattr(p, f.name)) for p in (found, usual)) for f in fields(found)]
-            if found.type in TYPES and all(own is other for own, other in kinds):
-                return found
+            details, defaults = Pretrained(**json.loads(text)), Pretrained("")
+            if details.type in TYPES and all(
+                type(getattr(details, entry.name)) is type(getattr(defaults, entry.name))
+                for entry in fields(details)
+            ):
+                return details
         except (ValueError, TypeError, RecursionError):
             pass
         raise UserError(
             f"model.pretrained is {text}, which pipetrain did not write. Leave the key out: "
             "--finetune-from-model sets it."
         )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Says who defined a model's architecture. With neither field, it is pipetrain's own."""
+
+    huggingface: Pretrained | None = None
+    factory: str | None = None
+    """The `module:function` that returns a user's own blocks."""
+
+    @property
+    def is_huggingface(self) -> bool:
+        """Return whether the model is from Hugging Face, or was fine-tuned from such a model."""
+        return self.huggingface is not None
+
+    @property
+    def is_custom(self) -> bool:
+        """Return whether a user's factory builds the model."""
+        return self.factory is not None
+
+    @property
+    def is_t5(self) -> bool:
+        """Return whether the model is a T5 or an mT5."""
+        return self.huggingface is not None and self.huggingface.is_t5
+
+    @property
+    def model_type(self) -> str | None:
+        """Return transformers' `model_type`, such as "marian", or None for any other origin."""
+        return self.huggingface.type if self.huggingface else None

@@ -5,7 +5,6 @@ from typing import Any
 from pipetrain.errors import UserError
 from pipetrain.schema.keys import KEYS, flatten
 from pipetrain.schema.model import LORA_TARGETS, ModelConfig
-from pipetrain.schema.pretrained import Pretrained
 from pipetrain.schema.sections import (
     CheckpointConfig,
     Config,
@@ -59,7 +58,7 @@ def complete(config: Config) -> None:
             "--fp16 and --bf16 are both on. Keep one; common.fp16=false or common.bf16=false "
             "switches off a config's."
         )
-    if config.model.factory and config.pipeline.schedule == "zero_bubble":
+    if config.model.origin.is_custom and config.pipeline.schedule == "zero_bubble":
         raise UserError(
             "--pipeline-schedule zero_bubble needs layers that can put their weights' gradients "
             "off, which those of --model-factory cannot. Use 1f1b."
@@ -82,9 +81,9 @@ def complete(config: Config) -> None:
 
 
 def _check_model(model: ModelConfig) -> None:
-    details = Pretrained.parse(model.pretrained) if model.pretrained else Pretrained("")
+    details = model.origin.huggingface
     longest = max(model.max_source_positions, model.max_target_positions)
-    if 0 < details.positions < longest:
+    if details and 0 < details.positions < longest:
         raise UserError(
             f"this model knows {details.positions} positions, so --max-source-positions and "
             f"--max-target-positions cannot be {longest}. --truncate-source cuts longer sources."
@@ -95,7 +94,7 @@ def _check_model(model: ModelConfig) -> None:
         ("encoder", model.encoder_embed_dim, model.encoder_attention_heads),
         ("decoder", model.decoder_embed_dim, model.decoder_attention_heads),
     ]:
-        if details.head_width:
+        if model.origin.is_t5:  # T5 has relative positions, and heads of any width.
             break
         if width % 2:
             raise UserError(
@@ -123,7 +122,7 @@ def check_tuning(config: Config) -> None:
         raise UserError(
             "--frozen-bf16 needs --bf16, and --lora-rank or --freeze. Add those, or drop it."
         )
-    if common.fp16 and model.pretrained and Pretrained.parse(model.pretrained).head_width:
+    if common.fp16 and model.origin.is_t5:
         raise UserError("T5's activations overflow in float16. Use --bf16 in the place of --fp16.")
 
 
