@@ -106,7 +106,7 @@ def test_nothing_is_left_after_an_error_or_a_signal(tmp_path, way):
         raise ZeroDivisionError
     assert not names(tmp_path)
     code = (
-        "import pathlib, signal, sys; from pipetrain import files\n"
+        "import pathlib, signal, sys; from pipetrain.system import files\n"
         f"with files.{way}(pathlib.Path(sys.argv[1])): signal.raise_signal(int(sys.argv[2]))"
     )
     for number in (signal.SIGTERM, signal.SIGKILL):

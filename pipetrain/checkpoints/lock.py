@@ -1,75 +1,64 @@
-"""One run at a time in a folder."""
+"""The lock that lets one run at a time train in a folder."""
 
-import fcntl
 import os
-import socket
-import time
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import psutil
+from filelock import FileLock, SoftFileLock, Timeout
 
 from pipetrain.errors import UserError
 from pipetrain.system.files import making, refusing
+from pipetrain.system.locks import LockResult, try_lock
 
-# Seconds. A killed process keeps its lock until the system has taken back its memory.
-_PATIENCE = 2.0
+# A killed process keeps its lock until the system has taken back its memory.
+_WAIT_SECONDS = 2.0
 
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Hold the folder. The system drops the lock when the process dies, however it dies."""
+    """Create and lock a run's folder, or refuse if another run trains in it.
+
+    The lock is on a file, because NFS shows no other host the lock of a folder.
+    """
     with making(folder), ExitStack() as stack:
         with refusing(folder):
-            while not _take(folder / ".lock", stack):
-                stack.close()
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                has_locks = try_lock(probe.fileno()) is not LockResult.UNSUPPORTED
+            stack.enter_context((_system_lock if has_locks else _marker_lock)(folder / ".lock"))
         yield
 
 
-def _take(path: Path, stack: ExitStack) -> bool:
-    """False if the file went away meanwhile, so that a lock on it means nothing."""
+@contextmanager
+def _system_lock(path: Path) -> Iterator[None]:
+    """Hold the system's lock on a file, which ends with the process, however that dies."""
     try:
-        descriptor, is_new = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
-    except FileExistsError:
-        descriptor, is_new = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), False
-    stack.callback(os.close, descriptor)
-    try:
-        _lock(descriptor)
-    except BlockingIOError:
+        lock = FileLock(path).acquire(_WAIT_SECONDS)
+    except Timeout:
         raise UserError(
             f"another run is training in {path.parent}. Stop it, or choose another --save-dir."
         ) from None
-    except OSError:  # This file system has no locks, so the file itself is one.
-        if not is_new:
-            _remove_if_stale(path)
-            return False
-        os.write(descriptor, f"{os.getpid()}\n{socket.gethostname()}\n".encode())
-    with suppress(FileNotFoundError):
-        if os.path.samestat(os.fstat(descriptor), path.stat()):
-            if is_new:
-                stack.callback(path.unlink, missing_ok=True)
-            return True
-    return False
+    with lock, ExitStack() as stack:
+        if not path.stat().st_size:  # A file with content is not ours.
+            stack.callback(path.unlink, missing_ok=True)
+        yield
 
 
-def _lock(descriptor: int) -> None:
-    deadline = time.monotonic() + _PATIENCE
-    while True:
-        try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.05)
-
-
-def _remove_if_stale(path: Path) -> None:
-    process, host, *_ = [*path.read_text(errors="replace").split(), "", ""]
-    if host != socket.gethostname() or not process.isdecimal() or psutil.pid_exists(int(process)):
-        holder = f"process {process} on {host}" if host else "another run"
+@contextmanager
+def _marker_lock(path: Path) -> Iterator[None]:
+    """Hold a file that names this process. One that names a dead process of this host is free."""
+    lock = SoftFileLock(path)
+    is_foreign = os.path.lexists(path) and lock.pid is None  # SoftFileLock would replace it.
+    try:
+        if is_foreign:
+            raise Timeout(str(path))
+        held = lock.acquire(_WAIT_SECONDS)
+    except Timeout:
+        holder = "process {} on {}".format(*path.read_text().split()) if lock.pid else "another run"
         raise UserError(
             f"{holder} may be training in {path.parent}, and its file system has no locks that "
             f"could tell. If that run has ended, remove {path}."
-        )
-    path.unlink()
+        ) from None
+    with held:
+        yield

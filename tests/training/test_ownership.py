@@ -191,8 +191,10 @@ def test_a_file_system_without_locks(run, train, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", no_locks)
     with claim(run):
         assert f"process {os.getpid()} on" in train(status=2)
-    (run / ".lock").write_text("7\nanother-host\n")
-    assert f"remove {run / '.lock'}" in train(status=2)
+    for text in ("7\nanother-host\n", "mine\n"):
+        (run / ".lock").write_text(text)
+        assert f"remove {run / '.lock'}" in train(status=2)
+        assert (run / ".lock").read_text() == text
     (run / ".lock").write_text(f"{2**22 + 1}\n{socket.gethostname()}\n")  # Above every process id.
     train("--max-update", 10)
     assert not (run / ".lock").exists()

@@ -164,7 +164,7 @@ def test_a_run_waits_for_the_lock_of_one_that_is_ending(train, tmp_path, monkeyp
     (tmp_path / "run").mkdir()
     with (tmp_path / "run/.lock").open("w") as ending:
         fcntl.flock(ending, fcntl.LOCK_EX)
-        monkeypatch.setattr("pipetrain.checkpoints.lock.time.sleep", lambda _: ending.close())
+        monkeypatch.setattr("time.sleep", lambda _: ending.close())
         train("--max-update", 1)
         assert ending.closed
     assert (tmp_path / "run/checkpoint_last.safetensors").exists()
