@@ -82,13 +82,16 @@ def _open(name: str, config: Config, given: Collection[str]) -> "Model":
     from pipetrain.inference.tokenizing import tokenizer_for
     from pipetrain.interop.exports.model import Model
     from pipetrain.loading.models import open_model
+    from pipetrain.models.families import family_of
 
     checkpoint = open_model(name, data=config.data)
     stored, data = checkpoint.config, replace(config.data, add_tokens=None)
-    if stored.model.factory:
+    if not family_of(stored.model).can_be_exported:
+        factory = stored.model.factory
+        builder = f"the function {factory!r}" if factory else f"--arch {stored.model.arch}"
         raise UserError(
-            f"{name} was built by the function {stored.model.factory!r}, whose layers no other "
-            "tool has. Its checkpoint is a safetensors file, with the weights under model/."
+            f"{name} was built by {builder}, whose layers no other tool has. "
+            "Its checkpoint is a safetensors file, with the weights under model/."
         )
     tokenizer = tokenizer_for(checkpoint, data, name)
     assert isinstance(tokenizer, SubwordTokenizer | PretrainedTokenizer)

@@ -1,19 +1,27 @@
-"""Which family a config names."""
+"""The table of model families, and the choice of one for a config."""
 
 from pipetrain.models.custom.family import CustomFamily
 from pipetrain.models.family import Family
 from pipetrain.models.pretrained import BartFamily, T5Family
 from pipetrain.models.transformer import TransformerFamily
 from pipetrain.schema import ModelConfig
-from pipetrain.schema.pretrained import Pretrained
 
-_PRETRAINED: dict[str, type[Family]] = {
-    **dict.fromkeys(["t5", "mt5"], T5Family),
-    **dict.fromkeys(["bart", "mbart", "marian", "m2m_100"], BartFamily),
+FAMILIES: dict[str, type[Family]] = {
+    "transformer": TransformerFamily,
+    "t5": T5Family,
+    "mt5": T5Family,
+    "bart": BartFamily,
+    "mbart": BartFamily,
+    "marian": BartFamily,
+    "m2m_100": BartFamily,
 }
+"""Keyed by a pretrained model's type, or by --arch. Every other --arch sizes the transformer."""
 
 
 def family_of(config: ModelConfig) -> type[Family]:
-    if config.pretrained:
-        return _PRETRAINED[Pretrained.parse(config.pretrained).type]
-    return CustomFamily if config.factory else TransformerFamily
+    """Return the class that builds this model. Its capabilities can be read without an instance."""
+    if config.origin.model_type:
+        return FAMILIES[config.origin.model_type]
+    if config.origin.is_custom:
+        return CustomFamily
+    return FAMILIES.get(config.arch, TransformerFamily)

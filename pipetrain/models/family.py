@@ -1,11 +1,12 @@
-"""A family is one kind of model: its blocks, and the names that other tools give its weights."""
+"""A family is one kind of model: its blocks, its chunks, and what can be done with it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
 from pipetrain.data.tokenizers.interface import Vocabulary
-from pipetrain.objectives.objective import Objective
+from pipetrain.models.pairs import Pairs, even_runs
+from pipetrain.objectives.objective import Objective, Rows
 from pipetrain.objectives.smoothed import SmoothedCrossEntropy
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.placement import Place
@@ -15,33 +16,64 @@ from pipetrain.runtime.tensors import Spec
 from pipetrain.schema import ModelConfig
 
 WeightNames = dict[str, tuple[str, ...]]
-"""For each of our weights, those of another tool whose rows it stacks, in equal parts."""
+"""Maps each of our weights to the weights of another tool whose rows it stacks, in order."""
 
 
 @dataclass(frozen=True)
 class Family(ABC):
-    """It can be pickled. `runtime/decoding.py` says what its modules do to decode."""
+    """Builds an architecture's blocks, and the chunks that they read. Picklable.
+
+    The class attributes are its capabilities, which all hold for a model made of pipetrain's
+    layers. `runtime/decoding.py` says what a family's modules do to decode.
+    """
 
     config: ModelConfig
     vocabulary: Vocabulary
     seed: int = 1
 
-    is_builtin: ClassVar[bool] = True
-    """False if it runs a user's code. That may need the true vocabulary to list its blocks, have
-    state beside its weights, and be unable to serve two threads."""
+    has_outline: ClassVar[bool] = True
+    """The config gives the blocks, their costs and the weights' shapes, with no data to run on."""
+    declares_shapes: ClassVar[bool] = True
+    """Every block declares the shapes that it writes, which the native backend needs."""
+    can_start_empty: ClassVar[bool] = True
+    """A checkpoint holds all the modules' state, so they need no initialising before a load."""
+    is_thread_safe: ClassVar[bool] = True
+    """One module may serve several threads at once."""
+    can_be_tuned: ClassVar[bool] = True
+    """--freeze, LoRA and new tokens can be applied to the blocks."""
+    can_be_exported: ClassVar[bool] = True
+    """Other tools have the same layers, and `weight_names` says what they call the weights."""
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.has_outline
 
     @abstractmethod
     def blocks(self, objective: Objective) -> list[Block]:
-        """They read a chunk's `DevicePairs`, and the last writes the objective's metrics."""
+        """List the model's blocks, of which the last writes the objective's metrics."""
+
+    def make_chunks(
+        self, sources: Rows, targets: Rows, count: int, objective: Objective | None = None
+    ) -> list[Pairs]:
+        """Split a batch into at most `count` chunks of about equal tokens.
+
+        With an objective, a chunk holds each pair once for each of the objective's views.
+        """
+        chunks = []
+        for run in even_runs(sources, targets, count):
+            rows, views = (sources[run], targets[run]), 1
+            if objective:
+                rows, views = objective.expand(*rows), objective.views
+            chunks.append(Pairs(*rows, self.vocabulary.start, views))
+        return chunks
 
     def outline(self) -> dict[str, Spec]:
-        """A built-in family's tensors by their names in a checkpoint. None of them is made."""
+        """Return each tensor's shape and dtype by its checkpoint name, without allocating any."""
         blocks = self.blocks(SmoothedCrossEntropy(0))
         plan = make_plan(blocks, [len(blocks)], [Place("cpu")])
-        return {
-            name: Spec.of(t) for name, t in named_tensors(outline_modules(blocks), plan).items()
-        }
+        tensors = named_tensors(outline_modules(blocks), plan)
+        return {name: Spec.of(tensor) for name, tensor in tensors.items()}
 
     def weight_names(self) -> WeightNames:
-        """In the tool that the family comes from. It may name weights that this model lacks."""
+        """Map our weights to those of the family's home tool. Extra entries are allowed."""
         return {}

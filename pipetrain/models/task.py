@@ -1,19 +1,21 @@
 """Where translation meets the engine: a config and a tokenizer give blocks, chunks and a job."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from pipetrain.data.tokenizers.interface import Side, Tokenizer, Vocabulary
+from pipetrain.models.ensemble import ensemble_balance, ensemble_blocks
 from pipetrain.models.families import family_of
 from pipetrain.models.family import Family
-from pipetrain.models.pairs import Pairs, even_runs
+from pipetrain.models.pairs import Pairs
 from pipetrain.models.tuning import TrainedRows, tuned_blocks
 from pipetrain.objectives import make_objective
 from pipetrain.objectives.objective import Objective, Rows
 from pipetrain.optimizers import make_optimizer
 from pipetrain.planning.blocks import Block
-from pipetrain.planning.plan import Plan, check_split
+from pipetrain.planning.placement import Place
+from pipetrain.planning.plan import Plan, check_split, make_plan
 from pipetrain.runtime.job import Job, compute_dtype
 from pipetrain.schema import Config
 
@@ -22,6 +24,8 @@ TRACED_UPDATES = 8
 
 @dataclass(frozen=True)
 class Task:
+    """Joins a config and a tokenizer, and makes the family, objective and job that they imply."""
+
     config: Config
     tokenizer: Tokenizer
     trained_rows: TrainedRows = field(default_factory=dict)
@@ -38,29 +42,25 @@ class Task:
 
     @property
     def blocks(self) -> Callable[[], list[Block]]:
-        """A function that can be pickled."""
+        """Return a picklable function that lists the blocks, with --freeze and LoRA applied."""
         in_bf16 = self.config.common.frozen_bf16
         return partial(tuned_blocks, self.family, self.objective, in_bf16, self.trained_rows)
 
     def cut(self, sources: Rows, targets: Rows, chunks: int, training: bool = True) -> list[Pairs]:
-        """A batch as the data of its chunks."""
-        objective, start = self.objective, self.family.vocabulary.start
-        return [
-            Pairs(*objective.expand(sources[run], targets[run]), start, objective.views)
-            if training
-            else Pairs(sources[run], targets[run], start)
-            for run in even_runs(sources, targets, chunks)
-        ]
+        """Split a batch into the family's chunks. Only training has the objective's views."""
+        objective = self.objective if training else None
+        return self.family.make_chunks(sources, targets, chunks, objective)
 
     def job(self, plan: Plan, will_load: bool) -> Job:
+        """Describe the engine to start. With `will_load`, it may skip initialising the weights."""
         common, pipeline = self.config.common, self.config.pipeline
         return Job(
             self.blocks,
             plan,
             make_optimizer(self.config.optimization, self.config.generation.use_ema),
             seed=common.seed,
-            starts_empty=will_load and self.family.is_builtin,
-            thread_safe=self.family.is_builtin,
+            starts_empty=will_load and self.family.can_start_empty,
+            thread_safe=self.family.is_thread_safe,
             uses_average=self.config.generation.use_ema,
             schedule=pipeline.schedule,
             recompute=pipeline.checkpoint,
@@ -72,10 +72,23 @@ class Task:
         )
 
 
+def ensemble_job(tasks: Sequence[Task], balance: Sequence[int], places: Sequence[Place]) -> Job:
+    """Return one job that decodes with all the models. `balance` counts the first one's blocks."""
+    check_split(tasks[0].blocks(), balance, len(places))
+    members = [task.blocks for task in tasks]
+    plan = make_plan(ensemble_blocks(members), ensemble_balance(members, balance), places)
+    return replace(
+        tasks[0].job(plan, will_load=True),
+        make_blocks=partial(ensemble_blocks, members),
+        starts_empty=all(task.family.can_start_empty for task in tasks),
+        thread_safe=all(task.family.is_thread_safe for task in tasks),
+    )
+
+
 def check_balance(config: Config, stages: int) -> None:
-    """Before any data is read, where the blocks do not depend on it."""
+    """Refuse a wrong --pipeline-balance before any data is read, if the family has an outline."""
     family, balance = family_of(config.model), config.pipeline.balance
-    if family.is_builtin and isinstance(balance, list):
+    if family.has_outline and isinstance(balance, list):
         side = Side(0, (), ())
         unsized = family(config.model, Vocabulary(side, side, 0, 0, 0, 0))
         check_split(unsized.blocks(make_objective(config)), balance, stages)

@@ -57,7 +57,7 @@ def tuned_blocks(
 
 def adapted_blocks(family: Family, objective: Objective) -> list[Block]:
     """Return the family's blocks with their adapters, and with nothing frozen yet."""
-    if not family.is_builtin:
+    if not family.can_be_tuned:
         raise UserError(
             "--freeze and --lora-rank are for pipetrain's own layers. In a model from "
             "--model-factory, call requires_grad_(False) on what is not to be trained."

@@ -21,7 +21,14 @@ from pipetrain.runtime.values import CONTAINERS, hidden_tensors, map_tensors, pa
 
 
 class CustomFamily(Family):
-    is_builtin = False
+    """Runs the blocks that --model-factory returns. Nothing can be assumed of a user's code."""
+
+    has_outline = False
+    declares_shapes = False
+    can_start_empty = False
+    is_thread_safe = False
+    can_be_tuned = False
+    can_be_exported = False
 
     def blocks(self, objective: Objective) -> list[Block]:
         assert self.config.factory
