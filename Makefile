@@ -4,14 +4,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The torch that pip installs. TORCH=torch==2.13.0 pins one.
 TORCH ?= torch
+# A file of versions that pip must keep to. CI gives .ci/constraints.txt.
+CONSTRAINTS ?=
 
-.PHONY: demo test test-slow test-newest test-real test-install test-gpu gpu-report lint soak
+.PHONY: demo test test-quick test-slow test-newest test-real test-install test-gpu gpu-report \
+	lint soak constraints
 
 demo: $(VENV)/installed
 	$(BIN)/pipetrain train --config demo.yaml
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not slow'
+
+test-quick: $(VENV)/installed
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not slow' \
+		tests/operators tests/models tests/planning tests/config
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow
@@ -44,7 +51,15 @@ lint: $(VENV)/installed
 soak: $(VENV)/installed
 	$(BIN)/python -m tests.soak --kills 200
 
-$(VENV)/installed: pyproject.toml
+# Pins what CI installs. Existing pins stay where they can; delete the file first to renew them all.
+constraints:
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet --upgrade uv
+	echo 'torch==2.13.0' | .venv-uv/bin/uv pip compile pyproject.toml - --extra dev --quiet \
+		--universal --python-version 3.11 --no-annotate \
+		--custom-compile-command 'make constraints' --output-file .ci/constraints.txt
+
+$(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet $(CONSTRAINTS:%=--constraint %) '$(TORCH)' --editable '.[dev]'
 	touch $@
