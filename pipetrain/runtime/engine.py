@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +15,9 @@ from pipetrain.runtime.job import Batch, Job, Totals
 from pipetrain.runtime.optimizer import AVERAGE, FIRST_STEP, OptimizerStep
 from pipetrain.runtime.tensors import Spec, TensorSource
 from pipetrain.runtime.weights import Inventory, weight_of
+from pipetrain.runtime.worker import Worker, WorkerCall
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -28,12 +31,31 @@ class Engine(ABC):
     job: Job
 
     @abstractmethod
-    def call(self, method: str, *args: Any) -> list[Any]:
-        """Call a method of every Worker at once; return the results, or raise the first error."""
+    def _dispatch(self, call: WorkerCall) -> list[Any]:
+        """Run `call` on every worker at once. Return the results, or raise the first error."""
 
     @abstractmethod
-    def call_lane(self, lane: int, method: str, *args: Any) -> Any:
-        """The same for one Worker of the first replica. Only within `lead`."""
+    def _dispatch_to(self, lane: int, call: WorkerCall) -> Any:
+        """Run `call` on one worker of the first replica, and return its result."""
+
+    def call(
+        self, method: Callable[Concatenate[Worker, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        """Call a method such as `Worker.step` on every worker at once, and return the results."""
+        if method == "reset_slots":
+            return self._dispatch(WorkerCall("reset_optimizer_state", args, kwargs))
+        return self._dispatch(WorkerCall.of(method, *args, **kwargs))
+
+    def call_lane(
+        self,
+        lane: int,
+        method: Callable[Concatenate[Worker, P], T],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Call a method on one worker of the first replica. Use this only within `lead`."""
+        return self._dispatch_to(lane, WorkerCall.of(method, *args, **kwargs))
 
     def lead(self, work: Callable[[], T]) -> T:
         """Run `work` in the leader, and give every process its result or its error."""
@@ -44,26 +66,26 @@ class Engine(ABC):
 
     def accumulate(self, batches: Sequence[Batch], loss_weight: float = 1.0) -> Totals:
         """Replace the gradients by those of the summed loss of `batches`, times `loss_weight`."""
-        return Totals.of(self.call("accumulate", batches, loss_weight))
+        return Totals.of(self.call(Worker.accumulate, batches, loss_weight))
 
     def step(self, step: OptimizerStep) -> None:
-        self.call("step", step)
+        self.call(Worker.step, step)
 
     def evaluate(self, batches: Sequence[Batch]) -> Mapping[str, float]:
         """The summed results, without dropout or gradients."""
-        return Totals.of(self.call("evaluate", batches)).results
+        return Totals.of(self.call(Worker.evaluate, batches)).results
 
     def decoding_capacity(self) -> Capacity:
-        return Capacity.of(self.call("decoding_capacity"), len(self.job.plan.places))
+        return Capacity.of(self.call(Worker.decoding_capacity), len(self.job.plan.places))
 
     def decode(self, requests: Sequence[Request], in_flight: int) -> list[Any]:
         """The result of each request's search. Each replica has so many under way at once."""
-        found = ChainMap(*self.call("decode", requests, in_flight))
+        found = ChainMap(*self.call(Worker.decode, requests, in_flight))
         return [found[index] for index in range(len(requests))]
 
     def parameter_counts(self) -> list[int]:
         """Of each stage."""
-        counts = ChainMap(*self.call("parameter_counts"))
+        counts = ChainMap(*self.call(Worker.parameter_counts))
         return [counts[stage] for stage in sorted(counts)]
 
     def read_state(self, use: Callable[[TensorSource], T], optimizer: bool = True) -> T:
@@ -79,7 +101,8 @@ class Engine(ABC):
                     late[f"{FIRST_STEP}/{name}"] = torch.tensor(first)
 
         def pieces(key: str) -> Iterator[Tensor]:
-            return (self.call_lane(owners[key], "read", key, start) for start in specs[key].starts)
+            for start in specs[key].starts:
+                yield self.call_lane(owners[key], Worker.read, key, start)
 
         return self.lead(lambda: use(TensorSource(specs, pieces) | TensorSource.of(late)))
 
@@ -89,7 +112,7 @@ class Engine(ABC):
         source = source.renamed("model/", f"{AVERAGE}/") | source  # A new average starts there.
         self.lead(lambda: _check_fit(source, lanes))
         first_steps = self.lead(lambda: _first_steps(source, lanes))
-        self.call("reset_slots", first_steps)
+        self.call(Worker.reset_optimizer_state, first_steps)
 
         def send() -> None:
             for key, spec in source.specs.items():
@@ -97,11 +120,11 @@ class Engine(ABC):
                 if takers:
                     for start, piece in zip(spec.starts, source.pieces(key), strict=True):
                         for lane in takers:
-                            self.call_lane(lane, "write", key, start, piece)
+                            self.call_lane(lane, Worker.write, key, start, piece)
 
         self.lead(send)
-        self.call("finish_loading")
-        if names := list(dict.fromkeys(name for own in self.call("not_finite") for name in own)):
+        self.call(Worker.finish_loading)
+        if names := list(dict.fromkeys(chain.from_iterable(self.call(Worker.not_finite)))):
             raise UserError(
                 f"the model has numbers that are not finite in {len(names)} weight(s), the first "
                 f"of them {names[0]}. It has diverged or is damaged; use an earlier checkpoint."
@@ -109,7 +132,7 @@ class Engine(ABC):
         return bool(first_steps)
 
     def _inventories(self) -> list[Inventory]:
-        return self.call("inventory")[: len(self.job.plan.places)]
+        return self.call(Worker.inventory)[: len(self.job.plan.places)]
 
 
 def _check_fit(source: TensorSource, lanes: Sequence[Inventory]) -> None:

@@ -107,7 +107,7 @@ class Weights:
             weights, slots = [self.trained[n] for n in names], [self._slots[n] for n in names]
             self._optimizer.step(weights, slots, replace(step, number=step.number - first + 1))
 
-    def reset_slots(self, first_steps: Mapping[str, int]) -> None:
+    def reset_optimizer_state(self, first_steps: Mapping[str, int]) -> None:
         """Drop all slots, and make empty ones for the weights in `first_steps`, to be loaded."""
         self._slots.clear()
         self._first_steps.clear()

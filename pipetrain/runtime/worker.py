@@ -2,10 +2,10 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -140,9 +140,9 @@ class Worker:
     def read(self, key: str, start: int) -> Tensor:
         return self.weights.read(key, start)
 
-    def reset_slots(self, first_steps: Mapping[str, int]) -> None:
+    def reset_optimizer_state(self, first_steps: Mapping[str, int]) -> None:
         with blame(self._where, "making room for the optimiser's state"):
-            self.weights.reset_slots(first_steps)
+            self.weights.reset_optimizer_state(first_steps)
 
     def write(self, key: str, start: int, piece: Tensor) -> None:
         self.weights.write(key, start, piece)
@@ -166,6 +166,24 @@ class Worker:
     def _run(self, chunks: Batch, style: str, context: Context) -> list[Values]:
         schedule = make_schedule(self.job.plan, len(chunks), style, self.job.recompute)
         return self.run_round(Round(schedule[self.lane.index], chunks, context), style)
+
+
+class WorkerCall(NamedTuple):
+    """A picklable call of a Worker's method. It holds the name, so a subclass's override runs."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def of(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "WorkerCall":
+        for name, member in vars(Worker).items():
+            if member is method:
+                return WorkerCall(name, args, kwargs)
+        raise TypeError(f"an engine can call only methods of Worker, and {method!r} is not one")
+
+    def run(self, worker: Worker) -> Any:
+        return getattr(worker, self.name)(*self.args, **self.kwargs)
 
 
 def _read(results: Sequence[Values], norm: Tensor) -> Totals:

@@ -19,6 +19,7 @@ from pipetrain.runtime.job import Job
 from pipetrain.runtime.link import Aborted
 from pipetrain.runtime.optimizer import OptimizerStep
 from pipetrain.runtime.values import map_tensors
+from pipetrain.runtime.worker import WorkerCall
 
 T = TypeVar("T")
 
@@ -38,19 +39,19 @@ class NativeEngine(Engine):
             self.worker.equalise_ties()
         team.monitor.lane = self.worker.lane
 
-    def call(self, method: str, *args: Any) -> list[Any]:
+    def _dispatch(self, call: WorkerCall) -> list[Any]:
         with self._team.talking():
-            return self._team.gather(getattr(self.worker, method)(*args))
+            return self._team.gather(call.run(self.worker))
 
     def step(self, step: OptimizerStep) -> None:
         """It has no result, so no rank waits for the others."""
         with self._team.monitor.doing(Activity.COMPUTING):
             self.worker.step(step)
 
-    def call_lane(self, lane: int, method: str, *args: Any) -> Any:
+    def _dispatch_to(self, lane: int, call: WorkerCall) -> Any:
         if lane == 0:
-            return getattr(self.worker, method)(*args)
-        self.worker.link.put(lane, "call", (method, args))
+            return call.run(self.worker)
+        self.worker.link.put(lane, "call", call)
         return map_tensors(torch.Tensor.cpu, self.worker.link.take("reply"))
 
     def lead(self, work: Callable[[], T]) -> T:
@@ -69,7 +70,7 @@ class NativeEngine(Engine):
                     link.put(lane, "call", None)
             elif team.rank < lanes:
                 while call := link.take("call"):
-                    link.put(0, "reply", getattr(self.worker, call[0])(*call[1]))
+                    link.put(0, "reply", call.run(self.worker))
         return team.decide(outcome.result)
 
     def close(self) -> None:

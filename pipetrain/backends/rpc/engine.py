@@ -7,6 +7,7 @@ from pipetrain.backends.rpc.processes import START_TIMEOUT, Processes
 from pipetrain.runtime.cores import lane_cores
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Job
+from pipetrain.runtime.worker import Worker, WorkerCall
 
 
 class RpcEngine(Engine):
@@ -19,14 +20,14 @@ class RpcEngine(Engine):
         self._processes = processes = Processes(places, job.timeout)
         orders = {lane: (job, processes.ranks, cores[lane]) for lane in self._lanes}
         processes.run(server.build, orders, max(job.timeout, START_TIMEOUT))
-        self.call("equalise_ties")
+        self.call(Worker.equalise_ties)
 
-    def call(self, method: str, *args: Any) -> list[Any]:
-        orders = dict.fromkeys(self._lanes, (method, *args))
+    def _dispatch(self, call: WorkerCall) -> list[Any]:
+        orders = dict.fromkeys(self._lanes, (call,))
         return self._processes.run(server.call, orders, self.job.timeout)
 
-    def call_lane(self, lane: int, method: str, *args: Any) -> Any:
-        return self._processes.run(server.call, {lane: (method, *args)}, self.job.timeout)[0]
+    def _dispatch_to(self, lane: int, call: WorkerCall) -> Any:
+        return self._processes.run(server.call, {lane: (call,)}, self.job.timeout)[0]
 
     def close(self) -> None:
         self._processes.close()

@@ -17,7 +17,7 @@ from pipetrain.backends.rpc.network import DRIVER
 from pipetrain.backends.watchdog import Pulse
 from pipetrain.runtime.cores import become_lane
 from pipetrain.runtime.job import Job
-from pipetrain.runtime.worker import Worker
+from pipetrain.runtime.worker import Worker, WorkerCall
 from pipetrain.system.orphans import end_with_parent
 
 _threads: dict[int, ThreadPoolExecutor] = {}
@@ -54,8 +54,8 @@ def build(lane: int, job: Job, ranks: Sequence[int], cores: int) -> Any:
     return _attempt(lane, work)
 
 
-def call(lane: int, method: str, *args: Any) -> Any:
-    return _attempt(lane, getattr(_workers[lane], method), *args)
+def call(lane: int, worker_call: WorkerCall) -> Any:
+    return _attempt(lane, worker_call.run, _workers[lane])
 
 
 def pulses() -> dict[int, Pulse]:

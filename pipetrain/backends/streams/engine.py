@@ -7,7 +7,7 @@ from pipetrain.backends.streams.threads import LaneThreads
 from pipetrain.backends.watchdog import Pulse
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Job
-from pipetrain.runtime.worker import Worker
+from pipetrain.runtime.worker import Worker, WorkerCall
 
 
 class StreamsEngine(Engine):
@@ -18,20 +18,19 @@ class StreamsEngine(Engine):
         self._threads = threads = LaneThreads(job.plan.places, job.timeout, devices)
         try:
             self.workers = threads.run(lambda lane: Worker(job, lane, threads.links[lane]))
-            self.call("equalise_ties")
+            self.call(Worker.equalise_ties)
         except BaseException:
             self.close()
             raise
 
-    def call(self, method: str, *args: Any) -> list[Any]:
+    def _dispatch(self, call: WorkerCall) -> list[Any]:
         return self._threads.run(
-            lambda lane: getattr(self.workers[lane], method)(*args),
+            lambda lane: call.run(self.workers[lane]),
             pulse=lambda lane: Pulse.of(self.workers[lane].lane),
         )
 
-    def call_lane(self, lane: int, method: str, *args: Any) -> Any:
-        work = getattr(self.workers[lane], method)
-        return self._threads.run(lambda _: work(*args), lanes=[lane])[0]
+    def _dispatch_to(self, lane: int, call: WorkerCall) -> Any:
+        return self._threads.run(lambda _: call.run(self.workers[lane]), lanes=[lane])[0]
 
     def close(self) -> None:
         self._threads.close()
