@@ -15,6 +15,7 @@ PINNED_KERNELS = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_CBWR": "COMPATIBLE"}
 
 
 def pipetrain(*args, status=0, stdin="", cwd=None, env=None):
+    """Run the command in a new process, and check its exit status."""
     done = subprocess.run(
         [*COMMAND, *map(str, args)],
         input=stdin,
@@ -31,13 +32,14 @@ def pipetrain(*args, status=0, stdin="", cwd=None, env=None):
 
 
 def in_process(*args, status=0):
-    """The same entry point, without the seconds that a new process needs to import torch."""
+    """Run the command in this process, which saves the seconds of importing torch."""
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
-        found = main([str(arg) for arg in args])
-    assert found == status, err.getvalue()
-    return subprocess.CompletedProcess(args, found, out.getvalue(), err.getvalue())
+        exit_status = main([str(arg) for arg in args])
+    assert exit_status == status, err.getvalue()
+    return subprocess.CompletedProcess(args, exit_status, out.getvalue(), err.getvalue())
 
 
 def metrics(save_dir, event=None):
+    """Return the rows of a run's metrics.jsonl, all of them or those of one event."""
     lines = (Path(save_dir) / "metrics.jsonl").read_text().splitlines()
     return [row for row in map(json.loads, lines) if event in (None, row["event"])]

@@ -1,13 +1,13 @@
 """What every backend must do, written so that one process or every rank of a team can run it.
 
-Processes are slow to start, so all scenarios run in one go and each reports its own outcome.
+Processes are slow to start, so the scenarios run in one go, and each records its own outcome.
+test_parity.py turns each outcome into a test.
 """
 
-import json
 import sys
 import time
 import traceback
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -46,32 +46,40 @@ DROPOUT = model_config(
 )
 NEIGHBOURS = make_job(DROPOUT, [2, 1, 3, 2], [0, 0, 1, 1], schedule="gpipe", recompute="always")
 
-FOR_ALL, FOR_NATIVE = [], []
+FOR_ALL, FOR_NATIVE = {}, {}
+PASSED = "passed"
 
 
 def scenario(registry):
-    return lambda function: registry.append(function) or function
+    """Return a decorator that files a scenario in `registry` under its name."""
+    return lambda function: registry.setdefault(function.__name__, function)
 
 
-class Bench:
+class Harness:
+    """Starts engines of one backend for the scenarios."""
+
     def __init__(self, backend, team, stack):
         self.backend, self.team, self._stack = backend, team, stack
         self._job = self._engine = self._first = None
 
     def start(self, job):
-        """Under native, the ranks that the lanes leave over serve replicas."""
+        """Start an engine. Under native, the ranks that its lanes leave over serve replicas."""
         replicas = getattr(self.team, "size", 0) // len(job.plan.places) or 1
         engine = self.backend.start(replace(job, replicas=replicas), self.team)
         return closing(engine)
 
     def engine(self, job):
-        """Kept for the next scenario that wants the same job, and given its first weights again."""
+        """Return an engine with its first weights, reusing the last one if it has this job."""
         if job is not self._job:
-            self._stack.close()
+            self.close_engine()
             self._job, self._engine = job, self._stack.enter_context(self.start(job))
             self._first = state_of(self._engine)
         load(self._engine, self._first)
         return self._engine
+
+    def close_engine(self):
+        self._stack.close()
+        self._job = None
 
 
 def unsplit(config):
@@ -79,23 +87,23 @@ def unsplit(config):
 
 
 @scenario(FOR_ALL)
-def first_weights_are_the_unsplit_ones(bench):
+def first_weights_are_the_unsplit_ones(harness):
     with unsplit(SIX_LAYERS) as whole:
         torch.testing.assert_close(
-            state_of(bench.engine(SIX_STAGES)), state_of(whole), rtol=0, atol=0
+            state_of(harness.engine(SIX_STAGES)), state_of(whole), rtol=0, atol=0
         )
 
 
 @scenario(FOR_ALL)
-def uneven_chunks_and_fewer_chunks_than_stages(bench):
-    engine, rng = bench.engine(SIX_STAGES), np.random.default_rng(0)
+def uneven_chunks_and_fewer_chunks_than_stages(harness):
+    engine, rng = harness.engine(SIX_STAGES), np.random.default_rng(0)
     for count, chunks in [(8, 3), (2, 16), (5, 1), (13, 8)]:
         assert_matches_oracle(engine, SIX_LAYERS, [random_pairs(rng, count)], chunks)
 
 
 @scenario(FOR_ALL)
-def changing_shapes_with_validation_between(bench):
-    engine, rng = bench.engine(SIX_STAGES), np.random.default_rng(1)
+def changing_shapes_with_validation_between(harness):
+    engine, rng = harness.engine(SIX_STAGES), np.random.default_rng(1)
     for count, length in [(7, 5), (3, 41), (24, 2)]:
         batch = sentences(rng, [length] * count), sentences(rng, [length] * count)
         assert_matches_oracle(engine, SIX_LAYERS, [batch], chunks=3)
@@ -105,8 +113,8 @@ def changing_shapes_with_validation_between(bench):
 
 
 @scenario(FOR_ALL)
-def a_token_weighs_the_same_in_any_chunk_and_batch(bench):
-    engine, rng = bench.engine(SIX_STAGES), np.random.default_rng(2)
+def a_token_weighs_the_same_in_any_chunk_and_batch(harness):
+    engine, rng = harness.engine(SIX_STAGES), np.random.default_rng(2)
     sources, targets = sentences(rng, [3, 9]), sentences(rng, [2, 200])
     for frequency in (1, 2):
         batches = [(sources[i::frequency], targets[i::frequency]) for i in range(frequency)]
@@ -114,18 +122,18 @@ def a_token_weighs_the_same_in_any_chunk_and_batch(bench):
 
 
 @scenario(FOR_ALL)
-def updates_follow_the_unsplit_ones(bench):
-    engine = bench.engine(SIX_STAGES)
+def updates_follow_the_unsplit_ones(harness):
+    engine = harness.engine(SIX_STAGES)
     with unsplit(SIX_LAYERS) as whole:
         assert curve(engine, updates=3) == pytest.approx(curve(whole, updates=3), rel=1e-5)
 
 
 @scenario(FOR_ALL)
-def translations_are_the_unsplit_ones_and_training_goes_on(bench):
+def translations_are_the_unsplit_ones_and_training_goes_on(harness):
     rng = np.random.default_rng(3)
     sources, limits = sentences(rng, rng.integers(2, 9, 23)), rng.integers(0, 12, 23).tolist()
     for job, config in [(NEIGHBOURS, DROPOUT), (SIX_STAGES, SIX_LAYERS)]:
-        engine = bench.engine(job)
+        engine = harness.engine(job)
         with unsplit(config) as whole:
             for _ in range(2):
                 assert curve(engine, updates=2) == pytest.approx(curve(whole, updates=2), rel=1e-5)
@@ -137,8 +145,8 @@ def translations_are_the_unsplit_ones_and_training_goes_on(bench):
 
 
 @scenario(FOR_ALL)
-def an_error_while_the_state_is_read_reaches_all_and_harms_nothing(bench):
-    engine = bench.engine(SIX_STAGES)
+def an_error_while_the_state_is_read_reaches_all_and_harms_nothing(harness):
+    engine = harness.engine(SIX_STAGES)
     before = state_of(engine)
     with pytest.raises(ZeroDivisionError):
         engine.read_state(lambda state: len(state.read("model/decoder.5.attention.out.bias")) / 0)
@@ -148,31 +156,33 @@ def an_error_while_the_state_is_read_reaches_all_and_harms_nothing(bench):
 
 
 @scenario(FOR_ALL)
-def parameters_are_counted_by_stage(bench):
-    counts = bench.engine(SIX_STAGES).parameter_counts()
+def parameters_are_counted_by_stage(harness):
+    counts = harness.engine(SIX_STAGES).parameter_counts()
     with closing(StreamsEngine(SIX_STAGES)) as reference:
         assert counts == reference.parameter_counts()
     assert len(counts) == 6 and counts[0] == 40 * 16
 
 
 @scenario(FOR_ALL)
-def dropout_and_recomputation_give_the_unsplit_curve(bench):
+def dropout_and_recomputation_give_the_unsplit_curve(harness):
     for batches in (1, 3):
         with unsplit(DROPOUT) as whole:
             expected = curve(whole, batches=batches)
-        assert curve(bench.engine(NEIGHBOURS), batches=batches) == pytest.approx(expected, rel=1e-5)
+        assert curve(harness.engine(NEIGHBOURS), batches=batches) == pytest.approx(
+            expected, rel=1e-5
+        )
 
 
 @scenario(FOR_ALL)
-def zero_bubble_in_a_v_gives_the_unsplit_curve(bench):
-    engine = bench.engine(make_job(DROPOUT, [2, 2, 2, 2], [0, 1, 1, 0], schedule="zero_bubble"))
+def zero_bubble_in_a_v_gives_the_unsplit_curve(harness):
+    engine = harness.engine(make_job(DROPOUT, [2, 2, 2, 2], [0, 1, 1, 0], schedule="zero_bubble"))
     with unsplit(DROPOUT) as whole:
         assert curve(engine, batches=3) == pytest.approx(curve(whole, batches=3), rel=1e-5)
 
 
 @scenario(FOR_ALL)
-def state_moves_both_ways_between_backends(bench):
-    engine = bench.engine(NEIGHBOURS)
+def state_moves_both_ways_between_backends(harness):
+    engine = harness.engine(NEIGHBOURS)
     with unsplit(DROPOUT) as whole:
         for saver, loader in [(engine, whole), (whole, engine)]:
             curve(saver, updates=2, chunks=2)
@@ -182,7 +192,7 @@ def state_moves_both_ways_between_backends(bench):
 
 
 @scenario(FOR_NATIVE)
-def any_split_with_any_replicas_gives_the_unsplit_gradients(bench):
+def any_split_with_any_replicas_gives_the_unsplit_gradients(harness):
     rng, tried = np.random.default_rng(0), []
     while len(tried) < 12:
         balance, devices = random_split(rng, 8)
@@ -199,23 +209,23 @@ def any_split_with_any_replicas_gives_the_unsplit_gradients(bench):
             "recompute": rng.choice(["never", "except_last", "always"]),
         }
         tried.append(devices)
-        with bench.start(make_job(config, balance, devices, **options)) as engine:
+        with harness.start(make_job(config, balance, devices, **options)) as engine:
             batches = [random_pairs(rng, rng.integers(1, 7)) for _ in range(rng.integers(1, 6))]
             assert_matches_oracle(engine, config, batches, chunks=int(rng.integers(1, 7)))
             expected = sum(Oracle(config, state_of(engine)).loss(*b, SMOOTHING)[0] for b in batches)
-            found = engine.evaluate([as_batch(batch, 2) for batch in batches])["loss"]
-            assert found == pytest.approx(expected, rel=1e-5)
+            loss = engine.evaluate([as_batch(batch, 2) for batch in batches])["loss"]
+            assert loss == pytest.approx(expected, rel=1e-5)
 
 
 @scenario(FOR_NATIVE)
-def a_rank_holds_its_own_blocks_and_all_copies_stay_identical(bench):
-    engine = bench.engine(NEIGHBOURS)
+def a_rank_holds_its_own_blocks_and_all_copies_stay_identical(harness):
+    engine = harness.engine(NEIGHBOURS)
     with unsplit(DROPOUT) as whole:
         curve(whole)
         load(engine, state_of(whole))
     curve(engine, batches=3)
     weights = engine.worker.weights
-    held = bench.team.gather((list(weights.modules), weights.tensors))
+    held = harness.team.gather((list(weights.modules), weights.tensors))
     assert held[0][0] == held[2][0] == ["source_embedding", "encoder.0", "encoder.1"]
     assert not set(held[0][0]) & set(held[1][0])
     for lane in (0, 1):
@@ -225,33 +235,33 @@ def a_rank_holds_its_own_blocks_and_all_copies_stay_identical(bench):
 
 
 @scenario(FOR_NATIVE)
-def groups_are_known_by_name(bench):
-    groups = bench.engine(NEIGHBOURS).worker.groups
-    sums = {name: torch.tensor([10.0**bench.team.rank]) for name in ("replicas", "tie/embedding")}
+def groups_are_known_by_name(harness):
+    groups = harness.engine(NEIGHBOURS).worker.groups
+    sums = {name: torch.tensor([10.0**harness.team.rank]) for name in ("replicas", "tie/embedding")}
     for name, tensor in sums.items():
         groups[name].sum_(tensor)
-    found = bench.team.gather([int(tensor) for tensor in sums.values()])
-    assert found == [[101, 11], [1010, 11], [101, 1100], [1010, 1100]]
+    totals = harness.team.gather([int(tensor) for tensor in sums.values()])
+    assert totals == [[101, 11], [1010, 11], [101, 1100], [1010, 1100]]
     with pytest.raises(LookupError, match="replicas, tie/embedding"):
         groups["replica"]
 
 
 @scenario(FOR_NATIVE)
-def lower_precision_and_a_loss_scale_equal_those_of_streams(bench):
+def lower_precision_and_a_loss_scale_equal_those_of_streams(harness):
     job = make_job(DROPOUT, [2, 3, 3], [0, 1, 0], dtype=torch.bfloat16)
     batches = [as_batch(random_pairs(np.random.default_rng(0), 6), 2)]
-    with bench.start(job) as engine, closing(StreamsEngine(job)) as reference:
-        found, expected = engine.accumulate(batches, 8.0), reference.accumulate(batches, 8.0)
-    assert found.results == pytest.approx(expected.results, rel=1e-6)
-    assert found.squared_norm == pytest.approx(expected.squared_norm, rel=1e-5)
+    with harness.start(job) as engine, closing(StreamsEngine(job)) as reference:
+        totals, expected = engine.accumulate(batches, 8.0), reference.accumulate(batches, 8.0)
+    assert totals.results == pytest.approx(expected.results, rel=1e-6)
+    assert totals.squared_norm == pytest.approx(expected.squared_norm, rel=1e-5)
 
 
 @scenario(FOR_NATIVE)
-def frozen_stages_and_bf16_values_are_as_on_streams(bench):
+def frozen_stages_and_bf16_values_are_as_on_streams(harness):
     frozen = {"source_embedding", "encoder.0", "target_embedding", "output"}
     blocks = partial(freezing, NEIGHBOURS.make_blocks, frozen)
     job = job_of(blocks, [1, 2, 2, 3], [0, 1, 2, 3], dtype=torch.bfloat16)
-    with bench.start(job) as engine, closing(StreamsEngine(job)) as reference:
+    with harness.start(job) as engine, closing(StreamsEngine(job)) as reference:
         arrived = set()
         for modules in engine.worker.weights.modules, modules_of(reference):
             if "encoder.1" in modules:
@@ -259,45 +269,41 @@ def frozen_stages_and_bf16_values_are_as_on_streams(bench):
         if norm := engine.worker.weights.modules.get("encoder_norm"):
             norm.register_forward_pre_hook(lambda _, args: arrived.add(args[1].dtype))
         assert curve(engine) == pytest.approx(curve(reference), rel=1e-3)
-        assert bench.team.gather(arrived)[2] == {torch.bfloat16}
+        assert harness.team.gather(arrived)[2] == {torch.bfloat16}
 
 
 @scenario(FOR_NATIVE)
-def impossible_jobs_are_refused_in_every_rank(bench):
+def impossible_jobs_are_refused_in_every_rank(harness):
     with pytest.raises(UserError, match=r"4 rank\(s\) were started, but 3 lane"):
-        bench.start(make_job(DROPOUT, [3, 3, 2], [0, 1, 2]))
+        harness.start(make_job(DROPOUT, [3, 3, 2], [0, 1, 2]))
     blocks = [block._replace(shapes=None) for block in NEIGHBOURS.make_blocks()]
     with pytest.raises(UserError, match=r"encoder\.1 writes 'source'.*declares no shapes"):
-        bench.start(replace(NEIGHBOURS, make_blocks=lambda: blocks))
+        harness.start(replace(NEIGHBOURS, make_blocks=lambda: blocks))
 
 
 @scenario(FOR_NATIVE)
-def the_team_shares_decisions_errors_and_the_highest_value(bench):
-    team = bench.team
+def the_team_shares_decisions_errors_and_the_highest_value(harness):
+    team = harness.team
     assert team.gather(team.decide(lambda: time.sleep(0.1) or team.rank + 7)) == [7] * RANKS
     assert team.highest(team.rank % 3) == 2
     with pytest.raises(ZeroDivisionError):
         team.decide(lambda: 1 / 0)
 
 
-@contextmanager
-def noting(outcomes, name):
-    try:
-        yield
-        outcomes[name] = "passed"
-    except (AssertionError, pytest.fail.Exception):
-        outcomes[name] = traceback.format_exc()
-
-
-def run_scenarios(name, report):
-    """Write to `report`, for each scenario, `passed` or what went wrong."""
-    backend, outcomes = load_backend(name), {}
+def run_scenarios(backend_name, folder, *names):
+    """Run the named scenarios. Each rank writes PASSED or a traceback to `folder/NAME.RANK`."""
+    backend = load_backend(backend_name)
     with backend.join(timeout=120) as team, ExitStack() as stack:
-        bench = Bench(backend, team, stack)
-        for function in FOR_ALL + FOR_NATIVE * (name == "native"):
-            with noting(outcomes, function.__name__):
-                function(bench)
-        team.decide(lambda: Path(report).write_text(json.dumps(outcomes)))
+        harness = Harness(backend, team, stack)
+        for name in names:
+            try:
+                (FOR_ALL | FOR_NATIVE)[name](harness)
+                outcome = PASSED
+            except (Exception, pytest.fail.Exception):
+                outcome = traceback.format_exc()
+            Path(folder, f"{name}.{getattr(team, 'rank', 0)}").write_text(outcome, "utf-8")
+            if team.highest(int(outcome != PASSED)):
+                harness.close_engine()  # The next scenario must not inherit a broken one.
 
 
 if __name__ == "__main__":
