@@ -25,18 +25,6 @@ _PACKINGS: dict[str, tuple[str, Callable[[Path], Any]]] = {
     ".xz": ("xz", lzma.open),
     ".bz2": ("bzip2", bz2.open),
 }
-_AS_UTF8 = "Save it as UTF-8."
-_UNPACK = "Unpack it, or give it as a file whose name ends in {}."
-# No UTF-8 sentence starts with any of these.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): ("the mark of UTF-32", _AS_UTF8),
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): ("the mark of UTF-16", _AS_UTF8),
-    (b"\x1f\x8b",): ("gzip data", _UNPACK.format(".gz")),
-    (b"\xfd7zXZ",): ("xz data", _UNPACK.format(".xz")),
-    (b"\x28\xb5\x2f\xfd",): ("zstd data", "Unpack it, or compress it with gzip, xz or bzip2."),
-    tuple(b"BZh%d1AY&SY" % n for n in range(1, 10)): ("bzip2 data", _UNPACK.format(".bz2")),
-    (b"PK\x03\x04",): ("a zip archive or an Office file", "Save its text as UTF-8."),
-}
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
@@ -59,34 +47,26 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 
 
 def stream_lines(file: IO[bytes], name: str) -> Iterator[str]:
-    """Lines as they arrive. Only a line feed ends one, so that parallel files stay aligned."""
-    room = MAX_LINE_BYTES + len(codecs.BOM_UTF8 + b"\r\n")
-    waiting: list[bytes] = []
-    raws = iter(lambda: waiting.pop() if waiting else file.readline(room), b"")
-    for number, raw in enumerate(raws, 1):
+    """Yield lines as they arrive. Only a line feed ends one, so parallel files stay aligned."""
+    limit = MAX_LINE_BYTES + len(codecs.BOM_UTF8 + b"\r\n")
+    for number, raw in enumerate(iter(lambda: file.readline(limit), b""), 1):
         if number == 1 and not (raw := raw.removeprefix(codecs.BOM_UTF8)):
             return
-        if number == 1:
-            _check_mark(raw, name)
-        if number == 1 and _may_be_cr_lines(raw):
-            if not raw.endswith(b"\n") or not (ahead := file.readline(room)):
-                raise UserError(
-                    f"{name}, line 1, is all of the text and has several carriage returns (CR), "
-                    "the line ends of old Macs. Save it with LF or CRLF line ends."
-                )
-            waiting.append(ahead)
-        raw = raw.removesuffix(b"\n").removesuffix(b"\r")
-        if len(raw) > MAX_LINE_BYTES:
+        content = raw.removesuffix(b"\n").removesuffix(b"\r")
+        if len(content) > MAX_LINE_BYTES:
             raise UserError(
                 f"{name}, line {number}, is longer than the limit of {MAX_LINE_BYTES:,} bytes. "
                 "Expected one sentence on each line, ended by a line feed."
             )
         try:
-            line = raw.decode("utf-8")
+            line = content.decode("utf-8")
         except UnicodeDecodeError as error:
-            raise _not_utf8(name, number, f"byte 0x{raw[error.start]:02x}") from None
-        if number <= 2 and _is_utf16(raw):
-            raise _not_utf8(name, number, "the zero bytes of UTF-16")
+            raise not_utf8_error(f"{name}, line {number},", error) from None
+        if number == 1 and "\r" in line and not raw.endswith(b"\n"):
+            raise UserError(
+                f"{name}, line 1, has carriage returns (CR) and no line feed, so it could be one "
+                "line or several. Save it with LF or CRLF line ends."
+            )
         yield line
 
 
@@ -125,6 +105,11 @@ def unreadable(path: Path, error: OSError) -> UserError:
     return UserError(f"cannot read {path}: {error.strerror}. {remedy}")
 
 
+def not_utf8_error(where: str, error: UnicodeDecodeError) -> UserError:
+    byte = error.object[error.start]
+    return UserError(f"{where} is not UTF-8: found byte 0x{byte:02x}. Save it as UTF-8 text.")
+
+
 def changed(path: Path) -> UserError:
     return UserError(
         f"{path} changed while it was being read, so nothing made from it is kept. "
@@ -140,24 +125,3 @@ def name_and_ending(path: Path) -> tuple[str, str]:
 
 def is_compressed(path: Path) -> bool:
     return path.suffix.lower() in _PACKINGS
-
-
-def _check_mark(start: bytes, name: str) -> None:
-    for marks, (found, remedy) in _MARKS.items():
-        if start.startswith(marks):
-            raise _not_utf8(name, 1, found, remedy)
-
-
-def _may_be_cr_lines(first: bytes) -> bool:
-    # An editor or `echo` may have added one last line feed.
-    return (first.rstrip(b"\r\n") if first.endswith(b"\n") else first).count(b"\r") > 1
-
-
-def _is_utf16(raw: bytes) -> bool:
-    # Without a byte-order mark, UTF-16 in most alphabets also decodes as UTF-8. It gives itself
-    # away by half of the line end beside the line feed, and by a tiny byte in every character.
-    return 0 in raw[:1] + raw[-1:] and 4 * sum(byte < 9 for byte in raw) >= len(raw)
-
-
-def _not_utf8(name: str, number: int, found: str, remedy: str = _AS_UTF8) -> UserError:
-    return UserError(f"{name}, line {number}, is not UTF-8: found {found}. {remedy}")

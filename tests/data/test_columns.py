@@ -225,9 +225,9 @@ def test_each_translation_in_a_unit_makes_a_pair(read):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize(("text", "name"), [("\v", "000B"), ("&#x1F;", "001F"), ("&#2;", "0002")])
-def test_a_forbidden_character_is_named(read, text, name, encoding):
-    with pytest.raises(UserError, match=rf"line 2, has the control character U\+{name}"):
+@pytest.mark.parametrize("text", ["\v", "&#x1F;", "&#2;"])
+def test_a_forbidden_character_is_located(read, text, encoding):
+    with pytest.raises(UserError, match=r"line 2, .* in column 30: .* forbids control characters"):
         read("a.tmx", memory(variants(de=f"a{text}b", en="c")).encode(encoding))
 
 

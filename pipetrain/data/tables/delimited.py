@@ -1,19 +1,18 @@
 """A TSV or CSV file as rows of cells: its line ends and its separator."""
 
 import csv
-import io
 import itertools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 from pipetrain.data.tables.columns import given_columns
 from pipetrain.data.tables.labels import by_language, by_plain_role
 from pipetrain.data.tables.request import Request
-from pipetrain.data.text import MAX_LINE_BYTES, opened, stream_lines
+from pipetrain.data.text import MAX_LINE_BYTES, read_lines
 from pipetrain.errors import UserError
 
 FIRST_ROWS = 100
@@ -35,7 +34,7 @@ Rows = Callable[[], Iterator[Cells]]
 
 
 def csv_rows(path: Path, request: Request) -> Rows:
-    if hint := _HINT.fullmatch(next(lines_of(path), "")):
+    if hint := _HINT.fullmatch(next(read_lines(path), "")):
         return lambda: (row for row in split_rows(path, hint[1]) if row.line > 1)
     return partial(split_rows, path, _separator(path, request))
 
@@ -47,7 +46,7 @@ def split_rows(path: Path, separator: str, quoted: bool = True) -> Iterator[Cell
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for line in lines_of(path):
+        for line in read_lines(path):
             if (size := size + len(line)) > MAX_LINE_BYTES:
                 raise csv.Error(f"the row is over the limit of {MAX_LINE_BYTES:,} characters")
             held.append(line := line.replace("\r", " "))
@@ -105,27 +104,3 @@ def _is_header(cells: list[str], request: Request) -> bool:
     with suppress(UserError):  # The header's own faults are reported when it is read.
         return None not in by_language(cells, request.langs, "") or None not in by_plain_role(cells)
     return True
-
-
-def lines_of(path: Path) -> Iterator[str]:
-    with opened(path) as file:
-        start = file.read(1 << 16).rstrip()
-        file.seek(0)
-        # Excel for the Mac still offers such line ends.
-        is_mac = b"\r" in start and b"\n" not in start
-        yield from stream_lines(io.BufferedReader(_LineFeeds(file)) if is_mac else file, str(path))
-
-
-class _LineFeeds(io.RawIOBase):
-    """A file that reads with line feeds in the place of its carriage returns."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        block = self._file.read(len(buffer)).replace(b"\r", b"\n")
-        buffer[: len(block)] = block
-        return len(block)

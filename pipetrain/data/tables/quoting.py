@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.data.tables.columns import named_columns
-from pipetrain.data.tables.delimited import Misquoted, Rows, lines_of, split_rows
+from pipetrain.data.tables.delimited import Misquoted, Rows, split_rows
 from pipetrain.data.tables.remarks import log
 from pipetrain.data.tables.request import Request
+from pipetrain.data.text import read_lines
 from pipetrain.errors import UserError
 
 _CELL = re.compile(r'"((?:[^"]|"")*+)"|([^"\t]*)')
@@ -25,7 +26,7 @@ def tsv_rows(path: Path, request: Request) -> Rows:
 
 
 def _has_quoting(path: Path, request: Request) -> bool:
-    first = next((number for number, line in enumerate(lines_of(path), 1) if '"' in line), 0)
+    first = next((number for number, line in enumerate(read_lines(path), 1) if '"' in line), 0)
     if not first:
         return False
     if (cells := _count_cells(path, request)) is None:
@@ -86,7 +87,7 @@ def _check_is_no_edited_export(path: Path) -> None:
     """Refuse a spreadsheet's file with a few stray quotes, which would turn all quotes to text."""
     escaped = quoted = stray = first = 0
     has_bare_comma = False
-    for number, line in enumerate(lines_of(path), 1):
+    for number, line in enumerate(read_lines(path), 1):
         if '"' not in line:
             has_bare_comma = has_bare_comma or "," in line
             continue

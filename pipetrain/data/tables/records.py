@@ -14,7 +14,7 @@ from pipetrain.data.tables.columns import (
 )
 from pipetrain.data.tables.contents import Content, content_of
 from pipetrain.data.tables.request import Columns, Request, Row
-from pipetrain.data.text import read_lines
+from pipetrain.data.text import not_utf8_error, read_lines
 from pipetrain.errors import UserError
 
 Record = dict[str, Any]
@@ -125,7 +125,10 @@ def _objects(path: Path) -> Iterator[tuple[int, Record]]:
 
 def _text(value: object, where: str) -> str:
     if isinstance(value, bytes):  # Older writers of Parquet mark no column as text.
-        return value.decode(errors="surrogateescape")
+        try:
+            return value.decode("utf-8")
+        except UnicodeDecodeError as error:
+            raise not_utf8_error(where, error) from None
     if value is None or isinstance(value, str):
         return value or ""
     raise UserError(

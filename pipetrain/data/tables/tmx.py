@@ -1,6 +1,5 @@
 """The pairs in a translation memory. No entity is expanded, and no other file is opened."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -18,8 +17,6 @@ MAX_DEPTH = 100
 
 _BLOCK = 1 << 16
 _MOST_LAYOUTS = 1000
-_CONTROL = re.compile(rb"\0?([\x01-\x08\x0b\x0c\x0e-\x1f])|(\0)")
-_REFERENCE = re.compile(rb"&#(x[0-9a-fA-F]{1,6}|\d{1,7});")
 
 
 def read_tmx(path: Path, request: Request) -> Iterator[Row]:
@@ -70,7 +67,12 @@ class _Memory:
         try:
             self._parser.Parse(block, not block)
         except expat.ExpatError as error:
-            self._refuse_malformed(error)
+            self.refuse(
+                f"is not well-formed XML in column {error.offset + 1}: "
+                f"{expat.ErrorString(error.code)}",
+                "Correct it, or export it again. XML forbids control characters, which an editor "
+                "may not show.",
+            )
         except UserError:
             raise
         except (LookupError, ValueError) as error:
@@ -86,28 +88,6 @@ class _Memory:
     def refuse(self, fault: str, remedy: str = "Correct it, or export it again.") -> NoReturn:
         line = self._parser.CurrentLineNumber
         raise UserError(f"{self._path}, line {line}, {fault}. {remedy}") from None
-
-    def _refuse_malformed(self, error: expat.ExpatError) -> NoReturn:
-        """Name the character at fault, which expat does not, and an editor may not show."""
-        with opened(self._path) as file:
-            start = max(self._parser.ErrorByteIndex - 20, 0)
-            file.seek(start)
-            before, after = file.read(self._parser.ErrorByteIndex - start), file.read(20)
-        code = None
-        if reference := _REFERENCE.match(after.replace(b"\0", b"")):
-            digits = reference[1].decode()
-            code = int(digits[1:], 16) if digits[0] == "x" else int(digits)
-        elif control := _CONTROL.match(after):
-            code = (control[1] or control[2])[0]
-        fault = expat.ErrorString(error.code)
-        if code is not None and "invalid" in fault and (code or b"\0" not in before):
-            kind = "control character" if code < 32 else "character"
-            self.refuse(
-                f"has the {kind} U+{code:04X} in column {error.offset + 1}, which XML forbids",
-                "Replace it with a space.",
-            )
-        near = (before + after).replace(b"\0", b"").decode(errors="backslashreplace")
-        self.refuse(f"is not well-formed XML near {near!r}: {fault}")
 
     def _entity(self, name: str, *_: object) -> None:
         self.refuse(f"has the entity &{name};, and none is expanded", "Write its text instead.")
