@@ -98,13 +98,18 @@ def test_fairseqs_commands_for_back_translation_need_no_bpe_flag(tmp_path, monke
     assert "prepared already" in in_process(*counted).stderr
 
 
-def test_a_folder_from_the_first_release_is_known_to_be_prepared(tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "stored"),
+    [
+        ([], "c39c9474afa34f54ad699f23976b767a"),
+        (["--remove-duplicates"], "b8dffde745028fee8dd90d834cb116dc"),
+    ],
+)
+def test_the_fingerprint_is_the_one_that_existing_folders_store(tmp_path, flags, stored):
+    """The fingerprint hashes the names and fields of `Segmenter` and `Cleaning` too."""
     text = write_corpus(tmp_path, train=[("a b", "x")], valid=[("b", "x")])
-    in_process(*(command := own_text(text, tmp_path / "bin", "--bpe", "none")))
-    manifest = tmp_path / "bin/pipetrain.json"
-    first = {"fingerprint": "6207479173e286d27323f419737ce93e"}  # What that release stored.
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | first))
-    assert "prepared already" in in_process(*command).stderr
+    in_process(*own_text(text, tmp_path / "bin", "--bpe", "none", *flags))
+    assert json.loads((tmp_path / "bin/pipetrain.json").read_text())["fingerprint"] == stored
 
 
 def test_several_processes_prepare_one_folder_once(tmp_path):

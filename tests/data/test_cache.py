@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from pipetrain.data.caching.entries import cached
+from pipetrain.data.caching.entries import cache_entry
 from pipetrain.data.opening import open_corpus
 from pipetrain.errors import UserError
 from tests.data.corpora import PAIRS, de_en
@@ -17,15 +17,15 @@ DAY = 24 * 3600
 # Another process that makes an entry of 1,000 bytes for each name, and ends when its input does.
 JOB = """
 import sys
-from pipetrain.data.caching.entries import cached
+from pipetrain.data.caching.entries import cache_entry
 for name in sys.argv[1:]:
-    print(cached((name,), lambda folder: (folder / "text").write_bytes(bytes(1000))), flush=True)
+    print(cache_entry((name,), lambda path: (path / "text").write_bytes(bytes(1000))), flush=True)
 sys.stdin.read()
 """
 
 
 def entry(name):
-    return cached((name,), lambda folder: (folder / "text").write_bytes(bytes(1000)))
+    return cache_entry((name,), lambda folder: (folder / "text").write_bytes(bytes(1000)))
 
 
 def job(*names):
@@ -53,15 +53,16 @@ def test_copies_of_a_corpus_are_private(tmp_path, monkeypatch):
     assert not open_to_others(tmp_path / "new/cache")
 
 
-def test_an_earlier_cache_is_closed_and_its_neighbours_are_not(cache):
-    (recorded,) = left_by_ended_job(cache, "a")
-    (unrecorded := cache / ("0" * 32)).mkdir()
-    (unrecorded / "source.bin").write_bytes(b"ids")
-    (notes := cache / "notes.txt").write_text("mine")
-    for path in (cache, notes, recorded, *recorded.iterdir(), unrecorded, *unrecorded.iterdir()):
-        path.chmod(0o755)
-    entry("b")
-    assert set(open_to_others(cache)) == {cache, notes}
+def test_entries_are_private_in_a_folder_that_others_can_read(cache):
+    cache.chmod(0o755)
+    assert not open_to_others(entry("a"))
+    assert open_to_others(cache) == [cache]
+
+
+def test_two_users_never_share_an_entry(monkeypatch):
+    mine, uid = entry("a"), os.getuid()
+    monkeypatch.setattr(os, "getuid", lambda: uid + 1)
+    assert entry("a") != mine
 
 
 def test_the_least_recently_used_go_but_nothing_that_is_in_use_or_foreign(cache, monkeypatch):

@@ -8,21 +8,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pipetrain.data.caching.leases import lease
-from pipetrain.data.caching.staging import build_once, fingerprint, taking_turns, unwritable
-from pipetrain.data.caching.upkeep import (
-    RECORD,
-    evict,
-    make_cache_private,
-    make_private,
-    size_limit,
-)
+from pipetrain.data.caching.eviction import CHECKSUMS_FILE, evict, size_limit
+from pipetrain.data.caching.leases import lease_entry
+from pipetrain.data.caching.staging import build_once, fingerprint, unwritable_error
 from pipetrain.data.text import checksum
+from pipetrain.system.locks import lock_folder
 
 log = logging.getLogger(__name__)
 
-_written: dict[Path, float] = {}
-"""For each cache that this process has used, the bytes that it added since it last evicted."""
+_bytes_since_eviction: dict[Path, float] = {}
+"""How much this process has added to each cache since it last evicted from it."""
 
 
 def cache_folder() -> Path:
@@ -31,69 +26,65 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pipetrain"
 
 
-def cached(key: tuple[object, ...], write: Callable[[Path], None]) -> Path:
-    """Return the folder of the files that `write` makes. It stays while this process runs.
+def cache_entry(key: tuple[object, ...], write: Callable[[Path], None]) -> Path:
+    """Return the entry for `key`, and have `write` make its files if it is missing or damaged.
 
-    Only this user can read it. A damaged entry is made again.
+    Only this user can read the entry, and it is not evicted while this process runs.
     """
     cache, limit = cache_folder(), size_limit()
-    entry = cache / fingerprint(RECORD, *key)
+    entry = cache / fingerprint(os.getuid(), *key)
+    _bytes_since_eviction.setdefault(cache, math.inf)  # The first new entry starts an eviction.
 
-    def write_and_record(staging: Path) -> None:
-        make_private(entry)
+    def write_with_checksums(staging: Path) -> None:
+        with suppress(OSError):  # Some file systems have no modes.
+            entry.chmod(0o700)
         write(staging)
-        (staging / RECORD).write_text(json.dumps(_checksums(staging)), encoding="utf-8")
+        (staging / CHECKSUMS_FILE).write_text(json.dumps(_checksums(staging)), encoding="utf-8")
         for file in _files(staging):
-            make_private(file)
-            _written[cache] += file.stat().st_size
+            with suppress(OSError):
+                file.chmod(0o600)
+            _bytes_since_eviction[cache] += file.stat().st_size
 
     try:
-        _open_cache(cache)
-        if entry.exists() and entry.stat().st_uid != os.getuid() and not os.access(entry, os.R_OK):
-            entry = cache / fingerprint(RECORD, os.getuid(), *key)  # The cache is shared.
-        with taking_turns(cache, quietly=True):  # An eviction either sees the lease, or is over.
-            lease(entry)
-        if entry.is_dir() and not _is_whole(entry):
-            _clear(entry)
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with lock_folder(cache):  # An eviction either sees the lease, or is over.
+            lease_entry(entry)
+        if entry.is_dir() and not _is_intact(entry):
+            _clear_if_damaged(entry)
     except OSError as error:
-        raise unwritable(entry, error) from None
-    is_new = build_once(entry, [RECORD], write_and_record)
+        raise unwritable_error(entry, error) from None
+    is_new = build_once(entry, [CHECKSUMS_FILE], write_with_checksums)
     with suppress(OSError):
-        os.utime(entry)  # The date of its last use.
-        if is_new and _written[cache] > limit / 100:
-            _written[cache] = 0
-            with taking_turns(cache, quietly=True):
+        os.utime(entry)  # Eviction takes this for the date of the last use.
+        if is_new and _bytes_since_eviction[cache] > limit / 100:
+            _bytes_since_eviction[cache] = 0
+            with lock_folder(cache):
                 evict(cache)
     return entry
 
 
-def _open_cache(cache: Path) -> None:
-    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if cache not in _written:
-        _written[cache] = math.inf  # The first new entry starts an eviction.
-        make_cache_private(cache, is_default=not os.environ.get("PIPETRAIN_CACHE"))
-
-
-def _clear(entry: Path) -> None:
-    with suppress(FileNotFoundError), taking_turns(entry):
-        # Another process may just have made it.
-        if (files := _files(entry)) and not _is_whole(entry):
+def _clear_if_damaged(entry: Path) -> None:
+    """Wait for any process that is building the entry, then remove its files if they are wrong."""
+    waiting = f"waiting for another process that is preparing {entry}"
+    with suppress(FileNotFoundError), lock_folder(entry, on_wait=lambda: log.info(waiting)):
+        if (files := _files(entry)) and not _is_intact(entry):
             log.warning(f"the cache entry {entry} is damaged, so it is made again")
             for file in files:
                 file.unlink(missing_ok=True)
 
 
-def _is_whole(entry: Path) -> bool:
+def _is_intact(entry: Path) -> bool:
+    """Tell whether the entry's files match the checksums that were stored with them."""
     try:
-        record = json.loads((entry / RECORD).read_bytes())
-        return bool(record) and record == _checksums(entry)
+        stored = json.loads((entry / CHECKSUMS_FILE).read_bytes())
+        return bool(stored) and stored == _checksums(entry)
     except (OSError, ValueError):
         return False
 
 
 def _checksums(entry: Path) -> dict[str, str]:
-    return {file.name: checksum(file) for file in _files(entry) if file.name != RECORD}
+    return {file.name: checksum(file) for file in _files(entry) if file.name != CHECKSUMS_FILE}
 
 
 def _files(entry: Path) -> list[Path]:
-    return sorted(f for f in entry.glob("[!.]*") if f.is_file())
+    return sorted(path for path in entry.glob("[!.]*") if path.is_file())

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipetrain.data.caching.entries import cached
+from pipetrain.data.caching.entries import cache_entry
 from pipetrain.data.corpora.bitext import (
     OTHER_FORMATS,
     TABLES,
@@ -111,7 +111,7 @@ def find_split(
         made = Bitext.made(staging / "text", langs)
         text.write(made.source, made.target)
 
-    return Bitext.made(cached(text.key, write) / "text", langs, text.name)
+    return Bitext.made(cache_entry(text.key, write) / "text", langs, text.name)
 
 
 def find_text(

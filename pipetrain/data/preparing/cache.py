@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipetrain.data.caching.entries import cache_folder, cached
+from pipetrain.data.caching.entries import cache_entry, cache_folder
 from pipetrain.data.caching.staging import fingerprint
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.finding import find_languages, find_split
@@ -71,7 +71,7 @@ def learned(
             text.check_unchanged()
 
     further = [(text.checksums, direction) for text, direction in texts[1:]]
-    entry = cached((FORMAT_VERSION, recipe.key(), texts[0][0].checksums, *further), write)
+    entry = cache_entry((FORMAT_VERSION, recipe.key(), texts[0][0].checksums, *further), write)
     return stored_tokenizer(entry, DataConfig(source_lang=source, target_lang=target))
 
 
@@ -99,7 +99,7 @@ def _encoded(name: str, text: Bitext, tokenizer: Tokenizer, key: str) -> Split:
         text.binarize(tokenizer, staging / "source", staging / "target", workers=None)
         text.check_unchanged()
 
-    entry = cached((key, text.checksums), write)
+    entry = cache_entry((key, text.checksums), write)
     source = Sentences(entry / "source", tokenizer.vocabulary.source)
     target = Sentences(entry / "target", tokenizer.vocabulary.target)
     return Split(

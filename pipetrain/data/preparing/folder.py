@@ -62,10 +62,7 @@ def prepare(
     beside: Checksums | None = None,
 ) -> None:
     """Fill `destdir`, unless it holds the same already. `origin` identifies the text."""
-    key, first_key = (
-        fingerprint(origin, own, *filter(None, [cleaning]))
-        for own in (recipe.key(), recipe.first_key())
-    )
+    key = fingerprint(origin, recipe.key(), *filter(None, [cleaning]))
     langs = recipe.source_lang, recipe.target_lang
 
     def write(staging: Path) -> None:
@@ -82,12 +79,12 @@ def prepare(
     last = [dictionary_name(lang) for lang in (langs[:1] if recipe.only_source else langs)]
     if build_once(destdir, last, write):
         log.info(f"prepared {destdir}")
-    elif read_manifest(destdir).get("fingerprint") in (key, first_key):
+    elif read_manifest(destdir).get("fingerprint") == key:
         log.info(f"{destdir} is prepared already")
     else:
         raise UserError(
-            f"{destdir} already holds data prepared from other text or with other settings. "
-            "Choose another --destdir, or remove that one."
+            f"{destdir} already holds data prepared from other text, with other settings or by "
+            "another version. Choose another --destdir, remove that one, or use it as it is."
         )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipetrain.data.caching.entries import cached
+from pipetrain.data.caching.entries import cache_entry
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.preparing.cleaning import is_first, measure_pairs, write_pairs
 from pipetrain.data.tokenizers.interface import Direction
@@ -41,7 +41,7 @@ def hold_out(shards: Sequence[Bitext], langs: Direction) -> tuple[Bitext, Bitext
         write_pairs(train, held, Bitext.made(staging / "valid", langs))
         train.check_unchanged()
 
-    entry = cached(("held out", [shard.checksums for shard in shards], langs), write)
+    entry = cache_entry(("held out", [shard.checksums for shard in shards], langs), write)
     rest, valid = (Bitext.made(entry / name, langs, train.name) for name in ("train", "valid"))
     log.info(
         f"found no valid split, so {valid.size[0]:,} pairs of {train.name} are held out as valid"

@@ -1,6 +1,6 @@
 """The settings by which a corpus is prepared."""
 
-from dataclasses import astuple, dataclass, make_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
@@ -72,9 +72,3 @@ class Recipe:
         # Prepared folders store the key, so a setting that is not used adds nothing to it.
         further = filter(None, [self.only_source, self.given and self.given.to_files()])
         return self.source_lang, self.target_lang, self.segmenter, shape, *further
-
-    def first_key(self) -> tuple[object, ...]:
-        """As the folders of data format 1 spell it."""
-        *steps, whole_words = astuple(self.segmenter)
-        first = make_dataclass("Tokenizer", ["bpe", "model", "moses", "lowercase"])(*steps)
-        return tuple(first if p is self.segmenter and not whole_words else p for p in self.key())
