@@ -18,7 +18,7 @@ from pipetrain.data.corpora.split import Corpus, MissingSplit
 from pipetrain.data.known.named import prepare_known
 from pipetrain.data.preparing.cache import open_raw
 from pipetrain.data.text import unreadable
-from pipetrain.data.tokenizers.dictionary import SIZE_MULTIPLE
+from pipetrain.data.tokenizers.dictionary import SIZE_MULTIPLE, Dictionary
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
@@ -48,8 +48,8 @@ def open_corpus(
         corpus = open_raw(folder, data, splits, tokenizer, hold_out_of)
     else:
         corpus = open_prepared(folder, data, splits, tokenizer)
-    if data.joined_dictionary and isinstance(corpus.tokenizer, SubwordTokenizer):
-        _check_joined(corpus.tokenizer)
+    if data.joined_dictionary and corpus.tokenizer.dictionaries:
+        _check_joined(*corpus.tokenizer.dictionaries)
     if data.train_subset in splits and (tokenizer or is_raw(data)):
         _note_unused_size(data, corpus.tokenizer, is_stored=tokenizer is not None)
     return corpus
@@ -58,8 +58,7 @@ def open_corpus(
 def _note_unused_size(data: DataConfig, tokenizer: Tokenizer, is_stored: bool) -> None:
     if (asked := data.vocab_size) == DataConfig.vocab_size:
         return
-    method = tokenizer.segmenter.bpe if isinstance(tokenizer, SubwordTokenizer) else ""
-    size = tokenizer.vocabulary.target.size
+    method, size = tokenizer.subword_method, tokenizer.vocabulary.target.size
     if is_stored:
         # A run that resumes as it began has made no mistake. Its text may not have filled the size.
         fits = method == "sentencepiece" and size - asked < SIZE_MULTIPLE
@@ -74,8 +73,7 @@ def _note_unused_size(data: DataConfig, tokenizer: Tokenizer, is_stored: bool) -
         )
 
 
-def _check_joined(tokenizer: SubwordTokenizer) -> None:
-    source, target = tokenizer.source_dictionary, tokenizer.target_dictionary
+def _check_joined(source: Dictionary, target: Dictionary) -> None:
     if source != target:
         raise UserError(
             "--share-all-embeddings and --joined-dictionary need one dictionary for both "

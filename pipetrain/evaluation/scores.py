@@ -5,22 +5,17 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest, Result
 
 from pipetrain.data.corpora.split import Split
-from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.data.tokenizers.interface import Tokenizer, UnicodeForm
 from pipetrain.evaluation import word_breaks
 from pipetrain.schema import GenerationConfig
 
 log = logging.getLogger(__name__)
-
-Form = Literal["NFC", "NFKC"]
 
 MOST_COMPARED = 20_000
 """Sentences. sacreBLEU holds all of its resamples at once, which is 1.6 GB for so many."""
@@ -41,7 +36,7 @@ class Translations:
     hypotheses: list[str]
     references: list[str]
     language: str = ""
-    form: Form | None = None
+    form: UnicodeForm | None = None
     """The model's tokeniser puts text in this form of Unicode, so both sides are scored in it."""
     lowercase: bool = False
     """For BLEU alone, as with sacreBLEU's own flag."""
@@ -67,7 +62,7 @@ class Translations:
     def of_text(
         hypotheses: list[str], references: list[str], tokenizer: Tokenizer, config: GenerationConfig
     ) -> "Translations":
-        details = _language(tokenizer), _form(tokenizer), config.sacrebleu_lowercase
+        details = tokenizer.target_code, tokenizer.unicode_form, config.sacrebleu_lowercase
         return Translations(hypotheses, references, *details)
 
     def bleu(self, tokenizer: str) -> tuple[float, str]:
@@ -159,23 +154,5 @@ def prepare_to_score(split: Split, tokenizer: Tokenizer, config: GenerationConfi
     split.references()
     asked = config.sacrebleu_tokenizer
     word_breaks.require(
-        word_breaks.for_language(_language(tokenizer)) or "" if asked == "auto" else asked
+        word_breaks.for_language(tokenizer.target_code) or "" if asked == "auto" else asked
     )
-
-
-def _language(tokenizer: Tokenizer) -> str:
-    if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.language_codes:
-        return tokenizer.language_codes[1]
-    return tokenizer.target_lang
-
-
-def _form(tokenizer: Tokenizer) -> Form | None:
-    if isinstance(tokenizer, SubwordTokenizer):
-        return "NFC" if tokenizer.segmenter.bpe == "sentencepiece" else None
-    # Each pair is one text in that form.
-    probes: dict[Form, tuple[str, str]] = {"NFKC": ("\uff41", "a"), "NFC": ("e\u0301", "\xe9")}
-    for form, spellings in probes.items():
-        one, other = (tokenizer.encode_target(f"a{text}a") for text in spellings)
-        if np.array_equal(one, other):
-            return form
-    return None

@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 from sacrebleu.metrics import BLEU
 
 from pipetrain.data.corpora.split import Split
-from pipetrain.data.tokenizers.segmenter import Segmenter
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.inference.beam import Hypothesis
 from pipetrain.inference.text import as_text
 from pipetrain.models.task import Task
@@ -21,12 +18,8 @@ class SentenceLines:
 
     def __init__(self, task: Task) -> None:
         self._task, self._tokenizer, self._style = task, task.tokenizer, task.config.generation
-        self._tokens, self._came_segmented = task.tokenizer, False
-        if isinstance(own := task.tokenizer, SubwordTokenizer):
-            joins = self._style.remove_bpe and own.segmenter.bpe != "none"
-            plain = replace(own.segmenter, moses=False) if joins else Segmenter()
-            self._tokens = replace(own, segmenter=plain)
-            self._came_segmented = own.segmenter.bpe == "none"
+        self._tokens = task.tokenizer.without_detokenizing(bool(self._style.remove_bpe))
+        self._came_segmented = task.tokenizer.subword_method == "none"
 
     def reference(self, split: Split, line: int) -> str:
         """Where ids are all that fairseq would have, an unknown token matches nothing."""

@@ -15,10 +15,8 @@ from pipetrain.data.corpora.report import report
 from pipetrain.data.corpora.split import Corpus
 from pipetrain.data.evaluation_data import open_as_trained
 from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.errors import UserError
 from pipetrain.inference.settings import asked_for_ema, may_extend_limit, with_stored
-from pipetrain.inference.text import subword_mark
 from pipetrain.inference.tokenizing import check_languages, tokenizer_for
 from pipetrain.loading.models import locate, member_names, open_model
 from pipetrain.models.adapting import merged
@@ -117,7 +115,7 @@ class Session:
                     )
         generation = self.config.generation
         if self.as_trained and not (generation.remove_bpe or "generation.remove_bpe" in self.given):
-            generation.remove_bpe = subword_mark(tokenizer)
+            generation.remove_bpe = tokenizer.subword_mark
         return Task(self.config, tokenizer)
 
     def corpus(self, splits: Sequence[str]) -> Corpus:
@@ -229,8 +227,8 @@ def _open_members(name: str, data: DataConfig) -> list[Member]:
 
 
 def _are_interchangeable(one: Tokenizer, other: Tokenizer) -> bool:
-    same = one.same_vocabulary(other)
-    if isinstance(one, PretrainedTokenizer) and isinstance(other, PretrainedTokenizer):
-        # Two sizes of one model have other files, and the same tokens.
-        same = same or one.library.get_vocab() == other.library.get_vocab()
-    return same and one.source_prefix == other.source_prefix and one.vocabulary == other.vocabulary
+    return (
+        one.same_tokens(other)
+        and one.source_prefix == other.source_prefix
+        and one.vocabulary == other.vocabulary
+    )

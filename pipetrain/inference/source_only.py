@@ -6,7 +6,6 @@ from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.report import describe
 from pipetrain.data.tokenizers.dictionary import Dictionary
 from pipetrain.data.tokenizers.manifest import dictionary_name
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.inference.session import Session
 from pipetrain.models.task import Task
@@ -25,12 +24,12 @@ def open_source_only(session: Session, name: str) -> tuple[Task, Sentences] | No
             f"{name} of {folder} has only {lang}, but the model translates from "
             f"{tokenizer.source_lang}. Check --path and -s."
         )
-    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.source_prefix:
+    if not tokenizer.dictionaries or tokenizer.source_prefix:
         raise UserError(
             f"{folder} holds token ids, but this model needs text: it brings its own vocabulary, "
             "or a prefix for each source. Give the text to pipetrain translate."
         )
-    if Dictionary.load(folder / dictionary_name(lang)) != tokenizer.source_dictionary:
+    if Dictionary.load(folder / dictionary_name(lang)) != tokenizer.dictionaries[0]:
         raise UserError(
             f"{folder / dictionary_name(lang)} is not the model's dictionary. Prepare the text "
             "again, with --srcdict from the data that the model was trained on."

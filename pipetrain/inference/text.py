@@ -12,7 +12,6 @@ from pipetrain.data.corpora.indexed import Sentences, write_sentences
 from pipetrain.data.corpora.report import report, warn_of_unknown
 from pipetrain.data.corpora.split import Corpus, Split
 from pipetrain.data.tokenizers.interface import Side, Tokenizer
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.inference.lost_text import LostText
 from pipetrain.models.task import Task
 
@@ -72,15 +71,7 @@ def source_as_text(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
 
 
 def subword_mark(tokenizer: Tokenizer) -> str | None:
-    """Return the value of --remove-bpe that joins the subwords of data that came segmented."""
-    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.segmenter.bpe != "none":
-        return None
-    symbols = [symbol for symbol, _ in tokenizer.target_dictionary.entries]
-    counts = {
-        "@@ ": sum(symbol.endswith("@@") and symbol != "@@" for symbol in symbols),
-        "sentencepiece": sum(symbol.startswith("\u2581") for symbol in symbols),
-    }
-    return next((mark for mark, count in counts.items() if count > len(symbols) // 100), None)
+    return tokenizer.subword_mark
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,7 @@ from pipetrain.checkpoints.fit import check_dictionaries, check_direction
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.opening import read_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.data.tokenizers.languages import contradicts, same_language
-from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.data.tokenizers.languages import same_language
 from pipetrain.errors import UserError
 from pipetrain.inference.settings import source_language
 from pipetrain.schema import DataConfig
@@ -39,22 +37,12 @@ def tokenizer_for(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokeni
 def check_languages(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
     """Refuse -s and -t if the model was trained on other languages, and cannot be told of these."""
     data = _spelled_as_trained(tokenizer, data)
-    source, target = data.source_lang or "", data.target_lang or ""
-    if isinstance(tokenizer, PretrainedTokenizer) and data.source_prefix is not None:
+    if tokenizer.prefix_chooses_direction and data.source_prefix is not None:
         return
-    if not tokenizer.is_multilingual:
+    if tokenizer.is_multilingual:
+        tokenizer.check_serves((data.source_lang or "", data.target_lang or ""), name)
+    else:
         check_direction(tokenizer, data, name, "Leave the flags out.")
-    elif isinstance(tokenizer, SubwordTokenizer):
-        sources = list(dict.fromkeys(lang for lang, _ in tokenizer.directions))
-        if source not in sources and contradicts(source, "+".join(sources)):
-            raise UserError(
-                f"{name} translates from {' and '.join(sources)}, not from {source}. "
-                "Name one of those with -s."
-            )
-    elif _has_one_target(tokenizer) and contradicts(target, tokenizer.target_lang):
-        raise UserError(
-            f"{name} translates into {tokenizer.target_lang}, not into {target}. Leave -t out."
-        )
 
 
 def check_not_swapped(checkpoint: Checkpoint, data: DataConfig, name: str) -> None:
@@ -68,23 +56,9 @@ def check_not_swapped(checkpoint: Checkpoint, data: DataConfig, name: str) -> No
         )
 
 
-def _has_one_target(tokenizer: Tokenizer) -> bool:
-    """Whether it is a pretrained model to which -t gives no language token and no prefix."""
-    if not isinstance(tokenizer, PretrainedTokenizer):
-        return False
-    prefixes = tokenizer.prefixes
-    has_prefixes = tokenizer.prefix is None and (prefixes.tags or any(prefixes.tasks.values()))
-    return not (tokenizer.languages or has_prefixes)
-
-
 def _spelled_as_trained(tokenizer: Tokenizer, data: DataConfig) -> DataConfig:
     """Turn `-t deu` into `-t de` for a model that was trained with `-t de`."""
-    if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.is_multilingual:
-        return data  # It finds its own codes.
-    directions = [(tokenizer.source_lang, tokenizer.target_lang)]
-    if isinstance(tokenizer, SubwordTokenizer):
-        directions += tokenizer.directions
-    trained = [lang for direction in directions for lang in direction if lang]
+    trained = [lang for lang in tokenizer.trained_languages if lang]
 
     def spelled(asked: str | None) -> str | None:
         if not asked or asked in trained:

@@ -145,7 +145,6 @@ def test_symbols_are_never_split(text, tmp_path, bpe):
     assert tokenizer.decode_source(tokenizer.encode_source(line)) == line
     if bpe == "sentencepiece":
         assert tokenizer.decode(tokenizer.encode_target("a<sep>☃  b")) == "a<sep>☃  b"
-        assert json.loads(tokenizer.to_files()["pipetrain.json"])["format_version"] == 2
     flags = [*SMALL, "--user-defined-symbols", "<other>", "--save-dir", tmp_path / "run"]
     flags.remove("--share-all-embeddings")
     assert "made without it" in in_process("train", tmp_path / "bin", *flags, status=2).stderr

@@ -136,7 +136,6 @@ def test_stored_tokenizers_keep_their_ways():
     )
     found = [c.tokenizer.decode(c.tokenizer.encode_target("The\xa0 dog ☃")) for c in (old, new)]
     assert found == ["The dog <unk>", "The\xa0 dog ☃"]
-    assert b'"format_version": 1' in old.tokenizer.to_files()["pipetrain.json"]
     valid = new.splits["valid"]
     assert list(map(new.tokenizer.decode, ids(valid.target))) == ["A cat\u202fsleeps!"]
     assert new.tokenizer.encode_source("Eine Katze schläft!").tolist() == valid.source[0].tolist()

@@ -1,13 +1,17 @@
 import json
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from pipetrain.data.opening import open_corpus, read_tokenizer
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
-from pipetrain.data.tokenizers.manifest import MANIFEST
+from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.data.tokenizers.loading import load_tokenizer
+from pipetrain.data.tokenizers.manifest import FORMAT_VERSION, MANIFEST
+from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -133,6 +137,39 @@ def test_a_tokenizer_survives_its_files_and_a_pickle(learned, merges, tmp_path):
         assert SubwordTokenizer.from_files(files).to_files() == files
         assert not any(tmp_path.name.encode() in content for content in files.values())
     assert not learned.same_vocabulary(replace(learned, target_dictionary=WORDS))
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_old_tokenizer_equals_itself_in_todays_format(version):
+    folder = Path(__file__).parent / f"format_{version}"
+    old = load_tokenizer({path.name: path.read_bytes() for path in folder.iterdir()})
+    files = old.to_files()
+    assert json.loads(files[MANIFEST])["format_version"] == FORMAT_VERSION
+    new, line = load_tokenizer(files), "The\xa0 do\u0308g ☃"
+    assert new == old and new.same_vocabulary(old) and new.to_files() == files
+    assert new.encode_target(line).tolist() == old.encode_target(line).tolist()
+
+
+@pytest.mark.parametrize("kind", [SubwordTokenizer, PretrainedTokenizer])
+def test_each_kind_of_tokenizer_has_the_whole_interface(kind):
+    wanted = {name for name in vars(Tokenizer) if not name.startswith("_")}
+    assert wanted <= {*dir(kind), *kind.__dataclass_fields__}
+
+
+def test_a_tokenizer_says_what_it_can_do(learned):
+    assert (PLAIN.subword_method, PLAIN.subword_mark, PLAIN.unicode_form) == ("none", "@@ ", None)
+    assert (learned.subword_mark, learned.unicode_form) == (None, "NFC")
+    assert PLAIN.has_source_token("lo@@") and not PLAIN.has_source_token("lo")
+    assert PLAIN.can_spell("w d") and not PLAIN.can_spell("w x")
+    assert PLAIN.reads_moses_escapes and not learned.reads_moses_escapes
+    ids = learned.encode_target("the dog")
+    assert learned.without_detokenizing(joins_subwords=False).decode(ids).startswith("▁")
+    assert learned.without_detokenizing(joins_subwords=True).decode(ids) == "the dog"
+
+
+def test_a_vocabulary_may_have_several_ends():
+    assert PLAIN.vocabulary.ends == (EOS,)
+    assert replace(PLAIN.vocabulary, other_ends=(7, 5)).ends == (EOS, 7, 5)
 
 
 def test_damaged_or_newer_files_are_refused(learned):

@@ -166,6 +166,10 @@ def test_a_checkpoint_of_format_2_keeps_the_prefix_that_it_had(kind, direction, 
     del manifest["learned"], manifest["added_pieces"]
     old = PretrainedTokenizer.from_files(files | {MANIFEST: json.dumps(manifest).encode()})
     expected = tf.AutoTokenizer.from_pretrained(saved(kind))(f"{prefix}a b")["input_ids"]
+    # Format 3 first stored such a tokenizer again with null for its prefix.
+    unstored = json.dumps(manifest | {"learned": [[*direction, None]]}).encode()
+    assert PretrainedTokenizer.from_files(files | {MANIFEST: unstored}) == old
+    assert all(prefix is not None for *_, prefix in old.learned)
     for tokenizer in (old, PretrainedTokenizer.from_files(old.to_files())):
         assert tokenizer.with_flags(DataConfig()).encode_source("a b").tolist() == expected
 

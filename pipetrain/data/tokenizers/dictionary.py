@@ -97,6 +97,20 @@ class Dictionary:
             if symbol not in earlier.ids and not _FILLER.fullmatch(symbol)
         ]
 
+    def common_symbols(self) -> list[str]:
+        """Return the commonest symbols that were learned from text, without filler and bytes."""
+        symbols = (symbol for symbol, _ in self.entries[:5000])
+        return [symbol for symbol in symbols if not symbol.startswith(("madeupword", "<0x"))]
+
+    def subword_mark(self) -> str | None:
+        """Return the value of --remove-bpe whose mark more than 1% of the symbols bear, if any."""
+        symbols = [symbol for symbol, _ in self.entries]
+        counts = {
+            "@@ ": sum(symbol.endswith("@@") and symbol != "@@" for symbol in symbols),
+            "sentencepiece": sum(symbol.startswith("\u2581") for symbol in symbols),
+        }
+        return next((mark for mark, count in counts.items() if count > len(symbols) // 100), None)
+
     def to_bytes(self) -> bytes:
         lines, seen = [], set(SPECIALS)
         for symbol, count in self.entries:

@@ -11,7 +11,6 @@ from pipetrain.data.tokenizers.languages import (
     new_code,
     why_not_found,
 )
-from pipetrain.data.tokenizers.library import SOURCE, token_ids
 from pipetrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -43,18 +42,6 @@ def _language_code(tokenizer: "PretrainedTokenizer", lang: str) -> str:
             f"for it, so it never learned that language. Fine-tune it with --add-tokens {code}"
         )
     return code
-
-
-def find_prefix(tokenizer: "PretrainedTokenizer") -> str | None:
-    if tokenizer.prefix is not None:
-        return tokenizer.prefix
-    is_unstored = any(t == tokenizer.target_lang and p is None for _, t, p in tokenizer.learned)
-    if is_unstored and not getattr(tokenizer.library, "supported_language_codes", None):
-        # That run had a prefix only where the model spelled its languages in the same way.
-        tag = f"<2{tokenizer.named_codes.get(tokenizer.target_lang, tokenizer.target_lang)}>"
-        is_known = tag in token_ids(tokenizer.library, SOURCE)
-        return f"{tag} " if is_known else tokenizer.prefixes.tasks.get(tokenizer.direction, "")
-    return tokenizer.prefixes.find(tokenizer.direction, tokenizer.named_codes)
 
 
 def stated_languages(tokenizer: "PretrainedTokenizer") -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from pipetrain.data.tokenizers.library import (
     missing_pieces,
     token_ids,
 )
-from pipetrain.data.tokenizers.prefixes import instruction
+from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, instruction
 from pipetrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -101,9 +101,6 @@ def with_prefix(
 
 def _with_learned(tokenizer: "PretrainedTokenizer", prefix: str) -> "PretrainedTokenizer":
     source, target = tokenizer.direction
-    kept = [
-        entry
-        for entry in tokenizer.learned
-        if entry[:2] != (source, target) and entry[1:] != (target, None)
-    ]
+    outdated = (source, target), (ANY_SOURCE, target)
+    kept = [entry for entry in tokenizer.learned if entry[:2] not in outdated]
     return replace(tokenizer, learned=(*kept, (source, target, prefix)))

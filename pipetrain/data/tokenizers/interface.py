@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from pipetrain.data.tokenizers.characters import Readable
+from pipetrain.data.tokenizers.dictionary import Dictionary
 from pipetrain.schema import DataConfig
 
 Direction = tuple[str, str]
 """A source language and a target language."""
+UnicodeForm = Literal["NFC", "NFKC"]
 
 
 class TrainingText(NamedTuple):
@@ -65,13 +67,20 @@ class Vocabulary:
     start: int
     """The decoder's first input."""
     end: int
-    """It finishes a translation."""
+    """The token that ends each target in training."""
     pad: int
     unknown: int
     first: int | None = None
     """Every translation must begin with it."""
     spelling: range = range(0)
     """The bytes that spell the characters which have no token."""
+    other_ends: tuple[int, ...] = ()
+    """Further tokens that end a translation, such as a chat model's end of turn."""
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        """Every token that ends a translation, with `end` first."""
+        return (self.end, *self.other_ends)
 
     def count_unknown(self, ids: np.ndarray) -> int:
         """The tokens that stand for text which the vocabulary has not learned."""
@@ -80,37 +89,15 @@ class Vocabulary:
 
 
 class Tokenizer(Protocol):
-    """Text to ids and back, for one pair of languages. It can be pickled."""
+    """Turns text into ids and back, for one pair of languages. Picklable.
 
-    @property
-    def source_lang(self) -> str: ...
+    Callers ask these members what a tokenizer can do, and do not test its class.
+    """
 
-    @property
-    def target_lang(self) -> str: ...
-
-    @property
-    def source_prefix(self) -> str:
-        """The text that is put before each source."""
+    # Encoding and decoding
 
     @property
     def vocabulary(self) -> Vocabulary: ...
-
-    @property
-    def is_slow(self) -> bool:
-        """Even a small corpus is worth several processes."""
-
-    @property
-    def is_multilingual(self) -> bool:
-        """It serves other languages than its present two."""
-
-    def readable(self, line: str) -> Readable:
-        """Return a source line with stand-ins for unknown letters, and what is still unknown."""
-
-    def split_prefix(self, line: str) -> tuple[str, str]:
-        """Return the language tag or task that a source line begins with, if any, and the rest.
-
-        Each part of a line that is translated in parts needs that beginning.
-        """
 
     def encode_source(self, line: str) -> np.ndarray: ...
 
@@ -124,16 +111,74 @@ class Tokenizer(Protocol):
         detok: str | None = None,
         unknown: str = "<unk>",
     ) -> str:
-        """One line of target text."""
+        """Return target ids as one line of text, with the word `unknown` for each unknown token."""
 
     def decode_source(self, ids: Iterable[int]) -> str: ...
 
     def postprocess(
         self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
     ) -> str:
-        """A reference, in the form that `decode` gives."""
+        """Put a reference into the form that `decode` writes, so that the two can be compared."""
 
-    def same_vocabulary(self, other: Any) -> bool: ...
+    def readable(self, line: str) -> Readable:
+        """Return a source line with stand-ins for unknown letters, and what is still unknown."""
+
+    def without_detokenizing(self, joins_subwords: bool) -> Self:
+        """Return a tokenizer whose `decode` writes tokens, as in fairseq's H- lines, if it can."""
+
+    # The steps between text and tokens
+
+    @property
+    def subword_method(self) -> str:
+        """The value of --bpe that splits words, or `pretrained` for a method that it brings."""
+
+    @property
+    def subword_mark(self) -> str | None:
+        """The value of --remove-bpe that joins the output, if the training text came segmented."""
+
+    @property
+    def uses_moses(self) -> bool:
+        """Whether pipetrain runs Moses's tokenizer first, which is slow."""
+
+    @property
+    def lowercases(self) -> bool:
+        """Whether pipetrain puts text in lower case first."""
+
+    @property
+    def unicode_form(self) -> UnicodeForm | None:
+        """The form to which encoding normalises target text, if any."""
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether even a small corpus is worth encoding in several processes."""
+
+    # The tokens
+
+    @property
+    def dictionaries(self) -> tuple[Dictionary, Dictionary] | None:
+        """The source's and the target's dictionary, or None if it cannot read prepared ids."""
+
+    @property
+    def reads_letters(self) -> bool:
+        """False for a source vocabulary that is mostly numbers and signs."""
+
+    @property
+    def reads_moses_escapes(self) -> bool:
+        """Whether the training text came escaped by Moses, which writes `'` as `&apos;`."""
+
+    def token_lists(self) -> tuple[Sequence[str | None], Sequence[str | None]]:
+        """Return the token of each source id and of each target id. An unused row has None."""
+
+    def has_source_token(self, token: str) -> bool: ...
+
+    def can_spell(self, text: str) -> bool:
+        """Return whether the model has the tokens to copy the text from a source to a target."""
+
+    def same_vocabulary(self, other: Any) -> bool:
+        """Return whether `other` is the same vocabulary, as resuming and averaging require."""
+
+    def same_tokens(self, other: Any) -> bool:
+        """Return whether each id is the same token to both, as an ensemble requires."""
 
     def new_ids(self, earlier: Any) -> tuple[list[int], list[int]]:
         """Return the source ids and the target ids of the tokens that `earlier` lacks, sorted.
@@ -142,16 +187,67 @@ class Tokenizer(Protocol):
         the model already has but never used, such as one of T5's spare rows.
         """
 
+    # Languages and prefixes
+
+    @property
+    def source_lang(self) -> str: ...
+
+    @property
+    def target_lang(self) -> str: ...
+
+    @property
+    def target_code(self) -> str:
+        """The model's code for the target language, such as `deu_Latn`, or else `target_lang`."""
+
+    @property
+    def is_multilingual(self) -> bool:
+        """Whether it serves other languages than its present two."""
+
+    @property
+    def trained_languages(self) -> Sequence[str]:
+        """The spellings that -s and -t are turned into. Empty if it finds its own codes."""
+
+    @property
+    def source_prefix(self) -> str:
+        """The text that is put before each source."""
+
+    @property
+    def tag(self) -> str:
+        """The token, such as `<2de>`, that pipetrain made to name the target language, if any."""
+
+    @property
+    def task_prefixes(self) -> dict[Direction, str]:
+        """The prefixes of the present direction and of those that fine-tuning has taught it."""
+
+    @property
+    def prefix_chooses_direction(self) -> bool:
+        """Whether --source-prefix can ask the model for another direction than its own."""
+
+    @property
+    def has_other_tasks(self) -> bool:
+        """Whether the model has prefixes for other tasks than translation, as T5 has."""
+
+    def split_prefix(self, line: str) -> tuple[str, str]:
+        """Return the language tag or task that a source line begins with, if any, and the rest.
+
+        Each part of a line that is translated in parts needs that beginning.
+        """
+
+    def check_serves(self, direction: Direction, name: str) -> None:
+        """Refuse a direction that the multilingual model `name` surely has not learned."""
+
+    # Changed copies
+
     def with_languages(self, source: str, target: str) -> Self: ...
 
     def with_directions(self, directions: Sequence[Direction]) -> Self:
-        """For one model that learns all of these. `with_languages` then picks one."""
+        """Return the tokenizer of a model that learns all of these. `with_languages` picks one."""
 
     def with_flags(self, data: DataConfig) -> Self:
-        """With what the flags add to it. Those that contradict it are refused."""
+        """Return a copy with what the flags add. Flags that contradict it are refused."""
 
     def adapted_to(self, texts: Sequence[TrainingText], data: DataConfig) -> Self:
         """Add what a new fine-tuning run needs: the texts' characters, and a prefix or tag."""
 
     def to_files(self) -> dict[str, bytes]:
-        """By name, as they lie in a checkpoint."""
+        """Return the contents, by name, of the files that store it in today's format."""

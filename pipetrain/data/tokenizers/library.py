@@ -49,6 +49,13 @@ def token_ids(library: Any, side: int) -> dict[str, int]:
     return getattr(library, "lang_token_to_id", {}) | library.get_vocab()  # M2M-100 omits those.
 
 
+def token_list(library: Any, side: int, size: int) -> list[str | None]:
+    """Return the token of each of one side's `size` rows, with None for an unused row."""
+    tokens = {index: token for token, index in token_ids(library, side).items()}
+    tokens |= {index: token for token, index in getattr(library, "lang_token_to_id", {}).items()}
+    return [tokens.get(index) for index in range(size)]
+
+
 def language_ids(library: Any, named: Collection[str]) -> dict[str, int]:
     """Return the id for each language code of NLLB, mBART or M2M-100. `named` may be more codes.
 

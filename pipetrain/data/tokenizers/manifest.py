@@ -6,11 +6,24 @@ from typing import Any
 from pipetrain.errors import UserError
 
 FORMAT_VERSION = 3
-"""Format 2 has a sentencepiece model with pieces for bytes. Format 3 has a foreign one, or
-dictionaries that are not its pieces. Each vocabulary is written in the lowest that holds it."""
+"""Format 2 added sentencepiece models with pieces for bytes. Format 3 added foreign ones, and
+dictionaries that are not the model's pieces."""
 MANIFEST = "pipetrain.json"
 MODEL_FILES = {"sentencepiece": "sentencepiece.model", "subword_nmt": "bpe.codes"}
 _FIELDS = {"source_lang": str, "target_lang": str, "bpe": str, "moses": bool, "lowercase": bool}
+# Earlier releases left a key out where it had this value.
+_DEFAULTS: dict[str, Any] = {
+    "source_prefix": "",
+    "whole_words": (),
+    "directions": (),
+    "spelled": "",
+    "other_dictionaries": False,
+    # Only a prepared folder has the following.
+    "fingerprint": None,
+    "cleaning": None,
+    "texts": {},
+    "vocab_size": None,
+}
 
 
 def dictionary_name(lang: str) -> str:
@@ -18,6 +31,7 @@ def dictionary_name(lang: str) -> str:
 
 
 def parse_manifest(content: str | bytes, name: str) -> dict[str, Any]:
+    """Check a manifest of any format, and return it in today's, with every key."""
     try:
         manifest = json.loads(content)
         if (version := manifest["format_version"]) > FORMAT_VERSION:
@@ -25,17 +39,13 @@ def parse_manifest(content: str | bytes, name: str) -> dict[str, Any]:
                 f"{name} has data format {version}, and this pipetrain reads up to "
                 f"{FORMAT_VERSION}. Upgrade pipetrain."
             )
+        manifest = _DEFAULTS | manifest | {"format_version": FORMAT_VERSION}
         typed = all(isinstance(manifest[key], kind) for key, kind in _FIELDS.items())
-        typed &= all(isinstance(files, dict) for files in manifest.get("texts", {}).values())
+        typed &= all(isinstance(files, dict) for files in manifest["texts"].values())
         if typed and manifest["bpe"] in (*MODEL_FILES, "none"):
             return manifest
-    except (
-        json.JSONDecodeError,
-        UnicodeDecodeError,
-        RecursionError,
-        KeyError,
-        TypeError,
-        AttributeError,
-    ):
+    except UserError:
+        raise
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
         pass
     raise UserError(f"{name} is damaged. Copy it again, or prepare the data again.")

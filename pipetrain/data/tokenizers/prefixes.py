@@ -15,6 +15,8 @@ from pipetrain.data.tokenizers.languages import (
     why_not_found,
 )
 
+ANY_SOURCE = ""
+"""The source language of a learned prefix that serves every source."""
 _TASK = re.compile(r"translation_(.+?)_to_(.+)")
 _INSTRUCTION = re.compile(r"translate [A-Z][^:]{1,30} to [A-Z][^:]{1,30}:\s*")
 _TAG = re.compile(r"\u2581?(<2([\w-]+)>|>>([\w-]+)<<)")
@@ -30,10 +32,14 @@ class Prefixes:
     tasks: Mapping[Direction, str]
     other_tasks: Collection[str]
     """Such as `summarize: `."""
+    for_any_source: Mapping[str, str]
+    """The prefix, by target language, of each direction that has no task."""
 
     def find(self, direction: Direction, codes: Mapping[str, str]) -> str | None:
         """Return the prefix for the direction, or None if the model needs one and has none."""
         target = direction[1]
+        if target in self.for_any_source:
+            return self.tasks.get(direction, self.for_any_source[target])
         if (target or len(self.tags) < 2) and (task := find_task(self.tasks, direction, codes)):
             return self.tasks[task]
         if not self.tags:
@@ -91,7 +97,9 @@ def read_prefixes(
     tags = {match[2] or match[3]: match[1] for match in matches}
     tasks = {way: task.get("prefix") or "" for way, task in translation_tasks(config).items()}
     others = [task.get("prefix") or "" for task in _tasks(config).values()]
-    return Prefixes(tags if any(map(is_language, tags)) else {}, tasks | dict(learned), others)
+    tasks |= {way: prefix for way, prefix in learned.items() if way[0] != ANY_SOURCE}
+    for_any = {way[1]: prefix for way, prefix in learned.items() if way[0] == ANY_SOURCE}
+    return Prefixes(tags if any(map(is_language, tags)) else {}, tasks, others, for_any)
 
 
 def instruction(direction: Direction, codes: Mapping[str, str]) -> str:

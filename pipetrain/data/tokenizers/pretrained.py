@@ -19,7 +19,6 @@ from pipetrain.data.tokenizers.directions import (
     check_can_mix,
     check_direction,
     find_language_codes,
-    find_prefix,
     stated_languages,
 )
 from pipetrain.data.tokenizers.extending import with_characters, with_prefix, with_tokens
@@ -27,6 +26,7 @@ from pipetrain.data.tokenizers.interface import (
     Direction,
     Side,
     TrainingText,
+    UnicodeForm,
     Vocabulary,
     adds_characters,
     asked_tokens,
@@ -43,8 +43,9 @@ from pipetrain.data.tokenizers.library import (
     load_library,
     source_text,
     token_ids,
+    token_list,
 )
-from pipetrain.data.tokenizers.prefixes import Prefixes, read_prefixes
+from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, Prefixes, read_prefixes
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -89,13 +90,14 @@ class PretrainedTokenizer:
     """These three are explained in `Additions`."""
     serves_several: bool = False
     """It was fine-tuned in several directions."""
-    learned: tuple[tuple[str, str, str | None], ...] = ()
-    """The source, target and prefix of each direction that is new through fine-tuning.
+    learned: tuple[tuple[str, str, str], ...] = ()
+    """The source, target and prefix of each direction that is new through fine-tuning."""
 
-    The prefix is None in checkpoints up to format 2, which do not store it.
-    """
-
-    is_slow = False
+    subword_method = "pretrained"
+    subword_mark = dictionaries = None
+    uses_moses = lowercases = is_slow = reads_moses_escapes = False
+    reads_letters = prefix_chooses_direction = True
+    tag = ""
 
     @cached_property
     def _additions(self) -> Additions:
@@ -135,6 +137,56 @@ class PretrainedTokenizer:
     @property
     def source_prefix(self) -> str:
         return self.needed_prefix or ""
+
+    @property
+    def target_code(self) -> str:
+        return self.language_codes[TARGET] if self.language_codes else self.target_lang
+
+    @property
+    def trained_languages(self) -> Sequence[str]:
+        return () if self.is_multilingual else self.direction
+
+    @property
+    def task_prefixes(self) -> dict[Direction, str]:
+        prefixes = {(s, t): prefix for s, t, prefix in self.learned if s != ANY_SOURCE}
+        has_task = bool(self.prefixes.tasks) and self.needed_prefix is not None
+        if all(self.direction) and (self.source_prefix or has_task):
+            prefixes[self.direction] = self.source_prefix
+        return prefixes
+
+    @property
+    def has_other_tasks(self) -> bool:
+        return bool(self.prefixes.other_tasks)
+
+    def check_serves(self, direction: Direction, name: str) -> None:
+        target, prefixes = direction[TARGET], self.prefixes
+        has_prefixes = self.prefix is None and (prefixes.tags or any(prefixes.tasks.values()))
+        if not (self.languages or has_prefixes) and contradicts(target, self.target_lang):
+            raise UserError(
+                f"{name} translates into {self.target_lang}, not into {target}. Leave -t out."
+            )
+
+    @property
+    def unicode_form(self) -> UnicodeForm | None:
+        def encodes_alike(one: str, other: str) -> bool:
+            return np.array_equal(self.encode_target(f"a{one}a"), self.encode_target(f"a{other}a"))
+
+        if encodes_alike("\uff41", "a"):
+            return "NFKC"
+        return "NFC" if encodes_alike("e\u0301", "\xe9") else None
+
+    def token_lists(self) -> tuple[list[str | None], list[str | None]]:
+        source, target = (token_list(self.library, s, size) for s, size in enumerate(self.sizes))
+        return source, target
+
+    def has_source_token(self, token: str) -> bool:
+        return self.library.convert_tokens_to_ids(token) not in (None, self.vocabulary.unknown)
+
+    def can_spell(self, text: str) -> bool:
+        return not self.vocabulary.count_unknown(self.encode_target(text))
+
+    def without_detokenizing(self, joins_subwords: bool) -> "PretrainedTokenizer":
+        return self
 
     def readable(self, line: str) -> Readable:
         return self.alphabets[SOURCE].readable(line)
@@ -187,6 +239,13 @@ class PretrainedTokenizer:
             (self.files, self._additions) == (other.files, other._additions)
         )
 
+    def same_tokens(self, other: object) -> bool:
+        # Two sizes of one model have other files, and the same tokens.
+        return self.same_vocabulary(other) or (
+            isinstance(other, PretrainedTokenizer)
+            and self.library.get_vocab() == other.library.get_vocab()
+        )
+
     def new_ids(self, earlier: "PretrainedTokenizer") -> tuple[list[int], list[int]]:
         if self.same_vocabulary(earlier):
             return [], []
@@ -235,10 +294,10 @@ class PretrainedTokenizer:
         stored: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in manifest.items()
         }
-        unstored = [(stored["source_lang"], stored["target_lang"], None)]
-        stored["learned"] = tuple(map(tuple, stored.get("learned", unstored)))
         stored["model"] = ModelTokens(**manifest["model"])
-        return cls(tuple((name, files[name]) for name in FILES if name in files), **stored)
+        stored["learned"] = ()
+        tokenizer = cls(tuple((name, files[name]) for name in FILES if name in files), **stored)
+        return replace(tokenizer, learned=_upgrade_learned(manifest, tokenizer))
 
     def _ids(self, side: int, text: str) -> list[int]:
         # Marian has a model for each side. The multilingual ones would want a language set.
@@ -309,10 +368,34 @@ class PretrainedTokenizer:
     def prefixes(self) -> Prefixes:
         ids = {} if self.languages else token_ids(self.library, SOURCE)
         tokens = [token for token, index in ids.items() if index < self.sizes[SOURCE]]
-        learned = {(s, t): prefix for s, t, prefix in self.learned if prefix is not None}
+        learned = {(s, t): prefix for s, t, prefix in self.learned}
         return read_prefixes(json.loads(dict(self.files)["config.json"]), tokens, learned)
 
     @cached_property
     def needed_prefix(self) -> str | None:
         """The text before each source, or None if the model needs one and has none."""
-        return find_prefix(self)
+        if self.prefix is not None:
+            return self.prefix
+        return self.prefixes.find(self.direction, self.named_codes)
+
+
+def _upgrade_learned(
+    manifest: Mapping[str, Any], tokenizer: PretrainedTokenizer
+) -> tuple[tuple[str, str, str], ...]:
+    """Return a manifest's learned prefixes, with those that its run used but did not store.
+
+    Up to checkpoint format 2, a run gave a tag to all sources of its target language, but only
+    where the model spelled that language as the user did. Marian's tags were looked up as today.
+    """
+    learned = []
+    for source, target, prefix in manifest.get("learned", [(*tokenizer.direction, None)]):
+        if prefix is None:
+            source, library, codes = ANY_SOURCE, tokenizer.library, tokenizer.named_codes
+            tag = f"<2{codes.get(target, target)}>"
+            if getattr(library, "supported_language_codes", None):
+                prefix = tokenizer.prefixes.find((source, target), codes)
+            else:
+                prefix = f"{tag} " if tag in token_ids(library, SOURCE) else ""
+        if prefix is not None:
+            learned.append((source, target, prefix))
+    return tuple(learned)

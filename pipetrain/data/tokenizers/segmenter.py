@@ -4,7 +4,7 @@ import functools
 import io
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,11 @@ class Segmenter:
         found._check_are_words(symbols, "--user-defined-symbols")
         return found
 
+    @classmethod
+    def from_manifest(cls, manifest: Mapping[str, Any], model: bytes) -> "Segmenter":
+        whole_words = tuple(manifest["whole_words"])
+        return cls(manifest["bpe"], model, manifest["moses"], manifest["lowercase"], whole_words)
+
     @functools.cached_property
     def is_foreign(self) -> bool:
         """Its sentencepiece model was learned elsewhere, and normalises text in its own way."""
@@ -69,10 +74,7 @@ class Segmenter:
 
     @functools.cached_property
     def is_lossless(self) -> bool:
-        """It keeps spaces as they are, and spells in bytes what it has no piece for.
-
-        The sentencepiece models of data format 1 do neither.
-        """
+        """Whether it keeps spaces as they are, and spells in bytes what it has no piece for."""
         if self.bpe != "sentencepiece" or self.is_foreign:
             return False
         return not self.model or sentencepiece_model(self.model).is_byte(BYTE_IDS[0])
@@ -116,11 +118,11 @@ class Segmenter:
 
     def text(self, line: str, lang: str) -> str:
         """The line as sentencepiece receives it."""
-        if self.is_foreign and not self.moses:
-            return self.one_line(line.lower() if self.lowercase else line)
-        if self.moses or not self.is_lossless:
+        if self.moses:
             return " ".join(self.words(line, lang))
-        return self.one_line(unicodedata.normalize("NFC", line.lower() if self.lowercase else line))
+        if self.lowercase:
+            line = line.lower()
+        return self.one_line(line if self.is_foreign else unicodedata.normalize("NFC", line))
 
     def one_line(self, text: str) -> str:
         """Without anything that a reader could take for the end of a line."""
@@ -147,7 +149,7 @@ class Segmenter:
         return words
 
     def join(self, symbols: list[str], lang: str) -> str:
-        if self.is_lossless or self.is_foreign:
+        if self.bpe == "sentencepiece":
             spelled = b"".join(BYTES.get(symbol) or symbol.encode() for symbol in symbols)
             text = spelled.decode(errors="replace").replace("\u2581", " ")
         else:

@@ -16,11 +16,14 @@ from pipetrain.data.tokenizers.interface import (
     Direction,
     Side,
     TrainingText,
+    UnicodeForm,
     Vocabulary,
     adds_characters,
     asked_tokens,
 )
+from pipetrain.data.tokenizers.languages import contradicts
 from pipetrain.data.tokenizers.manifest import (
+    FORMAT_VERSION,
     MANIFEST,
     MODEL_FILES,
     dictionary_name,
@@ -49,6 +52,31 @@ class SubwordTokenizer:
     """Those that the model has learned, if there are several."""
     spelled: str = ""
     """Characters without a token that the model was fine-tuned to read as bytes."""
+
+    prefix_chooses_direction = False
+    has_other_tasks = False
+
+    @property
+    def target_code(self) -> str:
+        return self.target_lang
+
+    @property
+    def trained_languages(self) -> list[str]:
+        directions = [(self.source_lang, self.target_lang), *self.directions]
+        return [lang for direction in directions for lang in direction]
+
+    @property
+    def task_prefixes(self) -> dict[Direction, str]:
+        direction = self.source_lang, self.target_lang
+        return {direction: self.source_prefix} if self.source_prefix and all(direction) else {}
+
+    def check_serves(self, direction: Direction, name: str) -> None:
+        source, sources = direction[0], list(dict.fromkeys(lang for lang, _ in self.directions))
+        if source not in sources and contradicts(source, "+".join(sources)):
+            raise UserError(
+                f"{name} translates from {' and '.join(sources)}, not from {source}. "
+                "Name one of those with -s."
+            )
 
     @property
     def is_multilingual(self) -> bool:
@@ -92,6 +120,55 @@ class SubwordTokenizer:
     @property
     def is_slow(self) -> bool:
         return self.segmenter.moses
+
+    @property
+    def subword_method(self) -> str:
+        return self.segmenter.bpe
+
+    @property
+    def uses_moses(self) -> bool:
+        return self.segmenter.moses
+
+    @property
+    def lowercases(self) -> bool:
+        return self.segmenter.lowercase
+
+    @property
+    def unicode_form(self) -> UnicodeForm | None:
+        return "NFC" if self.segmenter.bpe == "sentencepiece" else None
+
+    @property
+    def subword_mark(self) -> str | None:
+        return self.target_dictionary.subword_mark() if self.segmenter.bpe == "none" else None
+
+    @property
+    def dictionaries(self) -> tuple[Dictionary, Dictionary]:
+        return self.source_dictionary, self.target_dictionary
+
+    @property
+    def reads_letters(self) -> bool:
+        symbols = self.source_dictionary.common_symbols()
+        return 2 * sum(any(map(str.isalpha, symbol)) for symbol in symbols) >= len(symbols)
+
+    @property
+    def reads_moses_escapes(self) -> bool:
+        stems = (symbol.strip("\u2581&@") for symbol in self.source_dictionary.common_symbols())
+        return not self.uses_moses and any(stem.startswith(("apos;", "quot;")) for stem in stems)
+
+    def token_lists(self) -> tuple[list[str], list[str]]:
+        return self.source_dictionary.symbols, self.target_dictionary.symbols
+
+    def has_source_token(self, token: str) -> bool:
+        return token in self.source_dictionary.ids
+
+    def can_spell(self, text: str) -> bool:
+        sides = self.encode_source(text), self.encode_target(text)
+        return not any(map(self.vocabulary.count_unknown, sides))
+
+    def without_detokenizing(self, joins_subwords: bool) -> "SubwordTokenizer":
+        if joins_subwords and self.segmenter.bpe != "none":
+            return replace(self, segmenter=replace(self.segmenter, moses=False))
+        return replace(self, segmenter=Segmenter())
 
     def readable(self, line: str) -> Readable:
         return self._source_alphabet.readable(line)
@@ -146,11 +223,9 @@ class SubwordTokenizer:
         return self.segmenter.one_line(line)
 
     def same_vocabulary(self, other: object) -> bool:
-        return (
-            isinstance(other, SubwordTokenizer)
-            and self.source_dictionary == other.source_dictionary
-            and self.target_dictionary == other.target_dictionary
-        )
+        return isinstance(other, SubwordTokenizer) and self.dictionaries == other.dictionaries
+
+    same_tokens = same_vocabulary
 
     def new_ids(self, earlier: "SubwordTokenizer") -> tuple[list[int], list[int]]:
         return (
@@ -233,23 +308,19 @@ class SubwordTokenizer:
 
     def to_files(self) -> dict[str, bytes]:
         """By name, as they lie in a prepared folder and in a checkpoint."""
-        is_foreign = self.segmenter.is_foreign or self.has_other_dictionaries
-        manifest: dict[str, object] = {
-            "format_version": 3 if is_foreign else 2 if self.segmenter.is_lossless else 1,
+        manifest = {
+            "format_version": FORMAT_VERSION,
             "source_lang": self.source_lang,
             "target_lang": self.target_lang,
             "bpe": self.segmenter.bpe,
             "moses": self.segmenter.moses,
             "lowercase": self.segmenter.lowercase,
-        }
-        optional = {
             "source_prefix": self.source_prefix,
             "whole_words": self.segmenter.whole_words,
             "directions": self.directions,
             "spelled": self.spelled,
             "other_dictionaries": self.has_other_dictionaries,
         }
-        manifest |= {key: value for key, value in optional.items() if value}
         files = {
             MANIFEST: f"{json.dumps(manifest, indent=2)}\n".encode(),
             dictionary_name(self.source_lang): self.source_dictionary.to_bytes(),
@@ -273,13 +344,15 @@ class SubwordTokenizer:
         manifest = parse_manifest(stored(MANIFEST), MANIFEST)
         source, target, bpe = manifest["source_lang"], manifest["target_lang"], manifest["bpe"]
         model = stored(MODEL_FILES[bpe]) if bpe in MODEL_FILES else b""
-        whole_words = tuple(manifest.get("whole_words", ()))
-        segmenter = Segmenter(bpe, model, manifest["moses"], manifest["lowercase"], whole_words)
-        prefix = manifest.get("source_prefix", "")
-        directions = tuple((one, other) for one, other in manifest.get("directions", ()))
-        sides = dictionary(source), dictionary(target)
         return cls(
-            source, target, *sides, segmenter, prefix, directions, manifest.get("spelled", "")
+            source,
+            target,
+            dictionary(source),
+            dictionary(target),
+            Segmenter.from_manifest(manifest, model),
+            manifest["source_prefix"],
+            tuple(map(tuple, manifest["directions"])),
+            manifest["spelled"],
         )
 
 

@@ -4,8 +4,6 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.inference.lines.markup import Mark
 from pipetrain.models.task import Task
 from pipetrain.schema.pretrained import Pretrained
@@ -38,13 +36,13 @@ class Rules:
     def __init__(self, task: Task) -> None:
         self._tokenizer, self._config = task.tokenizer, task.config
         self._measured = TextFacts.parse(task.config.generation.training_text)
-        self.facts = self._measured or TextFacts(rewrites_numbers=not self._reads_letters())
+        self.facts = self._measured or TextFacts(rewrites_numbers=not task.tokenizer.reads_letters)
         is_automatic = task.config.generation.split_sentences == "auto"
         self.sentences_at_once = self.facts.sentences if is_automatic else 1
-        self._is_escaped = self._reads_escapes()
+        self._is_escaped = task.tokenizer.reads_moses_escapes
         self.treatment = lru_cache(256)(self._treatment)
         self.fits = lru_cache(16)(self._fits)
-        self.can_spell = lru_cache(4096)(self._can_spell)
+        self.can_spell = lru_cache(4096)(task.tokenizer.can_spell)
 
     def split_prefix(self, line: str) -> tuple[str, str]:
         """Return the task and the tags that the line gives the model, and the rest of it."""
@@ -93,22 +91,8 @@ class Rules:
 
     def has_token(self, text: str) -> bool:
         """Return whether the text is one token of the vocabulary. A sentence's ends are none."""
-        tokenizer, spellings = self._tokenizer, [text, f"\u2581{text}"]
-        if text in ("<s>", "</s>"):
-            return False
-        if isinstance(tokenizer, PretrainedTokenizer):
-            ids = tokenizer.library.convert_tokens_to_ids(spellings)
-            return any(token not in (None, tokenizer.vocabulary.unknown) for token in ids)
-        assert isinstance(tokenizer, SubwordTokenizer)
-        return any(spelling in tokenizer.source_dictionary.ids for spelling in spellings)
-
-    def _can_spell(self, text: str) -> bool:
-        """Return whether both vocabularies have tokens for the text."""
-        tokenizer = self._tokenizer
-        sides = [tokenizer.encode_target(text)]
-        if isinstance(tokenizer, SubwordTokenizer):
-            sides.append(tokenizer.encode_source(text))
-        return not any(map(tokenizer.vocabulary.count_unknown, sides))
+        spellings = text, f"\u2581{text}"
+        return text not in ("<s>", "</s>") and any(map(self._tokenizer.has_source_token, spellings))
 
     def _treatment(self, prefix: str) -> Treatment:
         """`prefix` is the one that the line itself begins with."""
@@ -123,12 +107,12 @@ class Rules:
         tokenizer, pretrained = self._tokenizer, self._config.model.pretrained
         if _SUMMARISES.search(prefix):
             return "summaries"
-        if self._measured or not (pretrained and isinstance(tokenizer, PretrainedTokenizer)):
+        if self._measured or not pretrained:
             return self.facts.kind
         family = Pretrained.parse(pretrained).type
         if _TRANSLATES.search(prefix) or family in ("marian", "m2m_100"):
             return "sentences"
-        if prefix.strip() or tokenizer.prefixes.other_tasks:  # The prefix or the line is a prompt.
+        if prefix.strip() or tokenizer.has_other_tasks:  # The prefix or the line is a prompt.
             return "summaries"
         return "paragraphs" if tokenizer.source_lang == tokenizer.target_lang else "sentences"
 
@@ -137,23 +121,3 @@ class Rules:
         if not tag or tag[1].startswith(("<unk>", "<pad>", "<mask>", "<extra_id_")):
             return None
         return tag if self.is_text(Mark(0, tag[1], "tag")) else None
-
-    def _source_symbols(self) -> list[str]:
-        """Return the commonest symbols that the run's own vocabulary has learned."""
-        if not isinstance(self._tokenizer, SubwordTokenizer):
-            return []
-        entries = self._tokenizer.source_dictionary.entries[:5000]
-        return [symbol for symbol, _ in entries if not symbol.startswith(("madeupword", "<0x"))]
-
-    def _reads_letters(self) -> bool:
-        """Return False for a vocabulary that is mostly numbers and signs."""
-        symbols = self._source_symbols()
-        return 2 * sum(any(map(str.isalpha, symbol)) for symbol in symbols) >= len(symbols)
-
-    def _reads_escapes(self) -> bool:
-        """Return whether its text came from Moses's tokenizer, which writes `'` as `&apos;`."""
-        if isinstance(self._tokenizer, SubwordTokenizer) and self._tokenizer.segmenter.moses:
-            return False
-        return any(
-            s.strip("\u2581&@").startswith(("apos;", "quot;")) for s in self._source_symbols()
-        )
