@@ -1,19 +1,19 @@
-"""A run's absolute paths. They stay in its folder, so that a checkpoint can be passed on."""
+"""The file in a run's folder that holds the absolute paths which its checkpoints leave out."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipetrain.schema import KEYS
-from pipetrain.schema.paths import PATHS, hidden, map_text
+from pipetrain.schema import KEYS, Tag, keys_with
+from pipetrain.schema.paths import hidden, map_text
 from pipetrain.system.files import replacing_own
 
 NAME = ".pipetrain-paths.json"
 
 
 def hide_paths(config: dict[str, Any], progress: dict[str, Any]) -> dict[str, str]:
-    """Put stand-ins for absolute paths into both, and return the path of each stand-in."""
+    """Replace the absolute paths in both by stand-ins, and return the path of each stand-in."""
     paths = {}
 
     def hide(text: str) -> str:
@@ -21,7 +21,7 @@ def hide_paths(config: dict[str, Any], progress: dict[str, Any]) -> dict[str, st
             paths[stand_in] = text
         return stand_in
 
-    for key in (KEYS[name] for name in (*PATHS, "data.corpora")):
+    for key in (KEYS[name] for name in keys_with(Tag.PATH)):
         config[key.section][key.field] = map_text(hide, config[key.section][key.field])
     progress |= map_text(hide, progress)
     return paths
@@ -29,18 +29,20 @@ def hide_paths(config: dict[str, Any], progress: dict[str, Any]) -> dict[str, st
 
 def reveal_paths(stored: Any, folder: Path) -> Any:
     """Put back the paths that `folder` has a record of."""
-    paths = _read(folder)
+    paths = _read_record(folder)
     return map_text(lambda text: paths.get(text, text), stored)
 
 
 def record_paths(paths: dict[str, str], folder: Path) -> None:
-    known = _read(folder)
+    """Add these stand-ins and their paths to the record in `folder`."""
+    known = _read_record(folder)
     if not paths.keys() <= known.keys():
         with replacing_own(folder / NAME) as file:
             file.write_text(json.dumps(known | paths, indent=2), encoding="utf-8")
 
 
-def _read(folder: Path) -> dict[str, str]:
+def _read_record(folder: Path) -> dict[str, str]:
+    """Return the recorded path of each stand-in. A missing or damaged record has none."""
     with suppress(OSError, ValueError, TypeError):
         record = dict(json.loads((folder / NAME).read_bytes()))
         return {stand_in: path for stand_in, path in record.items() if hidden(path) == stand_in}

@@ -3,20 +3,14 @@
 import argparse
 from dataclasses import dataclass
 
-from pipetrain.inference.settings import (
-    RUNNING,
-    SAMPLING,
-    SEARCH,
-    TEXT,
-    TRANSLATING,
-    TRANSLATING_LINES,
-    keys_of,
-)
-from pipetrain.schema import KEYS
+from pipetrain.inference.settings import TRANSLATING, TRANSLATING_LINES
+from pipetrain.schema import KEYS, Tag, keys_with
 
 
 @dataclass(frozen=True)
 class Command:
+    """A subcommand of pipetrain, with its help and the keys that it takes."""
+
     name: str
     summary: str
     usage: tuple[str, ...]
@@ -26,25 +20,12 @@ class Command:
 
     @property
     def trains(self) -> bool:
-        """It takes the settings of a training run, with their defaults."""
+        """Return whether the command takes the settings of a training run, with their defaults."""
         return "optimization.optimizer" in self.keys
 
 
-_PREPARING = TEXT | keys_of(
-    "common.log_file",
-    "data.archive",
-    "data.columns",
-    "data.vocab_size",
-    "data.joined_dictionary",
-    "data.user_defined_symbols",
-)
-_TRAINING = frozenset(KEYS) - SAMPLING - {"generation.nbest"}
-_LENGTHS = keys_of("model.max_source_positions", "model.max_target_positions")
-_BAR = keys_of("common.log_format")
-_BLEU = keys_of(
-    *("generation.sacrebleu_tokenizer", "generation.sacrebleu_lowercase"),
-    "data.skip_invalid_size_inputs_valid_test",
-)
+_TRAINING = frozenset(KEYS) - keys_with(Tag.SAMPLING) - {"generation.nbest"}
+_BAR = {"common.log_format"}
 
 COMMANDS = {
     command.name: command
@@ -63,7 +44,7 @@ COMMANDS = {
                 "[DATA] --path MODEL [--split test] [--json] [FLAG ...]",
                 "--path MODEL --input FILE --reference FILE [--output FILE] [--baseline MODEL]",
             ),
-            TRANSLATING_LINES | _BAR | _BLEU | {"data.truncate_source"},
+            TRANSLATING_LINES | _BAR | keys_with(Tag.BLEU) | {"data.truncate_source"},
         ),
         Command(
             "translate",
@@ -75,13 +56,13 @@ COMMANDS = {
             "score",
             "give the log-probability of each given translation",
             ("[DATA] --path MODEL --input FILE --reference FILE [--output FILE] [FLAG ...]",),
-            RUNNING | _BAR,
+            keys_with(Tag.TEXT | Tag.INFERENCE) | _BAR,
         ),
         Command(
             "generate",
             "translate a split, with the flags and the output of fairseq-generate",
             ("DATA --path MODEL [--gen-subset test] [FLAG ...]",),
-            TRANSLATING | _BAR | _BLEU | _LENGTHS | {"generation.nbest"},
+            TRANSLATING | _BAR | keys_with(Tag.BLEU | Tag.MAX_POSITIONS) | {"generation.nbest"},
             decodes_as_trained=False,
         ),
         Command(
@@ -91,7 +72,7 @@ COMMANDS = {
                 "multi30k|iwslt14 --destdir DIR [--from ARCHIVE_OR_FOLDER]",
                 "-s LANG -t LANG --trainpref P --validpref P [--testpref P] --destdir DIR",
             ),
-            _PREPARING,
+            keys_with(Tag.TEXT | Tag.PREPARE),
         ),
         Command(
             "plan",
@@ -110,15 +91,15 @@ COMMANDS = {
             "export",
             "write a model for transformers, CTranslate2, fairseq or PEFT",
             ("[DATA] --path MODEL --format huggingface|ctranslate2|fairseq|peft --output PATH",),
-            TEXT
-            | SEARCH
-            | keys_of("data.path", "data.source_prefix", "data.lang_codes", "generation.use_ema"),
+            keys_with(Tag.TEXT | Tag.SEARCH)
+            | {"data.path", "data.source_prefix", "data.lang_codes", "generation.use_ema"},
         ),
     ]
 }
 
 
 def overview() -> str:
+    """Return the text of `pipetrain --help`."""
     listing = "\n".join(f"  {name:<11}{command.summary}" for name, command in COMMANDS.items())
     return (
         "usage: pipetrain COMMAND [ARGUMENT ...]\n"
@@ -132,8 +113,10 @@ def overview() -> str:
 
 
 def add_model_argument(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    """Add --path to a command. With `several`, the help also offers an ensemble."""
     meaning = (
         "a run's folder, a checkpoint, a fairseq .pt, a Hugging Face folder or hf://OWNER/NAME"
     )
-    meaning += "; A:B for an ensemble" * several
+    if several:
+        meaning += "; A:B for an ensemble"
     parser.add_argument("--path", required=True, metavar="MODEL", help=meaning)

@@ -93,35 +93,26 @@ _ADVICE = {
     "--sacrebleu-char-level": "Use --sacrebleu-tokenizer char.",
 }
 
-# fairseq-generate and fairseq-preprocess take these flags of training too, to no effect.
-IDLE_KEYS = frozenset(
-    """
-    common.seed common.cpu common.fp16 common.bf16 common.log_format common.log_interval
-    common.tensorboard_logdir pipeline.chunks pipeline.checkpoint pipeline.data_parallel
-    pipeline.timeout data.required_batch_size_multiple validation.eval_bleu
-    validation.eval_bleu_print_samples generation.sacrebleu_tokenizer data.truncate_source
-    common.wandb_project data.upsample_primary checkpoint.keep_best_checkpoints data.train_subset
-    data.valid_subset model.max_source_positions model.max_target_positions generation.nbest
-    generation.sampling generation.sampling_topk generation.sampling_topp generation.temperature
-    generation.sacrebleu_lowercase data.skip_invalid_size_inputs_valid_test
-    """.split()  # noqa: SIM905
-)
-
 # What may follow --remove-bpe; anything else is the next argument.
 REMOVE_BPE_VALUES = frozenset(
     ["@@ ", "@@", "subword_nmt", "sentencepiece", "none", "wordpiece", "letter", "silence", "_EOW"]
 )
 
 
-def _table(listing: str) -> dict[str, list[str] | None]:
-    """Each flag's allowed values: None for a switch, empty for any value."""
+def _parse_listing(listing: str) -> dict[str, list[str] | None]:
+    """Return each flag's allowed values: None for a switch, empty for any value."""
     entries = (entry.partition("=") for entry in listing.split())
     return {
-        flag: values.replace("|", " ").split() if has else None for flag, has, values in entries
+        flag: values.replace("|", " ").split() if equals else None
+        for flag, equals, values in entries
     }
 
 
-TRANSLATED, IDLE, ONE_WAY = _table(_TRANSLATED), _table(_IDLE), _table(_ONE_WAY)
+TRANSLATED, IDLE, ONE_WAY = (
+    _parse_listing(_TRANSLATED),
+    _parse_listing(_IDLE),
+    _parse_listing(_ONE_WAY),
+)
 _ACCEPTED = TRANSLATED | IDLE | ONE_WAY
 TAKES_VALUE = dict.fromkeys(sorted(REFUSED), False)
 TAKES_VALUE |= {flag: values is not None for flag, values in _ACCEPTED.items()}

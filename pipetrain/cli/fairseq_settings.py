@@ -9,9 +9,8 @@ from typing import Any
 from pipetrain.cli import fairseq_flags
 from pipetrain.config import parse
 from pipetrain.errors import UserError, did_you_mean
-from pipetrain.schema import KEYS, SEARCH_KEYS, ModelConfig, OptimizationConfig
-from pipetrain.schema.generation import SAMPLING_KEYS
-from pipetrain.schema.unused import unused_keys
+from pipetrain.schema import KEYS, ModelConfig, OptimizationConfig, Tag, fields_with
+from pipetrain.schema.rules import unused_keys
 
 log = logging.getLogger(__name__)
 
@@ -108,11 +107,10 @@ def warn_of_unused(
     optimization: OptimizationConfig, settings: FlagValues, given: Collection[str]
 ) -> None:
     """A run's config.yaml has every key, so a default counts only if it was typed as a flag."""
-    for reason, fields in unused_keys(optimization).items():
-        keys = [KEYS[f"optimization.{name}"] for name in sorted(fields)]
+    for reason, keys in unused_keys(optimization).items():
         flags = [
             key.flags[0]
-            for key in keys
+            for key in sorted(keys, key=lambda key: key.name)
             if key.name in settings.values
             or (
                 key.name in given
@@ -135,11 +133,12 @@ def _json_object(flags: Flags, flag: str, example: str) -> dict[str, Any]:
 
 
 def _bleu_arguments(flags: Flags, settings: FlagValues) -> None:
+    search_fields = fields_with(Tag.SEARCH)
     for name, value in _json_object(flags, "--eval-bleu-args", '{"beam": 5}').items():
         flag = "--" + name.replace("_", "-")
-        if name in SEARCH_KEYS:
+        if name in search_fields:
             settings.add(f"generation.{name}", value, f"{name} in --eval-bleu-args")
-        elif name in (*SAMPLING_KEYS, "nbest"):
+        elif name in (*fields_with(Tag.SAMPLING), "nbest"):
             if value not in (None, KEYS[f"generation.{name}"].default):
                 raise UserError(
                     f"{name} in --eval-bleu-args is not implemented: validation takes the best "
@@ -150,8 +149,8 @@ def _bleu_arguments(flags: Flags, settings: FlagValues) -> None:
                 fairseq_flags.check_supported(flag, str(value))
         else:
             raise UserError(
-                f"--eval-bleu-args has {name}, but takes {', '.join(SEARCH_KEYS)}."
-                + did_you_mean(name, SEARCH_KEYS)
+                f"--eval-bleu-args has {name}, but takes {', '.join(search_fields)}."
+                + did_you_mean(name, search_fields)
             )
     detok = _json_object(flags, "--eval-bleu-detok-args", '{"target_lang": "de"}')
     for name, value in detok.items():

@@ -21,18 +21,11 @@ from pipetrain.cli.spelling import nearest_flag
 from pipetrain.config import Request, packaged_configs, parse
 from pipetrain.config.recipe import recipe_keys
 from pipetrain.errors import UserError
-from pipetrain.schema import KEYS, SECTIONS, Config, Key, find_key
+from pipetrain.schema import KEYS, SECTIONS, Config, Key, Tag, find_key
 
 logger = logging.getLogger(__name__)
 
-WITHOUT_FLAG = {
-    "data.path": "DATA",
-    "data.corpora": "",
-    "model.pretrained": "",
-    "generation.training_text": "",
-}
-_FLAGGED = [key for key in KEYS.values() if key.name not in WITHOUT_FLAG]
-FLAGS = {flag: key for key in _FLAGGED for flag in key.flags}
+FLAGS = {flag: key for key in KEYS.values() for flag in key.flags}
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=")
 
 
@@ -91,7 +84,7 @@ def parse_arguments(
         settings.add("data.path", parse(KEYS["data.path"], args.data, "DATA"), "DATA")
     translate(arguments.fairseq, settings)
     for name in [name for name in settings.values if name not in command.keys]:
-        if name not in fairseq_flags.IDLE_KEYS:
+        if not KEYS[name].has(Tag.TOLERATED):
             _refuse_for(command, name, settings.flags[name])
         del settings.values[name]
         settings.idle.append(settings.flags[name])
@@ -172,7 +165,7 @@ def _describe_settings(parser: _Parser, command: Command) -> None:
     own = parser.flags()
     for section, title in SECTIONS.items():
         group = parser.add_argument_group(title)
-        for key in _FLAGGED:
+        for key in KEYS.values():
             flags = [flag for flag in key.flags if flag not in own]
             if key.section != section or key.name not in command.keys or not flags:
                 continue
@@ -248,7 +241,7 @@ def _sort_flag(
         key = FLAGS[flag]
         setting = arguments.settings.values[key.name] = _setting(key, flag, value, rest)
         arguments.settings.flags[key.name] = flag
-        if key.name not in command.keys and key.name not in fairseq_flags.IDLE_KEYS:
+        if key.name not in command.keys and not key.has(Tag.TOLERATED):
             _refuse_for(command, key.name, flag)
         arguments.note(key.flags[0], flag, setting)
     elif command.keys and flag in fairseq_flags.TAKES_VALUE:

@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 from pipetrain.config import Request
 from pipetrain.config.recipe import Device, default_recipe, has_own_recipe, quick_end
-from pipetrain.config.resuming import PLACEMENT_KEYS, same_batch, stored_settings
+from pipetrain.config.resuming import resumed_settings, update_freq_for_replicas
 from pipetrain.data.size import CorpusSize, training_size
 from pipetrain.errors import UserError
-from pipetrain.schema import KEYS, CheckpointConfig, Config, DataConfig, as_flat
+from pipetrain.schema import KEYS, CheckpointConfig, Config, DataConfig, Tag, as_flat, keys_with
 from pipetrain.system.environment import is_first_rank, launched_ranks
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FAIRSEQ_LAST = "checkpoint_last.pt"
-_LIMITS = ("optimization.max_update", "optimization.max_epoch", "optimization.stop_time_hours")
 # Known corpora are sized before they are fetched.
 _KNOWN_SIZES = {
     "synthetic": CorpusSize(20_000, 1_600_000, True, False),
@@ -80,7 +79,7 @@ def run_settings(
         return RunSettings(request.config(replicas), summary, replicas, as_fairseq=True)
     if asked.checkpoint.restore_file and (stored := _opened(asked.checkpoint.restore_file)):
         return _resumed(request, stored, is_own=False, fairseq_replicas={})
-    if not (is_complete or has_own_recipe(request) or asked.model.factory):
+    if not (is_complete or has_own_recipe(request) or asked.model.origin.is_custom):
         return _with_recipe(request, asked)
     if not asked.optimization.schedule_lacks_end:
         return RunSettings(request.config())
@@ -152,12 +151,12 @@ def _resumed(
     request: Request, stored: "Checkpoint", is_own: bool, fairseq_replicas: dict[str, Any]
 ) -> RunSettings:
     reached = _reached_limits(stored, request.draft().checkpoint)
-    if reached and not is_own and not request.given & set(_LIMITS):
+    if reached and not is_own and not request.given & keys_with(Tag.STOPPING):
         raise UserError(
             f"the run of --restore-file has reached its {KEYS[reached[0]].flags[0]}, so there is "
             "nothing to train. Give a higher --max-update or --max-epoch."
         )
-    settings = stored_settings(request, stored.config, reached, is_own)
+    settings = resumed_settings(request, stored.config, reached, is_own)
     path, progress = settings.get("data.path"), stored.progress
     if path and not _exists(path) and _exists(progress.data_path):  # From another working folder.
         settings["data.path"] = progress.data_path
@@ -168,18 +167,21 @@ def _resumed(
             most if launched_ranks() else min(most, stored.config.pipeline.data_parallel)
         )
     replicas = request.draft(placement).pipeline.data_parallel
-    config = request.config(settings | placement | same_batch(stored.config, replicas))
+    config = request.config(
+        settings | placement | update_freq_for_replicas(stored.config, replicas)
+    )
     return RunSettings(config, placement=placement)
 
 
 def _reached_limits(stored: "Checkpoint", flags: CheckpointConfig) -> list[str]:
-    limits, progress = stored.config.optimization, stored.progress
-    counts = [
-        (limits.max_update, 0 if flags.reset_optimizer else progress.num_updates),
-        (limits.max_epoch, 0 if flags.reset_dataloader else progress.epoch - 1),
-        (limits.stop_time_hours, 0 if flags.reset_meters else progress.train_seconds / 3600),
-    ]
-    return [key for key, (limit, done) in zip(_LIMITS, counts, strict=True) if 0 < limit <= done]
+    """Return the keys of the limits that the stored run has reached, after any --reset flags."""
+    progress = stored.progress
+    done = {
+        "optimization.max_update": 0 if flags.reset_optimizer else progress.num_updates,
+        "optimization.max_epoch": 0 if flags.reset_dataloader else progress.epoch - 1,
+        "optimization.stop_time_hours": 0 if flags.reset_meters else progress.train_seconds / 3600,
+    }
+    return [name for name, count in done.items() if 0 < KEYS[name].get(stored.config) <= count]
 
 
 def _stored_placement(request: Request, stored: Config, settings: dict[str, Any]) -> dict[str, Any]:
@@ -188,9 +190,9 @@ def _stored_placement(request: Request, stored: Config, settings: dict[str, Any]
     from pipetrain.planning.placement import parse_place
 
     values, asked = as_flat(stored), as_flat(request.draft())
-    if any(asked[key] != values[key] for key in request.given & set(PLACEMENT_KEYS)):
+    if any(asked[key] != values[key] for key in request.given & keys_with(Tag.PLACEMENT)):
         return {}
-    untyped = [key for key in PLACEMENT_KEYS if key not in request.given]
+    untyped = sorted(keys_with(Tag.PLACEMENT) - request.given)
     placement = {key: values[key] for key in untyped if values[key] != KEYS[key].default}
     pipeline = stored.pipeline
     places = {parse_place(text) for text in pipeline.devices or ["0"]}

@@ -12,7 +12,7 @@ import yaml
 from pipetrain.data.text import read_text
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.schema import Config, flatten, nest
-from pipetrain.schema.upgrading import upgraded
+from pipetrain.schema.upgrading import upgrade_settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the configs inside the package, a checkout beside it.
@@ -97,7 +97,7 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     try:
         tree = yaml.load(text, _Loader)
         defaults = tree.pop("defaults", None) if isinstance(tree, dict) else None
-        own = upgraded(flatten({} if tree is None else tree))
+        own = upgrade_settings(flatten({} if tree is None else tree))
         if not defaults:
             return {}, own
         composed = compose_defaults(defaults, own, path.parent)

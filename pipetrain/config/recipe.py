@@ -14,7 +14,7 @@ from pipetrain.config.files import PACKAGED, read_config
 from pipetrain.config.values import parse
 from pipetrain.data.size import CorpusSize
 from pipetrain.schema import KEYS, Config, ModelConfig
-from pipetrain.schema.unused import unused_keys
+from pipetrain.schema.rules import unused_keys
 
 Settings = dict[str, Any]  # Dotted keys to parsed values.
 
@@ -106,8 +106,8 @@ def default_recipe(
     if width >= device.bf16_from_width and not config.common.fp16:
         settings["common.bf16"] = True
 
-    unused = set().union(*unused_keys(config.optimization).values())
-    skipped = given | {f"optimization.{field}" for field in unused}
+    unused = unused_keys(config.optimization)
+    skipped = given | {key.name for keys in unused.values() for key in keys}
     return Recipe(tier.name, {key: value for key, value in settings.items() if key not in skipped})
 
 

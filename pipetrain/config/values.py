@@ -7,22 +7,17 @@ from typing import Any
 
 import yaml
 
-from pipetrain.schema import Key
-from pipetrain.schema.paths import PATHS
+from pipetrain.schema import Key, Tag
 
 _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True)
 _BOOLEANS |= dict.fromkeys(["false", "no", "off", "0"], False)
-_SYNONYMS = {
-    "generation.remove_bpe": {"subword_nmt": "@@ ", "@@": "@@ "},
-    "data.tokenizer": {"space": "none"},
-}
 
 
 def parse(key: Key, value: Any, label: str | None = None) -> Any:
-    """The checked value for text, or for what YAML has already read. `label` names it in errors."""
+    """Return the checked value of text, or of what YAML has read. `label` names it in errors."""
     if isinstance(value, str):
-        value = _SYNONYMS.get(key.name, {}).get(value, value)
-        if key.name in PATHS:
+        value = key.synonyms.get(value, value)
+        if key.has(Tag.PATH):
             value = os.path.expanduser(value)  # noqa: PTH111 (Path would rewrite the rest too)
         free_text = key.kind is str and not key.choices and not key.is_list
         if free_text or value in key.choices:
@@ -35,23 +30,25 @@ def parse(key: Key, value: Any, label: str | None = None) -> Any:
             with contextlib.suppress(yaml.YAMLError, RecursionError):
                 value = yaml.load(value, yaml.BaseLoader)  # Every scalar stays text.
         elif key.is_list or (key.name == "optimization.lr" and value.startswith("[")):
-            value = _entries(key, value, label)
+            value = _split_list(key, value, label)
     if key.is_list and value is not None:
         entries = value if isinstance(value, list) else [value]
-        return key.check([_scalar(key, entry) for entry in entries], label)
+        return key.check([_convert_scalar(key, entry) for entry in entries], label)
     if key.name == "optimization.lr" and isinstance(value, list) and len(value) == 1:
         value = value[0]  # fairseq's configs hold the rate in a list.
     if key.kind is str and isinstance(value, bool | int | float):
         key.refuse(value, label, " Put the text in quotes.")
-    return key.check(_scalar(key, value), label)
+    return key.check(_convert_scalar(key, value), label)
 
 
 def unquote(text: str) -> str:
+    """Remove one pair of matching quotes around the text."""
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     return text[1:-1] if quoted else text
 
 
-def _entries(key: Key, text: str, label: str | None) -> list[str]:
+def _split_list(key: Key, text: str, label: str | None) -> list[str]:
+    """Return the entries of a list typed as `a,b`, `a b`, `[a, b]` or `(a, b)`."""
     inner = unquote(text.strip())
     if inner[:1] + inner[-1:] in ("[]", "()"):
         inner = inner[1:-1]
@@ -61,8 +58,8 @@ def _entries(key: Key, text: str, label: str | None) -> list[str]:
     return [unquote(entry) for entry in re.split(r"\s*,\s*|\s+", inner)] if inner else []
 
 
-def _scalar(key: Key, value: Any) -> Any:
-    """The value in the key's type where it can be read so, else unchanged for `check` to refuse."""
+def _convert_scalar(key: Key, value: Any) -> Any:
+    """Convert the value to the key's type, or leave it unchanged for `Key.check` to refuse."""
     if key.kind is str:
         return str(value) if type(value) is int else value  # Devices may be bare numbers.
     if isinstance(value, str):

@@ -1,44 +1,32 @@
 """The settings of decoding: which keys they are, and where their values come from."""
 
-import copy
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pipetrain.errors import UserError
-from pipetrain.schema import KEYS, SEARCH_KEYS, Config, DataConfig, GenerationConfig
-from pipetrain.schema.generation import SAMPLING_KEYS
+from pipetrain.schema import (
+    KEYS,
+    Config,
+    DataConfig,
+    GenerationConfig,
+    Tag,
+    keys_with,
+    with_settings,
+)
+from pipetrain.schema.inheritance import Purpose, inherited_settings
 from pipetrain.schema.rules import check_tuning
 from pipetrain.schema.training_text import TextFacts
 
-
-def keys_of(*names: str) -> frozenset[str]:
-    """Each name is a key or a section."""
-    return frozenset(key.name for key in KEYS.values() if key.name in names or key.section in names)
-
-
-TEXT = keys_of(
-    *("data.source_lang", "data.target_lang", "data.tokenizer"),
-    *("data.bpe", "data.bpe_codes", "data.sentencepiece_model"),
-)
-RUNNING = TEXT | keys_of(
-    *("pipeline.balance", "pipeline.devices", "pipeline.share_devices"),
-    *("pipeline.backend", "pipeline.data_parallel", "pipeline.timeout"),
-    *("common.cpu", "common.bf16", "common.fp16", "common.tf32"),
-    *("data.source_prefix", "data.lang_codes", "data.columns", "common.log_file"),
-    *("data.path", "data.max_tokens", "data.batch_size", "model.factory"),
-    "generation.use_ema",
-)
-"""Whatever a model is used for."""
-SEARCH = keys_of(*(f"generation.{key}" for key in SEARCH_KEYS))
-SAMPLING = keys_of(*(f"generation.{key}" for key in SAMPLING_KEYS))
-TRANSLATING = (
-    RUNNING
-    | SEARCH
-    | SAMPLING
-    | keys_of("common.seed", "generation.remove_bpe", "generation.detok")
-)
+SAMPLING = keys_with(Tag.SAMPLING)
+TRANSLATING = keys_with(Tag.TEXT | Tag.INFERENCE | Tag.SEARCH | Tag.SAMPLING) | {
+    "common.seed",
+    "generation.remove_bpe",
+    "generation.detok",
+}
+"""The keys that every way of translating takes."""
 TRANSLATING_LINES = TRANSLATING | {"generation.split_sentences"}
-_LENGTH_LIMIT = ("max_len_a", "max_len_b")
+"""The keys for translating raw lines, which may hold several sentences."""
+_LENGTH_LIMIT = keys_with(Tag.OUTPUT_LENGTH)
 _SUMMARY_SIDES = {"summary", "summaries", "sum", "abstract", "highlights", "title", "headline"}
 _LONG_MINIMUM = 10  # No translator needs so high a --min-len.
 
@@ -46,54 +34,53 @@ _LONG_MINIMUM = 10  # No translator needs so high a --min-len.
 def with_stored(
     config: Config, given: Collection[str], members: Sequence[Config], as_trained: bool = True
 ) -> Config:
-    """With the first member's model, within the lengths that all of them take.
+    """Return the config for decoding with these stored models, which form an ensemble if several.
 
-    Keys that were not `given` are that member's too. Without `as_trained`, only a pretrained model
-    brings its way of decoding.
+    The model, and the keys that were not `given`, are the first member's. Without `as_trained`,
+    only a Hugging Face model brings its way of decoding.
     """
-    stored, found = members[0], copy.deepcopy(config)
-    positions = {
-        key: min(
-            getattr(some.model, key) for some in [*members, *[config] * (f"model.{key}" in given)]
-        )
-        for key in ("max_source_positions", "max_target_positions")
-    }
-    found.model = replace(stored.model, **positions)
-    found.common.frozen_bf16, found.data.add_tokens = False, None
-    found.optimization = replace(stored.optimization, store_ema=False)
-    found.data.source_lang = source_language(found.data, stored.data)
-    if "data.truncate_source" not in given:
-        found.data.truncate_source = stored.data.truncate_source
-    for key, value in vars(stored.generation).items():
-        if f"generation.{key}" not in given and (as_trained or stored.model.pretrained):
-            setattr(found.generation, key, value)
+    stored = members[0]
     facts = TextFacts.parse(stored.generation.training_text)
-    if facts and facts.set_length_limit and _gives_limit(given):
-        for key in _LENGTH_LIMIT:  # --max-len-b 20 alone means 20 tokens.
-            setattr(found.generation, key, getattr(config.generation, key))
+    if facts and facts.set_length_limit and _LENGTH_LIMIT.intersection(given):
+        given = {*given, *_LENGTH_LIMIT}  # --max-len-b 20 alone means 20 tokens.
     if not facts and _seems_to_summarise(stored):
         facts = TextFacts(kind="summaries")
-    found.generation.training_text = facts.to_json() if facts else None
+    purpose = Purpose.DECODE if as_trained else Purpose.GENERATE
+    settings = inherited_settings(stored, given, purpose) | {
+        "common.frozen_bf16": False,
+        "data.add_tokens": None,
+        "data.source_lang": source_language(config.data, stored.data),
+        "optimization.store_ema": False,
+        "generation.training_text": facts.to_json() if facts else None,
+    }
+    for name in keys_with(Tag.MAX_POSITIONS):  # A sentence must fit every member.
+        limiting = [*members, config] if name in given else members
+        settings[name] = min(map(KEYS[name].get, limiting))
+    config = replace(config, model=stored.model, optimization=stored.optimization)
+    config = with_settings(config, settings)
+
     for member in members:
-        check_tuning(replace(found, model=member.model))
-    _check_search(found.generation, "generation.beam" in given)
-    return found
+        check_tuning(replace(config, model=member.model))
+    _check_search(config.generation, "generation.beam" in given)
+    if config.generation.sampling:
+        config.generation.beam = config.generation.nbest
+    return config
 
 
 def may_extend_limit(generation: GenerationConfig, given: Collection[str]) -> bool:
     """Return whether the length limit was neither chosen for this model nor measured."""
-    is_default = all(
-        getattr(generation, key) == getattr(GenerationConfig, key) for key in _LENGTH_LIMIT
-    )
-    return not _gives_limit(given) and (is_default or generation.training_text is None)
+    keys = [KEYS[name] for name in _LENGTH_LIMIT]
+    is_default = all(getattr(generation, key.field) == key.default for key in keys)
+    return _LENGTH_LIMIT.isdisjoint(given) and (is_default or generation.training_text is None)
 
 
 def asked_for_ema(config: Config, given: Collection[str]) -> bool | None:
+    """Return the value of --use-ema, or None if the command leaves the choice to the model."""
     return config.generation.use_ema if "generation.use_ema" in given else None
 
 
 def source_language(asked: DataConfig, trained: DataConfig) -> str | None:
-    """With -t alone, that of the first corpus that the run had into that language."""
+    """Return -s. With -t alone, return the source of the run's first corpus into that language."""
     if asked.source_lang or not asked.target_lang:
         return asked.source_lang
     for corpus in trained.corpora or ():
@@ -102,12 +89,8 @@ def source_language(asked: DataConfig, trained: DataConfig) -> str | None:
     return None
 
 
-def _gives_limit(given: Collection[str]) -> bool:
-    return any(f"generation.{key}" in given for key in _LENGTH_LIMIT)
-
-
 def _seems_to_summarise(stored: Config) -> bool:
-    """Go by the settings of a model whose training text was never measured."""
+    """Guess from its settings whether a model with unmeasured training text is a summariser."""
     return (
         stored.data.truncate_source
         or stored.generation.min_len >= _LONG_MINIMUM
@@ -116,6 +99,7 @@ def _seems_to_summarise(stored: Config) -> bool:
 
 
 def _check_search(generation: GenerationConfig, beam_is_given: bool) -> None:
+    """Refuse settings of beam search and of sampling that contradict each other."""
     beam, nbest = generation.beam, generation.nbest
     narrowing = {"topk": generation.sampling_topk, "topp": generation.sampling_topp}
     for name, value in narrowing.items():
@@ -130,5 +114,3 @@ def _check_search(generation: GenerationConfig, beam_is_given: bool) -> None:
         raise UserError(
             f"--nbest is {nbest}, but a beam of {beam} finds only {beam}. Give --beam {nbest}."
         )
-    if generation.sampling:
-        generation.beam = nbest

@@ -1,9 +1,21 @@
 """Every setting, as plain dataclasses that any layer may read."""
 
 from pipetrain.schema.data import DataConfig
-from pipetrain.schema.generation import SEARCH_KEYS, GenerationConfig
-from pipetrain.schema.keys import KEYS, SECTIONS, Key, as_flat, find_key, flatten, nest
+from pipetrain.schema.generation import GenerationConfig
+from pipetrain.schema.keys import (
+    KEYS,
+    SECTIONS,
+    Key,
+    as_flat,
+    fields_with,
+    find_key,
+    flatten,
+    keys_with,
+    nest,
+    with_settings,
+)
 from pipetrain.schema.model import LORA_TARGETS, ModelConfig
+from pipetrain.schema.option import Tag
 from pipetrain.schema.pretrained import Origin
 from pipetrain.schema.rules import complete, from_dict
 from pipetrain.schema.sections import (
@@ -15,6 +27,8 @@ from pipetrain.schema.sections import (
     PipelineConfig,
     ValidationConfig,
 )
+
+SEARCH_KEYS = fields_with(Tag.SEARCH)
 
 __all__ = [
     "KEYS",
@@ -32,11 +46,15 @@ __all__ = [
     "OptimizationConfig",
     "Origin",
     "PipelineConfig",
+    "Tag",
     "ValidationConfig",
     "as_flat",
     "complete",
+    "fields_with",
     "find_key",
     "flatten",
     "from_dict",
+    "keys_with",
     "nest",
+    "with_settings",
 ]

@@ -1,4 +1,4 @@
-"""An entry of `data.corpora`."""
+"""Checking an entry of `data.corpora`."""
 
 import contextlib
 import math
@@ -27,9 +27,9 @@ def check_corpus(entry: Any, label: str) -> dict[str, Any]:
         raise UserError(f"{label} has no path. Expected such as {EXAMPLE}.")
     for name, value in fields.items():
         if name == "weight":
-            fields[name] = _weight(value, label)
+            fields[name] = _parse_weight(value, label)
         elif name == "columns":
-            fields[name] = _columns(value, label)
+            fields[name] = _parse_columns(value, label)
         elif not (isinstance(value, str) and value):
             raise UserError(
                 f"the {name} of {label} is {reprlib.repr(value)}, but must be text. "
@@ -38,7 +38,8 @@ def check_corpus(entry: Any, label: str) -> dict[str, Any]:
     return fields
 
 
-def _columns(value: Any, label: str) -> list[str]:
+def _parse_columns(value: Any, label: str) -> list[str]:
+    """Return the source's and the target's column, from a list or from text such as "2,1"."""
     names = value.split(",") if isinstance(value, str) else value
     are_two = isinstance(names, list | tuple) and len(names) == 2
     if are_two and all(type(name) in (str, int) and str(name).strip() for name in names):
@@ -49,7 +50,7 @@ def _columns(value: Any, label: str) -> list[str]:
     )
 
 
-def _weight(value: Any, label: str) -> float:
+def _parse_weight(value: Any, label: str) -> float:
     with contextlib.suppress(ValueError, TypeError, OverflowError):
         if not isinstance(value, bool) and 0 < float(value) < math.inf:
             return float(value)

@@ -1,5 +1,6 @@
 """The settings as one table of dotted keys, each able to check a value."""
 
+import copy
 import dataclasses
 import difflib
 import math
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.schema.corpora import EXAMPLE, check_corpus
+from pipetrain.schema.option import Tag
 from pipetrain.schema.sections import Config
 
 _LARGEST = 2**63 - 1  # Whole numbers end up in int64 tensors.
@@ -25,16 +27,22 @@ _PLURALS = {
 
 @dataclasses.dataclass(frozen=True)
 class Key:
+    """One setting, with the properties that its `option` declares."""
+
     name: str  # section.field
     default: Any
     help: str
+    tags: Tag
     flags: tuple[str, ...]
     kind: type  # of the value, or of each entry of a list
     is_list: bool
     choices: tuple[str, ...]
+    synonyms: Mapping[str, str] = dataclasses.field(hash=False)
     low: float | None
     above: float | None
     high: float | None
+    optimizers: tuple[str, ...]
+    schedules: tuple[str, ...]
 
     @property
     def section(self) -> str:
@@ -46,12 +54,17 @@ class Key:
 
     @property
     def is_switch(self) -> bool:
-        """Its flag stands alone."""
+        """Return whether the key's flag stands alone, without a value."""
         return self.kind is bool and not self.choices
 
     @property
+    def is_public(self) -> bool:
+        """Return whether the value may leave the machine. Free text may hold a path or a secret."""
+        return self.kind in (bool, int, float) or bool(self.choices)
+
+    @property
     def expected(self) -> str:
-        """What the key takes, in words."""
+        """Describe in words the values that the key takes."""
         words = [repr(word) if " " in word else word for word in self.choices]
         if self.kind is str and words:
             return ", ".join(words[:-1]) + " or " + words[-1] if words[1:] else words[0]
@@ -64,12 +77,21 @@ class Key:
             noun += f" above {self.above}"
         return f"{noun}, or {' or '.join(words)}" if words else noun
 
+    def has(self, tags: Tag) -> bool:
+        """Return whether the key has any of these tags."""
+        return bool(self.tags & tags)
+
+    def get(self, config: Config) -> Any:
+        """Return the key's value in `config`."""
+        return getattr(getattr(config, self.section), self.field)
+
     def refuse(self, value: Any, label: str | None = None, advice: str = "") -> NoReturn:
-        found = "empty" if value is None or value in ("", []) else reprlib.repr(value)
-        raise UserError(f"{label or self.name} is {found}, but must be {self.expected}.{advice}")
+        """Raise the error for a value that the key does not take."""
+        shown = "empty" if value is None or value in ("", []) else reprlib.repr(value)
+        raise UserError(f"{label or self.name} is {shown}, but must be {self.expected}.{advice}")
 
     def check(self, value: Any, label: str | None = None) -> Any:
-        """The value, if it has this key's type and range. `label` names it in the error."""
+        """Return the value if it has this key's type and range. `label` names it in the error."""
         if (value is None and self.default is None) or value in self.choices:
             return value
         if not self.is_list:
@@ -85,13 +107,14 @@ class Key:
         self.refuse(value, label, advice)
 
     def _fits(self, value: Any) -> bool:
+        """Return whether a value, or one entry of a list, has the key's type and range."""
         if self.kind is bool or isinstance(value, bool):
             return self.kind is type(value)
         if self.kind is str:
             return (
                 isinstance(value, str)
                 and not self.choices
-                and (value != "" or self.field == "source_prefix")
+                and (value != "" or self.has(Tag.MAY_BE_EMPTY))
             )
         return (
             isinstance(value, int | float)
@@ -103,7 +126,8 @@ class Key:
         )
 
 
-def _keys() -> Iterator[Key]:
+def _declared_keys() -> Iterator[Key]:
+    """Yield a Key for each field of each section."""
     for section, defaults in vars(Config()).items():
         for field in dataclasses.fields(defaults):
             declared = dict(field.metadata)
@@ -111,7 +135,8 @@ def _keys() -> Iterator[Key]:
             if isinstance(kind, types.UnionType):
                 kind = typing.get_args(kind)[0]
             is_list = typing.get_origin(kind) is list
-            declared["flags"] = declared["flags"] or ("--" + field.name.replace("_", "-"),)
+            if declared["flags"] is None:
+                declared["flags"] = ("--" + field.name.replace("_", "-"),)
             yield Key(
                 name=f"{section}.{field.name}",
                 default=getattr(defaults, field.name),
@@ -121,12 +146,22 @@ def _keys() -> Iterator[Key]:
             )
 
 
-KEYS = {key.name: key for key in _keys()}
+KEYS = {key.name: key for key in _declared_keys()}
 SECTIONS = {name: str(section.__doc__) for name, section in vars(Config()).items()}  # to titles
 
 
+def keys_with(tags: Tag) -> frozenset[str]:
+    """Return the dotted names of the keys that have any of these tags."""
+    return frozenset(key.name for key in KEYS.values() if key.has(tags))
+
+
+def fields_with(tags: Tag) -> list[str]:
+    """Return the same keys as `keys_with`, without their sections and in the order declared."""
+    return [key.field for key in KEYS.values() if key.has(tags)]
+
+
 def find_key(name: str) -> Key:
-    """The key of that name. The error knows keys at the wrong depth, and flags used as keys."""
+    """Return the key of that name, or raise an error that suggests the nearest key or flag."""
     if name in KEYS:
         return KEYS[name]
     by_field = {key.field: key.name for key in KEYS.values()}
@@ -139,7 +174,7 @@ def find_key(name: str) -> Key:
 
 
 def flatten(tree: Any) -> dict[str, Any]:
-    """{section: {field: value}} as {dotted key: value}, refusing what is not a key."""
+    """Turn {section: {field: value}} into {dotted key: value}, and refuse what is not a key."""
     if not isinstance(tree, Mapping):
         raise UserError(
             f"expected sections such as `model:` that hold keys, but found {reprlib.repr(tree)}."
@@ -172,8 +207,16 @@ def as_flat(config: Config) -> dict[str, Any]:
     return flatten(dataclasses.asdict(config))
 
 
+def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
+    """Return a copy of `config` in which these dotted keys have these values, unchecked."""
+    config = copy.deepcopy(config)
+    for name, value in settings.items():
+        setattr(getattr(config, KEYS[name].section), KEYS[name].field, value)
+    return config
+
+
 def nest(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The inverse of `flatten`."""
+    """Turn {dotted key: value} into {section: {field: value}}."""
     tree: dict[str, dict[str, Any]] = {}
     for name, value in flat.items():
         tree.setdefault(KEYS[name].section, {})[KEYS[name].field] = value

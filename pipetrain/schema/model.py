@@ -4,7 +4,7 @@
 
 from dataclasses import dataclass
 
-from pipetrain.schema.option import option
+from pipetrain.schema.option import Tag, option
 from pipetrain.schema.pretrained import Origin, Pretrained
 
 MAX_LAYERS = 4096
@@ -28,11 +28,15 @@ class ModelConfig:
     """Model"""
 
     arch: str = option(
-        "transformer", "named set of sizes, such as transformer_iwslt_de_en", flags=["-a", "--arch"]
+        "transformer",
+        "named set of sizes, such as transformer_iwslt_de_en",
+        Tag.SAME_WEIGHTS,
+        flags=["-a", "--arch"],
     )
     factory: str | None = option(
         None,
         "module:function or file.py:function that returns your own blocks",
+        Tag.PATH | Tag.SAME_WEIGHTS | Tag.NOT_INHERITED | Tag.INFERENCE,
         flags=["--model-factory"],
     )
     encoder_layers: int = option(6, "encoder depth", low=1, high=MAX_LAYERS)
@@ -51,39 +55,81 @@ class ModelConfig:
     layernorm_embedding: bool = option(False, "a norm after each embedding")
     no_scale_embedding: bool = option(False, "do not multiply embeddings by the root of the width")
     activation_fn: str = option("relu", "feed-forward activation", choices=_ACTIVATIONS)
-    dropout: float = option(0.1, "dropout of embeddings and sublayer outputs", low=0, high=0.99)
-    attention_dropout: float = option(0.0, "dropout of attention weights", low=0, high=0.99)
+    dropout: float = option(
+        0.1,
+        "dropout of embeddings and sublayer outputs",
+        Tag.DROPOUT | Tag.SAME_WEIGHTS,
+        low=0,
+        high=0.99,
+    )
+    attention_dropout: float = option(
+        0.0, "dropout of attention weights", Tag.DROPOUT | Tag.SAME_WEIGHTS, low=0, high=0.99
+    )
     activation_dropout: float = option(
         0.0,
         "dropout inside the feed-forward layers",
+        Tag.DROPOUT | Tag.SAME_WEIGHTS,
         flags=["--activation-dropout", "--relu-dropout"],
         low=0,
         high=0.99,
     )
     encoder_layerdrop: float = option(
-        0.0, "chance that a chunk skips an encoder layer", low=0, high=0.99
+        0.0,
+        "chance that a chunk skips an encoder layer",
+        Tag.DROPOUT | Tag.SAME_WEIGHTS,
+        low=0,
+        high=0.99,
     )
     decoder_layerdrop: float = option(
-        0.0, "chance that a chunk skips a decoder layer", low=0, high=0.99
+        0.0,
+        "chance that a chunk skips a decoder layer",
+        Tag.DROPOUT | Tag.SAME_WEIGHTS,
+        low=0,
+        high=0.99,
     )
-    share_decoder_input_output_embed: bool = option(False, "tie the output to the target embedding")
-    share_all_embeddings: bool = option(False, "tie both embeddings and the output")
-    max_source_positions: int = option(1024, "longest source, in tokens", low=2, high=65536)
-    max_target_positions: int = option(1024, "longest target, in tokens", low=2, high=65536)
+    share_decoder_input_output_embed: bool = option(
+        False, "tie the output to the target embedding", Tag.FROM_WEIGHTS
+    )
+    share_all_embeddings: bool = option(
+        False, "tie both embeddings and the output", Tag.FROM_WEIGHTS
+    )
+    max_source_positions: int = option(
+        1024,
+        "longest source, in tokens",
+        Tag.MAX_POSITIONS | Tag.SAME_WEIGHTS | Tag.TOLERATED,
+        low=2,
+        high=65536,
+    )
+    max_target_positions: int = option(
+        1024,
+        "longest target, in tokens",
+        Tag.MAX_POSITIONS | Tag.SAME_WEIGHTS | Tag.TOLERATED,
+        low=2,
+        high=65536,
+    )
     pretrained: str | None = option(
-        None, "the rest of a Hugging Face model's architecture, as JSON; it comes with the model"
+        None,
+        "the rest of a Hugging Face model's architecture, as JSON; it comes with the model",
+        Tag.FROM_WEIGHTS,
+        flags=[],
     )
     freeze: list[str] | None = option(
-        None, "weights not to train: encoder, decoder, embeddings, or names such as decoder.0"
+        None,
+        "weights not to train: encoder, decoder, embeddings, or names such as decoder.0",
+        Tag.TUNING,
     )
     lora_rank: int = option(
-        0, "train adapters of this rank, and no other weight; 0 for none", low=0, high=MAX_WIDTH
+        0,
+        "train adapters of this rank, and no other weight; 0 for none",
+        Tag.TUNING,
+        low=0,
+        high=MAX_WIDTH,
     )
     lora_alpha: float | None = option(
-        None, "adapters count alpha / rank times; twice the rank by default", above=0
+        None, "adapters count alpha / rank times; twice the rank by default", Tag.TUNING, above=0
     )
     lora_targets: list[str] = option(
-        list(LORA_TARGETS), "the matrices that get adapters, in every layer"
+        list(LORA_TARGETS), "the matrices that get adapters, in every layer", Tag.TUNING
     )
 
     @property

@@ -1,22 +1,9 @@
-"""The keys that hold paths, and stand-ins for absolute paths in what may be passed on."""
+"""Stand-ins for absolute paths, so that a checkpoint can be passed on without them."""
 
 import hashlib
 import re
 from collections.abc import Callable
 from typing import Any
-
-PATHS = {
-    "common.log_file",
-    "common.tensorboard_logdir",
-    "data.path",
-    "data.archive",
-    "data.bpe_codes",
-    "data.sentencepiece_model",
-    "model.factory",
-    "checkpoint.save_dir",
-    "checkpoint.restore_file",
-    "checkpoint.finetune_from_model",
-}
 
 _STAND_IN = re.compile(r"<hidden path [0-9a-f]{16}>")
 # At the start of a value, after a colon between folders, or in quotes.
@@ -31,7 +18,7 @@ def hidden(text: str) -> str:
 
 
 def is_hidden(value: Any) -> bool:
-    """Whether a setting, or an entry of it, is a stand-in."""
+    """Return whether a setting, or an entry of it, is a stand-in."""
     return bool(_STAND_IN.search(str(value)))
 
 

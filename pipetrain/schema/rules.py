@@ -3,25 +3,20 @@
 from typing import Any
 
 from pipetrain.errors import UserError
-from pipetrain.schema.keys import KEYS, flatten
+from pipetrain.schema.keys import KEYS, Key, flatten, with_settings
 from pipetrain.schema.model import LORA_TARGETS, ModelConfig
-from pipetrain.schema.sections import (
-    CheckpointConfig,
-    Config,
-    OptimizationConfig,
-)
+from pipetrain.schema.option import Tag
+from pipetrain.schema.sections import Config, OptimizationConfig
 
 
 def from_dict(tree: Any) -> Config:
-    """The inverse of `dataclasses.asdict`, for input that may be damaged.
+    """Build a Config from the result of `dataclasses.asdict`, which may be damaged.
 
     Missing keys take their defaults. An unknown key, a wrong type or range, or a model that cannot
     be built is a UserError.
     """
-    config = Config()
-    for name, value in flatten(tree).items():
-        key = KEYS[name]
-        setattr(getattr(config, key.section), key.field, key.check(value))
+    checked = {name: KEYS[name].check(value) for name, value in flatten(tree).items()}
+    config = with_settings(Config(), checked)
     _check_model(config.model)
     betas = config.optimization.adam_betas
     if len(betas) != 2 or max(betas) >= 1:
@@ -77,10 +72,30 @@ def complete(config: Config) -> None:
             "--lr-scheduler reduce_lr_on_plateau follows the validation score, so it cannot go "
             "with --disable-validation. Drop one."
         )
-    _check_start(config.checkpoint)
+    _check_finetuning_restores_nothing(config)
+
+
+def unused_keys(optimization: OptimizationConfig) -> dict[str, list[Key]]:
+    """Return the keys that have no effect, under the flag that is the reason."""
+    optimizer, schedule, keys = optimization.optimizer, optimization.lr_scheduler, KEYS.values()
+    unused = {
+        f"--optimizer {optimizer}": [
+            key for key in keys if key.optimizers and optimizer not in key.optimizers
+        ]
+    }
+    if optimization.steps_relatively:
+        unused["--relative-step"] = [key for key in keys if key.schedules]
+    else:
+        unused[f"--lr-scheduler {schedule}"] = [
+            key for key in keys if key.schedules and schedule not in key.schedules
+        ]
+    if not optimization.store_ema:
+        unused["no --store-ema"] = [key for key in keys if key.has(Tag.EMA)]
+    return unused
 
 
 def _check_model(model: ModelConfig) -> None:
+    """Refuse a model that cannot be built."""
     details = model.origin.huggingface
     longest = max(model.max_source_positions, model.max_target_positions)
     if details and 0 < details.positions < longest:
@@ -88,8 +103,8 @@ def _check_model(model: ModelConfig) -> None:
             f"this model knows {details.positions} positions, so --max-source-positions and "
             f"--max-target-positions cannot be {longest}. --truncate-source cuts longer sources."
         )
-    for target in set(model.lora_targets) - set(LORA_TARGETS):
-        raise UserError(f"--lora-targets has {target}, but takes {', '.join(LORA_TARGETS)}.")
+    if unknown := [target for target in model.lora_targets if target not in LORA_TARGETS]:
+        raise UserError(f"--lora-targets has {unknown[0]}, but takes {', '.join(LORA_TARGETS)}.")
     for side, width, heads in [
         ("encoder", model.encoder_embed_dim, model.encoder_attention_heads),
         ("decoder", model.decoder_embed_dim, model.decoder_attention_heads),
@@ -115,6 +130,7 @@ def _check_model(model: ModelConfig) -> None:
 
 
 def check_tuning(config: Config) -> None:
+    """Refuse adapter settings and precisions that do not suit the model."""
     model, common = config.model, config.common
     if not model.lora_rank and (model.lora_alpha or model.lora_targets != list(LORA_TARGETS)):
         raise UserError("--lora-alpha and --lora-targets need adapters. Add --lora-rank N.")
@@ -137,6 +153,7 @@ def _check_adafactor(optimization: OptimizationConfig) -> None:
 
 
 def _check_schedule(optimization: OptimizationConfig) -> None:
+    """Refuse settings under which the learning rate cannot follow its schedule."""
     if optimization.warmup_init and not optimization.relative_step:
         raise UserError(
             "--warmup-init is the warm-up of Adafactor's --relative-step. Add that, or warm --lr "
@@ -169,12 +186,11 @@ def _check_schedule(optimization: OptimizationConfig) -> None:
         )
 
 
-def _check_start(checkpoint: CheckpointConfig) -> None:
-    if checkpoint.finetune_from_model is None:
+def _check_finetuning_restores_nothing(config: Config) -> None:
+    if config.checkpoint.finetune_from_model is None:
         return
     for key in KEYS.values():
-        restores = key.field == "restore_file" or key.field.startswith("reset_")
-        if restores and getattr(checkpoint, key.field):
+        if key.has(Tag.RESTORING) and key.get(config):
             raise UserError(
                 f"--finetune-from-model takes the weights and starts everything else afresh, so "
                 f"it cannot go with {key.flags[0]}. Drop one."

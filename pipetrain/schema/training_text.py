@@ -10,8 +10,10 @@ KINDS = ("sentences", "paragraphs", "summaries")
 
 @dataclass(frozen=True)
 class TextFacts:
+    """What a run measured of its training text. Decoding treats new text accordingly."""
+
     kind: str = "sentences"
-    """Translations of sentences or of paragraphs, or summaries of their sources."""
+    """The targets translate sentences or paragraphs, or are summaries of their sources."""
     sentences: int = 1
     """The most sentences that a source commonly has."""
     longest: int = 0
@@ -28,12 +30,13 @@ class TextFacts:
     """Validation decodes each source whole, as it is."""
 
     def to_json(self) -> str:
+        """Return the value for `generation.training_text`, which leaves out the defaults."""
         defaults = asdict(TextFacts(kind=""))
         return json.dumps({k: v for k, v in asdict(self).items() if v != defaults[k]})
 
     @staticmethod
     def parse(text: str | None) -> "TextFacts | None":
-        """Return None for a model whose training text was never measured."""
+        """Read what `to_json` wrote. None stands for training text that was never measured."""
         if text is None:
             return None
         try:

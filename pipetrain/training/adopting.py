@@ -4,48 +4,30 @@ import copy
 from collections.abc import Collection
 from dataclasses import asdict, replace
 
-from pipetrain.checkpoints.fit import FREE_KEYS, TUNING_KEYS
-from pipetrain.schema import Config, ModelConfig, complete, from_dict
-from pipetrain.schema.pretrained import Pretrained
-
-# Whether weights are tied shows only in the weights, which --print-config does not read.
-_FROM_THE_WEIGHTS = {
-    *("model.pretrained", "model.share_all_embeddings", "model.share_decoder_input_output_embed")
-}
+from pipetrain.schema import Config, Origin, Tag, complete, from_dict, keys_with, with_settings
+from pipetrain.schema.inheritance import Purpose, inherited_settings
 
 
 def adopt(config: Config, given: Collection[str], stored: Config) -> Config:
-    """For the keys that the user has not set. A contradiction is left for a later check to find.
+    """Return `config` with what it inherits from the model to fine-tune, for keys not `given`.
 
-    A pretrained model also brings its dropouts, its length limits and its way of decoding.
+    If a given key contradicts that model, `check_same_model` says so later.
     """
-    config, pretrained = copy.deepcopy(config), stored.model.pretrained
-    if config.model.factory or not (pretrained or config.checkpoint.finetune_from_model):
-        return config
-    if _was_printed_for(config.model, stored.model):
-        given = set(given) - _FROM_THE_WEIGHTS
-    own = TUNING_KEYS | {"factory"} | ({"arch"} if pretrained else FREE_KEYS)
-    # Learned positions have as many rows as they had.
-    if stored.model.encoder_learned_pos or stored.model.decoder_learned_pos:
-        own -= {"max_source_positions", "max_target_positions"}
-    for key, value in vars(stored.model).items():
-        if (
-            key not in own
-            and f"model.{key}" not in given
-            and ("model.arch" not in given or pretrained)
-        ):
-            setattr(config.model, key, value)
-    for key, value in vars(stored.generation).items() if pretrained else ():
-        if f"generation.{key}" not in given and key != "use_ema":
-            setattr(config.generation, key, value)
+    asked, base = config.model.origin, stored.model.origin
+    # --arch gives all of an architecture, and so does a factory.
+    inherits = config.checkpoint.finetune_from_model and "model.arch" not in given
+    if asked.is_custom or not (inherits or base.is_huggingface):
+        return copy.deepcopy(config)
+    if _is_same_huggingface_model(asked, base):  # The config came from --print-config.
+        given = set(given) - keys_with(Tag.FROM_WEIGHTS)
+    config = with_settings(config, inherited_settings(stored, given, Purpose.FINETUNE))
     config = from_dict(asdict(config))
     complete(config)
     return config
 
 
-def _was_printed_for(asked: ModelConfig, stored: ModelConfig) -> bool:
-    """Whether `asked` describes this very pretrained model, as --print-config shows it."""
-    if not (asked.pretrained and stored.pretrained):
+def _is_same_huggingface_model(asked: Origin, base: Origin) -> bool:
+    """Return whether both describe one Hugging Face model, apart from the tying of its weights."""
+    if not (asked.huggingface and base.huggingface):
         return False
-    details = [Pretrained.parse(model.pretrained) for model in (asked, stored)]
-    return replace(details[0], tied_inputs=details[1].tied_inputs) == details[1]
+    return replace(asked.huggingface, tied_inputs=base.huggingface.tied_inputs) == base.huggingface

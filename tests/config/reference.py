@@ -6,7 +6,6 @@ from pathlib import Path
 
 from pipetrain.cli import fairseq_flags
 from pipetrain.cli.commands import COMMANDS
-from pipetrain.cli.flags import WITHOUT_FLAG
 from pipetrain.config import architectures, compose
 from pipetrain.schema import KEYS, SECTIONS
 
@@ -20,7 +19,7 @@ def table(*rows):
 
 
 def key_row(key):
-    flags = WITHOUT_FLAG.get(key.name, ", ".join(f"`{flag}`" for flag in key.flags))
+    flags = "DATA" if key.name == "data.path" else ", ".join(f"`{flag}`" for flag in key.flags)
     default = "" if key.default is None or key.is_switch else f"`{key.default}`"
     plain = key.is_switch or key.expected == "text"
     meaning = key.help if plain else f"{key.help}<br>*{key.expected}*"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pipetrain.config import parse
 from pipetrain.errors import UserError
-from pipetrain.schema import KEYS, from_dict, nest
+from pipetrain.schema import KEYS, Tag, fields_with, from_dict, keys_with, nest
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
@@ -57,3 +57,17 @@ def test_any_value_is_refused_or_survives_a_checkpoint_header(key, value):
             stored = json.dumps(dataclasses.asdict(from_dict(nest({key.name: read(value)}))))
             assert "NaN" not in stored and "Infinity" not in stored
             assert json.loads(stored)[key.section][key.field] == read(value)
+
+
+@pytest.mark.parametrize("tag", Tag)
+def test_a_tag_finds_the_keys_that_declare_it(tag):
+    declared = [key for key in KEYS.values() if tag in key.tags]
+    assert declared and keys_with(tag) == {key.name for key in declared}
+    assert fields_with(tag) == [key.field for key in declared]
+    assert keys_with(tag | Tag.PATH) == keys_with(tag) | keys_with(Tag.PATH)
+
+
+def test_keys_name_only_optimisers_and_schedules_that_exist():
+    for key in KEYS.values():
+        assert set(key.optimizers) <= set(KEYS["optimization.optimizer"].choices)
+        assert set(key.schedules) <= set(KEYS["optimization.lr_scheduler"].choices)
