@@ -221,3 +221,8 @@ def nest(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for name, value in flat.items():
         tree.setdefault(KEYS[name].section, {})[KEYS[name].field] = value
     return tree
+
+
+def public_settings(config: Config) -> dict[str, dict[str, Any]]:
+    """Return the settings that may leave the machine, by section."""
+    return nest({key.name: key.get(config) for key in KEYS.values() if key.is_public})
