@@ -1,60 +1,73 @@
-"""Reading a family's table of weight names, in both directions."""
+"""Converting between our stacked weights and another tool's, by a family's table of names."""
 
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
 from torch import Tensor
 
-from pipetrain.models.family import WeightNames
+from pipetrain.models.family import Family, PartSizes, WeightNames
 from pipetrain.runtime.tensors import Spec, TensorSource, as_pieces
 
 
-def stacked(
-    theirs: TensorSource, names: WeightNames, outline: Mapping[str, Spec], group: str = "model"
-) -> TensorSource:
-    """Another tool's tensors as ours, under `group/NAME`. A LookupError says what does not fit."""
-    expected = {part for name in outline for part in names[name]}
-    for problem, found in (
+def stack_weights(theirs: TensorSource, family: Family, group: str = "model") -> TensorSource:
+    """Return another tool's tensors as the family's, under the keys `group/NAME`.
+
+    A LookupError says what does not fit.
+    """
+    names, outline, part_sizes = family.weight_names(), family.outline(), family.part_sizes()
+    expected = {
+        part: part_spec.shape
+        for name, spec in outline.items()
+        for part, part_spec in _part_specs(name, spec, names, part_sizes).items()
+    }
+    for problem, parts in (
         ("has parameters that pipetrain's transformer lacks", theirs.specs.keys() - expected),
-        ("lacks parameters that its settings call for", expected - theirs.specs.keys()),
+        ("lacks parameters that its settings call for", expected.keys() - theirs.specs.keys()),
     ):
-        if found:
-            more = f" and {len(found) - 3} more" if len(found) > 3 else ""
-            raise LookupError(f"{problem}: {', '.join(sorted(found)[:3])}{more}")
-    for name, spec in outline.items():
-        wanted = (spec.shape[0] // len(names[name]), *spec.shape[1:])
-        for part in names[name]:
-            if (shape := theirs.specs[part].shape) != wanted:
-                raise LookupError(
-                    f"has {part} of shape {shape}, but its settings call for {wanted}"
-                )
+        if parts:
+            more = f" and {len(parts) - 3} more" if len(parts) > 3 else ""
+            raise LookupError(f"{problem}: {', '.join(sorted(parts)[:3])}{more}")
+    for part, wanted in expected.items():
+        if (shape := theirs.specs[part].shape) != wanted:
+            raise LookupError(f"has {part} of shape {shape}, but its settings call for {wanted}")
 
     def pieces(key: str) -> Iterator[Tensor]:
         name = key.removeprefix(f"{group}/")
-        parts = (piece for part in names[name] for piece in theirs.pieces(part))
-        return as_pieces(part.to(outline[name].dtype) for part in parts)
+        flat = (piece for part in names[name] for piece in theirs.pieces(part))
+        return as_pieces(piece.to(outline[name].dtype) for piece in flat)
 
     return TensorSource({f"{group}/{name}": spec for name, spec in outline.items()}, pieces)
 
 
-def unstacked(ours: TensorSource, names: WeightNames) -> TensorSource:
-    """Our `model/NAME` tensors as another tool's. Only a stacked one is ever held whole."""
-    specs, places = {}, {}
+def unstack_weights(ours: TensorSource, names: WeightNames, part_sizes: PartSizes) -> TensorSource:
+    """Return our `model/NAME` tensors as another tool's. Only a stacked one is ever held whole."""
+    specs, places = dict[str, Spec](), dict[str, tuple[str, int]]()
     for key, spec in ours.specs.items():
-        parts = names[key.removeprefix("model/")]
-        for index, part in enumerate(parts):
-            specs[part] = Spec((spec.shape[0] // len(parts), *spec.shape[1:]), spec.dtype)
-            places[part] = key, index, len(parts)
+        parts = _part_specs(key.removeprefix("model/"), spec, names, part_sizes)
+        specs |= parts
+        starts = accumulate((part_spec.size for part_spec in parts.values()), initial=0)
+        places |= {part: (key, start) for part, start in zip(parts, starts, strict=False)}
 
     def pieces(part: str) -> Iterator[Tensor]:
-        key, index, count = places[part]
-        if count == 1:
+        key, start = places[part]
+        if specs[part] == ours.specs[key]:
             return ours.pieces(key)
-        return as_pieces([ours.read(key).chunk(count)[index].flatten()])
+        return as_pieces([ours.read(key).flatten().narrow(0, start, specs[part].size)])
 
     return TensorSource(specs, pieces)
 
 
-def renamed(source: TensorSource, keys: Mapping[str, str]) -> TensorSource:
-    """Only the tensors that are the values of `keys`, under their keys."""
-    specs = {new: source.specs[old] for new, old in keys.items()}
-    return TensorSource(specs, lambda new: source.pieces(keys[new]))
+def select_tensors(source: TensorSource, old_keys: Mapping[str, str]) -> TensorSource:
+    """Return some of the tensors under new keys. `old_keys` maps each new key to the old one."""
+    specs = {new: source.specs[old] for new, old in old_keys.items()}
+    return TensorSource(specs, lambda new: source.pieces(old_keys[new]))
+
+
+def _part_specs(
+    name: str, spec: Spec, names: WeightNames, part_sizes: PartSizes
+) -> dict[str, Spec]:
+    """Return the specs of the other tool's tensors that our weight `name` stacks."""
+    if len(names[name]) == 1:
+        return {names[name][0]: spec}
+    parts = zip(names[name], part_sizes[name], strict=True)
+    return {part: Spec((rows, *spec.shape[1:]), spec.dtype) for part, rows in parts}

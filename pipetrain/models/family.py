@@ -1,8 +1,11 @@
 """A family is one kind of model: its blocks, its chunks, and what can be done with it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
+
+from torch import nn
 
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.models.pairs import Pairs, even_runs
@@ -17,6 +20,8 @@ from pipetrain.schema import ModelConfig
 
 WeightNames = dict[str, tuple[str, ...]]
 """Maps each of our weights to the weights of another tool whose rows it stacks, in order."""
+PartSizes = dict[str, tuple[int, ...]]
+"""Maps each of our projections' weights and biases to the rows of the parts that it stacks."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,20 @@ class Family(ABC):
         tensors = named_tensors(outline_modules(blocks), plan)
         return {name: Spec.of(tensor) for name, tensor in tensors.items()}
 
+    def part_sizes(self) -> PartSizes:
+        """Return how the weights of `outline` divide into parts, such as q, k and v."""
+        return part_sizes_in(outline_modules(self.blocks(SmoothedCrossEntropy(0))))
+
     def weight_names(self) -> WeightNames:
         """Map our weights to those of the family's home tool. Extra entries are allowed."""
         return {}
+
+
+def part_sizes_in(modules: Mapping[str, nn.Module]) -> PartSizes:
+    """Collect the `part_sizes` of the layers in these modules, which go by their full names."""
+    return {
+        f"{path}.{parameter}": sizes
+        for name, module in modules.items()
+        for path, layer in module.named_modules(prefix=name)
+        for parameter, sizes in getattr(layer, "part_sizes", {}).items()
+    }

@@ -119,7 +119,8 @@ def _with_adapters(block: Block, config: ModelConfig) -> nn.Module:
         if isinstance(layer, Linear):
             adapted = [role in config.lora_targets for role in layer.roles]
             if any(adapted):
-                layer.lora = LoRA(layer.weight.shape, adapted, config.lora_rank, lora_alpha(config))
+                rank, sizes = config.lora_rank, tuple(layer.parts.values())
+                layer.lora = LoRA(layer.weight.shape, adapted, rank, lora_alpha(config), sizes)
     return module
 
 

@@ -9,12 +9,12 @@ from pipetrain.schema import OptimizationConfig
 
 
 def make_optimizer(config: OptimizationConfig, use_ema: bool = False) -> Optimizer:
-    """Without `use_ema`, a moving average is fairseq's, whose decay never warms up."""
-    chosen = _named(config)
+    """Build the optimiser. Without `use_ema` an average never warms up, as in fairseq."""
+    optimizer = _base_optimizer(config)
     if not config.store_ema:
-        return chosen
+        return optimizer
     return Averaging(
-        chosen,
+        optimizer,
         config.ema_decay,
         config.ema_start_update,
         config.ema_update_freq,
@@ -22,11 +22,12 @@ def make_optimizer(config: OptimizationConfig, use_ema: bool = False) -> Optimiz
     )
 
 
-def _named(config: OptimizationConfig) -> Optimizer:
+def _base_optimizer(config: OptimizationConfig) -> Optimizer:
+    """Build the optimiser that --optimizer names, without a moving average."""
     if config.optimizer == "adafactor":
-        squares, scale = config.adafactor_eps
+        square_eps, least_scale = config.adafactor_eps
         return Adafactor(
-            (squares, scale),
+            (square_eps, least_scale),
             config.clip_threshold,
             config.decay_rate,
             config.beta1,
@@ -35,6 +36,6 @@ def _named(config: OptimizationConfig) -> Optimizer:
             config.relative_step,
             config.warmup_init,
         )
-    first, second = config.adam_betas
-    adam = Adam((first, second), config.adam_eps, config.weight_decay)
+    beta1, beta2 = config.adam_betas
+    adam = Adam((beta1, beta2), config.adam_eps, config.weight_decay)
     return Muon(adam, config.muon_momentum) if config.optimizer == "muon" else adam

@@ -9,10 +9,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from pipetrain.optimizers.parts import PartGroup, group_state_shapes, split_into_groups
 from pipetrain.planning.blocks import Shape
 from pipetrain.runtime.optimizer import OptimizerStep, Role, Slots
 
@@ -31,51 +31,53 @@ class Adafactor:
     warmup_init: bool = False
 
     def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
-        shape = tuple(_apart(weight.detach(), role.parts).shape)
-        slots: dict[str, Shape] = {"exp_avg_sq": shape}
-        if weight.dim() > 1:
-            slots = {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": (*shape[:-2], shape[-1])}
-        return slots if self.beta1 is None else slots | {"exp_avg": shape}
+        return group_state_shapes(weight, role, self._state_shapes)
 
-    def step(self, weights: Sequence[Tensor], slots: Sequence[Slots], step: OptimizerStep) -> None:
+    def step(self, weights: Sequence[Tensor], states: Sequence[Slots], step: OptimizerStep) -> None:
+        for weight, state in zip(weights, states, strict=True):
+            for group in split_into_groups(weight, state):
+                self._step_group(group, step)
+
+    def _state_shapes(self, shape: Shape) -> dict[str, Shape]:
+        """Return the state of parts of [parts, rows, ...]. Only matrices are factored."""
+        shapes: dict[str, Shape] = {"exp_avg_sq": shape}
+        if len(shape) > 2:
+            shapes = {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": (*shape[:-2], shape[-1])}
+        return shapes if self.beta1 is None else shapes | {"exp_avg": shape}
+
+    def _step_group(self, group: PartGroup, step: OptimizerStep) -> None:
+        weight, state = group.weight, group.state
         lr = relative_rate(step.number, self.warmup_init) if self.relative_step else step.lr
-        for whole, own in zip(weights, slots, strict=True):
-            assert whole.grad is not None
-            parts = len(next(iter(own.values())))
-            # The gradient becomes the update in place, so nothing of a matrix's size is allocated.
-            weight, update = _apart(whole, parts), _apart(whole.grad, parts).div_(step.divisor)
-            self._normalise(update, own, share=step.number**self.decay_rate)
-            scale = _rms(weight).clamp_(min=self.eps[1]) if self.scale_parameter else 1.0
-            rate = lr * scale
-            update.mul_(rate / _rms(update).div_(self.clip_threshold).clamp_(min=1))
-            if self.beta1 is not None:
-                update = own["exp_avg"].lerp_(update, 1 - self.beta1)
-            if self.weight_decay:
-                weight.mul_(1 - self.weight_decay * rate)
-            weight.sub_(update)
+        # The gradient becomes the update in place, so nothing of a matrix's size is allocated.
+        update = group.gradient.div_(step.divisor)
+        self._normalise(update, state, share=step.number**self.decay_rate)
+        scale = _rms(weight).clamp_(min=self.eps[1]) if self.scale_parameter else 1.0
+        rate = lr * scale
+        update.mul_(rate / _rms(update).div_(self.clip_threshold).clamp_(min=1))
+        if self.beta1 is not None:
+            update = state["exp_avg"].lerp_(update, 1 - self.beta1)
+        if self.weight_decay:
+            weight.mul_(1 - self.weight_decay * rate)
+        weight.sub_(update)
 
-    def _normalise(self, gradient: Tensor, slots: Slots, share: float) -> None:
-        """Divide it by the root of its running mean square, in which it has this share."""
+    def _normalise(self, gradient: Tensor, state: Slots, share: float) -> None:
+        """Add the gradient to its running mean square with this share, and divide by the root."""
 
-        def running(slot: str, squares: Tensor) -> Tensor:
-            return slots[slot].lerp_(squares.add_(self.eps[0]), share)
+        def running_mean(name: str, squares: Tensor) -> Tensor:
+            return state[name].lerp_(squares.add_(self.eps[0]), share)
 
-        if "exp_avg_sq" in slots:
-            gradient.mul_(running("exp_avg_sq", gradient.square()).rsqrt())
+        if "exp_avg_sq" in state:
+            gradient.mul_(running_mean("exp_avg_sq", gradient.square()).rsqrt())
             return
-        rows = running("exp_avg_sq_row", _mean_square(gradient, -1))
-        columns = running("exp_avg_sq_col", _mean_square(gradient, -2))
+        rows = running_mean("exp_avg_sq_row", _mean_square(gradient, -1))
+        columns = running_mean("exp_avg_sq_col", _mean_square(gradient, -2))
         gradient.mul_((rows / rows.mean(-1, keepdim=True)).rsqrt_().unsqueeze(-1))
         gradient.mul_(columns.rsqrt().unsqueeze(-2))
 
 
 def relative_rate(number: int, warmup_init: bool) -> float:
-    """The rate of a weight's step of this number, with --relative-step."""
+    """Return the learning rate of a weight's step of this number, under --relative-step."""
     return min(1e-6 * number if warmup_init else 1e-2, 1 / math.sqrt(number))
-
-
-def _apart(tensor: Tensor, parts: int) -> Tensor:
-    return torch.atleast_1d(tensor).unflatten(0, (parts, -1))
 
 
 def _mean_square(tensor: Tensor, dim: int) -> Tensor:
@@ -83,7 +85,7 @@ def _mean_square(tensor: Tensor, dim: int) -> Tensor:
 
 
 def _rms(tensor: Tensor) -> Tensor:
-    """Of each part. Rows go first, since one long sum in float32 loses digits."""
+    """Return each part's root mean square. Rows go first: one long float32 sum loses digits."""
     rows = vector_norm(tensor, dim=-1, keepdim=True)
     norms = vector_norm(rows, dim=tuple(range(1, tensor.dim())), keepdim=True)
     return norms.div_(math.sqrt(math.prod(tensor.shape[1:])))

@@ -24,14 +24,14 @@ class Adam:
     def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
         return dict.fromkeys(MOMENTS, tuple(weight.shape))
 
-    def step(self, weights: Sequence[Tensor], slots: Sequence[Slots], step: OptimizerStep) -> None:
-        first, second = ([own[moment] for own in slots] for moment in MOMENTS)
+    def step(self, weights: Sequence[Tensor], states: Sequence[Slots], step: OptimizerStep) -> None:
+        exp_avgs, exp_avg_sqs = ([state[moment] for state in states] for moment in MOMENTS)
         full = partial(torch.full, dtype=torch.float32, device=weights[0].device)
         adamw(
             list(weights),
             [weight.grad for weight in weights],  # type: ignore[misc]
-            first,
-            second,
+            exp_avgs,
+            exp_avg_sqs,
             [],
             list(full((len(weights),), step.number - 1.0).unbind()),
             fused=True,

@@ -12,23 +12,26 @@ from pipetrain.runtime.optimizer import AVERAGE, Optimizer, OptimizerStep, Role,
 
 @dataclass(frozen=True)
 class Averaging:
+    """Wraps another optimiser, and keeps an exponential moving average of each weight."""
+
     inner: Optimizer
     decay: float
     start: int = 0
     """Before this update, the average is a copy of the weights."""
     interval: int = 1
+    """The average is updated once in so many updates."""
     warms_up: bool = False
-    """Early on, the average then covers about the last tenth of the updates."""
+    """The decay starts low, so that an early average covers about the last tenth of the updates."""
 
     def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
         return {**self.inner.slots(weight, role), AVERAGE: tuple(weight.shape)}
 
-    def step(self, weights: Sequence[Tensor], slots: Sequence[Slots], step: OptimizerStep) -> None:
-        inner = [{name: slot for name, slot in own.items() if name != AVERAGE} for own in slots]
-        self.inner.step(weights, inner, step)
+    def step(self, weights: Sequence[Tensor], states: Sequence[Slots], step: OptimizerStep) -> None:
+        inner_states = [{k: v for k, v in state.items() if k != AVERAGE} for state in states]
+        self.inner.step(weights, inner_states, step)
         if step.update % self.interval == 0:
             share = 1 - self._decay_at(step.update)
-            torch._foreach_lerp_([own[AVERAGE] for own in slots], list(weights), share)
+            torch._foreach_lerp_([state[AVERAGE] for state in states], list(weights), share)
 
     def _decay_at(self, update: int) -> float:
         if update < self.start:

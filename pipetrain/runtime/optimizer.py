@@ -1,4 +1,4 @@
-"""What a lane asks of an optimiser."""
+"""The interface between a lane and an optimiser."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,24 +9,28 @@ from torch import Tensor, nn
 from pipetrain.planning.blocks import Block, Shape
 
 Slots = Mapping[str, Tensor]
-"""An optimiser's state for one weight."""
+"""An optimiser's state for one weight, such as Adam's `exp_avg` and `exp_avg_sq`."""
 AVERAGE = "ema"
-"""A slot that counts as part of the model: it starts as the weight, and no reset clears it."""
+"""The weight's moving average. It counts as part of the model, so no reset clears it."""
 FIRST_STEP = "first_step"
-"""Saved like a slot, for a weight that was unfrozen later: the step that was its first."""
+"""Saved with the optimiser state of a weight that was unfrozen later: its first step's number."""
 
-_TORCHS_PROJECTIONS = nn.Linear, nn.MultiheadAttention
+_TORCH_PROJECTIONS = nn.Linear, nn.MultiheadAttention
 
 
 class Role(NamedTuple):
-    parts: int = 1
-    """How many equal matrices or vectors the weight stacks, such as queries, keys and values."""
+    """What an optimiser may know of a weight besides its shape."""
+
+    part_sizes: tuple[int, ...] = ()
+    """The rows of each part that the weight stacks, such as q, k and v. Empty for a plain one."""
     is_matrix: bool = False
-    """It is a projection within a layer, and no embedding, output layer, bias or norm."""
+    """True for a projection within a layer; false for embeddings, the output, biases and norms."""
 
 
 @dataclass(frozen=True)
 class OptimizerStep:
+    """The numbers that one update passes to every lane's optimiser."""
+
     number: int
     """Counted from 1. An optimiser is given the count since its weights' own first step."""
     lr: float
@@ -37,24 +41,39 @@ class OptimizerStep:
 
 
 class Optimizer(Protocol):
-    """Settings that can be pickled. Each lane makes and keeps the slots of its own weights."""
+    """An update rule and its settings. Picklable: each lane keeps the state of its own weights."""
 
     def slots(self, weight: Tensor, role: Role) -> Mapping[str, Shape]:
-        """They start as zeros, and are saved as `SLOT/NAME`."""
+        """Name the weight's state tensors, which start as zeros and are saved as `STATE/WEIGHT`."""
 
-    def step(self, weights: Sequence[Tensor], slots: Sequence[Slots], step: OptimizerStep) -> None:
-        """Change the weights and slots in place. Each weight's `.grad` may be changed too."""
+    def step(self, weights: Sequence[Tensor], states: Sequence[Slots], step: OptimizerStep) -> None:
+        """Update the weights and their states in place. Each `.grad` may be overwritten."""
 
 
 def roles_in(block: Block, module: nn.Module, is_last: bool) -> dict[Tensor, Role]:
-    """Of each weight. A layer whose weights are matrices has an attribute `stacked_parts`."""
+    """Return the role of each weight in a block's module.
+
+    A layer of ours declares its projections in `part_sizes`, by the names of its parameters.
+    """
     tied = {module.get_parameter(path) for path in block.shares}
     roles: dict[Tensor, Role] = {}
     for layer in module.modules():
-        projects = hasattr(layer, "stacked_parts") or isinstance(layer, _TORCHS_PROJECTIONS)
+        part_sizes = _part_sizes(layer)
         for name, weight in layer.named_parameters(recurse=False):
-            parts = 3 if name.startswith("in_proj_") else getattr(layer, "stacked_parts", 1)
+            is_projection = name in part_sizes or isinstance(layer, _TORCH_PROJECTIONS)
             # In a user's model, the output layer and a tied embedding may be an nn.Linear too.
-            inner = not is_last and weight not in tied
-            roles[weight] = Role(parts, projects and inner and weight.dim() == 2)
+            is_inner = not is_last and weight not in tied
+            is_matrix = is_projection and is_inner and weight.dim() == 2
+            roles[weight] = Role(part_sizes.get(name, ()), is_matrix)
     return roles
+
+
+def _part_sizes(layer: nn.Module) -> Mapping[str, tuple[int, ...]]:
+    """Return the rows of the parts of each parameter that the layer stacks."""
+    stacked = {
+        name: (len(weight) // 3,) * 3
+        for name, weight in layer.named_parameters(recurse=False)
+        if name.startswith("in_proj_")  # torch's name for stacked queries, keys and values.
+    }
+    declared = getattr(layer, "part_sizes", None)
+    return declared if isinstance(declared, Mapping) else stacked

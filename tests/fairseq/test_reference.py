@@ -51,12 +51,16 @@ def fairseqs_norm(monkeypatch):
 
     def norm(weights):
         layers = torch.nn.ModuleList(weights.modules.values()).modules()
-        parts = {w: getattr(m, "stacked_parts", 1) for m in layers for w in m.parameters(False)}
+        parts = {
+            weight: getattr(layer, "part_sizes", {}).get(name, len(weight))
+            for layer in layers
+            for name, weight in layer.named_parameters(recurse=False)
+        }
         sums = [
             part.reshape(-1, 8).square().numpy().cumsum(0)[-1].sum(dtype=float)
             for name, weight in weights.trained.items()
             if name not in weights.copies
-            for part in weight.grad.chunk(parts[weight])
+            for part in weight.grad.split(parts[weight])
         ]
         return torch.tensor(sum(sums), dtype=torch.float64).sqrt()
 

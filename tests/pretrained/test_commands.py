@@ -336,3 +336,10 @@ def test_a_hub_gives_only_the_files_that_are_needed(saved, toy, tmp_path):
         assert "cannot fetch" in pipetrain(*command, "hf://owner/other", env=env, status=2).stderr
         server.shutdown()
     assert found == translate(saved("t5"), toy / "test.de", *SEARCH)
+
+
+def test_a_config_in_another_encoding_is_refused_with_its_line(saved, tmp_path):
+    model = shutil.copytree(saved("bart"), tmp_path / "model")
+    (model / "config.json").write_bytes('{\n"name": "Bär"}'.encode("latin-1"))
+    refusal = in_process("translate", "--path", model, "--cpu", status=2).stderr
+    assert "config.json, line 2, is not UTF-8: found byte 0xe4" in refusal

@@ -9,21 +9,37 @@ from pipetrain.runtime.optimizer import OptimizerStep, Role
 
 @pytest.mark.parametrize("beta1", [None, 0.9])
 @pytest.mark.parametrize(
-    ("shape", "parts"), [((), 1), ((6,), 3), ((5, 4), 1), ((6, 4), 2), ((2, 3, 5, 4), 1)]
+    ("shape", "part_sizes"),
+    [
+        *[((), ()), ((5, 4), ()), ((2, 3, 5, 4), ())],
+        *[((6,), (2, 2, 2)), ((6, 4), (3, 3))],
+        *[((10,), (6, 2, 2)), ((10, 4), (6, 2, 2)), ((7, 4), (2, 3, 2))],
+    ],
 )
-def test_each_part_steps_as_in_transformers(shape, parts, beta1):
+def test_each_part_steps_as_in_transformers(shape, part_sizes, beta1):
     optimization = pytest.importorskip("transformers.optimization")
     torch.manual_seed(0)
     weight, settings = torch.randn(shape), {"beta1": beta1, "weight_decay": 0.1}
-    apart = [part.clone() for part in torch.atleast_1d(weight).chunk(parts)]
-    theirs = optimization.Adafactor(apart, 0.05, relative_step=False, **settings)
+
+    def split(tensor):
+        tensor = torch.atleast_1d(tensor)
+        return [part.clone() for part in tensor.split(part_sizes or len(tensor))]
+
+    parts = split(weight)
+    theirs = optimization.Adafactor(parts, 0.05, relative_step=False, **settings)
     ours = Adafactor(scale_parameter=True, **settings)
-    slots = {name: torch.zeros(size) for name, size in ours.slots(weight, Role(parts)).items()}
+    state = {name: torch.zeros(size) for name, size in ours.slots(weight, Role(part_sizes)).items()}
     for number in range(1, 6):
         gradient = torch.randn(shape) * number**2  # Growing gradients get clipped.
-        for part, own in zip(apart, torch.atleast_1d(gradient).chunk(parts), strict=True):
-            part.grad = own.clone()
+        for part, part_gradient in zip(parts, split(gradient), strict=True):
+            part.grad = part_gradient
         theirs.step()
         weight.grad = gradient * 4
-        ours.step([weight], [slots], OptimizerStep(number, lr=0.05, divisor=4.0))
-        torch.testing.assert_close(weight, torch.cat(apart).view(shape))
+        ours.step([weight], [state], OptimizerStep(number, lr=0.05, divisor=4.0))
+        torch.testing.assert_close(weight, torch.cat(parts).view(shape))
+
+
+def test_equal_parts_have_the_state_that_checkpoints_store():
+    shapes = Adafactor(beta1=0.9).slots(torch.empty(6, 4), Role((2, 2, 2)))
+    assert shapes == {"exp_avg_sq_row": (3, 2), "exp_avg_sq_col": (3, 4), "exp_avg": (3, 2, 4)}
+    assert Adafactor().slots(torch.empty(6), Role((2, 2, 2))) == {"exp_avg_sq": (3, 2)}

@@ -124,13 +124,35 @@ def test_muon_steps_as_torchs_does_in_bfloat16(shape):
     start, ours = torch.randn(shape), Muon(Adam(weight_decay=0.1))
     weight, twin = start.clone(), start.clone()
     theirs = torch.optim.Muon([twin], 0.05, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    slots = {name: torch.zeros(size) for name, size in ours.slots(weight, Role(1, True)).items()}
+    slots = {name: torch.zeros(size) for name, size in ours.slots(weight, Role((), True)).items()}
     for number in range(1, 6):
         twin.grad = torch.randn(shape)
         weight.grad = twin.grad.clone()
         theirs.step()
         ours.step([weight], [slots], OptimizerStep(number, lr=0.05, divisor=1.0))
     assert (weight - twin).norm() < 0.02 * (twin - start).norm()
+
+
+@pytest.mark.parametrize("part_sizes", [(8, 8, 8), (16, 4, 4), (4, 16, 4)])
+def test_muon_steps_each_part_as_a_matrix_of_its_own(part_sizes):
+    torch.manual_seed(0)
+    muon, stacked = Muon(Adam(weight_decay=0.1)), torch.randn(24, 16)
+    parts = [part.clone() for part in stacked.split(part_sizes)]
+
+    def zero_state(weight, sizes=()):
+        shapes = muon.slots(weight, Role(sizes, is_matrix=True))
+        return {name: torch.zeros(shape) for name, shape in shapes.items()}
+
+    state, part_states = zero_state(stacked, part_sizes), [*map(zero_state, parts)]
+    for number in range(1, 6):
+        stacked.grad = torch.randn(24, 16)
+        for part, gradient in zip(parts, stacked.grad.split(part_sizes), strict=True):
+            part.grad = gradient.clone()
+        muon.step([stacked], [state], OptimizerStep(number, lr=0.05, divisor=2.0))
+        muon.step(parts, part_states, OptimizerStep(number, lr=0.05, divisor=2.0))
+    torch.testing.assert_close(stacked, torch.cat(parts))
+    if len(set(part_sizes)) == 1:  # As checkpoints store it.
+        assert {name: tensor.shape for name, tensor in state.items()} == {"momentum": (3, 8, 16)}
 
 
 def test_a_run_with_all_three_resumes_exactly_and_validating_changes_nothing(train, tmp_path):

@@ -15,7 +15,7 @@ from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.interop.exports.model import SIDES, Model, cannot, write_files
 from pipetrain.interop.exports.text_steps import subword_files
-from pipetrain.interop.naming import unstacked
+from pipetrain.interop.naming import unstack_weights
 from pipetrain.interop.unpickle import unpickle
 from pipetrain.schema import SEARCH_KEYS
 from pipetrain.schema.public import public_settings
@@ -107,7 +107,7 @@ def _settings(model: Model) -> dict[str, Any]:
 
 def _state(model: Model) -> dict[str, Tensor]:
     names = model.family.weight_names()
-    theirs = unstacked(model.weights, names)
+    theirs = unstack_weights(model.weights, names, model.family.part_sizes())
     copies = {names[name][0]: names[owner][0] for name, owner in model.owners.items()}
     state = {key: theirs.read(key) for key in theirs.specs if key not in copies}
     state |= {key: state[owner] for key, owner in copies.items()}

@@ -14,7 +14,7 @@ from pipetrain.interop.exports.pretrained_tokenizer import tokenizer_files
 from pipetrain.interop.exports.subword_tokenizer import Converted, convert
 from pipetrain.interop.exports.text_steps import exported_tasks, finished_tokenizer
 from pipetrain.interop.huggingface.prefixing import with_tasks
-from pipetrain.interop.naming import renamed, unstacked
+from pipetrain.interop.naming import select_tensors, unstack_weights
 from pipetrain.models.family import WeightNames
 from pipetrain.runtime.tensors import Spec, TensorSource
 from pipetrain.system.extras import import_extra
@@ -87,7 +87,7 @@ def _pretrained_config(model: Model, tokenizer: PretrainedTokenizer) -> dict[str
 def _tensors(model: Model, weights: TensorSource, config: dict[str, Any]) -> TensorSource:
     """A tied table is stored once where the class ties it again, and otherwise under each name."""
     names, kind = weight_names(model), config["model_type"]
-    theirs = unstacked(weights, names)
+    theirs = unstack_weights(weights, names, model.family.part_sizes())
     keys = {key: key for key in theirs.specs}
     source, target, output = (names[table][0] for table in TABLES)
     is_t5 = kind in ("t5", "mt5")
@@ -99,7 +99,7 @@ def _tensors(model: Model, weights: TensorSource, config: dict[str, Any]) -> Ten
     if ties[0] and may_share and (is_t5 or config.get("tie_word_embeddings", True)):
         for name in (source, target, output)[kind == "fsmt" : sum(ties)]:
             del keys[name]
-    theirs = renamed(theirs, keys)
+    theirs = select_tensors(theirs, keys)
     if bias := theirs.specs.get(_BIAS):
         return theirs | TensorSource({_BIAS: Spec((1, bias.size), bias.dtype)}, theirs.pieces)
     return theirs

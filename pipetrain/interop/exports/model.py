@@ -12,7 +12,7 @@ from torch import Tensor
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
-from pipetrain.interop.naming import renamed
+from pipetrain.interop.naming import select_tensors
 from pipetrain.models.adapting import merged, with_rows_merged
 from pipetrain.models.families import family_of
 from pipetrain.models.layers.positions import sinusoids
@@ -60,14 +60,14 @@ class Model:
         """With the adapters merged, and the three tables of tokens whether tied or not."""
         weights = merged(self.stored, self.family)
         copies = {f"model/{name}": f"model/{self.owners.get(name, name)}" for name in TABLES}
-        return weights | renamed(weights, copies)
+        return weights | select_tensors(weights, copies)
 
     def without_adapters(self) -> "Model":
         """Return the model that the adapters adapt. It has the trained rows of new tokens."""
         weights = with_rows_merged(self.stored)
         plain = {key: key for key in weights.specs if ".lora." not in key}
         config = replace(self.config, model=without_tuning(self.config.model))
-        return Model(config, self.tokenizer, renamed(weights, plain))
+        return Model(config, self.tokenizer, select_tensors(weights, plain))
 
     def positions(self, side: str) -> Tensor:
         """What is added to the embeddings, from a sentence's first token on."""

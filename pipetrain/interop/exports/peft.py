@@ -19,8 +19,9 @@ from pipetrain.interop.huggingface.repository import (
     HubRepository,
     open_repository,
 )
-from pipetrain.interop.naming import unstacked
+from pipetrain.interop.naming import unstack_weights
 from pipetrain.models.adapting import adapters
+from pipetrain.models.family import part_sizes_in
 from pipetrain.models.tuning import lora_alpha
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Config, ModelConfig
@@ -38,7 +39,8 @@ def write(model: Model, folder: Path, destination: Path) -> None:
             "Use --format huggingface."
         )
     theirs, names, targets = huggingface.weight_names(model), {}, set()
-    for layer, lora in adapters(model.family).items():
+    loras = adapters(model.family)
+    for layer, lora in loras.items():
         parts = zip(theirs[f"{layer}.weight"], lora.adapted, strict=True)
         modules = [part.removesuffix(".weight") for part, adapted in parts if adapted]
         targets |= {module.rpartition(".")[2] for module in modules}
@@ -63,7 +65,9 @@ def write(model: Model, folder: Path, destination: Path) -> None:
     }
     write_files(folder, {ADAPTER_CONFIG: as_json(config)})
     weights = model.stored.starting(*(f"model/{name}" for name in names))
-    huggingface.write_safetensors(folder / ADAPTER_WEIGHTS[0], unstacked(weights, names))
+    part_sizes = part_sizes_in({f"{layer}.lora": lora for layer, lora in loras.items()})
+    factors = unstack_weights(weights, names, part_sizes)
+    huggingface.write_safetensors(folder / ADAPTER_WEIGHTS[0], factors)
 
 
 def _on_the_hub(base: Model) -> HubRepository | None:

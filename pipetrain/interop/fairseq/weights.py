@@ -8,8 +8,9 @@ from torch import Tensor
 
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
-from pipetrain.interop.naming import stacked
-from pipetrain.models.transformer import TransformerFamily
+from pipetrain.interop.naming import stack_weights
+from pipetrain.models.families import family_of
+from pipetrain.models.family import Family
 from pipetrain.runtime.optimizer import FIRST_STEP
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import ModelConfig
@@ -29,7 +30,7 @@ def rearrange(
     given = _regrouped(parameters)
     family = _family(given, model)
     try:
-        return stacked(TensorSource.of(given), family.weight_names(), family.outline(), group)
+        return stack_weights(TensorSource.of(given), family, group)
     except LookupError as error:
         raise UserError(
             f"{path} {error.args[0]}. "
@@ -53,10 +54,10 @@ def first_steps(
     return TensorSource.of({f"{FIRST_STEP}/{name}": given[names[name][0]].min() for name in late})
 
 
-def _family(parameters: dict[str, Tensor], model: ModelConfig) -> TransformerFamily:
+def _family(parameters: dict[str, Tensor], model: ModelConfig) -> Family:
     source = len(parameters.get("encoder.embed_tokens.weight", ()))
     target = len(parameters.get("decoder.embed_tokens.weight", ())) or source
-    return TransformerFamily(model, dictionary_vocabulary(source, target))
+    return family_of(model)(model, dictionary_vocabulary(source, target))
 
 
 def without_mask(parameters: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from pipetrain.checkpoints.fit import embedding_rows
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
-from pipetrain.interop.naming import renamed, unstacked
+from pipetrain.interop.naming import select_tensors, unstack_weights
 from pipetrain.models.families import family_of
 from pipetrain.models.tables import resized, with_rows
 from pipetrain.models.transformer import TransformerFamily
@@ -120,7 +120,8 @@ def _base_tensors(
     names, tables = family.weight_names(), [f"{table}.weight" for table in TABLE_BLOCKS]
     tie = list(compress(tables, family.ties()))
     copies = {f"model/{table}": f"model/{tie[0]}" for table in tie}
-    weights = unstacked(base.weights | renamed(base.weights, copies), names)
+    with_copies = base.weights | select_tensors(base.weights, copies)
+    weights = unstack_weights(with_copies, names, family.part_sizes())
 
     source, target = (sizes.get(field) for field in _SIZE_FIELDS)
     for table, size in zip(tables, [source, target, target], strict=True):
@@ -141,7 +142,7 @@ def _base_tensors(
 
 def _replaced(weights: TensorSource, name: str, adapter: TensorSource, key: str) -> TensorSource:
     _check_shape(weights, name, adapter.specs[key].shape)
-    return weights | renamed(adapter, {name: key})
+    return weights | select_tensors(adapter, {name: key})
 
 
 def _with_tokens(

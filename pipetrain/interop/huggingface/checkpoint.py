@@ -14,7 +14,7 @@ from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.repository import Repository
 from pipetrain.interop.huggingface.settings import read_settings
 from pipetrain.interop.huggingface.weights import are_equal
-from pipetrain.interop.naming import stacked
+from pipetrain.interop.naming import stack_weights
 from pipetrain.models.families import family_of
 from pipetrain.runtime.tensors import Spec, TensorSource
 from pipetrain.schema import Config, DataConfig, ModelConfig
@@ -129,4 +129,4 @@ def _weights(
     theirs = TensorSource(specs, lambda name: stored.pieces(keys[name]))
     if "output.bias" in outline:
         theirs = TensorSource.of({_BIAS: torch.zeros(tokens.target_rows)}) | theirs
-    return model, stacked(theirs, table, outline)
+    return model, stack_weights(theirs, family)

@@ -1,6 +1,5 @@
 """A model's files, in a folder or on the hub."""
 
-import codecs
 import json
 import re
 from collections.abc import Mapping
@@ -17,6 +16,7 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TEXT_FILES = (".json", ".txt")
 
 
 def is_huggingface(name: str) -> bool:
@@ -47,13 +47,20 @@ class Repository:
         return path if path.is_file() else None
 
     def read(self, file: str) -> bytes | None:
-        """Return a small file's bytes, without a byte-order mark: transformers cannot read one."""
+        """Return a small file's bytes. Text comes as plain UTF-8, which transformers needs."""
         if not (path := self.find(file)):
             return None
         try:
-            return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+            content = path.read_bytes()
+            return content.decode("utf-8-sig").encode() if file.endswith(_TEXT_FILES) else content
         except OSError as error:
             raise unreadable(path, error) from None
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise UserError(
+                f"{path}, line {line}, is not UTF-8: found byte 0x{error.object[error.start]:02x}. "
+                "Save it as UTF-8, or copy or download it again."
+            ) from None
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         if (text := self.read(file)) is None:

@@ -1,0 +1,58 @@
+"""Stepping each part of a stacked weight as a matrix of its own.
+
+Neighbouring parts of one size form a group, which is stepped as a batch of [parts, rows, ...].
+Queries, keys and values are one group, or two with grouped-query attention. The first group's state
+has plain names, such as `momentum`, and the next one's are numbered: `momentum.2`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipetrain.planning.blocks import Shape
+from pipetrain.runtime.optimizer import Role, Slots
+
+
+class PartGroup(NamedTuple):
+    """Views of a weight's equal parts and of their gradient, with those parts' state."""
+
+    weight: Tensor
+    gradient: Tensor
+    state: Slots
+
+
+def group_state_shapes(
+    weight: Tensor, role: Role, shapes_for: Callable[[Shape], Mapping[str, Shape]]
+) -> dict[str, Shape]:
+    """Return the state of all groups. `shapes_for` names one's, given its [parts, rows, ...].
+
+    The first shape that `shapes_for` returns must start with [parts, rows] too.
+    """
+    all_rows, *rest = weight.shape or (1,)
+    shapes = {}
+    for number, (rows, parts) in enumerate(groupby(role.part_sizes or [all_rows]), 1):
+        suffix = f".{number}" if number > 1 else ""
+        for name, shape in shapes_for((len(list(parts)), rows, *rest)).items():
+            shapes[name + suffix] = shape
+    return shapes
+
+
+def split_into_groups(weight: Tensor, state: Slots) -> Iterator[PartGroup]:
+    """Yield the groups of a weight whose state has the shapes of `group_state_shapes`."""
+    assert weight.grad is not None
+    by_group: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in state.items():
+        name, _, number = key.partition(".")
+        by_group.setdefault(number, {})[name] = tensor
+    start = 0
+    for group_state in by_group.values():
+        parts, rows = next(iter(group_state.values())).shape[:2]
+        weight_view, gradient_view = (
+            torch.atleast_1d(tensor).narrow(0, start, parts * rows).unflatten(0, (parts, rows))
+            for tensor in (weight, weight.grad)
+        )
+        yield PartGroup(weight_view, gradient_view, group_state)
+        start += parts * rows
