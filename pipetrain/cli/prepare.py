@@ -58,10 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--only-source", action="store_true", help="the text has no targets")
     group.add_argument("--path", metavar="MODEL", help="use this trained model's tokeniser")
-    _add_cleaning(parser)
+    _add_cleaning_arguments(parser)
 
 
-def _add_cleaning(parser: argparse.ArgumentParser) -> None:
+def _add_cleaning_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Cleaning the training text")
     group.add_argument("--remove-duplicates", action="store_true", help="keep each pair once")
     group.add_argument(
@@ -87,6 +87,7 @@ def _add_cleaning(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
+    """Prepare a corpus that is known by name, or the text that the prefix flags point to."""
     from pipetrain.data.corpora.bitext import check_languages
     from pipetrain.data.known.named import NAMES, prepare_known
     from pipetrain.data.preparing.folder import prepare_text
@@ -94,12 +95,16 @@ def run(args: argparse.Namespace, config: Config) -> None:
     from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
 
     data, name = config.data, args.name or config.data.corpus
-    destdir = _path(args.destdir or data.path or "data-bin")
+    destdir = _expand_path(args.destdir or data.path or "data-bin")
     if args.workers is not None and args.workers < 1:
         raise UserError(f"--workers must be at least 1, but found {args.workers}.")
     rules = (
-        DictionaryRule(args.srcdict and _path(args.srcdict), args.thresholdsrc, args.nwordssrc),
-        DictionaryRule(args.tgtdict and _path(args.tgtdict), args.thresholdtgt, args.nwordstgt),
+        DictionaryRule(
+            args.srcdict and _expand_path(args.srcdict), args.thresholdsrc, args.nwordssrc
+        ),
+        DictionaryRule(
+            args.tgtdict and _expand_path(args.tgtdict), args.thresholdtgt, args.nwordstgt
+        ),
     )
     prefixes = {split: prefix for split in _SPLITS if (prefix := getattr(args, f"{split}pref"))}
     is_known = name in NAMES and not prefixes
@@ -108,26 +113,27 @@ def run(args: argparse.Namespace, config: Config) -> None:
             "--path brings the model's dictionaries. Leave out --srcdict, --tgtdict, "
             "--threshold* and --nwords*."
         )
-    if given := args.path and _tokenizer_of(args.path, data):
+    if given := args.path and _load_tokenizer(args.path, data):
         data = replace(data, source_lang=given.source_lang, target_lang=given.target_lang)
     source, target = data.source_lang, data.target_lang
     if is_known:
         if args.only_source:
             raise UserError(f"--only-source is for your own text, not for {name}. Leave it out.")
-        cleaning = _cleaning(args, _SPLITS)
+        cleaning = _cleaning_from_flags(args, _SPLITS)
         prepare_known(str(name), data, destdir, rules, args.workers, cleaning, given)
         return
     if args.name or not (prefixes and source and target):
-        found = f"found the corpus {args.name!r}. " if args.name else "nothing to prepare. "
+        fault = "found text, but not both -s and -t" if prefixes else "nothing to prepare"
+        if args.name:
+            fault = f"found the corpus {args.name!r}"
         raise UserError(
-            f"{'found text, but not both -s and -t. ' if prefixes and not args.name else found}"
-            f"Expected either one of {', '.join(NAMES)}, or your own text:\n"
+            f"{fault}. Expected either one of {', '.join(NAMES)}, or your own text:\n"
             "  pipetrain prepare -s de -t en --trainpref train --validpref valid --destdir DIR"
         )
     if data.archive:
         raise UserError("--from gives a copy of a named corpus. Leave it out for your own text.")
     check_languages(source, target)
-    cleaning = _cleaning(args, prefixes)
+    cleaning = _cleaning_from_flags(args, prefixes)
     texts = find_texts(prefixes, (source, target), args.only_source, data.columns)
     first = next(iter(texts.values()))
     segmenter = given.segmenter if given else choose_segmenter(data, rules, first)
@@ -136,7 +142,8 @@ def run(args: argparse.Namespace, config: Config) -> None:
     prepare_text(texts, recipe, destdir, args.workers, cleaning)
 
 
-def _cleaning(args: argparse.Namespace, splits: Collection[str]) -> "Cleaning | None":
+def _cleaning_from_flags(args: argparse.Namespace, splits: Collection[str]) -> "Cleaning | None":
+    """Check the cleaning flags against the corpus's `splits`. Return None if none is given."""
     from pipetrain.data.preparing.cleaning import Cleaning
 
     ratio, sizes = args.max_length_ratio, {"valid": args.hold_out_valid, "test": args.hold_out_test}
@@ -149,46 +156,48 @@ def _cleaning(args: argparse.Namespace, splits: Collection[str]) -> "Cleaning | 
         raise UserError(f"--max-length-ratio must be at least 1, but found {ratio}. Try 1.5 to 3.")
     if ratio and args.only_source:
         raise UserError("--max-length-ratio compares two sides. Leave it out with --only-source.")
-    draws = any(sizes.values())
-    if args.remove_overlap and not (draws or set(splits) - {"train"}):
+    holds_out = any(sizes.values())
+    if args.remove_overlap and not (holds_out or set(splits) - {"train"}):
         raise UserError(
             "--remove-overlap needs something to compare with. "
             "Add --validpref, --testpref, --hold-out-valid or --hold-out-test."
         )
-    if args.seed is not None and not draws:
+    if args.seed is not None and not holds_out:
         log.info("flags that make no difference here: --seed")
     cleaning = Cleaning(args.remove_duplicates, ratio, args.remove_overlap, *sizes.values())
     if cleaning == Cleaning():
         return None
     if "train" not in splits:
         raise UserError("only the training text is cleaned, but found none. Give --trainpref.")
-    return replace(cleaning, seed=args.seed) if draws and args.seed is not None else cleaning
+    return replace(cleaning, seed=args.seed) if holds_out and args.seed is not None else cleaning
 
 
-def _tokenizer_of(name: str, data: DataConfig) -> "SubwordTokenizer":
-    """A model's, for these languages. It may serve the opposite direction too."""
+def _load_tokenizer(name: str, data: DataConfig) -> "SubwordTokenizer":
+    """Load a trained model's tokenizer for the languages of `data`, reversed if they ask for it."""
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
     from pipetrain.loading.models import open_model
 
-    own = open_model(name, with_weights=False).tokenizer
-    if own is None:
+    tokenizer = open_model(name, with_weights=False).tokenizer
+    if tokenizer is None:
         raise UserError(
             f"{name} comes from fairseq, which keeps dictionaries with the data. "
             "Give those to --srcdict and --tgtdict."
         )
-    if not isinstance(own, SubwordTokenizer) or own.source_prefix:
+    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.source_prefix:
         raise UserError(
             f"{name} is pretrained, or puts a tag or a prefix before each source, and a prepared "
             "folder can hold neither. Give the folder of text as DATA: it is tokenised once."
         )
-    if data.source_lang == own.target_lang or data.target_lang == own.source_lang:
-        dictionaries = own.target_dictionary, own.source_dictionary
-        own = SubwordTokenizer(own.target_lang, own.source_lang, *dictionaries, own.segmenter)
-    if data.joined_dictionary and own.source_dictionary != own.target_dictionary:
+    if data.source_lang == tokenizer.target_lang or data.target_lang == tokenizer.source_lang:
+        dictionaries = tokenizer.target_dictionary, tokenizer.source_dictionary
+        tokenizer = SubwordTokenizer(
+            tokenizer.target_lang, tokenizer.source_lang, *dictionaries, tokenizer.segmenter
+        )
+    if data.joined_dictionary and tokenizer.source_dictionary != tokenizer.target_dictionary:
         raise UserError(f"{name} has two dictionaries. Leave out --joined-dictionary.")
-    langs = data.source_lang or own.source_lang, data.target_lang or own.target_lang
-    return replace(own, directions=()).with_languages(*langs).with_flags(data)
+    langs = data.source_lang or tokenizer.source_lang, data.target_lang or tokenizer.target_lang
+    return replace(tokenizer, directions=()).with_languages(*langs).with_flags(data)
 
 
-def _path(text: str) -> Path:
+def _expand_path(text: str) -> Path:
     return Path(text).expanduser()

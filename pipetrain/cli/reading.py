@@ -1,4 +1,4 @@
-"""The sentences of --input and --reference, as they arrive. `-` is standard input."""
+"""Reads the sentences of --input and --reference as they arrive. `-` is standard input."""
 
 import os
 import stat
@@ -10,9 +10,9 @@ from pathlib import Path
 from queue import Empty, Queue
 from typing import TypeVar
 
-from pipetrain.data.corpora.bitext import TABLES, UNREAD, unread_format
+from pipetrain.data.corpora.bitext import TABLES, UNSUPPORTED_TABLES, unsupported_format_error
 from pipetrain.data.corpora.split import check_aligned
-from pipetrain.data.tables.remarks import quietly
+from pipetrain.data.tables.log import mute_table_log
 from pipetrain.data.tables.request import SOURCE
 from pipetrain.data.tables.table import Table
 from pipetrain.data.text import name_and_ending, read_lines, stream_lines
@@ -20,16 +20,17 @@ from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
 T = TypeVar("T", str, tuple[str, str])
-Columns = Sequence[str] | None
-"""--columns."""
+ColumnNames = Sequence[str] | None
+"""The value of --columns."""
 
 BLOCK = 2000
-"""Lines decoded together: enough to sort by length, and few enough to stream."""
-_CHARACTERS = 1000  # A longer line takes one more place in a block for each so many.
-_PAUSE = 0.1  # Seconds of silence after which whoever is typing or piping gets an answer.
+"""So many lines are decoded together: enough to sort by length, and few enough to stream."""
+_LINE_CHARACTERS = 1000  # A long line counts as one line more for each so many characters.
+_PAUSE_SECONDS = 0.1  # After this much silence, whoever is typing or piping gets an answer.
 
 
-def lines_of(name: str) -> Iterator[str]:
+def _read_plain(name: str) -> Iterator[str]:
+    """Yield the lines of a file, or of standard input for `-`."""
     if name != "-":
         yield from read_lines(Path(name).expanduser())
         return
@@ -38,14 +39,14 @@ def lines_of(name: str) -> Iterator[str]:
         yield from stream_lines(stdin, "standard input")
 
 
-def sources_of(name: str, langs: Direction, columns: Columns) -> Iterator[str]:
+def sources_of(name: str, langs: Direction, columns: ColumnNames) -> Iterator[str]:
     """Yield the lines of --input, or the source in each row of a table."""
     _check_columns(columns, name)
-    return _side_of(name, langs, columns, SOURCE)
+    return _read_side(name, langs, columns, SOURCE)
 
 
 def pairs_of(
-    source: str, target: str | None, langs: Direction = ("", ""), columns: Columns = None
+    source: str, target: str | None, langs: Direction = ("", ""), columns: ColumnNames = None
 ) -> Iterator[tuple[str, str]]:
     """Yield the pairs of --input and --reference. A table may hold both, or either.
 
@@ -54,8 +55,10 @@ def pairs_of(
     if source == target == "-":
         raise UserError("--input and --reference are both standard input. Name a file for one.")
     _check_columns(columns, source, target or source)
-    if is_table(source) and (target is None or _path(source).resolve() == _path(target).resolve()):
-        yield from _table_pairs(Table((_path(source),), langs, tuple(columns or ())))
+    if is_table(source) and (
+        target is None or _expand_path(source).resolve() == _expand_path(target).resolve()
+    ):
+        yield from _table_pairs(Table((_expand_path(source),), langs, tuple(columns or ())))
         return
     if target is None:
         raise UserError(
@@ -67,25 +70,28 @@ def pairs_of(
     counts = [count_lines(name, langs, columns, side) for side, name in enumerate(names)]
     if counts[0] is not None and counts[1] is not None:
         check_aligned(labels[0], counts[0], labels[1], counts[1])
-    both = zip_longest(*(_side_of(name, langs, columns, side) for side, name in enumerate(names)))
-    for done, (one, other) in enumerate(both):
-        if one is None or other is None:
-            lengths = [done, done + 1 + sum(1 for _ in both)][:: 1 if one is None else -1]
+    both = zip_longest(*(_read_side(name, langs, columns, side) for side, name in enumerate(names)))
+    for done, (source_line, target_line) in enumerate(both):
+        if source_line is None or target_line is None:
+            longer = done + 1 + sum(1 for _ in both)
+            lengths = (done, longer) if source_line is None else (longer, done)
             check_aligned(labels[0], lengths[0], labels[1], lengths[1])
-        yield one, other
+        yield source_line, target_line
 
 
-def count_pairs(source: str, target: str | None, langs: Direction, columns: Columns) -> int | None:
-    """Return None for what can be read only once."""
+def count_pairs(
+    source: str, target: str | None, langs: Direction, columns: ColumnNames
+) -> int | None:
+    """Count the pairs of --input and --reference, or return None if they can be read only once."""
     if is_table(source) and (target is None or is_table(target)):
-        with quietly():
+        with mute_table_log():
             return sum(1 for _ in pairs_of(source, target, langs, columns))
     return count_lines(source, langs, columns)
 
 
 def is_table(name: str) -> bool:
     """Tell by its name whether a file is a table, readable or not."""
-    return name != "-" and name_and_ending(_path(name))[1].lower() in TABLES
+    return name != "-" and name_and_ending(_expand_path(name))[1].lower() in TABLES
 
 
 def is_file(name: str) -> bool:
@@ -97,13 +103,13 @@ def is_file(name: str) -> bool:
 
 
 def count_lines(
-    name: str, langs: Direction = ("", ""), columns: Columns = None, side: int = SOURCE
+    name: str, langs: Direction = ("", ""), columns: ColumnNames = None, side: int = SOURCE
 ) -> int | None:
     """Count a file's lines or a table's rows. Return None for what can be read only once."""
     if name == "-" or not is_file(name):
         return None
-    with quietly():
-        return sum(1 for _ in _side_of(name, langs, columns, side))
+    with mute_table_log():
+        return sum(1 for _ in _read_side(name, langs, columns, side))
 
 
 def in_blocks(items: Iterator[T]) -> Iterator[list[T]]:
@@ -114,7 +120,7 @@ def in_blocks(items: Iterator[T]) -> Iterator[list[T]]:
     def read() -> None:
         try:
             for item in items:
-                for _ in range(_places(item)):
+                for _ in range(_weight(item)):
                     room.acquire()
                 queue.put(item)
             queue.put(EOFError())
@@ -127,13 +133,13 @@ def in_blocks(items: Iterator[T]) -> Iterator[list[T]]:
         end, taken = None, 0
         with suppress(Empty):
             while taken < BLOCK and not end:
-                item = queue.get(timeout=_PAUSE if block else None)
+                item = queue.get(timeout=_PAUSE_SECONDS if block else None)
                 if isinstance(item, Exception):
                     end = item
                 else:
                     block.append(item)
-                    taken += _places(item)
-                    room.release(_places(item))
+                    taken += _weight(item)
+                    room.release(_weight(item))
         if block:
             yield block
         if isinstance(end, EOFError):
@@ -142,27 +148,30 @@ def in_blocks(items: Iterator[T]) -> Iterator[list[T]]:
             raise end
 
 
-def _places(item: str | tuple[str, str]) -> int:
+def _weight(item: str | tuple[str, str]) -> int:
+    """Return how many lines an item counts as in a block."""
     characters = len(item) if isinstance(item, str) else sum(map(len, item))
-    return min(BLOCK, 1 + characters // _CHARACTERS)
+    return min(BLOCK, 1 + characters // _LINE_CHARACTERS)
 
 
-def _side_of(name: str, langs: Direction, columns: Columns, side: int) -> Iterator[str]:
+def _read_side(name: str, langs: Direction, columns: ColumnNames, side: int) -> Iterator[str]:
+    """Yield the lines of a plain file, or one side of a table."""
     if not is_table(name):
-        return lines_of(name)
-    table = Table((_path(name),), langs, tuple(columns or ()), (side,))
+        return _read_plain(name)
+    table = Table((_expand_path(name),), langs, tuple(columns or ()), (side,))
     return (pair[side] for pair in _table_pairs(table))
 
 
 def _table_pairs(table: Table) -> Iterator[tuple[str, str]]:
+    """Yield a table's pairs, after checking that it can be read and that no side is empty."""
     (path,) = table.paths
-    if name_and_ending(path)[1].lower() in UNREAD:
-        raise unread_format(path)
+    if name_and_ending(path)[1].lower() in UNSUPPORTED_TABLES:
+        raise unsupported_format_error(path)
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not a regular file, but a table is read more than once.")
     # The first text of each side is looked for ahead, so that a refusal comes before any result.
     sizes, has_rows = [0, 0], False
-    with quietly():
+    with mute_table_log():
         for pair in table.pairs():
             sizes, has_rows = [sizes[0] + len(pair[0]), sizes[1] + len(pair[1])], True
             if all(sizes[side] for side in table.sides):
@@ -172,7 +181,8 @@ def _table_pairs(table: Table) -> Iterator[tuple[str, str]]:
         yield from ((source.decode(), target.decode()) for source, target in table.pairs())
 
 
-def _check_columns(columns: Columns, *names: str) -> None:
+def _check_columns(columns: ColumnNames, *names: str) -> None:
+    """Refuse --columns if none of the files is a table."""
     if columns and not any(map(is_table, names)):
         name = "standard input" if names[0] == "-" else names[0]
         raise UserError(
@@ -181,5 +191,5 @@ def _check_columns(columns: Columns, *names: str) -> None:
         )
 
 
-def _path(name: str) -> Path:
+def _expand_path(name: str) -> Path:
     return Path(name).expanduser()

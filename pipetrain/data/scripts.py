@@ -1,4 +1,4 @@
-"""The scripts that put no spaces between words, as ranges for a pattern's brackets."""
+"""The scripts that put no spaces between words, as character ranges for regular expressions."""
 
 HAN = "\u3400-\u9fff\U00020000-\U0003ffff"
 KANA = "\u3040-\u30ff"

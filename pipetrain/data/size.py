@@ -1,4 +1,4 @@
-"""How much training text there is, measured before any vocabulary is learned."""
+"""Measures how much training text there is, before any vocabulary is learned."""
 
 import itertools
 import re
@@ -8,12 +8,12 @@ from pathlib import Path
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.indexed import read_sizes
 from pipetrain.data.corpora.prepared import find_prefix
-from pipetrain.data.opening import direction_of, folder_of, stored_vocabulary, text_of
+from pipetrain.data.opening import folder_of, stored_vocabulary
 from pipetrain.data.preparing.inputs import raw_segmenter
 from pipetrain.data.scripts import HAN, KANA
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
-from pipetrain.data.training_data import folders, shard_names
+from pipetrain.data.training_data import training_folders
 from pipetrain.schema import DataConfig
 
 _CHARACTERS_PER_TOKEN = 4  # Usual for subwords. A prepared folder has no text to count.
@@ -25,7 +25,7 @@ _DENSE = re.compile(f"[{HAN}{KANA}]")
 class CorpusSize:
     pairs: int
     characters: int
-    """Of both languages together, with one of Chinese or Japanese counted as three. An estimate."""
+    """An estimate for both languages together. A Chinese or Japanese character counts as three."""
     shares_dictionary: bool
     """Whether a model trained from scratch has one dictionary for both languages."""
     is_prepared: bool
@@ -38,16 +38,15 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
     """Add up all folders and shards of `data`. `model` supplies missing languages."""
     pairs = characters = 0
     stored, texts, alphabet = None, [], set[str]()
-    for settings in folders(data):
-        direction = direction_of(settings, None if data.corpora else model)
-        vocabulary = stored_vocabulary(settings, model)
+    for folder in training_folders(data, model):
+        vocabulary = stored_vocabulary(folder.settings, model)
         stored = stored or vocabulary
-        folder = folder_of(settings)
-        for name in shard_names(settings, direction):
+        for name in folder.shards:
             if vocabulary:
-                size = _prepared_size(find_prefix(folder, name, *direction), direction)
+                prefix = find_prefix(folder_of(folder.settings), name, *folder.direction)
+                size = _prepared_size(prefix, folder.direction)
             else:
-                texts.append(text_of(settings, name, direction))
+                texts.append(folder.text(name))
                 size = _raw_size(texts[-1], alphabet)
             pairs, characters = pairs + size[0], characters + size[1]
     if stored:
@@ -70,6 +69,7 @@ def _raw_size(text: Bitext, alphabet: set[str]) -> tuple[int, int]:
 
 
 def _prepared_size(prefix: Path, direction: Direction) -> tuple[int, int]:
+    """Return a prepared split's pairs, and its characters as estimated from its tokens."""
     # A side that is missing gets its message when the split is opened.
     indexes = [Path(f"{prefix}.{lang}.idx") for lang in direction]
     sides = [read_sizes(index) for index in indexes if index.exists()]

@@ -20,7 +20,7 @@ from pipetrain.system.files import sha256
 MAX_LINE_BYTES = 1_000_000
 
 _LARGE_BYTES, _SETTLED_SECONDS = 10_000_000, 3
-_PACKINGS: dict[str, tuple[str, Callable[[Path], Any]]] = {
+_COMPRESSIONS: dict[str, tuple[str, Callable[[Path], Any]]] = {
     ".gz": ("gzip", gzip.open),
     ".xz": ("xz", lzma.open),
     ".bz2": ("bzip2", bz2.open),
@@ -28,17 +28,17 @@ _PACKINGS: dict[str, tuple[str, Callable[[Path], Any]]] = {
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
-    """The lines of a UTF-8 file, plain or compressed, without their line ends."""
-    with opened(Path(path)) as file:
+    """Yield the lines of a UTF-8 file, plain or compressed, without their line ends."""
+    with open_bytes(Path(path)) as file:
         yield from stream_lines(file, str(Path(path)))
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """A file's bytes, unpacked if its name ends in .gz, .xz or .bz2."""
-    kind, unpack = _PACKINGS.get(path.suffix.lower(), ("", None))
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for reading bytes, decompressed if its name ends in .gz, .xz or .bz2."""
+    kind, open_compressed = _COMPRESSIONS.get(path.suffix.lower(), ("", None))
     try:
-        with unpack(path) if unpack else path.open("rb") as file:
+        with open_compressed(path) if open_compressed else path.open("rb") as file:
             yield file
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, OSError) and error.errno:  # gzip and bz2 raise it without a number.
@@ -71,7 +71,7 @@ def stream_lines(file: IO[bytes], name: str) -> Iterator[str]:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A whole file, with a line feed after every line."""
+    """Return a whole file's text, with a line feed after every line."""
     return "".join(f"{line}\n" for line in read_lines(path))
 
 
@@ -81,6 +81,7 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 
 def checksum(path: Path) -> str:
+    """Return a file's SHA-256. The result is remembered for a large file that has not changed."""
     try:
         status = path.stat()
         # A second change within one tick of the file system's clock would leave the same dates.
@@ -94,11 +95,12 @@ def checksum(path: Path) -> str:
 
 @functools.lru_cache(1024)
 def _remembered_checksum(path: Path, stamp: tuple[int, ...]) -> str:
-    """A command asks several times for the checksum of a corpus, which may be gigabytes."""
+    """Hash a file once for each `stamp`. A command asks several times, and a corpus is large."""
     return sha256(path)
 
 
 def unreadable(path: Path, error: OSError) -> UserError:
+    """Make the error for a file that the system cannot read."""
     remedy = "Check the path and its permissions."
     if error.errno == errno.EMFILE:
         remedy = "Raise the limit of open files, as with ulimit -n 8192."
@@ -110,7 +112,8 @@ def not_utf8_error(where: str, error: UnicodeDecodeError) -> UserError:
     return UserError(f"{where} is not UTF-8: found byte 0x{byte:02x}. Save it as UTF-8 text.")
 
 
-def changed(path: Path) -> UserError:
+def changed_error(path: Path) -> UserError:
+    """Make the error for a file that changed while it was being read."""
     return UserError(
         f"{path} changed while it was being read, so nothing made from it is kept. "
         "Run the command again once the file is complete."
@@ -118,10 +121,10 @@ def changed(path: Path) -> UserError:
 
 
 def name_and_ending(path: Path) -> tuple[str, str]:
-    """train and de, for train.de.gz."""
+    """Split a file's name at its last dot, ignoring compression: train and de for train.de.gz."""
     name, _, ending = (path.stem if is_compressed(path) else path.name).rpartition(".")
     return name, ending
 
 
 def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in _PACKINGS
+    return path.suffix.lower() in _COMPRESSIONS

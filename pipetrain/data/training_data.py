@@ -1,4 +1,4 @@
-"""Opening all that a run trains and validates on: one folder, several in turn, or a mixture."""
+"""Opens all that a run trains and validates on: one folder, several in turn, or a mixture."""
 
 import itertools
 import logging
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipetrain.data.corpora.mixture import Mixture, Shards, Weighted
+from pipetrain.data.corpora.bitext import Bitext
+from pipetrain.data.corpora.mixture import Mixture, Shards, WeightedMixture
 from pipetrain.data.corpora.split import Corpus, Split
 from pipetrain.data.opening import (
     direction_of,
@@ -19,8 +20,8 @@ from pipetrain.data.opening import (
     stored_vocabulary,
     text_of,
 )
-from pipetrain.data.preparing.cache import learned
-from pipetrain.data.preparing.holding_out import FEWEST_PAIRS
+from pipetrain.data.preparing.cache import learn_cached_tokenizer
+from pipetrain.data.preparing.holdout import MIN_PAIRS
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.errors import UserError
@@ -33,9 +34,9 @@ log = logging.getLogger(__name__)
 class ValidationSet:
     split: Split
     tokenizer: Tokenizer
-    """For its two languages."""
+    """The tokenizer for this set's two languages."""
     decides: bool
-    """The mean score of those that decide picks the best model."""
+    """Whether the set's score is in the mean that picks the best model."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,24 @@ class TrainingData:
         return self.corpora[0].tokenizer
 
 
+@dataclass(frozen=True, eq=False)  # DATA may name one folder twice.
+class TrainingFolder:
+    """One of the folders that a run trains on, with its languages and its training shards."""
+
+    settings: DataConfig
+    direction: Direction
+    shards: list[str]
+
+    def has_split(self, name: str) -> bool:
+        return has_split(self.settings, name, self.direction)
+
+    def text(self, name: str) -> Bitext:
+        """Find a split's text. The folder must be raw."""
+        return text_of(self.settings, name, self.direction)
+
+
 def folders(data: DataConfig) -> list[DataConfig]:
-    """The settings for each folder that `data` names."""
+    """Return a copy of the settings for each folder that `data` names."""
     if not data.corpora:
         paths = paths_in(data.path) if data.path and not data.corpus else [data.path]
         return [replace(data, path=path) for path in paths]
@@ -67,72 +84,71 @@ def folders(data: DataConfig) -> list[DataConfig]:
     ]
 
 
+def training_folders(data: DataConfig, model: Tokenizer | None) -> list[TrainingFolder]:
+    """Find each folder's languages and shards. `model` supplies languages that are not given."""
+    entries = []
+    for settings in folders(data):
+        # A list of corpora means the same languages whichever model it is read for.
+        direction = direction_of(settings, None if data.corpora else model)
+        entries.append(TrainingFolder(settings, direction, shard_names(settings, direction)))
+    return entries
+
+
 def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | None) -> TrainingData:
-    """In the ids of `model`, if there is one."""
-    each = folders(data)
-    # A list of corpora means the same languages whichever model it is read for.
-    directions = [direction_of(own, None if data.corpora else model) for own in each]
-    shards = list(map(shard_names, each, directions))
-    holds_out = _holding_out(data, each, directions) if validates else [False] * len(each)
-    subsets = [["valid"] if held else [] for held in holds_out]
-    if validates and not any(holds_out):
-        subsets = _subsets(data, each, directions)
-    _check_tables(data, each, directions, shards, subsets)
-    if len(each) > 1:
-        model = _shared_tokenizer(data, each, directions, shards, model)
+    """Open the training and validation splits, in the ids of `model` if there is one."""
+    entries = training_folders(data, model)
+    holding_out = _folders_to_hold_out_of(data, entries) if validates else []
+    subsets = [["valid"] if entry in holding_out else [] for entry in entries]
+    if validates and not holding_out:
+        subsets = _validation_subsets(data, entries)
+    if data.corpora or data.columns:
+        _check_tables(entries, subsets)
+    if len(entries) > 1:
+        model = _shared_tokenizer(data, entries, model)
     corpora = []
-    for number, (own, (source, target)) in enumerate(zip(each, directions, strict=True)):
-        own = replace(own, source_lang=source, target_lang=target)
-        if len(each) > 1:  # Or each would note that the size does not apply to it.
-            own.vocab_size = DataConfig.vocab_size
-        hold_out_of = shards[number] if holds_out[number] else []
-        corpora.append(open_corpus(own, [*shards[number], *subsets[number]], model, hold_out_of))
-    if len(each) > 1:
-        corpora = list(map(_named, corpora, _names(data, each, directions)))
+    for entry, names in zip(entries, subsets, strict=True):
+        source, target = entry.direction
+        settings = replace(entry.settings, source_lang=source, target_lang=target)
+        if len(entries) > 1:  # Or each folder would log that the size does not apply to it.
+            settings.vocab_size = DataConfig.vocab_size
+        hold_out_of = entry.shards if entry in holding_out else []
+        corpora.append(open_corpus(settings, [*entry.shards, *names], model, hold_out_of))
+    if len(entries) > 1:
+        corpora = list(map(_prefix_split_names, corpora, _corpus_names(data, entries)))
 
-    valid = [
-        ValidationSet(corpus.splits[name], corpus.tokenizer, name == data.valid_subsets[0])
-        for corpus, names in zip(corpora, subsets, strict=True)
-        for name in names
-    ]
-    train = [[c.splits[name] for name in names] for c, names in zip(corpora, shards, strict=True)]
-    return TrainingData(corpora, _mixture(data, train), valid)
+    train, valid = [], []
+    for entry, corpus, names in zip(entries, corpora, subsets, strict=True):
+        train.append([corpus.splits[name] for name in entry.shards])
+        for name in names:
+            decides = name == data.valid_subsets[0]
+            valid.append(ValidationSet(corpus.splits[name], corpus.tokenizer, decides))
+    return TrainingData(corpora, _build_mixture(data, train), valid)
 
 
-def _holding_out(
-    data: DataConfig, each: Sequence[DataConfig], directions: Sequence[Direction]
-) -> list[bool]:
-    """Mark the folders that give up training pairs, because no folder has a valid split."""
-    validated = list(zip(each, directions, strict=True))[: None if data.corpora else 1]
-    marks = []
-    if data.valid_subsets == ["valid"] and not any(
-        has_split(own, "valid", direction) for own, direction in validated
-    ):
-        marks = [can_hold_out(own, direction) for own, direction in validated]
-    return marks + [False] * (len(each) - len(marks))
+def _folders_to_hold_out_of(
+    data: DataConfig, entries: Sequence[TrainingFolder]
+) -> list[TrainingFolder]:
+    """List the folders that give up training pairs, because no folder has a valid split."""
+    validated = entries if data.corpora else entries[:1]
+    if data.valid_subsets != ["valid"] or any(entry.has_split("valid") for entry in validated):
+        return []
+    return [entry for entry in validated if can_hold_out(entry.settings, entry.direction)]
 
 
 def can_hold_out(data: DataConfig, direction: Direction) -> bool:
+    """Tell whether a folder is raw text with enough training pairs to give some up as valid."""
     if not (is_raw(data) and has_split(data, data.train_subset, direction)):
         return False
     lines = read_lines(text_of(data, data.train_subset, direction).source)
-    return len(list(itertools.islice(lines, FEWEST_PAIRS))) == FEWEST_PAIRS
+    return len(list(itertools.islice(lines, MIN_PAIRS))) == MIN_PAIRS
 
 
-def _check_tables(
-    data: DataConfig,
-    each: Sequence[DataConfig],
-    directions: Sequence[Direction],
-    shards: Sequence[list[str]],
-    subsets: Sequence[list[str]],
-) -> None:
-    """Refuse a table that gives the same pairs for two directions, and an unused --columns."""
-    if not (data.corpora or data.columns):
-        return
+def _check_tables(entries: Sequence[TrainingFolder], subsets: Sequence[list[str]]) -> None:
+    """Refuse a table that gives the same pairs for two directions. Warn of an unused --columns."""
     seen: dict[tuple[str, str], Direction] = {}
-    for own, direction, *names in zip(each, directions, shards, subsets, strict=True):
-        present = [name for name in itertools.chain(*names) if has_split(own, name, direction)]
-        texts = [text_of(own, name, direction) for name in present] if is_raw(own) else []
+    for entry, names in zip(entries, subsets, strict=True):
+        direction, present = entry.direction, filter(entry.has_split, [*entry.shards, *names])
+        texts = list(map(entry.text, present)) if is_raw(entry.settings) else []
         for table in (text for text in texts if text.origin):
             earlier = seen.setdefault(table.checksums, direction)
             if earlier != direction and len(set(table.checksums)) > 1:
@@ -142,45 +158,39 @@ def _check_tables(
                     "language. Give each entry its source's and its target's column, as in "
                     "columns: [2, 1], or put a header with the languages above the table."
                 )
-    if not seen and any(own.columns for own in each):
+    if not seen and any(entry.settings.columns for entry in entries):
         log.warning("--columns has no effect: it picks from a table, and DATA has none")
 
 
 def shard_names(data: DataConfig, direction: Direction) -> list[str]:
-    """As in fairseq, train1 and train2 join train, up to the first number that is missing."""
+    """List train, train1, train2 and so on up to the first that is missing, as fairseq does."""
     further = (f"{data.train_subset}{number}" for number in itertools.count(1))
-    found = itertools.takewhile(lambda name: has_split(data, name, direction), further)
-    return [data.train_subset, *(name for name in found if name not in data.valid_subsets)]
+    present = itertools.takewhile(lambda name: has_split(data, name, direction), further)
+    return [data.train_subset, *(name for name in present if name not in data.valid_subsets)]
 
 
-def _subsets(
-    data: DataConfig, each: Sequence[DataConfig], directions: Sequence[Direction]
-) -> list[list[str]]:
-    """Each folder's validation sets. A listed corpus may lack one that another has."""
+def _validation_subsets(data: DataConfig, entries: Sequence[TrainingFolder]) -> list[list[str]]:
+    """Name each folder's validation sets. A listed corpus may lack one that another has."""
     if not data.corpora:
-        return [data.valid_subsets, *([] for _ in each[1:])]
-    found = [
-        [name for name in data.valid_subsets if has_split(own, name, direction)]
-        for own, direction in zip(each, directions, strict=True)
-    ]
+        return [data.valid_subsets, *([] for _ in entries[1:])]
+    subsets = [list(filter(entry.has_split, data.valid_subsets)) for entry in entries]
     for name in data.valid_subsets:
-        if not any(name in names for names in found):
+        if not any(name in names for names in subsets):
             raise UserError(
                 f"none of data.corpora has a {name} split. Add one, or --disable-validation."
             )
-    return found
+    return subsets
 
 
 def _shared_tokenizer(
-    data: DataConfig,
-    each: Sequence[DataConfig],
-    directions: Sequence[Direction],
-    shards: Sequence[list[str]],
-    model: Tokenizer | None,
+    data: DataConfig, entries: Sequence[TrainingFolder], model: Tokenizer | None
 ) -> Tokenizer:
+    """Return one tokenizer for all folders: the model's, a prepared folder's, or a learned one."""
+    directions = [entry.direction for entry in entries]
     if not data.corpora and len(set(directions)) > 1:
         raise UserError(f"the folders of {data.path} differ in their languages. Use data.corpora.")
-    prepared = [(own.path, found) for own in each if (found := stored_vocabulary(own, model))]
+    stored = [(entry.settings.path, stored_vocabulary(entry.settings, model)) for entry in entries]
+    prepared = [(path, tokenizer) for path, tokenizer in stored if tokenizer]
     for path, other in prepared[1:]:
         if not other.same_vocabulary(prepared[0][1]):
             raise UserError(
@@ -190,29 +200,24 @@ def _shared_tokenizer(
     if model is None and prepared:
         model = prepared[0][1]
     elif model is None:
-        texts = [
-            (text_of(own, name, direction), direction)
-            for own, direction, names in zip(each, directions, shards, strict=True)
-            for name in names
-        ]
-        model = learned(data, texts, [text for text, _ in texts])
+        texts = [(entry.text(name), entry.direction) for entry in entries for name in entry.shards]
+        model = learn_cached_tokenizer(data, texts, [text for text, _ in texts])
     if data.lang_codes:  # A pretrained model needs them to know the languages.
         model = model.with_languages(*directions[0]).with_flags(data)
     return model.with_directions(directions)
 
 
-def _names(
-    data: DataConfig, each: Sequence[DataConfig], directions: Sequence[Direction]
-) -> list[str]:
-    """The shortest that tell the folders apart."""
-    short = [Path(own.path or "").absolute().name for own in each]
-    pairs = ["-".join(direction) for direction in directions]
+def _corpus_names(data: DataConfig, entries: Sequence[TrainingFolder]) -> list[str]:
+    """Return each folder's given name, or else the shortest that tells the folders apart."""
+    paths = [entry.settings.path or "" for entry in entries]
+    short = [Path(path).absolute().name for path in paths]
+    pairs = ["-".join(entry.direction) for entry in entries]
     choices = [
         short,
         [f"{name}.{pair}" for name, pair in zip(short, pairs, strict=True)],
-        [f"{own.path}.{pair}" for own, pair in zip(each, pairs, strict=True)],
+        [f"{path}.{pair}" for path, pair in zip(paths, pairs, strict=True)],
     ]
-    given = [entry.get("name") for entry in data.corpora or [{}] * len(each)]
+    given = [corpus.get("name") for corpus in data.corpora or [{}] * len(entries)]
     for choice in choices:
         names = [name or default for name, default in zip(given, choice, strict=True)]
         name, count = Counter(names).most_common(1)[0]
@@ -223,27 +228,29 @@ def _names(
     return names
 
 
-def _named(corpus: Corpus, name: str) -> Corpus:
+def _prefix_split_names(corpus: Corpus, name: str) -> Corpus:
+    """Put the corpus's name before each split's, as in news/valid."""
     splits = {key: replace(split, name=f"{name}/{key}") for key, split in corpus.splits.items()}
     return replace(corpus, splits=splits)
 
 
-def _mixture(data: DataConfig, train: Sequence[list[Split]]) -> Mixture:
+def _build_mixture(data: DataConfig, train: Sequence[list[Split]]) -> Mixture:
+    """Mix the training shards of each folder: by weight for data.corpora, and else in turns."""
     repeats = [
-        [max(1, data.upsample_primary) if len(own) > 1 else 1, *[1] * (len(own) - 1)]
-        for own in train
+        [max(1, data.upsample_primary) if len(shards) > 1 else 1, *[1] * (len(shards) - 1)]
+        for shards in train
     ]
     if data.upsample_primary > 1 and max(map(len, train)) == 1:
         log.warning(f"--upsample-primary has no effect: there is no {data.train_subset}1")
     if data.corpora and len(train) > 1:
         weights = [entry.get("weight", 1.0) for entry in data.corpora]
         has_weights = any("weight" in entry for entry in data.corpora)
-        corpora = [Shards(own, [counts]) for own, counts in zip(train, repeats, strict=True)]
-        return Weighted(corpora, weights if has_weights else None, data.sampling_temperature)
+        corpora = [Shards(shards, [counts]) for shards, counts in zip(train, repeats, strict=True)]
+        return WeightedMixture(corpora, weights if has_weights else None, data.sampling_temperature)
     if data.sampling_temperature != 1:
         log.warning("--sampling-temperature has no effect: it is for several data.corpora")
     turns = [
-        [count * (number == turn) for number, counts in enumerate(repeats) for count in counts]
+        [count if index == turn else 0 for index, counts in enumerate(repeats) for count in counts]
         for turn in range(len(train))
     ]
-    return Shards([split for own in train for split in own], turns)
+    return Shards([split for shards in train for split in shards], turns)

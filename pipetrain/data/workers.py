@@ -1,4 +1,4 @@
-"""Running a function over a stream of lines, on several cores when that pays."""
+"""Runs a function over a stream of lines, on several cores when that pays."""
 
 import itertools
 import multiprocessing
@@ -16,12 +16,12 @@ from pipetrain.system.orphans import end_with_pool_owner
 
 Result = TypeVar("Result")
 
-MOST_DEFAULT_WORKERS = 8  # One process reads for all of them, and each holds the dictionaries.
+MAX_DEFAULT_WORKERS = 8  # One process reads for all of them, and each holds the dictionaries.
 _BLOCK_CHARACTERS = 1 << 18
-# Blocks of about a second's work, which is what it takes to start the processes and gain from them.
+# So many blocks are about a second's work, which is what it takes to gain from starting processes.
 _BLOCKS_FOR_A_POOL, _SLOW_BLOCKS_FOR_A_POOL = 24, 4
 
-_function: Callable[[list[str]], Any]  # In a worker, what it runs.
+_function: Callable[[list[str]], Any]  # A worker process runs this.
 
 
 def map_lines(
@@ -33,10 +33,13 @@ def map_lines(
     workers: int | None,
     slow: bool = False,
 ) -> Iterator[Result]:
-    """`function` of each block of lines, in order. `slow` says that it runs Moses."""
+    """Yield `function` of each block of lines, in order, under a progress bar with `label`.
+
+    `slow` says that the function runs Moses, so that worker processes pay sooner.
+    """
     import joblib  # Slow to import, and the workers do without.
 
-    workers = workers or min(joblib.cpu_count(), MOST_DEFAULT_WORKERS)
+    workers = workers or min(joblib.cpu_count(), MAX_DEFAULT_WORKERS)
     blocks = _blocks(tqdm(lines, label, total, leave=False, unit=" lines", disable=None))
     enough = _SLOW_BLOCKS_FOR_A_POOL if slow else _BLOCKS_FOR_A_POOL
     first = list(itertools.islice(blocks, enough))
@@ -50,7 +53,7 @@ def map_lines(
     pending: deque[Future[Result]] = deque()
     try:
         for block in blocks:
-            pending.append(pool.submit(_work, block))
+            pending.append(pool.submit(_run_block, block))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
@@ -65,6 +68,7 @@ def map_lines(
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[list[str]]:
+    """Group lines into lists of about equal numbers of characters."""
     block, size = [], 0
     for line in lines:
         block.append(line)
@@ -77,11 +81,12 @@ def _blocks(lines: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _start_worker(function: Callable[[list[str]], Any]) -> None:
+    """Set up a worker process, which gets the function once and not with each block."""
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
     end_with_pool_owner()
 
 
-def _work(block: list[str]) -> Any:
+def _run_block(block: list[str]) -> Any:
     return _function(block)

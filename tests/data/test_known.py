@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from pipetrain.data.known import fetching, iwslt14, multi30k
+from pipetrain.data.known import download, iwslt14, multi30k
 from pipetrain.data.opening import open_corpus
 from pipetrain.data.text import read_lines
 from pipetrain.errors import UserError
@@ -86,7 +86,7 @@ def test_multi30k_is_downloaded_once(tmp_path, captions, log):
 
 def test_a_bad_download_is_refused_and_leaves_nothing(tmp_path, captions, monkeypatch):
     whole = captions["val.en.gz"]
-    monkeypatch.setattr(fetching, "MAX_FILE_BYTES", 5000)
+    monkeypatch.setattr(download, "MAX_FILE_BYTES", 5000)
     for content, message in [
         ((whole[:50], len(whole)), f"stopped after 50 of {len(whole)} bytes"),
         (whole[:50], "val.en.gz from .* has the SHA-256 checksum"),

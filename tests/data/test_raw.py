@@ -6,7 +6,7 @@ import pytest
 from pipetrain.data.caching.entries import cache_folder
 from pipetrain.data.corpora.batching import usable
 from pipetrain.data.opening import open_corpus
-from pipetrain.data.preparing import learning
+from pipetrain.data.preparing import vocabulary
 from pipetrain.data.tokenizers.dictionary import EOS
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -35,7 +35,7 @@ def test_a_small_corpus_shrinks_the_vocabulary_and_keeps_every_character(tmp_pat
 
 
 def test_a_large_corpus_is_sampled(folder, monkeypatch, log):
-    monkeypatch.setattr(learning, "SAMPLE_CHARACTERS", 1000)
+    monkeypatch.setattr(vocabulary, "SAMPLE_CHARACTERS", 1000)
     train = open_corpus(de_en(folder), ["train"]).splits["train"]
     assert 10 < int(log.text.partition("subwords from ")[2].split()[0]) < 50
     assert len(train) == 50

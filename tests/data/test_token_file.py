@@ -21,7 +21,7 @@ DAMAGE = {"emptied": lambda content: b"", "rewritten": lambda content: content[2
 @pytest.fixture
 def large(monkeypatch):
     """Every file counts as large, and has several blocks."""
-    monkeypatch.setattr(token_file, "MOST_HELD_BYTES", 0)
+    monkeypatch.setattr(token_file, "MAX_IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(token_file, "_BLOCK_BYTES", 64)
 
 

@@ -1,25 +1,26 @@
-"""Which pairs share a batch, and the order of the batches: both as in fairseq."""
+"""Decides which pairs share a batch, and the order of the batches, both as fairseq does."""
 
 import numpy as np
 
 from pipetrain.data.corpora.split import Split
 
 
-def blank(split: Split) -> np.ndarray:
+def blank_mask(split: Split) -> np.ndarray:
+    """Return a mask of the pairs that have a side without any text."""
     return (split.source.sizes == split.source.side.blank) | (
         split.target.sizes == split.target.side.blank
     )
 
 
 def too_long(split: Split, max_source: int, max_target: int, truncate: bool = False) -> np.ndarray:
-    """With `truncate`, sources are cut and so never too long."""
+    """Return a mask of the pairs over the limits. With `truncate`, no source is too long."""
     long = split.target.sizes > max_target
     return long if truncate else long | (split.source.sizes > max_source)
 
 
 def usable(split: Split, max_source: int, max_target: int, truncate: bool = False) -> np.ndarray:
-    """A mask of the pairs to train on."""
-    return ~(blank(split) | too_long(split, max_source, max_target, truncate))
+    """Return a mask of the pairs to train on: those that are neither blank nor too long."""
+    return ~(blank_mask(split) | too_long(split, max_source, max_target, truncate))
 
 
 def make_batches(
@@ -32,7 +33,7 @@ def make_batches(
     multiple: int,
     seed: int,
 ) -> list[np.ndarray]:
-    """Line numbers of pairs of like length. A pair longer than `max_tokens` gets its own batch."""
+    """Group the indices of pairs of like length. A pair over `max_tokens` gets its own batch."""
     order = np.random.RandomState(seed).permutation(len(source_sizes))
     order = order[np.lexsort((target_sizes[order], source_sizes[order]))]
     if keep is not None:
@@ -53,5 +54,5 @@ def make_batches(
 
 
 def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
-    """The order of `count` batches. Epochs count from 1."""
+    """Return an epoch's shuffled order of `count` batches. Epochs count from 1."""
     return np.random.RandomState(seed + epoch).permutation(count)

@@ -1,4 +1,4 @@
-"""A split's two text files: finding them, checking them and turning them into ids."""
+"""A split's two text files, and how they are found, checked and turned into ids."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,20 +10,22 @@ import numpy as np
 from pipetrain.data.corpora.indexed import write_sentences
 from pipetrain.data.corpora.split import check_aligned
 from pipetrain.data.tables.table import READERS
-from pipetrain.data.text import changed, checksum, name_and_ending, read_lines, unreadable
+from pipetrain.data.text import changed_error, checksum, name_and_ending, read_lines, unreadable
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.workers import map_lines
 from pipetrain.errors import UserError
 
-UNREAD = ("arrow", "xlf", "xliff", "sdlxliff", "xlsx", "xls", "ods")
+UNSUPPORTED_TABLES = ("arrow", "xlf", "xliff", "sdlxliff", "xlsx", "xls", "ods")
 """The endings of tables that are not read."""
-TABLES = (*READERS, *UNREAD)
+TABLES = (*READERS, *UNSUPPORTED_TABLES)
 """The endings of files that hold both languages, whether or not they can be read."""
 OTHER_FORMATS = ("po", "xml", "sgm", "srt", "docx", "pdf", "zip", "tar", "tgz")
 
 
 @dataclass(frozen=True)
 class Bitext:
+    """Two text files whose lines translate each other."""
+
     source: Path
     target: Path
     origin: str = field(default="", compare=False)
@@ -31,16 +33,17 @@ class Bitext:
 
     @classmethod
     def find(cls, prefix: Path, source_lang: str, target_lang: str) -> "Bitext":
-        return cls(text_file(prefix, source_lang), text_file(prefix, target_lang))
+        """Find PREFIX.SOURCE and PREFIX.TARGET, plain or compressed."""
+        return cls(_find_text_file(prefix, source_lang), _find_text_file(prefix, target_lang))
 
     @classmethod
-    def made(cls, prefix: Path, langs: Direction, origin: str = "") -> "Bitext":
-        """For two files that are made from others, and may not be there yet."""
+    def from_prefix(cls, prefix: Path, langs: Direction, origin: str = "") -> "Bitext":
+        """Name two files that are made from others, and need not exist yet."""
         return cls(Path(f"{prefix}.{langs[0]}"), Path(f"{prefix}.{langs[1]}"), origin)
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The user's name for the text, for messages."""
         return self.origin or " and ".join(map(str, dict.fromkeys((self.source, self.target))))
 
     @cached_property
@@ -50,11 +53,12 @@ class Bitext:
 
     @cached_property
     def _first_stamps(self) -> list[object]:
+        """The files' sizes and dates from just before `checksums` was taken."""
         return [_stamp(self.source), _stamp(self.target)]
 
     @cached_property
     def size(self) -> tuple[int, int]:
-        """Pairs and characters."""
+        """The numbers of pairs and of characters. Files of unequal length are refused."""
         source, target = (
             np.fromiter(map(len, read_lines(path)), np.int32) for path in (self.source, self.target)
         )
@@ -66,11 +70,11 @@ class Bitext:
         _ = self.checksums, self.size
 
     def check_unchanged(self) -> None:
-        """Since `checksums` was taken. The stamps give away a change that was undone again."""
+        """Refuse files that changed since `checksums` was taken, even if that was undone again."""
         paths = self.source, self.target
         for path, digest, stamp in zip(paths, self.checksums, self._first_stamps, strict=True):
             if _stamp(path) != stamp or checksum(path) != digest:
-                raise changed(path)
+                raise changed_error(path)
 
     def binarize(
         self, tokenizer: Tokenizer, source: Path, target: Path | None, workers: int | None
@@ -83,7 +87,7 @@ class Bitext:
             if prefix is None:
                 continue
             blocks = map_lines(
-                partial(_encode, encode),
+                partial(_encode_lines, encode),
                 read_lines(text),
                 label=f"encoding {text.name}",
                 total=self.size[0],
@@ -93,39 +97,44 @@ class Bitext:
             write_sentences(prefix, side.size, blocks)
 
 
-def text_files(prefix: Path, lang: str) -> list[Path]:
-    """PREFIX.LANG. An .xz or .bz2 beside it is taken for the download that it came from."""
+def find_text_files(prefix: Path, lang: str) -> list[Path]:
+    """List PREFIX.LANG and its compressed forms.
+
+    An .xz or .bz2 beside a plain or .gz file is left out, as the download that it came from.
+    """
     for ends in (("", ".gz", ".GZ", ".Gz", ".gZ"), (".xz", ".XZ", ".bz2", ".BZ2")):
-        found: list[Path] = []
+        paths: list[Path] = []
         for path in (Path(f"{prefix}.{lang}{end}") for end in ends):
             # Some file systems find one file under each spelling.
-            if path.is_file() and not any(map(path.samefile, found)):
-                found.append(path)
-        if found:
+            if path.is_file() and not any(map(path.samefile, paths)):
+                paths.append(path)
+        if paths:
             break
-    return found
+    return paths
 
 
-def text_file(prefix: Path, lang: str) -> Path:
-    found = text_files(prefix, lang)
-    if not found:
+def _find_text_file(prefix: Path, lang: str) -> Path:
+    """Return the one file PREFIX.LANG, plain or compressed."""
+    paths = find_text_files(prefix, lang)
+    if not paths:
         raise UserError(
             f"found no {prefix}.{lang}, plain or compressed. "
             "Check the path and the languages (-s, -t)."
         )
-    return only_file(found)
+    return only_file(paths)
 
 
-def only_file(found: list[Path]) -> Path:
-    if len(found) > 1:
-        raise UserError(f"found both {found[0]} and {found[1]}. Remove the one you do not mean.")
-    return found[0]
+def only_file(paths: list[Path]) -> Path:
+    """Return the one path, and refuse several."""
+    if len(paths) > 1:
+        raise UserError(f"found both {paths[0]} and {paths[1]}. Remove the one you do not mean.")
+    return paths[0]
 
 
-def unread_format(path: Path) -> UserError:
+def unsupported_format_error(path: Path) -> UserError:
     """Make the error for a file that exists, but whose name says nothing that can be read."""
     ending = name_and_ending(path)[1]
-    if ending.lower() in (*UNREAD, *OTHER_FORMATS):
+    if ending.lower() in (*UNSUPPORTED_TABLES, *OTHER_FORMATS):
         return UserError(
             f"{path} is in the {ending.upper()} format, which pipetrain does not read. "
             "Save it as TSV, CSV, JSON lines, Parquet or TMX."
@@ -138,6 +147,7 @@ def unread_format(path: Path) -> UserError:
 
 
 def check_languages(source: str, target: str) -> None:
+    """Refuse languages that cannot serve as the endings of two different files."""
     if source == target:
         raise UserError(
             f"-s and -t are both {source!r}. They are the endings of the two sides' files, "
@@ -149,12 +159,16 @@ def check_languages(source: str, target: str) -> None:
 
 
 def _stamp(path: Path) -> object:
+    """Return a file's size and date, which change when it is rewritten."""
     try:
         return (status := path.stat()).st_size, status.st_mtime_ns
     except OSError as error:
         raise unreadable(path, error) from None
 
 
-def _encode(encode: Callable[[str], np.ndarray], lines: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def _encode_lines(
+    encode: Callable[[str], np.ndarray], lines: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ids of all lines, end to end, and each line's number of ids."""
     sentences = [encode(line) for line in lines]
     return np.concatenate(sentences).astype(np.uint32), np.array([len(ids) for ids in sentences])

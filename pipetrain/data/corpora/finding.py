@@ -1,4 +1,4 @@
-"""Finding a folder's languages and splits by the names of its files."""
+"""Finds a folder's languages and splits by the names of its files."""
 
 import functools
 import logging
@@ -11,11 +11,11 @@ from pipetrain.data.caching.entries import cache_entry
 from pipetrain.data.corpora.bitext import (
     OTHER_FORMATS,
     TABLES,
-    UNREAD,
+    UNSUPPORTED_TABLES,
     Bitext,
     check_languages,
     only_file,
-    unread_format,
+    unsupported_format_error,
 )
 from pipetrain.data.corpora.split import MissingSplit
 from pipetrain.data.tables.table import READERS, Table
@@ -26,47 +26,49 @@ from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
 
-_NO_LANGUAGES = (*TABLES, "txt", "zip", "log", "sh", "py", "yaml", "bak")
-_VALID = ("val", "dev", "validation")
+_NOT_LANGUAGES = (*TABLES, "txt", "zip", "log", "sh", "py", "yaml", "bak")
+_VALID_ALIASES = ("val", "dev", "validation")
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(-[0-9a-f]+)?")
 
 
 @dataclass
-class _Files:
-    """Those of one split."""
+class _SplitFiles:
+    """The files of one split: prefixes of plain text, and tables."""
 
     prefixes: set[str] = field(default_factory=set)
     tables: list[Path] = field(default_factory=list)
     names_languages: bool = False
+    """Whether the files' names have the language pair, as news.de-en.de has."""
 
 
 def languages_of(folder: Path, split: str) -> list[str]:
-    """The endings of a split's text files."""
+    """List the endings of a split's files, which are languages or table formats."""
     files = [name_and_ending(path) for path in folder.iterdir()]
-    if own := {ending for name, ending in files if _without_part(name) == split}:
-        return sorted(own)
+    if endings := {ending for name, ending in files if _without_part(name) == split}:
+        return sorted(endings)
     paired = [(name.rpartition("."), ending) for name, ending in files]
     sides = [
         (stem, ending)
         for (stem, _, pair), ending in paired
         if "-" in pair and (ending in pair.split("-") or ending.lower() in READERS)
     ]
-    split = _stand_in(split, {stem for stem, _ in sides}, {stem for stem, _ in sides})
+    split = _resolve_split_name(split, {stem for stem, _ in sides}, {stem for stem, _ in sides})
     return sorted({ending for stem, ending in sides if stem == split})
 
 
 def find_languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple[str, str]:
+    """Return the source and the target language, from the flags, the model or the files' names."""
     source, target = data.source_lang, data.target_lang
     if model:
         source, target = source or model.source_lang, target or model.target_lang
     split = data.train_subset
     endings = languages_of(folder, split)
-    found = [end for end in endings if end.lower() not in _NO_LANGUAGES]
-    others = [lang for lang in found if lang not in (source, target)]
+    langs = [end for end in endings if end.lower() not in _NOT_LANGUAGES]
+    others = [lang for lang in langs if lang not in (source, target)]
     if len(others) == 1 and (source or target):
         source, target = source or others[0], target or others[0]
-    if len(found) < 2 and not (source and target):
-        _refuse_unread(folder, split, ())
+    if len(langs) < 2 and not (source and target):
+        _refuse_unsupported(folder, split, ())
         if tables := [end for end in endings if end.lower() in READERS]:
             raise UserError(
                 f"{folder} holds both languages in one {tables[0].upper()} file. Say which to "
@@ -80,8 +82,8 @@ def find_languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> t
         )
     if not (source and target):
         raise UserError(
-            f"{folder} holds text in {', '.join(found)}. Say which to translate into which, "
-            f"for example -s {found[0]} -t {found[-1]}."
+            f"{folder} holds text in {', '.join(langs)}. Say which to translate into which, "
+            f"for example -s {langs[0]} -t {langs[-1]}."
         )
     check_languages(source, target)
     return source, target
@@ -90,58 +92,58 @@ def find_languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> t
 def find_split(
     folder: Path, name: str, source: str, target: str, columns: Sequence[str] | None = None
 ) -> Bitext:
-    """A table is read once, into two plain files in the cache."""
+    """Find a split's two text files. A table is converted once, into two files in the cache."""
     langs = source, target
-    splits = _splits(folder, langs)
+    splits = _list_splits(folder, langs)
     paired = [stem for stem, files in splits.items() if files.names_languages]
-    if (stem := _stand_in(name, splits, paired)) not in splits:
-        _refuse_unread(folder, name, langs)
+    if (stem := _resolve_split_name(name, splits, paired)) not in splits:
+        _refuse_unsupported(folder, name, langs)
         raise MissingSplit(
             f"{folder} has no {name}.{source} and {name}.{target}, and no table such as "
             f"{name}.tsv. Its splits in these languages: {', '.join(sorted(splits)) or 'none'}. "
             "Check -s and -t, or add the files."
         )
-    if stem not in (name, *_VALID):
+    if stem not in (name, *_VALID_ALIASES):
         _log_once(logging.INFO, f"using {stem} of {folder} as the {name} split")
-    text = _text(folder, stem, splits[stem], langs, tuple(columns or ()))
+    text = _choose_text(folder, stem, splits[stem], langs, tuple(columns or ()))
     if isinstance(text, Bitext):
         return text
 
     def write(staging: Path) -> None:
-        made = Bitext.made(staging / "text", langs)
-        text.write(made.source, made.target)
+        plain = Bitext.from_prefix(staging / "text", langs)
+        text.write(plain.source, plain.target)
 
-    return Bitext.made(cache_entry(text.key, write) / "text", langs, text.name)
+    return Bitext.from_prefix(cache_entry(text.key, write) / "text", langs, text.name)
 
 
 def find_text(
     prefix: Path, langs: Direction, columns: Sequence[str] | None = None
 ) -> Bitext | Table | None:
-    """By the start of its files' names, or by a whole name."""
+    """Find text by the start of its files' names or by one whole name, or else return None."""
     name, ending = name_and_ending(prefix)
-    splits = _splits(prefix.parent, langs) if prefix.parent.is_dir() else {}
+    splits = _list_splits(prefix.parent, langs) if prefix.parent.is_dir() else {}
     if prefix.is_file() and ending.lower() in READERS:
         return Table((prefix,), langs, tuple(columns or ()))
     for stem in (prefix.name, name) if prefix.is_file() and ending in langs else (prefix.name,):
         if stem in splits:
-            return _text(prefix.parent, stem, splits[stem], langs, tuple(columns or ()))
-    if prefix.is_file() and columns and ending.lower() not in (*UNREAD, *OTHER_FORMATS):
+            return _choose_text(prefix.parent, stem, splits[stem], langs, tuple(columns or ()))
+    if prefix.is_file() and columns and ending.lower() not in (*UNSUPPORTED_TABLES, *OTHER_FORMATS):
         return Table((prefix,), langs, tuple(columns))
     if prefix.is_file():
-        raise unread_format(prefix)
+        raise unsupported_format_error(prefix)
     if prefix.parent.is_dir():
-        _refuse_unread(prefix.parent, prefix.name, langs)
+        _refuse_unsupported(prefix.parent, prefix.name, langs)
     return None
 
 
-def _splits(folder: Path, langs: Direction) -> dict[str, _Files]:
-    """OPUS's news.de-en.de is listed both as news.de-en and as news."""
+def _list_splits(folder: Path, langs: Direction) -> dict[str, _SplitFiles]:
+    """Group a folder's files by split. OPUS's news.de-en.de counts for news.de-en and for news."""
     try:
         paths = sorted(path for path in folder.iterdir() if path.is_file())
     except OSError as error:
         raise unreadable(folder, error) from None
     pairs = "-".join(langs), "-".join(reversed(langs))
-    splits: dict[str, _Files] = {}
+    splits: dict[str, _SplitFiles] = {}
     for path in paths:
         name, ending = name_and_ending(path)
         if not name or not (ending in langs or ending.lower() in READERS):
@@ -149,7 +151,7 @@ def _splits(folder: Path, langs: Direction) -> dict[str, _Files]:
         short, _, pair = name.rpartition(".")
         stems = [name if ending in langs else _without_part(name)]
         for stem in [*stems, short] if short and pair in pairs else stems:
-            files = splits.setdefault(stem, _Files())
+            files = splits.setdefault(stem, _SplitFiles())
             files.names_languages |= stem == short
             if ending in langs:
                 files.prefixes.add(name)
@@ -158,25 +160,28 @@ def _splits(folder: Path, langs: Direction) -> dict[str, _Files]:
     return splits
 
 
-def _stand_in(name: str, stems: Collection[str], paired: Collection[str]) -> str:
-    """What a published corpus calls that split. `paired` are the stems that name the languages."""
+def _resolve_split_name(name: str, stems: Collection[str], paired: Collection[str]) -> str:
+    """Return what a published corpus calls the split `name`, such as dev for valid.
+
+    `paired` are the stems whose files' names have the language pair.
+    """
     if name in stems:
         return name
-    found = []
+    candidates = []
     if name == "valid":
-        found = [stem for stem in _VALID if stem in stems][:1]
+        candidates = [stem for stem in _VALID_ALIASES if stem in stems][:1]
     elif name == "test":  # Multi30k, for one, has test_2016_flickr.
-        found = [stem for stem in stems if stem.startswith("test")]
-        found = [stem for stem in found if stem.rpartition(".")[0] not in paired]
+        candidates = [stem for stem in stems if stem.startswith("test")]
+        candidates = [stem for stem in candidates if stem.rpartition(".")[0] not in paired]
     elif name == "train":
-        found = [stem for stem in paired if not re.search("train|valid|test|dev|^val$", stem)]
-    return found[0] if len(found) == 1 else name
+        candidates = [stem for stem in paired if not re.search("train|valid|test|dev|^val$", stem)]
+    return candidates[0] if len(candidates) == 1 else name
 
 
-def _text(
-    folder: Path, stem: str, files: _Files, langs: Direction, columns: tuple[str, ...]
+def _choose_text(
+    folder: Path, stem: str, files: _SplitFiles, langs: Direction, columns: tuple[str, ...]
 ) -> Bitext | Table:
-    """Plain files come first: a table beside them is often what they were made from."""
+    """Pick a split's plain files or else its table, which is often what they were made from."""
     prefixes = [stem] if stem in files.prefixes else sorted(files.prefixes)
     if f"{stem}.{langs[0]}-{langs[1]}" in prefixes:
         prefixes = [f"{stem}.{langs[0]}-{langs[1]}"]
@@ -204,18 +209,19 @@ def _log_once(level: int, message: str) -> None:
 
 
 def _without_part(name: str) -> str:
+    """Return train for train-00000-of-00002, and any other name as it is."""
     return part[1] if (part := _PART.fullmatch(name)) else name
 
 
-def _refuse_unread(folder: Path, split: str, langs: Collection[str]) -> None:
-    """Name a file that seems to hold this split, in a format or under a name that is not read."""
+def _refuse_unsupported(folder: Path, split: str, langs: Collection[str]) -> None:
+    """Refuse a file that seems to hold this split, in a format or under a name that is not read."""
     endings = {path: name_and_ending(path) for path in sorted(folder.iterdir()) if path.is_file()}
     if any(name == split and ending.lower() in READERS for name, ending in endings.values()):
         return
     for path, (name, ending) in endings.items():
         # train.txt, train.de.txt, and train_de.txt too.
         stem = re.sub(r"[._-]([^._-]+)$", lambda end: "" if end[1] in langs else end[0], name)
-        if stem == split and ending.lower() in UNREAD:
-            raise unread_format(path)
+        if stem == split and ending.lower() in UNSUPPORTED_TABLES:
+            raise unsupported_format_error(path)
         if stem == split and ending.lower() in (*OTHER_FORMATS, "txt"):  # It may be anything.
-            raise MissingSplit(str(unread_format(path)))
+            raise MissingSplit(str(unsupported_format_error(path)))

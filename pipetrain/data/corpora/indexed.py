@@ -34,13 +34,15 @@ class Sentences:
         self._ends = np.cumsum(self.sizes, dtype=np.int64)
         starts = self._ends - self.sizes
         if (self.sizes < 1).any() or (offsets != starts * dtype.itemsize).any():
-            raise _damaged(index, "its lengths and offsets disagree")
+            raise _damaged_error(index, "its lengths and offsets disagree")
         self._file, expected = TokenFile(data, dtype), int(self.sizes.sum()) * dtype.itemsize
         if (size := self._file.bytes) != expected:
-            raise _damaged(data, f"it has {size:,} bytes and its index expects {expected:,}")
+            raise _damaged_error(data, f"it has {size:,} bytes and its index expects {expected:,}")
         for block, first, last_ids in self._blocks_with(self._ends - 1):
             if len(unended := np.flatnonzero(last_ids != side.after[-1])):
-                raise _damaged(data, f"sentence {first + unended[0] + 1} does not end with </s>")
+                raise _damaged_error(
+                    data, f"sentence {first + unended[0] + 1} does not end with </s>"
+                )
             for token in (block.min(), block.max()):
                 if not 0 <= int(token) < side.size:
                     raise UserError(
@@ -53,9 +55,9 @@ class Sentences:
         return len(self.sizes)
 
     def __getitem__(self, index: int | np.integer) -> np.ndarray:
-        """A sentence's ids as int64, EOS included."""
+        """Return a sentence's ids as int64, EOS included."""
         end = self._ends.item(index)
-        return self._ids(self._file.read(end - self.sizes.item(index), end)).astype(np.int64)
+        return self._renumbered(self._file.read(end - self.sizes.item(index), end)).astype(np.int64)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process reads the files itself instead of receiving a copy.
@@ -67,13 +69,13 @@ class Sentences:
 
     def blocks(self) -> Iterator[np.ndarray]:
         """Yield all ids in order, a few million at a time."""
-        return map(self._ids, self._file.blocks())
+        return map(self._renumbered, self._file.blocks())
 
     def token_at(self, share: float) -> np.ndarray:
-        """Of every sentence, the id that lies this share of the way through it."""
+        """Return, for every sentence, the id that lies this share of the way through it."""
         positions = self._ends - 1 - ((1 - share) * (self.sizes - 1)).astype(int)
         parts = [ids.astype(np.int64) for _, _, ids in self._blocks_with(positions)]
-        return self._ids(np.concatenate([np.zeros(0, np.int64), *parts]))
+        return self._renumbered(np.concatenate([np.zeros(0, np.int64), *parts]))
 
     def _blocks_with(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, int, np.ndarray]]:
         """Yield each block, the index of the first of the sorted positions in it, and their ids."""
@@ -83,14 +85,14 @@ class Sentences:
             yield block, int(first), block[positions[first:stop] - start]
             start += len(block)
 
-    def _ids(self, stored: np.ndarray) -> np.ndarray:
+    def _renumbered(self, stored: np.ndarray) -> np.ndarray:
         return stored if self._renumber is None else self._renumber[stored]
 
 
 def write_sentences(
     prefix: Path, vocab_size: int, blocks: Iterable[tuple[np.ndarray, np.ndarray]]
 ) -> None:
-    """Each block is the ids of some sentences, end to end, and their lengths."""
+    """Write PREFIX.bin and PREFIX.idx from blocks of (ids end to end, sentence lengths)."""
     code = 8 if vocab_size < 65500 else 9  # fairseq's threshold
     dtype, lengths = np.dtype(_TYPES[code]), [np.zeros(0, np.int64)]
     with Path(f"{prefix}.bin").open("wb") as file:
@@ -105,11 +107,12 @@ def write_sentences(
 
 
 def read_sizes(index: Path) -> np.ndarray:
-    """Each sentence's number of tokens, from a `.idx` file alone."""
+    """Return each sentence's number of tokens, from a `.idx` file alone."""
     return _read_index(index)[1]
 
 
 def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
+    """Return the ids' type, and each sentence's length and offset, from a `.idx` file."""
     try:
         raw = np.frombuffer(path.read_bytes(), np.uint8)
     except OSError as error:
@@ -121,16 +124,18 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
             "Prepare the text again, with pipetrain prepare or --dataset-impl mmap."
         )
     if len(header) < _HEADER.size:
-        raise _damaged(path, "it is shorter than a header")
+        raise _damaged_error(path, "it is shorter than a header")
     magic, version, code, count = _HEADER.unpack(header)
     if magic != _MAGIC or version != 1 or code not in _TYPES:
-        raise _damaged(path, "it does not start as an index of token ids does")
+        raise _damaged_error(path, "it does not start as an index of token ids does")
     middle, expected = _HEADER.size + 4 * count, _HEADER.size + 12 * count
     if len(raw) != expected:
-        raise _damaged(path, f"it has {len(raw):,} bytes and {count:,} sentences need {expected:,}")
+        raise _damaged_error(
+            path, f"it has {len(raw):,} bytes and {count:,} sentences need {expected:,}"
+        )
     sizes = raw[_HEADER.size : middle].view("<i4").astype(np.int64)
     return np.dtype(_TYPES[code]), sizes, raw[middle:].view("<i8")
 
 
-def _damaged(path: Path, reason: str) -> UserError:
+def _damaged_error(path: Path, reason: str) -> UserError:
     return UserError(f"{path} is damaged: {reason}. Copy it again, or prepare the data again.")

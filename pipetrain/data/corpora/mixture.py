@@ -1,4 +1,4 @@
-"""Which pairs of which splits make up an epoch. It follows from the seed and the epoch alone."""
+"""Decides which pairs of which splits make up an epoch, from the seed and the epoch alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,23 +11,28 @@ from pipetrain.data.corpora.split import Split
 
 
 class Mixture(Protocol):
+    """A rule for drawing each epoch's pairs from several splits, its `parts`."""
+
     @property
     def parts(self) -> Sequence[Split]: ...
 
     def turn(self, epoch: int) -> int:
-        """Epochs of the same turn have the same pairs."""
+        """Return a number that is equal for epochs with the same pairs."""
 
     def lines(self, turn: int, usable: Sequence[np.ndarray], seed: int) -> list[np.ndarray]:
-        """Of each part, with repeats. `usable` has a mask for each; others may be among them."""
+        """Return a turn's pair indices in each part, with repeats.
+
+        `usable` has a mask for each part. The result may include pairs outside the masks.
+        """
 
 
 @dataclass(frozen=True)
 class Shards:
-    """Whole splits, joined as fairseq joins them."""
+    """A mixture of whole splits, joined as fairseq joins them."""
 
     parts: Sequence[Split]
     repeats: Sequence[Sequence[int]] = ((1,),)
-    """For each turn, how often it has each part."""
+    """How often each turn has each part."""
 
     def turn(self, epoch: int) -> int:
         return (epoch - 1) % len(self.repeats)
@@ -38,8 +43,8 @@ class Shards:
 
 
 @dataclass(frozen=True)
-class Weighted:
-    """An epoch has as many pairs as all the corpora, and each corpus has its share of them.
+class WeightedMixture:
+    """A mixture whose epoch has as many pairs as all corpora, shared out by their weights.
 
     A corpus is read in shuffled passes that run on across epochs, so that no pair is seen again
     before all have been.
@@ -47,7 +52,7 @@ class Weighted:
 
     corpora: Sequence[Shards]
     weights: Sequence[float] | None
-    """None for the corpora's sizes."""
+    """None weights the corpora by their sizes."""
     temperature: float
 
     @cached_property
@@ -67,19 +72,21 @@ class Weighted:
         logs = np.log(np.array(self.weights or sizes, dtype=float))
         shares = np.exp((logs - logs.max()) / self.temperature)
         per_epoch = shares / shares.sum() * sizes.sum()
-        found: list[np.ndarray] = []
+        indices: list[np.ndarray] = []
         for number, (pool, size, count) in enumerate(zip(pools, sizes, per_epoch, strict=True)):
-            drawn = _times_drawn(size, round(turn * count), round((turn + 1) * count), seed, number)
+            repeats = _count_draws(
+                size, round(turn * count), round((turn + 1) * count), seed, number
+            )
             ends = np.cumsum([len(lines) for lines in pool])
-            found += map(np.repeat, pool, np.split(drawn, ends[:-1]))
-        return found
+            indices += map(np.repeat, pool, np.split(repeats, ends[:-1]))
+        return indices
 
 
-def _times_drawn(size: int, start: int, stop: int, *seed: int) -> np.ndarray:
-    """How often each of `size` pairs occurs between two places in an endless row of passes."""
+def _count_draws(size: int, start: int, stop: int, *seed: int) -> np.ndarray:
+    """Count how often each of `size` pairs occurs in a range of endless shuffled passes."""
 
-    def before(place: int) -> np.ndarray:
-        passes, rest = divmod(place, size)
+    def counts_before(position: int) -> np.ndarray:
+        passes, rest = divmod(position, size)
         return passes + (np.random.RandomState([*seed, passes]).permutation(size) < rest)
 
-    return before(stop) - before(start)
+    return counts_before(stop) - counts_before(start)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.data.corpora.edits import check_not_edited
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.report import unknown_share
 from pipetrain.data.corpora.split import Corpus, MissingSplit, Split, check_aligned
+from pipetrain.data.corpora.stale_text import check_not_edited
 from pipetrain.data.text import read_text, unreadable
 from pipetrain.data.tokenizers.dictionary import SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Tokenizer

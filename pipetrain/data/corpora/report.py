@@ -1,10 +1,10 @@
-"""The short account of the data that is logged before training."""
+"""Logs a short account of the data before it is used."""
 
 import logging
 
 import numpy as np
 
-from pipetrain.data.corpora.batching import blank, too_long, usable
+from pipetrain.data.corpora.batching import blank_mask, too_long, usable
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.split import Corpus, Split, is_shard
 from pipetrain.data.tokenizers.interface import Vocabulary
@@ -17,6 +17,7 @@ HIGH_UNKNOWN_RATE = 0.05
 def report(
     corpus: Corpus, train: str, max_source: int, max_target: int, truncate: bool = False
 ) -> None:
+    """Log each split's pairs and tokens. `train` names the split that drops unusable pairs."""
     tokenizer, vocabulary = corpus.tokenizer, corpus.tokenizer.vocabulary
     log.info(
         f"data: {tokenizer.source_lang} to {tokenizer.target_lang}, dictionaries of "
@@ -25,7 +26,7 @@ def report(
     shards = [split for key, split in corpus.splits.items() if train and is_shard(key, train)]
     for split in corpus.splits.values():
         name = split.name
-        blanks, long = blank(split), too_long(split, max_source, max_target, truncate)
+        blanks, long = blank_mask(split), too_long(split, max_source, max_target, truncate)
         if split in shards:
             kept = usable(split, max_source, max_target, truncate)
             log.info(
@@ -44,17 +45,19 @@ def report(
             )
         describe(f"{name} {tokenizer.source_lang}", split.source, vocabulary)
         describe(f"{name} {tokenizer.target_lang}", split.target, vocabulary)
-        for shard in shards if split not in shards else ():
-            _warn_of_overlap(split, shard)
+        if split not in shards:
+            for shard in shards:
+                _warn_of_overlap(split, shard)
 
 
 def unknown_share(vocabulary: Vocabulary, sentences: Sentences) -> float:
-    """Among all their tokens. The end of a sentence counts as one, as in fairseq's logs."""
-    found = sum(map(vocabulary.count_unknown, sentences.blocks()))
-    return found / max(int(sentences.sizes.sum()), 1)
+    """Return the share of unknown tokens. A sentence's end counts as a token, as in fairseq."""
+    unknown = sum(map(vocabulary.count_unknown, sentences.blocks()))
+    return unknown / max(int(sentences.sizes.sum()), 1)
 
 
 def describe(name: str, sentences: Sentences, vocabulary: Vocabulary) -> None:
+    """Log one side's token count, lengths and share of unknown tokens."""
     if not len(sentences):
         return
     sizes, rate = sentences.sizes, unknown_share(vocabulary, sentences)
@@ -66,6 +69,7 @@ def describe(name: str, sentences: Sentences, vocabulary: Vocabulary) -> None:
 
 
 def warn_of_unknown(name: str, rate: float) -> None:
+    """Warn if the share of unknown tokens is high."""
     if rate > HIGH_UNKNOWN_RATE:
         log.warning(
             f"{name}: {rate:.1%} of the tokens are unknown. "
@@ -74,11 +78,12 @@ def warn_of_unknown(name: str, rate: float) -> None:
 
 
 def _warn_of_overlap(split: Split, train: Split) -> None:
+    """Warn if source sentences of `split` also occur in `train`."""
     # Only the few training sentences whose sketch matches are compared in full.
     suspects = np.flatnonzero(np.isin(_sketch(train.source), _sketch(split.source)))
     known = {train.source[index].tobytes() for index in suspects}
-    written = np.flatnonzero(split.source.sizes > split.source.side.blank)
-    if shared := [index for index in written if split.source[index].tobytes() in known]:
+    not_blank = np.flatnonzero(split.source.sizes > split.source.side.blank)
+    if shared := [index for index in not_blank if split.source[index].tobytes() in known]:
         log.warning(
             f"{split.name}: {len(shared):,} of {len(split):,} source sentences also occur in "
             f"{train.name}, the first on line {shared[0] + 1}. Scores on them flatter the model."
@@ -86,7 +91,7 @@ def _warn_of_overlap(split: Split, train: Split) -> None:
 
 
 def _sketch(sentences: Sentences) -> np.ndarray:
-    """A hash of each sentence's length and of six of its tokens."""
+    """Return a cheap hash of each sentence, from its length and six of its tokens."""
     sketch = sentences.sizes.astype(np.int64)
     for share in np.arange(6) / 7:
         sketch = sketch * 1_000_003 + sentences.token_at(share).astype(np.int64)

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pipetrain.data.corpora.indexed import Sentences
-from pipetrain.data.text import changed, checksum, read_lines
+from pipetrain.data.text import changed_error, checksum, read_lines
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
 
@@ -17,16 +17,16 @@ class MissingSplit(UserError):
 
 @dataclass(frozen=True)
 class Split:
-    """Pair i is line i + 1 of the text. A blank line is a sentence too."""
+    """A split's token ids, and its text files where known. Pair i is line i + 1, even if blank."""
 
     name: str
     source: Sentences
     target: Sentences
     target_text: Path | None = None
     target_checksum: str | None = None
-    """Of that file, when the ids were made from it."""
+    """The checksum that `target_text` had when the ids were made from it."""
     source_text: Path | None = None
-    """The source lines as they were given, where known."""
+    """The file of the source lines as they were given."""
     source_checksum: str | None = None
 
     def __len__(self) -> int:
@@ -39,30 +39,31 @@ class Split:
         self.sources()
 
     def references(self) -> list[str] | None:
-        """The target lines as they were given, where known. See `Tokenizer.postprocess`.
+        """Return the target lines as they were given, where known. See `Tokenizer.postprocess`.
 
-        They are read once, so a run keeps them whatever becomes of the file.
+        The file is read once, so a run keeps the lines whatever becomes of it.
         """
         return self._references
 
     def sources(self) -> list[str] | None:
-        """Return the source lines as they were given, where known. They too are read once."""
+        """Return the source lines as they were given, where known. The file is read once."""
         return self._sources
 
     @cached_property
     def _references(self) -> list[str] | None:
-        return self._lines(self.target_text, self.target_checksum)
+        return self._read_checked(self.target_text, self.target_checksum)
 
     @cached_property
     def _sources(self) -> list[str] | None:
-        return self._lines(self.source_text, self.source_checksum)
+        return self._read_checked(self.source_text, self.source_checksum)
 
-    def _lines(self, path: Path | None, digest: str | None) -> list[str] | None:
+    def _read_checked(self, path: Path | None, digest: str | None) -> list[str] | None:
+        """Read one side's text, and refuse it if it no longer matches the ids."""
         if path is None:
             return None
         lines = list(read_lines(path))
         if digest and checksum(path) != digest:
-            raise changed(path)
+            raise changed_error(path)
         if len(lines) != len(self):
             raise UserError(
                 f"{path} has {len(lines):,} lines, but {len(self):,} were prepared. "
@@ -78,11 +79,12 @@ class Corpus:
 
 
 def is_shard(name: str, split: str) -> bool:
-    """train, train1 and train2 are the shards of train."""
+    """Tell whether `name` is a shard of `split`, as train, train1 and train2 are of train."""
     return re.fullmatch(rf"{re.escape(split)}([1-9]\d*)?", name) is not None
 
 
 def check_aligned(source: Path, source_lines: int, target: Path, target_lines: int) -> None:
+    """Refuse two files whose numbers of lines differ."""
     if source_lines != target_lines:
         raise UserError(
             f"{source} has {source_lines:,} lines, but {target} has {target_lines:,}. "

@@ -1,4 +1,4 @@
-"""The ids in a `.bin` file, which someone may empty or rewrite while a run is reading them.
+"""Reads the ids in a `.bin` file, which someone may empty or rewrite during a run.
 
 A memory map would then end the process with SIGBUS. So a small file is read whole, and a large one
 is read with system calls and checked after each.
@@ -19,15 +19,17 @@ from pipetrain.errors import RunError
 
 log = logging.getLogger(__name__)
 
-MOST_HELD_BYTES = 32 << 20
+MAX_IN_MEMORY_BYTES = 32 << 20
 _BLOCK_BYTES = 8 << 20
-_READS_BETWEEN_LOOKS = 64
+_READS_BETWEEN_CHECKS = 64
 
 
 class TokenFile:
+    """A flat array of token ids on disk, which never gives ids from a file that has changed."""
+
     def __init__(self, path: Path, dtype: np.dtype) -> None:
         self.path, self._dtype = path, dtype
-        self._held: np.ndarray | None = None
+        self._in_memory: np.ndarray | None = None
         self._crc: int | None = None
         self._is_watched, self._reads = True, 0
         try:
@@ -37,23 +39,23 @@ class TokenFile:
         except OSError as error:
             raise unreadable(path, error) from None
         self.bytes = self._stamp[0]
-        if self.bytes <= MOST_HELD_BYTES:
+        if self.bytes <= MAX_IN_MEMORY_BYTES:
             self._load()
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return the ids between two positions."""
-        if self._held is None:
+        if self._in_memory is None:
             width = self._dtype.itemsize
-            return np.frombuffer(self._read(start * width, stop * width), self._dtype)
+            return np.frombuffer(self._read_bytes(start * width, stop * width), self._dtype)
         self._reads += 1
-        if self._is_watched and not self._reads % _READS_BETWEEN_LOOKS:
+        if self._is_watched and not self._reads % _READS_BETWEEN_CHECKS:
             self._warn_if_changed()
-        return self._held[start:stop]
+        return self._in_memory[start:stop]
 
     def blocks(self) -> Iterator[np.ndarray]:
         """Yield all ids in order, a few million at a time."""
         count, step = self.bytes // self._dtype.itemsize, _BLOCK_BYTES // self._dtype.itemsize
-        is_first_pass, crc = self._held is None and self._crc is None, 0
+        is_first_pass, crc = self._in_memory is None and self._crc is None, 0
         for start in range(0, count, step):
             block = self.read(start, min(start + step, count))
             if is_first_pass:
@@ -64,20 +66,23 @@ class TokenFile:
 
     def hold(self) -> None:
         """Keep the ids in memory, whatever becomes of the file."""
-        if self._held is None:
+        if self._in_memory is None:
             self._load()
         self._is_watched = False
 
     def _load(self) -> None:
-        raw = b"".join(self._read(*span) for span in self._spans())
-        self._held = np.frombuffer(raw, self._dtype, len(raw) // self._dtype.itemsize)
+        """Read the whole file into memory, and close it."""
+        raw = b"".join(self._read_bytes(*span) for span in self._block_ranges())
+        self._in_memory = np.frombuffer(raw, self._dtype, len(raw) // self._dtype.itemsize)
         self._close()
 
-    def _spans(self) -> Iterator[tuple[int, int]]:
+    def _block_ranges(self) -> Iterator[tuple[int, int]]:
+        """Yield the start and the stop, in bytes, of each block of the file."""
         for start in range(0, self.bytes, _BLOCK_BYTES):
             yield start, min(start + _BLOCK_BYTES, self.bytes)
 
-    def _read(self, start: int, stop: int) -> bytes:
+    def _read_bytes(self, start: int, stop: int) -> bytes:
+        """Read a range of bytes, and fail if the file's content has changed since it was opened."""
         try:
             raw = os.pread(self._descriptor, stop - start, start)
             stamp = _stamp(os.fstat(self._descriptor))
@@ -86,7 +91,7 @@ class TokenFile:
             # `touch` changes the date alone, and must not end a run.
             if stamp[0] == self.bytes and self._crc == self._current_crc():
                 self._stamp = stamp
-                return self._read(start, stop)
+                return self._read_bytes(start, stop)
         except OSError as error:
             raise RunError(f"cannot read {self.path} any more: {error.strerror}.") from None
         raise RunError(
@@ -96,7 +101,7 @@ class TokenFile:
 
     def _current_crc(self) -> int:
         crc = 0
-        for start, stop in self._spans():
+        for start, stop in self._block_ranges():
             crc = zlib.crc32(os.pread(self._descriptor, stop - start, start), crc)
         return crc
 
@@ -108,4 +113,5 @@ class TokenFile:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
+    """Return a file's size and date, which change when it is rewritten."""
     return status.st_size, status.st_mtime_ns

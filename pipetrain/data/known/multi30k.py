@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pipetrain.data.known.fetching import collect, download
+from pipetrain.data.known.download import download, extract_files
 from pipetrain.data.text import checksum
 from pipetrain.errors import UserError
 
@@ -25,13 +25,13 @@ _REMEDY = (
 def fetch(copy: Path | None, folder: Path) -> dict[str, Path]:
     """Put the text in `folder`, and return each split's prefix."""
     if copy:
-        collect(copy, CHECKSUMS, folder, _REMEDY)
+        extract_files(copy, CHECKSUMS, folder, _REMEDY)
     for name, expected in CHECKSUMS.items():
         if not copy:
             download(f"{URL}/{name}", folder / name, _REMEDY)
-        if (found := checksum(folder / name)) != expected:
+        if (actual := checksum(folder / name)) != expected:
             raise UserError(
-                f"{name} from {copy or URL} has the SHA-256 checksum {found}, "
+                f"{name} from {copy or URL} has the SHA-256 checksum {actual}, "
                 f"expected {expected}.\n  {_REMEDY}"
             )
     return {"train": folder / "train", "valid": folder / "val", "test": folder / "test_2016_flickr"}

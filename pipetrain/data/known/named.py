@@ -1,4 +1,4 @@
-"""The corpora that can be prepared by name."""
+"""Prepares a corpus that is known by name."""
 
 import logging
 from dataclasses import replace
@@ -6,11 +6,11 @@ from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.known import iwslt14, multi30k, synthetic
+from pipetrain.data.known.download import write_splits
 from pipetrain.data.preparing.cleaning import Cleaning
 from pipetrain.data.preparing.folder import prepare
-from pipetrain.data.preparing.learning import learn_merges
 from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
-from pipetrain.data.text import write_lines
+from pipetrain.data.preparing.vocabulary import learn_merges
 from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
@@ -30,6 +30,7 @@ def prepare_known(
     cleaning: Cleaning | None = None,
     given: SubwordTokenizer | None = None,
 ) -> None:
+    """Fetch the corpus `name` and prepare it in `destdir`. `given` is a model's tokenizer."""
     source = data.source_lang or ("en" if data.target_lang == "de" else "de")
     target = data.target_lang or ("de" if source == "en" else "en")
     if {source, target} != {"de", "en"}:
@@ -46,25 +47,18 @@ def prepare_known(
     size, joined = data.vocab_size, data.joined_dictionary
     recipe = Recipe(source, target, segmenter, size, joined, rules, given=given)
 
-    def supply(scratch: Path) -> tuple[dict[str, Bitext], Recipe]:
+    def fetch_texts(scratch: Path) -> tuple[dict[str, Bitext], Recipe]:
         log.info(f"preparing the {name} corpus in {destdir}")
         if name == "iwslt14":
             prefixes = iwslt14.fetch(copy, scratch, workers)
         elif name == "multi30k":
             prefixes = multi30k.fetch(copy, scratch)
         else:
-            prefixes = _write_synthetic(scratch)
+            prefixes = write_splits(scratch, synthetic.splits())
         texts = {split: Bitext.find(prefix, source, target) for split, prefix in prefixes.items()}
         if name == "iwslt14" and segmenter.bpe == "subword_nmt" and not segmenter.model:
             merges = learn_merges(texts["train"], iwslt14.MERGES)
             return texts, replace(recipe, segmenter=replace(segmenter, model=merges))
         return texts, recipe
 
-    prepare(name, supply, recipe, destdir, workers, cleaning)
-
-
-def _write_synthetic(folder: Path) -> dict[str, Path]:
-    for name, pairs in synthetic.splits().items():
-        for side, lang in enumerate(("de", "en")):
-            write_lines(folder / f"{name}.{lang}", (pair[side] for pair in pairs))
-    return {name: folder / name for name in synthetic.SPLIT_SIZES}
+    prepare(name, fetch_texts, recipe, destdir, workers, cleaning)

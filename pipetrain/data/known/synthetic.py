@@ -60,43 +60,45 @@ _INDEFINITE = {
     "accusative": {"m": ("einen", "en"), "f": ("eine", "e"), "n": ("ein", "es")},
     "dative": {"m": ("einem", "en"), "f": ("einer", "en"), "n": ("einem", "en")},
 }
-_MOST_PAIRS = 200_000  # Well under what the grammar holds, so drawing new ones stays quick.
+_MAX_PAIRS = 200_000  # Well under what the grammar holds, so drawing new ones stays quick.
 
 
 def generate(count: int, seed: int) -> list[Pair]:
-    """`count` distinct (German, English) pairs, the same for the same seed."""
-    if count > _MOST_PAIRS:
-        raise ValueError(f"the grammar gives at most {_MOST_PAIRS} pairs, not {count}")
+    """Return `count` distinct (German, English) pairs, the same for the same seed."""
+    if count > _MAX_PAIRS:
+        raise ValueError(f"the grammar gives at most {_MAX_PAIRS} pairs, not {count}")
     rng = random.Random(seed)
     pairs: dict[str, str] = {}
     while len(pairs) < count:
-        german, english = _sentence(rng)
+        german, english = _random_pair(rng)
         pairs[german] = english
     return list(pairs.items())
 
 
 def splits() -> dict[str, list[Pair]]:
-    """The corpus called `synthetic`. No sentence is in two splits."""
+    """Return the splits of the corpus called `synthetic`. No sentence is in two of them."""
     pairs = generate(sum(SPLIT_SIZES.values()), seed=1)
     # Short sentences run out first, so an unshuffled tail would be longer than the rest.
     random.Random(1).shuffle(pairs)
     return {name: [pairs.pop() for _ in range(size)] for name, size in SPLIT_SIZES.items()}
 
 
-def _sentence(rng: random.Random) -> Pair:
+def _random_pair(rng: random.Random) -> Pair:
     case, *forms = rng.choice(_VERBS)
     plural = rng.random() < 0.35
-    subject = _noun_phrase(rng, "nominative", plural)
+    subject = _random_noun_phrase(rng, "nominative", plural)
     verb = (forms[plural], forms[2 + plural])
-    objects = [_noun_phrase(rng, case, rng.random() < 0.35)] if case else []
+    objects = [_random_noun_phrase(rng, case, rng.random() < 0.35)] if case else []
     german = english = [subject, verb, *objects]
     if rng.random() < 0.4:
         opening = rng.choice(_OPENINGS)
         german, english = [opening, subject, *objects, verb], [opening, *english]
-    return _write([part[0] for part in german]), _write([part[1] for part in english])
+    return _join_sentence([part[0] for part in german]), _join_sentence(
+        [part[1] for part in english]
+    )
 
 
-def _noun_phrase(rng: random.Random, case: str, plural: bool) -> Pair:
+def _random_noun_phrase(rng: random.Random, case: str, plural: bool) -> Pair:
     gender, *forms = rng.choice(_BEINGS)
     definite = plural or rng.random() < 0.6
     article, ending = (_DEFINITE if definite else _INDEFINITE)[case]["p" if plural else gender]
@@ -111,6 +113,7 @@ def _noun_phrase(rng: random.Random, case: str, plural: bool) -> Pair:
     return " ".join(german), " ".join(english)
 
 
-def _write(parts: list[str]) -> str:
+def _join_sentence(parts: list[str]) -> str:
+    """Join phrases into a sentence with a capital and a full stop."""
     text = " ".join(parts)
     return f"{text[0].upper()}{text[1:]}."

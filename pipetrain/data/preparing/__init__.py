@@ -1,1 +1,1 @@
-"""Learning a vocabulary, and writing a corpus's token ids."""
+"""Learns a vocabulary, and writes a corpus's token ids."""

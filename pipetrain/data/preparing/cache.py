@@ -1,4 +1,4 @@
-"""A folder of raw text, tokenised once into a cache."""
+"""Opens a folder of raw text, which is tokenised once into the cache."""
 
 import logging
 import tempfile
@@ -13,10 +13,10 @@ from pipetrain.data.corpora.finding import find_languages, find_split
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import stored_tokenizer
 from pipetrain.data.corpora.split import Corpus, Split, is_shard
-from pipetrain.data.preparing.holding_out import hold_out
+from pipetrain.data.preparing.holdout import hold_out
 from pipetrain.data.preparing.inputs import raw_segmenter
-from pipetrain.data.preparing.learning import learn_tokenizer
 from pipetrain.data.preparing.recipe import Recipe
+from pipetrain.data.preparing.vocabulary import learn_tokenizer
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.tokenizers.manifest import FORMAT_VERSION
@@ -33,6 +33,10 @@ def open_raw(
     model: Tokenizer | None,
     hold_out_of: Sequence[str] = (),
 ) -> Corpus:
+    """Open the named splits, in the ids of `model` or else of a vocabulary learned from them.
+
+    With `hold_out_of`, the names of the training shards, valid is taken out of those.
+    """
     source, target = find_languages(folder, data, model)
     needed = names if model else [data.train_subset, *names]
     texts = {
@@ -45,16 +49,23 @@ def open_raw(
         texts[hold_out_of[0]], texts["valid"] = hold_out(shards, (source, target))
     if model is None:
         shards = [text for name, text in texts.items() if is_shard(name, data.train_subset)]
-        model = learned(data, [(text, (source, target)) for text in shards], list(texts.values()))
+        model = learn_cached_tokenizer(
+            data, [(text, (source, target)) for text in shards], list(texts.values())
+        )
     tokenizer = model.with_languages(source, target).with_flags(data)
     key = fingerprint(tokenizer.to_files())
-    return Corpus(tokenizer, {name: _encoded(name, texts[name], tokenizer, key) for name in names})
+    return Corpus(
+        tokenizer, {name: _encode_split(name, texts[name], tokenizer, key) for name in names}
+    )
 
 
-def learned(
+def learn_cached_tokenizer(
     data: DataConfig, texts: Sequence[tuple[Bitext, Direction]], checked: Sequence[Bitext]
 ) -> Tokenizer:
-    """One vocabulary from all `texts`. A fault in one of `checked` is found before that work."""
+    """Learn one vocabulary from all `texts`, or take it from the cache.
+
+    A fault in one of `checked` is reported before the slow work.
+    """
     segmenter, (source, target) = raw_segmenter(data, texts[0][0]), texts[0][1]
     if segmenter.bpe == "none" and not data.bpe:
         log.info("the text has many '@@ ', so it is taken as segmented already (--bpe none)")
@@ -64,7 +75,7 @@ def learned(
         for text in checked:
             text.check()
         with tempfile.TemporaryDirectory(dir=staging) as scratch:
-            tokenizer = _learn(recipe, texts, Path(scratch))
+            tokenizer = _learn_joint(recipe, texts, Path(scratch))
         for name, content in tokenizer.to_files().items():
             (staging / name).write_bytes(content)
         for text, _ in texts:
@@ -75,7 +86,10 @@ def learned(
     return stored_tokenizer(entry, DataConfig(source_lang=source, target_lang=target))
 
 
-def _learn(recipe: Recipe, texts: Sequence[tuple[Bitext, Direction]], scratch: Path) -> Tokenizer:
+def _learn_joint(
+    recipe: Recipe, texts: Sequence[tuple[Bitext, Direction]], scratch: Path
+) -> Tokenizer:
+    """Learn one tokenizer from several corpora, which may differ in their languages."""
     if len(texts) == 1:
         return learn_tokenizer(recipe, texts[0][0], workers=None)
     # Moses has rules for each language, so it runs before the texts are joined.
@@ -88,12 +102,14 @@ def _learn(recipe: Recipe, texts: Sequence[tuple[Bitext, Direction]], scratch: P
 
     write_lines(joined.source, lines(0))
     write_lines(joined.target, lines(1))
-    bare = replace(recipe, segmenter=replace(recipe.segmenter, moses=False))
-    found = learn_tokenizer(bare, joined, workers=None)
-    return replace(found, segmenter=replace(found.segmenter, moses=moses))
+    without_moses = replace(recipe, segmenter=replace(recipe.segmenter, moses=False))
+    tokenizer = learn_tokenizer(without_moses, joined, workers=None)
+    return replace(tokenizer, segmenter=replace(tokenizer.segmenter, moses=moses))
 
 
-def _encoded(name: str, text: Bitext, tokenizer: Tokenizer, key: str) -> Split:
+def _encode_split(name: str, text: Bitext, tokenizer: Tokenizer, key: str) -> Split:
+    """Return a split's ids, tokenising it unless it is cached. `key` identifies the tokenizer."""
+
     def write(staging: Path) -> None:
         log.info(f"tokenising {text.size[0]:,} {name} pairs into {cache_folder()}")
         text.binarize(tokenizer, staging / "source", staging / "target", workers=None)

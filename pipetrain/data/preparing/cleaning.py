@@ -1,4 +1,4 @@
-"""Removing pairs from the training text, and drawing valid and test from it.
+"""Removes pairs from the training text, and draws valid and test from it.
 
 The text is read twice. In between, memory holds two hashes and two lengths for each pair.
 """
@@ -32,6 +32,8 @@ _ANY_UNSPACED = re.compile(f"[{HAN}{KANA}{SOUTHEAST_ASIAN}]")
 
 @dataclass(frozen=True)
 class Cleaning:
+    """The cleaning flags of `prepare`. A prepared folder's fingerprint hashes this `repr`."""
+
     remove_duplicates: bool = False
     max_length_ratio: float | None = None
     remove_overlap: bool = False
@@ -40,46 +42,46 @@ class Cleaning:
     seed: int = 1
 
 
-def clean(
+def clean_splits(
     texts: Mapping[str, Bitext],
     cleaning: Cleaning,
     langs: Direction,
     scratch: Path,
     workers: int | None,
 ) -> dict[str, Bitext]:
-    """The splits afterwards. Only train loses pairs, and the rest of it keeps its order."""
+    """Return the splits after cleaning. Only train loses pairs, and the rest keep their order."""
     train = texts["train"]
     pairs = measure_pairs(train, workers)
     kept = np.ones(pairs.shape[1], bool)
 
-    def remove(found: np.ndarray, what: str) -> None:
-        log.info(f"cleaning: removed {np.count_nonzero(found & kept):,} {what}")
-        kept[found] = False
+    def remove(mask: np.ndarray, what: str) -> None:
+        log.info(f"cleaning: removed {np.count_nonzero(mask & kept):,} {what}")
+        kept[mask] = False
 
     if cleaning.remove_duplicates:
-        remove(~is_first(pairs), "duplicates")
+        remove(~first_occurrences(pairs), "duplicates")
     if ratio := cleaning.max_length_ratio:
         shorter, longer = np.sort(pairs["words"].astype(float), axis=0)
         remove(shorter == 0, "pairs with a blank side")
         remove(longer / np.maximum(shorter, 1e-9) > ratio, f"pairs of a length ratio over {ratio}")
 
     def remove_overlap(other: np.ndarray, name: str) -> None:
-        remove(np.isin(_identity(pairs), _identity(other)), f"pairs that occur in {name}")
+        remove(np.isin(_pair_hashes(pairs), _pair_hashes(other)), f"pairs that occur in {name}")
         if cleaning.remove_overlap:
             shared = [
-                np.isin(own["hash"], theirs["hash"][theirs["words"] > 0])
-                for own, theirs in zip(pairs, other, strict=True)
+                np.isin(side["hash"], other_side["hash"][other_side["words"] > 0])
+                for side, other_side in zip(pairs, other, strict=True)
             ]
             remove(shared[0] | shared[1], f"more that share one side with {name}")
 
-    for name in texts if cleaning.remove_overlap else ():
-        if name != "train":
+    for name in texts:
+        if cleaning.remove_overlap and name != "train":
             remove_overlap(measure_pairs(texts[name], workers), name)
-    drawn = _draw(pairs, kept, cleaning, train)
-    for name, chosen in drawn.items():
+    held_out = _draw_held_out(pairs, kept, cleaning, train)
+    for name, chosen in held_out.items():
         kept[chosen] = False
         log.info(f"cleaning: held out {chosen.sum():,} pairs as {name}, with seed {cleaning.seed}")
-    for name, chosen in drawn.items():
+    for name, chosen in held_out.items():
         remove_overlap(pairs[:, chosen], name)
     if not kept.any():
         raise UserError(
@@ -88,38 +90,49 @@ def clean(
         )
     log.info(f"cleaning: kept {kept.sum():,} of {len(kept):,} training pairs")
     return dict(texts) | {
-        name: write_pairs(train, chosen, Bitext.made(scratch / f"clean-{name}", langs, train.name))
-        for name, chosen in {"train": kept, **drawn}.items()
+        name: write_pairs(
+            train, chosen, Bitext.from_prefix(scratch / f"clean-{name}", langs, train.name)
+        )
+        for name, chosen in {"train": kept, **held_out}.items()
     }
 
 
-def _draw(
+def _draw_held_out(
     pairs: np.ndarray, kept: np.ndarray, cleaning: Cleaning, train: Bitext
 ) -> dict[str, np.ndarray]:
-    """By a hash of the seed and the pair, so the order of the file makes no difference."""
+    """Return a mask of the pairs to hold out for each of valid and test that is asked for.
+
+    A hash of the seed and the pair decides, so the order of the file makes no difference.
+    """
     valid, test = cleaning.hold_out_valid, cleaning.hold_out_test
     if not valid + test:
         return {}
-    able = np.flatnonzero(kept & is_first(pairs) & (pairs["words"] > 0).all(axis=0))
-    if valid + test >= len(able):
+    eligible = np.flatnonzero(kept & first_occurrences(pairs) & (pairs["words"] > 0).all(axis=0))
+    if valid + test >= len(eligible):
         raise UserError(
-            f"{train.name} has {len(able):,} different pairs to draw from, too few to hold out "
+            f"{train.name} has {len(eligible):,} different pairs to draw from, too few to hold out "
             f"{valid + test:,} and train on the rest. Hold out fewer."
         )
     salt = hashlib.sha256(str(cleaning.seed).encode()).digest()
-    keys = (hashlib.blake2b(pair, digest_size=8, key=salt) for pair in _identity(pairs[:, able]))
-    order = able[np.fromiter((key.digest() for key in keys), "S8").argsort(kind="stable")]
+    keys = (
+        hashlib.blake2b(pair, digest_size=8, key=salt) for pair in _pair_hashes(pairs[:, eligible])
+    )
+    order = eligible[np.fromiter((key.digest() for key in keys), "S8").argsort(kind="stable")]
     # From opposite ends, so that neither depends on the other's size.
     chosen = {"valid": order[:valid], "test": order[len(order) - test :]}
-    return {name: np.isin(np.arange(len(kept)), own) for name, own in chosen.items() if len(own)}
+    return {
+        name: np.isin(np.arange(len(kept)), indices)
+        for name, indices in chosen.items()
+        if len(indices)
+    }
 
 
 def measure_pairs(text: Bitext, workers: int | None) -> np.ndarray:
     """Return each sentence's hash and number of words, as an array of [side, pair]."""
-    each = partial(map_lines, _measure_lines, total=text.size[0], workers=workers)
+    measure = partial(map_lines, _measure_lines, total=text.size[0], workers=workers)
     sides = {
         path: np.concatenate(
-            [np.zeros(0, _SENTENCE), *each(read_lines(path), label=f"measuring {path.name}")]
+            [np.zeros(0, _SENTENCE), *measure(read_lines(path), label=f"measuring {path.name}")]
         )
         for path in dict.fromkeys((text.source, text.target))
     }
@@ -127,15 +140,17 @@ def measure_pairs(text: Bitext, workers: int | None) -> np.ndarray:
 
 
 def _measure_lines(lines: list[str]) -> np.ndarray:
-    found = []
+    """Return each line's hash, which ignores spacing and composition, and its number of words."""
+    measures = []
     for line in lines:
         words = unicodedata.normalize("NFC", line).split()
         digest = hashlib.blake2b(" ".join(words).encode(), digest_size=8).digest()
-        found.append((int.from_bytes(digest), _length(line, words)))
-    return np.array(found, _SENTENCE)
+        measures.append((int.from_bytes(digest), _count_words(line, words)))
+    return np.array(measures, _SENTENCE)
 
 
-def _length(line: str, words: list[str]) -> float:
+def _count_words(line: str, words: list[str]) -> float:
+    """Count a line's words, estimating them in scripts without spaces."""
     if line.isascii() or not _ANY_UNSPACED.search(line):
         return len(words)
     length = 0.0
@@ -145,21 +160,22 @@ def _length(line: str, words: list[str]) -> float:
     return max(1, length + sum(any(map(str.isalnum, word)) for word in line.split()))
 
 
-def _identity(pairs: np.ndarray) -> np.ndarray:
-    """Each pair's two hashes as one value."""
+def _pair_hashes(pairs: np.ndarray) -> np.ndarray:
+    """Join each pair's two hashes into one value."""
     return np.ascontiguousarray(pairs["hash"].T).view("S16").ravel()
 
 
-def is_first(pairs: np.ndarray) -> np.ndarray:
-    """Mark the first of equal pairs."""
+def first_occurrences(pairs: np.ndarray) -> np.ndarray:
+    """Return a mask of the pairs that are the first of their kind."""
     first = np.zeros(pairs.shape[1], bool)
-    first[np.unique(_identity(pairs), return_index=True)[1]] = True
+    first[np.unique(_pair_hashes(pairs), return_index=True)[1]] = True
     return first
 
 
-def write_pairs(text: Bitext, chosen: Iterable[bool], made: Bitext) -> Bitext:
-    write_lines(made.source, itertools.compress(read_lines(text.source), chosen))
+def write_pairs(text: Bitext, chosen: Iterable[bool], output: Bitext) -> Bitext:
+    """Copy the `chosen` pairs of `text` into the files of `output`, and return those."""
+    write_lines(output.source, itertools.compress(read_lines(text.source), chosen))
     if text.target == text.source:
-        return Bitext(made.source, made.source, made.origin)
-    write_lines(made.target, itertools.compress(read_lines(text.target), chosen))
-    return made
+        return Bitext(output.source, output.source, output.origin)
+    write_lines(output.target, itertools.compress(read_lines(text.target), chosen))
+    return output

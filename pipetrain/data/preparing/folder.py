@@ -1,4 +1,4 @@
-"""Writing a prepared folder: fairseq's files, plus the tokeniser and the references."""
+"""Writes a prepared folder: fairseq's files, plus the tokeniser and the references."""
 
 import json
 import logging
@@ -12,9 +12,9 @@ from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import read_manifest
 from pipetrain.data.corpora.report import describe
-from pipetrain.data.preparing.cleaning import Cleaning, clean
-from pipetrain.data.preparing.learning import learn_tokenizer
+from pipetrain.data.preparing.cleaning import Cleaning, clean_splits
 from pipetrain.data.preparing.recipe import Recipe
+from pipetrain.data.preparing.vocabulary import learn_tokenizer
 from pipetrain.data.tables.table import Table
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.manifest import MANIFEST, dictionary_name
@@ -22,10 +22,10 @@ from pipetrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# Given a scratch folder, the text of each split and the recipe to prepare it by.
-Supply = Callable[[Path], tuple[Mapping[str, Bitext], Recipe]]
+TextLoader = Callable[[Path], tuple[Mapping[str, Bitext], Recipe]]
+"""A function that takes a scratch folder, and returns each split's text and the final recipe."""
 Checksums = dict[str, dict[str, str]]
-"""By split, then by file name."""
+"""Files' checksums, by split and then by file name."""
 
 
 def prepare_text(
@@ -35,45 +35,62 @@ def prepare_text(
     workers: int | None = None,
     cleaning: Cleaning | None = None,
 ) -> None:
-    def plain(text: Bitext | Table, prefix: Path) -> Bitext:
+    """Prepare the user's own text files or tables in `destdir`."""
+
+    def as_bitext(text: Bitext | Table, prefix: Path) -> Bitext:
         if isinstance(text, Bitext):
             return text
-        made = Bitext.made(prefix, text.langs, text.name)
-        text.write(made.source, made.target)
-        return replace(made, target=made.source) if recipe.only_source else made
+        plain = Bitext.from_prefix(prefix, text.langs, text.name)
+        text.write(plain.source, plain.target)
+        return replace(plain, target=plain.source) if recipe.only_source else plain
 
-    def supply(scratch: Path) -> tuple[dict[str, Bitext], Recipe]:
-        return {name: plain(text, scratch / name) for name, text in texts.items()}, recipe
+    def load_texts(scratch: Path) -> tuple[dict[str, Bitext], Recipe]:
+        return {name: as_bitext(text, scratch / name) for name, text in texts.items()}, recipe
 
     origin = {
         name: text.key if isinstance(text, Table) else text.checksums
         for name, text in texts.items()
     }
-    prepare(origin, supply, recipe, destdir, workers, cleaning, _texts_in(destdir, texts))
+    prepare(origin, load_texts, recipe, destdir, workers, cleaning, _checksums_in(destdir, texts))
 
 
 def prepare(
     origin: object,
-    supply: Supply,
+    load_texts: TextLoader,
     recipe: Recipe,
     destdir: Path,
     workers: int | None,
     cleaning: Cleaning | None = None,
-    beside: Checksums | None = None,
+    texts_in_destdir: Checksums | None = None,
 ) -> None:
-    """Fill `destdir`, unless it holds the same already. `origin` identifies the text."""
+    """Fill `destdir`, unless it holds the same already.
+
+    `origin` identifies the text. `texts_in_destdir` goes into the manifest, to detect later edits.
+    """
     key = fingerprint(origin, recipe.key(), *filter(None, [cleaning]))
     langs = recipe.source_lang, recipe.target_lang
 
     def write(staging: Path) -> None:
         (scratch := staging / "scratch").mkdir()
-        given, final = supply(scratch)
-        for text in given.values():
+        raw_texts, final_recipe = load_texts(scratch)
+        for text in raw_texts.values():
             text.check()
-        texts = clean(given, cleaning, langs, scratch, workers) if cleaning else given
-        notes = {"fingerprint": key, "cleaning": cleaning and asdict(cleaning), "texts": beside}
-        _write(texts, final, {name: note for name, note in notes.items() if note}, staging, workers)
-        for text in given.values():
+        texts = (
+            clean_splits(raw_texts, cleaning, langs, scratch, workers) if cleaning else raw_texts
+        )
+        notes = {
+            "fingerprint": key,
+            "cleaning": cleaning and asdict(cleaning),
+            "texts": texts_in_destdir,
+        }
+        _write_folder(
+            texts,
+            final_recipe,
+            {name: note for name, note in notes.items() if note},
+            staging,
+            workers,
+        )
+        for text in raw_texts.values():
             text.check_unchanged()
 
     last = [dictionary_name(lang) for lang in (langs[:1] if recipe.only_source else langs)]
@@ -88,13 +105,14 @@ def prepare(
         )
 
 
-def _write(
+def _write_folder(
     texts: Mapping[str, Bitext],
     recipe: Recipe,
     notes: Mapping[str, object],
     folder: Path,
     workers: int | None,
 ) -> None:
+    """Learn the tokenizer, and write it and all splits into `folder`. `notes` join the manifest."""
     tokenizer = learn_tokenizer(recipe, texts.get("train"), workers)
     langs, files = (tokenizer.source_lang, tokenizer.target_lang), tokenizer.to_files()
     manifest = json.loads(files[MANIFEST]) | dict(notes)
@@ -117,12 +135,12 @@ def _write(
                 write_lines(Path(f"{prefixes[side]}.txt"), read_lines(path))
 
 
-def _texts_in(destdir: Path, texts: Mapping[str, Bitext | Table]) -> Checksums:
-    """Of the files that lie in the prepared folder."""
-    found: Checksums = {}
+def _checksums_in(destdir: Path, texts: Mapping[str, Bitext | Table]) -> Checksums:
+    """Return the checksums of those text files that lie in the prepared folder itself."""
+    checksums: Checksums = {}
     for name, text in texts.items():
         paths = text.paths if isinstance(text, Table) else (text.source, text.target)
         for path, digest in zip(paths, text.checksums, strict=True):
             if os.path.realpath(path.parent) == os.path.realpath(destdir):
-                found.setdefault(name, {})[path.name] = digest
-    return found
+                checksums.setdefault(name, {})[path.name] = digest
+    return checksums

@@ -1,4 +1,4 @@
-"""What `prepare` is given: the text behind its prefixes, and how that is to be segmented."""
+"""Finds the text behind the prefixes that `prepare` is given, and chooses how to segment it."""
 
 import itertools
 import logging
@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipetrain.data.corpora.bitext import TABLES, Bitext, only_file, text_files
+from pipetrain.data.corpora.bitext import TABLES, Bitext, find_text_files, only_file
 from pipetrain.data.corpora.finding import find_text
 from pipetrain.data.corpora.prepared import stored_segmenter
-from pipetrain.data.preparing.learning import is_segmented
 from pipetrain.data.preparing.recipe import DictionaryRule
+from pipetrain.data.preparing.vocabulary import is_segmented
 from pipetrain.data.tables.request import SOURCE
 from pipetrain.data.tables.table import Table
 from pipetrain.data.text import name_and_ending, read_lines
@@ -27,12 +27,12 @@ _FIRST_LINES = 1000
 def find_texts(
     prefixes: Mapping[str, str], langs: Direction, only_source: bool, columns: Sequence[str] | None
 ) -> dict[str, Bitext | Table]:
-    """By split. As in fairseq, P,Q gives valid and valid1."""
+    """Return each split's text. As in fairseq, the prefixes P,Q give valid and valid1."""
 
     def find(prefix: str) -> Bitext | Table | None:
         path = Path(prefix).expanduser()
-        if only_source and (found := text_files(path, langs[0])):
-            return Bitext(only_file(found), found[0])
+        if only_source and (paths := find_text_files(path, langs[0])):
+            return Bitext(only_file(paths), paths[0])
         is_table = columns or name_and_ending(path)[1].lower() in TABLES
         if only_source and path.is_file() and not is_table:
             return Bitext(path, path)
@@ -46,8 +46,8 @@ def find_texts(
     texts = {}
     for split, prefix in prefixes.items():
         # A comma separates prefixes unless it is part of a path that exists.
-        parts = [prefix] if split == "train" or "," not in prefix or find(prefix) else []
-        for index, part in enumerate(parts or prefix.split(",")):
+        is_one = split == "train" or "," not in prefix or find(prefix)
+        for index, part in enumerate([prefix] if is_one else prefix.split(",")):
             if not (text := find(part)):
                 raise UserError(
                     f"found no {part}.{langs[0]}, plain or compressed, and no table such as "
@@ -62,7 +62,10 @@ def find_texts(
 def choose_segmenter(
     data: DataConfig, rules: tuple[DictionaryRule, DictionaryRule], text: Bitext | Table
 ) -> Segmenter:
-    """fairseq-preprocess has no --bpe, so its commands are understood without one."""
+    """Choose how `prepare` segments text.
+
+    Without --bpe, which fairseq-preprocess lacks, the dictionary flags and the text decide.
+    """
     asked = Segmenter.requested(data, default="sentencepiece")
     if data.bpe or asked.model:
         return asked
@@ -82,7 +85,7 @@ def choose_segmenter(
 
 
 def raw_segmenter(data: DataConfig, train: Bitext) -> Segmenter:
-    """Choose as `prepare` does for a folder of raw text, unless a flag names the method."""
+    """Choose how a raw folder's text is segmented: as the flags say, or not again if it is."""
     asked = Segmenter.requested(data, default="sentencepiece")
     if data.bpe or asked.model or asked.moses or not _is_segmented(train):
         return asked
@@ -90,7 +93,7 @@ def raw_segmenter(data: DataConfig, train: Bitext) -> Segmenter:
 
 
 def _is_segmented(text: Bitext | Table) -> bool:
-    """A table is left to the warning that learning gives."""
+    """Tell whether the first source lines have many '@@ '. A table is not looked into."""
     if isinstance(text, Table):
         return False
     return is_segmented(list(itertools.islice(read_lines(text.source), _FIRST_LINES)))

@@ -16,7 +16,7 @@ class DictionaryRule:
 
     file: Path | None = None
     threshold: int = 0
-    most: int = -1
+    max_size: int = -1
 
 
 @dataclass(frozen=True)
@@ -46,29 +46,33 @@ class Recipe:
 
     @property
     def has_rules(self) -> bool:
+        """Whether a dictionary is given or limited."""
         return set(self.rules) != {DictionaryRule()}
 
     @property
     def shares_dictionary(self) -> bool:
+        """Whether one dictionary serves both languages."""
         both_given = all(rule.file for rule in self.rules)
         return self.joined or (self.segmenter.bpe == "sentencepiece" and not both_given)
 
     @property
     def knows_target(self) -> bool:
-        """Its dictionary, that is."""
+        """Whether there will be a target dictionary, which --only-source may leave out."""
         given = self.given or self.rules[1].file
         return not self.only_source or self.shares_dictionary or bool(given)
 
     def sides(self, text: Bitext) -> list[Path]:
+        """Return the files of `text` that are prepared: both, or only the source's."""
         return [text.source] if self.only_source else [text.source, text.target]
 
     def key(self) -> tuple[object, ...]:
-        """The settings that take effect, with contents in place of paths."""
+        """Return the settings that take effect, with checksums in place of paths."""
         rules = [
-            (rule.file and checksum(rule.file), rule.threshold, rule.most) for rule in self.rules
+            (rule.file and checksum(rule.file), rule.threshold, rule.max_size)
+            for rule in self.rules
         ]
         learns = self.segmenter.bpe == "sentencepiece" and not self.segmenter.model
         shape = self.vocab_size if learns else (self.joined, rules)
-        # Prepared folders store the key, so a setting that is not used adds nothing to it.
+        # Prepared folders store the key's hash, so a setting that is not used adds nothing to it.
         further = filter(None, [self.only_source, self.given and self.given.to_files()])
         return self.source_lang, self.target_lang, self.segmenter, shape, *further

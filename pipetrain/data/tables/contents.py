@@ -1,4 +1,4 @@
-"""What a table's column holds: sentences, or numbers, addresses, codes and the like."""
+"""Classifies what a table's column holds: sentences, or numbers, addresses, codes and the like."""
 
 import itertools
 import re
@@ -8,13 +8,13 @@ from enum import StrEnum
 
 from pipetrain.data.tables.labels import ends_like_sentence, is_language_code
 
-_BLOCK, _MOST_CELLS = 100, 20_000
-_MOST = 0.8  # The share of a column's cells that decides what it holds.
+_BLOCK_CELLS, _MAX_CELLS = 100, 20_000
+_MAJORITY = 0.8  # The share of a column's cells that decides what it holds.
 _ADDRESS = re.compile(r"(\w+://|www\.)\S+|[\w.+-]+@[\w-]+\.[\w.-]+", re.IGNORECASE)
 # One word of ASCII with a digit, an underscore, or a dot or slash inside: doc_7, menu.open, a3f9.
 _IDENTIFIER = re.compile(r"(?=.*(\d|_|\w[./:]\w\w))[\w.:/#+=@|\\-]+", re.ASCII)
 _LONGEST_IDENTIFIER = 300
-_ENDS = 200
+_END_CHARACTERS = 200
 
 
 class Content(StrEnum):
@@ -27,19 +27,23 @@ class Content(StrEnum):
     NOTHING = "nothing"
 
 
-def content_of(cells: Iterable[str]) -> Content:
-    """Judge a column. Read on past a start without sentences, as a sorted corpus may have."""
-    filled = filter(None, map(_shortened, itertools.islice(cells, _MOST_CELLS)))
-    first = block = list(itertools.islice(filled, _BLOCK))
+def classify_column(cells: Iterable[str]) -> Content:
+    """Classify a column by its cells.
+
+    Reading goes on past a start without sentences, as a sorted corpus may have.
+    """
+    filled = filter(None, map(_shorten, itertools.islice(cells, _MAX_CELLS)))
+    first = block = list(itertools.islice(filled, _BLOCK_CELLS))
     while block:
-        if _content_of_block(block) == Content.SENTENCES:
+        if _classify_block(block) == Content.SENTENCES:
             return Content.SENTENCES
-        if len(block := list(itertools.islice(filled, _BLOCK))) < _BLOCK:
-            block = block and block + first[len(block) :]  # Too few to be judged by themselves.
-    return _content_of_block(first) if first else Content.NOTHING
+        if block := list(itertools.islice(filled, _BLOCK_CELLS)):
+            block += first[len(block) :]  # A short last block cannot be judged by itself.
+    return _classify_block(first) if first else Content.NOTHING
 
 
-def content_of_cell(cell: str) -> Content:
+def classify_cell(cell: str) -> Content:
+    """Classify one cell as a number, an address, an identifier or a sentence."""
     if not any(map(str.isalpha, cell)):
         return Content.NUMBERS
     if _ADDRESS.fullmatch(cell):
@@ -52,27 +56,32 @@ def content_of_cell(cell: str) -> Content:
 def look_parallel(one: Sequence[str], other: Sequence[str]) -> bool:
     """Tell whether two columns could be translations: row by row, of like length and ending."""
 
-    def alike(cells: tuple[str, str]) -> bool:
+    def are_alike(cells: tuple[str, str]) -> bool:
         shorter, longer = sorted(len(cell.strip().encode()) for cell in cells)
         same_ending = ends_like_sentence(cells[0]) == ends_like_sentence(cells[1])
         return same_ending and shorter > 0 and longer <= 3 * shorter
 
-    return sum(map(alike, zip(one, other, strict=True))) > len(one) / 2
+    return sum(map(are_alike, zip(one, other, strict=True))) > len(one) / 2
 
 
-def _shortened(cell: str) -> str:
+def _shorten(cell: str) -> str:
     """Cut the middle out of a long cell, so that a block of them takes little memory."""
     cell = cell.strip()
-    return cell if len(cell) <= 2 * _ENDS else cell[:_ENDS] + cell[-_ENDS:]
+    return (
+        cell
+        if len(cell) <= 2 * _END_CHARACTERS
+        else cell[:_END_CHARACTERS] + cell[-_END_CHARACTERS:]
+    )
 
 
-def _content_of_block(cells: list[str]) -> Content:
+def _classify_block(cells: list[str]) -> Content:
+    """Classify non-empty cells by what most of them hold, and by how often they repeat."""
     count, different = len(cells), set(cells)
-    if count > 1 and sum(map(is_language_code, cells)) >= _MOST * count:
+    if count > 1 and sum(map(is_language_code, cells)) >= _MAJORITY * count:
         return Content.CODES
-    kinds = Counter(map(content_of_cell, cells))
+    kinds = Counter(map(classify_cell, cells))
     del kinds[Content.SENTENCES]
-    if kinds.total() >= _MOST * count:
+    if kinds.total() >= _MAJORITY * count:
         return kinds.most_common(1)[0][0]
     # A sentence with several translations is repeated too, but less often than a category.
     is_punctuated = any(map(ends_like_sentence, different))

@@ -1,4 +1,4 @@
-"""What a column's name, a key or a language tag says: a language, a role, or neither."""
+"""Interprets labels (column names, keys and language tags) as languages or as sides."""
 
 import functools
 import re
@@ -29,55 +29,64 @@ _SCRIPT_AND_REGION = re.compile(r"([a-z]{4})?( ?([a-z]{2}|\d{3}))?")
 _CODE = re.compile(r"([a-z]{2,3})([-_][A-Za-z0-9]{2,4}){0,2}|([A-Z]{2,3})([-_][A-Z]{2})?")
 _CAMEL_HUMP = re.compile("(?<=[a-z]{2})(?=[A-Z][a-z])")
 _SENTENCE_END = re.compile("[.!?…。！？؟।][\"'”“’»«」) ]*$")
-_MOST_LABEL_WORDS = 6
-# How well a label names a language.
-_NOT, _REGIONAL, _EXACTLY = range(3)
+_MAX_LABEL_WORDS = 6
+# These rank how well a label names a language.
+_NO_MATCH, _REGIONAL, _EXACT = range(3)
 
 
-def by_language(labels: Sequence[str], langs: Direction, where: str) -> Columns:
+def match_language(labels: Sequence[str], langs: Direction, where: str) -> Columns:
     """Find the label that is named after each language: de, de-AT, deu_Latn, German, Deutsch."""
-    columns = [_best(labels, lang, langs, where) for lang in langs]
+    columns = [_best_match(labels, lang, langs, where) for lang in langs]
     if columns[0] is not None and columns[0] == columns[1]:  # As pt-BR is for -s pt -t pt-BR.
-        loser = min((0, 1), key=lambda side: _fit(labels[columns[0] or 0], langs[side], langs))
+        loser = min(
+            (0, 1), key=lambda side: _match_rank(labels[columns[0] or 0], langs[side], langs)
+        )
         columns[loser] = None
     return columns
 
 
-def by_mention(labels: Sequence[str], langs: Direction) -> Columns:
+def match_mention(labels: Sequence[str], langs: Direction) -> Columns:
     """Find the one label that has each language among further words: "German phrases"."""
     mentions = [[_mentions(label, lang, langs) for lang in langs] for label in labels]
     return [
-        _only([at for at, has in enumerate(mentions) if has[side] and not has[1 - side]])
+        _only_one(
+            [
+                col
+                for col, mentioned in enumerate(mentions)
+                if mentioned[side] and not mentioned[1 - side]
+            ]
+        )
         for side in (0, 1)
     ]
 
 
-def by_plain_role(labels: Sequence[str]) -> Columns:
+def match_source_target(labels: Sequence[str]) -> Columns:
     """Find the labels `source` and `target`."""
     return [
-        _only([at for at, label in enumerate(labels) if " ".join(_words(label)) in names])
+        _only_one([col for col, label in enumerate(labels) if " ".join(_key_words(label)) in names])
         for names in _PLAIN_ROLES
     ]
 
 
-def by_role(labels: Sequence[str]) -> Columns:
+def match_role(labels: Sequence[str]) -> Columns:
     """Find labels such as `sourceString` and `targetString`, or `text` and `summary`."""
-    roles = [_role(label) for label in labels]
+    roles = [_side_named(label) for label in labels]
     if 0 not in roles:
-        roles = [0 if label.strip().lower() == "text" else _role(label) for label in labels]
-    return [_only([at for at, role in enumerate(roles) if role == side]) for side in (0, 1)]
+        roles = [0 if label.strip().lower() == "text" else _side_named(label) for label in labels]
+    return [_only_one([col for col, role in enumerate(roles) if role == side]) for side in (0, 1)]
 
 
 def is_named_after(label: str, lang: str, langs: Direction) -> bool:
-    return _fit(label, lang, langs) != _NOT
+    """Tell whether a label is the code or the name of `lang`, with or without a region."""
+    return _match_rank(label, lang, langs) != _NO_MATCH
 
 
-def language_named(label: str) -> str | None:
+def language_in_label(label: str) -> str | None:
     """Return the language whose two-letter code is the label, or whose English name is in it."""
-    names = _names_in("en")
+    names = _language_names_in("en")
     if len(label) == 2 and label.lower() in names:
         return label.lower()
-    words = _words(label)
+    words = _key_words(label)
     for code, name in names.items():
         # Among further words only major languages count, since "Ga" and "Fang" are names too.
         if name == " ".join(words) or (len(code) == 2 and name in words):
@@ -86,8 +95,11 @@ def language_named(label: str) -> str | None:
 
 
 def is_language_code(cell: str) -> bool:
+    """Tell whether a cell is a known language's code, such as de, deu_Latn or EN-US."""
     match = _CODE.fullmatch(cell)
-    return match is not None and _short((match[1] or match[3]).lower()) in _names_in("en")
+    return match is not None and _short_code((match[1] or match[3]).lower()) in _language_names_in(
+        "en"
+    )
 
 
 def ends_like_sentence(cell: str) -> bool:
@@ -97,102 +109,117 @@ def ends_like_sentence(cell: str) -> bool:
 def may_be_label(cell: str) -> bool:
     """Tell whether a cell is short and unpunctuated, as a column's name is."""
     words = _all_words(cell)
-    return len(words) <= _MOST_LABEL_WORDS and (len(cell) < 4 or not ends_like_sentence(cell))
+    return len(words) <= _MAX_LABEL_WORDS and (len(cell) < 4 or not ends_like_sentence(cell))
 
 
 def is_usual_label(cell: str) -> bool:
     """Tell whether a cell has only words that headers use: `text`, `sentence2`, `German words`."""
     words = [word.rstrip("0123456789") for word in _all_words(cell) if not word.isdecimal()]
     others = [word for word in words if word not in _HEADER_WORDS]
-    return len(others) < len(words) and may_be_label(cell) and all(map(language_named, others))
+    return len(others) < len(words) and may_be_label(cell) and all(map(language_in_label, others))
 
 
-def _only(places: list[int]) -> int | None:
-    return places[0] if len(places) == 1 else None
+def _only_one(indices: list[int]) -> int | None:
+    """Return the one item, or None if there are none or several."""
+    return indices[0] if len(indices) == 1 else None
 
 
-def _role(label: str) -> int | None:
+def _side_named(label: str) -> int | None:
+    """Return 0 for a label that means the source, 1 for the target, and None for any other."""
     words = set(_all_words(label))
     if not may_be_label(label) or words & _METADATA:
         return None
-    side = _only([side for side in (0, 1) if words & _ROLES[side]])
-    return None if side is None or language_named(label) else side
+    side = _only_one([side for side in (0, 1) if words & _ROLES[side]])
+    return None if side is None or language_in_label(label) else side
 
 
 def _mentions(label: str, lang: str, langs: Direction) -> bool:
-    words, wanted = _all_words(label), _words(lang)
+    """Tell whether a label has the name or the code of `lang` among its words."""
+    words, wanted = _all_words(label), _key_words(lang)
     if not (wanted and may_be_label(label)) or _METADATA & (set(words) - set(wanted)):
         return False
-    code, text = _short(wanted[0]), " ".join(words)
+    code, text = _short_code(wanted[0]), " ".join(words)
     # An ending may follow the name, as in "Deutscher Satz".
-    if any(re.search(rf"\b{re.escape(name)}\w?\w?\b", text) for name in _names_of(code, langs)):
+    if any(
+        re.search(rf"\b{re.escape(name)}\w?\w?\b", text) for name in _language_names(code, langs)
+    ):
         return True
     # Codes such as "it" and "de" are words too, so they count only in `clean_de` or "Text (de)".
     bracketed = " ".join(re.findall(r"[(\[](.*?)[)\]]", label[:100]))
-    return code in map(_short, _all_words(bracketed) if " " in label.strip() else words)
+    return code in map(_short_code, _all_words(bracketed) if " " in label.strip() else words)
 
 
-def _best(labels: Sequence[str], lang: str, langs: Direction, where: str) -> int | None:
+def _best_match(labels: Sequence[str], lang: str, langs: Direction, where: str) -> int | None:
+    """Return the index of the label that names `lang` best, or None. A tie is refused."""
     if lang and labels.count(lang) == 1:
         return labels.index(lang)
     other = langs[1 - langs.index(lang)]
-    fits = [_NOT if _words(text) == _words(other) else _fit(text, lang, langs) for text in labels]
-    if not (best := max(fits, default=_NOT)):
+    ranks = [
+        _NO_MATCH if _key_words(text) == _key_words(other) else _match_rank(text, lang, langs)
+        for text in labels
+    ]
+    if not (best := max(ranks, default=_NO_MATCH)):
         return None
-    if len(equal := [text for text, fit in zip(labels, fits, strict=True) if fit == best]) > 1:
+    if (
+        len(tied_labels := [text for text, rank in zip(labels, ranks, strict=True) if rank == best])
+        > 1
+    ):
         raise UserError(
-            f"{where} has both {equal[0]!r} and {equal[1]!r} for {lang}. "
+            f"{where} has both {tied_labels[0]!r} and {tied_labels[1]!r} for {lang}. "
             "Name the source and the target that you mean with --columns A,B."
         )
-    return fits.index(best)
+    return ranks.index(best)
 
 
-def _fit(label: str, lang: str, langs: Direction) -> int:
-    words, wanted = _words(label), _words(lang)
+def _match_rank(label: str, lang: str, langs: Direction) -> int:
+    """Rank how well a whole label names `lang`."""
+    words, wanted = _key_words(label), _key_words(lang)
     if not words or not wanted:
-        return _NOT
+        return _NO_MATCH
     if words == wanted:
-        return _EXACTLY
-    code, *rest = [_short(words[0]), *words[1:]]
-    wanted_code, *wanted_rest = [_short(wanted[0]), *wanted[1:]]
+        return _EXACT
+    code, *rest = [_short_code(words[0]), *words[1:]]
+    wanted_code, *wanted_rest = [_short_code(wanted[0]), *wanted[1:]]
     if (code, rest) == (wanted_code, wanted_rest):
-        return _EXACTLY
+        return _EXACT
     start, extra = rest[: len(wanted_rest)], " ".join(rest[len(wanted_rest) :])
     if (code, start) == (wanted_code, wanted_rest) and _SCRIPT_AND_REGION.fullmatch(extra):
         return _REGIONAL
     # German, Deutsch, or German (Austria).
-    name = " ".join(_words(label.partition("(")[0]))
-    if not wanted_rest and name in _names_of(wanted_code, langs):
-        return _REGIONAL if "(" in label else _EXACTLY
-    return _NOT
+    name = " ".join(_key_words(label.partition("(")[0]))
+    if not wanted_rest and name in _language_names(wanted_code, langs):
+        return _REGIONAL if "(" in label else _EXACT
+    return _NO_MATCH
 
 
-def _names_of(code: str, langs: Direction) -> set[str]:
+def _language_names(code: str, langs: Direction) -> set[str]:
     """Return a language's names in English and in the two languages."""
-    spoken = ["en", *(_short(words[0]) for words in map(_words, langs) if words)]
-    return {name for one in spoken if (name := _names_in(one).get(code))}
+    locales = ["en", *(_short_code(words[0]) for words in map(_key_words, langs) if words)]
+    return {name for locale in locales if (name := _language_names_in(locale).get(code))}
 
 
 def _all_words(label: str) -> list[str]:
+    """Split a label into lower-case words, at punctuation and at camelCase humps."""
     spaced = _CAMEL_HUMP.sub(" ", unicodedata.normalize("NFKC", label[:100]))
     return re.findall(r"[^\W_]+", spaced.casefold())
 
 
-def _words(label: str) -> list[str]:
+def _key_words(label: str) -> list[str]:
+    """Split a label into lower-case words, without fillers such as "text"."""
     return [word for word in _all_words(label) if word not in _FILLERS]
 
 
-def _short(code: str) -> str:
-    """Return de for deu."""
+def _short_code(code: str) -> str:
+    """Return a language code's shortest form: de for deu."""
     from babel.core import get_global
 
     return str(get_global("language_aliases").get(code, code))
 
 
 @functools.cache
-def _names_in(code: str) -> dict[str, str]:
-    """Return what that language calls each language."""
+def _language_names_in(code: str) -> dict[str, str]:
+    """Return what the language `code` calls each language, by that one's code."""
     from babel import Locale, localedata
 
     names = Locale(code).languages if localedata.exists(code) else {}
-    return {key: " ".join(_words(name)) for key, name in names.items()}
+    return {key: " ".join(_key_words(name)) for key, name in names.items()}

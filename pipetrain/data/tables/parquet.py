@@ -1,49 +1,56 @@
-"""The pairs in a Parquet file, read a few rows at a time however far the file unpacks."""
+"""Reads the pairs in a Parquet file, a few rows at a time however far the file unpacks."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.tables.records import Record, choose_keys, flattened, key_contents, record_pairs
-from pipetrain.data.tables.request import Request, Row
+from pipetrain.data.tables.records import (
+    Record,
+    choose_keys,
+    flatten_record,
+    key_classifier,
+    pairs_from_records,
+)
+from pipetrain.data.tables.request import NumberedPair, TableRequest
 from pipetrain.data.text import MAX_LINE_BYTES, is_compressed, unreadable
 from pipetrain.errors import UserError
 from pipetrain.system.extras import import_extra
 
 # A file stores a repeated cell once, but a batch holds it once for each row.
 _BATCH_ROWS = 32
-_USUAL_PACKING = 10  # Text packs by less. A column that packs by more is read row by row.
-_MOST_PACKING = 200
+_USUAL_COMPRESSION = 10  # Text packs by less. A column that packs by more is read row by row.
+_MAX_COMPRESSION = 200
 _LARGE_COLUMN_BYTES = 100 * MAX_LINE_BYTES
-_MOST_VALUES_IN_A_ROW = 1000
+_MAX_VALUES_IN_A_ROW = 1000
 
 
-def read_parquet(path: Path, request: Request) -> Iterator[Row]:
+def read_parquet(path: Path, request: TableRequest) -> Iterator[NumberedPair]:
+    """Yield the pairs of a Parquet file, reading only the columns that are needed."""
     if is_compressed(path):
         raise UserError(f"{path} is compressed, but Parquet is read out of order. Unpack it.")
-    with _opened(path) as file:
-        keys, maps = _keys(file.schema_arrow)
+    with _open_parquet(path) as file:
+        keys, maps = _schema_keys(file.schema_arrow)
 
     def values(key: str) -> Iterator[object]:
         column = key if key in keys else key.partition(".")[0]
-        return (record.get(key) for record in _records(path, [column], maps))
+        return (record.get(key) for record in _read_records(path, [column], maps))
 
-    contents, wanted = key_contents(values), keys
+    classify, wanted = key_classifier(values), keys
     if not maps:  # A map's keys are in its rows, not in the schema.
-        columns, codes = choose_keys(tuple(keys), contents, request, str(path), "column")
-        wanted = [keys[at] for at in (*columns, *codes) if at is not None]
+        columns, codes = choose_keys(tuple(keys), classify, request, str(path), "column")
+        wanted = [keys[col] for col in (*columns, *codes) if col is not None]
         if not codes:
-            request = Request(
+            request = TableRequest(
                 request.langs, tuple(map(str, range(1, len(wanted) + 1))), request.sides
             )
-    records = _records(path, wanted, maps)
+    records = _read_records(path, wanted, maps)
     if not maps:
         records = ({key: record.get(key) for key in wanted} for record in records)
-    return record_pairs(enumerate(records, 1), contents, request, f"{path}, row")
+    return pairs_from_records(enumerate(records, 1), classify, request, f"{path}, row")
 
 
-def _keys(schema: Any) -> tuple[list[str], list[str]]:
+def _schema_keys(schema: Any) -> tuple[list[str], list[str]]:
     """List the columns, with a struct's fields as `translation.de`, and those that are maps."""
     types = import_extra("pyarrow", "parquet").types
     keys = [part.name for field in schema for part in field.flatten()]
@@ -51,8 +58,9 @@ def _keys(schema: Any) -> tuple[list[str], list[str]]:
     return keys, maps
 
 
-def _records(path: Path, columns: Sequence[str], maps: Sequence[str]) -> Iterator[Record]:
-    with _opened(path) as file:
+def _read_records(path: Path, columns: Sequence[str], maps: Sequence[str]) -> Iterator[Record]:
+    """Yield each row's values in these columns, as a flattened record."""
+    with _open_parquet(path) as file:
         row = 1
         for group in range(file.num_row_groups):
             size = _batch_rows(file.metadata.row_group(group), columns, f"{path}, row {row},")
@@ -61,7 +69,7 @@ def _records(path: Path, columns: Sequence[str], maps: Sequence[str]) -> Iterato
                     for name in maps:
                         if record.get(name) is not None:
                             record[name] = dict(record[name])
-                    yield flattened(record)
+                    yield flatten_record(record)
                 row += len(batch)
 
 
@@ -72,24 +80,25 @@ def _batch_rows(group: Any, columns: Sequence[str], where: str) -> int:
         name, size = chunk.path_in_schema, chunk.total_uncompressed_size
         if not any(f"{name}.".startswith(f"{column}.") for column in columns):
             continue
-        packing = size / max(chunk.total_compressed_size, 1)
-        if size > _LARGE_COLUMN_BYTES and packing > _MOST_PACKING:
+        compression = size / max(chunk.total_compressed_size, 1)
+        if size > _LARGE_COLUMN_BYTES and compression > _MAX_COMPRESSION:
             raise UserError(
                 f"{where} starts a group whose column {name} unpacks to {size:,} bytes, over the "
-                f"limit of {_MOST_PACKING} times its size in the file. Expected sentences."
+                f"limit of {_MAX_COMPRESSION} times its size in the file. Expected sentences."
             )
-        if chunk.num_values > _MOST_VALUES_IN_A_ROW * max(group.num_rows, 1):
+        if chunk.num_values > _MAX_VALUES_IN_A_ROW * max(group.num_rows, 1):
             raise UserError(
                 f"{where} starts a group whose column {name} has lists, over the limit of "
-                f"{_MOST_VALUES_IN_A_ROW:,} values in a row. Expected one text in each row."
+                f"{_MAX_VALUES_IN_A_ROW:,} values in a row. Expected one text in each row."
             )
-        if packing > _USUAL_PACKING:
+        if compression > _USUAL_COMPRESSION:
             rows = 1
     return rows
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_parquet(path: Path) -> Iterator[Any]:
+    """Open a `ParquetFile`, and turn the library's errors into messages that name the file."""
     arrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
     try:
         # With a buffer, a row group is read piece by piece.

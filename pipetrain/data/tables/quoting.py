@@ -1,4 +1,4 @@
-"""Whether the quotes around a TSV file's cells are a spreadsheet's, or part of the text.
+"""Decides whether the quotes around a TSV file's cells are a spreadsheet's, or part of the text.
 
 A spreadsheet puts a cell in quotes if it holds a quote, a tab or a line break. Excel also does so
 for a comma, and some programs for every cell. In a published corpus, all quotes are text.
@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.tables.columns import named_columns
-from pipetrain.data.tables.delimited import Misquoted, Rows, split_rows
-from pipetrain.data.tables.remarks import log
-from pipetrain.data.tables.request import Request
+from pipetrain.data.tables.columns import columns_by_name
+from pipetrain.data.tables.delimited import QuotingError, RowReader, split_rows
+from pipetrain.data.tables.log import log
+from pipetrain.data.tables.request import TableRequest
 from pipetrain.data.text import read_lines
 from pipetrain.errors import UserError
 
@@ -21,42 +21,44 @@ _CELL = re.compile(r'"((?:[^"]|"")*+)"|([^"\t]*)')
 _IN_QUOTES = re.compile(r'"((?:[^"]|"")*+)"')
 
 
-def tsv_rows(path: Path, request: Request) -> Rows:
+def tsv_row_reader(path: Path, request: TableRequest) -> RowReader:
+    """Return a reader of a TSV file's rows, which drops quotes only if a spreadsheet added them."""
     return partial(split_rows, path, "\t", _has_quoting(path, request))
 
 
-def _has_quoting(path: Path, request: Request) -> bool:
-    first = next((number for number, line in enumerate(read_lines(path), 1) if '"' in line), 0)
-    if not first:
+def _has_quoting(path: Path, request: TableRequest) -> bool:
+    """Tell whether a spreadsheet added the file's quotes. A file that leaves it open is refused."""
+    first_line = next((number for number, line in enumerate(read_lines(path), 1) if '"' in line), 0)
+    if not first_line:
         return False
-    if (cells := _count_cells(path, request)) is None:
-        _check_is_no_edited_export(path)
+    if (counts := _count_cells(path, request)) is None:
+        _refuse_edited_export(path)
         return False
-    quoted = cells["quoted"] + cells["quoted with comma"]
-    bare = cells["bare"] + cells["bare with comma"]
-    is_excels = cells["quoted with comma"] and not (cells["quoted"] or cells["bare with comma"])
-    if cells["escaped"] or not bare or is_excels:
+    quoted = counts["quoted"] + counts["quoted with comma"]
+    bare = counts["bare"] + counts["bare with comma"]
+    is_excels = counts["quoted with comma"] and not (counts["quoted"] or counts["bare with comma"])
+    if counts["escaped"] or not bare or is_excels:
         log.info(f"{path} has a spreadsheet's quotes around cells, which are left out")
         return True
     # Excel may have quoted those for their commas, before someone edited the file.
-    if cells["quoted with comma"] or quoted >= 9 * bare:
-        raise _ambiguous(path, first)
+    if counts["quoted with comma"] or quoted >= 9 * bare:
+        raise _ambiguous_quotes_error(path, first_line)
     return False
 
 
-def _count_cells(path: Path, request: Request) -> Counter[str] | None:
+def _count_cells(path: Path, request: TableRequest) -> Counter[str] | None:
     """Count the cells by how they are quoted. Return None if no spreadsheet writes such a file."""
     counts: Counter[str] = Counter()
     width = 0
     try:
         for index, row in enumerate(split_rows(path, "\t")):
             # Some programs quote all but the header and numbers.
-            is_header = not index and None not in _named(row.cells, request)
-            at = 0
+            is_header = not index and _names_both_sides(row.cells, request)
+            offset = 0
             for _ in row.cells:
-                match: Any = _CELL.match(row.text, at)
-                inside, outside, at = match[1], match[2], match.end() + 1
-                if row.text[at - 1 : at] not in ("", "\t"):
+                match: Any = _CELL.match(row.text, offset)
+                inside, outside, offset = match[1], match[2], match.end() + 1
+                if row.text[offset - 1 : offset] not in ("", "\t"):
                     return None
                 if inside is None:
                     if any(map(str.isalpha, outside)) and not is_header:
@@ -71,19 +73,19 @@ def _count_cells(path: Path, request: Request) -> Counter[str] | None:
                 else:
                     counts["quoted with comma" if "," in inside else "quoted"] += 1
             width = len(row.cells)
-    except Misquoted:
+    except QuotingError:
         return None
     return counts
 
 
-def _named(cells: list[str], request: Request) -> list[int | None]:
+def _names_both_sides(cells: list[str], request: TableRequest) -> bool:
     try:
-        return named_columns(cells, Request(request.langs), "")
+        return None not in columns_by_name(cells, TableRequest(request.langs), "")
     except UserError:
-        return [None, None]
+        return False
 
 
-def _check_is_no_edited_export(path: Path) -> None:
+def _refuse_edited_export(path: Path) -> None:
     """Refuse a spreadsheet's file with a few stray quotes, which would turn all quotes to text."""
     escaped = quoted = stray = first = 0
     has_bare_comma = False
@@ -98,10 +100,10 @@ def _check_is_no_edited_export(path: Path) -> None:
             else:
                 stray += '"' in cell
     if quoted and (escaped >= stray or (quoted >= 5 * stray and not has_bare_comma)):
-        raise _ambiguous(path, first)
+        raise _ambiguous_quotes_error(path, first)
 
 
-def _ambiguous(path: Path, line: int) -> UserError:
+def _ambiguous_quotes_error(path: Path, line: int) -> UserError:
     return UserError(
         f"{path} has whole cells in quotes, the first on line {line}, but other rows are not "
         "quoted as a spreadsheet would quote them. If a spreadsheet added the quotes, end the "

@@ -1,4 +1,4 @@
-"""The pairs in records that have a key for each language, and the reader of JSON lines."""
+"""Reads pairs from records that have a key for each language, and records from JSON lines."""
 
 import functools
 import json
@@ -6,32 +6,29 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.tables.columns import (
-    choose_columns,
-    code_columns,
-    is_other_way_round,
-    other_languages,
-)
-from pipetrain.data.tables.contents import Content, content_of
-from pipetrain.data.tables.request import Columns, Request, Row
+from pipetrain.data.tables.contents import Content, classify_column
+from pipetrain.data.tables.columns import choose_columns, language_code_columns, order_by_codes
+from pipetrain.data.tables.request import Columns, NumberedPair, TableRequest
 from pipetrain.data.text import not_utf8_error, read_lines
 from pipetrain.errors import UserError
 
 Record = dict[str, Any]
 
-_MOST_LAYOUTS = 1000
+_MAX_LAYOUTS = 1000
 # A number is a sentence as it was typed. pandas writes NaN for an empty cell.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
-def read_jsonl(path: Path, request: Request) -> Iterator[Row]:
+def read_jsonl(path: Path, request: TableRequest) -> Iterator[NumberedPair]:
+    """Yield the pairs of a file that has one JSON object on each line."""
+
     def values(key: str) -> Iterator[object]:
-        return (record.get(key) for _, record in _objects(path))
+        return (record.get(key) for _, record in _json_records(path))
 
-    return record_pairs(_objects(path), key_contents(values), request, f"{path}, line")
+    return pairs_from_records(_json_records(path), key_classifier(values), request, f"{path}, line")
 
 
-def flattened(record: Record) -> Record:
+def flatten_record(record: Record) -> Record:
     """Turn {"translation": {"de": ...}} into {"translation.de": ...}."""
     if dict not in map(type, record.values()):
         return record
@@ -44,8 +41,8 @@ def flattened(record: Record) -> Record:
     return flat
 
 
-def key_contents(values: Callable[[str], Iterable[object]]) -> Callable[[str], Content]:
-    """Make a function that judges a key by its `values`, once."""
+def key_classifier(values: Callable[[str], Iterable[object]]) -> Callable[[str], Content]:
+    """Make a cached function that classifies a key by the `values` that it has."""
 
     def as_cell(value: object) -> str:
         if isinstance(value, bytes):
@@ -53,23 +50,23 @@ def key_contents(values: Callable[[str], Iterable[object]]) -> Callable[[str], C
         # Other kinds count as empty, so that reading one reports it with its place.
         return str(value) if isinstance(value, str | int | float) else ""
 
-    return functools.cache(lambda key: content_of(map(as_cell, values(key))))
+    return functools.cache(lambda key: classify_column(map(as_cell, values(key))))
 
 
-def record_pairs(
+def pairs_from_records(
     records: Iterable[tuple[int, Record]],
-    contents: Callable[[str], Content],
-    request: Request,
+    classify: Callable[[str], Content],
+    request: TableRequest,
     place: str,
-) -> Iterator[Row]:
+) -> Iterator[NumberedPair]:
     """Yield each flat record's pair. Records may differ in their keys."""
     layouts: dict[tuple[str, ...], tuple[Columns, list[int]]] = {}
     for number, record in records:
         if (keys := tuple(record)) not in layouts:
-            if len(layouts) > _MOST_LAYOUTS:
+            if len(layouts) > _MAX_LAYOUTS:
                 layouts.clear()
             try:
-                layouts[keys] = choose_keys(keys, contents, request, f"{place} {number},", "key")
+                layouts[keys] = choose_keys(keys, classify, request, f"{place} {number},", "key")
             except UserError:
                 if record and record.get("translation", "") is not None:
                     raise
@@ -77,35 +74,36 @@ def record_pairs(
                 continue
         (source, target), code_keys = layouts[keys]
         values = list(record.values())
-        pair = ["" if at is None else values[at] for at in (source, target)]
+        pair = ["" if col is None else values[col] for col in (source, target)]
         if type(pair[0]) is not str or type(pair[1]) is not str:
-            pair = [_text(value, f"{place} {number},") for value in pair]
+            pair = [_as_sentence(value, f"{place} {number},") for value in pair]
         if code_keys:
-            codes = tuple(str(values[at]) for at in code_keys)
-            if (reverse := is_other_way_round(codes, request.langs)) is None:
-                raise other_languages(f"{place} {number},", codes, request)
-            pair = pair[::-1] if reverse else pair
+            codes = tuple(str(values[col]) for col in code_keys)
+            pair = order_by_codes(pair, codes, request, f"{place} {number},")
         yield number, pair[0], pair[1]
 
 
 def choose_keys(
     keys: tuple[str, ...],
-    contents: Callable[[str], Content],
-    request: Request,
+    classify: Callable[[str], Content],
+    request: TableRequest,
     where: str,
     kind: str,
 ) -> tuple[Columns, list[int]]:
-    """Return the places of the two sides, and of their language codes if the records give them."""
+    """Return the indices of the two sides' keys, and of their language codes' if there are any."""
 
-    def contents_at(at: int) -> Content:
-        return contents(keys[at])
+    def classify_at(col: int) -> Content:
+        return classify(keys[col])
 
-    columns = choose_columns(keys, request, contents_at, where, kind)
-    codes = [] if request.columns else code_columns(keys, columns, request.langs, contents_at)
+    columns = choose_columns(keys, request, classify_at, where, kind)
+    codes = (
+        [] if request.columns else language_code_columns(keys, columns, request.langs, classify_at)
+    )
     return columns, codes
 
 
-def _objects(path: Path) -> Iterator[tuple[int, Record]]:
+def _json_records(path: Path) -> Iterator[tuple[int, Record]]:
+    """Yield the line number and the flattened record of each line that is not blank."""
     for number, line in enumerate(read_lines(path), 1):
         if not line.strip():
             continue
@@ -120,10 +118,11 @@ def _objects(path: Path) -> Iterator[tuple[int, Record]]:
                 f"{path}, line {number}, is not a JSON object ({fault}). Expected one whole "
                 "object on each line; jq -c '.[]' makes those from an array."
             )
-        yield number, flattened(record)
+        yield number, flatten_record(record)
 
 
-def _text(value: object, where: str) -> str:
+def _as_sentence(value: object, where: str) -> str:
+    """Return a record's value as a sentence. A null is an empty one."""
     if isinstance(value, bytes):  # Older writers of Parquet mark no column as text.
         try:
             return value.decode("utf-8")

@@ -1,4 +1,4 @@
-"""What a caller wants from a table, and the rows that a reader gives back."""
+"""What a caller wants from a table, and the pairs that a reader gives back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,17 +8,19 @@ from pipetrain.errors import UserError
 
 SOURCE, TARGET = 0, 1
 
-Row = tuple[int, str, str]
-"""Where a pair stands in its file, its source and its target. A side not asked for is empty."""
+NumberedPair = tuple[int, str, str]
+"""A pair's line or row number, its source and its target. A side not asked for is empty."""
 Columns = list[int | None]
-"""The source's column and the target's, counted from 0."""
+"""The source's column and the target's, counted from 0. None stands for a missing one."""
 
 
 @dataclass(frozen=True)
-class Request:
+class TableRequest:
+    """The languages to read from a table, their columns if given, and which sides are wanted."""
+
     langs: Direction
     columns: tuple[str, ...] = ()
-    """--columns: names, or numbers from 1."""
+    """The value of --columns: names, or numbers from 1."""
     sides: tuple[int, ...] = (SOURCE, TARGET)
 
     def __post_init__(self) -> None:
@@ -33,16 +35,19 @@ class Request:
 
     @property
     def is_pair(self) -> bool:
+        """Whether both sides are wanted."""
         return len(self.sides) == 2
 
     def column(self, side: int) -> str:
         """Return what --columns calls a side. A single name serves whichever side is read."""
         return self.columns[min(side, len(self.columns) - 1)]
 
-    def is_met(self, columns: Columns) -> bool:
+    def has_columns(self, columns: Columns) -> bool:
+        """Tell whether every wanted side has a column."""
         return all(columns[side] is not None for side in self.sides)
 
-    def only_wanted(self, columns: Sequence[int | None]) -> Columns:
+    def keep_wanted(self, columns: Sequence[int | None]) -> Columns:
+        """Return the columns with None for a side that is not wanted."""
         return [columns[side] if side in self.sides else None for side in (SOURCE, TARGET)]
 
     @property
@@ -53,5 +58,6 @@ class Request:
         return "Name the one to read with --columns, by name or by number from 1."
 
 
-def show_cells(cells: Sequence[str]) -> str:
+def quote_cells(cells: Sequence[str]) -> str:
+    """Quote the start of the first cells, for a message."""
     return ", ".join(repr(cell[:40]) for cell in cells[:12]) or "none"

@@ -1,4 +1,4 @@
-"""A split in one file, as the lines that two plain files would have."""
+"""Reads a split that lies in one table, as the lines that two plain files would have."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,24 +8,24 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from pipetrain.data.tables.layout import is_reversed
+from pipetrain.data.tables.layout import name_is_reversed
 from pipetrain.data.tables.parquet import read_parquet
 from pipetrain.data.tables.records import read_jsonl
-from pipetrain.data.tables.request import SOURCE, TARGET, Request, Row
-from pipetrain.data.tables.sheets import read_csv, read_tsv
+from pipetrain.data.tables.request import SOURCE, TARGET, NumberedPair, TableRequest
+from pipetrain.data.tables.spreadsheet import read_csv, read_tsv
 from pipetrain.data.tables.tmx import read_tmx
-from pipetrain.data.text import MAX_LINE_BYTES, changed, checksum, name_and_ending
+from pipetrain.data.text import MAX_LINE_BYTES, changed_error, checksum, name_and_ending
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
-READERS: dict[str, Callable[[Path, Request], Iterator[Row]]] = {
+READERS: dict[str, Callable[[Path, TableRequest], Iterator[NumberedPair]]] = {
     "tsv": read_tsv,
     "csv": read_csv,
     **dict.fromkeys(("jsonl", "ndjson", "json"), read_jsonl),
     "parquet": read_parquet,
     "tmx": read_tmx,
 }
-"""By a file's ending."""
+"""The reader for each file ending."""
 
 _VERSION = 2  # Raised when a reader's result changes, since the cache holds the old ones.
 _LINE_END = re.compile("[\r\n]")
@@ -34,13 +34,15 @@ _PADDING = " \t\0\ufeff"
 
 @dataclass(frozen=True)
 class Table:
+    """A file that holds both languages, and what to read from it."""
+
     paths: tuple[Path, ...]
     """One file, or the numbered parts that the Hugging Face hub cuts it into."""
     langs: Direction
     columns: tuple[str, ...] = ()
-    """--columns. With it, a file of an unknown ending is read as TSV."""
+    """The value of --columns. With it, a file of an unknown ending is read as TSV."""
     sides: tuple[int, ...] = (SOURCE, TARGET)
-    """A side that is not among these is empty, and every row is kept."""
+    """The sides to read. With only one, the other is empty and every row is kept."""
 
     @cached_property
     def checksums(self) -> tuple[str, ...]:
@@ -52,19 +54,21 @@ class Table:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """All that its pairs depend on."""
-        layouts = [(_ending(path), is_reversed(path, self.langs)) for path in self.paths]
+        """Everything that the pairs depend on, for a fingerprint."""
+        layouts = [(_ending(path), name_is_reversed(path, self.langs)) for path in self.paths]
         return _VERSION, self.checksums, layouts, self.langs, self.columns, self.sides
 
     def pairs(self) -> Iterator[tuple[bytes, bytes]]:
-        request = Request(self.langs, self.columns, self.sides)
+        """Yield each source and target as one line of UTF-8, without its line end."""
+        request = TableRequest(self.langs, self.columns, self.sides)
         for path in self.paths:
             for number, source, target in READERS.get(_ending(path), read_tsv)(path, request):
-                pair = _line(source, path, number), _line(target, path, number)
+                pair = _cell_as_line(source, path, number), _cell_as_line(target, path, number)
                 if pair[0] or pair[1] or not request.is_pair:
                     yield pair
 
     def write(self, source: Path, target: Path) -> None:
+        """Write the two sides as plain files. A table that changes meanwhile is refused."""
         before, sizes = self.checksums, [0, 0]
         with source.open("wb") as sources, target.open("wb") as targets:
             label = f"reading {self.paths[0].name}"
@@ -75,14 +79,14 @@ class Table:
                 sizes[TARGET] += len(pair[1])
         for path, digest in zip(self.paths, before, strict=True):
             if checksum(path) != digest:
-                raise changed(path)
+                raise changed_error(path)
         self.check_filled(sizes)
 
     def check_filled(self, sizes: Sequence[int]) -> None:
         """Refuse a side that is empty in every row. `sizes` are the two sides' lengths."""
         if not any(sizes):
             raise UserError(f"found no text in {self.name}. Expected sentence pairs.")
-        request = Request(self.langs, self.columns, self.sides)
+        request = TableRequest(self.langs, self.columns, self.sides)
         for side in self.sides:
             if not sizes[side]:
                 name = request.column(side) if self.columns else f"for {self.langs[side]}"
@@ -96,7 +100,8 @@ def _ending(path: Path) -> str:
     return name_and_ending(path)[1].lower()
 
 
-def _line(cell: str, path: Path, number: int) -> bytes:
+def _cell_as_line(cell: str, path: Path, number: int) -> bytes:
+    """Encode a cell as one stripped line, with spaces for its line breaks."""
     if "\n" in cell or "\r" in cell:
         cell = " ".join(filter(None, (part.strip(_PADDING) for part in _LINE_END.split(cell))))
     try:

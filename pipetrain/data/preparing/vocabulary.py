@@ -1,4 +1,4 @@
-"""Learning a vocabulary from training text."""
+"""Learns a vocabulary from training text."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.data.corpora.bitext import Bitext
-from pipetrain.data.preparing.composing import nfc_table, without_table_path
+from pipetrain.data.preparing.nfc_rules import nfc_table, without_table_path
 from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, SPECIALS, UNK, Dictionary
@@ -34,15 +34,16 @@ from pipetrain.schema import DataConfig
 log = logging.getLogger(__name__)
 
 SAMPLE_CHARACTERS = 30_000_000  # sentencepiece keeps all that it learns from in memory.
-_SLICE = 1000  # It also skips lines of over 4,192 bytes.
-_FEWEST_MERGES = 64
+_SLICE = 1000  # sentencepiece skips lines of over 4,192 bytes.
+_MIN_MERGES = 64
 _SPLIT_WORD = re.compile(r"\S@@ ")
 
 
 def learn_tokenizer(recipe: Recipe, train: Bitext | None, workers: int | None) -> SubwordTokenizer:
+    """Build the recipe's tokenizer, learning from `train` whatever the recipe does not give."""
     segmenter, langs = recipe.segmenter, (recipe.source_lang, recipe.target_lang)
     if segmenter.bpe == "sentencepiece" and not segmenter.model:
-        model = _learn_sentencepiece(recipe, _required(train), workers)
+        model = _learn_sentencepiece(recipe, _require_text(train), workers)
         segmenter = replace(segmenter, model=model, whole_words=())
     elif segmenter.bpe == "sentencepiece" and recipe.vocab_size != DataConfig.vocab_size:
         log.warning(f"--vocab-size {recipe.vocab_size} is unused: the sentencepiece model is given")
@@ -55,29 +56,29 @@ def learn_tokenizer(recipe: Recipe, train: Bitext | None, workers: int | None) -
         return SubwordTokenizer(*langs, joint, joint, segmenter)
     source, target = (
         dictionary.extended(recipe.segmenter.whole_words)
-        for dictionary in _dictionaries(recipe, segmenter, train, workers)
+        for dictionary in _build_dictionaries(recipe, segmenter, train, workers)
     )
     return SubwordTokenizer(*langs, source, target, segmenter)
 
 
-def _dictionaries(
+def _build_dictionaries(
     recipe: Recipe, segmenter: Segmenter, text: Bitext | None, workers: int | None
 ) -> tuple[Dictionary, Dictionary]:
-    """Those that are given, and the others counted."""
+    """Return the source and the target dictionary, loaded where given and else counted."""
     source, target = (Dictionary.load(rule.file) if rule.file else None for rule in recipe.rules)
-    is_one = recipe.shares_dictionary or not recipe.knows_target
-    if is_one:
+    is_joint = recipe.shares_dictionary or not recipe.knows_target
+    if is_joint:
         source = target = source or target
     if source and target:
         return source, target
-    train = _required(text)
+    train = _require_text(text)
     sides = list(zip(recipe.sides(train), (recipe.source_lang, recipe.target_lang), strict=False))
 
-    def counted(sides: list[tuple[Path, str]], rule: DictionaryRule) -> Dictionary:
+    def count_dictionary(sides: list[tuple[Path, str]], rule: DictionaryRule) -> Dictionary:
         counts: Counter[str] = Counter()
         for path, lang in sides:
             for block in map_lines(
-                partial(_count, segmenter, lang),
+                partial(_count_symbols, segmenter, lang),
                 read_lines(path),
                 label=f"counting {path.name}",
                 total=train.size[0],
@@ -86,29 +87,30 @@ def _dictionaries(
             ):
                 counts.update(block)
         if not counts:
-            raise _no_text(train)
-        return Dictionary.from_counts(counts, rule.threshold, rule.most)
+            raise _no_text_error(train)
+        return Dictionary.from_counts(counts, rule.threshold, rule.max_size)
 
-    if is_one:
-        joint = counted(sides, recipe.rules[0])
+    if is_joint:
+        joint = count_dictionary(sides, recipe.rules[0])
         return joint, joint
-    source = source or counted(sides[:1], recipe.rules[0])
-    return source, target or counted(sides[1:], recipe.rules[1])
+    source = source or count_dictionary(sides[:1], recipe.rules[0])
+    return source, target or count_dictionary(sides[1:], recipe.rules[1])
 
 
-def _required(train: Bitext | None) -> Bitext:
+def _require_text(train: Bitext | None) -> Bitext:
+    """Return the training text, and refuse it if it is missing or empty."""
     if train is None:
         raise UserError(
             "found no training text. Give --trainpref, or take the vocabulary from --path MODEL, "
             "--sentencepiece-model, or --srcdict and --tgtdict."
         )
     if not train.size[1]:
-        raise _no_text(train)
+        raise _no_text_error(train)
     return train
 
 
 def learn_merges(train: Bitext, count: int) -> bytes:
-    """subword-nmt's merges, learned from both sides of tokenised text."""
+    """Learn subword-nmt's merges from both sides of tokenised text, and return their file."""
     from subword_nmt.learn_bpe import learn_bpe
 
     log.info(f"learning {count:,} joint merges")
@@ -125,12 +127,13 @@ def is_segmented(lines: list[str]) -> bool:
 
 
 def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> bytes:
+    """Train a BPE model with byte fallback on a sample of the text, and return its file."""
     import sentencepiece
 
     share = SAMPLE_CHARACTERS / train.size[1] * (2 if recipe.only_source else 1)
-    sample = list(_sample(recipe, train, share, workers))
+    sample = list(_sample_lines(recipe, train, share, workers))
     if not sample:
-        raise _no_text(train)
+        raise _no_text_error(train)
     if is_segmented(sample):
         log.warning(
             f"the text of {train.name} has many '@@ ', so it seems to be segmented already. "
@@ -139,10 +142,10 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
     log.info(f"learning {recipe.vocab_size:,} sentencepiece subwords from {len(sample):,} lines")
     symbols = recipe.segmenter.whole_words
     alphabet, size = len(set(symbols).union(*sample)) + len(SPECIALS) + 1, recipe.vocab_size
-    if size < alphabet + len(BYTE_IDS) + _FEWEST_MERGES:
+    if size < alphabet + len(BYTE_IDS) + _MIN_MERGES:
         size += len(BYTE_IDS)
     model = io.BytesIO()
-    whole: dict[str, Any] = {"user_defined_symbols": list(symbols)} if symbols else {}
+    symbol_options: dict[str, Any] = {"user_defined_symbols": list(symbols)} if symbols else {}
     try:
         with nfc_table() as table:
             sentencepiece.SentencePieceTrainer.train(
@@ -155,7 +158,7 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
                 normalization_rule_tsv=table,  # NFKC would rewrite punctuation in the output.
                 byte_fallback=True,
                 remove_extra_whitespaces=False,
-                **whole,
+                **symbol_options,
                 bos_id=BOS,
                 pad_id=PAD,
                 eos_id=EOS,
@@ -185,11 +188,14 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
     return with_symbols_last(without_table_path(model.getvalue()))
 
 
-def _sample(recipe: Recipe, train: Bitext, share: float, workers: int | None) -> Iterator[str]:
+def _sample_lines(
+    recipe: Recipe, train: Bitext, share: float, workers: int | None
+) -> Iterator[str]:
+    """Yield a random `share` of both sides' lines, as sentencepiece is to learn from them."""
     rng, langs = random.Random(1), (recipe.source_lang, recipe.target_lang)
     for path, lang in zip(recipe.sides(train), langs, strict=False):
         for block in map_lines(
-            partial(_slices, recipe.segmenter, lang),
+            partial(_slice_lines, recipe.segmenter, lang),
             (line for line in read_lines(path) if rng.random() < share),
             label=f"reading {path.name}",
             total=round(train.size[0] * min(share, 1)),
@@ -199,15 +205,16 @@ def _sample(recipe: Recipe, train: Bitext, share: float, workers: int | None) ->
             yield from block
 
 
-def _slices(segmenter: Segmenter, lang: str, lines: list[str]) -> list[str]:
+def _slice_lines(segmenter: Segmenter, lang: str, lines: list[str]) -> list[str]:
+    """Normalise lines, and cut them into slices that are short enough for sentencepiece."""
     # sentencepiece learns nothing from a line with U+2585, which it uses as a mark of its own.
     texts = (segmenter.text(line, lang).replace("\u2585", " ") for line in lines)
     return [text[start : start + _SLICE] for text in texts for start in range(0, len(text), _SLICE)]
 
 
-def _count(segmenter: Segmenter, lang: str, lines: list[str]) -> Counter[str]:
+def _count_symbols(segmenter: Segmenter, lang: str, lines: list[str]) -> Counter[str]:
     return Counter(itertools.chain.from_iterable(segmenter.split(line, lang) for line in lines))
 
 
-def _no_text(train: Bitext) -> UserError:
+def _no_text_error(train: Bitext) -> UserError:
     return UserError(f"found no text in {train.name}. Expected sentence pairs.")

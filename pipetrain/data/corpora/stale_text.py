@@ -1,4 +1,4 @@
-"""Noticing that raw text in a prepared folder no longer says what the folder's ids say."""
+"""Detects raw text in a prepared folder that no longer says what the folder's ids say."""
 
 import html
 import itertools
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.data.corpora.bitext import text_files
+from pipetrain.data.corpora.bitext import find_text_files
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.tables.table import READERS
 from pipetrain.data.text import checksum, name_and_ending, read_lines
@@ -42,25 +42,25 @@ def check_not_edited(
     for path in changed:
         # The lines of a table or of cleaned text do not match the ids one to one.
         if manifest.get("cleaning") or name_and_ending(path)[1].lower() in READERS:
-            raise _edited(path, name)
+            raise _edited_error(path, name)
     for side, lang in enumerate((tokenizer.source_lang, tokenizer.target_lang)):
         ids = Path(f"{prefix}.{lang}")
-        prepared = Path(f"{ids}.idx").stat().st_mtime
+        prepared_at = Path(f"{ids}.idx").stat().st_mtime
         for path in (
-            *text_files(folder / name, lang),
-            *text_files(prefix, lang),
+            *find_text_files(folder / name, lang),
+            *find_text_files(prefix, lang),
             Path(f"{ids}.txt"),
         ):
             if path in changed:
                 is_same = _Comparison(path, ids, tokenizer, side).agrees()
-            elif path.name in recorded or not path.is_file() or path.stat().st_mtime <= prepared:
+            elif path.name in recorded or not path.is_file() or path.stat().st_mtime <= prepared_at:
                 is_same = True
-            elif path.stat().st_mtime - prepared < _copying_seconds(folder):
+            elif path.stat().st_mtime - prepared_at < _copying_seconds(folder):
                 is_same = not _Comparison(path, ids, tokenizer, side).is_plainly_edited()
             else:
                 is_same = _Comparison(path, ids, tokenizer, side).agrees()
             if not is_same:
-                raise _edited(path, name)
+                raise _edited_error(path, name)
 
 
 def _copying_seconds(folder: Path) -> float:
@@ -69,7 +69,8 @@ def _copying_seconds(folder: Path) -> float:
     return 1 + size / _SLOW_BYTES_A_SECOND
 
 
-def _edited(path: Path, name: str) -> UserError:
+def _edited_error(path: Path, name: str) -> UserError:
+    """Make the error for text that was edited after its split was prepared."""
     return UserError(
         f"{path} changed after {name} was prepared, so the folder's token ids hold other text. To "
         "use the new text, prepare it into another --destdir, or copy the text into a folder of "
@@ -79,7 +80,7 @@ def _edited(path: Path, name: str) -> UserError:
 
 @dataclass
 class _Comparison:
-    """Compares a text file with one side's ids."""
+    """A comparison of a text file with one side's ids."""
 
     path: Path
     prefix: Path
@@ -89,14 +90,14 @@ class _Comparison:
     def __post_init__(self) -> None:
         tokenizer = self.tokenizer
         self._encode = (tokenizer.encode_source, tokenizer.encode_target)[self.side]
-        self._symbols = (tokenizer.source_dictionary, tokenizer.target_dictionary)[
-            self.side
-        ].symbols
+        dictionary = (tokenizer.source_dictionary, tokenizer.target_dictionary)[self.side]
+        self._symbols = dictionary.symbols
         vocabulary = (tokenizer.vocabulary.source, tokenizer.vocabulary.target)[self.side]
         self._sentences = Sentences(self.prefix, vocabulary)
 
     def agrees(self) -> bool:
-        if self._is_the_input():
+        """Tell whether the text is still what the ids were made from."""
+        if self._is_exact_input():
             lines, count = read_lines(self.path), len(self._sentences)
             return sum(self._matches(lines)) == count and next(lines, None) is None
         return self._has_same_letters()
@@ -104,17 +105,18 @@ class _Comparison:
     def is_plainly_edited(self) -> bool:
         """Tell an edit of the ids' own text from other text that was copied along with them."""
         with suppress(UserError):  # Text that cannot be read was not the ids' text.
-            return self._is_the_input() and not self._has_same_letters()
+            return self._is_exact_input() and not self._has_same_letters()
         return False
 
     def _matches(self, lines: Iterator[str]) -> Iterator[bool]:
+        """Yield for each line whether it encodes to the stored ids."""
         for index, line in zip(range(len(self._sentences)), lines, strict=False):
             yield np.array_equal(self._encode(line), self._sentences[index])
 
-    def _is_the_input(self) -> bool:
+    def _is_exact_input(self) -> bool:
         """Tell whether the ids were made from this very form of the text, by its first lines."""
         lines = list(itertools.islice(read_lines(self.path), _FIRST_LINES))
-        stored = [self._sentences[at] for at in range(min(_FIRST_LINES, len(self._sentences)))]
+        stored = [self._sentences[row] for row in range(min(_FIRST_LINES, len(self._sentences)))]
         spellings = {self._encode(line).tobytes() for line in lines}
         letters = set(map(_letters, lines))
         exact = [ids.tobytes() in spellings for ids in stored]
@@ -126,7 +128,7 @@ class _Comparison:
         return respelled <= 1 + len(stored) // 100 and 2 * sum(exact) >= len(stored)
 
     def _has_same_letters(self) -> bool:
-        """Compare with text that was tokenised, and perhaps cleaned, on its way to the ids."""
+        """Tell whether the ids spell the text's letters, which tokenising and cleaning keep."""
         lines, skipped = map(_letters, read_lines(self.path)), 0
         for index in range(len(self._sentences)):
             ids = self._sentences[index]
@@ -141,19 +143,21 @@ class _Comparison:
         return bool(skipped) or not further  # Cleaning does not drop the last lines alone.
 
     def _letters_of(self, ids: np.ndarray) -> str | None:
-        """Return None where a token is unknown."""
+        """Return the letters that the ids spell, or None if a token is unknown."""
         parts = self._known_parts(ids)
         return parts[0] if len(parts) == 1 else None
 
     def _may_spell(self, ids: np.ndarray, letters: str) -> bool:
-        at = 0
+        """Tell whether the ids could spell `letters`, whatever their unknown tokens stand for."""
+        offset = 0
         for part in self._known_parts(ids):
-            if (at := letters.find(part, at)) < 0:
+            if (offset := letters.find(part, offset)) < 0:
                 return False
-            at += len(part)
+            offset += len(part)
         return True
 
     def _known_parts(self, ids: np.ndarray) -> list[str]:
+        """Return the letters of each run of ids between unknown tokens."""
         parts = [""]
         for token in ids[:-1].tolist():
             if token == UNK or _BYTE.fullmatch(self._symbols[token]):

@@ -1,4 +1,4 @@
-"""Validation pairs for a raw corpus that has none, taken out of its training text."""
+"""Holds out validation pairs from the training text of a raw corpus that has no valid split."""
 
 import logging
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ import numpy as np
 
 from pipetrain.data.caching.entries import cache_entry
 from pipetrain.data.corpora.bitext import Bitext
-from pipetrain.data.preparing.cleaning import is_first, measure_pairs, write_pairs
+from pipetrain.data.preparing.cleaning import first_occurrences, measure_pairs, write_pairs
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
-FEWEST_PAIRS = 2
-"""One to validate on, and one to train on."""
+MIN_PAIRS = 2
+"""Holding out needs one pair to validate on, and one to train on."""
 
 
 def held_out_count(pairs: int) -> int:
@@ -31,30 +31,32 @@ def hold_out(shards: Sequence[Bitext], langs: Direction) -> tuple[Bitext, Bitext
     train = shards[0]
 
     def write(staging: Path) -> None:
-        kept, held = _choose([measure_pairs(shard, workers=None) for shard in shards])
+        kept, held = _choose_held_out([measure_pairs(shard, workers=None) for shard in shards])
         if not (kept.any() and held.any()):
             raise UserError(
                 f"{train.name} has too few different pairs to validate on some and train on the "
                 f"rest. Add valid.{langs[0]} and valid.{langs[1]}, or --disable-validation."
             )
-        write_pairs(train, kept, Bitext.made(staging / "train", langs))
-        write_pairs(train, held, Bitext.made(staging / "valid", langs))
+        write_pairs(train, kept, Bitext.from_prefix(staging / "train", langs))
+        write_pairs(train, held, Bitext.from_prefix(staging / "valid", langs))
         train.check_unchanged()
 
     entry = cache_entry(("held out", [shard.checksums for shard in shards], langs), write)
-    rest, valid = (Bitext.made(entry / name, langs, train.name) for name in ("train", "valid"))
+    rest, valid = (
+        Bitext.from_prefix(entry / name, langs, train.name) for name in ("train", "valid")
+    )
     log.info(
         f"found no valid split, so {valid.size[0]:,} pairs of {train.name} are held out as valid"
     )
     return rest, valid
 
 
-def _choose(shards: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _choose_held_out(shards: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Return masks of the first shard's pairs that stay, and of those that are held out."""
     pairs, everything = shards[0], np.concatenate(shards, axis=1)
     count, hashes = pairs.shape[1], pairs["hash"]
-    able = is_first(pairs) & (pairs["words"] > 0).all(axis=0)
-    able &= ~np.isin(hashes[0], everything["hash"][0, count:])
+    eligible = first_occurrences(pairs) & (pairs["words"] > 0).all(axis=0)
+    eligible &= ~np.isin(hashes[0], everything["hash"][0, count:])
     # Sentences that occur once come first. They take no other pair with them, and are the same
     # in both directions.
     repeated = np.zeros(count, bool)
@@ -63,5 +65,5 @@ def _choose(shards: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         repeated |= counts[inverse[:count]] > 1
     order = np.lexsort((hashes[0] + hashes[1], repeated))
     held = np.zeros(count, bool)
-    held[order[able[order]][: held_out_count(int(able.sum()))]] = True
+    held[order[eligible[order]][: held_out_count(int(eligible.sum()))]] = True
     return ~np.isin(hashes[0], hashes[0][held]), held

@@ -1,36 +1,39 @@
-"""The pairs in a TSV or CSV file's rows, with or without a header."""
+"""Reads the pairs in a TSV or CSV file's rows, with or without a header."""
 
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pipetrain.data.tables.columns import is_other_way_round, other_languages
-from pipetrain.data.tables.contents import Content, content_of_cell
-from pipetrain.data.tables.delimited import FIRST_ROWS, Cells, Rows, csv_rows
+from pipetrain.data.tables.contents import Content, classify_cell
+from pipetrain.data.tables.columns import order_by_codes
+from pipetrain.data.tables.delimited import FIRST_ROWS, Row, RowReader, csv_row_reader
 from pipetrain.data.tables.layout import Layout, find_layout
-from pipetrain.data.tables.quoting import tsv_rows
-from pipetrain.data.tables.remarks import log
-from pipetrain.data.tables.request import Request, Row
+from pipetrain.data.tables.log import log
+from pipetrain.data.tables.quoting import tsv_row_reader
+from pipetrain.data.tables.request import NumberedPair, TableRequest
 from pipetrain.errors import UserError
 
 
-def read_tsv(path: Path, request: Request) -> Iterator[Row]:
-    return _pairs(path, tsv_rows(path, request), request, is_csv=False)
+def read_tsv(path: Path, request: TableRequest) -> Iterator[NumberedPair]:
+    return _read_pairs(path, tsv_row_reader(path, request), request, is_csv=False)
 
 
-def read_csv(path: Path, request: Request) -> Iterator[Row]:
-    return _pairs(path, csv_rows(path, request), request, is_csv=True)
+def read_csv(path: Path, request: TableRequest) -> Iterator[NumberedPair]:
+    return _read_pairs(path, csv_row_reader(path, request), request, is_csv=True)
 
 
-def _pairs(path: Path, rows: Rows, request: Request, is_csv: bool) -> Iterator[Row]:
+def _read_pairs(
+    path: Path, rows: RowReader, request: TableRequest, is_csv: bool
+) -> Iterator[NumberedPair]:
+    """Yield each row's pair. A row with a separator inside a sentence is left out or refused."""
     if not (first := list(itertools.islice(rows(), FIRST_ROWS))):
         return
     layout = find_layout(path, rows, first, request)
     if not first[layout.start :]:
         return
     source, target = layout.columns
-    needed = 1 + max(at for at in (source, target, *layout.codes) if at is not None)
+    needed = 1 + max(col for col in (source, target, *layout.codes) if col is not None)
     width, is_split = _split_row_test(first[layout.start :], layout, needed, is_csv)
     left_out = first_left_out = 0
     for line, cells, _ in itertools.islice(rows(), layout.start, None):
@@ -52,12 +55,10 @@ def _pairs(path: Path, rows: Rows, request: Request, is_csv: bool) -> Iterator[R
                 )
             left_out, first_left_out = left_out + 1, first_left_out or line
             continue
-        pair = ["" if at is None else cells[at] for at in (source, target)]
+        pair = ["" if col is None else cells[col] for col in (source, target)]
         if layout.codes:
-            codes = tuple(cells[at] for at in layout.codes)
-            if (reverse := is_other_way_round(codes, request.langs)) is None:
-                raise other_languages(f"{path}, line {line},", codes, request)
-            pair = pair[::-1] if reverse else pair
+            codes = tuple(cells[col] for col in layout.codes)
+            pair = order_by_codes(pair, codes, request, f"{path}, line {line},")
         yield line, pair[0], pair[1]
     if left_out:
         log.warning(
@@ -67,20 +68,20 @@ def _pairs(path: Path, rows: Rows, request: Request, is_csv: bool) -> Iterator[R
 
 
 def _split_row_test(
-    rows: list[Cells], layout: Layout, needed: int, is_csv: bool
+    rows: list[Row], layout: Layout, needed: int, is_csv: bool
 ) -> tuple[int, Callable[[list[str]], bool]]:
     """Return the table's width, and a test of whether a wider row has a separator in a sentence."""
     widths = [len(row.cells) for row in rows]
     if layout.header and (is_csv or len(rows) < 3 or min(widths) <= len(layout.header)):
         width = len(layout.header)
     else:
-        width = max(_commonest(widths), needed)
-    filled = min(max(_commonest([_filled_width(row.cells) for row in rows]), needed), width)
+        width = max(_most_common_width(widths), needed)
+    filled = min(max(_most_common_width([_filled_width(row.cells) for row in rows]), needed), width)
     # Behind the pair, some rows may have a score, or a mark that recurs, such as "checked".
     marks = Counter(cell.strip() for row in rows for cell in row.cells[width:])
 
     def is_note(cell: str) -> bool:
-        return marks[cell] > 2 or content_of_cell(cell) != Content.SENTENCES
+        return marks[cell] > 2 or classify_cell(cell) != Content.SENTENCES
 
     def is_split(cells: list[str]) -> bool:
         further = [cell.strip() for cell in cells[filled:] if cell.strip()]
@@ -91,10 +92,12 @@ def _split_row_test(
     return width, is_split
 
 
-def _commonest(widths: list[int]) -> int:
+def _most_common_width(widths: list[int]) -> int:
+    """Return the most frequent width, and the smallest of them in a tie."""
     counts = Counter(widths)
     return min(counts, key=lambda width: (-counts[width], width))
 
 
 def _filled_width(cells: list[str]) -> int:
-    return max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)
+    """Count a row's cells up to the last one that is not blank."""
+    return max((col + 1 for col, cell in enumerate(cells) if cell.strip()), default=0)

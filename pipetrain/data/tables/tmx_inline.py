@@ -1,4 +1,4 @@
-"""A TMX segment's text without its inline codes, which hold the original document's markup."""
+"""Drops the inline codes from a TMX segment. Those codes hold the original document's markup."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pipetrain.data.scripts import HAN, KANA, SOUTHEAST_ASIAN
 
-CODES = {"bpt", "ept", "it", "ph", "ut", "br"}
+INLINE_ELEMENTS = {"bpt", "ept", "it", "ph", "ut", "br"}
 """The elements that hold markup. <br> is not TMX, but some tools write it."""
 
 _BREAK_TYPE = re.compile(r"(x-)?(lb|pb|cb|br|tab|nbsp|.*break|.*newline)", re.IGNORECASE)
@@ -27,13 +27,16 @@ _SPACES = re.compile("  +")
 
 
 @dataclass
-class Code:
+class InlineCode:
+    """An inline element of a segment, with the markup that it holds."""
+
     element: str
     type: str
     content: list[str] = field(default_factory=list)
 
     @property
     def is_break(self) -> bool:
+        """Whether the code stands for a line break or a space."""
         markup = "".join(self.content)
         return self.element == "br" or bool(
             _BREAK_TYPE.fullmatch(self.type) or _BREAK.search(markup)
@@ -41,17 +44,17 @@ class Code:
 
     @property
     def stands_alone(self) -> bool:
-        """Whether it stands for something between words, such as an image or a variable."""
+        """Whether the code stands for something between words, such as an image or a variable."""
         markup = "".join(self.content)
         return self.element == "ph" and not any(map(_INSIDE_WORD.search, (markup, self.type)))
 
 
-def joined(parts: Sequence[str | Code]) -> str:
+def join_segment(parts: Sequence[str | InlineCode]) -> str:
     """Join a segment's text, with a space wherever a code kept two words apart."""
     texts: list[str] = []
     has_codes = is_apart = False
     for part in parts:
-        if isinstance(part, Code):
+        if isinstance(part, InlineCode):
             has_codes, is_apart = True, is_apart or part.stands_alone
             if part.is_break:
                 texts.append(" ")

@@ -1,4 +1,4 @@
-"""Getting a known corpus's files: from the network, a folder or an archive."""
+"""Gets a named corpus's files from the network, a folder or an archive."""
 
 import http.client
 import logging
@@ -14,18 +14,18 @@ from typing import IO
 
 from tqdm import tqdm
 
-from pipetrain.data.text import unreadable
+from pipetrain.data.text import unreadable, write_lines
 from pipetrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 200_000_000  # About ten times the largest file of any known corpus.
 _TIMEOUT_SECONDS = 30
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
+_ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
 
 
 def download(url: str, path: Path, remedy: str) -> None:
-    """`remedy` tells the user how to do without the download."""
+    """Download a file. `remedy` ends each error, and says how to do without the download."""
     log.info(f"downloading {url}")
     with path.open("wb") as file:
         try:
@@ -48,7 +48,7 @@ def download(url: str, path: Path, remedy: str) -> None:
             )
 
 
-def collect(copy: Path, names: Collection[str], folder: Path, remedy: str) -> None:
+def extract_files(copy: Path, names: Collection[str], folder: Path, remedy: str) -> None:
     """Copy the files with these names, from any depth of a folder or an archive, into `folder`.
 
     An archive's own paths are only compared, never written to, and its links are ignored.
@@ -58,7 +58,7 @@ def collect(copy: Path, names: Collection[str], folder: Path, remedy: str) -> No
     except OSError as error:
         raise unreadable(copy, error) from None
     try:
-        for name, size, source in _members(copy, names, skip=folder):
+        for name, size, source in _find_members(copy, names, skip=folder):
             if size > MAX_FILE_BYTES:
                 raise UserError(
                     f"{name} in {copy} is over the limit of {MAX_FILE_BYTES:,} bytes.\n  {remedy}"
@@ -67,7 +67,7 @@ def collect(copy: Path, names: Collection[str], folder: Path, remedy: str) -> No
                 raise UserError(f"{copy} holds more than one {name}.\n  {remedy}")
             with (folder / name).open("wb") as file:
                 shutil.copyfileobj(source, file)
-    except (*_DAMAGE, OSError) as error:
+    except (*_ARCHIVE_ERRORS, OSError) as error:
         if isinstance(error, OSError) and error.errno:  # The disk's fault, not the archive's.
             raise
         raise UserError(
@@ -77,9 +77,18 @@ def collect(copy: Path, names: Collection[str], folder: Path, remedy: str) -> No
         raise UserError(f"{copy} lacks {', '.join(missing)}.\n  {remedy}")
 
 
-def _members(
+def write_splits(folder: Path, splits: dict[str, list[tuple[str, str]]]) -> dict[str, Path]:
+    """Write German-English pairs as SPLIT.de and SPLIT.en, and return each split's prefix."""
+    for name, pairs in splits.items():
+        for side, lang in enumerate(("de", "en")):
+            write_lines(folder / f"{name}.{lang}", (pair[side] for pair in pairs))
+    return {name: folder / name for name in splits}
+
+
+def _find_members(
     copy: Path, names: Collection[str], skip: Path
 ) -> Iterator[tuple[str, int, IO[bytes]]]:
+    """Yield the name, size and stream of each wanted file in a folder, a zip or a tar archive."""
     if copy.is_dir():
         for path in sorted(copy.rglob("*")):
             if path.name in names and path.is_file() and not path.parent.samefile(skip):

@@ -1,4 +1,4 @@
-"""Log lines about a table. A command may read one several times, and says each thing once."""
+"""The table readers' logger, which can be muted because a command reads a table several times."""
 
 import logging
 from collections.abc import Iterator
@@ -12,8 +12,8 @@ log.addFilter(lambda record: not _is_quiet.get())
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Read a table without remarks, in this thread."""
+def mute_table_log() -> Iterator[None]:
+    """Drop the table readers' log lines in this thread, for the block."""
     token = _is_quiet.set(True)
     try:
         yield
