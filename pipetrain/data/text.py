@@ -76,6 +76,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
+    """Write UTF-8 text, with a line feed after every line."""
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(f"{line}\n" for line in lines)
 

@@ -41,6 +41,8 @@ class ValidationSet:
 
 @dataclass(frozen=True)
 class TrainingData:
+    """A run's opened corpora, the mixture of their training splits, and its validation sets."""
+
     corpora: list[Corpus]
     mixture: Mixture
     valid: list[ValidationSet]

@@ -21,8 +21,8 @@ def tsv(pairs):
 
 
 def records(pairs, nested=False):
-    found = [{"en": english, "de": german} for german, english in pairs]
-    return [{"id": i, **({"translation": r} if nested else r)} for i, r in enumerate(found)]
+    pair_records = [{"en": english, "de": german} for german, english in pairs]
+    return [{"id": i, **({"translation": r} if nested else r)} for i, r in enumerate(pair_records)]
 
 
 def jsonl(pairs, nested=False, escaped=True):

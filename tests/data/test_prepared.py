@@ -134,8 +134,8 @@ def test_stored_tokenizers_keep_their_ways():
         open_corpus(DataConfig(path=str(folder)), ["valid"])
         for folder in (FORMAT_1, FORMAT_1.with_name("format_2"))
     )
-    found = [c.tokenizer.decode(c.tokenizer.encode_target("The\xa0 dog ☃")) for c in (old, new)]
-    assert found == ["The dog <unk>", "The\xa0 dog ☃"]
+    decoded = [c.tokenizer.decode(c.tokenizer.encode_target("The\xa0 dog ☃")) for c in (old, new)]
+    assert decoded == ["The dog <unk>", "The\xa0 dog ☃"]
     valid = new.splits["valid"]
     assert list(map(new.tokenizer.decode, ids(valid.target))) == ["A cat\u202fsleeps!"]
     assert new.tokenizer.encode_source("Eine Katze schläft!").tolist() == valid.source[0].tolist()

@@ -42,8 +42,8 @@ def test_a_table_gives_what_two_files_do(plain, tmp_path, ending):
         content = PACK.get(packing, bytes)(WRITERS[kind](pairs))
         (tmp_path / f"{name}.{ending}").write_bytes(content)
     assert seen(tmp_path) == seen(plain)
-    found = prepared(tmp_path / "one", tmp_path / "train", tmp_path / f"dev.{ending}")
-    assert found == prepared(tmp_path / "two", plain / "train", plain / "valid.de")
+    files = prepared(tmp_path / "one", tmp_path / "train", tmp_path / f"dev.{ending}")
+    assert files == prepared(tmp_path / "two", plain / "train", plain / "valid.de")
 
 
 def test_training_on_a_table_and_translating_a_compressed_file(train, toy, tmp_path):
@@ -115,7 +115,9 @@ def test_a_table_is_read_once_and_again_when_it_has_changed(tmp_path, monkeypatc
     assert references() == ["dog"]
     pairs = Table.pairs
     with monkeypatch.context() as patch:
-        patch.setattr(Table, "pairs", lambda own: (path.write_text("Kuh\tcow\n"), pairs(own))[1])
+        patch.setattr(
+            Table, "pairs", lambda table: (path.write_text("Kuh\tcow\n"), pairs(table))[1]
+        )
         assert references() == ["dog"]
         path.write_text("Katze\tcat\n")
         with pytest.raises(UserError, match=r"train\.tsv changed while"):

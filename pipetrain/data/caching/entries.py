@@ -87,4 +87,5 @@ def _checksums(entry: Path) -> dict[str, str]:
 
 
 def _files(entry: Path) -> list[Path]:
+    """List an entry's files, without hidden ones."""
     return sorted(path for path in entry.glob("[!.]*") if path.is_file())

@@ -86,6 +86,7 @@ class Sentences:
             start += len(block)
 
     def _renumbered(self, stored: np.ndarray) -> np.ndarray:
+        """Map stored ids to the other dictionary's, if there is one."""
         return stored if self._renumber is None else self._renumber[stored]
 
 

@@ -1,4 +1,4 @@
-"""Reading, in place, a folder that `pipetrain prepare` or `fairseq-preprocess` wrote."""
+"""Reads, in place, a folder that `pipetrain prepare` or `fairseq-preprocess` wrote."""
 
 import itertools
 import logging
@@ -31,48 +31,52 @@ log = logging.getLogger(__name__)
 
 
 def dictionary_languages(folder: Path) -> list[str]:
+    """List the languages for which a folder has a dict.LANG.txt."""
     return sorted(path.name[len("dict.") : -len(".txt")] for path in folder.glob("dict.*.txt"))
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """Empty for a folder of fairseq's."""
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """Return the manifest in today's format, or None for a folder of fairseq's, which has none."""
     path = folder / MANIFEST
-    return parse_manifest(read_text(path), str(path)) if path.exists() else {}
+    return parse_manifest(read_text(path), str(path)) if path.exists() else None
 
 
 def stored_segmenter(folder: Path) -> Segmenter:
+    """Load the segmenter that made a folder. For one of fairseq's, it only splits at spaces."""
     if not (manifest := read_manifest(folder)):
         return Segmenter()
-    model, words = _read_model(folder, manifest["bpe"]), tuple(manifest.get("whole_words", ()))
-    return Segmenter(manifest["bpe"], model, manifest["moses"], manifest["lowercase"], words)
+    return Segmenter.from_manifest(manifest, _read_subword_model(folder, manifest["bpe"]))
 
 
 def stored_tokenizer(
     folder: Path, data: DataConfig, model: Tokenizer | None = None
 ) -> SubwordTokenizer:
-    segmenter, langs = stored_segmenter(folder), _languages(folder, data, model)
+    """Load a folder's tokenizer, in the direction that the flags, `model` or the files give."""
+    segmenter, langs = stored_segmenter(folder), _choose_direction(folder, data, model)
     source, target = (Dictionary.load(folder / dictionary_name(lang)) for lang in langs)
-    found = SubwordTokenizer(*langs, source, target, segmenter)
-    if found.has_other_dictionaries and not read_manifest(folder).get("other_dictionaries"):
+    tokenizer = SubwordTokenizer(*langs, source, target, segmenter)
+    manifest = read_manifest(folder)
+    if manifest and tokenizer.has_other_dictionaries and not manifest["other_dictionaries"]:
         raise UserError(
             f"the dictionaries in {folder} do not list the pieces of its sentencepiece.model. "
             "Copy the folder again, or prepare the data again."
         )
-    return found
+    return tokenizer
 
 
 def open_prepared(
     folder: Path, data: DataConfig, names: Sequence[str], model: Tokenizer | None
 ) -> Corpus:
+    """Open the named splits, in the ids of `model` or else of the folder's own dictionaries."""
     stored, manifest = stored_tokenizer(folder, data, model), read_manifest(folder)
-    if not (model is None or isinstance(model, SubwordTokenizer)):
+    if model and not model.dictionaries:
         raise UserError(
             f"{folder} holds token ids of its own vocabulary, but a pretrained model brings "
             "another. Give a folder of plain text as DATA."
         )
     if model is None:
-        tokenizer = stored
-        if data.vocab_size not in (manifest.get("vocab_size"), DataConfig.vocab_size):
+        tokenizer: Tokenizer = stored
+        if data.vocab_size not in (manifest and manifest["vocab_size"], DataConfig.vocab_size):
             log.warning(f"{folder} is prepared already, so --vocab-size does not apply to it")
     else:
         tokenizer = model.with_languages(stored.source_lang, stored.target_lang)
@@ -86,6 +90,9 @@ def open_prepared(
         raise UserError(
             f"{folder} is tokenised already, so --source-prefix needs plain text as DATA."
         )
+    assert tokenizer.dictionaries
+    # The stored lines are references only if decoding undoes what preparing did, and no more.
+    same_steps = _segmenting_steps(tokenizer) == _segmenting_steps(stored)
     splits = {}
     for name in names:
         prefix = find_prefix(folder, name, stored.source_lang, stored.target_lang)
@@ -98,13 +105,11 @@ def open_prepared(
                 "both. pipetrain generate translates such a split."
             )
         sides = (
-            _open_side(source, stored.source_dictionary, tokenizer.source_dictionary),
-            _open_side(target, stored.target_dictionary, tokenizer.target_dictionary),
+            _open_side(source, stored.source_dictionary, tokenizer.dictionaries[0]),
+            _open_side(target, stored.target_dictionary, tokenizer.dictionaries[1]),
         )
         check_aligned(Path(f"{source}.idx"), len(sides[0]), Path(f"{target}.idx"), len(sides[1]))
         check_not_edited(folder, name, prefix, stored, manifest)
-        # The stored lines are references only if decoding undoes what preparing did, and no more.
-        same_steps = _steps(tokenizer.segmenter) == _steps(stored.segmenter)
         source_text, target_text = (
             text if same_steps and text.exists() else None
             for text in (Path(f"{source}.txt"), Path(f"{target}.txt"))
@@ -113,11 +118,12 @@ def open_prepared(
     return Corpus(tokenizer, splits)
 
 
-def _steps(segmenter: Segmenter) -> tuple[str, bool]:
-    return segmenter.bpe, segmenter.moses
+def _segmenting_steps(tokenizer: Tokenizer) -> tuple[str, bool]:
+    """Return the steps that decoding undoes: the subword method, and whether Moses runs."""
+    return tokenizer.subword_method, tokenizer.uses_moses
 
 
-def _read_model(folder: Path, bpe: str) -> bytes:
+def _read_subword_model(folder: Path, bpe: str) -> bytes:
     if bpe == "none":
         return b""
     path = folder / MODEL_FILES[bpe]
@@ -127,7 +133,8 @@ def _read_model(folder: Path, bpe: str) -> bytes:
         raise unreadable(path, error) from None
 
 
-def _languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple[str, str]:
+def _choose_direction(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple[str, str]:
+    """Return the source and the target language, and refuse a folder that leaves them open."""
     langs = dictionary_languages(folder)
     pairs = [
         (source, target)
@@ -153,25 +160,27 @@ def _languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple
 
 
 def _split_names(folder: Path, source: str, target: str) -> list[str]:
+    """List the splits whose files are named for this direction."""
     end = f".{source}-{target}.{source}.idx"
     return [path.name.removesuffix(end) for path in folder.iterdir() if path.name.endswith(end)]
 
 
 def find_prefix(folder: Path, name: str, *langs: str) -> Path:
-    """Of a split's files, which may be named for either direction."""
-    found = []
+    """Return the prefix SPLIT.A-B of a split's files, which may be named for either direction."""
+    available = []
     for source, target in itertools.permutations(langs):
         names = _split_names(folder, source, target)
         if name in names:
             return folder / f"{name}.{source}-{target}"
-        found += names
+        available += names
     raise MissingSplit(
         f"{folder} has no {name} split for {' and '.join(langs)}. "
-        f"It has: {', '.join(sorted(set(found))) or 'none'}. Name one of those, or prepare it."
+        f"It has: {', '.join(sorted(set(available))) or 'none'}. Name one of those, or prepare it."
     )
 
 
 def _open_side(prefix: Path, stored: Dictionary, wanted: Dictionary) -> Sentences:
+    """Open one side's ids, mapped from the `stored` dictionary to the `wanted` if they differ."""
     vocabulary = dictionary_vocabulary(len(stored), len(stored))
     side = vocabulary.source
     if stored == wanted:

@@ -74,6 +74,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Corpus:
+    """The opened splits of one folder, and the tokenizer whose ids they hold."""
+
     tokenizer: Tokenizer
     splits: dict[str, Split]
 

@@ -27,13 +27,17 @@ _BYTE = re.compile("<0x..>")
 
 
 def check_not_edited(
-    folder: Path, name: str, prefix: Path, tokenizer: SubwordTokenizer, manifest: dict[str, Any]
+    folder: Path,
+    name: str,
+    prefix: Path,
+    tokenizer: SubwordTokenizer,
+    manifest: dict[str, Any] | None,
 ) -> None:
     """Refuse a split whose text was edited after it was prepared. `prefix` starts its ids' names.
 
     A checksum or a date only raises the suspicion, since copying may change both.
     """
-    recorded = manifest.get("texts", {}).get(name, {})
+    recorded = manifest["texts"].get(name, {}) if manifest else {}
     changed = [
         path
         for file, digest in recorded.items()
@@ -41,7 +45,7 @@ def check_not_edited(
     ]
     for path in changed:
         # The lines of a table or of cleaned text do not match the ids one to one.
-        if manifest.get("cleaning") or name_and_ending(path)[1].lower() in READERS:
+        if (manifest and manifest["cleaning"]) or name_and_ending(path)[1].lower() in READERS:
             raise _edited_error(path, name)
     for side, lang in enumerate((tokenizer.source_lang, tokenizer.target_lang)):
         ids = Path(f"{prefix}.{lang}")

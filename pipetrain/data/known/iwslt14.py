@@ -52,7 +52,8 @@ def fetch(copy: Path | None, folder: Path, workers: int | None) -> dict[str, Pat
     if (sizes := {name: len(split) for name, split in splits.items()}) != PUBLISHED_SIZES:
         log.warning(
             f"this archive gives {_format_sizes(sizes)} pairs, and the published corpus has "
-            f"{_format_sizes(PUBLISHED_SIZES)}. The larger the difference, the less the scores compare."
+            f"{_format_sizes(PUBLISHED_SIZES)}. "
+            "The larger the difference, the less the scores compare."
         )
     return write_splits(folder, splits)
 

@@ -96,7 +96,7 @@ def prepare(
     last = [dictionary_name(lang) for lang in (langs[:1] if recipe.only_source else langs)]
     if build_once(destdir, last, write):
         log.info(f"prepared {destdir}")
-    elif read_manifest(destdir).get("fingerprint") == key:
+    elif (manifest := read_manifest(destdir)) and manifest["fingerprint"] == key:
         log.info(f"{destdir} is prepared already")
     else:
         raise UserError(

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipetrain.data.tables.contents import Content, classify_cell, classify_column, look_parallel
 from pipetrain.data.tables.columns import (
     ColumnClassifier,
     choose_columns,
@@ -15,6 +14,7 @@ from pipetrain.data.tables.columns import (
     columns_from_flag,
     language_code_columns,
 )
+from pipetrain.data.tables.contents import Content, classify_cell, classify_column, look_parallel
 from pipetrain.data.tables.delimited import Row, RowReader
 from pipetrain.data.tables.labels import (
     is_language_code,
@@ -35,6 +35,8 @@ _HEADER_ROWS = 10  # A title or notes may stand above the header.
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a TSV or CSV file's pairs start, and in which columns they stand."""
+
     start: int
     """How many rows stand above the first pair."""
     header: list[str]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.tables.contents import Content, classify_column
 from pipetrain.data.tables.columns import choose_columns, language_code_columns, order_by_codes
+from pipetrain.data.tables.contents import Content, classify_column
 from pipetrain.data.tables.request import Columns, NumberedPair, TableRequest
 from pipetrain.data.text import not_utf8_error, read_lines
 from pipetrain.errors import UserError

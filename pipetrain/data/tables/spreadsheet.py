@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pipetrain.data.tables.contents import Content, classify_cell
 from pipetrain.data.tables.columns import order_by_codes
+from pipetrain.data.tables.contents import Content, classify_cell
 from pipetrain.data.tables.delimited import FIRST_ROWS, Row, RowReader, csv_row_reader
 from pipetrain.data.tables.layout import Layout, find_layout
 from pipetrain.data.tables.log import log
