@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.checkpoints.fit import check_same_direction, check_same_model
-from pipetrain.checkpoints.folder import RUNS_NAME, stored_progress
-from pipetrain.checkpoints.format import Checkpoint
-from pipetrain.checkpoints.tensor_file import TensorFile
+from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
 from pipetrain.errors import UserError
 from pipetrain.models.adapting import stored_rows
 from pipetrain.models.tuning import lora_alpha
@@ -25,7 +23,7 @@ _ADVICE = "Average checkpoints of one run."
 
 
 def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
-    """With the config and progress of the last one, and no optimiser state.
+    """Return the mean of named checkpoints, with the last one's config and no optimiser state.
 
     Each piece of the mean is worked out when it is read.
     """
@@ -39,7 +37,7 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
             tokenizer and other.tokenizer and not tokenizer.same_vocabulary(other.tokenizer)
         )
         other_rows = stored_rows(other.weights) != stored_rows(last.weights)
-        if other_words or other_rows or _shapes(other) != _shapes(last):
+        if other_words or other_rows or _weight_shapes(other) != _weight_shapes(last):
             raise UserError(f"{name} and {last_name} differ in vocabulary or tensors. {_ADVICE}")
     _warn_of_odd_sets(named)
     config, with_averages = last.config, last.without_optimizer.specs
@@ -59,7 +57,9 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
 
     tensors = TensorSource(specs, pieces)
     if rank := config.model.lora_rank:
-        tensors |= _joined_adapters([checkpoint.tensors for _, checkpoint in named], tensors, rank)
+        tensors |= _concatenate_adapters(
+            [checkpoint.tensors for _, checkpoint in named], tensors, rank
+        )
         # With the same alpha and n times the rank, each of the n adapters counts 1/n.
         model = replace(
             config.model, lora_rank=rank * len(named), lora_alpha=lora_alpha(config.model)
@@ -70,15 +70,14 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
 
 
 def is_average(path: Path) -> bool:
-    progress = stored_progress(path)
-    if not progress or "averaged" in progress:
-        return bool(progress.get("averaged"))
-    # Format 1 does not say, but a run's checkpoint has its name or its optimiser's state.
-    kinds = {key.partition("/")[0] for key in TensorFile(path).specs}
-    return kinds <= {"model", "codec"} and not RUNS_NAME.fullmatch(path.resolve().name)
+    """Return whether a file is a checkpoint that `average` made."""
+    try:
+        return read_checkpoint(path).progress.averaged > 0
+    except (OSError, UserError):
+        return False
 
 
-def _joined_adapters(
+def _concatenate_adapters(
     sources: Sequence[TensorSource], mean: TensorSource, rank: int
 ) -> TensorSource:
     """Return adapters that hold those of all sources side by side, and so add up their products.
@@ -101,15 +100,18 @@ def _joined_adapters(
     return TensorSource.lazy(specs, read)
 
 
-def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+def _weight_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
     return {key: spec.shape for key, spec in checkpoint.weights.specs.items()}
 
 
 def _warn_of_odd_sets(named: Sequence[tuple[str, Checkpoint]]) -> None:
+    """Warn of a single checkpoint, of checkpoints from different runs, and of duplicates."""
+
     def run(name: str, checkpoint: Checkpoint) -> object:
-        """Of a model from elsewhere, only its folder tells."""
-        stored = checkpoint.run if Path(name).suffix == ".safetensors" else None
-        return checkpoint.progress.run or stored or (checkpoint.run, _folder(name))
+        """Identify a checkpoint's run. Another tool's model is also told by its folder."""
+        if checkpoint.progress.run or Path(name).suffix == ".safetensors":
+            return checkpoint.run_id
+        return checkpoint.run_id, _model_folder(name)
 
     if len(named) == 1:
         log.warning(f"{named[0][0]} is the only checkpoint, so the mean has its weights")
@@ -123,6 +125,6 @@ def _warn_of_odd_sets(named: Sequence[tuple[str, Checkpoint]]) -> None:
             log.warning(f"{name} and {other_name} are the same checkpoint, so it counts twice")
 
 
-def _folder(name: str) -> Path:
+def _model_folder(name: str) -> Path:
     path = Path(name).expanduser().absolute()
     return path.parent if path.is_file() else path

@@ -1,13 +1,12 @@
 """The checkpoint format: one safetensors file, which holds data and never code.
 
-Tensors are `model/NAME`, the optimiser's `SLOT/NAME`, `ema/NAME` for a weight's moving average,
+Tensors are `model/NAME`, the optimiser's `STATE/NAME`, `ema/NAME` for a weight's moving average,
 `first_step/NAME` for the optimiser's step at which a weight was unfrozen, and `codec/FILE` for the
 tokenizer's bytes.
 The metadata has the format version; the config, the progress and each tensor's checksum as JSON;
 and a digest over those, the tensors' names and shapes, and the tokenizer.
 
-Format 1 has no checksums, and other names in its progress.
-Formats 1 and 2 have absolute paths, where format 3 has the stand-ins of `path_record`.
+Absolute paths are replaced by the stand-ins of `path_record`. `upgrading` has the earlier formats.
 """
 
 import hashlib
@@ -23,23 +22,26 @@ from safetensors import SafetensorError
 from pipetrain.checkpoints.path_record import hide_paths, record_paths, reveal_paths
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.tensor_file import Checksums, TensorFile, write_tensors
+from pipetrain.checkpoints.upgrading import upgrade_progress
 from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.data.tokenizers.pretrained import MANIFEST, PretrainedTokenizer
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-from pipetrain.errors import RunError, UserError
+from pipetrain.data.tokenizers.loading import load_tokenizer
+from pipetrain.errors import UserError
 from pipetrain.runtime.optimizer import AVERAGE
 from pipetrain.runtime.tensors import Spec, TensorSource
-from pipetrain.schema import Config, flatten, from_dict, nest
-from pipetrain.schema.upgrading import upgraded
+from pipetrain.schema import Config
+from pipetrain.schema.upgrading import read_stored_config
 from pipetrain.system.files import replacing_own
 
 FORMAT_VERSION = 3
-_FILES = "codec/"
-_AVERAGES = f"{AVERAGE}/"
+_JSON_PARTS = ("config", "progress", "checksums")
+_TOKENIZER_PREFIX = "codec/"
+_EMA_PREFIX = f"{AVERAGE}/"
 
 
 @dataclass
 class Checkpoint:
+    """A model with all that is needed to resume or use it. Its tensors are read on demand."""
+
     config: Config
     tokenizer: Tokenizer | None
     """None for a model from fairseq, which keeps its dictionaries with the data."""
@@ -47,18 +49,26 @@ class Checkpoint:
     tensors: TensorSource
 
     @property
+    def is_from_fairseq(self) -> bool:
+        return self.tokenizer is None
+
+    @property
     def weights(self) -> TensorSource:
         return self.tensors.starting("model/")
 
     @property
     def without_optimizer(self) -> TensorSource:
-        return self.tensors.starting("model/", _AVERAGES)
+        """The weights and their moving averages."""
+        return self.tensors.starting("model/", _EMA_PREFIX)
 
     def weights_to_use(self, name: str, use_ema: bool | None = None) -> TensorSource:
-        """The moving averages or the weights themselves; by default, what the run validated."""
+        """Return the moving averages or the raw weights; by default, those that the run validated.
+
+        `name` stands for the checkpoint in an error.
+        """
         if not (self.config.generation.use_ema if use_ema is None else use_ema):
             return self.weights
-        averages = self.tensors.renamed(_AVERAGES, "model/")
+        averages = self.tensors.renamed(_EMA_PREFIX, "model/")
         if not averages.specs:
             raise UserError(
                 f"{name} has no moving average of its weights, since it was not trained with "
@@ -67,26 +77,26 @@ class Checkpoint:
         return self.weights | averages
 
     @property
-    def run(self) -> str:
-        """Which run it is from. Where that is not stored, the settings have to tell."""
+    def run_id(self) -> str:
+        """The id of the checkpoint's run, or a hash of its settings if none is stored."""
         settings = self.config.checkpoint.save_dir, self.config.data.path, self.config.common.seed
         return self.progress.run or hashlib.sha256(ascii(settings).encode()).hexdigest()[:32]
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    """Under a name that the caller knows to be its own."""
-    try:
-        with replacing_own(path) as file:
-            record_paths(write_into(file, checkpoint), path.parent)
-    except OSError as error:
-        raise could_not_save(path, error) from None
+    """Write a checkpoint atomically, and record its absolute paths beside it."""
+    with replacing_own(path) as file:
+        record_paths(write_into(file, checkpoint), path.parent)
 
 
 def write_into(path: Path, checkpoint: Checkpoint) -> dict[str, str]:
-    """Write the file, and return the paths that were left out of it."""
+    """Write a checkpoint straight into `path`, and return the absolute paths left out of it."""
     files = checkpoint.tokenizer.to_files() if checkpoint.tokenizer else {}
     tensors = checkpoint.tensors | TensorSource.of(
-        {_FILES + n: torch.frombuffer(bytearray(b), dtype=torch.uint8) for n, b in files.items()}
+        {
+            _TOKENIZER_PREFIX + name: torch.frombuffer(bytearray(content), dtype=torch.uint8)
+            for name, content in files.items()
+        }
     )
     trees = asdict(checkpoint.config), asdict(checkpoint.progress)
     paths = hide_paths(*trees)
@@ -101,52 +111,44 @@ def write_into(path: Path, checkpoint: Checkpoint) -> dict[str, str]:
     return paths
 
 
-def could_not_save(path: Path, error: OSError) -> RunError:
-    return RunError(
-        f"could not write {path}: {error.strerror or error}\n"
-        "  Earlier checkpoints are whole. Make room, then run the same command again."
-    )
-
-
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Tensors stay on the disk, and are checked as they are read."""
+    """Open a checkpoint of any format. Tensors stay on the disk, and are checked when read."""
     try:
         file = TensorFile(path)
         metadata, tensors = file.metadata, TensorSource(file.specs, file.pieces)
-        version = _version(metadata.get("format_version", ""), path)
+        version = _parse_version(metadata.get("format_version", ""), path)
         files = {
-            key.removeprefix(_FILES): tensors.read(key).numpy().tobytes()
-            for key in tensors.starting(_FILES).specs
+            key.removeprefix(_TOKENIZER_PREFIX): tensors.read(key).numpy().tobytes()
+            for key in tensors.starting(_TOKENIZER_PREFIX).specs
         }
-        parts = [metadata[name] for name in ["config", "progress"] + ["checksums"] * (version > 1)]
+        parts = [metadata[name] for name in _JSON_PARTS if name in metadata]
         if metadata.get("digest") != _digest(parts, file.specs, files):
-            raise _damaged(path, "its header does not match its digest")
-        specs = {key: spec for key, spec in file.specs.items() if not key.startswith(_FILES)}
+            raise _damage_error(path, "its header does not match its digest")
+        specs = {
+            key: spec for key, spec in file.specs.items() if not key.startswith(_TOKENIZER_PREFIX)
+        }
         pieces = file.pieces
-        if version > 1:
-            pieces = partial(file.checked_pieces, json.loads(parts[2]), partial(_damaged, path))
+        if "checksums" in metadata:
+            checksums = json.loads(metadata["checksums"])
+            pieces = partial(file.checked_pieces, checksums, partial(_damage_error, path))
         config, progress = reveal_paths(list(map(json.loads, parts[:2])), path.resolve().parent)
+        progress = upgrade_progress(progress, version, config, specs, path)
         return Checkpoint(
-            from_dict(nest(upgraded(flatten(config)))),
-            _tokenizer(files),
-            Progress.from_dict(progress, version),
+            read_stored_config(config),
+            load_tokenizer(files) if files else None,
+            Progress.from_dict(progress),
             TensorSource(specs, pieces),
         )
     except UserError:
         raise
     except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
-        raise _damaged(path, str(error)) from None
+        raise _damage_error(path, str(error)) from None
 
 
-def _tokenizer(files: Mapping[str, bytes]) -> Tokenizer | None:
-    if MANIFEST in files:
-        return PretrainedTokenizer.from_files(files)
-    return SubwordTokenizer.from_files(files) if files else None
-
-
-def _version(text: str, path: Path) -> int:
+def _parse_version(text: str, path: Path) -> int:
+    """Return the format's number, and refuse one that is missing or newer than ours."""
     if not text.isdecimal() or int(text) < 1:
-        raise _damaged(path, "it has no format version")
+        raise _damage_error(path, "it has no format version")
     if int(text) > FORMAT_VERSION:
         raise UserError(
             f"{path} has checkpoint format {text}, which is newer than this pipetrain's "
@@ -156,6 +158,7 @@ def _version(text: str, path: Path) -> int:
 
 
 def _digest(parts: list[str], specs: Mapping[str, Spec], files: Mapping[str, bytes]) -> str:
+    """Hash the JSON metadata, the tensors' names and shapes, and the tokenizer's files."""
     layout = [[key, str(specs[key].dtype), *specs[key].shape] for key in sorted(specs)]
     digest = hashlib.sha256(json.dumps([*parts, layout]).encode())
     for name in sorted(files):
@@ -163,7 +166,7 @@ def _digest(parts: list[str], specs: Mapping[str, Spec], files: Mapping[str, byt
     return digest.hexdigest()
 
 
-def _damaged(path: Path, why: str) -> UserError:
+def _damage_error(path: Path, why: str) -> UserError:
     return UserError(
         f"{path} is truncated, damaged or not a pipetrain checkpoint: {why}.\n"
         "  Copy it again, or use another checkpoint."

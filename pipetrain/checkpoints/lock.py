@@ -17,7 +17,7 @@ _WAIT_SECONDS = 2.0
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
+def lock_run_folder(folder: Path) -> Iterator[None]:
     """Create and lock a run's folder, or refuse if another run trains in it.
 
     The lock is on a file, because NFS shows no other host the lock of a folder.

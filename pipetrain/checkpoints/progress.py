@@ -28,7 +28,7 @@ class Meter:
             self.sums[name] = self.sums.get(name, 0.0) + nats
 
     def summary(self) -> dict[str, float]:
-        """In fairseq's units: losses are bits per target token."""
+        """Return the averages in fairseq's units, in which losses are bits per target token."""
         bits = {name: nats / self.tokens / math.log(2) for name, nats in self.sums.items()}
         return {
             **bits,
@@ -42,20 +42,22 @@ class Meter:
 
 @dataclass
 class Progress:
+    """A run's position, best score and identity. Checkpoints store it under these field names."""
+
     num_updates: int = 0
     optimizer_steps: int = 0
-    """Fewer than `num_updates` when the optimiser's state was lost or reset on the way."""
+    """The optimiser's steps: fewer than `num_updates` if its state was lost or reset."""
     schedule_start: int = 0
     """The update from which the learning-rate schedule counts."""
     planned_updates: int = 0
     """How many updates --max-epoch comes to, for a schedule that ends with the run."""
     planned_for: str = ""
-    """The limit, the batches and the text from which that was worked out."""
+    """The limit, the batches and the text from which `planned_updates` was worked out."""
     plateau_best: float | None = None
     plateau_epochs: int = 0
-    """Those since reduce_lr_on_plateau last saw a gain or lowered the rate."""
+    """The epochs since reduce_lr_on_plateau last saw a gain or lowered the rate."""
     plateau_factor: float = 1.0
-    """What that schedule has left of --lr."""
+    """The share of --lr that reduce_lr_on_plateau has left."""
     epoch: int = 1
     batches_done: int = 0
     batches_per_epoch: int = 0
@@ -64,12 +66,14 @@ class Progress:
     loss_scale: float | None = None
     updates_at_scale: int = 0
     best: float | None = None
+    """The best validation score so far."""
     loss_at_best: float | None = None
-    """It decides between models of equal score."""
+    """The best model's loss, which decides between models of equal score."""
     best_update: int | None = None
     best_metric: str = ""
     validations_since_best: int = 0
     interval: Meter = field(default_factory=Meter)
+    """The sums since the last `train_inner` row."""
     whole_epoch: Meter = field(default_factory=Meter)
     train_seconds: float = 0.0
     wall_seconds: float = 0.0
@@ -79,33 +83,24 @@ class Progress:
     """The --restore-file and --reset-* that have been applied, so that a restart does not again."""
     split: SplitChoice | None = None
     run: str = ""
-    """The same in all checkpoints of one run. Format 1 has neither this nor what follows."""
+    """An id that all checkpoints of one run share. Empty if unknown."""
     base: list[str] = field(default_factory=list)
     """The --finetune-from-model that the run started from, as typed and as an absolute path."""
     data_path: str = ""
     """DATA, as an absolute path."""
     train_checksum: str = ""
     valid_checksum: str = ""
-    """Of the ids on which `best` was scored."""
+    """The checksum of the ids on which `best` was scored."""
     ranking: list[str] = field(default_factory=list)
     """The files that --keep-best-checkpoints has had saved, best first."""
     averaged: int = 0
-    """Of how many checkpoints this is the mean."""
+    """The number of checkpoints that this is the mean of, or 0."""
 
     @staticmethod
-    def from_dict(stored: Mapping[str, Any], version: int) -> "Progress":
-        if version == 1:
-            stored = _from_format_1(dict(stored))
+    def from_dict(stored: Mapping[str, Any]) -> "Progress":
+        """Rebuild what `dataclasses.asdict` gave."""
         nested: dict[str, Any] = {
             name: Meter(**stored[name]) for name in ("interval", "whole_epoch")
         }
         nested["split"] = stored["split"] and SplitChoice(**stored["split"])
         return Progress(**{**stored, **nested})
-
-
-def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    stored["optimizer_steps"] = stored.pop("adam_steps")
-    for name in ("interval", "whole_epoch"):
-        meter = stored[name] = dict(stored[name])
-        meter["sums"] = {metric: meter.pop(metric) for metric in ("loss", "nll_loss")}
-    return stored

@@ -29,13 +29,16 @@ _NAMES = {
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 
 Checksums = dict[str, str]
-"""Of each tensor's bytes: CRC-32, in eight hexadecimal digits."""
+"""The CRC-32 of each tensor's bytes, in eight hexadecimal digits."""
 
 
 def write_tensors(
     path: Path, source: TensorSource, metadata: Callable[[Checksums], Mapping[str, str]]
 ) -> None:
-    """The metadata's length must not depend on the checksums' values."""
+    """Stream tensors into a safetensors file, whose metadata is made from their checksums.
+
+    The metadata's length must not depend on the checksums' values.
+    """
     # The widest types first, so that every tensor is aligned.
     keys = sorted(source.specs, key=lambda key: (-source.specs[key].dtype.itemsize, key))
     entries, offset = {}, 0
@@ -65,22 +68,26 @@ def write_tensors(
 
 
 class TensorFile:
-    """It stays open, so replacing the file under its name changes nothing here."""
+    """An open safetensors file. Replacing the file under its name changes nothing that is read."""
 
     def __init__(self, path: Path) -> None:
-        """A damaged header raises SafetensorError, ValueError or LookupError."""
+        """Read the header. A damaged one raises SafetensorError, ValueError or LookupError."""
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         length = int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
         if length > MAX_HEADER_BYTES:
             raise ValueError(f"its header would exceed the limit of {MAX_HEADER_BYTES >> 20} MiB")
-        with safe_open(path, "np"):  # It checks the header against the file's length.
+        with safe_open(path, "np"):  # The library checks the header against the file's length.
             entries = json.loads(os.pread(self._descriptor, length, 8))
         self.metadata: dict[str, str] = entries.pop("__metadata__", None) or {}
-        self.specs = {k: Spec(tuple(e["shape"]), _DTYPES[e["dtype"]]) for k, e in entries.items()}
-        self._offsets = {key: 8 + length + e["data_offsets"][0] for key, e in entries.items()}
+        self.specs: dict[str, Spec] = {}
+        self._offsets: dict[str, int] = {}
+        for key, entry in entries.items():
+            self.specs[key] = Spec(tuple(entry["shape"]), _DTYPES[entry["dtype"]])
+            self._offsets[key] = 8 + length + entry["data_offsets"][0]
 
     def pieces(self, key: str) -> Iterator[Tensor]:
+        """Yield a tensor's elements as flat pieces of bounded size."""
         spec = self.specs[key]
         for start in spec.starts:
             piece = torch.empty(min(PIECE, spec.size - start), dtype=spec.dtype)
@@ -92,7 +99,7 @@ class TensorFile:
     def checked_pieces(
         self, checksums: Checksums, damaged: Callable[[str], Exception], key: str
     ) -> Iterator[Tensor]:
-        """The error comes in the place of the last piece."""
+        """Yield `pieces`, but raise `damaged(why)` in place of the last if the checksum differs."""
         checksum, left = 0, len(self.specs[key].starts)
         for piece in self.pieces(key):
             checksum, left = zlib.crc32(_bytes_of(piece), checksum), left - 1

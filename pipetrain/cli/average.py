@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
+    """Write the mean of the named checkpoints to --output."""
     from pipetrain.checkpoints.average import average, is_average
     from pipetrain.checkpoints.format import write_into
     from pipetrain.loading.models import locate, model_files, open_model
@@ -36,11 +37,11 @@ def run(args: argparse.Namespace, config: Config) -> None:
                 f"the mean is a safetensors file, which {output.name} would hide. Name it "
                 f"{output.stem}.safetensors; pipetrain export writes fairseq's format."
             )
-        found = [locate(name) for name in names]
+        paths = [locate(name) for name in names]
         if len(names) == 1 and Path(names[0]).expanduser().is_dir():
             raise UserError(
-                f"a folder stands for one checkpoint, here {found[0]}. Name those to average, "
+                f"a folder stands for one checkpoint, here {paths[0]}. Name those to average, "
                 f"such as {Path(names[0], 'checkpoint[0-9]*.safetensors')}"
             )
-        write_into(file, average([(name, open_model(name)) for name in found]))
+        write_into(file, average([(name, open_model(name)) for name in paths]))
     log.info(f"wrote the mean of {len(names)} checkpoint(s) to {args.output}")

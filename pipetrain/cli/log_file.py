@@ -9,16 +9,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pipetrain.errors import UserError
-from pipetrain.reporting.records import log_of
+from pipetrain.reporting.run_files import LOG, run_file
 from pipetrain.reporting.run_log import LogFile, failure_record
 from pipetrain.schema import Config
 from pipetrain.system.environment import is_first_rank
 from pipetrain.system.files import refusing
 
-# It differs from train.log's, by which a run knows its own log.
 _FORMAT = "%(asctime)s | %(levelname)s | %(message)s"
-_LINE = re.compile(rb"^\d{4}-\d\d-\d\d [\d:,]+ \| [A-Z]+ \| ", re.MULTILINE)
-_RUNS_FILE = re.compile(
+_LOG_LINE = re.compile(rb"^\d{4}-\d\d-\d\d [\d:,]+ \| [A-Z]+ \| ", re.MULTILINE)
+_RUN_FILE_NAME = re.compile(
     r"(config|metrics|trace)(\.pipetrain|\.\d+)?\.(yaml|jsonl|json)|\.lock|\.pipetrain-.*"
     r"|.*\.(safetensors|pt)"
 )
@@ -27,14 +26,16 @@ _PLAIN_SUFFIXES = ("", ".txt", ".out", ".err")
 
 @contextmanager
 def logging_to_file(args: argparse.Namespace, config: Config) -> Iterator[None]:
-    """Meanwhile the file gets what the console shows of the log, and the error that ends it."""
-    if not config.common.log_file or _is_covered(Path(config.common.log_file), args, config):
+    """Append what the block logs, and any error that ends it, to --log-file."""
+    if not config.common.log_file or _is_written_already(
+        Path(config.common.log_file), args, config
+    ):
         yield
         return
     path = Path(config.common.log_file)
     with refusing(path):
         if path.is_file() or not path.exists():  # A device or a pipe holds nothing to damage.
-            _check(Path(os.path.realpath(path)), _named_paths(args, config))
+            _check_safe_to_append(Path(os.path.realpath(path)), _named_paths(args, config))
         path.parent.mkdir(parents=True, exist_ok=True)
         file = LogFile(path, _FORMAT)
     if is_first_rank():
@@ -54,25 +55,30 @@ def logging_to_file(args: argparse.Namespace, config: Config) -> Iterator[None]:
         file.close()
 
 
-def _is_covered(path: Path, args: argparse.Namespace, config: Config) -> bool:
-    """Whether the file is standard error or a run's own log, which need no second writer."""
+def _is_written_already(path: Path, args: argparse.Namespace, config: Config) -> bool:
+    """Return whether the file is standard error or a run's log, which need no second writer."""
     if _is_open_as(2, path):
         return True
-    if args.argv[0] == "train" and _same(path, log_of(Path(config.checkpoint.save_dir))):
+    if args.argv[0] == "train" and _is_same_file(
+        path, run_file(Path(config.checkpoint.save_dir), LOG)
+    ):
         return True
     path = Path(os.path.realpath(path))
-    if not (_same(path, log_of(path.parent)) and path.is_file() and path.stat().st_size):
+    if not (
+        _is_same_file(path, run_file(path.parent, LOG)) and path.is_file() and path.stat().st_size
+    ):
         return False
     if any(word.startswith(("--log-file", "common.log_file=")) for word in args.argv):
         raise _refusal(path, "is the log of another run")
-    return True  # It came with that run's config.yaml.
+    return True  # The setting came with that run's config.yaml.
 
 
-def _check(path: Path, named: list[Path]) -> None:
+def _check_safe_to_append(path: Path, named: list[Path]) -> None:
+    """Refuse a file that may be an input, an output, a model or part of a corpus."""
     is_output = path.is_file() and _is_open_as(1, path)
-    if is_output or _is_open_as(0, path) or any(_same(path, other) for other in named):
+    if is_output or _is_open_as(0, path) or any(_is_same_file(path, other) for other in named):
         raise _refusal(path, "is a file that this command reads or writes")
-    if _RUNS_FILE.fullmatch(path.name):
+    if _RUN_FILE_NAME.fullmatch(path.name):
         raise _refusal(path, "has the name of a model or of a run's own file")
     start = b""
     if path.exists():
@@ -80,7 +86,7 @@ def _check(path: Path, named: list[Path]) -> None:
             start = file.read(1 << 16)
     if b"\0" in start[:1024]:
         raise _refusal(path, "is not a text file")
-    if _LINE.search(start) or "log" in re.split(r"[^a-z]+", path.name.lower()):
+    if _LOG_LINE.search(start) or "log" in re.split(r"[^a-z]+", path.name.lower()):
         return
     # A folder or a prefix stands for files that the command does not name, and so does a model.
     is_plain = "".join(path.suffixes) in _PLAIN_SUFFIXES
@@ -90,7 +96,7 @@ def _check(path: Path, named: list[Path]) -> None:
 
 
 def _named_paths(args: argparse.Namespace, config: Config) -> list[Path]:
-    """Whatever the arguments and the settings hold that could be a path."""
+    """Return every argument and setting that could be a path, as an absolute one."""
     values = [value for name, value in vars(args).items() if name != "argv"]
     values += [*vars(config.data).values(), config.model.factory]
     values += [config.checkpoint.restore_file, config.checkpoint.finetune_from_model]
@@ -100,13 +106,15 @@ def _named_paths(args: argparse.Namespace, config: Config) -> list[Path]:
     return [Path(os.path.realpath(os.path.expanduser(text))) for text in texts if text]  # noqa: PTH111
 
 
-def _same(path: Path, other: Path) -> bool:
+def _is_same_file(path: Path, other: Path) -> bool:
+    """Return whether two paths lead to one file, which need not exist yet."""
     with suppress(OSError):
         return path.samefile(other)
     return os.path.realpath(path) == os.path.realpath(other)
 
 
 def _is_open_as(descriptor: int, path: Path) -> bool:
+    """Return whether a file descriptor refers to `path`."""
     with suppress(OSError):
         return os.path.samestat(os.fstat(descriptor), path.stat())
     return False

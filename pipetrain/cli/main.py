@@ -23,15 +23,16 @@ from pipetrain.cli.log_file import logging_to_file
 from pipetrain.cli.multirun import multirun
 from pipetrain.cli.train import MULTIRUN
 from pipetrain.config import to_yaml
-from pipetrain.errors import RunError, UserError, did_you_mean, explain
+from pipetrain.errors import RunError, UserError, did_you_mean, error_message
 from pipetrain.system.environment import is_first_rank
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's, and return the exit status."""
     if argv is None:
         # Python would search all of torch's objects for garbage on its way out, which is slow.
         atexit.register(gc.freeze)
-    _hold_closed_streams()
+    _reopen_closed_streams()
     for stream, errors in [(sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")]:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)
@@ -40,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: list[str]) -> int:
+    """Run one command, and turn any failure into a message and an exit status."""
     try:
         status = _dispatch(argv)
         sys.stdout.flush()
@@ -50,9 +52,9 @@ def _run(argv: list[str]) -> int:
         return _fail(error, 1)
     except OSError as error:
         reader_left = isinstance(error, BrokenPipeError) and _stdout_has_no_reader()
-        closed = error.errno == errno.EBADF and _closed_stream()
+        closed = error.errno == errno.EBADF and _closed_stream_message()
         _drop_unwritable_output()
-        return 141 if reader_left else _fail(closed or explain(error), 1)
+        return 141 if reader_left else _fail(closed or error_message(error), 1)
     except KeyboardInterrupt:
         return 130
     except Exception:
@@ -61,6 +63,7 @@ def _run(argv: list[str]) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
+    """Parse the arguments, and call the module of the command that they name."""
     for word in argv:
         if word.endswith("\r"):
             raise UserError(
@@ -80,8 +83,10 @@ def _dispatch(argv: list[str]) -> int:
     if name == "train" and set(MULTIRUN) & set(argv) and not {"-h", "--help"} & set(argv):
         return multirun(argv[1:], _run)
     if name not in COMMANDS:
-        found = f"{name} is not a command.{did_you_mean(name, COMMANDS)}" if name else "no command."
-        raise UserError(f"{found}\n\n{overview()}")
+        problem = (
+            f"{name} is not a command.{did_you_mean(name, COMMANDS)}" if name else "no command."
+        )
+        raise UserError(f"{problem}\n\n{overview()}")
     module = importlib.import_module(f"pipetrain.cli.{name}")
     notes = BufferingHandler(capacity=1000)  # For train.log, which opens later.
     logging.getLogger("pipetrain").addHandler(notes)
@@ -100,11 +105,12 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _fail(message: object, status: int) -> int:
+    """Print an error message, and return `status`."""
     sys.stderr.write(f"error: {message}\n")  # One write, since several ranks may fail at once.
     return status
 
 
-def _hold_closed_streams() -> None:
+def _reopen_closed_streams() -> None:
     """Reopen closed standard streams, so that no file takes their descriptors.
 
     Reading or printing still fails, also in the processes that this one starts.
@@ -117,7 +123,8 @@ def _hold_closed_streams() -> None:
             setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
 
 
-def _closed_stream() -> str:
+def _closed_stream_message() -> str:
+    """Return a message if standard input or output was closed at the start, else nothing."""
     for number, name, wrong in [(0, "input", os.O_WRONLY), (1, "output", os.O_RDONLY)]:
         if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == wrong:
             return f"standard {name} is closed. Connect it to a file, a pipe or a terminal."
@@ -125,21 +132,23 @@ def _closed_stream() -> str:
 
 
 def _stdout_has_no_reader() -> bool:
-    """Tells `| head` from a broken pipe to some other process, which is a failure."""
+    """Return whether standard output is a pipe whose reader has left, as after `| head`."""
     poll = select.poll()
     poll.register(1, select.POLLERR)
     return bool(poll.poll(0))
 
 
 def _drop_unwritable_output() -> None:
-    """Otherwise Python fails on it again when it exits."""
+    """Discard output that cannot be flushed, or Python would fail on it again at exit."""
     try:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-class _Console(logging.StreamHandler):
+class _ConsoleHandler(logging.StreamHandler):
+    """Prints log lines with the time, and with the level from warnings up."""
+
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         formatter = logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%H:%M:%S")
@@ -156,7 +165,8 @@ class _Console(logging.StreamHandler):
 
 @contextlib.contextmanager
 def _logging_to_stderr() -> Iterator[None]:
-    console = _Console(sys.stderr)
+    """Send the package's log to standard error. Ranks after the first show only errors."""
+    console = _ConsoleHandler(sys.stderr)
     if not is_first_rank():
         console.setLevel(logging.ERROR)
     logger = logging.getLogger("pipetrain")

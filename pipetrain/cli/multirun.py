@@ -15,6 +15,7 @@ from pipetrain.cli.flags import FLAGS, is_override, key_of, parse_arguments
 from pipetrain.config import to_yaml
 from pipetrain.config.sweeps import MOST_RUNS, sweep_values
 from pipetrain.errors import UserError
+from pipetrain.reporting.run_files import METRICS, run_file
 from pipetrain.schema import Config
 from pipetrain.system.environment import launched_ranks
 from pipetrain.system.text_table import aligned
@@ -26,20 +27,25 @@ _LONGEST_NAME = 255
 
 
 @dataclass(frozen=True)
-class _Run:
+class _SweepRun:
+    """One run of a sweep, with the `values` that it has for the swept keys."""
+
     values: dict[str, str]
     arguments: list[str]
     config: Config
 
 
 def multirun(argv: Sequence[str], run_command: Callable[[list[str]], int]) -> int:
-    """A run that fails leaves the others to go on. A signal stops them all."""
+    """Train each combination in turn, print a table, and return the exit status.
+
+    A run that fails leaves the others to go on. A signal stops them all.
+    """
     if launched_ranks() > 1:
         raise UserError(
             "--multirun starts its own runs, so it cannot run under torchrun or srun. "
             "Submit a job for each value."
         )
-    runs = _plan([word for word in argv if word not in train.MULTIRUN])
+    runs = _expand_sweep([word for word in argv if word not in train.MULTIRUN])
     if "--print-config" in argv:
         print("---\n".join(to_yaml(run.config) for run in runs), end="")
         return 0
@@ -49,12 +55,12 @@ def multirun(argv: Sequence[str], run_command: Callable[[list[str]], int]) -> in
         statuses.append(run_command(["train", *run.arguments]))
         if statuses[-1] > 128:
             break
-    print(_table(runs, statuses))
+    print(_results_table(runs, statuses))
     return max(statuses) if max(statuses) > 128 or min(statuses) == 2 else int(any(statuses))
 
 
-def _plan(argv: list[str]) -> list[_Run]:
-    """Every run's flags are checked before the first starts."""
+def _expand_sweep(argv: list[str]) -> list[_SweepRun]:
+    """Return a run for each combination of values, with all its flags checked."""
     sweeps, fixed = {}, []
     for before, word in zip(["", *argv], argv, strict=False):
         is_a_value = before in FLAGS and not FLAGS[before].is_switch
@@ -77,17 +83,17 @@ def _plan(argv: list[str]) -> list[_Run]:
         arguments = [*(f"{name}={value}" for name, value in chosen.items()), *fixed]
         if clash := [w for w in fixed if is_override(w) and key_of(w) in chosen]:
             raise UserError(f"{clash[0]} would undo the sweep over that key. Keep one.")
-        config, name = _parse(arguments), _folder_name(chosen)
+        config, name = _parse_quietly(arguments), _folder_name(chosen)
         folders = {"checkpoint.save_dir": config.checkpoint.save_dir}
         if config.common.tensorboard_logdir:
             folders["common.tensorboard_logdir"] = config.common.tensorboard_logdir
         arguments = [word for word in arguments if key_of(word) not in folders]
         arguments[:0] = [f"{key}={Path(folder, name)}" for key, folder in folders.items()]
-        runs.append(_Run(chosen, arguments, _parse(arguments)))
+        runs.append(_SweepRun(chosen, arguments, _parse_quietly(arguments)))
     return runs
 
 
-def _parse(arguments: list[str]) -> Config:
+def _parse_quietly(arguments: list[str]) -> Config:
     logging.disable(logging.WARNING)  # Each run says these things itself.
     try:
         return parse_arguments(COMMANDS["train"], train.add_arguments, arguments)[1]
@@ -96,7 +102,7 @@ def _parse(arguments: list[str]) -> Config:
 
 
 def _folder_name(values: dict[str, str]) -> str:
-    """Not a number, so that a sweep with more values still finds its earlier runs."""
+    """Name a run's folder by its values, so that a wider sweep still finds its earlier runs."""
     name = ",".join(
         f"{key.rpartition('.')[2]}={quote(value, safe=',')}" for key, value in values.items()
     )
@@ -105,8 +111,11 @@ def _folder_name(values: dict[str, str]) -> str:
     return name
 
 
-def _table(runs: Sequence[_Run], statuses: Sequence[int]) -> str:
-    results = [_best(run.config) if s == 0 else {} for run, s in zip(runs, statuses, strict=False)]
+def _results_table(runs: Sequence[_SweepRun], statuses: Sequence[int]) -> str:
+    """Return a table with the values, best scores and folder of each run that was started."""
+    results = [
+        _best_scores(run.config) if s == 0 else {} for run, s in zip(runs, statuses, strict=False)
+    ]
     scores = [key for key in _SCORES if any(key in result for result in results)]
     titles, rows = [*runs[0].values, "update", *scores, "folder"], []
     for run, status, result in zip(runs, statuses, results, strict=False):
@@ -117,12 +126,10 @@ def _table(runs: Sequence[_Run], statuses: Sequence[int]) -> str:
     return aligned(titles, "<" * len(titles), rows)
 
 
-def _best(config: Config) -> dict[str, float]:
-    """The scores of the validation that found the run's best model."""
-    from pipetrain.reporting.records import metrics_of
-
+def _best_scores(config: Config) -> dict[str, float]:
+    """Return the scores of the validation that found the run's best model."""
     best = f"best_{config.checkpoint.best_checkpoint_metric}"
-    with metrics_of(Path(config.checkpoint.save_dir)).open("rb") as file:
+    with run_file(Path(config.checkpoint.save_dir), METRICS).open("rb") as file:
         rows = [row for row in map(json.loads, file) if best in row]
     if not rows:
         return {}

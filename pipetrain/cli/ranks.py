@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 def launch_ranks(
     args: argparse.Namespace, config: Config, placement: "Placement", with_input: bool = False
 ) -> int:
+    """Run this command once for each lane and replica, and return the exit status.
+
+    With `with_input`, the first rank gets standard input.
+    """
     from pipetrain.backends.native import launch
 
     ranks = placement.lanes * config.pipeline.data_parallel

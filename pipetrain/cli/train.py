@@ -18,16 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> int:
+    """Train in this process, or launch the ranks that do. Return the exit status."""
     from pipetrain.backends.placing import place_training
     from pipetrain.models.task import check_balance
-    from pipetrain.reporting.records import log_of
     from pipetrain.reporting.run_log import append_failure
-    from pipetrain.training.run import Order, train
+    from pipetrain.training.run import TrainCommand, train
 
     settings, is_rank = args.settings, bool(launched_ranks())
     placement = place_training(config)
     if not is_rank:  # Ranks meet first, so that all of them learn of an error.
-        if not config.checkpoint.finetune_from_model:  # That brings the blocks.
+        if not config.checkpoint.finetune_from_model:  # A base model decides the blocks.
             check_balance(config, len(placement.places))
         if settings.problem:
             raise settings.problem
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace, config: Config) -> int:
         try:
             return launch_ranks(args, config, placement)
         except RunError as error:  # A rank that was killed cannot say so itself.
-            append_failure(log_of(Path(config.checkpoint.save_dir)), error)
+            append_failure(Path(config.checkpoint.save_dir), error)
             raise
-    order = Order(config, args.given, settings.as_fairseq, settings.announce, to_yaml)
-    return train(order, placement, args.notes)
+    command = TrainCommand(config, args.given, settings.as_fairseq, settings.announce, to_yaml)
+    return train(command, placement, args.notes)

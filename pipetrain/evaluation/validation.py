@@ -20,7 +20,7 @@ from pipetrain.schema.training_text import TextFacts
 def measure_loss(
     engine: Engine, loader: Loader, chunks: int, check: Callable[[], object] = lambda: None
 ) -> Meter:
-    """`check` is called between batches, and may raise."""
+    """Return the summed losses of a split. `check` is called between batches, and may raise."""
     meter, started = Meter(), time.perf_counter()
     for group in loader.epoch(1, 0, engine.job.replicas, chunks):
         check()
@@ -34,7 +34,7 @@ def measure_loss(
 def translate_split(
     task: Task, translator: Translator, split: Split, check: Callable[[], object] = lambda: None
 ) -> Translations:
-    """Translate a validation set. A run of fairseq's or of an older release reads it as ids."""
+    """Translate a validation set. A run without stored text facts, or fairseq's, reads its ids."""
     generation = task.config.generation
     facts = TextFacts.parse(generation.training_text)
     as_ids = (not facts or facts.validates_as_fairseq) and generation.split_sentences is not True

@@ -19,19 +19,22 @@ from pipetrain.objectives.objective import Rows
 Batches = list[list[Pairs]]
 """The batches of one call of the engine, each as its chunks."""
 
-_AHEAD = 2
+_PREFETCH = 2
 
 
 class Loader:
-    """The pairs of all parts are numbered in one row, and a batch is an array of such numbers."""
+    """Batches a split or a mixture of corpora, and cuts the batches into chunks.
+
+    The pairs of all parts are numbered in one sequence, and a batch is an array of such numbers.
+    """
 
     def __init__(
         self, data: Split | Mixture, task: Task, *, training: bool, pin: bool = False
     ) -> None:
         self.mixture = Shards([data]) if isinstance(data, Split) else data
         self.task, self._training, self._pin = task, training, pin
-        self._longest, parts = task.config.model.max_source_positions, self.mixture.parts
-        self._usable = [self._usable_in(split) for split in parts]
+        self._max_source_length, parts = task.config.model.max_source_positions, self.mixture.parts
+        self._usable = [self._usable_pairs(split) for split in parts]
         if not training:
             self.split.hold()
         self._starts = np.cumsum([0, *map(len, parts)])
@@ -43,55 +46,66 @@ class Loader:
 
     @property
     def split(self) -> Split:
-        """Of a validation set, which is one."""
+        """The one split of a validation set's loader."""
         return self.mixture.parts[0]
 
     def batches_of(self, epoch: int) -> list[np.ndarray]:
+        """Return an epoch's batches, before they are shuffled."""
         return self._batches_of_turn(self.mixture.turn(epoch))
 
-    def shares(self, epoch: int) -> np.ndarray:
-        """How many pairs of each part the epoch has."""
+    def pairs_per_part(self, epoch: int) -> np.ndarray:
+        """Return how many pairs of each part the epoch has."""
         return np.histogram(np.concatenate(self.batches_of(epoch)), self._starts)[0]
 
     def epoch(
         self, epoch: int, done: int, size: int, chunks: int
     ) -> Generator[Batches, None, None]:
-        """The batches that remain after the first `done`, `size` at a time."""
+        """Yield the batches after the first `done`, `size` at a time, each cut into `chunks`."""
         batches = self.batches_of(epoch)
         order = epoch_order(len(batches), self.task.config.common.seed, epoch)[done:]
         with ThreadPoolExecutor(1, thread_name_prefix="loader") as thread:
             ahead: deque = deque()
             for start in range(0, len(order), size):
                 group = [batches[index] for index in order[start : start + size]]
-                ahead.append(thread.submit(self._group, group, chunks))
-                if len(ahead) > _AHEAD:
+                ahead.append(thread.submit(self._load_group, group, chunks))
+                if len(ahead) > _PREFETCH:
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()
 
     def count(self, batches: Batches) -> Meter:
+        """Return a meter with the batches' target tokens and sentences, each counted once."""
         chunks = [pairs for batch in batches for pairs in batch]
         return Meter(
-            tokens=sum((p.target_tokens - p.hidden_tokens) // p.views for p in chunks),
-            sentences=sum(p.sentences // p.views for p in chunks),
+            tokens=sum(
+                (pairs.target_tokens - pairs.hidden_tokens) // pairs.views for pairs in chunks
+            ),
+            sentences=sum(pairs.sentences // pairs.views for pairs in chunks),
         )
 
     def sample(self) -> list[Callable[[int], list[Pairs]]]:
-        """A few batches to plan with, the two most like the mean, and last the largest.
+        """Return batches to plan with: the two most like the mean, and last the largest.
 
-        Each is a function that cuts it into so many chunks.
+        Each is a function that takes a chunk count and cuts the batch.
         """
         batches = self.batches_of(1)
-        sizes = np.minimum(self._source_sizes, self._longest), self._target_sizes
+        sizes = np.minimum(self._source_sizes, self._max_source_length), self._target_sizes
         # The balance depends on the ratio of source to target tokens, and overhead on sentences.
-        counts = np.array([[len(b), *(side[b].sum() for side in sizes)] for b in batches])
+        counts = np.array(
+            [[len(batch), *(side[batch].sum() for side in sizes)] for batch in batches]
+        )
         unusual = np.abs(counts / counts.mean(0) - 1) @ [0.2, 1, 1]
         picks = [*unusual.argsort()[:2], counts[:, 1:].sum(1).argmax()]
-        return [partial(self.task.cut, *self._sentences(batches[index])) for index in picks]
+        return [partial(self.task.cut, *self._read_batch(batches[index])) for index in picks]
 
-    def _usable_in(self, split: Split) -> np.ndarray:
+    def _usable_pairs(self, split: Split) -> np.ndarray:
+        """Return a mask of the pairs to keep, and refuse a split without any."""
         config = self.task.config
-        limits = self._longest, config.model.max_target_positions, config.data.truncate_source
+        limits = (
+            self._max_source_length,
+            config.model.max_target_positions,
+            config.data.truncate_source,
+        )
         keep = usable(split, *limits) if self._training else ~too_long(split, *limits)
         if not keep.any():
             raise UserError(
@@ -101,14 +115,15 @@ class Loader:
         return keep
 
     def _make_batches(self, turn: int) -> list[np.ndarray]:
+        """Batch the pairs that the mixture draws for one turn."""
         data, seed = self.task.config.data, self.task.config.common.seed
         lines = self.mixture.lines(turn, self._usable, seed)
         pairs = np.concatenate(
-            [own + start for own, start in zip(lines, self._starts, strict=False)]
+            [part + start for part, start in zip(lines, self._starts, strict=False)]
         )
         batches = make_batches(
             # When it truncates, fairseq counts the end of each shorter source twice.
-            np.minimum(self._source_sizes[pairs] + data.truncate_source, self._longest),
+            np.minimum(self._source_sizes[pairs] + data.truncate_source, self._max_source_length),
             self._target_sizes[pairs],
             keep=np.concatenate(self._usable)[pairs],
             max_tokens=(not self._training and data.max_tokens_valid) or data.max_tokens,
@@ -118,18 +133,20 @@ class Loader:
         )
         return [pairs[batch] for batch in batches]
 
-    def _sentences(self, batch: np.ndarray) -> tuple[Rows, Rows]:
+    def _read_batch(self, batch: np.ndarray) -> tuple[Rows, Rows]:
+        """Return the token ids of a batch's sources and targets."""
         sources, targets = [], []
         parts = self._starts.searchsorted(batch, side="right") - 1
         for part, line in zip(parts.tolist(), (batch - self._starts[parts]).tolist(), strict=True):
             split = self.mixture.parts[part]
-            sources.append(split.source.side.cut(split.source[line], self._longest))
+            sources.append(split.source.side.cut(split.source[line], self._max_source_length))
             targets.append(hide(split.target[line], split.target.side.masked))
         return sources, targets
 
-    def _group(self, batches: Sequence[np.ndarray], chunks: int) -> Batches:
+    def _load_group(self, batches: Sequence[np.ndarray], chunks: int) -> Batches:
+        """Read batches and cut them into chunks, in pinned memory if that was asked for."""
         group = [
-            self.task.cut(*self._sentences(batch), chunks, self._training) for batch in batches
+            self.task.cut(*self._read_batch(batch), chunks, self._training) for batch in batches
         ]
         if self._pin:
             for batch in group:

@@ -12,9 +12,15 @@ from typing import Any
 from tqdm import tqdm
 
 from pipetrain.checkpoints.progress import Progress
-from pipetrain.reporting.board import Board
-from pipetrain.reporting.lanes import Trace, Usage, by_name
-from pipetrain.reporting.records import Records
+from pipetrain.reporting.lane_usage import LaneUsage, Trace, name_lanes
+from pipetrain.reporting.run_files import (
+    CONFIG,
+    METRICS,
+    list_run_file,
+    run_file_to_write,
+    write_run_file,
+)
+from pipetrain.reporting.tensorboard_events import TensorBoardWriter
 from pipetrain.reporting.wandb_run import WandbRun
 from pipetrain.runtime.clock import LaneReport
 from pipetrain.schema import CommonConfig, Config
@@ -31,72 +37,84 @@ _FORMATS |= {"num_updates": "d", "loss_scale": "g"}
 
 
 def progress_bar(common: CommonConfig, title: str, total: int | None, done: int = 0) -> tqdm:
-    """It shows only on a terminal."""
-    hidden = None if common.log_format in (None, "tqdm") and is_first_rank() else True
-    return tqdm(desc=title, total=total, initial=done, disable=hidden, leave=False, unit="")
+    """Return a progress bar, which shows only on the first rank's terminal."""
+    disable = None if common.log_format in (None, "tqdm") and is_first_rank() else True
+    return tqdm(desc=title, total=total, initial=done, disable=disable, leave=False, unit="")
 
 
 def format_values(values: Mapping[str, Any]) -> str:
+    """Return metrics as the log shows them: `loss 4.210 | ppl 18.51`."""
     return " | ".join(f"{key} {value:{_FORMATS.get(key, '.3f')}}" for key, value in values.items())
 
 
 def to_json(values: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Return one line of JSON, with null for NaN and infinity."""
     return json.dumps(
-        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+        {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in values.items()
+        }
     )
 
 
 class Reporter:
-    """Says nothing; the processes that are not the leader have this one."""
+    """A reporter that says nothing, for the processes that are not the leader."""
 
-    def event(self, event: str, epoch: int, values: Mapping[str, Any]) -> None:
+    def log_event(self, event: str, epoch: int, values: Mapping[str, Any]) -> None:
+        """Report the metrics of a `train_inner`, `train` or `valid` event."""
         pass
 
-    def samples(self, samples: Sequence[Example], update: int, subset: str = "valid") -> None:
+    def log_samples(self, samples: Sequence[Example], update: int, subset: str = "valid") -> None:
+        """Report some translations of a validation set."""
         pass
 
-    def lanes(self, reports: Sequence[LaneReport], seconds: float, update: int) -> None:
+    def log_lanes(self, reports: Sequence[LaneReport], seconds: float, update: int) -> None:
+        """Note what the lanes did in an update that took `seconds`."""
         pass
 
-    def bar(self, title: str, total: int, done: int) -> tqdm:
+    def epoch_bar(self, title: str, total: int, done: int) -> tqdm:
         return tqdm(disable=True)
 
     def sync(self) -> int:
         """Put everything on the disk, and return the length of metrics.jsonl."""
         return 0
 
-    def saved(self) -> None:
-        """A checkpoint has been written."""
+    def on_save(self) -> None:
+        """Bring config.yaml up to date, after a checkpoint has been written."""
 
     def close(self) -> None:
         pass
 
 
 class FolderReporter(Reporter):
+    """The leader's reporter, which writes to the console, the run's folder and wandb."""
+
     def __init__(
-        self, config: Config, progress: Progress, records: Records, config_text: str
+        self, config: Config, progress: Progress, config_text: str, keep_all_metrics: bool
     ) -> None:
-        self._common, self._records, self._config_text = config.common, records, config_text
-        self._log_samples = config.validation.eval_bleu_print_samples
-        self._metrics = records.metrics.open("ab", buffering=0)
-        self._metrics.truncate(min(progress.metrics_bytes, self._metrics.tell()))
-        board = self._common.tensorboard_logdir or records.log.with_name("tensorboard")
-        self._board = Board(Path(board), progress.num_updates + 1)
+        """Unless `keep_all_metrics`, drop the rows that follow the checkpoint of `progress`."""
+        self._common, self._config_text = config.common, config_text
+        self._folder = Path(config.checkpoint.save_dir)
+        self._prints_samples = config.validation.eval_bleu_print_samples
+        self._metrics = run_file_to_write(self._folder, METRICS).open("ab", buffering=0)
+        if not keep_all_metrics:
+            self._metrics.truncate(min(progress.metrics_bytes, self._metrics.tell()))
+        logdir = self._common.tensorboard_logdir or self._folder / "tensorboard"
+        self._tensorboard = TensorBoardWriter(Path(logdir), progress.num_updates + 1)
         self._wandb = None
         if self._common.wandb_project:
             self._wandb = WandbRun(config, progress.run)
-        self._trace = Trace(records.trace)
-        self._usage = {"train_inner": Usage(), "train": Usage()}
+        self._trace = Trace(self._folder)
+        self._usage = {"train_inner": LaneUsage(), "train": LaneUsage()}
         self._usage_logged = False
 
-    def event(self, event: str, epoch: int, values: Mapping[str, Any]) -> None:
+    def log_event(self, event: str, epoch: int, values: Mapping[str, Any]) -> None:
         row = to_json({"event": event, "epoch": epoch, **values})
-        self._append(f"{row}\n".encode())
+        self._append_row(f"{row}\n".encode())
         values = dict(values)
         name = values.pop("subset", event)
         scalars = {key: value for key, value in values.items() if key != "num_updates"}
-        self._scalars(name, scalars, values["num_updates"])
+        self._plot(name, scalars, values["num_updates"])
         style = self._common.log_format
         if style == "json":
             log.info(row)
@@ -104,37 +122,37 @@ class FolderReporter(Reporter):
             label = {"train_inner": "", "train": " | summary", "valid": f" | {name}"}[event]
             log.info(f"epoch {epoch:03d}{label} | {format_values(values)}")
         if usage := self._usage.get(event):
-            self._usage[event] = Usage()
-            self._scalars(f"{event}_lanes", usage.scalars(), values["num_updates"])
+            self._usage[event] = LaneUsage()
+            self._plot(f"{event}_lanes", usage.scalars(), values["num_updates"])
             # Once early, since an epoch may take hours.
             if event == "train" or not (self._usage_logged or style == "none"):
                 log.info(f"lanes: {usage}")
                 self._usage_logged = True
 
-    def lanes(self, reports: Sequence[LaneReport], seconds: float, update: int) -> None:
-        lanes = by_name(reports)
+    def log_lanes(self, reports: Sequence[LaneReport], seconds: float, update: int) -> None:
+        lanes = name_lanes(reports)
         self._trace.add(lanes, update)
         for usage in self._usage.values():
             usage.add(lanes, seconds)
 
-    def samples(self, samples: Sequence[Example], update: int, subset: str = "valid") -> None:
+    def log_samples(self, samples: Sequence[Example], update: int, subset: str = "valid") -> None:
         text = "\n\n".join(
             f"  source       {source}\n  translation  {translation}\n  reference    {reference}"
             for source, translation, reference in samples
         )
-        self._board.text(f"{subset}/samples", f"<pre>{html.escape(text)}</pre>", update)
-        if self._log_samples:
+        self._tensorboard.text(f"{subset}/samples", f"<pre>{html.escape(text)}</pre>", update)
+        if self._prints_samples:
             log.info(f"sample translations:\n{text}")
 
-    def bar(self, title: str, total: int, done: int) -> tqdm:
+    def epoch_bar(self, title: str, total: int, done: int) -> tqdm:
         return progress_bar(self._common, title, total, done)
 
     def sync(self) -> int:
         os.fsync(self._metrics.fileno())
         return os.fstat(self._metrics.fileno()).st_size
 
-    def saved(self) -> None:
-        self._records.write_config(self._config_text)
+    def on_save(self) -> None:
+        write_run_file(self._folder, CONFIG, self._config_text)
 
     def close(self) -> None:
         self._metrics.close()
@@ -142,18 +160,23 @@ class FolderReporter(Reporter):
         if self._wandb:
             self._wandb.close()
 
-    def _scalars(self, group: str, values: dict[str, float], update: int) -> None:
-        self._board.scalars({f"{group}/{key}": value for key, value in values.items()}, update)
+    def _plot(self, group: str, values: dict[str, float], update: int) -> None:
+        """Send numbers to TensorBoard and wandb."""
+        self._tensorboard.scalars(
+            {f"{group}/{key}": value for key, value in values.items()}, update
+        )
         if self._wandb:
             self._wandb.scalars(group, values, update)
 
-    def _append(self, row: bytes) -> None:
-        """All of the row or none of it."""
+    def _append_row(self, row: bytes) -> None:
+        """Append a row to metrics.jsonl, whole or not at all."""
         length = os.fstat(self._metrics.fileno()).st_size
+        if not length:
+            list_run_file(Path(self._metrics.name), row)
         try:
             while row:
                 row = row[self._metrics.write(row) :]
         except OSError as error:
             self._metrics.truncate(length)
-            error.filename = str(self._records.metrics)
+            error.filename = str(self._metrics.name)
             raise

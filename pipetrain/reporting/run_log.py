@@ -8,13 +8,14 @@ from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
-from pipetrain.errors import UserError, explain
+from pipetrain.errors import UserError, error_message
+from pipetrain.reporting.run_files import LOG, list_run_file, run_file, run_file_to_write
 
 log = logging.getLogger(__name__)
 
 
 class LogFile(logging.FileHandler):
-    """Appends to a file. If that fails, it warns once and the command goes on."""
+    """A handler that appends to a file. If that fails, it warns once and the command goes on."""
 
     def __init__(self, path: Path, layout: str = "%(asctime)s %(levelname)s %(message)s") -> None:
         super().__init__(path, encoding="utf-8", errors="replace")
@@ -35,14 +36,19 @@ class LogFile(logging.FileHandler):
 
 
 class RunLog(MemoryHandler):
-    """Keeps lines until it is opened, so that a refused run writes none."""
+    """A handler that buffers lines until it is opened, so that a refused run writes none."""
 
     def __init__(self) -> None:
         super().__init__(capacity=1)
 
-    def open(self, path: Path) -> None:
+    def open(self, folder: Path) -> None:
+        """Start writing to the log of the run in `folder`, with the lines buffered so far."""
         if not self.target:
-            self.setTarget(LogFile(path))
+            path = run_file_to_write(folder, LOG)
+            file = LogFile(path)
+            self.setTarget(file)
+            if self.buffer and not path.stat().st_size:
+                list_run_file(path, f"{file.format(self.buffer[0])}\n".encode(errors="replace"))
         self.flush()
 
     def flush(self) -> None:
@@ -53,7 +59,8 @@ class RunLog(MemoryHandler):
 
 
 @contextmanager
-def held_log(earlier: Sequence[logging.LogRecord] = ()) -> Iterator[RunLog]:
+def capture_run_log(earlier: Sequence[logging.LogRecord] = ()) -> Iterator[RunLog]:
+    """Yield a handler that gets the `earlier` records, and all that are logged in the block."""
     handler = RunLog()
     handler.buffer += earlier
     logging.getLogger("pipetrain").addHandler(handler)
@@ -66,27 +73,28 @@ def held_log(earlier: Sequence[logging.LogRecord] = ()) -> Iterator[RunLog]:
 
 
 @contextmanager
-def opened_by_failure(held: RunLog, path: Path) -> Iterator[None]:
-    """A run that fails while it starts has a log too, unless it is refused."""
+def open_log_on_failure(run_log: RunLog, folder: Path) -> Iterator[None]:
+    """Open the log if the block fails by anything but a refusal, so that the cause is kept."""
     try:
         yield
     except UserError:
         raise
     except (Exception, SystemExit):
-        with suppress(OSError):
-            held.open(path)
+        with suppress(OSError, UserError):
+            run_log.open(folder)
         raise
 
 
-def append_failure(path: Path, error: Exception) -> None:
-    """Whichever process learns the cause adds it."""
+def append_failure(folder: Path, error: Exception) -> None:
+    """Append an error to the run's log, if it has one. Any process may call this."""
     with suppress(OSError):
-        if path.is_file():
+        if (path := run_file(folder, LOG)).is_file():
             file = LogFile(path)
             file.handle(failure_record(error))
             file.close()
 
 
 def failure_record(error: Exception) -> logging.LogRecord:
-    message = explain(error) or "".join(traceback.format_exception(error)).rstrip()
+    """Return a log record with an error's message, or with its traceback if it is a bug."""
+    message = error_message(error) or "".join(traceback.format_exception(error)).rstrip()
     return logging.makeLogRecord({"levelname": "ERROR", "msg": message})

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.schema import Config
-from pipetrain.schema.public import public_settings
+from pipetrain.schema.keys import public_settings
 from pipetrain.system.extras import import_extra
 
 log = logging.getLogger(__name__)
@@ -27,36 +27,35 @@ _NUMBERS_ONLY = {
     "x_disable_stats": True,
     "x_save_requirements": False,
 }
-_WORKER = re.compile(
-    r"(?<=[/ ])[\w-]+(?=/(cpu|cuda):)"
-)  # In a lane's name, as in busy/node3/cuda:0.
+# A worker's name within a lane's, such as node3 in busy/node3/cuda:0.
+_WORKER = re.compile(r"(?<=[/ ])[\w-]+(?=/(cpu|cuda):)")
 _USUAL_GROUP = re.compile(r"train(_inner)?(_lanes)?|(valid|dev|test)\d*")
 
 
 class WandbRun:
-    """They are in metrics.jsonl too, so a failure here is only a warning."""
+    """Sends metrics to wandb. A failure only warns, since metrics.jsonl has them too."""
 
-    def __init__(self, config: Config, run: str) -> None:
-        """With the same `run`, a resumed run goes on in the same charts."""
+    def __init__(self, config: Config, run_id: str) -> None:
+        """Start the run, or go on in the charts of an earlier one with the same `run_id`."""
         self._run: Any = None
         self._aliases: dict[str, dict[str, str]] = {"valid": {}, "worker": {}}
         folder = Path(config.checkpoint.save_dir).absolute()
-        with self._trying():
+        with self._disable_on_error():
             wandb = import_extra("wandb", "wandb")
             self._run = wandb.init(
                 project=config.common.wandb_project,
-                id=run,
+                id=run_id,
                 resume="allow",
                 dir=os.environ.get("WANDB_DIR", folder),
                 config=public_settings(config),
                 allow_val_change=True,
                 settings=wandb.Settings(**_NUMBERS_ONLY),
             )
-            # Its own step may never go back, as the update does after a kill.
+            # wandb's own step may never go back, as the update does after a kill.
             self._run.define_metric("*", step_metric="num_updates")
 
     def scalars(self, group: str, values: dict[str, float], update: int) -> None:
-        """Workers, and validation sets that are named after folders or files, go by numbers."""
+        """Send numbers, with aliases for workers and for sets named after folders or files."""
         if not _USUAL_GROUP.fullmatch(group):
             group = self._alias("valid", group)
         named = {
@@ -64,20 +63,22 @@ class WandbRun:
             for key, value in values.items()
         }
         if self._run:
-            with self._trying():
+            with self._disable_on_error():
                 self._run.log({**named, "num_updates": update})
 
     def _alias(self, kind: str, name: str) -> str:
+        """Return a stable name such as valid_2, which gives nothing away."""
         aliases = self._aliases[kind]
         return aliases.setdefault(name, f"{kind}_{len(aliases) + 1}")
 
     def close(self) -> None:
         if self._run:
-            with self._trying():
+            with self._disable_on_error():
                 self._run.finish()
 
     @contextmanager
-    def _trying(self) -> Iterator[None]:
+    def _disable_on_error(self) -> Iterator[None]:
+        """Turn an error in the block into a warning, and send nothing more."""
         try:
             yield
         except Exception as error:

@@ -7,16 +7,16 @@ _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
 
 
 def launched_ranks() -> int:
-    """How many processes torchrun or srun started for this command; 0 without either."""
+    """Return how many processes torchrun or srun started for this command; 0 without either."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["WORLD_SIZE"])
     # A batch script has SLURM_NTASKS too, but only srun starts a step with several tasks.
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    return tasks if tasks > 1 and not _in_slurms_shell() else 0
+    return tasks if tasks > 1 and not _in_interactive_srun() else 0
 
 
-def _in_slurms_shell() -> bool:
-    """Of the tasks of `srun --pty bash`, only the first runs what is typed."""
+def _in_interactive_srun() -> bool:
+    """Return whether this was typed into `srun --pty bash`, where only the first task runs it."""
     if "SLURM_PTY_PORT" not in os.environ or not is_first_rank():
         return False
     import psutil
@@ -26,8 +26,10 @@ def _in_slurms_shell() -> bool:
     except (KeyError, ValueError, psutil.Error):
         return True
     # A script, or a command after -c, runs in every task.
-    return Path(program).name.lstrip("-") in _SHELLS and all(a[:1] == "-" for a in arguments)
+    is_interactive = all(argument.startswith("-") for argument in arguments)
+    return Path(program).name.lstrip("-") in _SHELLS and is_interactive
 
 
 def is_first_rank() -> bool:
+    """Return whether this process is rank 0, or no rank at all."""
     return os.environ.get("RANK", os.environ.get("SLURM_PROCID")) in (None, "", "0")

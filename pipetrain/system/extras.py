@@ -7,6 +7,7 @@ from pipetrain.errors import UserError
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Import an optional module, or tell the user which of pipetrain's extras installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

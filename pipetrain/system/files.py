@@ -1,9 +1,9 @@
-"""What may be replaced, and how. Every command writes through here.
+"""Writing files atomically, and the rules on what may be replaced. Every command writes here.
 
-    a file that the user named       replacing, or streaming to write as the work goes on
-    a folder that the user named     replacing_folder
-    new files among the user's       adding
-    a file in a run's folder         replacing_own
+    a file that the user named       replace_file, or stream_to_file to write as the work goes on
+    a folder that the user named     replace_folder
+    new files among the user's       add_files
+    a file in a run's folder         replace_unchecked
 
 A name holds its old content or all of the new. After a refusal, an error or a signal nothing is
 left. Enter the block before long work, so that a refusal comes at once.
@@ -30,21 +30,21 @@ from pipetrain.errors import NO_ROOM, UserError
 from pipetrain.system.scratch import SCRATCH_PREFIX, scratch_in
 from pipetrain.system.signals import uninterrupted
 
-RECORD = ".pipetrain-files.json"
-"""In a folder from `replacing_folder`: the checksum of each file that it wrote."""
+FILE_LIST = ".pipetrain-files.json"
+"""The file in which `replace_folder` lists what it wrote, with checksums."""
 
 _FICLONE = 0x40049409  # Linux's request for a reflink.
 
 Inputs = Collection[Path]
-Ours = Callable[[Path], bool] | None
+IsReplaceable = Callable[[Path], bool] | None
 
 
 @contextmanager
-def replacing(path: Path, inputs: Inputs = (), ours: Ours = None) -> Iterator[Path]:
-    """A path to write, which takes the place and the mode of `path` when the block ends.
+def replacing(path: Path, inputs: Inputs = (), ours: IsReplaceable = None) -> Iterator[Path]:
+    """Yield a path to write, which takes the place and the mode of `path` when the block ends.
 
-    Files written beside it are its companions, and arrive beside `path` as by `adding`. A link is
-    followed. A device, a pipe or /dev/fd/N is sent the finished file.
+    Files written beside it arrive beside `path`, as by `add_files`. A link is followed. A device, a
+    pipe or /dev/fd/N is sent the finished file.
     """
     if _is_stream(path):
         with streaming(path, inputs) as stream, scratch_in(Path(tempfile.gettempdir())) as work:
@@ -54,19 +54,20 @@ def replacing(path: Path, inputs: Inputs = (), ours: Ours = None) -> Iterator[Pa
             with (work / path.name).open("rb") as finished:
                 shutil.copyfileobj(finished, stream)
         return
-    _check_file(path, inputs, ours)
+    _check_replaceable_file(path, inputs, ours)
     with replacing_own(Path(os.path.realpath(path))) as partial:
         yield partial
 
 
 @contextmanager
-def streaming(path: Path, inputs: Inputs = (), ours: Ours = None) -> Iterator[BinaryIO]:
-    """`replacing` as an open file, not to be closed. A device, a pipe or /dev/fd/N gets each
-    write at once.
+def streaming(path: Path, inputs: Inputs = (), ours: IsReplaceable = None) -> Iterator[BinaryIO]:
+    """Yield an open file that replaces `path` when the block ends. Do not close it.
+
+    A device, a pipe or /dev/fd/N gets each write at once.
     """
-    with _naming(path), ExitStack() as stack:
+    with _name_in_disk_full_error(path), ExitStack() as stack:
         if not _is_stream(path):
-            _check_file(path, inputs, ours)
+            _check_replaceable_file(path, inputs, ours)
             with refusing(path):  # A file without a name is gone even after SIGKILL.
                 folder = Path(os.path.realpath(path)).parent
                 nameless = stack.enter_context(tempfile.TemporaryFile(dir=folder))
@@ -75,88 +76,89 @@ def streaming(path: Path, inputs: Inputs = (), ours: Ours = None) -> Iterator[Bi
             with replacing(path, inputs, ours) as partial, partial.open("wb") as file:
                 shutil.copyfileobj(nameless, file)
             return
-        _check_inputs(path, inputs)
+        _check_not_an_input(path, inputs)
         with refusing(path):
             # Opened anew, a file behind a descriptor would lose what the shell has put there.
-            number = descriptor_of(path)
+            number = _descriptor_number(path)
             stream = path.open("wb") if number is None else os.fdopen(os.dup(number), "wb")
         yield stack.enter_context(stream)
 
 
 @contextmanager
 def replacing_folder(folder: Path, inputs: Inputs = ()) -> Iterator[Path]:
-    """An empty folder to fill, whose files take the place of those in `folder`.
+    """Yield an empty folder to fill, whose files then take the place of those in `folder`.
 
-    That must be missing, empty, or hold only what this function put there, unchanged.
+    `folder` must be missing, empty, or hold only what this function put there, unchanged.
     """
     with refusing(folder):
-        _check_folder(folder, inputs)
-    with making(folder), _work_for(folder, folder) as work:
+        _check_replaceable_folder(folder, inputs)
+    with making(folder), _scratch_for(folder, folder) as work:
         yield work
-        record = {name: sha256(work / name) for name in _files_in(work)}
-        (work / RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
-        for name in [*record, RECORD]:
-            _finish(work / name, folder / name)
-        old = _check_folder(folder, inputs)
+        listed = {name: sha256(work / name) for name in _list_files(work)}
+        (work / FILE_LIST).write_text(json.dumps(listed, indent=2), encoding="utf-8")
+        for name in [*listed, FILE_LIST]:
+            _sync_and_copy_mode(work / name, folder / name)
+        old = _check_replaceable_folder(folder, inputs)
         with uninterrupted():
             for name in old:
                 (folder / name).unlink()
-            for name in [RECORD, *record]:
+            for name in [FILE_LIST, *listed]:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (work / name).replace(folder / name)
-    _flush(folder)
+    _fsync(folder)
 
 
 @contextmanager
 def adding(folder: Path, last: Collection[str] = ()) -> Iterator[Path]:
-    """An empty folder whose files, but not its folders, move into `folder`; those in `last` last.
+    """Yield an empty folder whose files then move into `folder`, those named in `last` last.
 
-    Nothing is replaced: an equal file stays, and one that differs is refused before any moves.
+    Subfolders do not move. Nothing is replaced: an equal file stays, and one that differs is
+    refused before any moves.
     """
-    with making(folder), _work_for(folder, folder) as work:
+    with making(folder), _scratch_for(folder, folder) as work:
         yield work
         new = _new_files(list(work.iterdir()), folder)
         with uninterrupted():
             for file in sorted(new, key=lambda file: file.name in last):
                 file.replace(folder / file.name)
-    _flush(folder)
+    _fsync(folder)
 
 
 @contextmanager
 def replacing_own(path: Path) -> Iterator[Path]:
-    """`replacing` for a name that the caller knows to be its own. A link is itself replaced."""
+    """Yield a path to write, which then replaces `path` whatever that held, even a link."""
     if path.is_dir() and not path.is_symlink():
         raise UserError(f"cannot write {path}: it is a folder. Move it away.")
-    with _work_for(path, path.parent) as work:
+    with _scratch_for(path, path.parent) as work:
         partial = work / path.name
         partial.touch()
         mode = partial.stat().st_mode
         yield partial
         partial.chmod(mode)  # A writer that uses a temporary file of its own leaves it private.
-        _finish(partial, path)
+        _sync_and_copy_mode(partial, path)
         companions = _new_files([file for file in work.iterdir() if file != partial], path.parent)
         with uninterrupted():
             for file in [*companions, partial]:
                 file.replace(path.parent / file.name)
-    _flush(path.parent)
+    _fsync(path.parent)
 
 
 def copy_file(source: Path, target: Path) -> None:
     """Copy a file and put both on the disk. Where it can be, the copy is a reflink.
 
-    That takes no room, but unlike a hard link, writing into one name never changes the other.
+    A reflink takes no room, but unlike a hard link, writing into one name never changes the other.
     """
     try:
         with source.open("rb") as reader, target.open("wb") as writer:
             fcntl.ioctl(writer, _FICLONE, reader.fileno())
     except OSError:
         shutil.copyfile(source, target)
-    _flush(source)
-    _flush(target)
+    _fsync(source)
+    _fsync(target)
 
 
-def descriptor_of(path: Path) -> int | None:
-    """N for /dev/fd/N, and for whatever leads there, such as /dev/stdout."""
+def _descriptor_number(path: Path) -> int | None:
+    """Return N for /dev/fd/N and for whatever leads there, such as /dev/stdout; else None."""
     for _ in range(40):  # Links may form a loop.
         place = f"{os.path.realpath(path.parent)}/{path.name}"
         if match := re.fullmatch(rf"/(?:dev|proc/{os.getpid()})/fd/(\d+)", place):
@@ -168,15 +170,17 @@ def descriptor_of(path: Path) -> int | None:
 
 
 def _is_stream(path: Path) -> bool:
+    """Return whether `path` is a device, a pipe or an open descriptor."""
     with refusing(path):
         special = path.exists() and not (path.is_file() or path.is_dir())
-        return special or descriptor_of(path) is not None
+        return special or _descriptor_number(path) is not None
 
 
-def _check_file(path: Path, inputs: Inputs, ours: Ours) -> None:
+def _check_replaceable_file(path: Path, inputs: Inputs, ours: IsReplaceable) -> None:
+    """Refuse a folder, an input, a read-only file, and a file that `ours` rejects."""
     if path.is_dir():
         raise UserError(f"cannot write {path}: it is a folder. Name another file.")
-    _check_inputs(path, inputs)
+    _check_not_an_input(path, inputs)
     if path.exists() and not os.access(path, os.W_OK):
         raise UserError(f"cannot write {path}: it is read-only. Name another file.")
     if ours and path.exists() and path.stat().st_size and not ours(path):
@@ -185,43 +189,49 @@ def _check_file(path: Path, inputs: Inputs, ours: Ours) -> None:
         )
 
 
-def _check_inputs(path: Path, inputs: Inputs) -> None:
-    for given in inputs if path.is_file() else ():
-        for file in given.rglob("*") if given.is_dir() else [given]:
+def _check_not_an_input(path: Path, inputs: Inputs) -> None:
+    """Refuse a file that is one of `inputs` or lies in one, under any name or link."""
+    if not path.is_file():
+        return
+    for given in inputs:
+        files = given.rglob("*") if given.is_dir() else [given]
+        for file in files:
             if file.exists() and file.samefile(path):
                 alias = "" if file == path else f" as {file}"
                 raise UserError(f"{path} is an input of this command{alias}. Name another output.")
 
 
-def _check_folder(folder: Path, inputs: Inputs) -> list[str]:
-    """The files that are to go."""
+def _check_replaceable_folder(folder: Path, inputs: Inputs) -> list[str]:
+    """Return the folder's files, and refuse if any is an input, unlisted or changed."""
     for given in inputs:
         if Path(os.path.realpath(given)).is_relative_to(os.path.realpath(folder)):
             raise UserError(f"{folder} holds {given}, which this command reads. Name another.")
-    record, names = {}, _files_in(folder)
+    listed, names = {}, _list_files(folder)
     with suppress(OSError, ValueError, TypeError):
-        record = dict(json.loads((folder / RECORD).read_bytes()))
+        listed = dict(json.loads((folder / FILE_LIST).read_bytes()))
     for name in names:
         file = folder / name
-        _check_inputs(file, inputs)
-        if name not in record or not file.is_file() or record[name] != sha256(file):
-            why = "was changed since pipetrain wrote it" if name in record else "is not pipetrain's"
+        _check_not_an_input(file, inputs)
+        if name not in listed or not file.is_file() or listed[name] != sha256(file):
+            why = "was changed since pipetrain wrote it" if name in listed else "is not pipetrain's"
             raise UserError(f"{folder} holds {name}, which {why}. Name a new or empty folder.")
     return names
 
 
-def _files_in(folder: Path) -> list[str]:
-    found = [p for p in folder.glob("**/*") if p.is_symlink() or not p.is_dir()]
-    names = sorted(str(path.relative_to(folder)) for path in found)
-    return [name for name in names if name != RECORD and not name.startswith(SCRATCH_PREFIX)]
+def _list_files(folder: Path) -> list[str]:
+    """Return the relative names of all files under a folder, but for our own hidden ones."""
+    paths = [path for path in folder.glob("**/*") if path.is_symlink() or not path.is_dir()]
+    names = sorted(str(path.relative_to(folder)) for path in paths)
+    return [name for name in names if name != FILE_LIST and not name.startswith(SCRATCH_PREFIX)]
 
 
 def _new_files(files: list[Path], folder: Path) -> list[Path]:
+    """Sync and return the files that `folder` lacks. Refuse if it has a different namesake."""
     new = []
     for file in filter(Path.is_file, files):
         there = folder / file.name
         if not os.path.lexists(there):
-            _flush(file)
+            _fsync(file)
             new.append(file)
         elif not (there.is_file() and filecmp.cmp(file, there, shallow=False)):
             raise UserError(f"{there} exists and would be replaced. Choose another folder.")
@@ -244,15 +254,17 @@ def making(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _work_for(path: Path, folder: Path) -> Iterator[Path]:
-    with _naming(path), ExitStack() as stack:
+def _scratch_for(path: Path, folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder inside `folder`, and name `path` in any error."""
+    with _name_in_disk_full_error(path), ExitStack() as stack:
         with refusing(path):
             work = stack.enter_context(scratch_in(folder))
         yield work
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _name_in_disk_full_error(path: Path) -> Iterator[None]:
+    """Make a full disk's error name `path`."""
     try:
         yield
     except OSError as error:
@@ -263,7 +275,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def refusing(path: Path) -> Iterator[None]:
-    """A place that cannot be written is a wrong input; a full disk is not."""
+    """Turn a failure to write `path` into a UserError, unless the disk is full."""
     try:
         yield
     except OSError as error:
@@ -272,8 +284,9 @@ def refusing(path: Path) -> Iterator[None]:
         raise UserError(f"cannot write {path}: {error.strerror}. Name another place.") from None
 
 
-def _finish(partial: Path, path: Path) -> None:
-    _flush(partial)
+def _sync_and_copy_mode(partial: Path, path: Path) -> None:
+    """Put `partial` on the disk, and give it the mode of the file that it will replace."""
+    _fsync(partial)
     if path.is_file() and not path.is_symlink():
         shutil.copymode(path, partial)
 
@@ -283,7 +296,7 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

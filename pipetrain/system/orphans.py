@@ -13,7 +13,7 @@ from threading import Thread
 
 @contextmanager
 def lifeline() -> Iterator[int]:
-    """The end of a pipe for children to inherit. The other end closes however this process ends."""
+    """Yield the read end of a pipe for children to inherit, which closes when this process ends."""
     watched, held = os.pipe()
     os.set_inheritable(watched, True)
     try:
@@ -44,7 +44,7 @@ def end_with_parent(pipe: int, folder: Path, end: Callable[[], object]) -> Threa
 
 
 def end_with_pool_owner() -> None:
-    """In a worker of a process pool, which would otherwise wait for work for ever."""
+    """Make a pool's worker exit when its parent dies, or it would wait for work for ever."""
     parent = multiprocessing.parent_process()
     assert parent
 

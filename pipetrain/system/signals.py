@@ -10,32 +10,39 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 def unwinding() -> AbstractContextManager[None]:
-    """Meanwhile a signal that would kill raises SystemExit, so that clean-ups run."""
-    return _handling(_leave)
+    """Return a context in which a signal that would kill raises SystemExit, so clean-ups run."""
+    return _handle_stop_signals(_raise_exit)
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """For a few quick steps that belong together: a signal waits until they are done."""
+    """Hold a stop signal back until the block ends, for a few quick steps that belong together."""
     arrived: list[int] = []
     try:
-        with _handling(lambda number, _: arrived.append(number)):
+        with _handle_stop_signals(lambda number, _: arrived.append(number)):
             yield
     finally:
-        for number in arrived[:1]:
-            signal.raise_signal(number)
+        if arrived:
+            signal.raise_signal(arrived[0])
 
 
-def _leave(number: int, _: object) -> None:
+def _raise_exit(number: int, _: object) -> None:
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextmanager
-def _handling(handler: Callable[[int, Any], object]) -> Iterator[None]:
-    """Signals that are ignored, or that training takes as a request to stop, stay as they are."""
-    fatal = signal.SIG_DFL, signal.default_int_handler, _leave
+def _handle_stop_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
+    """Install `handler` for the block, for the stop signals that would end the process.
+
+    Signals that are ignored, or that training takes as a request to stop, stay as they are.
+    """
+    fatal = signal.SIG_DFL, signal.default_int_handler, _raise_exit
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {n: signal.signal(n, handler) for n in numbers if signal.getsignal(n) in fatal}
+    before = {
+        number: signal.signal(number, handler)
+        for number in numbers
+        if signal.getsignal(number) in fatal
+    }
     try:
         yield
     finally:

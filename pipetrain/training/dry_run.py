@@ -17,40 +17,41 @@ from pipetrain.data.training_data import open_training_data
 from pipetrain.errors import UserError
 from pipetrain.loading.batches import Loader
 from pipetrain.loading.models import open_model, open_outline
+from pipetrain.models.families import family_of
 from pipetrain.models.task import Task, check_balance
 from pipetrain.planning.placement import Place
 from pipetrain.profiling.forecast import Forecast, forecast
 from pipetrain.profiling.rivals import faster_unsplit
 from pipetrain.schema import Config
 from pipetrain.training.adopting import adopt
-from pipetrain.training.first_weights import trained_rows
+from pipetrain.training.initial_weights import trained_rows
 
 
 def plan_run(config: Config, given: Collection[str] = ()) -> Forecast:
-    """From a profile on real batches."""
+    """Forecast a run from a profile of its model on real batches."""
     tokenizer = None
     if name := config.checkpoint.finetune_from_model:
         stored = open_model(name, with_weights=False, data=config.data)
-        config, tokenizer = _adopted(config, given, stored.config), stored.tokenizer
+        config, tokenizer = _with_base_model(config, given, stored.config), stored.tokenizer
         tokenizer = for_finetuning(tokenizer, config.data)
-    places, data = _places(config), config.data
-    found = open_training_data(data, False, tokenizer)
-    task = Task(config, found.tokenizer)
+    places, data = _planning_places(config), config.data
+    training_data = open_training_data(data, False, tokenizer)
+    task = Task(config, training_data.tokenizer)
     if name:
         task = replace(task, trained_rows=trained_rows(stored, task, is_new_run=True))
-    sample = Loader(found.mixture, task, training=True).sample()
+    sample = Loader(training_data.mixture, task, training=True).sample()
     chosen = forecast(config, task.blocks(), places, sample)
     return replace(chosen, rivals=faster_unsplit(chosen, sample))
 
 
 def estimate_run(config: Config, given: Collection[str], length: int) -> Forecast:
-    """From the model's shapes alone, for full batches of sentences of this many tokens."""
+    """Forecast a run from the model's shapes alone, for sentences of `length` tokens."""
     vocabulary: Vocabulary | None = None
     if name := config.checkpoint.finetune_from_model:
         stored, vocabulary = open_outline(name, config.data)
-        config = _adopted(config, given, stored)
+        config = _with_base_model(config, given, stored)
     data, model = config.data, config.model
-    if model.factory:
+    if not family_of(model).has_outline:
         raise UserError("a model from --model-factory is planned from a profile. Give DATA.")
     if length > (limit := min(model.max_source_positions, model.max_target_positions)):
         raise UserError(
@@ -64,16 +65,20 @@ def estimate_run(config: Config, given: Collection[str], length: int) -> Forecas
         filter(None, [data.batch_size, data.max_tokens and max(1, data.max_tokens // length)])
     )
     rows = [np.zeros(length, dtype=np.int64)] * count
-    return forecast(config, task.blocks(), _places(config), [partial(task.cut, rows, rows)], True)
+    return forecast(
+        config, task.blocks(), _planning_places(config), [partial(task.cut, rows, rows)], True
+    )
 
 
-def _adopted(config: Config, given: Collection[str], stored: Config) -> Config:
+def _with_base_model(config: Config, given: Collection[str], stored: Config) -> Config:
+    """Return the config with the settings of --finetune-from-model, which no flag may change."""
     config, name = adopt(config, given, stored), config.checkpoint.finetune_from_model
     check_same_model(stored.model, config.model, name, "Leave those flags out.", tuning=False)
     return config
 
 
-def _places(config: Config) -> list[Place]:
+def _planning_places(config: Config) -> list[Place]:
+    """Return the places that the flags name, whether or not this machine has their GPUs."""
     lenient = replace(config, pipeline=replace(config.pipeline, share_devices=True))
     places = place_stages(lenient).places
     check_balance(config, len(places))

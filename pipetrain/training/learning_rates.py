@@ -19,9 +19,10 @@ def plan_updates(config: Config, progress: Progress) -> None:
         return
     progress.planned_for, progress.planned_updates = basis, 0
     if epochs >= progress.epoch:
-        batches, sizes = progress.batches_per_epoch, sizes[progress.epoch - 1 :] or sizes[-1:]
-        whole, count = [math.ceil(batches / size) for size in sizes], epochs - progress.epoch + 1
-        updates = sum(whole[:count]) + max(0, count - len(whole)) * whole[-1]
+        sizes = sizes[progress.epoch - 1 :] or sizes[-1:]  # The last holds for all later epochs.
+        per_epoch = [math.ceil(progress.batches_per_epoch / size) for size in sizes]
+        epochs_left = epochs - progress.epoch + 1
+        updates = sum(per_epoch[:epochs_left]) + max(0, epochs_left - len(sizes)) * per_epoch[-1]
         left = updates - progress.batches_done // sizes[0]
         progress.planned_updates = progress.num_updates - progress.schedule_start + left
     elif epochs:
@@ -29,6 +30,7 @@ def plan_updates(config: Config, progress: Progress) -> None:
 
 
 def next_rate(config: OptimizationConfig, progress: Progress) -> float:
+    """Return the learning rate of the run's next update."""
     if config.steps_relatively:
         return relative_rate(progress.optimizer_steps + 1, config.warmup_init)
     if not config.max_update and progress.planned_updates:
@@ -37,7 +39,9 @@ def next_rate(config: OptimizationConfig, progress: Progress) -> float:
     return rate * progress.plateau_factor if config.lr_scheduler == "reduce_lr_on_plateau" else rate
 
 
-def note_epoch(config: OptimizationConfig, progress: Progress, score: float, sign: int) -> None:
+def step_plateau_schedule(
+    config: OptimizationConfig, progress: Progress, score: float, sign: int
+) -> None:
     """Show reduce_lr_on_plateau an epoch's last score. `sign` is 1 if higher is better, else -1."""
     warming_up = progress.num_updates - progress.schedule_start <= (config.warmup_updates or 0)
     if config.lr_scheduler != "reduce_lr_on_plateau" or warming_up:
@@ -56,12 +60,12 @@ def note_epoch(config: OptimizationConfig, progress: Progress, score: float, sig
 
 
 def learning_rate(config: OptimizationConfig, done: int) -> float:
-    """The rate of the update that follows `done` updates, before any plateau."""
+    """Return the rate of the update that follows `done` updates, before any plateau."""
     warmup = config.warmup_updates or 0
     if config.lr_scheduler == "fixed":
         return config.lr * min(1.0, (done + 1) / max(warmup, 1))
     if config.lr_scheduler == "polynomial_decay":
-        return _polynomial(config, done, warmup)
+        return _polynomial_rate(config, done, warmup)
     cosine = config.lr_scheduler == "cosine"
     if done < warmup:
         first = config.warmup_init_lr
@@ -70,10 +74,10 @@ def learning_rate(config: OptimizationConfig, done: int) -> float:
         return first + (config.lr - first) * done / warmup
     if config.lr_scheduler == "reduce_lr_on_plateau":
         return config.lr
-    return _cosine(config, done - warmup) if cosine else config.lr * math.sqrt(warmup / done)
+    return _cosine_rate(config, done - warmup) if cosine else config.lr * math.sqrt(warmup / done)
 
 
-def _polynomial(config: OptimizationConfig, done: int, warmup: int) -> float:
+def _polynomial_rate(config: OptimizationConfig, done: int, warmup: int) -> float:
     if warmup and done <= warmup:
         return done / warmup * config.lr
     end, last = config.total_num_update or config.max_update, config.end_learning_rate
@@ -82,7 +86,8 @@ def _polynomial(config: OptimizationConfig, done: int, warmup: int) -> float:
     return last + (config.lr - last) * (1 - (done - warmup) / (end - warmup)) ** config.power
 
 
-def _cosine(config: OptimizationConfig, position: float) -> float:
+def _cosine_rate(config: OptimizationConfig, position: float) -> float:
+    """Return the rate `position` updates after the warm-up, with warm restarts."""
     period = config.lr_period_updates
     if period <= 0:
         period = max(1, config.max_update - (config.warmup_updates or 0))

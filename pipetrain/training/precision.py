@@ -8,16 +8,17 @@ from contextlib import suppress
 import torch
 
 from pipetrain.backends.placing import count_gpus
+from pipetrain.models.families import family_of
 from pipetrain.planning.placement import Place, parse_place
 from pipetrain.schema import Config
 
 log = logging.getLogger(__name__)
 
-_WIDE = 256  # In a narrower model, converting costs about what the products gain.
+_MIN_WIDTH = 256  # In a narrower model, converting costs about what the products gain.
 
 
 def has_bf16_units() -> bool:
-    """AMX or AVX-512 BF16 on x86, and their like on ARM."""
+    """Return whether the CPU has AMX or AVX-512 BF16 on x86, or their like on ARM."""
     return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
 
 
@@ -25,7 +26,7 @@ def training_device(config: Config) -> tuple[bool, float]:
     """Return whether the run trains on GPUs, and the narrowest model that gains from bf16."""
     places = [parse_place(text) for text in config.pipeline.devices or ["0"]]
     if not count_gpus(config) or all(place.kind == "cpu" for place in places):
-        return False, _WIDE if has_bf16_units() else math.inf
+        return False, _MIN_WIDTH if has_bf16_units() else math.inf
     with suppress(AssertionError, RuntimeError):  # A GPU that cannot be used is reported later.
         if torch.cuda.is_bf16_supported(including_emulation=False):
             return True, 0
@@ -33,15 +34,16 @@ def training_device(config: Config) -> tuple[bool, float]:
 
 
 def advise_on_precision(config: Config, places: Sequence[Place]) -> None:
+    """Log whether --bf16 would help or hurt a run on this machine's CPU."""
     model, bf16 = config.model, config.common.bf16
     if any(place.kind != "cpu" or place.worker for place in places):
         return
     if not has_bf16_units():
         if bf16:
             log.warning("this processor has no bf16 units, so --bf16 is slower than fp32 on it")
-    elif not model.factory:
-        wide = min(model.encoder_embed_dim, model.decoder_embed_dim) >= _WIDE
+    elif family_of(model).has_outline:
+        wide = min(model.encoder_embed_dim, model.decoder_embed_dim) >= _MIN_WIDTH
         if wide and not bf16:
             log.info("this processor has bf16 units, so --bf16 would train this model faster")
         elif bf16 and not wide:
-            log.info(f"--bf16 gains little or nothing on a CPU for a model under {_WIDE} wide")
+            log.info(f"--bf16 gains little or nothing on a CPU for a model under {_MIN_WIDTH} wide")

@@ -11,7 +11,6 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.data.opening import stored_vocabulary
 from pipetrain.data.tokenizers.interface import Tokenizer, asked_tokens
-from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.data.training_data import folders
 from pipetrain.errors import UserError
 from pipetrain.loading.models import locate, open_model
@@ -20,8 +19,8 @@ from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import CheckpointConfig, Config, DataConfig
 from pipetrain.schema.paths import hidden
 from pipetrain.training.adopting import adopt
-from pipetrain.training.first_weights import first_weights
-from pipetrain.training.ownership import check_base, check_one_run, check_restored
+from pipetrain.training.initial_weights import initial_weights
+from pipetrain.training.run_identity import check_base_model, check_restore_file, check_single_run
 
 log = logging.getLogger(__name__)
 
@@ -32,98 +31,132 @@ _RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_dataloader", "reset_m
 
 
 @dataclass
-class Start:
+class StartingPoint:
+    """The checkpoint that a run starts from, and how it takes it."""
+
     path: str
     checkpoint: Checkpoint
-    """With what the flags reset left out."""
+    """The checkpoint, without what the flags reset."""
     advice: str
+    """What to tell a user whose flags do not fit the checkpoint."""
     config: Config
-    """Of the run, with what it takes from the checkpoint."""
+    """The run's config, with what it takes from the checkpoint."""
     is_new_run: bool = False
-    """It takes the weights alone."""
-    own: Checkpoint | None = None
-    """What the run's folder holds, if it holds a run."""
-    appends: bool = False
-    """The metrics go on after all that are there, not after those that the checkpoint has seen."""
+    """Whether the run takes the weights alone, as in fine-tuning."""
+    existing: Checkpoint | None = None
+    """The latest checkpoint in the run's folder, without its tensors."""
+    keeps_all_metrics: bool = False
+    """Whether new rows follow all of metrics.jsonl, and not just those before the checkpoint."""
 
     def tensors_for(self, task: Task) -> TensorSource:
+        """Return the tensors to load into the model of `task`."""
         if self.is_new_run:
-            return first_weights(self.checkpoint, task)
+            return initial_weights(self.checkpoint, task)
         return self.checkpoint.tensors
 
     def check_vocabulary(self, tokenizer: Tokenizer) -> None:
-        own, config = self.checkpoint.tokenizer, self.config
-        if asked_tokens(config.data) and not self.is_new_run and not tokenizer.same_vocabulary(own):
+        """Refuse data whose token ids would mean something else than the checkpoint's."""
+        stored, data = self.checkpoint.tokenizer, self.config.data
+        if asked_tokens(data) and not self.is_new_run and not tokenizer.same_vocabulary(stored):
             raise UserError(f"{self.path} lacks some of --add-tokens. {NEW_TOKENS_ADVICE}")
-        if own is None:
-            _refuse_new_subwords(tokenizer, config.data, self.path)
+        if stored is None:
+            _refuse_new_subwords(tokenizer, data, self.path)
             check_dictionaries(self.checkpoint, tokenizer, self.path)
         elif not all(
-            own.same_vocabulary(stored_vocabulary(data, own) or own)
-            for data in folders(config.data)
+            stored.same_vocabulary(stored_vocabulary(corpus, stored) or stored)
+            for corpus in folders(data)
         ):
             raise UserError(
                 f"{self.path} was trained with another vocabulary than DATA's.\n  {self.advice}"
             )
-        elif not (self.is_new_run or tokenizer.same_vocabulary(own)):
+        elif not (self.is_new_run or tokenizer.same_vocabulary(stored)):
             raise UserError(f"{self.path} lacks a target language's tag. {NEW_TOKENS_ADVICE}")
 
 
-def find_start(config: Config, given: Collection[str], as_fairseq: bool) -> Start | None:
+def find_starting_point(
+    config: Config, given: Collection[str], as_fairseq: bool
+) -> StartingPoint | None:
+    """Return the checkpoint to resume, restore or fine-tune, or None to train from scratch."""
     flags, folder = config.checkpoint, Path(config.checkpoint.save_dir)
     # fairseq's default --restore-file is a name in the run's folder.
     restore = None if flags.restore_file in (_FAIRSEQ_LAST, LAST) else flags.restore_file
     resets = [name for name in _RESETS if getattr(flags, name)]
     origin = repr([restore, resets]) if restore or resets else ""
-    start = None
 
-    own = latest(folder) or first_existing(folder, [_FAIRSEQ_LAST])
-    stored = open_model(own) if own else None
-    check_base(stored, config)
-    if stored:
-        check_one_run(folder, stored)
-        advice = "Use the same flags to resume, or another --save-dir."
-        start = _from(str(own), replace(stored), config, given, advice)
-        start.own = replace(stored, progress=replace(stored.progress), tensors=TensorSource.of({}))
-        if stored.tokenizer and stored.config.data.vocab_size != config.data.vocab_size:
-            raise UserError(
-                f"{own} has a vocabulary made with --vocab-size {stored.config.data.vocab_size}, "
-                f"not {config.data.vocab_size}.\n  {start.advice}"
-            )
-        if stored.tokenizer and not config.data.corpora:
-            check_direction(stored.tokenizer, config.data, own, start.advice)
-        if hidden(origin) in ("", hidden(stored.progress.origin)):
-            log.info(f"resuming from {own} after update {stored.progress.num_updates}")
-            if origin:
-                asked = [f"--restore-file {restore}"] * bool(restore)
-                asked += [f"--{name.replace('_', '-')}" for name in resets]
-                log.warning(
-                    f"{' '.join(asked)} was applied in this folder before, and is not again, so "
-                    "that a restarted job loses nothing. To go back once more, give "
-                    "--restore-file with another --save-dir."
-                )
-            return start
-    if other := restore or flags.finetune_from_model:
+    start = _start_from_folder(config, given)
+    if start and hidden(origin) in ("", hidden(start.checkpoint.progress.origin)):
+        log.info(f"resuming from {start.path} after update {start.checkpoint.progress.num_updates}")
+        if origin:
+            _warn_applied_before(restore, resets)
+        return start
+    if name := restore or flags.finetune_from_model:
         advice = "Give the flags that it was trained with." if restore else "Leave those flags out."
-        other, held = locate(other), start.own if start else None
-        base = open_model(other, data=config.data)
-        start = _from(other, base, config, given, advice, is_new_run=not restore)
-        if held and restore:
-            check_restored(held, start.checkpoint, other, folder)
-        start.own, start.appends = held, bool(held)
-        start.checkpoint.progress.settled = True
-        start.checkpoint.progress.metrics_bytes = 0
+        name, existing = locate(name), start.existing if start else None
+        checkpoint = open_model(name, data=config.data)
+        start = _start_from(name, checkpoint, config, given, advice, is_new_run=not restore)
+        if existing and restore:
+            check_restore_file(existing, checkpoint, name, folder)
+        start.existing, start.keeps_all_metrics = existing, bool(existing)
+        checkpoint.progress.settled, checkpoint.progress.metrics_bytes = True, 0
     if start:
-        _reset(start.checkpoint, flags, origin, as_fairseq)
+        _apply_resets(start.checkpoint, flags, origin, as_fairseq)
         verb = "taking the weights of" if flags.finetune_from_model else "restoring"
         log.info(f"{verb} {start.path}")
     return start
 
 
+def _start_from_folder(config: Config, given: Collection[str]) -> StartingPoint | None:
+    """Open the latest checkpoint in --save-dir, and refuse a command that does not continue it."""
+    folder, data = Path(config.checkpoint.save_dir), config.data
+    path = latest(folder) or first_existing(folder, [_FAIRSEQ_LAST])
+    stored = open_model(path) if path else None
+    check_base_model(stored, config)
+    if not (path and stored):
+        return None
+    check_single_run(folder, stored)
+    advice = "Use the same flags to resume, or another --save-dir."
+    start = _start_from(str(path), replace(stored), config, given, advice)
+    start.existing = replace(stored, progress=replace(stored.progress), tensors=TensorSource.of({}))
+    if stored.tokenizer and stored.config.data.vocab_size != data.vocab_size:
+        raise UserError(
+            f"{path} has a vocabulary made with --vocab-size {stored.config.data.vocab_size}, "
+            f"not {data.vocab_size}.\n  {advice}"
+        )
+    if stored.tokenizer and not data.corpora:
+        check_direction(stored.tokenizer, data, path, advice)
+    return start
+
+
+def _start_from(
+    name: str,
+    checkpoint: Checkpoint,
+    config: Config,
+    given: Collection[str],
+    advice: str,
+    is_new_run: bool = False,
+) -> StartingPoint:
+    """Take the model's settings from a checkpoint, and refuse flags that contradict them."""
+    config = adopt(config, given, checkpoint.config)
+    check_same_model(checkpoint.config.model, config.model, name, advice, tuning=not is_new_run)
+    return StartingPoint(name, checkpoint, advice, config, is_new_run)
+
+
+def _warn_applied_before(restore: str | None, resets: list[str]) -> None:
+    """Say why a restarted job does not apply its --restore-file and --reset-* again."""
+    flags = [f"--{name.replace('_', '-')}" for name in resets]
+    if restore:
+        flags.insert(0, f"--restore-file {restore}")
+    log.warning(
+        f"{' '.join(flags)} was applied in this folder before, and is not again, so that a "
+        "restarted job loses nothing. To go back once more, give --restore-file with another "
+        "--save-dir."
+    )
+
+
 def _refuse_new_subwords(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
-    """A fairseq model has no dictionaries, and those learned now could only match it in size."""
+    """Refuse to learn subwords for a fairseq model: they could match its own only in number."""
     is_raw = not any(stored_vocabulary(folder, None) for folder in folders(data))
-    learns = isinstance(tokenizer, SubwordTokenizer) and tokenizer.segmenter.bpe == "sentencepiece"
+    learns = tokenizer.subword_method == "sentencepiece"
     if is_raw and learns and not data.sentencepiece_model:
         raise UserError(
             f"{name} comes from fairseq, which keeps dictionaries with the data, but DATA is raw "
@@ -131,20 +164,10 @@ def _refuse_new_subwords(tokenizer: Tokenizer, data: DataConfig, name: str) -> N
         )
 
 
-def _from(
-    name: str,
-    checkpoint: Checkpoint,
-    config: Config,
-    given: Collection[str],
-    advice: str,
-    is_new_run: bool = False,
-) -> Start:
-    config = adopt(config, given, checkpoint.config)
-    check_same_model(checkpoint.config.model, config.model, name, advice, tuning=not is_new_run)
-    return Start(name, checkpoint, advice, config, is_new_run)
-
-
-def _reset(checkpoint: Checkpoint, flags: CheckpointConfig, origin: str, as_fairseq: bool) -> None:
+def _apply_resets(
+    checkpoint: Checkpoint, flags: CheckpointConfig, origin: str, as_fairseq: bool
+) -> None:
+    """Remove from `checkpoint` the progress and state that fine-tuning and --reset-* discard."""
     progress = replace(checkpoint.progress, origin=origin)
     if any(getattr(flags, name) for name in _RESETS):
         progress.planned_for = ""

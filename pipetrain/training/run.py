@@ -10,9 +10,10 @@ from pathlib import Path
 
 from pipetrain.backends import load_backend
 from pipetrain.backends.placing import Placement
-from pipetrain.checkpoints.folder import BEST, separate_hard_links
-from pipetrain.checkpoints.lock import claim
+from pipetrain.checkpoints.folder import BEST
+from pipetrain.checkpoints.lock import lock_run_folder
 from pipetrain.checkpoints.progress import Progress
+from pipetrain.checkpoints.upgrading import separate_hard_links
 from pipetrain.data.corpora.report import report
 from pipetrain.data.finetuning import for_finetuning
 from pipetrain.data.tokenizers.interface import asked_tokens
@@ -23,20 +24,21 @@ from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task, check_balance
 from pipetrain.planning.choice import SplitChoice
 from pipetrain.planning.plan import Plan, make_plan
-from pipetrain.reporting.records import Records, log_of
 from pipetrain.reporting.reporter import FolderReporter, Reporter
-from pipetrain.reporting.run_log import RunLog, append_failure, held_log, opened_by_failure
+from pipetrain.reporting.run_files import begin_new_run, begin_resumed_run
+from pipetrain.reporting.run_log import RunLog, append_failure, capture_run_log, open_log_on_failure
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Team, leader_first
 from pipetrain.schema import Config
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
-from pipetrain.training.first_weights import trained_rows
-from pipetrain.training.incumbent import Incumbent, find_incumbent, forget_scores, scores_alike
+from pipetrain.training.initial_weights import trained_rows
 from pipetrain.training.learning_rates import plan_updates
-from pipetrain.training.ownership import identify
+from pipetrain.training.model_selection import forget_scores
 from pipetrain.training.precision import advise_on_precision
-from pipetrain.training.resume import NEW_TOKENS_ADVICE, Start, find_start
-from pipetrain.training.stopping import Stopped, StopRequest
+from pipetrain.training.resume import NEW_TOKENS_ADVICE, StartingPoint, find_starting_point
+from pipetrain.training.run_identity import identify_run
+from pipetrain.training.saved_best import SavedBest, are_scores_comparable, read_saved_best
+from pipetrain.training.stopping import StoppedBySignal, StopRequest
 from pipetrain.training.text_settings import with_text_settings
 from pipetrain.training.trainer import Trainer
 
@@ -44,77 +46,70 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Order:
+class TrainCommand:
     """What the command line asks of a run."""
 
     config: Config
     given: Collection[str]
     """The keys that the command sets."""
     as_fairseq: bool
-    """The command is one that fairseq-train takes, and means what it means there."""
+    """Whether the command is one that fairseq-train takes, and means what it means there."""
     announce: Callable[[], None]
-    """Logs where the other keys came from."""
+    """A function that logs where the other keys came from."""
     to_yaml: Callable[[Config], str]
 
 
-def train(order: Order, placement: Placement, notes: Sequence[logging.LogRecord] = ()) -> int:
-    """Every process of a team runs this. Returns the exit status. `notes` were logged before."""
-    with held_log(notes) as held:
+def train(
+    command: TrainCommand, placement: Placement, notes: Sequence[logging.LogRecord] = ()
+) -> int:
+    """Train, and return the exit status. Every process of a team calls this.
+
+    `notes` are the records that were logged before, which train.log gets too.
+    """
+    with capture_run_log(notes) as run_log:
         try:
-            return _train(order, placement, held)
+            return _train(command, placement, run_log)
         except Exception as error:
-            if held.target or not isinstance(error, UserError):
-                append_failure(log_of(Path(order.config.checkpoint.save_dir)), error)
+            if run_log.target or not isinstance(error, UserError):
+                append_failure(Path(command.config.checkpoint.save_dir), error)
             raise
 
 
-def _train(order: Order, placement: Placement, held: RunLog) -> int:
-    config, to_yaml = order.config, order.to_yaml
+def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
+    """Set the run up and train it. Only the leader touches the run's folder."""
+    config = command.config
     folder, backend = Path(config.checkpoint.save_dir), load_backend(placement.backend)
     with ExitStack() as stack:
         log.info(f"backend: {placement.backend}, because {placement.reason}")
         team = stack.enter_context(backend.join(config.pipeline.timeout))
-        team.decide(lambda: stack.enter_context(claim(folder)))
+        team.decide(lambda: stack.enter_context(lock_run_folder(folder)))
         if team.is_leader:
-            stack.enter_context(opened_by_failure(held, log_of(folder)))
+            stack.enter_context(open_log_on_failure(run_log, folder))
 
-        config = team.decide(lambda: order.config)  # Only the leader has measured the corpus.
-        start = team.decide(partial(find_start, config, order.given, order.as_fairseq))
+        config = team.decide(lambda: command.config)  # Only the leader has measured the corpus.
+        start = team.decide(partial(find_starting_point, config, command.given, command.as_fairseq))
         config = start.config if start else config
         check_balance(config, len(placement.places))
         data = leader_first(team, partial(_open_data, config, start, team.is_leader))
         if not start or start.is_new_run:
-            config = with_text_settings(config, order.given, data, order.as_fairseq)
-        team.decide(order.announce)
+            config = with_text_settings(config, command.given, data, command.as_fairseq)
+        team.decide(command.announce)
         task = Task(config, data.tokenizer)
         if start:
             rows = team.decide(partial(trained_rows, start.checkpoint, task, start.is_new_run))
             task = replace(task, trained_rows=rows)
         pin = placement.backend == "streams" and any(p.kind == "cuda" for p in placement.places)
         loader = Loader(data.mixture, task, training=True, pin=pin)
-        valid = [
-            (Loader(v.split, Task(config, v.tokenizer), training=False, pin=pin), v.decides)
-            for v in data.valid
-        ]
-        if config.validation.eval_bleu:
-            for valid_set in data.valid:
+        valid = []
+        for valid_set in data.valid:
+            valid_task = Task(config, valid_set.tokenizer)
+            valid_loader = Loader(valid_set.split, valid_task, training=False, pin=pin)
+            valid.append((valid_loader, valid_set.decides))
+            if config.validation.eval_bleu:
                 prepare_to_score(valid_set.split, valid_set.tokenizer, config.generation)
-        _describe_mixture(loader)
-        _check_alike(team, loader)
-        own, appends = (start.own, start.appends) if start else (None, False)
-        progress = start.checkpoint.progress if start else Progress()
-        deciding = [one.split for one in data.valid if one.decides]
-        earlier = replace(progress)
-        progress = team.decide(partial(identify, progress, own, config, loader, deciding))
-        _fit_position(progress, loader)
-        plan_updates(config, progress)
-        incumbent = None
-        if start and deciding:
-            checksum = progress.valid_checksum
-            if not scores_alike(start.checkpoint.config, earlier, config, checksum):
-                forget_scores(progress)
-            if own and not (config.checkpoint.reset_meters or config.checkpoint.reset_optimizer):
-                incumbent = team.decide(partial(find_incumbent, config, checksum))
+        _log_mixture(loader)
+        _check_same_data_on_all_ranks(team, loader)
+        progress, saved_best = _initial_progress(team, start, config, loader, data)
 
         blocks, offered = task.blocks(), placement.places
         choice = progress.split = team.decide(
@@ -124,7 +119,7 @@ def _train(order: Order, placement: Placement, held: RunLog) -> int:
         job = task.job(plan, will_load=start is not None)
         engine = stack.enter_context(closing(backend.start(job, team)))
         if start:
-            _load(engine, start, task, progress)
+            _load_state(engine, start, task, progress)
         log.info(
             f"{len(plan.stages)} stage(s) on {len(plan.places)} lane(s), {choice.chunks} chunk(s), "
             f"{progress.batches_per_epoch:,} batches an epoch:\n"
@@ -136,44 +131,66 @@ def _train(order: Order, placement: Placement, held: RunLog) -> int:
         team.decide(partial(separate_hard_links, folder))
         stop, reporter = stack.enter_context(StopRequest(team)), Reporter()
         if team.is_leader:
-            text = to_yaml(_as_chosen(config, choice, plan))
-            stored = to_yaml(own.config) if own and own.tokenizer else None
-            records = Records.find(folder, text, stored)
-            records.begin(text, stored)
-            held.open(records.log)
-            if appends and records.metrics.exists():
-                progress.metrics_bytes = records.metrics.stat().st_size
-            reporter = stack.enter_context(closing(FolderReporter(config, progress, records, text)))
+            config_text = command.to_yaml(_with_chosen_split(config, choice, plan))
+            if (existing := start and start.existing) and not existing.is_from_fairseq:
+                begin_resumed_run(folder, config_text, command.to_yaml(existing.config))
+            else:
+                begin_new_run(folder, config_text)
+            run_log.open(folder)
+            keep_all_metrics = bool(start and start.keeps_all_metrics)
+            reporter = FolderReporter(config, progress, config_text, keep_all_metrics)
+            stack.callback(reporter.close)
         trainer = Trainer(
             task, engine, team, stop, reporter, progress, loader, valid, choice.chunks
         )
-        if start and incumbent:
+        if start and saved_best:
             try:
-                trainer.score_to_beat = _score_of(incumbent, trainer, start)
-            except Stopped as stopped:  # The checkpoint is as it was.
+                trainer.score_to_beat = _score_to_beat(saved_best, trainer, start)
+            except StoppedBySignal as stopped:  # The checkpoint is as it was.
                 return 128 + stopped.signal
-        del start, incumbent  # They keep files open, whose room on the disk a save should free.
+        del start, saved_best  # Both keep files open, whose room on the disk a save should free.
         return trainer.run()
 
 
-def _score_of(incumbent: Incumbent, trainer: Trainer, start: Start) -> float | None:
-    """Score the best checkpoint again if the validation has changed since the run last did."""
-    best, progress = incumbent.checkpoint, trainer.progress
-    if incumbent.score is not None:
+def _initial_progress(
+    team: Team, start: StartingPoint | None, config: Config, loader: Loader, data: TrainingData
+) -> tuple[Progress, SavedBest | None]:
+    """Return the progress to train on from, and the folder's best checkpoint if it still counts."""
+    stored = start.checkpoint.progress if start else Progress()
+    existing = start.existing if start else None
+    deciding = [valid_set.split for valid_set in data.valid if valid_set.decides]
+    identify = partial(identify_run, replace(stored), existing, config, loader, deciding)
+    progress = team.decide(identify)
+    _fit_epoch_position(progress, loader)
+    plan_updates(config, progress)
+    if not (start and deciding):
+        return progress, None
+    if not are_scores_comparable(start.checkpoint.config, stored, config, progress.valid_checksum):
+        forget_scores(progress)
+    if not existing or config.checkpoint.reset_meters or config.checkpoint.reset_optimizer:
+        return progress, None
+    return progress, team.decide(partial(read_saved_best, config, progress.valid_checksum))
+
+
+def _score_to_beat(saved_best: SavedBest, trainer: Trainer, start: StartingPoint) -> float | None:
+    """Return the best checkpoint's score, and validate it again if the validation has changed."""
+    best, progress = saved_best.checkpoint, trainer.progress
+    if saved_best.score is not None:
         if progress.best is None:
-            progress.best, progress.best_update = incumbent.score, best.progress.num_updates
-        return incumbent.score
+            progress.best, progress.best_update = saved_best.score, best.progress.num_updates
+        return saved_best.score
     if progress.best is not None and progress.best_update in (None, best.progress.num_updates):
         return progress.best
     log.info(f"validation has changed since {BEST} was saved, so that is scored again")
     forget_scores(progress)
     trainer.engine.load(best.weights_to_use(BEST))
-    trainer.score_again(best.progress.num_updates)
-    _load(trainer.engine, start, trainer.task, progress)
+    trainer.rescore_best(best.progress.num_updates)
+    _load_state(trainer.engine, start, trainer.task, progress)
     return progress.best
 
 
-def _open_data(config: Config, start: Start | None, describe: bool) -> TrainingData:
+def _open_data(config: Config, start: StartingPoint | None, describe: bool) -> TrainingData:
+    """Open the corpora with the starting point's tokenizer. `describe` logs their statistics."""
     data, model = config.data, config.model
     if asked_tokens(data) and not (start and start.checkpoint.tokenizer):
         raise UserError(f"--add-tokens needs a model with its own tokeniser. {NEW_TOKENS_ADVICE}")
@@ -181,41 +198,43 @@ def _open_data(config: Config, start: Start | None, describe: bool) -> TrainingD
     tokenizer = start.checkpoint.tokenizer if start else None
     if start and start.is_new_run:
         tokenizer = for_finetuning(tokenizer, data)
-    found = open_training_data(data, validates, tokenizer)
+    opened = open_training_data(data, validates, tokenizer)
     if start:
-        start.check_vocabulary(found.tokenizer)
-    elif model.lora_rank or model.pretrained:
+        start.check_vocabulary(opened.tokenizer)
+    elif model.lora_rank or model.origin.is_huggingface:
         raise UserError(
             "adapters and pretrained families start from a model. Add --finetune-from-model."
         )
-    for corpus in found.corpora if describe else ():
+    if describe:
         limits = model.max_source_positions, model.max_target_positions
-        report(corpus, data.train_subset, *limits, data.truncate_source)
-    return found
+        for corpus in opened.corpora:
+            report(corpus, data.train_subset, *limits, data.truncate_source)
+    return opened
 
 
-def _describe_mixture(loader: Loader) -> None:
+def _log_mixture(loader: Loader) -> None:
+    """Log each corpus's share of the first epoch, if there are several."""
     if len(parts := loader.mixture.parts) > 1:
-        counts = loader.shares(1)
-        each = (
+        counts = loader.pairs_per_part(1)
+        shares = (
             f"{part.name} {count:,} ({count / counts.sum():.1%}, {count / len(part):.3g} passes)"
             for part, count in zip(parts, counts, strict=True)
         )
-        log.info(f"pairs in the first epoch: {', '.join(each)}")
+        log.info(f"pairs in the first epoch: {', '.join(shares)}")
 
 
-def _check_alike(team: Team, loader: Loader) -> None:
-    """Hosts with files of their own would otherwise train on without a sign, or hang."""
-    own = f"{len(loader.batches_of(1)):,} batches of {loader.tokens_per_batch:,.3f} target tokens"
-    leaders = team.decide(lambda: own)
-    if own != leaders:
+def _check_same_data_on_all_ranks(team: Team, loader: Loader) -> None:
+    """Refuse hosts whose copies of DATA differ, which would train on unnoticed, or hang."""
+    here = f"{len(loader.batches_of(1)):,} batches of {loader.tokens_per_batch:,.3f} target tokens"
+    on_leader = team.decide(lambda: here)
+    if here != on_leader:
         raise UserError(
-            f"rank 0 finds {leaders}, but a rank on {socket.gethostname()} finds {own}.\n"
+            f"rank 0 finds {on_leader}, but a rank on {socket.gethostname()} finds {here}.\n"
             "  Every host needs the same DATA and flags."
         )
 
 
-def _fit_position(progress: Progress, loader: Loader) -> None:
+def _fit_epoch_position(progress: Progress, loader: Loader) -> None:
     """Keep the share of the epoch that is done, if the data or the batch size has changed."""
     batches = len(loader.batches_of(progress.epoch))
     if progress.batches_per_epoch not in (0, batches):
@@ -226,11 +245,12 @@ def _fit_position(progress: Progress, loader: Loader) -> None:
     progress.batches_per_epoch = len(loader.batches_of(progress.epoch))
 
 
-def _load(engine: Engine, start: Start, task: Task, progress: Progress) -> None:
+def _load_state(engine: Engine, start: StartingPoint, task: Task, progress: Progress) -> None:
+    """Load the starting point's weights, and its optimiser state if that fits this run."""
     checkpoint, tensors = start.checkpoint, start.tensors_for(task)
     before, now = (config.optimization.optimizer for config in (checkpoint.config, task.config))
     if before != now:
-        # Two optimisers may have slots of one name and shape, but never of one meaning.
+        # Two optimisers may have state of one name and shape, but never of one meaning.
         engine.load(replace(checkpoint, tensors=tensors).without_optimizer)
         if progress.optimizer_steps:
             log.warning(
@@ -243,8 +263,8 @@ def _load(engine: Engine, start: Start, task: Task, progress: Progress) -> None:
             log.warning(f"{start.path} has no optimiser state, so the optimiser starts afresh")
 
 
-def _as_chosen(config: Config, choice: SplitChoice, plan: Plan) -> Config:
-    """With an automatic choice written out, so that the config repeats this very run."""
+def _with_chosen_split(config: Config, choice: SplitChoice, plan: Plan) -> Config:
+    """Return the config with an automatic split written out, so that it repeats this very run."""
     if not choice.request:
         return config
     named = config.pipeline.devices

@@ -1,6 +1,4 @@
-"""The one way to stop early: a signal or a failure is noted, and acted on where the run can be
-saved.
-"""
+"""Stopping early: a signal or a failure is noted, and acted on where the run can be saved."""
 
 import signal
 import time
@@ -12,21 +10,25 @@ from pipetrain.errors import RunError, UserError
 from pipetrain.runtime.team import Team
 from pipetrain.system.signals import STOP_SIGNALS
 
-_ECHO = 1.0  # Seconds within which a second Ctrl-C is the same one, passed on by a launcher.
-_FAILED = 1000  # Above every signal.
+_ECHO_SECONDS = 1.0  # A second Ctrl-C this soon is the first one, passed on by a launcher.
+_FAILED = 1000  # A code above every signal's number.
 
 
-class Failed(Exception):
-    """Every process raises it at the same point."""
+class StoppedByFailure(Exception):
+    """Raised by every process at the same point, after one of them has deferred a failure."""
 
 
-class Stopped(Exception):
+class StoppedBySignal(Exception):
+    """Raised by every process at the same point, after one of them has got a stop signal."""
+
     @property
     def signal(self) -> signal.Signals:
         return signal.Signals(self.args[0])
 
 
 class StopRequest:
+    """A context in which stop signals and deferred failures wait for the next `check`."""
+
     def __init__(self, team: Team) -> None:
         self._team = team
         self._signal = 0
@@ -38,46 +40,47 @@ class StopRequest:
         wanted = [
             s for s in STOP_SIGNALS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN
         ]
-        self._previous = {number: signal.signal(number, self._note) for number in wanted}
+        self._previous = {number: signal.signal(number, self._on_signal) for number in wanted}
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    def check(self, wish: bool = False) -> bool:
-        """Called by every process at once; all stop if any was asked to.
+    def check(self, flag: bool = False) -> bool:
+        """Raise in every process if any has a signal or a failure. All must call this together.
 
-        Returns whether any has the `wish`, which thus costs no message of its own.
+        Return whether any process passed a true `flag`, which thus costs no message of its own.
         """
-        number = self._team.highest(_FAILED if self._failure else self._signal or int(wish) - 1)
+        number = self._team.highest(_FAILED if self._failure else self._signal or int(flag) - 1)
         if number == _FAILED:
-            raise Failed
+            raise StoppedByFailure
         if number > 0:
-            raise Stopped(number)
+            raise StoppedBySignal(number)
         return number == 0
 
     @contextmanager
-    def on_failure(self) -> Iterator[None]:
-        """For the leader's own work. An error waits for the next check, where all can save."""
+    def defer_failure(self) -> Iterator[None]:
+        """Hold back an error of the leader's work until the next `check`, where all can save."""
         try:
             yield
         except Exception as error:
             self._failure = self._failure or error
 
     def raise_failure(self) -> None:
-        """Called by every process at once."""
+        """Raise the leader's deferred error, if there is one. All must call this together."""
 
         def fail() -> None:
-            if isinstance(self._failure, UserError):  # Its status says that nothing has changed.
+            if isinstance(self._failure, UserError):  # Status 2 would say that nothing changed.
                 raise RunError(str(self._failure)) from None
             if self._failure:
                 raise self._failure
 
         self._team.decide(fail)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        """Note the first signal, and stop at once on a second Ctrl-C."""
         if not self._signal:
             self._signal, self._since = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO:
+        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
             raise KeyboardInterrupt

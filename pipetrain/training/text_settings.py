@@ -12,25 +12,24 @@ from pipetrain.data.corpora.batching import usable
 from pipetrain.data.training_data import TrainingData
 from pipetrain.inference.lines.markup import find_markup
 from pipetrain.inference.lines.sentences import sentence_starts
-from pipetrain.inference.text import source_as_text, subword_mark
-from pipetrain.schema import Config, GenerationConfig
+from pipetrain.inference.text import source_as_text
+from pipetrain.schema import Config, GenerationConfig, Tag, keys_with
 from pipetrain.schema.training_text import TextFacts
 
-_LENGTH_LIMIT = {"generation.max_len_a", "generation.max_len_b"}
-_SAMPLE = 1000  # Pairs that are read as text.
-_MOST_LENGTHS = 200_000  # Pairs whose lengths are read.
+_LENGTH_LIMIT = keys_with(Tag.OUTPUT_LENGTH)
+_SAMPLE_SIZE = 1000  # So many pairs are read as text.
+_MOST_LENGTHS = 200_000  # The lengths of so many pairs are read.
 _FEWEST_PAIRS = 200  # Fewer say little about the lengths that a model can take.
 _PARAGRAPH_SHARE = 0.3  # Corpora of talks and subtitles have up to half of this.
-_COMMON = 0.05
+_COMMON_SHARE = 0.05  # From this share of the pairs on, a model learns a habit.
 _SUMMARY_RATIO = 0.65
 _MOST_SYMBOLS = 200
 
 
-class _Pair(NamedTuple):
+class _TextPair(NamedTuple):
     source: str
     target: str
-    sentences: int
-    """Of the source."""
+    source_sentences: int
 
 
 def with_text_settings(
@@ -45,10 +44,10 @@ def with_text_settings(
         earlier = TextFacts.parse(generation.training_text)
         as_fairseq = as_fairseq or bool(earlier and earlier.validates_as_fairseq)
         limit = generation.max_len_a, generation.max_len_b
-        if not earlier:  # It is from --print-config, which shows defaults in their place.
+        if not earlier:  # The config is from --print-config, which shows defaults in their place.
             is_default = limit == (GenerationConfig.max_len_a, GenerationConfig.max_len_b)
             fixed = set(fixed) - {"generation.remove_bpe", *(_LENGTH_LIMIT if is_default else ())}
-    pairs, source_sizes, target_sizes, longest = _sample(config, data)
+    pairs, source_sizes, target_sizes, longest = _sample_pairs(config, data)
     if not pairs:
         return config
     sets_limit = not (as_fairseq or _LENGTH_LIMIT & set(fixed))
@@ -56,12 +55,12 @@ def with_text_settings(
         slope, intercept = _length_limit(source_sizes, target_sizes)
         generation = replace(generation, max_len_a=slope, max_len_b=intercept + generation.min_len)
     if not (as_fairseq or generation.remove_bpe or "generation.remove_bpe" in fixed):
-        generation = replace(generation, remove_bpe=subword_mark(data.tokenizer))
+        generation = replace(generation, remove_bpe=data.tokenizer.subword_mark)
 
-    counts = np.array([pair.sentences for pair in pairs])
+    counts = np.array([pair.source_sentences for pair in pairs])
     knows_longer = config.checkpoint.finetune_from_model or len(source_sizes) < _FEWEST_PAIRS
     facts = TextFacts(
-        kind=_kind(pairs, source_sizes, target_sizes),
+        kind=_text_kind(pairs, source_sizes, target_sizes),
         sentences=int(np.quantile(counts, 1 - _PARAGRAPH_SHARE / 2, method="lower")),
         longest=0 if knows_longer else longest,
         rewrites_numbers=_rewrites_numbers(pairs),
@@ -73,12 +72,14 @@ def with_text_settings(
     return replace(config, generation=replace(generation, training_text=facts.to_json()))
 
 
-def _sample(config: Config, data: TrainingData) -> tuple[list[_Pair], np.ndarray, np.ndarray, int]:
+def _sample_pairs(
+    config: Config, data: TrainingData
+) -> tuple[list[_TextPair], np.ndarray, np.ndarray, int]:
     """Return some training pairs as text, the lengths of many more, and the longest source."""
     limits = config.model.max_source_positions, config.model.max_target_positions
     total, random = sum(map(len, data.mixture.parts)), np.random.default_rng(0)
     tokenizers = {
-        id(s): corpus.tokenizer for corpus in data.corpora for s in corpus.splits.values()
+        id(split): corpus.tokenizer for corpus in data.corpora for split in corpus.splits.values()
     }
     pairs, source_sizes, target_sizes, longest = [], [], [], 0
     for split in data.mixture.parts:
@@ -89,10 +90,10 @@ def _sample(config: Config, data: TrainingData) -> tuple[list[_Pair], np.ndarray
         lines = random.choice(lines, count, replace=False)
         source_sizes.append(split.source.sizes[lines].clip(max=limits[0]))
         target_sizes.append(split.target.sizes[lines])
-        for line in lines[: math.ceil(share * _SAMPLE)]:
+        for line in lines[: math.ceil(share * _SAMPLE_SIZE)]:
             source = source_as_text(tokenizer, split.source[line])
             sentences = 1 + len(sentence_starts(source, tokenizer.source_lang))
-            pairs.append(_Pair(source, tokenizer.decode(split.target[line]), sentences))
+            pairs.append(_TextPair(source, tokenizer.decode(split.target[line]), sentences))
     return pairs, np.concatenate(source_sizes), np.concatenate(target_sizes), longest
 
 
@@ -103,9 +104,11 @@ def _length_limit(source_sizes: np.ndarray, target_sizes: np.ndarray) -> tuple[f
     return slope, 10 + max(0, math.ceil(excess))
 
 
-def _kind(pairs: list[_Pair], source_sizes: np.ndarray, target_sizes: np.ndarray) -> str:
-    has_paragraphs = np.mean([pair.sentences > 1 for pair in pairs]) >= _PARAGRAPH_SHARE
-    sources, targets = "".join(p.source for p in pairs), "".join(p.target for p in pairs)
+def _text_kind(pairs: list[_TextPair], source_sizes: np.ndarray, target_sizes: np.ndarray) -> str:
+    """Classify the corpus as "sentences", "paragraphs" or "summaries"."""
+    has_paragraphs = np.mean([pair.source_sentences > 1 for pair in pairs]) >= _PARAGRAPH_SHARE
+    sources = "".join(pair.source for pair in pairs)
+    targets = "".join(pair.target for pair in pairs)
     # A script or a vocabulary can make a translation short by one measure, but not by all.
     ratio = max(
         target_sizes.sum() / source_sizes.sum(),
@@ -117,24 +120,26 @@ def _kind(pairs: list[_Pair], source_sizes: np.ndarray, target_sizes: np.ndarray
     return "paragraphs" if has_paragraphs else "sentences"
 
 
-def _rewrites_numbers(pairs: list[_Pair]) -> bool:
+def _rewrites_numbers(pairs: list[_TextPair]) -> bool:
+    """Return whether sources without a letter, such as numbers, often change in the target."""
     rewritten = sum(
         pair.source.split() != pair.target.split() and not any(map(str.isalpha, pair.source))
         for pair in pairs
     )
-    return rewritten >= _COMMON * len(pairs)
+    return rewritten >= _COMMON_SHARE * len(pairs)
 
 
-def _copies_markup(pairs: list[_Pair]) -> bool:
+def _copies_markup(pairs: list[_TextPair]) -> bool:
+    """Return whether targets often repeat their source's tags or placeholders."""
     kinds = ("tag", "placeholder")
     copied = sum(
         any(mark.kind in kinds and mark.text in pair.target for mark in find_markup(pair.source))
         for pair in pairs
     )
-    return copied >= max(_COMMON * len(pairs), 20)
+    return copied >= max(_COMMON_SHARE * len(pairs), 20)
 
 
-def _control_symbols(pairs: list[_Pair]) -> list[str]:
+def _control_symbols(pairs: list[_TextPair]) -> list[str]:
     """Return the markup that the model learns to read and not to copy, such as a domain's tag."""
     balance = Counter[str]()
     for pair in pairs:

@@ -1,4 +1,4 @@
-"""The training loop. It knows an engine and a team, and never which backend they are."""
+"""The training loop, which knows an engine and a team but never their backend."""
 
 import logging
 import time
@@ -6,10 +6,10 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pipetrain.checkpoints import folder
-from pipetrain.checkpoints.folder import Occasion
+from pipetrain.checkpoints.folder import BEST, epoch_name, update_name
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
+from pipetrain.checkpoints.saving import SaveReason, save_checkpoint
 from pipetrain.evaluation.splits import scored_lines
 from pipetrain.evaluation.validation import measure_loss, translate_split
 from pipetrain.inference.translator import Translator
@@ -19,8 +19,8 @@ from pipetrain.reporting.reporter import Reporter
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Solo, Team
 from pipetrain.runtime.tensors import TensorSource
-from pipetrain.training.judging import direction, judge
-from pipetrain.training.stopping import Failed, Stopped, StopRequest
+from pipetrain.training.model_selection import metric_sign, record_validation
+from pipetrain.training.stopping import StoppedByFailure, StoppedBySignal, StopRequest
 from pipetrain.training.updater import Updater
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,8 @@ _SAMPLES = 3
 
 @dataclass
 class Trainer:
+    """Trains a model that is loaded on its engine, with validation, reports and checkpoints."""
+
     task: Task
     engine: Engine
     team: Team
@@ -41,67 +43,69 @@ class Trainer:
     """Each validation set, and whether it has a say in which model is the best."""
     chunks: int
     score_to_beat: float | None = None
-    """That of the folder's best checkpoint, which may be ahead of a run that has gone back."""
+    """The score of the folder's best checkpoint, which may be ahead of a run that has gone back."""
 
     def __post_init__(self) -> None:
         self.config = self.task.config
         self.updater = Updater(self.config, self.engine, self.progress)
         self._began = time.monotonic() - self.progress.wall_seconds
         self._saved_at = time.monotonic()
-        self._can_save = False  # Not in an update or a save, nor with nothing new since one.
+        # False during an update or a save, and while nothing has changed since the last save.
+        self._can_save = False
 
     def run(self) -> int:
         """Train until a limit is reached or a signal arrives, and return the exit status."""
         try:
             if not self.progress.settled:
-                self._settle()
-            self._validate_first()
-            while not (reason := self._limit()):
+                self._finish_update()
+            self._validate_initial_weights()
+            while not (reason := self._stop_reason()):
                 self._train_epoch()
-        except Stopped as stopped:
-            self._save([], Occasion.INTERRUPTED)
+        except StoppedBySignal as stopped:
+            self._save([], SaveReason.INTERRUPTED)
             log.info(f"stopped by {stopped.signal.name} after update {self.progress.num_updates}")
             return 128 + stopped.signal
-        except Failed:
-            self._rescue()
+        except StoppedByFailure:
+            self._save_after_failure()
         except Exception:
             if isinstance(self.team, Solo):  # Other processes would not know to take part.
-                self._rescue()
+                self._save_after_failure()
             raise
         self.stop.raise_failure()
         log.info(f"done after update {self.progress.num_updates}: {reason}")
         if self.progress.best_update == 0:
-            log.info(f"no update improved on the first weights, so {folder.BEST} holds those")
+            log.info(f"no update improved on the first weights, so {BEST} holds those")
         return 0
 
-    def score_again(self, update: int) -> None:
-        """Make the model on the lanes the one to beat. It is the best checkpoint, from `update`."""
+    def rescore_best(self, update: int) -> None:
+        """Validate the model on the lanes, the best checkpoint from `update`, as the best."""
         progress = self.progress
-        scores = [self._scores(loader) for loader, decides in self.valid if decides]
-        judge(self.config, progress, scores, scheduled=False, epoch_over=False)
+        scores = [self._score_valid_set(loader) for loader, decides in self.valid if decides]
+        record_validation(self.config, progress, scores, scheduled=False, epoch_over=False)
         progress.best_update, progress.ranking = update, []
         if progress.best is not None:
-            log.info(f"{folder.BEST} now scores {progress.best_metric} {progress.best:.3f}")
+            log.info(f"{BEST} now scores {progress.best_metric} {progress.best:.3f}")
 
-    def _validate_first(self) -> None:
-        """The weights that a run starts from are its best until an update improves on them."""
+    def _validate_initial_weights(self) -> None:
+        """Make a new run's first weights its best model, if --validate-first asks for it."""
         is_new = self.progress.num_updates == 0 and self.progress.best is None
         if self.config.validation.validate_first and self.valid and is_new:
             self._save(self._validate(scheduled=False, epoch_over=False))
 
-    def _rescue(self) -> None:
+    def _save_after_failure(self) -> None:
         """Save after a failure. If that fails too, the first cause is the one to show."""
         if self._can_save:
             with suppress(Exception):
-                self._save([], Occasion.INTERRUPTED)
+                self._save([], SaveReason.INTERRUPTED)
 
     def _train_epoch(self) -> None:
+        """Train on the rest of the epoch, or until a limit is reached."""
         progress, frequencies = self.progress, self.config.optimization.update_freq
         size = frequencies[min(progress.epoch, len(frequencies)) - 1]
         size *= self.config.pipeline.data_parallel
         groups = self.train.epoch(progress.epoch, progress.batches_done, size, self.chunks)
         title = f"epoch {progress.epoch:03d}"
-        bar = self.reporter.bar(title, progress.batches_per_epoch, progress.batches_done)
+        bar = self.reporter.epoch_bar(title, progress.batches_per_epoch, progress.batches_done)
         with closing(groups), bar:
             started = time.perf_counter()
             for group in groups:
@@ -110,67 +114,69 @@ class Trainer:
                 meter.seconds = time.perf_counter() - started
                 progress.batches_done += len(group)
                 progress.settled, self._can_save = False, True
-                self._record(meter)
+                self._record_update(meter)
                 if meter.steps:
                     bar.set_postfix_str(f"loss {meter.summary()['loss']:.3f}", refresh=False)
                 bar.update(len(group))
                 save_is_due = self.stop.check(self._save_is_due())
-                if self._settle(updated=meter.steps > 0, must_save=save_is_due):
+                if self._finish_update(updated=meter.steps > 0, must_save=save_is_due):
                     return
                 started = time.perf_counter()
 
     def _save_is_due(self) -> bool:
+        """Return whether --save-interval-minutes have passed since the last save."""
         minutes = self.config.checkpoint.save_interval_minutes
         return 0 < 60 * minutes <= time.monotonic() - self._saved_at
 
-    def _record(self, meter: Meter) -> None:
+    def _record_update(self, meter: Meter) -> None:
+        """Add an update to the meters, and log them every --log-interval updates."""
         progress = self.progress
         progress.interval.add(meter)
         progress.whole_epoch.add(meter)
         progress.train_seconds += meter.seconds
-        with self.stop.on_failure():
-            self.reporter.lanes(self.updater.lanes, meter.seconds, progress.num_updates)
+        with self.stop.defer_failure():
+            self.reporter.log_lanes(self.updater.lanes, meter.seconds, progress.num_updates)
         if meter.steps and progress.num_updates % self.config.common.log_interval == 0:
             self._report_training("train_inner", progress.interval)
             progress.interval = Meter()
 
-    def _settle(self, updated: bool = True, must_save: bool = False) -> bool:
-        """Validate, sum up and save, as far as each is due. True if the epoch or the run is over.
+    def _finish_update(self, updated: bool = True, must_save: bool = False) -> bool:
+        """Validate, report and save, as each is due. Return whether the epoch or the run is over.
 
         A stop during validation leaves `progress` as it was, so a resumed run starts here.
         """
-        progress, checking, saving = self.progress, self.config.validation, self.config.checkpoint
+        progress, validation, saving = self.progress, self.config.validation, self.config.checkpoint
         epoch, update = progress.epoch, progress.num_updates
         epoch_over = progress.batches_done >= progress.batches_per_epoch
-        save_update = updated and _every(saving.save_interval_updates, update)
-        save_epoch = epoch_over and _every(saving.save_interval, epoch)
+        save_update = updated and _is_due(saving.save_interval_updates, update)
+        save_epoch = epoch_over and _is_due(saving.save_interval, epoch)
         scheduled = (
-            (epoch_over and _every(checking.validate_interval, epoch))
+            (epoch_over and _is_due(validation.validate_interval, epoch))
             or (save_update and not epoch_over)
-            or (updated and _every(checking.validate_interval_updates, update))
+            or (updated and _is_due(validation.validate_interval_updates, update))
         )
         names = []
-        due = scheduled or self._limit(epoch_over)
-        if self.valid and due and update >= checking.validate_after_updates:
+        due = scheduled or self._stop_reason(epoch_over)
+        if self.valid and due and update >= validation.validate_after_updates:
             names += self._validate(scheduled, epoch_over)
 
-        last = bool(self._limit(epoch_over))
-        if (epoch_over or last) and progress.whole_epoch.steps:
+        is_last = bool(self._stop_reason(epoch_over))
+        if (epoch_over or is_last) and progress.whole_epoch.steps:
             self._report_training("train", progress.whole_epoch)
         if epoch_over:
             progress.epoch, progress.batches_done, progress.whole_epoch = epoch + 1, 0, Meter()
             progress.batches_per_epoch = len(self.train.batches_of(epoch + 1))
         progress.settled = True
         if save_epoch and not saving.no_epoch_checkpoints:
-            names.append(folder.epoch_name(epoch))
+            names.append(epoch_name(epoch))
         if save_update:
-            names.append(folder.update_name(epoch, update))
-        if names or save_epoch or last or must_save:
-            self._save(names, Occasion.FINISHED if last else Occasion.SCHEDULED)
-        return epoch_over or last
+            names.append(update_name(epoch, update))
+        if names or save_epoch or is_last or must_save:
+            self._save(names, SaveReason.FINISHED if is_last else SaveReason.SCHEDULED)
+        return epoch_over or is_last
 
-    def _limit(self, epoch_over: bool = False) -> str:
-        """The reason to stop, if there is one."""
+    def _stop_reason(self, epoch_over: bool = False) -> str:
+        """Return the limit that the run has reached, as a message, or an empty string."""
         progress, limits = self.progress, self.config.optimization
         epochs_done = progress.epoch - 1 + epoch_over
         if 0 < limits.max_update <= progress.num_updates:
@@ -180,7 +186,7 @@ class Trainer:
         if 0 < self.config.validation.patience <= progress.validations_since_best:
             return f"no better score in {progress.validations_since_best} validations (--patience)"
         between_epochs = epochs_done and (epoch_over or not progress.batches_done)
-        if between_epochs and self.updater.rate <= limits.stop_min_lr:
+        if between_epochs and self.updater.learning_rate <= limits.stop_min_lr:
             return f"the learning rate fell to --stop-min-lr {limits.stop_min_lr}"
         hours = limits.stop_time_hours
         if hours and self.team.highest(progress.train_seconds >= 3600 * hours):
@@ -188,23 +194,26 @@ class Trainer:
         return ""
 
     def _validate(self, scheduled: bool, epoch_over: bool) -> list[str]:
-        """The names under which its score has this model saved."""
-        rows = [(self._scores(loader), loader, decides) for loader, decides in self.valid]
+        """Score and report every validation set, and return the checkpoint names earned."""
+        rows = [(self._score_valid_set(loader), loader, decides) for loader, decides in self.valid]
         deciding = [scores for scores, _, decides in rows if decides]
-        names = judge(self.config, self.progress, deciding, scheduled, epoch_over)
-        best, rival = self.progress.best, self.score_to_beat
-        if best is not None and rival is not None and direction(self.config) * (best - rival) < 0:
-            names = [name for name in names if name != folder.BEST]
+        names = record_validation(self.config, self.progress, deciding, scheduled, epoch_over)
+        best, to_beat = self.progress.best, self.score_to_beat
+        sign = metric_sign(self.config)
+        if best is not None and to_beat is not None and sign * best < sign * to_beat:
+            names = [name for name in names if name != BEST]
         for scores, loader, decides in rows:
             if decides and self.progress.best is not None:
                 scores[f"best_{self.progress.best_metric}"] = self.progress.best
-            self._report("valid", self._subset(loader) | scores)
+            self._report("valid", self._subset_field(loader) | scores)
         return names
 
-    def _subset(self, loader: Loader) -> dict[str, str]:
+    def _subset_field(self, loader: Loader) -> dict[str, str]:
+        """Return the field that names a validation set in reports, if there are several."""
         return {"subset": loader.split.name} if len(self.valid) > 1 else {}
 
-    def _scores(self, loader: Loader) -> dict[str, float]:
+    def _score_valid_set(self, loader: Loader) -> dict[str, float]:
+        """Return one validation set's losses, and its BLEU and chrF if they are asked for."""
         scores = measure_loss(self.engine, loader, self.chunks, self.stop.check).summary()
         if not self.config.validation.eval_bleu:
             return scores
@@ -214,31 +223,38 @@ class Trainer:
         lines = scored_lines(task.config, split.source, split.target)[:_SAMPLES]
         sources = [task.tokenizer.decode_source(split.source[line]) for line in lines]
         samples = list(zip(sources, text.hypotheses, text.references, strict=False))
-        self.reporter.samples(samples, self.progress.num_updates, **self._subset(loader))
+        self.reporter.log_samples(samples, self.progress.num_updates, **self._subset_field(loader))
 
-        def score() -> dict[str, float]:
-            with self.stop.on_failure():
-                found = {"bleu": text.bleu(self.config.generation.sacrebleu_tokenizer)[0]}
-                by_chrf = self.config.checkpoint.best_checkpoint_metric == "chrf"
-                return found | ({"chrf": text.chrf()} if by_chrf else {})
+        def text_scores() -> dict[str, float]:
+            with self.stop.defer_failure():
+                values = {"bleu": text.bleu(self.config.generation.sacrebleu_tokenizer)[0]}
+                if self.config.checkpoint.best_checkpoint_metric == "chrf":
+                    values["chrf"] = text.chrf()
+                return values
             return {}
 
-        scores |= self.team.decide(score)
+        scores |= self.team.decide(text_scores)
         self.stop.check()
         return scores
 
     def _report_training(self, event: str, meter: Meter) -> None:
-        values = meter.summary() | {"lr": self.updater.rate, "gnorm": meter.gnorm / meter.steps}
+        """Report the sums of some updates as a `train_inner` or `train` event."""
+        values = meter.summary() | {
+            "lr": self.updater.learning_rate,
+            "gnorm": meter.gnorm / meter.steps,
+        }
         if self.config.common.fp16:
             values["loss_scale"] = self.updater.loss_scale
         self._report(event, values | {"train_wall": meter.seconds})
 
     def _report(self, event: str, values: dict[str, Any]) -> None:
+        """Report an event, with the update count and the wall time added."""
         clock = {"num_updates": self.progress.num_updates, "wall": time.monotonic() - self._began}
-        with self.stop.on_failure():
-            self.reporter.event(event, self.progress.epoch, values | clock)
+        with self.stop.defer_failure():
+            self.reporter.log_event(event, self.progress.epoch, values | clock)
 
-    def _save(self, names: list[str], occasion: Occasion = Occasion.SCHEDULED) -> None:
+    def _save(self, names: list[str], reason: SaveReason = SaveReason.SCHEDULED) -> None:
+        """Save the model under `names` and as the last checkpoint, unless --no-save is given."""
         saving, self._can_save = self.config.checkpoint, False
         if saving.no_save:
             return
@@ -247,8 +263,8 @@ class Trainer:
             self.progress.wall_seconds = time.monotonic() - self._began
             self.progress.metrics_bytes = self.reporter.sync()
             checkpoint = Checkpoint(self.config, self.task.tokenizer, self.progress, state)
-            if saved := folder.save(checkpoint, names, saving, occasion):
-                self.reporter.saved()
+            if saved := save_checkpoint(checkpoint, names, saving, reason):
+                self.reporter.on_save()
             return saved
 
         with_optimizer = not saving.no_save_optimizer_state
@@ -256,5 +272,6 @@ class Trainer:
         self._saved_at = time.monotonic()
 
 
-def _every(interval: int, count: int) -> bool:
+def _is_due(interval: int, count: int) -> bool:
+    """Return whether `count` is a multiple of `interval`, where 0 means never."""
     return interval > 0 and count % interval == 0

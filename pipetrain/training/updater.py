@@ -22,6 +22,8 @@ _MAX_SKIPS = 10
 
 
 class Updater:
+    """Takes optimiser steps on an engine, and counts them in `progress`."""
+
     def __init__(self, config: Config, engine: Engine, progress: Progress) -> None:
         self._config, self._engine, self._progress = config, engine, progress
         self._skips = 0
@@ -31,8 +33,8 @@ class Updater:
             progress.loss_scale = config.common.fp16_init_scale
 
     @property
-    def rate(self) -> float:
-        """Of the next update."""
+    def learning_rate(self) -> float:
+        """The learning rate of the next update."""
         return next_rate(self._config.optimization, self._progress)
 
     @property
@@ -40,13 +42,16 @@ class Updater:
         return (self._config.common.fp16 and self._progress.loss_scale) or 1.0
 
     def update(self, group: Batches, meter: Meter) -> Meter:
-        """`meter`, which has the batches' counts, with what was measured. Empty on a skip."""
+        """Train on one update's batches, and return `meter` with the losses and gradient norm.
+
+        `meter` comes with the batches' counts. The result is empty if the update was skipped.
+        """
         progress, settings = self._progress, self._config.optimization
         # A batch's number counts over all replicas, so replicas draw what --update-freq does.
         key = self._config.common.seed, progress.num_updates
         batches = [
-            [Chunk(pairs, derive_seed(*key, b, c)) for c, pairs in enumerate(batch)]
-            for b, batch in enumerate(group)
+            [Chunk(pairs, derive_seed(*key, number, chunk)) for chunk, pairs in enumerate(batch)]
+            for number, batch in enumerate(group)
         ]
         totals = self._engine.accumulate(batches, self.loss_scale)
         self.lanes = totals.lanes
@@ -55,26 +60,28 @@ class Updater:
         meter.gnorm = math.sqrt(totals.squared_norm) / divisor
         meter.sums = dict(totals.results)
         if not math.isfinite(meter.gnorm + meter.sums["loss"]):
-            self._skip()
+            self._skip_update()
             return Meter()
         if settings.clip_norm:
             divisor *= max(1.0, (meter.gnorm + 1e-6) / settings.clip_norm)
         number, update = progress.optimizer_steps + 1, progress.num_updates + 1
-        self._engine.step(OptimizerStep(number, self.rate, divisor, update))
+        self._engine.step(OptimizerStep(number, self.learning_rate, divisor, update))
         progress.optimizer_steps += 1
         progress.num_updates += 1
         self._skips, meter.steps = 0, 1
-        self._grow_scale(len(group))
+        self._grow_loss_scale(len(group))
         return meter
 
-    def _grow_scale(self, batches: int) -> None:
+    def _grow_loss_scale(self, batches: int) -> None:
+        """Double float16's loss scale after enough updates without an overflow."""
         common, progress = self._config.common, self._progress
         if common.fp16:
             progress.updates_at_scale += 1
             if progress.updates_at_scale >= (common.fp16_scale_window or 2**14 // batches):
                 progress.loss_scale, progress.updates_at_scale = self.loss_scale * 2, 0
 
-    def _skip(self) -> None:
+    def _skip_update(self) -> None:
+        """Count an update whose gradient is not finite, and fail if training has diverged."""
         common, progress = self._config.common, self._progress
         self._skips += 1
         if common.fp16:
@@ -85,11 +92,11 @@ class Updater:
             log.warning(f"the gradient of update {progress.num_updates + 1} is not finite; skipped")
             hopeless = self._skips >= _MAX_SKIPS
         if hopeless:
-            best = Path(self._config.checkpoint.save_dir, BEST)
+            has_best = Path(self._config.checkpoint.save_dir, BEST).exists()
             raise RunError(
                 f"the gradient was infinite or NaN {self._skips} times in a row after update "
                 f"{progress.num_updates}, so training has diverged."
-                + " The best checkpoint is intact." * best.exists()
+                + (" The best checkpoint is intact." if has_best else "")
                 + "\n  Try a lower --lr, more --warmup-updates, --clip-norm 1, or pre-norm layers"
                 + ("; --bf16 overflows less than --fp16." if common.fp16 else ".")
             )

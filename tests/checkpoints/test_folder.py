@@ -7,9 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipetrain.checkpoints import folder
-from pipetrain.checkpoints.folder import BEST, LAST, Occasion
+from pipetrain.checkpoints.folder import BEST, LAST, latest
 from pipetrain.checkpoints.format import read_checkpoint
+from pipetrain.checkpoints.saving import SaveReason, save_checkpoint
+from pipetrain.checkpoints.upgrading import separate_hard_links
 from pipetrain.training.updater import Updater
 from tests.toy import history, tensors
 
@@ -37,7 +38,7 @@ def test_hard_links_become_files_and_symbolic_links_stay(tmp_path):
         (tmp_path / name).hardlink_to(tmp_path / BEST)
     (tmp_path / "checkpoint2.safetensors").symlink_to(BEST)
     before = (tmp_path / BEST).stat()
-    folder.separate_hard_links(tmp_path)
+    separate_hard_links(tmp_path)
     assert (tmp_path / "checkpoint2.safetensors").is_symlink()
     for path in tmp_path.iterdir():
         after = path.stat()
@@ -80,27 +81,27 @@ def test_without_a_last_checkpoint_a_run_resumes_exactly(train, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("occasion", "has_best", "new"),
+    ("reason", "has_best", "new"),
     [
-        (Occasion.SCHEDULED, True, set()),
-        (Occasion.FINISHED, True, set()),
-        (Occasion.FINISHED, False, {"checkpoint_13_110.safetensors"}),
-        (Occasion.INTERRUPTED, True, {LAST}),
+        (SaveReason.SCHEDULED, True, set()),
+        (SaveReason.FINISHED, True, set()),
+        (SaveReason.FINISHED, False, {"checkpoint_13_110.safetensors"}),
+        (SaveReason.INTERRUPTED, True, {LAST}),
     ],
 )
-def test_what_stands_in_for_the_last_checkpoint(occasion, has_best, new, toy_run, tmp_path):
+def test_what_stands_in_for_the_last_checkpoint(reason, has_best, new, toy_run, tmp_path):
     checkpoint = read_checkpoint(toy_run / LAST)
     checkpoint.progress = replace(checkpoint.progress, num_updates=110, epoch=13, batches_done=2)
     config = checkpoint.config.checkpoint
     config.save_dir, config.no_last_checkpoints = str(tmp_path), True
     if has_best:
         shutil.copy(toy_run / BEST, tmp_path)
-    assert folder.save(checkpoint, [], config, occasion) == bool(new)
+    assert save_checkpoint(checkpoint, [], config, reason) == bool(new)
     assert names(tmp_path) - {BEST} == new
 
     checkpoint.progress.num_updates += 1
-    folder.save(checkpoint, [BEST], config)
-    assert folder.latest(tmp_path) == tmp_path / BEST
+    save_checkpoint(checkpoint, [BEST], config)
+    assert latest(tmp_path) == tmp_path / BEST
 
 
 def test_a_run_that_went_back_resumes_from_there(train, tmp_path):

@@ -82,7 +82,12 @@ def test_an_unfinished_output_outlasts_a_training_and_not_a_signal(run, train):
         stopped.send_signal(signal.SIGTERM)
         stopped.wait()
         kept.communicate("a b\n")
-    assert {path.name for path in run.iterdir()} == {*names, "kept", ".pipetrain-paths.json"}
+    assert {path.name for path in run.iterdir()} == {
+        *names,
+        "kept",
+        ".pipetrain-paths.json",
+        ".pipetrain-run.json",
+    }
     assert len((run / "kept").read_text().splitlines()) == 2
 
 

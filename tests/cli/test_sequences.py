@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from pipetrain.checkpoints.folder import RUNS_NAME, stored_progress
+from pipetrain.checkpoints.folder import CHECKPOINT_NAME, read_metadata
 from pipetrain.cli.main import main
+from pipetrain.reporting.run_files import FILE_LIST
 from tests.toy import TOY, contents, write_toy
 
-OWN = {
+USERS_FILES = {
     "exp/config.yaml": "optimization:\n  clip_norm: 1\n",
     "exp/metrics.jsonl": '{"bleu": 31}\n',
     "exp/train.log": "my log\n",
@@ -63,21 +64,23 @@ def any_command(rng):
 
 def runs():
     """For each folder, the run that its checkpoints are from, its base and its data."""
-    found = {}
+    by_folder = {}
     for path in Path().rglob("checkpoint*"):
-        if (progress := stored_progress(path)) and not progress["averaged"]:
-            found.setdefault(path.parent, set()).add(
+        if (progress := read_metadata(path, "progress")) and not progress["averaged"]:
+            by_folder.setdefault(path.parent, set()).add(
                 (progress["run"], *progress["base"], progress["train_checksum"])
             )
-    return found
+    return by_folder
 
 
 def may_change(command, path):
     """Of what earlier commands wrote, this one's --output and the run that it goes on with."""
     if "--output" in command:
         named = Path(after("--output", command))
-        return path.is_relative_to(named) and not RUNS_NAME.fullmatch(path.name)
-    mine = RUNS_NAME.fullmatch(path.name) or path.name.startswith(("config.", "metrics.", "train."))
+        return path.is_relative_to(named) and not CHECKPOINT_NAME.fullmatch(path.name)
+    mine = CHECKPOINT_NAME.fullmatch(path.name) or path.name.startswith(
+        ("config.", "metrics.", "train.", FILE_LIST)
+    )
     return "--save-dir" in command and mine and path.parent == Path(after("--save-dir", command))
 
 
@@ -88,7 +91,7 @@ def after(flag, command):
 @pytest.mark.parametrize("seed", range(3))
 def test_no_command_costs_a_file_that_is_not_its_own(seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, text in OWN.items():
+    for name, text in USERS_FILES.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
     write_toy(Path("text"), 16, 4, 1)

@@ -44,7 +44,7 @@ def test_training_goes_on_when_a_folder_is_removed(removed, train, tmp_path, mon
     ("owner", "name", "number", "error"),
     [
         (trainer, "translate_split", 1, MemoryError("in beam search")),
-        (FolderReporter, "lanes", 4, OSError(errno.EIO, "Input/output error", "trace.json")),
+        (FolderReporter, "log_lanes", 4, OSError(errno.EIO, "Input/output error", "trace.json")),
     ],
 )
 def test_a_failure_outside_the_update_saves_first(
@@ -62,7 +62,7 @@ def test_a_failure_outside_the_update_saves_first(
 
 
 def test_half_an_update_is_never_saved(train, tmp_path, monkeypatch):
-    before_call(monkeypatch, Updater, "_grow_scale", 3, raising(KeyError("bug")))
+    before_call(monkeypatch, Updater, "_grow_loss_scale", 3, raising(KeyError("bug")))
     train("--max-update", 6, status=1)
     assert not list((tmp_path / "run").glob("*.safetensors"))
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pipetrain.checkpoints.format import read_checkpoint
-from pipetrain.checkpoints.lock import claim
+from pipetrain.checkpoints.lock import lock_run_folder
 from pipetrain.training import trainer
 from pipetrain.training.updater import Updater
 from tests.command import in_process
@@ -155,7 +155,7 @@ def test_another_prepared_vocabulary_is_refused(train, tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(train, tmp_path):
-    with claim(tmp_path / "run"):
+    with lock_run_folder(tmp_path / "run"):
         assert "another run is training" in train("--max-update", 1, status=2)
     assert not (tmp_path / "run/metrics.jsonl").exists()
 

@@ -16,10 +16,10 @@ from pipetrain.models.tuning import TrainedRows, adapter_settings, frozen_tables
 from pipetrain.runtime.tensors import TensorSource
 
 
-def first_weights(base: Checkpoint, task: Task) -> TensorSource:
+def initial_weights(base: Checkpoint, task: Task) -> TensorSource:
     """Return the base model's weights, with the adapters and the new tokens of this run."""
     family = task.family
-    if not family.is_builtin:
+    if not family.can_be_tuned:
         return base.tensors
     if _keeps_adapters(base, task):
         weights = with_rows_merged(base.weights)
@@ -40,7 +40,7 @@ def trained_rows(start: Checkpoint, task: Task, is_new_run: bool) -> TrainedRows
 
     A resumed run goes on with those that it has, and so do adapters that are trained further.
     """
-    if not task.family.is_builtin:
+    if not task.family.can_be_tuned:
         return {}
     if not is_new_run:
         return stored_rows(start.weights)
@@ -53,6 +53,7 @@ def trained_rows(start: Checkpoint, task: Task, is_new_run: bool) -> TrainedRows
 
 
 def _keeps_adapters(base: Checkpoint, task: Task) -> bool:
+    """Return whether this run trains the base model's own LoRA adapters further."""
     before, now = base.config.model, task.config.model
     return bool(now.lora_rank) and adapter_settings(before) == adapter_settings(now)
 

@@ -11,11 +11,11 @@ from typing import Any
 log = logging.getLogger(__name__)
 
 
-class Board:
-    """Its numbers are in metrics.jsonl too, so a failure here is only a warning."""
+class TensorBoardWriter:
+    """Appends to an event file. A failure only warns, since metrics.jsonl has the numbers too."""
 
     def __init__(self, folder: Path, first_update: int) -> None:
-        """TensorBoard drops what earlier files have from `first_update` on."""
+        """Start a file that makes TensorBoard drop earlier files' steps from `first_update` on."""
         from tensorboard.compat.proto.event_pb2 import SessionLog
 
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
@@ -34,6 +34,7 @@ class Board:
         self._write([{"summary": text(name, content), "step": update}])
 
     def _write(self, events: list[dict[str, Any]]) -> None:
+        """Append events, and create the folder again if it has been removed."""
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pipetrain.checkpoints.lock import claim
+from pipetrain.checkpoints.lock import lock_run_folder
 from tests.command import in_process, pipetrain
 from tests.fairseq.parity import FIXTURES
 from tests.toy import TOY, contents, history, tensors, write_toy
@@ -189,7 +189,7 @@ def test_a_file_system_without_locks(run, train, monkeypatch):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    with claim(run):
+    with lock_run_folder(run):
         assert f"process {os.getpid()} on" in train(status=2)
     for text in ("7\nanother-host\n", "mine\n"):
         (run / ".lock").write_text(text)

@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.planning.costs import format_bytes
+from pipetrain.reporting.run_files import TRACE, write_run_file
 from pipetrain.runtime.clock import LaneReport
-from pipetrain.system.files import replacing_own
 
 log = logging.getLogger(__name__)
 
-_KEPT_UPDATES = 5  # The last of those that are traced; the first few are slowed by warming up.
+_KEPT_UPDATES = 5  # Only the last traced updates are kept, since warming up slows the first.
 
 Lanes = dict[str, LaneReport]
+"""One update's reports, by the names of the lanes."""
 
 
-def by_name(reports: Sequence[LaneReport]) -> Lanes:
-    """Replicas have the same places, and report one after another."""
+def name_lanes(reports: Sequence[LaneReport]) -> Lanes:
+    """Key the reports by place, and by replica too if a place occurs more than once."""
     replicated = len({report.place for report in reports}) < len(reports)
     seen: Counter[str] = Counter()
     lanes = {}
@@ -30,8 +31,8 @@ def by_name(reports: Sequence[LaneReport]) -> Lanes:
     return lanes
 
 
-class Usage:
-    """Of the updates that one log event covers."""
+class LaneUsage:
+    """The lanes' busy time and peak memory, over the updates that one log event covers."""
 
     def __init__(self) -> None:
         self._seconds = 0.0
@@ -45,7 +46,8 @@ class Usage:
             self._busy[name] = self._busy.get(name, 0.0) + report.busy
 
     def scalars(self) -> dict[str, float]:
-        busy = {f"busy/{name}": self._share(name) for name in self._latest}
+        """Return each lane's busy share and peak memory, under TensorBoard's tags."""
+        busy = {f"busy/{name}": self._busy_share(name) for name in self._latest}
         return busy | {f"peak_bytes/{name}": r.peak_bytes for name, r in self._latest.items()}
 
     def __bool__(self) -> bool:
@@ -60,37 +62,39 @@ class Usage:
             peak = format_bytes(max(self._latest[name].peak_bytes for name in names))
             what = "whole process" if device == "cpu" else "tensors"
             peaks.append(f"{' + '.join(names)} {peak} ({what})")
-        busy = ", ".join(f"{name} {self._share(name):.0%}" for name in self._latest)
+        busy = ", ".join(f"{name} {self._busy_share(name):.0%}" for name in self._latest)
         return f"busy {busy} | peak memory {', '.join(peaks)}"
 
-    def _share(self, name: str) -> float:
+    def _busy_share(self, name: str) -> float:
         return min(1.0, self._busy[name] / self._seconds)
 
 
 class Trace:
     """A few updates in Chrome's trace format, with a track for each lane."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._updates: deque[tuple[int, Lanes]] = deque(maxlen=_KEPT_UPDATES)
 
     def add(self, lanes: Lanes, update: int) -> None:
+        """Keep a traced update, or write the file when the first untraced one comes."""
         if any(report.spans for report in lanes.values()):
             self._updates.append((update, lanes))
         else:
             self.write()
 
     def write(self) -> None:
+        """Write the kept updates to trace.json, if there are any."""
         if not self._updates:
             return
         text = json.dumps({"traceEvents": list(self._events())})
         first, last = self._updates[0][0], self._updates[-1][0]
         self._updates.clear()
-        with replacing_own(self._path) as file:
-            file.write_text(text, encoding="utf-8")
-        log.info(f"wrote {self._path}, a trace of updates {first} to {last} that Perfetto opens")
+        path = write_run_file(self._folder, TRACE, text)
+        log.info(f"wrote {path}, a trace of updates {first} to {last} that Perfetto opens")
 
     def _events(self) -> Iterator[dict[str, Any]]:
+        """Yield the kept updates as Chrome trace events."""
         first = self._updates[0][1]
         origin = min(span.start for report in first.values() for span in report.spans)
         yield {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "pipetrain"}}

@@ -1,0 +1,156 @@
+"""Checks that a command goes on with the run that its folder holds, and would not overwrite it.
+
+Throughout, `existing` is the latest checkpoint in the run's folder.
+"""
+
+import logging
+import os
+import uuid
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pipetrain.checkpoints.folder import checkpoints_in, read_metadata
+from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.checkpoints.progress import Progress
+from pipetrain.checkpoints.upgrading import upgrade_train_checksum
+from pipetrain.data.corpora.split import Split
+from pipetrain.data.training_data import folders
+from pipetrain.errors import UserError
+from pipetrain.loading.batches import Loader
+from pipetrain.schema import Config, DataConfig
+from pipetrain.schema.paths import hidden
+
+log = logging.getLogger(__name__)
+
+_ADVICE = "Choose another --save-dir."
+
+
+def check_single_run(folder: Path, existing: Checkpoint) -> None:
+    """Refuse a folder in which saving could replace or remove a file of another origin."""
+    for path in checkpoints_in(folder):
+        # A link is itself replaced, and its target stays.
+        if not path.is_symlink() and not _may_be_of_run(path, existing.run_id):
+            raise UserError(
+                f"{path} is not from the run that {folder} holds, and training could replace it. "
+                "Rename it, or move it away."
+            )
+
+
+def check_base_model(existing: Checkpoint | None, config: Config) -> None:
+    """Refuse --finetune-from-model into a folder with a model, unless its run began from that."""
+    name, folder = config.checkpoint.finetune_from_model, config.checkpoint.save_dir
+    if not name:
+        return
+    message = (
+        f"--finetune-from-model {name} starts a new run, but {folder} holds a model already. "
+        f"{_ADVICE}"
+    )
+    if not existing:
+        if _resolve(name) == os.path.realpath(folder):
+            raise UserError(message)
+        return
+    if not existing.is_from_fairseq:
+        spellings = existing.progress.base
+        spellings = [*spellings, *map(_resolve, spellings[:1])]  # Both folders may have moved.
+        if {hidden(name), hidden(_resolve(name))} & set(map(hidden, spellings)):
+            return
+    elif not _lies_in(name, folder):  # fairseq would resume, too.
+        log.warning(f"{folder} holds a run of fairseq's, so --finetune-from-model does not apply")
+        return
+    raise UserError(f"{message}\n  To resume the run that is there, leave the flag out.")
+
+
+def check_restore_file(existing: Checkpoint, restored: Checkpoint, name: str, folder: Path) -> None:
+    """Refuse a --restore-file from another run than the folder's."""
+    is_same_run = existing.run_id == restored.run_id or _lies_in(name, folder)
+    if not (is_same_run or existing.is_from_fairseq):
+        raise UserError(
+            f"--restore-file {name} is from another run than the one in {folder}, and would "
+            f"overwrite that. {_ADVICE}"
+        )
+
+
+def identify_run(
+    progress: Progress,
+    existing: Checkpoint | None,
+    config: Config,
+    train: Loader,
+    valid: list[Split],
+) -> Progress:
+    """Check the data against the folder's run, and note the run's id, base model and data."""
+    checksum, base = _checksums(train.mixture.parts), config.checkpoint.finetune_from_model
+    if existing and not existing.is_from_fairseq:
+        _check_same_data(existing, config, train, checksum)
+        progress.run = existing.run_id
+    else:
+        progress.run = uuid.uuid4().hex
+    if existing and existing.progress.base:
+        progress.base = existing.progress.base
+    else:
+        progress.base = [base, _resolve(base)] if base else []
+    progress.data_path, progress.train_checksum = _data_paths(config.data), checksum
+    progress.averaged = 0
+    if valid:
+        progress.valid_checksum = _checksums(valid)
+    return progress
+
+
+def _check_same_data(existing: Checkpoint, config: Config, train: Loader, checksum: str) -> None:
+    """Refuse training data that differs from the run's both in its path and in its content."""
+    progress, stored, data = existing.progress, existing.config.data, config.data
+    batches = len(train.batches_of(1))
+    if upgrade_train_checksum(progress, stored, data, batches, checksum) == checksum:
+        return
+    is_same_path = hidden(progress.data_path) == hidden(_data_paths(data))
+    if not is_same_path or stored.train_subset != data.train_subset:
+        folder = config.checkpoint.save_dir
+        raise UserError(
+            f"{folder} holds a run on other data: {stored.train_subset} of {progress.data_path}. "
+            f"{_ADVICE}\n"
+            f"  There, --finetune-from-model {folder} starts from its weights, and --restore-file "
+            "from one of its checkpoints with the optimiser's state."
+        )
+    log.warning("the training data has changed since this run was saved; it goes on")
+
+
+def _may_be_of_run(path: Path, run_id: str) -> bool:
+    """Return whether a file is a checkpoint of this run or of no named run, or a damaged one."""
+    if progress := read_metadata(path, "progress"):
+        return progress.get("run", "") in ("", run_id)
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(64)
+    # Hugging Face's metadata starts with "format".
+    return not start or (b'{"__metadata__"' in start and b'"format":' not in start)
+
+
+def _lies_in(name: str, folder: str | Path) -> bool:
+    """Return whether a model's name stands for `folder`, or for a file in it."""
+    path = Path(_resolve(name))
+    return Path(os.path.realpath(folder)) in (path, path.parent)
+
+
+def _resolve(name: str) -> str:
+    """Return a path as an absolute one without links, and an address such as hf://A/B as it is."""
+    return name if "://" in name else os.path.realpath(Path(name).expanduser())
+
+
+def _data_paths(data: DataConfig) -> str:
+    """Return the absolute paths of all corpora, with colons between them."""
+    return ":".join(_resolve(corpus.path or "") for corpus in folders(data))
+
+
+def _checksums(splits: Sequence[Split]) -> str:
+    """Return the number of pairs and the CRC-32 of the token ids, for each split."""
+    entries = []
+    for split in splits:
+        checksum = 0
+        for side in (split.source, split.target):
+            for block in side.blocks():
+                checksum = zlib.crc32(block.astype(np.int32).data, checksum)
+        entries.append(f"{len(split)}:{checksum:08x}")
+    return " ".join(entries)
