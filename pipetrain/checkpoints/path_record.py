@@ -9,7 +9,7 @@ from pipetrain.schema import KEYS, Tag, keys_with
 from pipetrain.schema.paths import hidden, map_text
 from pipetrain.system.files import replacing_own
 
-NAME = ".pipetrain-paths.json"
+_FILE_NAME = ".pipetrain-paths.json"
 
 
 def hide_paths(config: dict[str, Any], progress: dict[str, Any]) -> dict[str, str]:
@@ -37,13 +37,13 @@ def record_paths(paths: dict[str, str], folder: Path) -> None:
     """Add these stand-ins and their paths to the record in `folder`."""
     known = _read_record(folder)
     if not paths.keys() <= known.keys():
-        with replacing_own(folder / NAME) as file:
+        with replacing_own(folder / _FILE_NAME) as file:
             file.write_text(json.dumps(known | paths, indent=2), encoding="utf-8")
 
 
 def _read_record(folder: Path) -> dict[str, str]:
     """Return the recorded path of each stand-in. A missing or damaged record has none."""
     with suppress(OSError, ValueError, TypeError):
-        record = dict(json.loads((folder / NAME).read_bytes()))
+        record = dict(json.loads((folder / _FILE_NAME).read_bytes()))
         return {stand_in: path for stand_in, path in record.items() if hidden(path) == stand_in}
     return {}

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import dataclass
 
-from pipetrain.inference.settings import TRANSLATING, TRANSLATING_LINES
+from pipetrain.inference.settings import TRANSLATING_LINES, TRANSLATION_KEYS
 from pipetrain.schema import KEYS, Tag, keys_with
 
 
@@ -62,7 +62,10 @@ COMMANDS = {
             "generate",
             "translate a split, with the flags and the output of fairseq-generate",
             ("DATA --path MODEL [--gen-subset test] [FLAG ...]",),
-            TRANSLATING | _BAR | keys_with(Tag.BLEU | Tag.MAX_POSITIONS) | {"generation.nbest"},
+            TRANSLATION_KEYS
+            | _BAR
+            | keys_with(Tag.BLEU | Tag.MAX_POSITIONS)
+            | {"generation.nbest"},
             decodes_as_trained=False,
         ),
         Command(

@@ -7,7 +7,7 @@ import contextlib
 
 from pipetrain.errors import UserError
 
-# fairseq_settings.py turns these into keys.
+# fairseq_settings.py turns these flags into keys.
 _TRANSLATED = """
     --amp --amp-init-scale= --amp-scale-window= --memory-efficient-fp16 --memory-efficient-bf16
     --no-progress-bar --checkpoint-activations --offload-activations --continue-once=
@@ -20,7 +20,7 @@ _TRANSLATED = """
     --report-accuracy --aim-repo= --aim-run-hash= --azureml-logging --amp-batch-retries=
 """
 
-# These choose how fairseq does its work, or only tune something that is refused below.
+# These flags choose how fairseq does its work, or only tune something that is refused below.
 _IDLE = """
     --reset-logging
     --quiet --suppress-crashes --empty-cache-freq= --all-gather-list-size=
@@ -45,7 +45,7 @@ _IDLE = """
     --pooler-dropout= --pooler-activation-fn= --spectral-norm-classification-head
 """
 
-# Any other value would change results.
+# Only the value shown is implemented, and any other would change results.
 _ONE_WAY = """
     --task=translation --dataset-impl=mmap --model-parallel-size=1 --checkpoint-shard-count=1
     --fp16-scale-tolerance=0 --ddp-comm-hook=none --distributed-rank=0 --device-id=0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipetrain.cli import fairseq_flags
-from pipetrain.config import parse
+from pipetrain.config import parse_value
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.schema import KEYS, ModelConfig, OptimizationConfig, Tag, fields_with
 from pipetrain.schema.rules import unused_keys
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 Flags = Mapping[str, str | None]  # as typed; None for a switch
 
-# Flag: the key that it sets, and the value if it is a switch.
+# Each flag has the key that it sets, and that key's value if the flag is a switch.
 EQUIVALENTS: dict[str, tuple[str, Any]] = {
     "--amp": ("common.fp16", True),
     "--amp-init-scale": ("common.fp16_init_scale", None),
@@ -30,7 +30,7 @@ EQUIVALENTS: dict[str, tuple[str, Any]] = {
     "--unnormalized": ("generation.lenpen", 0),
 }
 
-_AVERAGING = ("optimization.store_ema", "generation.use_ema")
+_EMA_SWITCHES = ("optimization.store_ema", "generation.use_ema")
 
 # Flags that a run can do without, and what happens instead.
 _NOT_IMPLEMENTED = {
@@ -48,11 +48,12 @@ class FlagValues:
     """The keys that flags have set."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    flags: dict[str, str] = field(default_factory=dict)  # Key: the flag that set it.
+    flags: dict[str, str] = field(default_factory=dict)  # The flag that set each key.
     idle: list[str] = field(default_factory=list)  # Flags that make no difference.
 
     def add(self, name: str, value: Any, flag: str) -> None:
-        value = parse(KEYS[name], value, flag)
+        """Set the key `name` for `flag`, unless another flag has given the key another value."""
+        value = parse_value(KEYS[name], value, flag)
         if self.values.setdefault(name, value) != value:
             raise UserError(
                 f"{flag} makes {name} {value}, but {self.flags[name]} makes it "
@@ -61,7 +62,7 @@ class FlagValues:
         self.flags.setdefault(name, flag)
 
 
-def translate(flags: Flags, settings: FlagValues) -> None:
+def translate_flags(flags: Flags, settings: FlagValues) -> None:
     """Add to `settings` what fairseq's flags mean."""
     settings.idle += [flag for flag in flags if flag in fairseq_flags.IDLE]
     for flag in filter(_NOT_IMPLEMENTED.get, flags):
@@ -81,20 +82,21 @@ def translate(flags: Flags, settings: FlagValues) -> None:
         settings.add("optimization.label_smoothing", 0, "--criterion cross_entropy")
     if (criterion := flags.get("--criterion")) and not criterion.endswith("_with_rdrop"):
         settings.add("optimization.rdrop_alpha", 0, f"--criterion {criterion}")
-    if "--ema-seed-model" in flags and any(map(settings.values.get, _AVERAGING)):
+    if "--ema-seed-model" in flags and any(map(settings.values.get, _EMA_SWITCHES)):
         raise UserError(
             "fairseq's --ema-seed-model is not implemented: the average starts from the run's own "
             "weights. Leave it out."
         )
     if flags.get("--scoring") == "bleu":
         settings.add("generation.sacrebleu_tokenizer", "none", "--scoring bleu")
-    _bleu_arguments(flags, settings)
-    _halves(flags, settings, "balance")
-    _halves(flags, settings, "devices")
-    _world_size(flags, settings)
+    _translate_bleu_arguments(flags, settings)
+    _join_halves(flags, settings, "balance")
+    _join_halves(flags, settings, "devices")
+    _translate_world_size(flags, settings)
 
 
 def check_output_width(flags: Flags, model: ModelConfig) -> None:
+    """Refuse a --decoder-output-dim that differs from the decoder's width."""
     width = flags.get("--decoder-output-dim")
     if width not in (None, str(model.decoder_embed_dim)):
         raise UserError(
@@ -106,7 +108,10 @@ def check_output_width(flags: Flags, model: ModelConfig) -> None:
 def warn_of_unused(
     optimization: OptimizationConfig, settings: FlagValues, given: Collection[str]
 ) -> None:
-    """A run's config.yaml has every key, so a default counts only if it was typed as a flag."""
+    """Warn of given keys that the chosen optimiser or schedule does not read.
+
+    A run's config.yaml has every key, so a default counts only if it was typed as a flag.
+    """
     for reason, keys in unused_keys(optimization).items():
         flags = [
             key.flags[0]
@@ -122,6 +127,7 @@ def warn_of_unused(
 
 
 def _json_object(flags: Flags, flag: str, example: str) -> dict[str, Any]:
+    """Parse a flag's value as a JSON object, which is empty if the flag is absent."""
     text = flags.get(flag) or "{}"
     try:
         content = json.loads(text)
@@ -132,7 +138,8 @@ def _json_object(flags: Flags, flag: str, example: str) -> dict[str, Any]:
     return content
 
 
-def _bleu_arguments(flags: Flags, settings: FlagValues) -> None:
+def _translate_bleu_arguments(flags: Flags, settings: FlagValues) -> None:
+    """Turn --eval-bleu-args into generation keys, and check --eval-bleu-detok-args."""
     search_fields = fields_with(Tag.SEARCH)
     for name, value in _json_object(flags, "--eval-bleu-args", '{"beam": 5}').items():
         flag = "--" + name.replace("_", "-")
@@ -160,29 +167,33 @@ def _bleu_arguments(flags: Flags, settings: FlagValues) -> None:
         settings.idle.append("--eval-bleu-detok-args")
 
 
-def _halves(flags: Flags, settings: FlagValues, what: str) -> None:
-    """fairseq splits encoder and decoder apart for decoding; here one list covers both."""
-    name, halves = f"pipeline.{what}", [f"--pipeline-{half}coder-{what}" for half in ("en", "de")]
+def _join_halves(flags: Flags, settings: FlagValues, field_name: str) -> None:
+    """Join fairseq's encoder and decoder lists into one --pipeline-balance or -devices."""
+    name = f"pipeline.{field_name}"
+    halves = [f"--pipeline-{side}-{field_name}" for side in ("encoder", "decoder")]
     given = [flag for flag in halves if flag in flags]
     if name in settings.values or not given:
         settings.idle += given
         return
     if len(given) == 1:
-        raise UserError(f"{' and '.join(halves)} go together. Give both, or --pipeline-{what}.")
+        raise UserError(
+            f"{' and '.join(halves)} go together. Give both, or --pipeline-{field_name}."
+        )
     joined = []
     for flag in halves:
-        half = parse(KEYS[name], flags[flag], flag)
+        half = parse_value(KEYS[name], flags[flag], flag)
         if not isinstance(half, list):
-            raise UserError(f"{flag} must be a list. Did you mean --pipeline-{what} {half}?")
+            raise UserError(f"{flag} must be a list. Did you mean --pipeline-{field_name} {half}?")
         joined += half
     settings.add(name, joined, halves[0])
 
 
-def _world_size(flags: Flags, settings: FlagValues) -> None:
+def _translate_world_size(flags: Flags, settings: FlagValues) -> None:
+    """Turn --distributed-world-size into a number of replicas."""
     flag = "--distributed-world-size"
     if flag not in flags:
         return
-    size = parse(KEYS["pipeline.data_parallel"], flags[flag], flag)
+    size = parse_value(KEYS["pipeline.data_parallel"], flags[flag], flag)
     # Pipelined, fairseq counts devices; but processes with --distributed-no-spawn.
     if size > 1 and "--pipeline-model-parallel" in flags and "--distributed-no-spawn" not in flags:
         devices = len(set(settings.values.get("pipeline.devices") or []))

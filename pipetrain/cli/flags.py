@@ -1,4 +1,4 @@
-"""From a command's arguments to its Config.
+"""Parsing a command's arguments into its Config.
 
 argparse writes the help and reads the command's own flags. Settings are picked out before it runs,
 because DATA, flags and key=value may come in any order and `--remove-bpe` may stand alone.
@@ -15,44 +15,54 @@ from typing import Any, NoReturn
 
 from pipetrain.cli import fairseq_flags
 from pipetrain.cli.commands import COMMANDS, Command
-from pipetrain.cli.fairseq_settings import FlagValues, check_output_width, translate, warn_of_unused
+from pipetrain.cli.fairseq_settings import (
+    FlagValues,
+    check_output_width,
+    translate_flags,
+    warn_of_unused,
+)
 from pipetrain.cli.run_settings import run_settings
 from pipetrain.cli.spelling import nearest_flag
-from pipetrain.config import Request, packaged_configs, parse
+from pipetrain.config import ConfigRequest, packaged_configs, parse_value
 from pipetrain.config.recipe import recipe_keys
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, SECTIONS, Config, Key, Tag, find_key
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 FLAGS = {flag: key for key in KEYS.values() for flag in key.flags}
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=")
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argparse parser that raises UserError, where the standard one would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")
 
     def flags(self) -> dict[str, argparse.Action]:
+        """Return the action of each flag."""
         return dict(self._option_string_actions)
 
 
 @dataclass
-class _Arguments:
+class _SortedArguments:
     """The arguments, sorted by who reads them."""
 
-    own: list[str] = field(default_factory=list)
+    for_argparse: list[str] = field(default_factory=list)
     settings: FlagValues = field(default_factory=FlagValues)
     fairseq: dict[str, str | None] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
-    outdone: dict[str, str] = field(default_factory=dict)
+    repeat_warnings: dict[str, str] = field(default_factory=dict)
     _latest: dict[str, Any] = field(default_factory=dict)
 
-    def note(self, name: str, label: str, value: Any) -> bool:
-        """True if this outdoes an earlier value."""
+    def record(self, name: str, label: str, value: Any) -> bool:
+        """Record a value for `name`, and return whether it replaces a different one."""
         differs = self._latest.get(name, value) != value
         if differs:
-            self.outdone[name] = f"{label} is given more than once; only the last counts: {value}"
+            self.repeat_warnings[name] = (
+                f"{label} is given more than once; only the last counts: {value}"
+            )
         self._latest[name] = value
         return differs
 
@@ -60,36 +70,36 @@ class _Arguments:
 def parse_arguments(
     command: Command, add_arguments: Callable[[argparse.ArgumentParser], None], argv: Sequence[str]
 ) -> tuple[argparse.Namespace, Config]:
-    """The command's own arguments, with `given` (the keys that the user set), and its config."""
+    """Return the command's own arguments and its config. `args.given` has the keys that are set."""
     parser = _parser(command, add_arguments)
     if {"-h", "--help"} & set(argv):
         full_parser(command, add_arguments).print_help()
         parser.exit()
-    arguments = _sort(argv, command, parser.flags())
-    args, stray = parser.parse_known_intermixed_args(arguments.own)
+    arguments = _sort_arguments(argv, command, parser.flags())
+    args, stray = parser.parse_known_intermixed_args(arguments.for_argparse)
     if stray:
         parser.error(
             f"did not expect {' '.join(stray)!r}"
             + (f" beside DATA {args.data!r}" if getattr(args, "data", None) else "")
             + ". A value with spaces needs quotes, and a switch takes no value"
         )
-    for warning in arguments.outdone.values():
-        logger.warning(warning)
+    for warning in arguments.repeat_warnings.values():
+        log.warning(warning)
     if not command.keys:
         args.given = set()
         return args, Config()
 
     settings = arguments.settings
     if getattr(args, "data", None) is not None:
-        settings.add("data.path", parse(KEYS["data.path"], args.data, "DATA"), "DATA")
-    translate(arguments.fairseq, settings)
+        settings.add("data.path", parse_value(KEYS["data.path"], args.data, "DATA"), "DATA")
+    translate_flags(arguments.fairseq, settings)
     for name in [name for name in settings.values if name not in command.keys]:
         if not KEYS[name].has(Tag.TOLERATED):
             _refuse_for(command, name, settings.flags[name])
         del settings.values[name]
         settings.idle.append(settings.flags[name])
 
-    request = Request.read(args.config, settings.values, arguments.overrides)
+    request = ConfigRequest.read(args.config, settings.values, arguments.overrides)
     args.given = request.given
     if command.trains:
         args.settings = run_settings(request, arguments.fairseq, writes=command.name == "train")
@@ -97,7 +107,7 @@ def parse_arguments(
     else:
         config = request.config()
     if "pipeline.backend" in command.keys and "pipeline.chunks" not in command.keys:
-        _leave_trainings_processes(config, arguments)
+        _drop_training_processes(config, arguments)
     check_output_width(arguments.fairseq, config.model)
     if command.trains:
         warn_of_unused(config.optimization, settings, args.given)
@@ -106,21 +116,21 @@ def parse_arguments(
     if command.trains and args.print_config:
         args.settings.announce()
     if settings.idle:
-        logger.info("flags that make no difference here: %s", " ".join(sorted(set(settings.idle))))
+        log.info("flags that make no difference here: %s", " ".join(sorted(set(settings.idle))))
     return args, config
 
 
 def full_parser(
     command: Command, add_arguments: Callable[[argparse.ArgumentParser], None]
 ) -> argparse.ArgumentParser:
-    """With the settings too. It describes the command, and parses nothing."""
+    """Return a parser that lists the settings too, for help and completion. It parses nothing."""
     parser = _parser(command, add_arguments)
     _describe_settings(parser, command)
     return parser
 
 
-def _leave_trainings_processes(config: Config, arguments: _Arguments) -> None:
-    """A run's config and flags are also given to decode with its model, on a smaller machine."""
+def _drop_training_processes(config: Config, arguments: _SortedArguments) -> None:
+    """Ignore the backend and replicas of a run's config, when that config is used to decode."""
     settings, pipeline = arguments.settings, config.pipeline
     typed = [*settings.values, *map(key_of, arguments.overrides)]
     if "pipeline.backend" not in typed:
@@ -131,6 +141,7 @@ def _leave_trainings_processes(config: Config, arguments: _Arguments) -> None:
 
 
 def _parser(command: Command, add_arguments: Callable[[argparse.ArgumentParser], None]) -> _Parser:
+    """Return the parser of the command's own arguments, which knows no settings."""
     program = f"pipetrain {command.name}"
     parser = _Parser(
         prog=program,
@@ -162,11 +173,12 @@ def _parser(command: Command, add_arguments: Callable[[argparse.ArgumentParser],
 
 
 def _describe_settings(parser: _Parser, command: Command) -> None:
-    own = parser.flags()
+    """Add each of the command's settings to the parser's help, by section."""
+    actions = parser.flags()
     for section, title in SECTIONS.items():
         group = parser.add_argument_group(title)
         for key in KEYS.values():
-            flags = [flag for flag in key.flags if flag not in own]
+            flags = [flag for flag in key.flags if flag not in actions]
             if key.section != section or key.name not in command.keys or not flags:
                 continue
             text = key.help
@@ -185,6 +197,7 @@ def _describe_settings(parser: _Parser, command: Command) -> None:
 
 
 def _metavar(key: Key) -> str:
+    """Return the placeholder that the help shows for a key's value."""
     if key.kind is bool:
         return "|".join([*key.choices, "true", "false"])
     if key.kind is str and not key.is_list:
@@ -192,25 +205,29 @@ def _metavar(key: Key) -> str:
     return "|".join(["LIST" if key.is_list else "N" if key.kind is int else "X", *key.choices])
 
 
-def _sort(argv: Sequence[str], command: Command, own: dict[str, argparse.Action]) -> _Arguments:
-    """Every flag that is refused is named at once."""
-    arguments, rest, problems = _Arguments(), deque(argv), []
+def _sort_arguments(
+    argv: Sequence[str], command: Command, actions: dict[str, argparse.Action]
+) -> _SortedArguments:
+    """Sort the arguments by who reads them. One error names every flag that is refused."""
+    arguments, rest, problems = _SortedArguments(), deque(argv), []
     while rest:
         word = rest.popleft()
         if word == "--":
             # argparse's intermixed parsing loses `--`, so a leading dash is hidden instead.
-            arguments.own += [f"./{path}" if path.startswith("-") else path for path in rest]
+            arguments.for_argparse += [
+                f"./{path}" if path.startswith("-") else path for path in rest
+            ]
             break
         try:
             if _is_flag(word):
-                _sort_flag(word, rest, command, own, arguments)
+                _sort_flag(word, rest, command, actions, arguments)
             elif command.keys and (match := _OVERRIDE.match(word)) and not _is_folder(word):
                 if match[1] not in SECTIONS and find_key(match[1]).name not in command.keys:
                     _refuse_for(command, match[1], match[1])
                 arguments.overrides.append(word)
-                arguments.note(match[1], match[1], word[match.end() :])
+                arguments.record(match[1], match[1], word[match.end() :])
             else:
-                arguments.own.append(word)
+                arguments.for_argparse.append(word)
         except UserError as error:
             problems.append(str(error))
     if problems:
@@ -222,38 +239,39 @@ def _sort_flag(
     word: str,
     rest: deque[str],
     command: Command,
-    own: dict[str, argparse.Action],
-    arguments: _Arguments,
+    actions: dict[str, argparse.Action],
+    arguments: _SortedArguments,
 ) -> None:
+    """File one flag in `arguments`, and take its value from `rest` if it needs one."""
     flag, equals, attached = word.partition("=")
     value = attached if equals else None
-    if flag in own and own[flag].nargs is not None:
-        arguments.own.append(word)
-    elif flag in own:
-        value = _value(flag, value, rest)
-        arguments.own.append(f"{flag}={value}")
-        if arguments.note(own[flag].dest, flag, value) and flag == "--path":
+    if flag in actions and actions[flag].nargs is not None:
+        arguments.for_argparse.append(word)
+    elif flag in actions:
+        value = _take_value(flag, value, rest)
+        arguments.for_argparse.append(f"{flag}={value}")
+        if arguments.record(actions[flag].dest, flag, value) and flag == "--path":
             raise UserError(
                 "--path is given more than once, so only the last would count. For an ensemble, "
                 "write --path A:B"
             )
     elif command.keys and flag in FLAGS:
         key = FLAGS[flag]
-        setting = arguments.settings.values[key.name] = _setting(key, flag, value, rest)
+        setting = arguments.settings.values[key.name] = _take_setting(key, flag, value, rest)
         arguments.settings.flags[key.name] = flag
         if key.name not in command.keys and not key.has(Tag.TOLERATED):
             _refuse_for(command, key.name, flag)
-        arguments.note(key.flags[0], flag, setting)
+        arguments.record(key.flags[0], flag, setting)
     elif command.keys and flag in fairseq_flags.TAKES_VALUE:
         if fairseq_flags.TAKES_VALUE[flag]:
-            value = _value(flag, value, rest)
+            value = _take_value(flag, value, rest)
         elif value is not None and flag not in fairseq_flags.REFUSED:
             raise UserError(f"{flag} takes no value, but has {value!r}. Write it alone.")
         fairseq_flags.check_supported(flag, value)
         arguments.fairseq[flag] = value
-        arguments.note(flag, flag, value)
+        arguments.record(flag, flag, value)
     else:
-        usable = [*own, *(name for name, key in FLAGS.items() if key.name in command.keys)]
+        usable = [*actions, *(name for name, key in FLAGS.items() if key.name in command.keys)]
         usable += [*fairseq_flags.TRANSLATED, *fairseq_flags.IDLE] if command.keys else []
         near = nearest_flag(flag, usable)
         advice = f"Did you mean {near}?" if near else f"See pipetrain {command.name} --help."
@@ -261,10 +279,12 @@ def _sort_flag(
 
 
 def is_override(word: str) -> bool:
+    """Return whether an argument is `key=value`, and not a folder with such a name."""
     return _OVERRIDE.match(word) is not None and not _is_folder(word)
 
 
 def key_of(override: str) -> str:
+    """Return the key of a `key=value` argument."""
     return override.lstrip("+").partition("=")[0]
 
 
@@ -276,7 +296,8 @@ def _is_folder(word: str) -> bool:
     return len(word) < 256 and Path(word).is_dir()
 
 
-def _value(flag: str, attached: str | None, rest: deque[str]) -> str:
+def _take_value(flag: str, attached: str | None, rest: deque[str]) -> str:
+    """Return the value that follows the flag's `=`, or else take the next argument."""
     if attached is not None:
         return attached
     if not rest or _is_flag(rest[0]):
@@ -284,15 +305,17 @@ def _value(flag: str, attached: str | None, rest: deque[str]) -> str:
     return rest.popleft()
 
 
-def _setting(key: Key, flag: str, attached: str | None, rest: deque[str]) -> Any:
+def _take_setting(key: Key, flag: str, attached: str | None, rest: deque[str]) -> Any:
+    """Return the parsed value of a key's flag, which may stand alone if it is a switch."""
     if attached is None and key.is_switch:
         return True
     stands_alone = not rest or rest[0] not in fairseq_flags.REMOVE_BPE_VALUES
     if attached is None and key.name == "generation.remove_bpe" and stands_alone:
         return "@@ "
-    return parse(key, _value(flag, attached, rest), flag)
+    return parse_value(key, _take_value(flag, attached, rest), flag)
 
 
 def _refuse_for(command: Command, name: str, label: str) -> NoReturn:
+    """Raise the error for a key that this command does not take, and name those that do."""
     users = [other.name for other in COMMANDS.values() if name in other.keys]
     raise UserError(f"{label} is for {', '.join(users)}, not for {command.name}. Leave it out.")

@@ -1,4 +1,4 @@
-"""Laying a config file, flags and key=value over the schema. Later wins."""
+"""Laying a config file, flags and key=value over the schema. A later layer wins."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -6,22 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.config.files import (
-    PACKAGED,
+    PACKAGED_DIR,
     architectures,
     compose_defaults,
     escape,
     find_config,
     read_config,
 )
-from pipetrain.config.values import parse, unquote
+from pipetrain.config.values import parse_value, unquote
 from pipetrain.errors import UserError, did_you_mean
-from pipetrain.schema import KEYS, SECTIONS, Config, complete, find_key, from_dict, nest
+from pipetrain.schema import (
+    KEYS,
+    SECTIONS,
+    Config,
+    complete,
+    find_key,
+    from_dict,
+    nest,
+    with_settings,
+)
 
 Layer = dict[str, Any]  # Dotted keys to values, in which `${` starts an interpolation.
 
 
 @dataclass(frozen=True)
-class Request:
+class ConfigRequest:
     """The settings that a command was given, before any default fills the rest."""
 
     from_file: list[Layer]
@@ -33,25 +42,25 @@ class Request:
         file: str | None = None,
         flags: Mapping[str, Any] | None = None,
         overrides: Sequence[str] = (),
-    ) -> "Request":
-        """`flags` has dotted keys and parsed values; `overrides`, `key=value` or `group=name`."""
+    ) -> "ConfigRequest":
+        """Read a command's config file, its flags (as parsed values by key) and its key=value."""
         path = find_config(file) if file is not None else None
         typed = [
             escape(dict(flags or {})),
             *_override_layers(overrides, path.parent if path else Path()),
         ]
-        return Request(list(read_config(path)) if path else [], typed, path)
+        return ConfigRequest(list(read_config(path)) if path else [], typed, path)
 
     @property
     def given(self) -> set[str]:
-        """The keys that the file or the arguments set."""
+        """Return the keys that the file or the arguments set."""
         return {name for layer in [*self.from_file, *self.typed] for name in layer}
 
     @property
     def architecture_keys(self) -> set[str]:
-        """The keys that an architecture sets, if one is named."""
-        name = _merged([*self.from_file, *self.typed]).get("model.arch")
-        return set(_architecture(name)) if name else set()
+        """Return the keys that the named architecture sets, if one is named."""
+        name = _merge([*self.from_file, *self.typed]).get("model.arch")
+        return set(_architecture_settings(name)) if name else set()
 
     def draft(self, beneath: Mapping[str, Any] | None = None) -> Config:
         """Return the config with each key checked by itself. `beneath` has further defaults."""
@@ -59,21 +68,18 @@ class Request:
         # The architecture named last goes just beneath the layer that names it.
         if named := [index for index, layer in enumerate(layers) if "model.arch" in layer]:
             name = layers[named[-1]]["model.arch"]
-            sizes = _architecture(name)
+            sizes = _architecture_settings(name)
             if defaults.get("model.arch") == name:  # A run's own sizes outrank its architecture's.
                 sizes = {key: defaults.get(key, value) for key, value in sizes.items()}
             layers.insert(named[-1], sizes)
         else:
-            defaults = _architecture(KEYS["model.arch"].default) | defaults
-        merged = _merged([defaults, *layers])
-        if self._names_other_data(_merged([defaults, *self.from_file])):
+            defaults = _architecture_settings(KEYS["model.arch"].default) | defaults
+        merged = _merge([defaults, *layers])
+        if self._names_other_data(_merge([defaults, *self.from_file])):
             merged |= {"data.corpus": None, "data.archive": None}
 
-        config = Config()
         where = f" in {self.file}" if self.file else ""  # What was typed has been parsed already.
-        for name, value in _values(merged, where).items():
-            setattr(getattr(config, KEYS[name].section), KEYS[name].field, value)
-        return config
+        return with_settings(Config(), _resolve_values(merged, where))
 
     def config(self, beneath: Mapping[str, Any] | None = None) -> Config:
         """Return the complete config, and refuse settings that contradict each other."""
@@ -82,8 +88,8 @@ class Request:
         return config
 
     def _names_other_data(self, untyped: Layer) -> bool:
-        """A config's known corpus belongs in the config's folder, and never in a typed DATA."""
-        typed = _merged(self.typed)
+        """Return whether DATA is another folder than the one that the config's corpus goes in."""
+        typed = _merge(self.typed)
         if not typed.get("data.path") or typed.get("data.corpus") or typed.get("data.archive"):
             return False
         return Path(typed["data.path"]) != Path(untyped.get("data.path") or "")
@@ -93,11 +99,12 @@ def compose(
     file: str | None = None, flags: Mapping[str, Any] | None = None, overrides: Sequence[str] = ()
 ) -> tuple[Config, set[str]]:
     """Return the checked config, and the keys that the arguments set."""
-    request = Request.read(file, flags, overrides)
+    request = ConfigRequest.read(file, flags, overrides)
     return request.config(), request.given
 
 
-def _merged(layers: Sequence[Layer]) -> Layer:
+def _merge(layers: Sequence[Layer]) -> Layer:
+    """Merge the layers into one, in which the last value of each key wins."""
     merged: Layer = {}
     for layer in layers:
         # DATA and a list of corpora take each other's place.
@@ -110,34 +117,38 @@ def _merged(layers: Sequence[Layer]) -> Layer:
 
 
 def _override_layers(overrides: Sequence[str], folder: Path) -> list[Layer]:
+    """Return a layer for each `group=name`, and then one for every `key=value`."""
     groups, values = [], {}
     for override in overrides:
         name, _, text = override.lstrip("+").partition("=")
         if name in SECTIONS:
             groups.append(compose_defaults([{name: escape(unquote(text))}], {}, folder))
         else:
-            values[name] = escape(parse(find_key(name), None if text == "null" else unquote(text)))
+            values[name] = escape(
+                parse_value(find_key(name), None if text == "null" else unquote(text))
+            )
     return [*groups, values]
 
 
-def _architecture(name: Any) -> Layer:
+def _architecture_settings(name: Any) -> Layer:
+    """Return the keys that `--arch NAME` sets."""
     known = architectures()
     if name not in known:
         raise UserError(
             f"--arch {name} is not implemented.{did_you_mean(str(name), known)} "
             f"The architectures are {', '.join(known)}."
         )
-    inherited, own = read_config(PACKAGED / "model" / f"{name}.yaml")
-    return inherited | own
+    inherited, direct = read_config(PACKAGED_DIR / "model" / f"{name}.yaml")
+    return inherited | direct
 
 
-def _values(layer: Layer, where: str) -> dict[str, Any]:
-    """Parsed values, with interpolations replaced by what they name, which may be any key."""
+def _resolve_values(layer: Layer, where: str) -> dict[str, Any]:
+    """Parse every key's value and resolve `${...}`. `where` names the file in errors."""
     pending = {name: value for name, value in layer.items() if "${" in str(value)}
     values = {name: key.default for name, key in KEYS.items()}
     for name, value in layer.items():
         if name not in pending:
-            values[name] = parse(KEYS[name], value, name + where)
+            values[name] = parse_value(KEYS[name], value, name + where)
     if not pending:
         return values
 
@@ -149,10 +160,10 @@ def _values(layer: Layer, where: str) -> dict[str, Any]:
         for name, value in pending.items():
             OmegaConf.update(tree, name, value, merge=False)
         for name in pending:
-            found = OmegaConf.select(tree, name)
-            if OmegaConf.is_config(found):
-                found = OmegaConf.to_container(found, resolve=True)
-            values[name] = parse(KEYS[name], found, name + where)
+            resolved = OmegaConf.select(tree, name)
+            if OmegaConf.is_config(resolved):
+                resolved = OmegaConf.to_container(resolved, resolve=True)
+            values[name] = parse_value(KEYS[name], resolved, name + where)
     except OmegaConfBaseException as error:
         raise UserError(
             f"{name}{where} is {pending[name]!r}, which cannot be resolved: "

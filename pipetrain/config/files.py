@@ -16,7 +16,9 @@ from pipetrain.schema.upgrading import upgrade_settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the configs inside the package, a checkout beside it.
-PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+PACKAGED_DIR = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -41,19 +43,20 @@ class _Dumper(yaml.SafeDumper):
     """Writes lists on one line, and text so that neither YAML nor OmegaConf interprets it."""
 
     def represent_text(self, text: str) -> yaml.Node:
+        """Quote all text but plain names and paths."""
         plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text)
         return self.represent_scalar("tag:yaml.org,2002:str", escape(text), None if plain else '"')
 
-    def represent_line(self, entries: list[Any]) -> yaml.Node:
+    def represent_inline_list(self, entries: list[Any]) -> yaml.Node:
         return self.represent_sequence("tag:yaml.org,2002:seq", entries, flow_style=True)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
-_Dumper.add_representer(list, _Dumper.represent_line)
+_Dumper.add_representer(list, _Dumper.represent_inline_list)
 
 
 def escape(value: Any) -> Any:
-    """The value with each `${` made literal for OmegaConf."""
+    """Return the value with each `${` made literal for OmegaConf."""
     if isinstance(value, dict):
         return {name: escape(entry) for name, entry in value.items()}
     if isinstance(value, list):
@@ -62,25 +65,27 @@ def escape(value: Any) -> Any:
 
 
 def to_yaml(config: Config) -> str:
-    """Every key, as a file from which --config builds an equal Config."""
+    """Return every key as YAML, from which --config builds an equal Config."""
     tree = dataclasses.asdict(config)
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
 
 
 def packaged_configs() -> list[str]:
-    return sorted(path.name for path in PACKAGED.glob("*.yaml"))
+    """Return the file names of the configs that come with pipetrain."""
+    return sorted(path.name for path in PACKAGED_DIR.glob("*.yaml"))
 
 
 def architectures() -> list[str]:
-    return sorted(path.stem for path in (PACKAGED / "model").glob("*.yaml"))
+    """Return the names that --arch takes."""
+    return sorted(path.stem for path in (PACKAGED_DIR / "model").glob("*.yaml"))
 
 
 def find_config(name: str) -> Path:
-    """The file in the working folder, else the packaged one. The suffix may be left out."""
+    """Return the named file, or else the packaged config. The suffix may be left out."""
     typed = os.path.expanduser(name)  # noqa: PTH111 (Path raises for an unknown ~user)
     candidates = [Path(typed + suffix) for suffix in ("", ".yaml", ".yml")]
     if "/" not in typed:
-        candidates.append(PACKAGED / (re.sub(r"\.ya?ml$", "", typed) + ".yaml"))
+        candidates.append(PACKAGED_DIR / (re.sub(r"\.ya?ml$", "", typed) + ".yaml"))
     for path in candidates:
         if path.exists() and not path.is_dir():
             return path
@@ -92,15 +97,15 @@ def find_config(name: str) -> Path:
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keys that the file takes from its defaults list, and those that it sets itself."""
+    """Return the keys that the file takes from its defaults list, and those that it sets itself."""
     text = read_text(path)
     try:
         tree = yaml.load(text, _Loader)
         defaults = tree.pop("defaults", None) if isinstance(tree, dict) else None
-        own = upgrade_settings(flatten({} if tree is None else tree))
+        direct = upgrade_settings(flatten({} if tree is None else tree))
         if not defaults:
-            return {}, own
-        composed = compose_defaults(defaults, own, path.parent)
+            return {}, direct
+        composed = compose_defaults(defaults, direct, path.parent)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
@@ -111,12 +116,15 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise UserError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    inherited = {name: value for name, value in composed.items() if name not in own}
-    return inherited, {name: composed[name] for name in own}
+    inherited = {name: value for name, value in composed.items() if name not in direct}
+    return inherited, {name: composed[name] for name in direct}
 
 
-def compose_defaults(defaults: Any, own: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A Hydra defaults list, looked up among the packaged configs and then in `folder`."""
+def compose_defaults(defaults: Any, direct: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Compose a Hydra defaults list with the keys in `direct`, and return the dotted keys.
+
+    Entries are looked up among the packaged configs, and then in `folder`.
+    """
     import hydra  # Slow to import, and most commands have no such list.
     from hydra.core.config_store import ConfigStore
     from hydra.errors import HydraException, MissingConfigException
@@ -128,19 +136,22 @@ def compose_defaults(defaults: Any, own: dict[str, Any], folder: Path) -> dict[s
     node = {
         "defaults": defaults if "_self_" in defaults else [*defaults, "_self_"],
         "hydra": {"searchpath": [escape(f"file://{folder.resolve()}")]},
-        **nest(own),
+        **nest(direct),
     }
     try:
         # Stored rather than named: Hydra misses .yml files, and recurses on a config.yaml.
         ConfigStore.instance().store("_pipetrain_", node)
         with (
-            hydra.initialize_config_dir(str(PACKAGED), version_base="1.3"),
+            hydra.initialize_config_dir(str(PACKAGED_DIR), version_base="1.3"),
             warnings.catch_warnings(action="ignore", category=UserWarning),  # on a missing _self_
         ):
             composed = hydra.compose("_pipetrain_")
     except MissingConfigException as error:
         missing = str(error.missing_cfg_file)
-        known = [str(path.relative_to(PACKAGED).with_suffix("")) for path in PACKAGED.rglob("*.*")]
+        known = [
+            str(path.relative_to(PACKAGED_DIR).with_suffix(""))
+            for path in PACKAGED_DIR.rglob("*.*")
+        ]
         raise UserError(
             f"{missing}.yaml is neither among the packaged configs nor in {folder.resolve()}."
             + did_you_mean(missing, known)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from pipetrain.config.compose import Request
-from pipetrain.config.files import PACKAGED, read_config
-from pipetrain.config.values import parse
+from pipetrain.config.compose import ConfigRequest
+from pipetrain.config.files import PACKAGED_DIR, read_config
+from pipetrain.config.values import parse_value
 from pipetrain.data.size import CorpusSize
 from pipetrain.schema import KEYS, Config, ModelConfig
 from pipetrain.schema.rules import unused_keys
@@ -20,11 +20,14 @@ Settings = dict[str, Any]  # Dotted keys to parsed values.
 
 
 class _Tier(NamedTuple):
+    """One config in configs/default, and the sizes of corpus that it is for."""
+
     name: str
     characters: float
-    """The size of text, in both languages together, that its --max-epoch is for."""
-    most_on_cpu: float
-    most_on_gpu: float
+    """The size of text, in both languages together, that the recipe's --max-epoch is for."""
+    max_on_cpu: float
+    """The largest text, in characters, that gets this recipe on a CPU."""
+    max_on_gpu: float
     exponent: float = 0.5
     """The epochs fall with this power of the size."""
 
@@ -37,61 +40,65 @@ _TIERS = (
 )
 _FINETUNE = _Tier("finetune", 6.5e4, math.inf, math.inf, exponent=0.25)
 
-_CHARACTERS_PER_TOKEN = 7  # Those of both languages, for each padded token of a batch.
-_MUCH_TO_FINETUNE_ON = 1e7  # Characters. Below it, small batches give enough updates.
-_MOST_EPOCHS = 100
-_VALIDATIONS = 4
-_MOST_UPDATES_UNVALIDATED = 5000
+_CHARACTERS_PER_TOKEN = 7  # Characters of both languages, per padded token of a batch.
+_LARGE_FINETUNING_CORPUS = 1e7  # Characters. Below it, small batches give enough updates.
+_MAX_EPOCHS = 100
+_VALIDATIONS = 4  # In a run.
+_MAX_VALIDATION_GAP = 5000  # Updates.
 
-_SIZE_KEYS = {
+_MODEL_SIZE_KEYS = {
     "model.arch",
     "model.encoder_layers",
     "model.decoder_layers",
     "model.encoder_embed_dim",
 }
-# These were tuned for the recipe's own model, and make no sense without dropout.
-_TUNED_NOISE = ("model.attention_dropout", "model.activation_dropout", "optimization.rdrop_alpha")
+# The regularisers were tuned for the recipe's model, and make no sense without dropout.
+_REGULARISERS = ("model.attention_dropout", "model.activation_dropout", "optimization.rdrop_alpha")
 _RATE_KEYS = {"optimization.optimizer", "optimization.lr", "optimization.lr_scheduler"}
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceTraits:
+    """What the default recipe needs to know of the device that trains."""
+
     is_gpu: bool = False
     bf16_from_width: float = math.inf
-    """The narrowest model that it trains faster in bf16."""
+    """The width of the narrowest model that the device trains faster in bf16."""
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DefaultRecipe:
+    """The settings that were chosen for a run, and the name of the config that they came from."""
+
     name: str
     settings: Settings
 
 
-def has_own_recipe(request: Request) -> bool:
-    """Whether the config file chooses the model's sizes or the rate."""
-    return any((_SIZE_KEYS | _RATE_KEYS) & layer.keys() for layer in request.from_file)
+def has_own_recipe(request: ConfigRequest) -> bool:
+    """Return whether the config file chooses the model's sizes or the rate."""
+    return any((_MODEL_SIZE_KEYS | _RATE_KEYS) & layer.keys() for layer in request.from_file)
 
 
 @cache
 def recipe_keys() -> frozenset[str]:
     """Return the keys that a default recipe's config may set."""
-    return frozenset(_packaged("common") | _packaged("tiny") | _packaged(_FINETUNE.name))
+    return frozenset(_read_recipe("common") | _read_recipe("tiny") | _read_recipe(_FINETUNE.name))
 
 
 def default_recipe(
-    request: Request, size: CorpusSize, device: Device, base: ModelConfig | None = None
-) -> Recipe:
+    request: ConfigRequest, size: CorpusSize, device: DeviceTraits, base: ModelConfig | None = None
+) -> DefaultRecipe:
     """Choose the settings that `request` leaves open. `base` is the model to fine-tune."""
     tier = _FINETUNE if base else _tier_for(size, device)
-    settings = _packaged("common") | _packaged(tier.name)
+    settings = _read_recipe("common") | _read_recipe(tier.name)
     given = request.given | request.architecture_keys
-    if base and device.is_gpu and size.characters > _MUCH_TO_FINETUNE_ON:
+    if base and device.is_gpu and size.characters > _LARGE_FINETUNING_CORPUS:
         settings["data.max_tokens"] *= 4
     if "data.batch_size" in given:
         del settings["data.max_tokens"]
 
     # The rates that people know for an architecture, or for sizes of their own, are Adam's.
-    if "model.arch" in given or ("optimization.lr" in given and given & _SIZE_KEYS):
+    if "model.arch" in given or ("optimization.lr" in given and given & _MODEL_SIZE_KEYS):
         settings["optimization.optimizer"] = "adam"
         settings.pop("optimization.weight_decay", None)
 
@@ -99,7 +106,7 @@ def default_recipe(
         _fit_to_base(settings, request.draft(settings), base)
     else:
         _fit_model(settings, request.draft(settings), given, size)
-    _fit_length(settings, request.draft(settings), given, size, tier)
+    _fit_run_length(settings, request.draft(settings), given, size, tier)
     config = request.draft(settings)
     _fit_validation(settings, config, given, size)
     width = (base or config.model).encoder_embed_dim
@@ -108,28 +115,32 @@ def default_recipe(
 
     unused = unused_keys(config.optimization)
     skipped = given | {key.name for keys in unused.values() for key in keys}
-    return Recipe(tier.name, {key: value for key, value in settings.items() if key not in skipped})
+    return DefaultRecipe(
+        tier.name, {key: value for key, value in settings.items() if key not in skipped}
+    )
 
 
-def quick_end(size: CorpusSize) -> Settings:
-    """Return the end of a config whose rate decays, and which names no end itself.
+def default_max_update(size: CorpusSize) -> Settings:
+    """Return a --max-update for a config whose rate decays, but which names no end.
 
-    That is just under three epochs of Multi30k. A smaller corpus gets more epochs.
+    The run takes just under three epochs of Multi30k. A smaller corpus gets more epochs.
     """
     share = max(size.pairs / 29_000, size.characters / 5e6)
     return {"optimization.max_update": max(100, round(720 * max(share, math.sqrt(share))))}
 
 
-def _packaged(name: str) -> Settings:
-    _, settings = read_config(PACKAGED / "default" / f"{name}.yaml")
-    return {key: parse(KEYS[key], value) for key, value in settings.items()}
+def _read_recipe(name: str) -> Settings:
+    """Return the parsed settings of configs/default/NAME.yaml."""
+    _, settings = read_config(PACKAGED_DIR / "default" / f"{name}.yaml")
+    return {key: parse_value(KEYS[key], value) for key, value in settings.items()}
 
 
-def _tier_for(size: CorpusSize, device: Device) -> _Tier:
+def _tier_for(size: CorpusSize, device: DeviceTraits) -> _Tier:
+    """Return the smallest tier that takes a corpus of this size."""
     return next(
         tier
         for tier in _TIERS
-        if size.characters <= (tier.most_on_gpu if device.is_gpu else tier.most_on_cpu)
+        if size.characters <= (tier.max_on_gpu if device.is_gpu else tier.max_on_cpu)
     )
 
 
@@ -146,8 +157,8 @@ def _fit_model(
     if not can_share or "model.share_decoder_input_output_embed" in given:
         del settings["model.share_all_embeddings"]
         settings["model.share_decoder_input_output_embed"] = True
-    if not model.dropout or _SIZE_KEYS.intersection(given):
-        for key in _TUNED_NOISE:
+    if not model.dropout or _MODEL_SIZE_KEYS.intersection(given):
+        for key in _REGULARISERS:
             settings.pop(key, None)
     for side in ("encoder", "decoder"):
         heads = f"model.{side}_attention_heads"
@@ -160,27 +171,27 @@ def _fit_model(
     if not (model.encoder_normalize_before and model.decoder_normalize_before):
         rate /= 3  # Post-norm layers diverge at rates that pre-norm layers take.
         settings["optimization.warmup_updates"] *= 4
-    settings["optimization.lr"] = _rounded(rate)
+    settings["optimization.lr"] = _round_rate(rate)
 
 
 def _fit_to_base(settings: Settings, config: Config, base: ModelConfig) -> None:
-    """A wider model takes a lower rate. T5's weights are large, and adapters start from nothing."""
+    """Scale the rate for fine-tuning: down for a wide model, and up for T5 and for adapters."""
     rate = settings["optimization.lr"] * 512 / max(base.encoder_embed_dim, 128)
     if base.origin.is_t5:
-        rate *= 5
+        rate *= 5  # T5's weights are large.
     if config.model.lora_rank:
-        rate *= 4
-    settings["optimization.lr"] = _rounded(min(rate, 2e-3))
+        rate *= 4  # Adapters start from zero.
+    settings["optimization.lr"] = _round_rate(min(rate, 2e-3))
 
 
-def _fit_length(
+def _fit_run_length(
     settings: Settings, config: Config, given: Collection[str], size: CorpusSize, tier: _Tier
 ) -> None:
     """Give the run an end. More text gets fewer epochs, and more updates."""
     limits = config.optimization
     scale = (tier.characters / max(size.characters, 1)) ** tier.exponent
     epochs = settings["optimization.max_epoch"] * scale
-    settings["optimization.max_epoch"] = min(max(1, round(epochs)), _MOST_EPOCHS)
+    settings["optimization.max_epoch"] = min(max(1, round(epochs)), _MAX_EPOCHS)
 
     if "optimization.warmup_updates" in given:  # The run must not end in its warm-up.
         least = math.ceil(2 * (limits.warmup_updates or 0) / _updates_per_epoch(config, size))
@@ -221,11 +232,11 @@ def _fit_validation(
         del settings["checkpoint.no_epoch_checkpoints"]
 
     per_epoch = _updates_per_epoch(config, size)
-    if per_epoch > _MOST_UPDATES_UNVALIDATED:
-        settings["validation.validate_interval_updates"] = _MOST_UPDATES_UNVALIDATED
+    if per_epoch > _MAX_VALIDATION_GAP:
+        settings["validation.validate_interval_updates"] = _MAX_VALIDATION_GAP
     counts_validations = validation.patience > 0 or limits.lr_scheduler == "reduce_lr_on_plateau"
     epochs = limits.max_update // per_epoch if limits.max_update else limits.max_epoch
-    interval = min(math.ceil(epochs / _VALIDATIONS), _MOST_UPDATES_UNVALIDATED // per_epoch)
+    interval = min(math.ceil(epochs / _VALIDATIONS), _MAX_VALIDATION_GAP // per_epoch)
     if interval > 1 and not counts_validations:
         settings["validation.validate_interval"] = interval
         if not keeps_epochs:
@@ -233,7 +244,7 @@ def _fit_validation(
 
 
 def _updates_per_epoch(config: Config, size: CorpusSize) -> int:
-    """An estimate, since the text has not been tokenised yet."""
+    """Estimate the updates in an epoch from the size of the text, before it is tokenised."""
     data = config.data
     by_tokens = size.characters / _CHARACTERS_PER_TOKEN / (data.max_tokens or math.inf)
     batches = max(by_tokens, size.pairs / (data.batch_size or math.inf))
@@ -241,5 +252,6 @@ def _updates_per_epoch(config: Config, size: CorpusSize) -> int:
     return max(1, math.ceil(batches / per_update))
 
 
-def _rounded(rate: float) -> float:
+def _round_rate(rate: float) -> float:
+    """Round a learning rate to two significant digits."""
     return float(f"{rate:.2g}")

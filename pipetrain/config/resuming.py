@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from pipetrain.config.compose import Request
+from pipetrain.config.compose import ConfigRequest
 from pipetrain.schema import KEYS, Config, Tag, keys_with
 from pipetrain.schema.inheritance import Purpose, inherited_settings
 
 
 def resumed_settings(
-    request: Request, stored: Config, reached: Collection[str], is_same_folder: bool
+    request: ConfigRequest, stored: Config, reached: Collection[str], is_same_folder: bool
 ) -> dict[str, Any]:
     """Return the stored settings to lay beneath `request`, without the placement.
 

@@ -14,7 +14,7 @@ _NOT_TEXT_TO_HYDRA = r"[-+]?[\d.][\d_.e+-]*|[-+]?inf|nan|true|false|null"
 
 
 def sweep_values(override: str) -> list[str] | None:
-    """As they would be typed. None for a `key=value` that has one value."""
+    """Return a sweep's values as they would be typed, or None if `key=value` has only one."""
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.core.override_parser.types import QuotedString
     from hydra.errors import HydraException
@@ -22,7 +22,7 @@ def sweep_values(override: str) -> list[str] | None:
     name, _, text = override.lstrip("+").partition("=")
     kind = KEYS[name].kind if name in KEYS else str  # The choice in a group is text too.
     if kind in (str, dict):
-        text = _keeping_text(text, openers=",([:" if kind is dict else ",([")
+        text = _quote_numbers(text, openers=",([:" if kind is dict else ",([")
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
         if not parsed.is_sweep_override():
@@ -36,21 +36,21 @@ def sweep_values(override: str) -> list[str] | None:
             "in brackets and unusual text in quotes."
         ) from None
 
-    def typed(value: object) -> str:
+    def as_text(value: object) -> str:
         if isinstance(value, list):
-            return f"[{','.join(map(typed, value))}]"
+            return f"[{','.join(map(as_text, value))}]"
         if isinstance(value, dict):
-            return json.dumps({field: typed(entry) for field, entry in value.items()})
+            return json.dumps({field: as_text(entry) for field, entry in value.items()})
         if isinstance(value, QuotedString):
             return value.text
         return {"None": "null", "True": "true", "False": "false"}.get(repr(value), str(value))
 
     if not values:
         raise UserError(f"the sweep {override} has no value.")
-    return list(dict.fromkeys(map(typed, values)))
+    return list(dict.fromkeys(map(as_text, values)))
 
 
-def _keeping_text(sweep: str, openers: str) -> str:
+def _quote_numbers(sweep: str, openers: str) -> str:
     """Quote values such as 2019_01 and 1.10, which Hydra would turn into numbers."""
     starts = rf"(?<![^{re.escape(openers)}])(?<!\\.)"  # First, or after an unescaped opener.
     value = rf"{starts}\s*(?P<value>{_NOT_TEXT_TO_HYDRA})\s*(?![^,)\]}}])"

@@ -13,7 +13,7 @@ _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True)
 _BOOLEANS |= dict.fromkeys(["false", "no", "off", "0"], False)
 
 
-def parse(key: Key, value: Any, label: str | None = None) -> Any:
+def parse_value(key: Key, value: Any, label: str | None = None) -> Any:
     """Return the checked value of text, or of what YAML has read. `label` names it in errors."""
     if isinstance(value, str):
         value = key.synonyms.get(value, value)

@@ -18,13 +18,13 @@ from pipetrain.schema.rules import check_tuning
 from pipetrain.schema.training_text import TextFacts
 
 SAMPLING = keys_with(Tag.SAMPLING)
-TRANSLATING = keys_with(Tag.TEXT | Tag.INFERENCE | Tag.SEARCH | Tag.SAMPLING) | {
+TRANSLATION_KEYS = keys_with(Tag.TEXT | Tag.INFERENCE | Tag.SEARCH | Tag.SAMPLING) | {
     "common.seed",
     "generation.remove_bpe",
     "generation.detok",
 }
 """The keys that every way of translating takes."""
-TRANSLATING_LINES = TRANSLATING | {"generation.split_sentences"}
+TRANSLATING_LINES = TRANSLATION_KEYS | {"generation.split_sentences"}
 """The keys for translating raw lines, which may hold several sentences."""
 _LENGTH_LIMIT = keys_with(Tag.OUTPUT_LENGTH)
 _SUMMARY_SIDES = {"summary", "summaries", "sum", "abstract", "highlights", "title", "headline"}

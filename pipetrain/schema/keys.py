@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import math
 import reprlib
+import shlex
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -85,6 +86,13 @@ class Key:
         """Return the key's value in `config`."""
         return getattr(getattr(config, self.section), self.field)
 
+    def as_flag(self, value: Any) -> str:
+        """Return the shell words that give the key this value."""
+        if self.is_switch:
+            return self.flags[0] if value else f"{self.flags[0]}=false"
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        return f"{self.flags[0]} {shlex.quote(text.lower() if isinstance(value, bool) else text)}"
+
     def refuse(self, value: Any, label: str | None = None, advice: str = "") -> NoReturn:
         """Raise the error for a value that the key does not take."""
         shown = "empty" if value is None or value in ("", []) else reprlib.repr(value)
@@ -147,7 +155,9 @@ def _declared_keys() -> Iterator[Key]:
 
 
 KEYS = {key.name: key for key in _declared_keys()}
-SECTIONS = {name: str(section.__doc__) for name, section in vars(Config()).items()}  # to titles
+SECTIONS = {
+    name: str(section.__doc__) for name, section in vars(Config()).items()
+}  # The values are titles.
 
 
 def keys_with(tags: Tag) -> frozenset[str]:
@@ -202,7 +212,7 @@ def flatten(tree: Any) -> dict[str, Any]:
     return flat
 
 
-def as_flat(config: Config) -> dict[str, Any]:
+def flatten_config(config: Config) -> dict[str, Any]:
     """Return every key's value under its dotted name."""
     return flatten(dataclasses.asdict(config))
 

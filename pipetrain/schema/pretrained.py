@@ -1,10 +1,11 @@
 """Where a model's architecture comes from: pipetrain, Hugging Face or a user's factory."""
 
-import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache
+from typing import Self
 
 from pipetrain.errors import UserError
+from pipetrain.schema.json_values import changed_fields_as_json, parse_fields
 
 TYPES = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")
 """The values of transformers' `model_type` that pipetrain can build."""
@@ -41,22 +42,14 @@ class Pretrained:
 
     def to_json(self) -> str:
         """Return the value for `model.pretrained`, which leaves out the defaults."""
-        defaults = asdict(Pretrained(""))
-        return json.dumps({k: v for k, v in asdict(self).items() if v != defaults[k]})
+        return changed_fields_as_json(self, Pretrained(""))
 
-    @staticmethod
+    @classmethod
     @cache
-    def parse(text: str) -> "Pretrained":
+    def parse(cls, text: str) -> Self:
         """Read what `to_json` wrote, and refuse anything else."""
-        try:
-            details, defaults = Pretrained(**json.loads(text)), Pretrained("")
-            if details.type in TYPES and all(
-                type(getattr(details, entry.name)) is type(getattr(defaults, entry.name))
-                for entry in fields(details)
-            ):
-                return details
-        except (ValueError, TypeError, RecursionError):
-            pass
+        if details := parse_fields(text, cls(""), lambda parsed: parsed.type in TYPES):
+            return details
         raise UserError(
             f"model.pretrained is {text}, which pipetrain did not write. Leave the key out: "
             "--finetune-from-model sets it."
@@ -65,7 +58,7 @@ class Pretrained:
 
 @dataclass(frozen=True)
 class Origin:
-    """Says who defined a model's architecture. With neither field, it is pipetrain's own."""
+    """The source of a model's architecture. With neither field set, that is pipetrain itself."""
 
     huggingface: Pretrained | None = None
     factory: str | None = None

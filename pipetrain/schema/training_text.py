@@ -1,11 +1,11 @@
 """What the key `generation.training_text` holds: facts about the text that a model learned from."""
 
-import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 
 from pipetrain.errors import UserError
+from pipetrain.schema.json_values import changed_fields_as_json, parse_fields
 
-KINDS = ("sentences", "paragraphs", "summaries")
+_KINDS = ("sentences", "paragraphs", "summaries")
 
 
 @dataclass(frozen=True)
@@ -31,25 +31,19 @@ class TextFacts:
 
     def to_json(self) -> str:
         """Return the value for `generation.training_text`, which leaves out the defaults."""
-        defaults = asdict(TextFacts(kind=""))
-        return json.dumps({k: v for k, v in asdict(self).items() if v != defaults[k]})
+        return changed_fields_as_json(self, TextFacts(kind=""))
+
+    def _is_valid(self) -> bool:
+        symbols = self.control_symbols
+        return self.kind in _KINDS and all(isinstance(symbol, str) and symbol for symbol in symbols)
 
     @staticmethod
     def parse(text: str | None) -> "TextFacts | None":
         """Read what `to_json` wrote. None stands for training text that was never measured."""
         if text is None:
             return None
-        try:
-            facts, defaults = TextFacts(**json.loads(text)), TextFacts()
-            names = [entry.name for entry in fields(facts)]
-            if (
-                all(type(getattr(facts, name)) is type(getattr(defaults, name)) for name in names)
-                and all(isinstance(symbol, str) and symbol for symbol in facts.control_symbols)
-                and facts.kind in KINDS
-            ):
-                return facts
-        except (ValueError, TypeError, RecursionError):
-            pass
+        if facts := parse_fields(text, TextFacts(), TextFacts._is_valid):
+            return facts
         raise UserError(
             f"generation.training_text is {text}, which pipetrain did not write. Leave the key "
             "out: a new run sets it."

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pipetrain.cli.run_settings import run_settings
-from pipetrain.config import Request, architectures, compose, packaged_configs, to_yaml
+from pipetrain.config import ConfigRequest, architectures, compose, packaged_configs, to_yaml
 from pipetrain.errors import UserError
 from pipetrain.schema import Config, ModelConfig, from_dict
 
@@ -121,7 +121,7 @@ def test_defaults_that_depend_on_other_keys():
 
 @pytest.mark.parametrize("name", packaged_configs())
 def test_packaged_configs_compose_and_repeat(name):
-    config = run_settings(Request.read(name)).config
+    config = run_settings(ConfigRequest.read(name)).config
     model, balance = config.model, config.pipeline.balance
     assert balance is None or sum(balance) == model.encoder_layers + model.decoder_layers + 4
     assert load(to_yaml(config), name="config.yaml") == config

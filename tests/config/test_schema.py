@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipetrain.config import parse
+from pipetrain.config import parse_value
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, Tag, fields_with, from_dict, keys_with, nest
 
@@ -52,7 +52,7 @@ def test_a_damaged_header_is_refused(tree):
 @settings(max_examples=150)
 @given(st.sampled_from(list(KEYS.values())), JSON)
 def test_any_value_is_refused_or_survives_a_checkpoint_header(key, value):
-    for read in (key.check, lambda raw: parse(key, raw)):
+    for read in (key.check, lambda raw: parse_value(key, raw)):
         with contextlib.suppress(UserError):
             stored = json.dumps(dataclasses.asdict(from_dict(nest({key.name: read(value)}))))
             assert "NaN" not in stored and "Infinity" not in stored

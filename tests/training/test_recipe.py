@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipetrain.cli.run_settings import run_settings
-from pipetrain.config import Request
-from pipetrain.config.recipe import Device, default_recipe
+from pipetrain.config import ConfigRequest
+from pipetrain.config.recipe import DeviceTraits, default_recipe
 from pipetrain.data.size import CorpusSize
 from pipetrain.schema import ModelConfig
 from tests.command import in_process
@@ -28,8 +28,10 @@ def printed(*arguments):
 
 
 def chosen(size=MULTI30K, device=None, base=None, **flags):
-    request = Request.read(flags={key.replace("__", "."): value for key, value in flags.items()})
-    return request.config(default_recipe(request, size, device or Device(), base).settings)
+    request = ConfigRequest.read(
+        flags={key.replace("__", "."): value for key, value in flags.items()}
+    )
+    return request.config(default_recipe(request, size, device or DeviceTraits(), base).settings)
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +40,7 @@ def _empty_folder(tmp_path, monkeypatch):
 
 
 def test_the_obvious_command_ends_with_a_model_and_two_checkpoints(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipetrain.config.recipe._MOST_EPOCHS", 20)
+    monkeypatch.setattr("pipetrain.config.recipe._MAX_EPOCHS", 20)
     write_toy(tmp_path / "corpus", train=24, valid=3)
     shown = printed("corpus -s de -t en")
     log = in_process("train", "corpus", "-s", "de", "-t", "en").stderr
@@ -70,7 +72,7 @@ def test_fine_tuning_never_leaves_a_worse_model_as_the_best(rate, toy, toy_run, 
 
 def test_more_text_gets_a_larger_model_and_more_updates():
     sizes = [CorpusSize(pairs, 130 * pairs, True, False) for pairs in (4e3, 3e4, 3e5, 5e6)]
-    configs = [chosen(size, Device(True, 0)) for size in sizes]
+    configs = [chosen(size, DeviceTraits(True, 0)) for size in sizes]
     shapes = [(c.model.encoder_embed_dim, c.model.encoder_layers) for c in configs]
     assert shapes == sorted(set(shapes))
     seen = [c.optimization.max_epoch * size.pairs for c, size in zip(configs, sizes, strict=True)]
@@ -79,11 +81,11 @@ def test_more_text_gets_a_larger_model_and_more_updates():
 
 
 def test_bf16_is_taken_where_it_pays():
-    assert chosen(device=Device(True, 0)).common.bf16
-    assert not chosen(device=Device(True, 0), common__fp16=True).common.bf16
-    assert not chosen(device=Device(True, math.inf)).common.bf16
-    assert not chosen(device=Device(False, 256)).common.bf16
-    assert chosen(device=Device(False, 256), base=ModelConfig()).common.bf16
+    assert chosen(device=DeviceTraits(True, 0)).common.bf16
+    assert not chosen(device=DeviceTraits(True, 0), common__fp16=True).common.bf16
+    assert not chosen(device=DeviceTraits(True, math.inf)).common.bf16
+    assert not chosen(device=DeviceTraits(False, 256)).common.bf16
+    assert chosen(device=DeviceTraits(False, 256), base=ModelConfig()).common.bf16
 
 
 FLAGS = {
@@ -165,7 +167,7 @@ def test_the_quick_config_follows_the_corpus(tmp_path):
     def updates(pairs):
         for language in ("de", "en"):
             (tmp_path / f"train.{language}").write_text("a b\n" * pairs)
-        request = Request.read("multi30k_quick", {"data.path": str(tmp_path)})
+        request = ConfigRequest.read("multi30k_quick", {"data.path": str(tmp_path)})
         return run_settings(request).config.optimization.max_update
 
     assert [updates(pairs) for pairs in (7250, 29_000, 58_000)] == [360, 720, 1440]
