@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009 (`option` returns a dataclass field)
 
 from dataclasses import dataclass
+from typing import Any
 
 from pipetrain.schema.option import Tag, option
 from pipetrain.schema.pretrained import Origin, Pretrained
@@ -12,15 +13,20 @@ MAX_WIDTH = 2**20
 
 LORA_TARGETS = ("q", "k", "v", "out", "ffn_in", "ffn_out")
 _ACTIVATIONS = [
-    "relu",
-    "gelu",
-    "gelu_accurate",
-    "gelu_fast",
-    "relu_squared",
-    "swish",
-    "tanh",
-    "linear",
+    *("relu", "gelu", "gelu_accurate", "gelu_fast"),
+    *("relu_squared", "swish", "tanh", "linear"),
 ]
+
+
+def _dropout(default: float, help: str, flags: list[str] | None = None) -> Any:
+    """Declare a key for a rate of dropout."""
+    return option(default, help, Tag.DROPOUT | Tag.SAME_WEIGHTS, flags=flags, low=0, high=0.99)
+
+
+def _max_positions(help: str) -> Any:
+    """Declare a key for the length of the longest sentence on one side."""
+    tags = Tag.MAX_POSITIONS | Tag.SAME_WEIGHTS | Tag.TOLERATED
+    return option(1024, help, tags, low=2, high=65536)
 
 
 @dataclass
@@ -55,58 +61,21 @@ class ModelConfig:
     layernorm_embedding: bool = option(False, "a norm after each embedding")
     no_scale_embedding: bool = option(False, "do not multiply embeddings by the root of the width")
     activation_fn: str = option("relu", "feed-forward activation", choices=_ACTIVATIONS)
-    dropout: float = option(
-        0.1,
-        "dropout of embeddings and sublayer outputs",
-        Tag.DROPOUT | Tag.SAME_WEIGHTS,
-        low=0,
-        high=0.99,
+    dropout: float = _dropout(0.1, "dropout of embeddings and sublayer outputs")
+    attention_dropout: float = _dropout(0.0, "dropout of attention weights")
+    activation_dropout: float = _dropout(
+        0.0, "dropout inside the feed-forward layers", ["--activation-dropout", "--relu-dropout"]
     )
-    attention_dropout: float = option(
-        0.0, "dropout of attention weights", Tag.DROPOUT | Tag.SAME_WEIGHTS, low=0, high=0.99
-    )
-    activation_dropout: float = option(
-        0.0,
-        "dropout inside the feed-forward layers",
-        Tag.DROPOUT | Tag.SAME_WEIGHTS,
-        flags=["--activation-dropout", "--relu-dropout"],
-        low=0,
-        high=0.99,
-    )
-    encoder_layerdrop: float = option(
-        0.0,
-        "chance that a chunk skips an encoder layer",
-        Tag.DROPOUT | Tag.SAME_WEIGHTS,
-        low=0,
-        high=0.99,
-    )
-    decoder_layerdrop: float = option(
-        0.0,
-        "chance that a chunk skips a decoder layer",
-        Tag.DROPOUT | Tag.SAME_WEIGHTS,
-        low=0,
-        high=0.99,
-    )
+    encoder_layerdrop: float = _dropout(0.0, "chance that a chunk skips an encoder layer")
+    decoder_layerdrop: float = _dropout(0.0, "chance that a chunk skips a decoder layer")
     share_decoder_input_output_embed: bool = option(
         False, "tie the output to the target embedding", Tag.FROM_WEIGHTS
     )
     share_all_embeddings: bool = option(
         False, "tie both embeddings and the output", Tag.FROM_WEIGHTS
     )
-    max_source_positions: int = option(
-        1024,
-        "longest source, in tokens",
-        Tag.MAX_POSITIONS | Tag.SAME_WEIGHTS | Tag.TOLERATED,
-        low=2,
-        high=65536,
-    )
-    max_target_positions: int = option(
-        1024,
-        "longest target, in tokens",
-        Tag.MAX_POSITIONS | Tag.SAME_WEIGHTS | Tag.TOLERATED,
-        low=2,
-        high=65536,
-    )
+    max_source_positions: int = _max_positions("longest source, in tokens")
+    max_target_positions: int = _max_positions("longest target, in tokens")
     pretrained: str | None = option(
         None,
         "the rest of a Hugging Face model's architecture, as JSON; it comes with the model",
