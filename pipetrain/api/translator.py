@@ -11,12 +11,12 @@ from typing import Any, Self
 import torch
 
 from pipetrain.errors import UserError, did_you_mean
-from pipetrain.inference import translator
 from pipetrain.inference.forced import Scorer
 from pipetrain.inference.lines.translator import LineTranslator
 from pipetrain.inference.session import open_session, place_for_inference
 from pipetrain.inference.settings import TRANSLATING_LINES
-from pipetrain.inference.text import PairReader
+from pipetrain.inference.text import PairEncoder
+from pipetrain.inference.translator import Translator as SequenceGenerator
 from pipetrain.planning.blocks import an_object
 from pipetrain.schema import KEYS, complete, from_dict, nest
 
@@ -27,8 +27,8 @@ _OPTIONS = {
     for flag in KEYS[name].flags
     if flag.startswith("--")
 } | {"data": KEYS["data.path"]}
-_PROCESSES: set[int] = set()  # This one and its ancestors, if they have made a Translator.
-_INHERITED: list[ExitStack] = []  # Kept, because collecting them would close them.
+_PROCESSES: set[int] = set()  # This process and its ancestors, if they made a Translator.
+_INHERITED: list[ExitStack] = []  # A parent's resources, which collecting would close.
 
 
 class Translator:
@@ -43,7 +43,7 @@ class Translator:
     def __init__(self, model: str | os.PathLike[str], **decoding: Any) -> None:
         if not isinstance(model, str | os.PathLike):
             raise UserError(f"the model is {an_object(model)}; expected a path, or 'A:B' for two.")
-        given = dict(_setting(name, value) for name, value in decoding.items())
+        given = dict(_parse_option(name, value) for name, value in decoding.items())
         config = from_dict(nest(given))
         complete(config)
         placement = place_for_inference(config)
@@ -60,42 +60,45 @@ class Translator:
             session = stack.enter_context(open_session(os.fspath(model), config, given, placement))
             self._task = session.task()
             engine = stack.enter_context(session.engine(self._task))
-            search = translator.Translator(self._task, engine)
-            self._translator = LineTranslator(self._task, search, session.extends_limit)
+            generator = SequenceGenerator(self._task, engine)
+            self._translator = LineTranslator(self._task, generator, session.extends_limit)
             self._scorer = Scorer(self._task, engine)
-            self._close = weakref.finalize(self, _close_in, self._process, stack.pop_all())
-        self._turn = threading.Lock()
+            self._close = weakref.finalize(
+                self, _close_unless_forked, self._process, stack.pop_all()
+            )
+        self._lock = threading.Lock()
 
     def translate(self, sentences: Iterable[str]) -> list[str]:
-        """One translation for each, as `pipetrain translate` gives for a file of these lines."""
-        lines = _lines(sentences, "sentences")
-        with self._using():
-            self._translator.start_anew()
+        """Translate each sentence, as `pipetrain translate` does a file of these lines."""
+        lines = _check_strings(sentences, "sentences")
+        with self._exclusive_use():
+            self._translator.reset()
             results = self._translator.translate(lines)
             self._translator.warn_of_losses()
             self._translator.warn_of_unknown()
         return [hypotheses[0].text for hypotheses in results]
 
     def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
-        """Each target's log-probability in nats, with its end; NaN if it is over-long."""
-        sources, targets = _lines(sources, "sources"), _lines(targets, "targets")
+        """Return each target's log-probability in nats, with its end; NaN if it is over-long."""
+        sources, targets = _check_strings(sources, "sources"), _check_strings(targets, "targets")
         if len(sources) != len(targets):
             raise UserError(
                 f"found {len(sources):,} sources and {len(targets):,} targets; expected one target "
                 "for each source."
             )
-        reader = PairReader(self._task)
-        with self._using():
-            found = self._scorer.score(*reader.encode(list(zip(sources, targets, strict=True))))
+        reader = PairEncoder(self._task)
+        with self._exclusive_use():
+            scores = self._scorer.score(*reader.encode(list(zip(sources, targets, strict=True))))
         reader.finish()
-        return [sum(log_probs) if log_probs else math.nan for log_probs in found]
+        return [sum(log_probs) if log_probs else math.nan for log_probs in scores]
 
     def close(self) -> None:
+        """Stop the lanes and free the weights. In a forked child this does nothing."""
         if os.getpid() != self._process:
             return
-        with self._turn:
+        with self._lock:
             self._close()
-            vars(self).update(_translator=None, _scorer=None)  # They hold the weights.
+            vars(self).update(_translator=None, _scorer=None)  # Both hold the weights.
 
     def __enter__(self) -> Self:
         return self
@@ -104,29 +107,30 @@ class Translator:
         self.close()
 
     @contextmanager
-    def _using(self) -> Iterator[None]:
-        """Wait for other threads' calls. A forked child has neither the lanes nor a safe lock."""
+    def _exclusive_use(self) -> Iterator[None]:
+        """Hold the lock for one call, and refuse a Translator that is closed or from a fork."""
         if os.getpid() != self._process:
             raise UserError(
                 "this Translator was made before a fork, and its threads stayed in the parent. "
                 "Make one in each process: in a pool's initializer, or without gunicorn's "
                 "--preload. One Translator can also serve several threads."
             )
-        with self._turn:
+        with self._lock:
             if not self._close.alive:
                 raise UserError("this Translator has been closed. Make a new one.")
             yield
 
 
-def _close_in(process: int, resources: ExitStack) -> None:
-    """A forked child must not wait for its parent's threads, or stop its parent's workers."""
+def _close_unless_forked(process: int, resources: ExitStack) -> None:
+    """Close the resources only in the process that made them, and not in a forked child."""
     if os.getpid() == process:
         resources.close()
     else:
         _INHERITED.append(resources)
 
 
-def _setting(name: str, value: Any) -> tuple[str, Any]:
+def _parse_option(name: str, value: Any) -> tuple[str, Any]:
+    """Return the config key and the checked value for one keyword argument."""
     if name not in _OPTIONS:
         advice = did_you_mean(name, _OPTIONS) or " It takes the flags of pipetrain translate."
         if name == "nbest":
@@ -144,7 +148,8 @@ def _setting(name: str, value: Any) -> tuple[str, Any]:
     return key.name, key.check(value, name)
 
 
-def _lines(texts: Iterable[str], what: str) -> list[str]:
+def _check_strings(texts: Iterable[str], what: str) -> list[str]:
+    """Return the texts as a list, and refuse anything but strings. `what` names the argument."""
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         raise UserError(f"{what} is {an_object(texts)}; expected a list of strings, even for one.")
     lines = list(texts)

@@ -1,4 +1,4 @@
-"""`pipetrain evaluate`."""
+"""`pipetrain evaluate`, which reports a model's loss, BLEU and chrF."""
 
 import argparse
 import logging
@@ -6,11 +6,12 @@ import math
 import shlex
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipetrain.cli.commands import add_model_argument
-from pipetrain.cli.sessions import progress, run_with_models
+from pipetrain.cli.sessions import run_with_models, show_progress
 from pipetrain.errors import UserError
 from pipetrain.planning.placement import default_chunks
 from pipetrain.schema import KEYS, Config, Key
@@ -29,7 +30,7 @@ _SPLIT = "{split}"
 
 
 class _Outcome(NamedTuple):
-    """Of one model on one split."""
+    """What was measured of one model on one split."""
 
     losses: dict[str, float]
     text: "Translations"
@@ -72,7 +73,7 @@ def run(args: argparse.Namespace, config: Config) -> int:
     args.splits = list(dict.fromkeys(filter(None, (args.split or "").split(",")))) or ["test"]
     if args.output == "-":
         raise UserError("standard output has the scores. Name a file for --output.")
-    if args.output and args.splits[1:] and _SPLIT not in args.output:
+    if args.output and len(args.splits) > 1 and _SPLIT not in args.output:
         raise UserError(
             f"--output {args.output} is one file for {len(args.splits)} splits. Put {_SPLIT} in "
             f"its name, as in 'hypotheses.{_SPLIT}.txt'."
@@ -82,35 +83,42 @@ def run(args: argparse.Namespace, config: Config) -> int:
 
 
 def _evaluate(args: argparse.Namespace, session: "Session", rival: "Session | None" = None) -> None:
-    from pipetrain.cli.writing import check_redirection, inputs_of, writing
+    """Score each split, compare with the baseline `rival` if there is one, and print."""
+    from pipetrain.cli.writing import check_redirection, input_files, open_output
 
-    task, splits, pairs = _open(args, session)
+    task, splits, pairs = _open_splits(args, session)
     baseline = rival and _open_baseline(args, rival, pairs, task, splits)
-    subjects = {name: _subject(args, session, name) for name in splits}
+    subjects = {name: _describe_scoring(args, session, name) for name in splits}
     with ExitStack() as stack:
         writers = {}
-        sessions, named = (
-            [session, *filter(None, [rival])],
-            (args.config, args.input, args.reference),
-        )
-        for name in splits if args.output else ():
-            inputs = inputs_of(sessions, *named)
-            output = writing(args.output.replace(_SPLIT, name), session, inputs)
-            writers[name] = stack.enter_context(output)
-        session.team.decide(lambda: check_redirection(inputs_of(sessions, *named)))
-        for subject in subjects.values() if args.json else ():
-            log.info(f"scoring {subject}")
+        sessions = [session, rival] if rival else [session]
+        inputs = partial(input_files, sessions, args.config, args.input, args.reference)
+        if args.output:
+            for name in splits:
+                output = open_output(args.output.replace(_SPLIT, name), session, inputs())
+                writers[name] = stack.enter_context(output)
+        session.team.decide(lambda: check_redirection(inputs()))
+        if args.json:
+            for subject in subjects.values():
+                log.info(f"scoring {subject}")
         outcomes = _measure(session, task, splits)
         for name, write in writers.items():
             write(outcomes[name].text.hypotheses)
-    others = _measure(rival, *baseline) if rival and baseline else {}
-    for name, outcome in outcomes.items() if session.team.is_leader else ():
-        row = _scores(outcome, others.get(name), task.config.generation.sacrebleu_tokenizer)
-        about = subjects[name], _subject(args, rival, name) if rival else None
-        _print(row | ({"subset": name} if args.splits[1:] else {}), name, *about, args.json)
+    baseline_outcomes = _measure(rival, *baseline) if rival and baseline else {}
+    if not session.team.is_leader:
+        return
+    for name, outcome in outcomes.items():
+        row = _score_row(
+            outcome, baseline_outcomes.get(name), task.config.generation.sacrebleu_tokenizer
+        )
+        if len(args.splits) > 1:
+            row["subset"] = name
+        baseline_subject = _describe_scoring(args, rival, name) if rival else None
+        _print_row(row, name, subjects[name], baseline_subject, args.json)
 
 
 def _read_pairs(args: argparse.Namespace, task: "Task") -> list["Pair"]:
+    """Read all pairs of --input and --reference, and refuse an empty file."""
     from pipetrain.cli.reading import pairs_of
 
     langs = task.tokenizer.source_lang, task.tokenizer.target_lang
@@ -119,23 +127,23 @@ def _read_pairs(args: argparse.Namespace, task: "Task") -> list["Pair"]:
     raise UserError(f"{args.input} is empty. Expected one sentence on each line.")
 
 
-def _open(
+def _open_splits(
     args: argparse.Namespace, session: "Session", pairs: list["Pair"] | None = None
 ) -> tuple["Task", dict[str, "Split"], list["Pair"] | None]:
-    """Also return the pairs of --input, which may be a pipe and so is read only once."""
+    """Return the task, the splits, and the pairs of --input, which can be read only once."""
     from pipetrain.evaluation.scores import prepare_to_score
-    from pipetrain.inference.text import as_split
+    from pipetrain.inference.text import make_split
     from pipetrain.inference.tokenizing import check_not_swapped
 
     if args.input is not None:
         task, name = session.task(), Path(args.input).name
         pairs = pairs or session.team.decide(lambda: _read_pairs(args, task))
-        splits = {name: as_split(task, name, pairs)}
+        splits = {name: make_split(task, name, pairs)}
     else:
         if not session.checkpoint.tokenizer:
             check_not_swapped(session.checkpoint, session.config.data, session.path)
         corpus = session.corpus(args.splits)
-        task, splits = session.task_with(corpus.tokenizer), corpus.splits
+        task, splits = session.task_with_tokenizer(corpus.tokenizer), corpus.splits
     for split in splits.values():
         prepare_to_score(split, task.tokenizer, task.config.generation)
     return task, splits, pairs
@@ -148,7 +156,7 @@ def _open_baseline(
     task: "Task",
     splits: dict[str, "Split"],
 ) -> tuple["Task", dict[str, "Split"]]:
-    """The same text in the same direction, in the baseline's own ids."""
+    """Open the same text in the same direction, in the baseline's own ids."""
     from pipetrain.evaluation.scores import MOST_COMPARED
 
     for name, split in splits.items():
@@ -162,18 +170,21 @@ def _open_baseline(
     data.source_lang, data.target_lang = tokenizer.source_lang, tokenizer.target_lang
     for member in rival.members:
         member.check_direction(tokenizer, args.path)
-    return _open(args, rival, pairs)[:2]
+    return _open_splits(args, rival, pairs)[:2]
 
 
 def _measure(session: "Session", task: "Task", splits: dict[str, "Split"]) -> dict[str, _Outcome]:
+    """Start the model, and return its losses and translations for each split."""
     from pipetrain.evaluation.splits import translations_of
     from pipetrain.inference.translator import Translator
 
     outcomes = {}
     with session.engine(task) as engine:
         for name, split in splits.items():
-            losses, started = _losses(session, task, engine, split), time.perf_counter()
-            with progress(task.config.common, f"translating {name}", split.__len__) as on_progress:
+            losses, started = _measure_losses(session, task, engine, split), time.perf_counter()
+            with show_progress(
+                task.config.common, f"translating {name}", split.__len__
+            ) as on_progress:
                 text, lost = translations_of(
                     task, Translator(task, engine), split, on_progress, session.extends_limit
                 )
@@ -184,8 +195,10 @@ def _measure(session: "Session", task: "Task", splits: dict[str, "Split"]) -> di
     return outcomes
 
 
-def _losses(session: "Session", task: "Task", engine: "Engine", split: "Split") -> dict[str, float]:
-    """Return nothing if every pair is too long for the model to score whole."""
+def _measure_losses(
+    session: "Session", task: "Task", engine: "Engine", split: "Split"
+) -> dict[str, float]:
+    """Return loss, nll_loss and ppl, or nothing if every pair is too long to score whole."""
     from pipetrain.data.corpora.batching import too_long
     from pipetrain.evaluation.validation import measure_loss
     from pipetrain.inference.forced import Scorer
@@ -196,7 +209,7 @@ def _losses(session: "Session", task: "Task", engine: "Engine", split: "Split") 
     if len(split) and long.all():
         return {}
     loader = Loader(split, task, training=False)
-    if session.members[1:]:
+    if len(session.members) > 1:
         lines = [line for batch in loader.batches_of(1) for line in batch]
         sides = ([side[line] for line in lines] for side in (split.source, split.target))
         meter = Scorer(task, engine).loss(*sides)
@@ -211,7 +224,8 @@ def _losses(session: "Session", task: "Task", engine: "Engine", split: "Split") 
     return {key: losses[key] for key in ("loss", "nll_loss", "ppl")}
 
 
-def _scores(outcome: _Outcome, baseline: _Outcome | None, tokenizer: str) -> dict[str, Any]:
+def _score_row(outcome: _Outcome, baseline: _Outcome | None, tokenizer: str) -> dict[str, Any]:
+    """Return a split's row of scores, with the comparison if there is a baseline."""
     text, count = outcome.text, len(outcome.text.hypotheses)
     bleu, signature = text.bleu(tokenizer)
     row = {**outcome.losses, "bleu": bleu, "chrf": text.chrf(), "signature": signature}
@@ -220,7 +234,7 @@ def _scores(outcome: _Outcome, baseline: _Outcome | None, tokenizer: str) -> dic
         row["cut_sources"] = outcome.cut_sources
     if not baseline:
         return row
-    spaced = [[line.split() for line in own.references] for own in (text, baseline.text)]
+    spaced = [[line.split() for line in side.references] for side in (text, baseline.text)]
     if spaced[0] != spaced[1]:
         log.warning(
             "the two models write text in different forms, and the baseline is scored in the "
@@ -229,7 +243,10 @@ def _scores(outcome: _Outcome, baseline: _Outcome | None, tokenizer: str) -> dic
     return row | text.compare(baseline.text.hypotheses, tokenizer)._asdict()
 
 
-def _print(row: dict[str, Any], name: str, subject: str, rival: str | None, as_json: bool) -> None:
+def _print_row(
+    row: dict[str, Any], name: str, subject: str, rival: str | None, as_json: bool
+) -> None:
+    """Print a split's row. `subject` and `rival` describe the model and the baseline."""
     from pipetrain.reporting.reporter import format_values, to_json
 
     if as_json:
@@ -250,8 +267,8 @@ def _print(row: dict[str, Any], name: str, subject: str, rival: str | None, as_j
         print(f"Baseline: {rival}")
 
 
-def _subject(args: argparse.Namespace, session: "Session", name: str) -> str:
-    """With flags: the beam, the length penalty and limit, and whatever else is not the default."""
+def _describe_scoring(args: argparse.Namespace, session: "Session", name: str) -> str:
+    """Describe what is scored: the model, the text, and the flags of the search."""
     config, always = session.config, ("beam", "lenpen", "max_len_a", "max_len_b")
     keys = {KEYS[f"generation.{field}"]: value for field, value in vars(config.generation).items()}
     flags = [
@@ -259,12 +276,14 @@ def _subject(args: argparse.Namespace, session: "Session", name: str) -> str:
         for key, value in keys.items()
         if key.field in always or (value != key.default and key.field != "training_text")
     ]
-    flags += [f"--seed {config.common.seed}"] * config.generation.sampling
+    if config.generation.sampling:
+        flags.append(f"--seed {config.common.seed}")
     text = f"{name} of {config.data.path}" if args.input is None else args.input
     return f"{session.path} on {text}, {' '.join(flags)}"
 
 
 def _as_flag(key: Key, value: Any) -> str:
+    """Return a setting as it is typed on the command line."""
     if value is True and not key.choices:
         return key.flags[0]
     text = str(value).lower() if isinstance(value, bool) else str(value)

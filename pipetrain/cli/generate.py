@@ -1,4 +1,4 @@
-"""`pipetrain generate`."""
+"""`pipetrain generate`, which prints what fairseq-generate prints."""
 
 import argparse
 import logging
@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipetrain.cli.commands import add_model_argument
-from pipetrain.cli.sessions import progress, run_with_models
+from pipetrain.cli.sessions import run_with_models, show_progress
 from pipetrain.errors import UserError
-from pipetrain.inference.settings import SAMPLING
-from pipetrain.schema import KEYS, Config
+from pipetrain.schema import KEYS, Config, Tag, keys_with
 
 if TYPE_CHECKING:
     import numpy as np
@@ -57,60 +56,66 @@ def run(args: argparse.Namespace, config: Config) -> int:
             "--sacrebleu-tokenizer and --sacrebleu-lowercase are for --scoring sacrebleu, not "
             f"{args.scoring}. Leave them out."
         )
-    for key in map(KEYS.__getitem__, sorted(SAMPLING)) if args.score_reference else ():
-        if getattr(generation, key.field) != key.default:
-            raise UserError(f"--score-reference does not search. Leave out {key.flags[0]}.")
+    if args.score_reference:
+        for key in (KEYS[name] for name in sorted(keys_with(Tag.SAMPLING))):
+            if getattr(generation, key.field) != key.default:
+                raise UserError(f"--score-reference does not search. Leave out {key.flags[0]}.")
     return run_with_models(_generate, [args.path], args, config)
 
 
 def _generate(args: argparse.Namespace, session: "Session") -> None:
-    from pipetrain.cli.writing import inputs_of, writing
+    """Translate the split, and write each sentence's lines and then the score."""
+    from pipetrain.cli.writing import input_files, open_output
     from pipetrain.evaluation.splits import scored_lines
-    from pipetrain.inference.fairseq_output import SentenceLines
-    from pipetrain.inference.text import as_text
+    from pipetrain.inference.fairseq_output import FairseqFormatter
+    from pipetrain.inference.text import decode_target
     from pipetrain.system.files import making
 
-    task, sources, split = _open(args, session)
+    task, sources, split = _open_split(args, session)
     numbers = scored_lines(task.config, sources, split.target if split else None)
-    printer, hypotheses, references = SentenceLines(task), list[str](), list[str]()
+    printer, hypotheses, references = FairseqFormatter(task), list[str](), list[str]()
     with ExitStack() as stack:
         output = "-"
         if args.results_path:
             folder = Path(args.results_path).expanduser()
             session.team.decide(lambda: stack.enter_context(making(folder)))
             output = str(folder / f"generate-{args.gen_subset}.txt")
-        write = stack.enter_context(writing(output, session, inputs_of([session], args.config)))
+        write = stack.enter_context(
+            open_output(output, session, input_files([session], args.config))
+        )
         engine, started = stack.enter_context(session.engine(task)), time.perf_counter()
-        bar = stack.enter_context(progress(task.config.common, "generating", numbers.__len__))
+        bar = stack.enter_context(show_progress(task.config.common, "generating", numbers.__len__))
         targets = split.target if split and args.score_reference else None
-        for block in _decode(task, engine, numbers, sources, targets, bar):
+        for block in _decode_blocks(task, engine, numbers, sources, targets, bar):
             lines: list[str] = []
-            for line, source, found in block if session.team.is_leader else ():
-                reference = printer.reference(split, line) if split else None
-                if reference is not None and found:
-                    hypotheses.append(as_text(task, found[0].tokens))
-                    references.append(reference)
-                lines += [] if args.quiet else printer.lines(line, source, reference, found)
+            if session.team.is_leader:
+                for line, source, ranked in block:
+                    reference = printer.reference(split, line) if split else None
+                    if reference is not None and ranked:
+                        hypotheses.append(decode_target(task, ranked[0].tokens))
+                        references.append(reference)
+                    if not args.quiet:
+                        lines += printer.lines(line, source, reference, ranked)
             write(lines)
         seconds = time.perf_counter() - started
         log.info(f"translated {len(numbers):,} sentences in {seconds:.1f} s; scores are in base 2")
-        write(_last_line(args, task, hypotheses, references))
+        write(_score_line(args, task, hypotheses, references))
 
 
-def _open(
+def _open_split(
     args: argparse.Namespace, session: "Session"
 ) -> tuple["Task", "Sentences", "Split | None"]:
-    """A split may have only its sources."""
+    """Return the task, the sources and the split, which is None if it has only sources."""
     from pipetrain.evaluation.scores import prepare_to_score
     from pipetrain.inference.source_only import open_source_only
 
     name = args.gen_subset
-    if found := open_source_only(session, name):
+    if source_only := open_source_only(session, name):
         if args.score_reference:
             raise UserError(f"{name} has only sources, so --score-reference has nothing to score.")
-        return *found, None
+        return *source_only, None
     corpus = session.corpus([name])
-    task, split = session.task_with(corpus.tokenizer), corpus.splits[name]
+    task, split = session.task_with_tokenizer(corpus.tokenizer), corpus.splits[name]
     if not len(split):
         raise UserError(f"{name} has no sentences. Name another split with --gen-subset.")
     if args.scoring == "sacrebleu":
@@ -118,7 +123,7 @@ def _open(
     return task, split.source, split
 
 
-def _decode(
+def _decode_blocks(
     task: "Task",
     engine: "Engine",
     numbers: list[int],
@@ -126,7 +131,7 @@ def _decode(
     targets: "Sentences | None",
     on_progress: "OnProgress",
 ) -> Iterator[Iterator[tuple[int, "np.ndarray", list["Hypothesis"]]]]:
-    """Block by block, each line's number, source and hypotheses. With `targets`, they are those."""
+    """Yield blocks of (line number, source, hypotheses). Given `targets`, score those instead."""
     from pipetrain.cli.reading import BLOCK
     from pipetrain.inference.beam import Hypothesis
     from pipetrain.inference.forced import Scorer
@@ -138,22 +143,25 @@ def _decode(
         lines = numbers[first : first + BLOCK]
         block = [sources[line] for line in lines]
         if targets is None:
-            found = translator.search(block, on_progress, lines)
-            outputs = zip(lines, block, found, strict=True)
+            results = translator.search(block, on_progress, lines)
+            outputs = zip(lines, block, results, strict=True)
             cut = {line + 1 for line, ids, best in outputs if translator.is_cut(ids, best)}
             LostText(cut_translations=cut).warn(task.config)
         else:
             given = [targets[line] for line in lines]
-            found = [
-                [Hypothesis(target.tolist(), sum(own) / len(own), own)] if own else []
-                for target, own in zip(given, scorer.score(block, given, on_progress), strict=True)
+            results = [
+                [Hypothesis(target.tolist(), sum(scores) / len(scores), scores)] if scores else []
+                for target, scores in zip(
+                    given, scorer.score(block, given, on_progress), strict=True
+                )
             ]
-        yield zip(lines, block, found, strict=True)
+        yield zip(lines, block, results, strict=True)
 
 
-def _last_line(
+def _score_line(
     args: argparse.Namespace, task: "Task", hypotheses: list[str], references: list[str]
 ) -> Iterator[str]:
+    """Yield the line with the corpus's score, unless there are no references."""
     from pipetrain.evaluation.scores import Translations
     from pipetrain.inference.fairseq_output import fairseq_bleu
 
@@ -163,6 +171,6 @@ def _last_line(
     if args.scoring == "bleu":
         score = fairseq_bleu(hypotheses, references)
     else:
-        text = Translations.of_text(hypotheses, references, task.tokenizer, generation)
+        text = Translations.from_text(hypotheses, references, task.tokenizer, generation)
         score = text.summary(args.scoring, generation.sacrebleu_tokenizer)
     yield f"Generate {args.gen_subset} with beam={generation.beam}: {score}"

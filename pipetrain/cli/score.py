@@ -1,4 +1,4 @@
-"""`pipetrain score`."""
+"""`pipetrain score`, which gives the log-probability of each translation."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pipetrain.cli.commands import add_model_argument
-from pipetrain.cli.sessions import progress, run_with_models
+from pipetrain.cli.sessions import run_with_models, show_progress
 from pipetrain.schema import Config
 
 if TYPE_CHECKING:
@@ -27,25 +27,25 @@ def run(args: argparse.Namespace, config: Config) -> int:
 
 
 def _score(args: argparse.Namespace, session: "Session") -> None:
+    """Write a line of JSON for each pair. An over-long target's log-probability is null."""
     from pipetrain.cli.reading import count_pairs, in_blocks, pairs_of
-    from pipetrain.cli.writing import inputs_of, writing
+    from pipetrain.cli.writing import input_files, open_output
     from pipetrain.inference.forced import Scorer
-    from pipetrain.inference.text import PairReader
+    from pipetrain.inference.text import PairEncoder
 
     task, files = session.task(), (args.input, args.reference)
     table = (task.tokenizer.source_lang, task.tokenizer.target_lang), task.config.data.columns
-    blocks, reader = in_blocks(pairs_of(*files, *table)), PairReader(task)
+    blocks, reader = in_blocks(pairs_of(*files, *table)), PairEncoder(task)
+    bar = show_progress(task.config.common, "scoring", partial(count_pairs, *files, *table))
     with (
-        writing(args.output, session, inputs_of([session], args.config, *files)) as write,
+        open_output(args.output, session, input_files([session], args.config, *files)) as write,
         session.engine(task) as engine,
-        progress(
-            task.config.common, "scoring", partial(count_pairs, *files, *table)
-        ) as on_progress,
+        bar as on_progress,
     ):
         scorer = Scorer(task, engine)
         while (block := session.team.decide(lambda: reader.encode(next(blocks, []))))[0]:
             write(
-                json.dumps({"logprob": found and sum(found), "tokens": len(found or target)})
-                for found, target in zip(scorer.score(*block, on_progress), block[1], strict=True)
+                json.dumps({"logprob": scores and sum(scores), "tokens": len(scores or target)})
+                for scores, target in zip(scorer.score(*block, on_progress), block[1], strict=True)
             )
     reader.finish()

@@ -26,7 +26,10 @@ def run_with_models(
     config: Config,
     files: Sequence[str | None] = (),
 ) -> int:
-    """In every rank, `work(args, *sessions)`. Standard input may be among the `files` it reads."""
+    """Open the named models and call `work(args, *sessions)` in every rank. Return the status.
+
+    `files` are those that the command reads, which may include standard input.
+    """
     from pipetrain.inference.session import open_sessions, place_for_inference
 
     placement = place_for_inference(config)
@@ -41,10 +44,13 @@ def run_with_models(
 
 
 @contextmanager
-def progress(
+def show_progress(
     common: CommonConfig, title: str, count: Callable[[], int | None]
 ) -> Iterator["OnProgress"]:
-    """A bar on a terminal, and elsewhere a line now and then. Only a bar needs the `count`."""
+    """Yield a callback that draws a bar on a terminal, and elsewhere logs a line now and then.
+
+    `count` gives the total, and is called only for a bar.
+    """
     from pipetrain.reporting.reporter import progress_bar
 
     done, logged = 0, time.monotonic()
@@ -53,11 +59,8 @@ def progress(
         nonlocal done, logged
         done += sentences
         bar.update(sentences)
-        if (
-            bar.disable
-            and common.log_format != "none"
-            and time.monotonic() > logged + _LOG_INTERVAL
-        ):
+        is_due = time.monotonic() > logged + _LOG_INTERVAL
+        if is_due and bar.disable and common.log_format != "none":
             log.info(f"{title}: {done:,} sentences so far")
             logged = time.monotonic()
 

@@ -1,4 +1,4 @@
-"""`pipetrain translate`."""
+"""`pipetrain translate`, which writes one line for each line of text."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pipetrain.cli.commands import add_model_argument
-from pipetrain.cli.sessions import progress, run_with_models
+from pipetrain.cli.sessions import run_with_models, show_progress
 from pipetrain.errors import UserError
 from pipetrain.schema import Config
 
@@ -37,32 +37,33 @@ def run(args: argparse.Namespace, config: Config) -> int:
 
 
 def _translate(args: argparse.Namespace, session: "Session") -> None:
-    """Only the leader reads and writes."""
+    """Translate the input block by block. Only the leader reads and writes."""
     from pipetrain.cli.reading import count_lines, in_blocks, is_file, sources_of
-    from pipetrain.cli.writing import inputs_of, writing
+    from pipetrain.cli.writing import input_files, open_output
     from pipetrain.inference.lines.translator import LineTranslator
     from pipetrain.inference.translator import Translator, unwatched
 
     task = session.task()
     table = (task.tokenizer.source_lang, task.tokenizer.target_lang), task.config.data.columns
     blocks = in_blocks(sources_of(args.input, *table))
-    bar = progress(task.config.common, "translating", partial(count_lines, args.input, *table))
+    bar = show_progress(task.config.common, "translating", partial(count_lines, args.input, *table))
     with (
-        writing(args.output, session, inputs_of([session], args.config, args.input)) as write,
+        open_output(args.output, session, input_files([session], args.config, args.input)) as write,
         session.engine(task) as engine,
         bar if is_file(args.input) else nullcontext(unwatched) as on_progress,
     ):
         translator = LineTranslator(task, Translator(task, engine), session.extends_limit)
         while lines := session.team.decide(lambda: next(blocks, list[str]())):
             results = translator.translate(lines, on_progress)
-            write(_line(hypotheses, args.json) for hypotheses in results)
+            write(_format_line(hypotheses, args.json) for hypotheses in results)
             if session.team.is_leader:
                 translator.warn_of_losses()
     if session.team.is_leader:
         translator.warn_of_unknown()
 
 
-def _line(hypotheses: list["Translation"], as_json: bool) -> str:
+def _format_line(hypotheses: list["Translation"], as_json: bool) -> str:
+    """Return the best hypothesis's text, or all hypotheses as one line of JSON."""
     if not as_json:
         return hypotheses[0].text
     rows = [hypothesis._asdict() for hypothesis in hypotheses]

@@ -1,4 +1,4 @@
-"""Lines of results, to standard output or to a file that appears only when it is complete."""
+"""Writes lines to standard output, or to a file that appears only when it is complete."""
 
 import gzip
 import os
@@ -28,30 +28,29 @@ Write = Callable[[Iterable[str]], None]
 
 
 @contextmanager
-def writing(name: str, session: Session, inputs: Iterable[Path]) -> Iterator[Write]:
-    """Every rank calls the result, and only the leader goes through the lines."""
+def open_output(name: str, session: Session, inputs: Iterable[Path]) -> Iterator[Write]:
+    """Yield a function that writes lines to `name`. All ranks call it, and the leader writes."""
     sinks: list[Callable[[str], None]] = []
 
     def write(lines: Iterable[str]) -> None:
         session.team.decide(lambda: sinks[0]("".join(f"{line}\n" for line in lines)))
 
     with ExitStack() as stack:
-        session.team.decide(lambda: sinks.append(stack.enter_context(_opened(name, inputs))))
+        session.team.decide(lambda: sinks.append(stack.enter_context(_open_sink(name, inputs))))
         yield write
 
 
-def inputs_of(sessions: Sequence[Session], *names: str | None) -> Iterator[Path]:
+def input_files(sessions: Sequence[Session], *names: str | None) -> Iterator[Path]:
     """Yield the files that no output may replace: the models, their corpora, and those named."""
     for name in filter(None, names):
-        yield from [Path("/dev/stdin")] if name == "-" else model_files(name)
+        yield from ([Path("/dev/stdin")] if name == "-" else model_files(name))
     for session in sessions:
         data, code = session.config.data, (session.factory or "").rpartition(":")[0]
         members = [member.name for member in session.members]
-        for name in filter(
-            None, [*members, data.path, data.bpe_codes, data.sentencepiece_model, code]
-        ):
+        named = [*members, data.path, data.bpe_codes, data.sentencepiece_model, code]
+        for name in filter(None, named):
             yield from model_files(name)
-        yield from _corpora_of(session)
+        yield from _session_corpus_files(session)
 
 
 def check_redirection(inputs: Iterable[Path]) -> None:
@@ -60,7 +59,9 @@ def check_redirection(inputs: Iterable[Path]) -> None:
         output = os.fstat(sys.stdout.fileno())
     except (OSError, ValueError):  # A program has put something else in its place.
         return
-    for file in inputs if stat.S_ISREG(output.st_mode) else ():
+    if not stat.S_ISREG(output.st_mode):
+        return
+    for file in inputs:
         if file.is_file() and os.path.samestat(output, file.stat()):
             name = "standard input" if file == Path("/dev/stdin") else file
             raise UserError(
@@ -69,18 +70,18 @@ def check_redirection(inputs: Iterable[Path]) -> None:
             )
 
 
-def _corpora_of(session: Session) -> Iterator[Path]:
+def _session_corpus_files(session: Session) -> Iterator[Path]:
     """Yield the text of DATA, and of the corpora that the session's models were trained on."""
     settings = [session.config.data]
     for member in session.members:
         trained = member.checkpoint.config.data
         settings += [trained, replace(trained, path=session.training_data(member), corpora=None)]
-    each = [one for data in settings for one in folders(data)]
-    directions = [(data.source_lang, data.target_lang) for data in each]
+    corpora = [corpus for data in settings for corpus in folders(data)]
+    directions = [(data.source_lang, data.target_lang) for data in corpora]
     for tokenizer in filter(None, (member.checkpoint.tokenizer for member in session.members)):
         directions.append((tokenizer.source_lang, tokenizer.target_lang))
     langs = {lang for direction in directions for lang in direction if lang}
-    for folder in {Path(data.path).expanduser() for data in each if data.path}:
+    for folder in {Path(data.path).expanduser() for data in corpora if data.path}:
         with suppress(OSError):  # The run may come from another machine.
             yield from _corpus_files(folder, langs)
 
@@ -103,7 +104,8 @@ def _corpus_files(folder: Path, langs: Collection[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def _opened(name: str, inputs: Iterable[Path]) -> Iterator[Callable[[str], None]]:
+def _open_sink(name: str, inputs: Iterable[Path]) -> Iterator[Callable[[str], None]]:
+    """Yield a function that writes text to a file, or for `-` to standard output."""
     if name == "-":
         check_redirection(inputs)
         yield _print
@@ -122,11 +124,13 @@ def _opened(name: str, inputs: Iterable[Path]) -> Iterator[Callable[[str], None]
 
 
 def _print(text: str) -> None:
-    with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():  # Above any bar.
+    """Print the text, above any progress bar."""
+    with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():
         print(text, end="", flush=True)
 
 
 def _is_text(path: Path) -> bool:
+    """Return whether the file is text, plain or gzipped, and so may be replaced."""
     with path.open("rb") as file:
         start = file.read(64)
-    return b"\0" not in start or start.startswith(b"\x1f\x8b")  # Or compressed text.
+    return b"\0" not in start or start.startswith(b"\x1f\x8b")

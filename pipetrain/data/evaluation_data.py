@@ -1,4 +1,4 @@
-"""Opening DATA for a trained model, in the way that its run read it."""
+"""Opens DATA for a trained model, in the way that its run read it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,7 +31,11 @@ def open_as_trained(
     entries = [e for e in entries if e.path and Path(e.path).expanduser().resolve() == here]
     if entries and not data.columns:
         data = replace(data, columns=_columns_in_training(entries, direction))
-    if "valid" not in splits or has_split(data, "valid", direction) or not _held_out(trained):
+    if (
+        "valid" not in splits
+        or has_split(data, "valid", direction)
+        or not _holds_out_valid(trained)
+    ):
         return open_corpus(data, splits, model)
     data = replace(data, train_subset=trained.data.train_subset)
     hold_out_of = shard_names(data, direction) if can_hold_out(data, direction) else []
@@ -48,12 +52,12 @@ def _columns_in_training(entries: Sequence[DataConfig], direction: Direction) ->
     return None
 
 
-def _held_out(trained: Config) -> bool:
-    """Tell whether a run kept pairs out of training where a folder had no valid split."""
+def _holds_out_valid(trained: Config) -> bool:
+    """Return whether a run kept pairs out of training where a folder had no valid split."""
     data = trained.data
     if trained.validation.disable_validation or data.valid_subsets != ["valid"]:
         return False
-    with suppress(UserError):  # Its other corpora may be gone.
-        each = folders(data) if data.corpora else []
-        return not any(has_split(entry, "valid", direction_of(entry, None)) for entry in each)
+    with suppress(UserError):  # The run's other corpora may be gone.
+        corpora = folders(data) if data.corpora else []
+        return not any(has_split(entry, "valid", direction_of(entry, None)) for entry in corpora)
     return False

@@ -1,4 +1,4 @@
-"""A model's tokenizer, made ready for the text that the model is to be fine-tuned on."""
+"""Adapts a model's tokenizer to the text that the model is to be fine-tuned on."""
 
 from pipetrain.data.opening import direction_of, stored_vocabulary, text_of
 from pipetrain.data.text import read_lines
@@ -8,9 +8,9 @@ from pipetrain.schema import DataConfig
 
 
 def for_finetuning(tokenizer: Tokenizer | None, data: DataConfig) -> Tokenizer | None:
-    """Return the tokenizer of a new run. A resumed run takes the one in its checkpoint."""
+    """Adapt the tokenizer to a new run's training text. A resumed run keeps its checkpoint's."""
     # The ids of a prepared folder are fixed, and so is the vocabulary that they belong to.
-    if tokenizer is None or any(stored_vocabulary(one, tokenizer) for one in folders(data)):
+    if tokenizer is None or any(stored_vocabulary(corpus, tokenizer) for corpus in folders(data)):
         return tokenizer
     texts = []
     for corpus in folders(data):

@@ -1,4 +1,4 @@
-"""Opening DATA, of whichever kind it is."""
+"""Opens DATA, whether it is raw text, a prepared folder or a corpus to download."""
 
 import logging
 import os
@@ -51,11 +51,12 @@ def open_corpus(
     if data.joined_dictionary and corpus.tokenizer.dictionaries:
         _check_joined(*corpus.tokenizer.dictionaries)
     if data.train_subset in splits and (tokenizer or is_raw(data)):
-        _note_unused_size(data, corpus.tokenizer, is_stored=tokenizer is not None)
+        _log_unused_vocab_size(data, corpus.tokenizer, is_stored=tokenizer is not None)
     return corpus
 
 
-def _note_unused_size(data: DataConfig, tokenizer: Tokenizer, is_stored: bool) -> None:
+def _log_unused_vocab_size(data: DataConfig, tokenizer: Tokenizer, is_stored: bool) -> None:
+    """Log a --vocab-size that has no effect: the vocabulary is stored, or not sentencepiece's."""
     if (asked := data.vocab_size) == DataConfig.vocab_size:
         return
     method, size = tokenizer.subword_method, tokenizer.vocabulary.target.size
@@ -74,6 +75,7 @@ def _note_unused_size(data: DataConfig, tokenizer: Tokenizer, is_stored: bool) -
 
 
 def _check_joined(source: Dictionary, target: Dictionary) -> None:
+    """Refuse two different dictionaries where the flags need one."""
     if source != target:
         raise UserError(
             "--share-all-embeddings and --joined-dictionary need one dictionary for both "
@@ -83,17 +85,18 @@ def _check_joined(source: Dictionary, target: Dictionary) -> None:
 
 
 def read_tokenizer(data: DataConfig) -> Tokenizer:
-    """The dictionaries of a prepared folder, with its tokenisers and those that the flags add."""
+    """Return the tokenizer of a prepared folder, with the steps that the flags add."""
     return stored_tokenizer(folder_of(data), data).with_flags(data)
 
 
 def stored_vocabulary(data: DataConfig, model: Tokenizer | None) -> SubwordTokenizer | None:
-    """That of a prepared folder. Raw text has none: it is read with the model's."""
+    """Return a prepared folder's tokenizer, or None for raw text, which has none."""
     folder = folder_of(data)
     return stored_tokenizer(folder, data, model) if _is_prepared(folder) else None
 
 
 def direction_of(data: DataConfig, model: Tokenizer | None) -> Direction:
+    """Return DATA's source and target language, from the flags, the files or the model."""
     if stored := stored_vocabulary(data, model):
         return stored.source_lang, stored.target_lang
     return find_languages(folder_of(data), data, model)
@@ -105,6 +108,7 @@ def text_of(data: DataConfig, name: str, direction: Direction) -> Bitext:
 
 
 def is_raw(data: DataConfig) -> bool:
+    """Return whether DATA is text that has yet to be tokenised."""
     return not _is_prepared(folder_of(data))
 
 
@@ -121,39 +125,40 @@ def has_split(data: DataConfig, name: str, direction: Direction) -> bool:
 
 
 def paths_in(path: str) -> list[str]:
-    """fairseq's `a:b` names a folder for each epoch in turn. A folder's name may have colons."""
+    """Split fairseq's `a:b`, which names a folder for each epoch, unless that folder exists."""
     is_one = os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 (Path may raise)
     return [path] if is_one else [part for part in path.split(":") if part] or [path]
 
 
 def folder_of(data: DataConfig) -> Path:
-    """The first, if DATA names several."""
+    """Return DATA's folder, or the first of several. A --corpus is prepared there if need be."""
     if not data.path:
         raise UserError("found no DATA. Name a folder of parallel text or of prepared data.")
     folder = Path(data.path if data.corpus else paths_in(data.path)[0]).expanduser().absolute()
     try:
         if data.corpus and not _holds_data(folder, data):
-            _check_is_not_the_users(folder, data)
+            _check_holds_no_other_text(folder, data)
             prepare_known(data.corpus, data, folder)
         next(folder.iterdir(), None)
     except (FileNotFoundError, NotADirectoryError):
-        several = Path(re.split("[,;]", data.path)[0] or data.path).expanduser().is_dir()
-        raise UserError(
-            f"{data.path} is not a folder. Expected one of parallel text or of prepared data."
-            + several * " Put a colon between folders to take turns with, or mix data.corpora."
-        ) from None
+        names_several = Path(re.split("[,;]", data.path)[0] or data.path).expanduser().is_dir()
+        message = f"{data.path} is not a folder. Expected one of parallel text or of prepared data."
+        if names_several:
+            message += " Put a colon between folders to take turns with, or mix data.corpora."
+        raise UserError(message) from None
     except OSError as error:
         raise unreadable(folder, error) from None
     return folder
 
 
 def _holds_data(folder: Path, data: DataConfig) -> bool:
+    """Return whether the folder has prepared dictionaries or training text."""
     return folder.is_dir() and (
         len(dictionary_languages(folder)) > 1 or bool(languages_of(folder, data.train_subset))
     )
 
 
-def _check_is_not_the_users(folder: Path, data: DataConfig) -> None:
+def _check_holds_no_other_text(folder: Path, data: DataConfig) -> None:
     """Refuse to put a known corpus among files that may be the text that the user means."""
     archive = Path(data.archive).expanduser().absolute() if data.archive else None
     if archive and archive.resolve() == folder.resolve():

@@ -2,7 +2,6 @@
 
 import logging
 import unicodedata
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from pipetrain.schema import GenerationConfig
 log = logging.getLogger(__name__)
 
 MOST_COMPARED = 20_000
-"""Sentences. sacreBLEU holds all of its resamples at once, which is 1.6 GB for so many."""
+"""The most sentences to compare. sacreBLEU holds all resamples at once: 1.6 GB for so many."""
 
 
 class Comparison(NamedTuple):
@@ -33,42 +32,28 @@ class Comparison(NamedTuple):
 
 @dataclass(frozen=True)
 class Translations:
+    """Hypotheses and their references, as text. A method's `tokenizer` names one of sacreBLEU's."""
+
     hypotheses: list[str]
     references: list[str]
     language: str = ""
     form: UnicodeForm | None = None
     """The model's tokeniser puts text in this form of Unicode, so both sides are scored in it."""
     lowercase: bool = False
-    """For BLEU alone, as with sacreBLEU's own flag."""
+    """Whether BLEU ignores case. chrF never does, as with sacreBLEU's own flag."""
 
     @staticmethod
-    def of(
-        outputs: Sequence[Sequence[int]],
-        split: Split,
-        tokenizer: Tokenizer,
-        config: GenerationConfig,
-    ) -> "Translations":
-        """Pair the ids of a translation for each line with the split's references."""
-        hypotheses = [
-            tokenizer.decode(
-                ids, remove_bpe=config.remove_bpe, detok=config.detok, unknown=unknown_word(split)
-            )
-            for ids in outputs
-        ]
-        references = references_of(split, tokenizer, config)
-        return Translations.of_text(hypotheses, references, tokenizer, config)
-
-    @staticmethod
-    def of_text(
+    def from_text(
         hypotheses: list[str], references: list[str], tokenizer: Tokenizer, config: GenerationConfig
     ) -> "Translations":
+        """Pair the lines, with the language and the Unicode form of the model's tokenizer."""
         details = tokenizer.target_code, tokenizer.unicode_form, config.sacrebleu_lowercase
         return Translations(hypotheses, references, *details)
 
     def bleu(self, tokenizer: str) -> tuple[float, str]:
-        """The score and its signature."""
-        metric = self._bleu(tokenizer)
-        hypotheses, references = self._normalised()
+        """Return the BLEU score and its signature."""
+        metric = self._bleu_metric(tokenizer)
+        hypotheses, references = self._normalised_sides()
         score = metric.corpus_score(hypotheses, [references]).score
         if (hypotheses, references) != (self.hypotheses, self.references):
             plain = metric.corpus_score(self.hypotheses, [self.references]).score
@@ -80,53 +65,56 @@ class Translations:
         return score, str(metric.get_signature())
 
     def chrf(self) -> float:
-        hypotheses, references = self._normalised()
+        hypotheses, references = self._normalised_sides()
         return CHRF().corpus_score(hypotheses, [references]).score
 
     def summary(self, metric: str, tokenizer: str) -> str:
-        """sacreBLEU's own line for `chrf`, or else for BLEU."""
-        hypotheses, references = self._normalised()
-        scorer = CHRF() if metric == "chrf" else self._bleu(tokenizer)
+        """Return sacreBLEU's own line for `chrf`, or else for BLEU."""
+        hypotheses, references = self._normalised_sides()
+        scorer = CHRF() if metric == "chrf" else self._bleu_metric(tokenizer)
         return scorer.corpus_score(hypotheses, [references]).format()
 
     def compare(self, baseline: list[str], tokenizer: str) -> Comparison:
-        """By sacreBLEU's paired bootstrap, with its own number of resamples and its own seed."""
-        hypotheses, references = self._normalised()
-        theirs = replace(self, hypotheses=baseline)._normalised()[0]
-        metrics = {"bleu": self._bleu(tokenizer), "chrf": CHRF()}
+        """Test the scores against a baseline's hypotheses, by sacreBLEU's paired bootstrap."""
+        hypotheses, references = self._normalised_sides()
+        normalised_baseline = replace(self, hypotheses=baseline)._normalised_sides()[0]
+        metrics = {"bleu": self._bleu_metric(tokenizer), "chrf": CHRF()}
         test = PairedTest(
-            [("baseline", theirs), ("model", hypotheses)], metrics, [references], "bs"
+            [("baseline", normalised_baseline), ("model", hypotheses)], metrics, [references], "bs"
         )
         signatures, results = test()
 
         def outcome(name: str) -> tuple[float, float]:
-            other, own = results[name]
-            assert isinstance(own, Result) and isinstance(other, Result) and own.p_value
+            """Return the baseline's score and the p-value for one metric."""
+            rival, model = results[name]
+            assert isinstance(model, Result) and isinstance(rival, Result) and model.p_value
             # For no difference at all, sacreBLEU gives its smallest p-value.
-            return other.score, 1.0 if own.score == other.score else own.p_value
+            return rival.score, 1.0 if model.score == rival.score else model.p_value
 
         bleu, chrf = signatures
         return Comparison(*outcome(bleu), *outcome(chrf), str(signatures[bleu]))
 
-    def _bleu(self, tokenizer: str) -> BLEU:
-        return BLEU(self.lowercase, force=True, tokenize=self._word_breaks(tokenizer))
+    def _bleu_metric(self, tokenizer: str) -> BLEU:
+        return BLEU(self.lowercase, force=True, tokenize=self._choose_tokenizer(tokenizer))
 
-    def _normalised(self) -> tuple[list[str], list[str]]:
+    def _normalised_sides(self) -> tuple[list[str], list[str]]:
+        """Return the hypotheses and the references in the Unicode form that is scored."""
         if self.form is None:
             return self.hypotheses, self.references
         normalise = partial(unicodedata.normalize, self.form)
         return list(map(normalise, self.hypotheses)), list(map(normalise, self.references))
 
-    def _word_breaks(self, asked: str) -> str:
-        own = word_breaks.for_language(self.language)
+    def _choose_tokenizer(self, asked: str) -> str:
+        """Return the tokenizer that BLEU uses, and warn if it cannot find the text's words."""
+        usual = word_breaks.for_language(self.language)
         needed = word_breaks.for_text(self.references)
-        name = (own or needed or "13a") if asked == "auto" else asked
+        name = (usual or needed or "13a") if asked == "auto" else asked
         if needed and name in ("13a", "intl", "none"):
             log.warning(
                 f"the references have few spaces between words, so BLEU with {name} means little. "
-                f"Use --sacrebleu-tokenizer {own or needed}."
+                f"Use --sacrebleu-tokenizer {usual or needed}."
             )
-        elif needed and asked == "auto" and not own:
+        elif needed and asked == "auto" and not usual:
             log.info(
                 "the references have few spaces between words, so BLEU is that of "
                 f"--sacrebleu-tokenizer {name}. Give the sacrebleu command -tok {name}."
@@ -135,7 +123,7 @@ class Translations:
         return name
 
 
-def references_of(split: Split, tokenizer: Tokenizer, config: GenerationConfig) -> list[str]:
+def read_references(split: Split, tokenizer: Tokenizer, config: GenerationConfig) -> list[str]:
     """Return the references in the form in which the model writes text."""
     if (lines := split.references()) is not None:
         clean = partial(tokenizer.postprocess, remove_bpe=config.remove_bpe, detok=config.detok)
@@ -145,7 +133,7 @@ def references_of(split: Split, tokenizer: Tokenizer, config: GenerationConfig) 
 
 
 def unknown_word(split: Split) -> str:
-    """Where only ids are known, an unknown token is a word that matches nothing, as in fairseq."""
+    """Return the text of a hypothesis's unknown token. Against ids alone, it matches nothing."""
     return "UNKNOWNTOKENINHYP" if split.references() is None else "<unk>"
 
 
@@ -153,6 +141,6 @@ def prepare_to_score(split: Split, tokenizer: Tokenizer, config: GenerationConfi
     """Read the references, and refuse ahead of the slow work if the scores would fail."""
     split.references()
     asked = config.sacrebleu_tokenizer
-    word_breaks.require(
-        word_breaks.for_language(tokenizer.target_code) or "" if asked == "auto" else asked
-    )
+    name = word_breaks.for_language(tokenizer.target_code) if asked == "auto" else asked
+    if name:
+        word_breaks.require(name)

@@ -1,14 +1,19 @@
-"""Translating a split of a corpus, to score it."""
+"""Translates a split of a corpus, to score it."""
 
 import numpy as np
 
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
-from pipetrain.evaluation.scores import Translations, prepare_to_score, references_of, unknown_word
+from pipetrain.evaluation.scores import (
+    Translations,
+    prepare_to_score,
+    read_references,
+    unknown_word,
+)
 from pipetrain.inference.lines.translator import LineTranslator
 from pipetrain.inference.lost_text import LostText
-from pipetrain.inference.text import source_as_text
+from pipetrain.inference.text import decode_target, source_as_text
 from pipetrain.inference.translator import OnProgress, Translator
 from pipetrain.models.task import Task
 from pipetrain.schema import Config
@@ -67,15 +72,10 @@ def translations_of(
     in_ids = [line for line in numbers if line not in hypotheses]
     outputs = translator.search([split.source[line] for line in in_ids], on_progress, in_ids)
     for line, output in zip(in_ids, outputs, strict=True):
-        hypotheses[line] = tokenizer.decode(
-            output[0].tokens if output else [],
-            remove_bpe=generation.remove_bpe,
-            detok=generation.detok,
-            unknown=unknown,
-        )
+        hypotheses[line] = decode_target(task, output[0].tokens if output else [], unknown)
         if translator.is_cut(split.source[line], output):
             lost.cut_translations.add(line + 1)
 
-    references = references_of(split, tokenizer, generation)
+    references = read_references(split, tokenizer, generation)
     sides = [hypotheses[line] for line in numbers], [references[line] for line in numbers]
-    return Translations.of_text(*sides, tokenizer, generation), lost
+    return Translations.from_text(*sides, tokenizer, generation), lost

@@ -25,7 +25,7 @@ _LONGEST_MEAN_WORD = 7  # In letters. A character of Chinese or Japanese counts 
 
 
 def for_language(code: str) -> str | None:
-    """None where sacreBLEU has no tokeniser of its own. zh_CN, zho_Hans and cmn are all Chinese."""
+    """Return sacreBLEU's tokeniser for a language, if any. zh_CN, zho_Hans and cmn are Chinese."""
     language, *details = re.split("[-_.]", code.lower())
     if "latn" in details:
         return None
@@ -33,7 +33,7 @@ def for_language(code: str) -> str | None:
 
 
 def for_text(lines: Sequence[str]) -> str | None:
-    """None if spaces set its words apart."""
+    """Return the tokeniser that the lines' script needs, or None if spaces set its words apart."""
     text = " ".join(lines)
     han, kana, other = (len(script.findall(text)) for script in _UNSPACED)
     letters = 2 * (han + kana) + other
@@ -45,6 +45,7 @@ def for_text(lines: Sequence[str]) -> str | None:
 
 
 def require(name: str) -> None:
+    """Download or import what a tokeniser needs, or else say how to get it."""
     if name in _DOWNLOADED:
         _fetch(name)
     extra, *modules = _EXTRAS.get(name, ("",))
@@ -60,12 +61,12 @@ def require(name: str) -> None:
 
 @cache
 def _fetch(name: str) -> None:
-    """sacreBLEU downloads these tokenisers' models once."""
+    """Have sacreBLEU download a tokeniser's model, unless it has it already."""
     if name not in BLEU.TOKENIZERS:
         raise UserError(f"this sacreBLEU has no tokeniser {name}. Run pip install -U sacrebleu.")
     try:
         BLEU(tokenize=name)
-    except (OSError, HTTPException, RuntimeError, SystemExit) as error:  # It exits on SSL errors.
+    except (OSError, HTTPException, RuntimeError, SystemExit) as error:  # SSL errors make it exit.
         url = tokenizer_spm.SPM_MODELS[name]["url"]
         place = Path(tokenizer_spm.SACREBLEU_DIR, "models", url.rpartition("/")[2])
         raise UserError(

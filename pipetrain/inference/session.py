@@ -1,10 +1,11 @@
-"""Setting a trained model, or an ensemble, up on its lanes."""
+"""Opens a trained model, or an ensemble, and sets it up on its lanes."""
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from pipetrain.backends import load_backend
@@ -20,10 +21,10 @@ from pipetrain.inference.settings import asked_for_ema, may_extend_limit, with_s
 from pipetrain.inference.tokenizing import check_languages, tokenizer_for
 from pipetrain.loading.models import locate, member_names, open_model
 from pipetrain.models.adapting import merged
-from pipetrain.models.ensemble import ensemble_balance, ensemble_blocks, ensemble_weights
-from pipetrain.models.task import Task
+from pipetrain.models.ensemble import ensemble_weights
+from pipetrain.models.task import Task, ensemble_job
 from pipetrain.models.tuning import without_tuning
-from pipetrain.planning.plan import check_split, make_plan
+from pipetrain.planning.plan import make_plan
 from pipetrain.planning.search import decoding_balance
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Job
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def place_for_inference(config: Config) -> Placement:
-    """Tasks of torchrun or srun each work alone, unless the native backend is asked for."""
+    """Place the stages. Tasks of torchrun or srun each work alone, unless the backend is native."""
     return place_stages(config, alone=config.pipeline.backend != "native", cpu_lanes=1)
 
 
@@ -48,30 +49,33 @@ class Member:
     checkpoint: Checkpoint
 
     def model(self, factory: str | None) -> ModelConfig:
-        """As it decodes: with its adapters merged, and with no code but what the user names."""
+        """Return the model's config for decoding: adapters merged, and no code but `factory`."""
         stored = self.checkpoint.config.model
-        return replace(without_tuning(stored), factory=stored.factory and factory)
+        return replace(without_tuning(stored), factory=factory if stored.origin.is_custom else None)
 
     def check_direction(self, tokenizer: Tokenizer, other: str) -> None:
-        """`tokenizer` is that of the model `other`, which this one is used with."""
+        """Refuse this model if its direction is not that of `tokenizer`, the model `other`'s."""
         advice = "Name models of one direction."
         check_same_direction(self.checkpoint, self.name, tokenizer, other, advice)
 
 
 @dataclass(frozen=True)
 class Session:
+    """An opened MODEL with the command's settings. It makes the task, corpus and engine."""
+
     config: Config
-    """With the first member's model, and its way of decoding unless the user says otherwise."""
+    """The user's settings, over the first member's model and its way of decoding."""
     members: Sequence[Member]
     team: Team
     placement: Placement
     factory: str | None = None
+    """The value of --model-factory, which is the only code that may be run."""
     use_ema: bool | None = None
-    """None leaves it to each member."""
+    """Whether to take the moving averages. None leaves that to each member."""
     given: Collection[str] = ()
     """The keys that the user has set."""
     as_trained: bool = True
-    """False for the defaults of fairseq-generate."""
+    """Whether decoding defaults to the run's settings, and not to fairseq-generate's."""
 
     @property
     def extends_limit(self) -> bool:
@@ -80,37 +84,38 @@ class Session:
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return self._keeper.checkpoint
+        """The checkpoint of the member whose tokenizer is used."""
+        return self._primary.checkpoint
 
     @property
     def path(self) -> str:
         return ":".join(member.path for member in self.members)
 
     @property
-    def _keeper(self) -> Member:
-        """The member whose tokenizer is used. One from fairseq has none."""
+    def _primary(self) -> Member:
+        """The member whose tokenizer is used: the first that stores one, if any does."""
         return next((m for m in self.members if m.checkpoint.tokenizer), self.members[0])
 
     def task(self) -> Task:
-        """For plain text."""
-        keeper = self._keeper
-        find = partial(tokenizer_for, keeper.checkpoint, self.config.data, keeper.name)
-        return self.task_with(self.team.decide(find))
+        """Return the task for plain text, with the model's own tokenizer."""
+        primary = self._primary
+        find = partial(tokenizer_for, primary.checkpoint, self.config.data, primary.name)
+        return self.task_with_tokenizer(self.team.decide(find))
 
-    def task_with(self, tokenizer: Tokenizer) -> Task:
-        """Every member must read and write the ids of `tokenizer`."""
-        source, target, keeper = tokenizer.source_lang, tokenizer.target_lang, self._keeper
+    def task_with_tokenizer(self, tokenizer: Tokenizer) -> Task:
+        """Return the task for a given tokenizer, whose ids every member must read and write."""
+        source, target, primary = tokenizer.source_lang, tokenizer.target_lang, self._primary
         data = replace(self.config.data, source_lang=source, target_lang=target)
         for member in self.members:
-            if member is not keeper:
-                member.check_direction(tokenizer, keeper.name)
+            if member is not primary:
+                member.check_direction(tokenizer, primary.name)
             if not member.checkpoint.tokenizer:
                 check_dictionaries(member.checkpoint, tokenizer, member.name)
-            elif member is not keeper:
-                own = tokenizer_for(member.checkpoint, data, member.name)
-                if not _are_interchangeable(own, tokenizer):
+            elif member is not primary:
+                member_tokenizer = tokenizer_for(member.checkpoint, data, member.name)
+                if not _are_interchangeable(member_tokenizer, tokenizer):
                     raise UserError(
-                        f"{member.name} and {keeper.name} differ in their vocabulary or source "
+                        f"{member.name} and {primary.name} differ in their vocabulary or source "
                         "prefix, and an ensemble needs one. Train them on the same prepared data."
                     )
         generation = self.config.generation
@@ -119,29 +124,29 @@ class Session:
         return Task(self.config, tokenizer)
 
     def corpus(self, splits: Sequence[str]) -> Corpus:
-        """Of DATA, which is the run's own unless another is named."""
-        data, model, own = self.config.data, self.config.model, self.checkpoint.tokenizer
+        """Open splits of DATA, which is the run's own unless another is named."""
+        data, model, tokenizer = self.config.data, self.config.model, self.checkpoint.tokenizer
         if not data.path and (corpora := data.corpora or self.checkpoint.config.data.corpora):
             raise UserError(
                 f"the run mixed {', '.join(corpus['path'] for corpus in corpora)}. Give one of "
                 "them as DATA, and its languages with -s and -t."
             )
-        if not data.path and own:
+        if not data.path and tokenizer:
             data.path = self.training_data()
             log.info(f"DATA is {data.path}, as in training")
-        if own:
-            check_languages(own, data, self._keeper.name)
+        if tokenizer:
+            check_languages(tokenizer, data, self._primary.name)
         trained, trained_path = self.checkpoint.config, self.training_data()
         corpus = leader_first(
-            self.team, lambda: open_as_trained(data, splits, own, trained, trained_path)
+            self.team, lambda: open_as_trained(data, splits, tokenizer, trained, trained_path)
         )
         limits = model.max_source_positions, model.max_target_positions
         report(corpus, "", *limits, data.truncate_source)
         return corpus
 
     def training_data(self, member: Member | None = None) -> str | None:
-        """The run's DATA, from any working folder. It may have moved along with the run."""
-        member = member or self._keeper
+        """Return the path of the run's DATA from any working folder, even if both have moved."""
+        member = member or self._primary
         stored = member.checkpoint.config
         if not stored.data.path:
             return None
@@ -155,32 +160,31 @@ class Session:
 
     @contextmanager
     def engine(self, task: Task) -> Iterator[Engine]:
+        """Start the lanes, load the weights, and yield the engine."""
         tasks, weights = [], list[TensorSource]()
         for member in self.members:
-            own = Task(replace(task.config, model=member.model(self.factory)), task.tokenizer)
-            trained = replace(own.family, config=member.checkpoint.config.model)
-            tasks.append(own)
+            member_task = Task(
+                replace(task.config, model=member.model(self.factory)), task.tokenizer
+            )
+            trained = replace(member_task.family, config=member.checkpoint.config.model)
+            tasks.append(member_task)
             weights.append(
                 merged(member.checkpoint.weights_to_use(member.name, self.use_ema), trained)
             )
-        with closing(load_backend(self.placement.backend).start(self._job(tasks), self.team)) as on:
-            on.load(ensemble_weights(weights) if weights[1:] else weights[0])
-            yield on
+        backend = load_backend(self.placement.backend)
+        with closing(backend.start(self._job(tasks), self.team)) as engine:
+            engine.load(ensemble_weights(weights) if len(weights) > 1 else weights[0])
+            yield engine
 
     def _job(self, tasks: Sequence[Task]) -> Job:
-        """A balance counts the blocks of the first member."""
+        """Return the job that decodes with the members. A balance counts the first's blocks."""
         blocks, places = tasks[0].blocks(), self.placement.places
         balance = self.config.pipeline.balance
         if not isinstance(balance, list):
             balance = decoding_balance(blocks, places, self.config.generation.beam)
         if len(tasks) == 1:
             return tasks[0].job(make_plan(blocks, balance, places), will_load=True)
-        check_split(blocks, balance, len(places))
-        members = [task.blocks for task in tasks]
-        plan = make_plan(ensemble_blocks(members), ensemble_balance(members, balance), places)
-        # If any runs a user's code, all of them get the care that it needs.
-        job = min(tasks, key=lambda task: task.family.is_builtin).job(plan, will_load=True)
-        return replace(job, make_blocks=partial(ensemble_blocks, members))
+        return ensemble_job(tasks, balance, places)
 
 
 @contextmanager
@@ -191,24 +195,25 @@ def open_sessions(
     placement: Placement,
     as_trained: bool = True,
 ) -> Iterator[list[Session]]:
-    """One for each MODEL, in one team. `settings.with_stored` explains the other arguments."""
+    """Yield a session for each MODEL, in one team. inference/settings.py explains the rest."""
     with load_backend(placement.backend).join(config.pipeline.timeout) as team:
         models = [team.decide(partial(_open_members, name, config.data)) for name in names]
-        everyone, factory = [member for own in models for member in own], config.model.factory
-        for member in [m for m in everyone if m.checkpoint.config.model.factory] or everyone:
+        everyone, factory = list(chain.from_iterable(models)), config.model.origin.factory
+        custom = [member for member in everyone if member.checkpoint.config.model.origin.is_custom]
+        for member in custom or everyone:
             stored = member.checkpoint.config.model
             check_factory(stored, config.model, member.name, "Leave --model-factory out.")
         sessions, use_ema = [], asked_for_ema(config, given)
         for members in models:
             configs = [replace(m.checkpoint.config, model=m.model(factory)) for m in members]
-            found = with_stored(config, given, configs, as_trained)
-            data, stored_data = found.data, configs[0].data
+            settings = with_stored(config, given, configs, as_trained)
+            data, stored_data = settings.data, configs[0].data
             has_tokenizer = any(member.checkpoint.tokenizer for member in members)
             if not (has_tokenizer or data.source_lang or data.target_lang):
                 data.source_lang = stored_data.source_lang
                 data.target_lang = stored_data.target_lang
             sessions.append(
-                Session(found, members, team, placement, factory, use_ema, given, as_trained)
+                Session(settings, members, team, placement, factory, use_ema, given, as_trained)
             )
         yield sessions
 
@@ -217,16 +222,19 @@ def open_sessions(
 def open_session(
     name: str, config: Config, given: Collection[str], placement: Placement
 ) -> Iterator[Session]:
+    """Yield the session of one MODEL."""
     with open_sessions([name], config, given, placement) as (session,):
         yield session
 
 
 def _open_members(name: str, data: DataConfig) -> list[Member]:
-    paths = [(own, locate(own)) for own in member_names(name)]
-    return [Member(own, path, open_model(path, data=data)) for own, path in paths]
+    """Open each model that `A:B` names."""
+    paths = [(member, locate(member)) for member in member_names(name)]
+    return [Member(member, path, open_model(path, data=data)) for member, path in paths]
 
 
 def _are_interchangeable(one: Tokenizer, other: Tokenizer) -> bool:
+    """Return whether two tokenizers give the same ids, so that their models can be an ensemble."""
     return (
         one.same_tokens(other)
         and one.source_prefix == other.source_prefix

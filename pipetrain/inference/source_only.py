@@ -12,7 +12,7 @@ from pipetrain.models.task import Task
 
 
 def open_source_only(session: Session, name: str) -> tuple[Task, Sentences] | None:
-    """None for any other kind of split."""
+    """Return the task and the sources of a split without targets, or None for any other split."""
     folder = Path(session.config.data.path or "")
     indices = [path for path in folder.glob("*.idx") if path.name.rsplit(".", 3)[0] == name]
     if not session.config.data.path or len(indices) != 1:

@@ -1,4 +1,4 @@
-"""Between the lines that a user gives, and the ids that a model reads."""
+"""Converts between the lines that a user gives and the ids that a model reads."""
 
 import logging
 import tempfile
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 Pair = tuple[str, str]
 
 
-class PairReader:
+class PairEncoder:
     """Encodes pairs block by block, to be scored, and warns of what the model cannot take."""
 
     def __init__(self, task: Task) -> None:
@@ -28,15 +28,14 @@ class PairReader:
         self._lines = self._tokens = self._unknown = 0
 
     def encode(self, pairs: Sequence[Pair]) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        tokenizer, model, losses = self._tokenizer, self._config.model, LostText()
+        """Return the ids of the next pairs' sources and targets, and warn of over-long lines."""
+        tokenizer, model, lost = self._tokenizer, self._config.model, LostText()
         sources, targets = [], []
         for line, (source_text, target_text) in enumerate(pairs, self._lines + 1):
             readable = tokenizer.readable(source_text)
-            source, target = (
-                tokenizer.encode_source(readable.text),
-                tokenizer.encode_target(target_text),
-            )
-            losses.note_unreadable(line, readable.lost)
+            source = tokenizer.encode_source(readable.text)
+            target = tokenizer.encode_target(target_text)
+            lost.note_unreadable(line, readable.lost)
             if len(source) > model.max_source_positions:
                 log.warning(
                     f"line {line} has {len(source):,} tokens; only "
@@ -52,16 +51,18 @@ class PairReader:
             sources.append(source)
             targets.append(target)
         self._lines += len(pairs)
-        losses.warn(self._config)
+        lost.warn(self._config)
         return sources, targets
 
     def finish(self) -> None:
+        """Warn if a large share of all the sources' tokens was unknown."""
         warn_of_unknown("the input", self._unknown / max(self._tokens, 1))
 
 
-def as_text(task: Task, ids: Iterable[int]) -> str:
-    style = task.config.generation
-    return task.tokenizer.decode(ids, remove_bpe=style.remove_bpe, detok=style.detok)
+def decode_target(task: Task, ids: Iterable[int], unknown: str = "<unk>") -> str:
+    """Return target ids as text, as --remove-bpe and --detok ask for it."""
+    remove_bpe, detok = task.config.generation.remove_bpe, task.config.generation.detok
+    return task.tokenizer.decode(ids, remove_bpe=remove_bpe, detok=detok, unknown=unknown)
 
 
 def source_as_text(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
@@ -75,7 +76,9 @@ def subword_mark(tokenizer: Tokenizer) -> str | None:
 
 
 @dataclass(frozen=True)
-class _HeldSplit(Split):
+class _InMemorySplit(Split):
+    """A split that keeps its lines of text in memory."""
+
     source_lines: list[str] = field(default_factory=list)
     target_lines: list[str] = field(default_factory=list)
 
@@ -86,13 +89,17 @@ class _HeldSplit(Split):
         return self.target_lines
 
 
-def as_split(task: Task, name: str, pairs: Sequence[Pair]) -> Split:
-    """In memory, so the text may come from a pipe."""
+def make_split(task: Task, name: str, pairs: Sequence[Pair]) -> Split:
+    """Encode pairs of text as a split in memory, so that they may come from a pipe."""
     tokenizer, (sources, targets) = task.tokenizer, zip(*pairs, strict=True)
-    split = _HeldSplit(
+    split = _InMemorySplit(
         name,
-        _held(list(map(tokenizer.encode_source, sources)), tokenizer.vocabulary.source),
-        _held(list(map(tokenizer.encode_target, targets)), tokenizer.vocabulary.target),
+        _in_memory_sentences(
+            list(map(tokenizer.encode_source, sources)), tokenizer.vocabulary.source
+        ),
+        _in_memory_sentences(
+            list(map(tokenizer.encode_target, targets)), tokenizer.vocabulary.target
+        ),
         source_lines=list(sources),
         target_lines=list(targets),
     )
@@ -101,7 +108,8 @@ def as_split(task: Task, name: str, pairs: Sequence[Pair]) -> Split:
     return split
 
 
-def _held(rows: Sequence[np.ndarray], side: Side) -> Sentences:
+def _in_memory_sentences(rows: Sequence[np.ndarray], side: Side) -> Sentences:
+    """Return rows of ids as `Sentences` that need no file."""
     with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
         prefix, sizes = Path(folder, "ids"), np.array([len(row) for row in rows])
         write_sentences(prefix, side.size, [(np.concatenate(rows), sizes)])

@@ -16,7 +16,7 @@ def tokenizer_for(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokeni
     """Return the model's tokenizer, as the flags set it up. A fairseq model's is that of DATA."""
     if tokenizer := checkpoint.tokenizer:
         check_languages(tokenizer, data, name)
-        data = _spelled_as_trained(tokenizer, data)
+        data = _respell_languages(tokenizer, data)
         source = source_language(data, checkpoint.config.data) or tokenizer.source_lang
         target = data.target_lang or tokenizer.target_lang
         return tokenizer.with_languages(source, target).with_flags(data)
@@ -36,7 +36,7 @@ def tokenizer_for(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokeni
 
 def check_languages(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
     """Refuse -s and -t if the model was trained on other languages, and cannot be told of these."""
-    data = _spelled_as_trained(tokenizer, data)
+    data = _respell_languages(tokenizer, data)
     if tokenizer.prefix_chooses_direction and data.source_prefix is not None:
         return
     if tokenizer.is_multilingual:
@@ -46,7 +46,7 @@ def check_languages(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
 
 
 def check_not_swapped(checkpoint: Checkpoint, data: DataConfig, name: str) -> None:
-    """Refuse the reverse of the direction that a fairseq model names. It has no tokenizer."""
+    """Refuse -s and -t that reverse the direction which a fairseq model names."""
     stored = checkpoint.config.data
     source, target = stored.source_lang, stored.target_lang
     if source != target and (data.source_lang, data.target_lang) == (target, source):
@@ -56,15 +56,16 @@ def check_not_swapped(checkpoint: Checkpoint, data: DataConfig, name: str) -> No
         )
 
 
-def _spelled_as_trained(tokenizer: Tokenizer, data: DataConfig) -> DataConfig:
+def _respell_languages(tokenizer: Tokenizer, data: DataConfig) -> DataConfig:
     """Turn `-t deu` into `-t de` for a model that was trained with `-t de`."""
     trained = [lang for lang in tokenizer.trained_languages if lang]
 
-    def spelled(asked: str | None) -> str | None:
+    def respell(asked: str | None) -> str | None:
+        """Return training's spelling of the language, or else `asked` itself."""
         if not asked or asked in trained:
             return asked
         return next((lang for lang in trained if same_language(asked, lang)), asked)
 
     return replace(
-        data, source_lang=spelled(data.source_lang), target_lang=spelled(data.target_lang)
+        data, source_lang=respell(data.source_lang), target_lang=respell(data.target_lang)
     )

@@ -1,4 +1,4 @@
-"""Translating any number of sentences: length limits, blank lines and samples."""
+"""Generates token ids for any number of sources, by beam search or by sampling."""
 
 import logging
 import math
@@ -18,40 +18,40 @@ from pipetrain.planning.blocks import derive_seed
 from pipetrain.runtime.decoding import Request
 from pipetrain.runtime.engine import Engine
 from pipetrain.schema import Config
-from pipetrain.schema.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
 _END_IS_LIKELY = math.log(0.5)
 
 OnProgress = Callable[[int], object]
-"""It is told how many more sentences are done."""
+"""A callback that takes the number of sentences done since its last call."""
 
 
 def unwatched(sentences: int) -> None:
-    """Where nobody follows the progress."""
+    """Ignore progress. This is the default `OnProgress`."""
 
 
 class Translator:
+    """Runs searches on an engine, from source ids to hypotheses, within the length limits."""
+
     def __init__(self, task: Task, engine: Engine, chunk_tokens: float | None = None) -> None:
-        """In training, `chunk_tokens` keeps it within the memory that an update needs."""
+        """In training, `chunk_tokens` keeps decoding within the memory that an update needs."""
         self._config, self._vocabulary = task.config, task.family.vocabulary
         self._in_training, generation = chunk_tokens is not None, task.config.generation
         # Each sample is a sentence of its own, with a beam of one.
         self._samples = generation.nbest if generation.sampling else 0
-        self._rules = replace(generation, beam=1) if self._samples else generation
-        self._search: Callable[..., BeamSearch] = BeamSearch
-        pretrained = task.config.model.pretrained
-        self._pretrained = Pretrained.parse(pretrained) if pretrained else None
+        self._generation = replace(generation, beam=1) if self._samples else generation
+        self._make_search: Callable[..., BeamSearch] = BeamSearch
+        self._pretrained = task.config.model.origin.huggingface
         if self._pretrained:
-            self._search = partial(PretrainedSearch, self._pretrained)
-        self._batches = Batches(task.config.data, engine, self._rules.beam, chunk_tokens)
+            self._make_search = partial(PretrainedSearch, self._pretrained)
+        self._batches = Batches(task.config.data, engine, self._generation.beam, chunk_tokens)
 
     def translate(
         self, sources: Sequence[np.ndarray], on_progress: OnProgress = unwatched
     ) -> list[list[int]]:
-        """The token ids of each source's best hypothesis."""
-        return [found[0].tokens if found else [] for found in self.search(sources, on_progress)]
+        """Return the token ids of each source's best hypothesis."""
+        return [ranked[0].tokens if ranked else [] for ranked in self.search(sources, on_progress)]
 
     def search(
         self,
@@ -69,7 +69,7 @@ class Translator:
         """
         if not sources:
             return []
-        sources = list(map(self._readable_part, sources))
+        sources = list(map(self._truncate, sources))
         if not (count := self._samples):
             return self._run(sources, None, on_progress, extended)
         seeds = [
@@ -78,12 +78,12 @@ class Translator:
             for sample in range(count)
         ]
         repeated = [source for source in sources for _ in range(count)]
-        drawn = self._run(repeated, seeds, on_progress, extended, count)
+        outputs = self._run(repeated, seeds, on_progress, extended, count)
         samples = [
-            [sample for hypotheses in drawn[first : first + count] for sample in hypotheses]
-            for first in range(0, len(drawn), count)
+            [sample for hypotheses in outputs[first : first + count] for sample in hypotheses]
+            for first in range(0, len(outputs), count)
         ]
-        return [sorted(some, key=lambda h: -h.score) for some in samples] if ranked else samples
+        return [sorted(group, key=lambda h: -h.score) for group in samples] if ranked else samples
 
     def is_cut(
         self, source: np.ndarray, hypotheses: Sequence[Hypothesis], extended: bool = False
@@ -92,21 +92,26 @@ class Translator:
         if not (hypotheses and hypotheses[0].tokens):
             return False
         tokens, _, log_probs = hypotheses[0]
-        limit = self._limits(len(self._readable_part(source)), extended)
-        if self._pretrained:  # Its limit counts the end token.
+        limit = self._length_limits(len(self._truncate(source)), extended)
+        if self._pretrained:  # A pretrained model's limit counts the end token.
             was_forced = self._pretrained.forces_end or tokens[-1] != self._vocabulary.end
             return bool(len(tokens) >= limit and was_forced)
         return bool(len(tokens) > limit and log_probs[-1] < _END_IS_LIKELY)
 
     def can_extend(self, source: np.ndarray) -> bool:
-        size = len(self._readable_part(source))
-        return bool(self._limits(size, extended=True) > self._limits(size, extended=False))
+        """Return whether an `extended` search would have a longer limit for this source."""
+        size = len(self._truncate(source))
+        return bool(
+            self._length_limits(size, extended=True) > self._length_limits(size, extended=False)
+        )
 
-    def _readable_part(self, source: np.ndarray) -> np.ndarray:
+    def _truncate(self, source: np.ndarray) -> np.ndarray:
+        """Return the ids of a source that the model reads."""
         return self._vocabulary.source.cut(source, self._config.model.max_source_positions)
 
-    def _limits(self, sizes: np.ndarray | int, extended: bool) -> np.ndarray:
-        limits = self._rules.max_len_a * np.asarray(sizes) + self._rules.max_len_b
+    def _length_limits(self, sizes: np.ndarray | int, extended: bool) -> np.ndarray:
+        """Return the most target tokens for sources of these sizes."""
+        limits = self._generation.max_len_a * np.asarray(sizes) + self._generation.max_len_b
         if extended:
             limits = np.maximum(limits, 3 * sizes + 10)
         return np.minimum(limits, self._config.model.max_target_positions - 1).astype(int)
@@ -119,27 +124,30 @@ class Translator:
         extended: bool,
         copies: int = 1,
     ) -> list[list[Hypothesis]]:
-        rules, sizes = self._rules, np.array([len(source) for source in sources])
-        limits = self._limits(sizes, extended)
-        likely = np.minimum(limits, rules.min_len + 8 + 3 * sizes // 2)
+        """Search for each source's hypotheses. Progress counts `copies` sources as one sentence."""
+        generation, sizes = self._generation, np.array([len(source) for source in sources])
+        limits = self._length_limits(sizes, extended)
+        likely = np.minimum(limits, generation.min_len + 8 + 3 * sizes // 2)
         outputs = [[Hypothesis([], 0.0, [])] for _ in sources]
-        left, broken, reported = sizes > self._vocabulary.source.blank, 0, 0
-        # A search that outgrows its room gives sentences up. They get room for their limits next.
+        pending, nonfinite, reported = sizes > self._vocabulary.source.blank, 0, 0
+        # A search that outgrows its room gives sentences up. The second has room for any.
         for lengths in (likely, limits):
             request = partial(self._request, sources, seeds, limits, lengths)
-            for results in self._batches.decode(sizes + rules.beam * (lengths + 1), left, request):
-                for batch, found in results:
-                    for index, hypotheses in zip(batch, found, strict=True):
+            for results in self._batches.decode(
+                sizes + generation.beam * (lengths + 1), pending, request
+            ):
+                for batch, searched in results:
+                    for index, hypotheses in zip(batch, searched, strict=True):
                         if hypotheses is not None:
-                            outputs[index], left[index] = hypotheses, False
-                            broken += not hypotheses
-                if broken and not self._in_training:
-                    raise UserError(not_finite(self._config, broken))
-                done = int((~left).sum()) // copies
+                            outputs[index], pending[index] = hypotheses, False
+                            nonfinite += not hypotheses
+                if nonfinite and not self._in_training:
+                    raise UserError(not_finite(self._config, nonfinite))
+                done = int((~pending).sum()) // copies
                 on_progress(done - reported)
                 reported = done
-        if broken:  # The run has yet to be saved, and may recover.
-            log.warning(not_finite(self._config, broken))
+        if nonfinite:  # The run has yet to be saved, and may recover.
+            log.warning(not_finite(self._config, nonfinite))
         return outputs
 
     def _request(
@@ -150,16 +158,17 @@ class Translator:
         lengths: np.ndarray,
         batch: np.ndarray,
     ) -> Request:
-        own, budget = [sources[index] for index in batch], self._batches.budget
-        room: float = len(own) * self._rules.beam * (int(lengths[batch].max()) + 1)
+        """Return the request for one batch of indices, with cache room for the `lengths`."""
+        selected, budget = [sources[index] for index in batch], self._batches.budget
+        room: float = len(selected) * self._generation.beam * (int(lengths[batch].max()) + 1)
         if np.isfinite(budget):
-            room = max(room, budget - len(own) * max(map(len, own)))
+            room = max(room, budget - len(selected) * max(map(len, selected)))
         search = partial(
-            self._search,
-            *(self._rules, self._vocabulary, limits[batch].tolist(), room),
+            self._make_search,
+            *(self._generation, self._vocabulary, limits[batch].tolist(), room),
             seeds=seeds and [seeds[index] for index in batch],
         )
-        return Request(to_decode(own, self._vocabulary.start), search)
+        return Request(to_decode(selected, self._vocabulary.start), search)
 
 
 def to_decode(sources: Sequence[np.ndarray], start: int) -> Pairs:
@@ -168,6 +177,7 @@ def to_decode(sources: Sequence[np.ndarray], start: int) -> Pairs:
 
 
 def not_finite(config: Config, sentences: int) -> str:
+    """Return the message for sentences whose scores are not finite."""
     remedy = "It has probably diverged; use an earlier checkpoint."
     if config.common.fp16:
         remedy = "Its values may be too large for --fp16; use --bf16 or neither."

@@ -9,9 +9,9 @@ import sacrebleu
 
 from pipetrain.data.corpora.report import report
 from pipetrain.data.opening import open_corpus
-from pipetrain.data.tokenizers.segmenter import sentencepiece_model
+from pipetrain.data.tokenizers.pieces import sentencepiece_model
 from pipetrain.evaluation import word_breaks
-from pipetrain.evaluation.scores import Translations
+from pipetrain.evaluation.scores import Translations, read_references, unknown_word
 from pipetrain.loading.models import open_model
 from pipetrain.schema import GenerationConfig
 from pipetrain.training import trainer
@@ -39,6 +39,12 @@ def nfc(text):
     return unicodedata.normalize("NFC", text)
 
 
+def translations(outputs, split, tokenizer):
+    hypotheses = [tokenizer.decode(ids, unknown=unknown_word(split)) for ids in outputs]
+    references = read_references(split, tokenizer, GenerationConfig())
+    return Translations.from_text(hypotheses, references, tokenizer, GenerationConfig())
+
+
 def perfect(folder, lines, lang, model=None, train=None):
     """The translations of a model that writes each reference's own ids."""
     write_corpus(folder, train=[("a", t) for t in train or lines], valid=[("a", t) for t in lines])
@@ -47,7 +53,7 @@ def perfect(folder, lines, lang, model=None, train=None):
     corpus = open_corpus(de_en(folder, target_lang=lang, vocab_size=700), ["valid"], model)
     split, tokenizer = corpus.splits["valid"], corpus.tokenizer
     outputs = [split.target[line] for line in range(len(split))]
-    return Translations.of(outputs, split, tokenizer, GenerationConfig()), tokenizer, outputs
+    return translations(outputs, split, tokenizer), tokenizer, outputs
 
 
 @pytest.mark.parametrize(("lang", "first", "last", "spaced"), SCRIPTS, ids=[s[0] for s in SCRIPTS])
@@ -95,7 +101,7 @@ def test_text_that_no_tokeniser_normalises_is_scored_as_it_is(tmp_path):
     folder = write_corpus(tmp_path, train=[("a", "a b c \u09dc"), ("a", "a b c \u09a1\u09bc")])
     corpus = open_corpus(de_en(folder, bpe="none"), ["train"])
     split = corpus.splits["train"]
-    text = Translations.of([split.target[1]] * 2, split, corpus.tokenizer, GenerationConfig())
+    text = translations([split.target[1]] * 2, split, corpus.tokenizer)
     theirs = sacrebleu.corpus_bleu(text.hypotheses, [split.references()]).score
     assert text.bleu("auto")[0] == theirs < 99
 

@@ -55,7 +55,7 @@ def script(monkeypatch):
         read = []
 
         def search(self, sources, *arguments, **options):
-            texts = [self.tokenizer.decode_source(self._readable_part(ids)) for ids in sources]
+            texts = [self.tokenizer.decode_source(self._truncate(ids)) for ids in sources]
             read.extend(texts)
             outputs = [self.tokenizer.encode_target(write(text)).tolist() for text in texts]
             return [[Hypothesis(ids, -1.0, [0.0] * len(ids))] for ids in outputs]

@@ -1,4 +1,4 @@
-"""New tokens and languages in a tokenizer of `transformers`."""
+"""Adds tokens and languages to a tokenizer of `transformers`, here called `library`."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -6,25 +6,28 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from pipetrain.data.tokenizers.pieces import limited_to, with_pieces
+from pipetrain.data.tokenizers.pieces import restrict_pieces, with_pieces
 
 
 @dataclass(frozen=True)
 class Additions:
+    """What fine-tuning has added to a published tokenizer."""
+
     tokens: tuple[str, ...] = ()
-    """In the order of their ids."""
+    """All added tokens, in the order of their ids."""
     languages: tuple[str, ...] = ()
-    """Those of the tokens that are language codes."""
+    """The added tokens that are language codes."""
     pieces: tuple[str, ...] = ()
-    """Those of the tokens that go into the subword model, whatever its kind."""
+    """The added tokens that go into the subword model, whatever its kind."""
 
 
 def language_token(library: Any, code: str) -> str:
+    """Return the token for a language code: `__de__` in M2M-100, and elsewhere the code itself."""
     return f"__{code}__" if _is_m2m(library) else code
 
 
 def sentencepiece_processors(library: Any) -> list[Any]:
-    """Return those that Marian and M2M-100 call themselves, the source's first."""
+    """Return the processors that Marian and M2M-100 call themselves, the source's first."""
     if hasattr(library, "spm_source"):
         return [library.spm_source, library.spm_target]
     return [library.sp_model] if _is_m2m(library) else []
@@ -44,6 +47,7 @@ def add_tokens(library: Any, additions: Additions) -> None:
     subwords, pieces = _word_marking_model(library), set(additions.pieces)
 
     def kind(token: str) -> str:
+        """Return how the token is added: as a `language`, a subword `piece` or a `whole` token."""
         if token in additions.languages:
             return "language"
         # BPE reaches a longer token only through merges.
@@ -59,7 +63,8 @@ def add_tokens(library: Any, additions: Additions) -> None:
             _add_to_backend(library.backend_tokenizer, tokens)
         elif name == "piece":
             (_add_to_m2m if _is_m2m(library) else _add_to_marian)(library, tokens)
-        elif sentencepiece_processors(library):  # They drop the space before an added token.
+        elif sentencepiece_processors(library):
+            # Marian and M2M-100 drop the space before an added token.
             library.add_tokens([form for token in tokens for form in (f" {token}", token)])
         else:
             library.add_tokens(tokens)
@@ -78,6 +83,7 @@ def _word_marking_model(library: Any) -> str | None:
 
 
 def _add_to_backend(backend: Any, pieces: list[str]) -> None:
+    """Append pieces to a fast tokenizer's subword model. Its added tokens keep their ids."""
     state = json.loads(backend.to_str())
     vocab = state["model"]["vocab"]
     beyond = [token["content"] for token in state["added_tokens"] if token["id"] >= len(vocab)]
@@ -90,6 +96,7 @@ def _add_to_backend(backend: Any, pieces: list[str]) -> None:
 
 
 def _add_to_marian(library: Any, pieces: list[str]) -> None:
+    """Append pieces to Marian's vocabularies and to both of its sentencepiece models."""
     source = library.encoder
     target = getattr(library, "target_encoder", source)
     for processor, vocab in zip(sentencepiece_processors(library), (source, target), strict=True):
@@ -101,7 +108,7 @@ def _add_to_marian(library: Any, pieces: list[str]) -> None:
 
 
 def _add_to_m2m(library: Any, pieces: list[str]) -> None:
-    """Its languages are numbered from the end of vocab.json, so that file must not grow.
+    """Add pieces to M2M-100, whose vocab.json must not grow: languages are numbered from its end.
 
     Added tokens give the ids. The library no longer looks for them, and sentencepiece does.
     """
@@ -113,6 +120,7 @@ def _add_to_m2m(library: Any, pieces: list[str]) -> None:
 
 
 def _add_to_processor(processor: Any, pieces: Sequence[str], vocab: Collection[str]) -> None:
-    model = limited_to(processor.serialized_model_proto(), vocab)
+    """Reload a sentencepiece processor with the new pieces, and only those that `vocab` has."""
+    model = restrict_pieces(processor.serialized_model_proto(), vocab)
     model = with_pieces(model, [piece for piece in pieces if len(piece) > 1], also_known=True)
     processor.LoadFromSerializedProto(with_pieces(model, pieces, also_known=False))

@@ -33,6 +33,7 @@ class Dictionary:
 
     @cached_property
     def characters(self) -> frozenset[str]:
+        """The characters that occur in any entry."""
         return frozenset("".join(symbol for symbol, _ in self.entries))
 
     @classmethod
@@ -41,6 +42,7 @@ class Dictionary:
 
     @classmethod
     def parse(cls, lines: Iterable[str], name: str) -> "Dictionary":
+        """Read lines of `symbol count`. `name` is the file's, for error messages."""
         entries, seen = [], set(SPECIALS)
         for number, line in enumerate(lines, 1):
             if not (line := line.rstrip()):
@@ -69,7 +71,7 @@ class Dictionary:
     def from_counts(
         cls, counts: Mapping[str, int], threshold: int = 0, most: int = -1
     ) -> "Dictionary":
-        """The commonest symbols first. A positive `most` limits the size, specials included."""
+        """List the commonest symbols first. A positive `most` limits the size, with specials."""
         entries = [item for item in counts.items() if item[0] not in SPECIALS]
         entries.sort(key=lambda item: (-item[1], item[0]))
         if most > 0:
@@ -78,7 +80,7 @@ class Dictionary:
 
     @classmethod
     def padded(cls, entries: list[tuple[str, int]]) -> "Dictionary":
-        """Filled up with unused symbols to a size that suits matrix units."""
+        """Make a dictionary, filled up with unused symbols to a multiple of `SIZE_MULTIPLE`."""
         taken = {symbol for symbol, _ in entries}
         names = (f"madeupword{index:04d}" for index in itertools.count())
         filler = ((name, 0) for name in names if name not in taken)
@@ -86,6 +88,7 @@ class Dictionary:
         return cls([*entries, *itertools.islice(filler, missing)])
 
     def extended(self, symbols: Iterable[str]) -> "Dictionary":
+        """Return a dictionary with the missing symbols appended. Every id keeps its symbol."""
         new = [(symbol, 0) for symbol in dict.fromkeys(symbols) if symbol not in self.ids]
         return Dictionary.padded([*self.entries, *new]) if new else self
 
@@ -112,6 +115,7 @@ class Dictionary:
         return next((mark for mark, count in counts.items() if count > len(symbols) // 100), None)
 
     def to_bytes(self) -> bytes:
+        """Return the content of a dict.LANG.txt file."""
         lines, seen = [], set(SPECIALS)
         for symbol, count in self.entries:
             lines.append(f"{symbol} {count}{_OVERWRITE if symbol in seen else ''}\n")

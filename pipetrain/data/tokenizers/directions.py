@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pipetrain.data.tokenizers.languages import (
     contradicts,
     find_code,
-    listing,
+    format_codes,
     new_code,
     why_not_found,
 )
@@ -18,17 +18,19 @@ if TYPE_CHECKING:
 
 
 def find_language_codes(tokenizer: "PretrainedTokenizer") -> tuple[str, ...]:
+    """Return the model's codes for the source and the target, or () if it has no such tokens."""
     if not tokenizer.languages:
         return ()
     if not all(tokenizer.direction):
         raise UserError(
             "the model is multilingual. Name the two languages with -s and -t.\n"
-            + listing(tokenizer.languages)
+            + format_codes(tokenizer.languages)
         )
     return tuple(_language_code(tokenizer, lang) for lang in tokenizer.direction)
 
 
 def _language_code(tokenizer: "PretrainedTokenizer", lang: str) -> str:
+    """Return the model's code for one language, and refuse a language that it has not learned."""
     named = tokenizer.named_codes.get(lang)
     if not (code := find_code(lang, named, tokenizer.languages)):
         advice = why_not_found(lang, named, tokenizer.languages)
@@ -44,17 +46,17 @@ def _language_code(tokenizer: "PretrainedTokenizer", lang: str) -> str:
     return code
 
 
-def stated_languages(tokenizer: "PretrainedTokenizer") -> tuple[str, ...]:
-    """The source and target that a Marian model was published for, if it names both."""
+def published_languages(tokenizer: "PretrainedTokenizer") -> tuple[str, ...]:
+    """Return the source and target that a Marian model was published for, if it names both."""
     stated = [getattr(tokenizer.library, key, None) for key in ("source_lang", "target_lang")]
     return tuple(map(str, stated)) if all(stated) else ()
 
 
 def is_other_direction(tokenizer: "PretrainedTokenizer") -> bool:
-    """Whether the tokenizer's two languages contradict the stated ones."""
+    """Return whether the two languages contradict those that the model was published for."""
     asked = [tokenizer.named_codes.get(lang, lang) for lang in tokenizer.direction]
     sides = 1 if tokenizer.prefixes.tags else 2  # Tags say more exactly what it writes.
-    return any(map(contradicts, asked[:sides], stated_languages(tokenizer)))
+    return any(map(contradicts, asked[:sides], published_languages(tokenizer)))
 
 
 def check_direction(tokenizer: "PretrainedTokenizer") -> None:
@@ -63,8 +65,8 @@ def check_direction(tokenizer: "PretrainedTokenizer") -> None:
         asked = zip(("-s", "-t"), tokenizer.direction, strict=True)
         raise UserError(
             f"found {' '.join(f'{flag} {lang}' for flag, lang in asked if lang)}, but the "
-            f"model translates {' to '.join(stated_languages(tokenizer))}. Correct -s and -t, or "
-            "name a model for that direction."
+            f"model translates {' to '.join(published_languages(tokenizer))}. Correct -s and -t, "
+            "or name a model for that direction."
         )
 
 
@@ -72,8 +74,8 @@ def check_can_mix(tokenizers: Sequence["PretrainedTokenizer"]) -> None:
     """Refuse directions, given as a tokenizer for each, that one run cannot train together."""
     for one, other in itertools.combinations(tokenizers, 2):
         pair = f"{one.target_lang} and {other.target_lang}"
-        marks = {(t.source_prefix, t.vocabulary.target) for t in (one, other)}
-        if one.target_lang != other.target_lang and len(marks) == 1:
+        signals = {(t.source_prefix, t.vocabulary.target) for t in (one, other)}
+        if one.target_lang != other.target_lang and len(signals) == 1:
             raise UserError(
                 f"this model has no token or prefix that tells {pair} apart. Start a new run "
                 "with --finetune-from-model and without --source-prefix, which makes them."

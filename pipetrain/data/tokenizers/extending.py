@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pipetrain.data.tokenizers.added_tokens import sentencepiece_processors
-from pipetrain.data.tokenizers.characters import characters_in, log_added
+from pipetrain.data.tokenizers.characters import distinct_characters, log_added_characters
 from pipetrain.data.tokenizers.directions import is_other_direction
 from pipetrain.data.tokenizers.interface import TrainingText
 from pipetrain.data.tokenizers.languages import is_language, matching_codes
@@ -18,14 +18,16 @@ from pipetrain.data.tokenizers.library import (
     missing_pieces,
     token_ids,
 )
-from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, instruction
+from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, make_task_prefix
 from pipetrain.errors import UserError
 
 if TYPE_CHECKING:
     from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 
 
-def with_tokens(tokenizer: "PretrainedTokenizer", tokens: Sequence[str]) -> "PretrainedTokenizer":
+def add_missing_tokens(
+    tokenizer: "PretrainedTokenizer", tokens: Sequence[str]
+) -> "PretrainedTokenizer":
     """Add the tokens that the model has no row for. A language code becomes a language or a tag."""
     library, known, named = tokenizer.library, tokenizer.languages, tokenizer.named_codes.values()
     if tokenizer.prefixes.tags:
@@ -35,6 +37,7 @@ def with_tokens(tokenizer: "PretrainedTokenizer", tokens: Sequence[str]) -> "Pre
     ]
 
     def has_row(token: str) -> bool:
+        """Return whether both embeddings have a row for the token already."""
         return all(
             (known if token in codes else token_ids(library, side)).get(token, size) < size
             for side, size in enumerate(tokenizer.sizes)
@@ -54,20 +57,20 @@ def with_tokens(tokenizer: "PretrainedTokenizer", tokens: Sequence[str]) -> "Pre
     )
 
 
-def with_characters(
+def add_text_characters(
     tokenizer: "PretrainedTokenizer", texts: Sequence[TrainingText]
 ) -> "PretrainedTokenizer":
     """Add each character of the texts and their prefixes that would be unknown, and log them."""
-    library, pieces, named = tokenizer.library, set[str](), set[str]()
+    library, pieces, added = tokenizer.library, set[str](), set[str]()
     for direction, sources, targets in texts:
         prefix = tokenizer.with_languages(*direction).source_prefix
         untagged = map(tokenizer.prefixes.without_tag, itertools.chain([prefix], sources))
         for side, lines in (SOURCE, untagged), (TARGET, targets):
-            for text in characters_in(lines):
+            for text in distinct_characters(lines):
                 if needed := missing_pieces(library, side, text, tokenizer.alphabets[side].lacks):
                     pieces.update(needed)
-                    named.update(text if drops_bytes(library, text) else needed)
-    log_added(named)
+                    added.update(text if drops_bytes(library, text) else needed)
+    log_added_characters(added)
     new = sorted(pieces.difference(tokenizer.added_pieces))
     return replace(
         tokenizer,
@@ -76,7 +79,7 @@ def with_characters(
     )
 
 
-def with_prefix(
+def add_direction_prefix(
     tokenizer: "PretrainedTokenizer", has_other_targets: bool, may_add_tag: bool
 ) -> "PretrainedTokenizer":
     """Make the tag or prefix that the tokenizer's direction needs, if the model has none."""
@@ -89,17 +92,18 @@ def with_prefix(
         raise UserError(prefixes.why_not_found(direction, codes))
     if prefix is None and prefixes.tags and may_add_tag:
         tag = prefixes.new_tag(target)
-        return _with_learned(with_tokens(tokenizer, [tag]), f"{tag} ")
+        return _record_prefix(add_missing_tokens(tokenizer, [tag]), f"{tag} ")
     # Sides called `src` and `tgt` may hold any task, such as summaries.
     is_translation = is_language(source) and is_language(target)
     if (not prefix and has_other_targets) or (prefix is None and is_translation):
-        return _with_learned(tokenizer, instruction(direction, codes))
+        return _record_prefix(tokenizer, make_task_prefix(direction, codes))
     if prefix is None or is_other_direction(tokenizer):
-        return _with_learned(tokenizer, prefix or "")
+        return _record_prefix(tokenizer, prefix or "")
     return tokenizer
 
 
-def _with_learned(tokenizer: "PretrainedTokenizer", prefix: str) -> "PretrainedTokenizer":
+def _record_prefix(tokenizer: "PretrainedTokenizer", prefix: str) -> "PretrainedTokenizer":
+    """Record `prefix` as the one that the model learns for the tokenizer's direction."""
     source, target = tokenizer.direction
     outdated = (source, target), (ANY_SOURCE, target)
     kept = [entry for entry in tokenizer.learned if entry[:2] not in outdated]

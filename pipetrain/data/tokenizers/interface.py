@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from pipetrain.data.tokenizers.characters import Readable
+from pipetrain.data.tokenizers.characters import ReadableLine
 from pipetrain.data.tokenizers.dictionary import Dictionary
 from pipetrain.schema import DataConfig
 
@@ -23,8 +23,8 @@ class TrainingText(NamedTuple):
     targets: Iterable[str]
 
 
-def adds_characters(data: DataConfig) -> bool:
-    """Whether fine-tuning may add tokens that --add-tokens does not name."""
+def may_add_characters(data: DataConfig) -> bool:
+    """Return whether fine-tuning may add tokens that --add-tokens does not name."""
     return "none" not in (data.add_tokens or ())
 
 
@@ -41,18 +41,19 @@ class Side:
     before: tuple[int, ...]
     after: tuple[int, ...]
     masked: int | None = None
-    """A model does not see it in a sentence. In fairseq, that is so for a literal <pad>."""
+    """An id that a model does not see in a sentence, as fairseq's do not see a literal <pad>."""
 
     @property
     def blank(self) -> int:
-        """The length of a sentence without text."""
+        """The number of ids in a sentence without text."""
         return len(self.before) + len(self.after)
 
-    def framed(self, ids: Iterable[int]) -> np.ndarray:
+    def add_special_ids(self, ids: Iterable[int]) -> np.ndarray:
+        """Return the ids of a text with those that stand before and after every sentence."""
         return np.array([*self.before, *ids, *self.after], dtype=np.int64)
 
     def cut(self, sentence: np.ndarray, limit: int) -> np.ndarray:
-        """What a model reads of a source: at most so many tokens, with the same ending."""
+        """Return what a model reads of a source: at most `limit` ids, with the same ending."""
         if len(sentence) > limit:
             sentence = np.append(sentence[: limit - len(self.after)], self.after)
         return sentence if self.masked is None else sentence[sentence != self.masked]
@@ -71,9 +72,9 @@ class Vocabulary:
     pad: int
     unknown: int
     first: int | None = None
-    """Every translation must begin with it."""
+    """The token with which every translation must begin."""
     spelling: range = range(0)
-    """The bytes that spell the characters which have no token."""
+    """The ids of the byte tokens, which spell the characters that have no token."""
     other_ends: tuple[int, ...] = ()
     """Further tokens that end a translation, such as a chat model's end of turn."""
 
@@ -83,7 +84,7 @@ class Vocabulary:
         return (self.end, *self.other_ends)
 
     def count_unknown(self, ids: np.ndarray) -> int:
-        """The tokens that stand for text which the vocabulary has not learned."""
+        """Count the tokens that stand for text which the vocabulary has not learned."""
         spelled = (ids >= self.spelling.start) & (ids < self.spelling.stop)
         return int(np.count_nonzero(spelled | (ids == self.unknown)))
 
@@ -120,7 +121,7 @@ class Tokenizer(Protocol):
     ) -> str:
         """Put a reference into the form that `decode` writes, so that the two can be compared."""
 
-    def readable(self, line: str) -> Readable:
+    def readable(self, line: str) -> ReadableLine:
         """Return a source line with stand-ins for unknown letters, and what is still unknown."""
 
     def without_detokenizing(self, joins_subwords: bool) -> Self:

@@ -9,27 +9,29 @@ from typing import NamedTuple
 
 from pipetrain.errors import UserError, did_you_mean
 
-# These name a side of a corpus, though most are also the code of some language.
+# Names for a side of a corpus, though most are also the code of some language.
 _SIDES = {"src", "tgt", "trg", "inp", "out", "ref", "hyp", "doc", "sum", "txt"}
 _CODE = re.compile(r"[A-Za-z]{2,3}([-_][A-Za-z0-9]+)*")
-# Translation models use these as synonyms, and Unicode's tables do not.
+# Synonyms that translation models use, and Unicode's tables lack.
 _SYNONYMS = {"nb": "no", "pbt": "ps", "quy": "qu", "fuv": "ff", "ns": "nso"}
-_ALIASES = {"pob": "pt-BR"}  # OPUS's.
+_ALIASES = {"pob": "pt-BR"}  # As OPUS spells it.
 _SCRIPT_SYNONYMS = {"Hang": "Kore"}
 
 
 class _Language(NamedTuple):
+    """A language code, parsed and normalised."""
+
     name: str
-    """The same for a macrolanguage and its standard form, such as ar and arb."""
+    """The code that is the same for a macrolanguage and its standard form, such as ar and arb."""
     variety: str
     script: str
     territory: str
     is_narrowed: bool
-    """The code names a script or a territory."""
+    """Whether the code names a script or a territory."""
 
 
 def parse_codes(entries: Iterable[str]) -> dict[str, str]:
-    """Parse the entries of --lang-codes."""
+    """Parse the entries of --lang-codes, such as `de=deu_Latn`, into a code for each language."""
     pairs = [entry.partition("=") for entry in entries]
     for lang, equals, code in pairs:
         if not (lang and code):
@@ -41,20 +43,24 @@ def matching_codes(lang: str, known: Collection[str]) -> list[str]:
     """Return the codes that fit best: `de`, `ger` and `German` all find `deu_Latn` or `de_DE`."""
     if lang in known:
         return [lang]
-    if alike := sorted(code for code in known if _folded(code) == _folded(lang)):
+    if alike := sorted(code for code in known if _fold_code(code) == _fold_code(lang)):
         return alike
     if not (asked := _parse(lang)):
         return []
-    parsed = {code: one for code in known if (one := _parse(code)) and one.name == asked.name}
+    parsed = {
+        code: language
+        for code in known
+        if (language := _parse(code)) and language.name == asked.name
+    }
     misfits = {
         code: (
-            one.script != asked.script,
-            one.territory != asked.territory,
-            one.territory != "",
-            one.variety != asked.variety,
+            language.script != asked.script,
+            language.territory != asked.territory,
+            language.territory != "",
+            language.variety != asked.variety,
         )
-        for code, one in parsed.items()
-        if one.script == asked.script or not asked.is_narrowed
+        for code, language in parsed.items()
+        if language.script == asked.script or not asked.is_narrowed
     }
     least = min(misfits.values(), default=None)
     return sorted(code for code, misfit in misfits.items() if misfit == least)
@@ -75,13 +81,13 @@ def why_not_found(lang: str, named: str | None, known: Collection[str]) -> str:
         )
     if named:
         problem = f"--lang-codes has {lang}={named}, but the model has no such language."
-        return f"{problem}{did_you_mean(named, known)}\n{listing(known)}"
-    if close := _relatives(lang, known):
+        return f"{problem}{did_you_mean(named, known)}\n{format_codes(known)}"
+    if close := _related_codes(lang, known):
         advice = f"If you mean {' or '.join(close)}, say so, as in --lang-codes {lang}={close[0]}"
     else:
         advice = f"If it is one of these, say which with --lang-codes {lang}=CODE"
     problem = f"the model is multilingual, and {lang} is not among its languages."
-    return f"{problem}\n{listing(known)}\n  {advice}"
+    return f"{problem}\n{format_codes(known)}\n  {advice}"
 
 
 def new_code(lang: str, known: Collection[str]) -> str | None:
@@ -97,36 +103,41 @@ def new_code(lang: str, known: Collection[str]) -> str | None:
     return f"{parsed.variety}_{parsed.territory or 'XX'}" if length else lang
 
 
-def listing(codes: Iterable[str]) -> str:
+def format_codes(codes: Iterable[str]) -> str:
+    """Return an indented paragraph that lists a model's codes, for an error message."""
     text = f"It has: {', '.join(sorted(codes))}."
     return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ")
 
 
 def same_language(one: str, other: str) -> bool:
-    """Whether two codes are spellings of one language in one script."""
+    """Return whether two codes are spellings of one language in one script."""
     first, second = _parse(one), _parse(other)
     if not (first and second):
-        return _folded(one) == _folded(other)
+        return _fold_code(one) == _fold_code(other)
     territories = {first.territory, second.territory} - {""}
     return (first.name, first.script) == (second.name, second.script) and len(territories) < 2
 
 
 def contradicts(lang: str, stated: str) -> bool:
-    """Whether `lang` is surely not the language that a model states, or one of its `fr+es`.
+    """Return whether `lang` is surely not the stated language, nor any one of a stated `fr+es`.
 
     A name for a group, such as OPUS-MT's `mul`, `roa` or `ROMANCE`, contradicts nothing.
     """
     if not (asked := _parse(lang)):
         return False
     for code in stated.split("+"):
-        one = _parse(code)
-        if not one or one.name not in _english_names() or _family(one) == _family(asked):
+        language = _parse(code)
+        if (
+            not language
+            or language.name not in _english_names()
+            or _macrolanguage(language) == _macrolanguage(asked)
+        ):
             return False
     return True
 
 
 def is_language(lang: str) -> bool:
-    """Whether it can name a language, unlike `src` or `summary`."""
+    """Return whether the word can name a language, unlike `src` or `summary`."""
     return _parse(lang) is not None
 
 
@@ -142,12 +153,13 @@ def english_name(lang: str) -> str:
     return name if is_plain else f"{name} ({lang})"
 
 
-def _folded(code: str) -> str:
+def _fold_code(code: str) -> str:
     return code.lower().replace("-", "_")
 
 
 @cache
 def _english_names() -> dict[str, str]:
+    """Return each language's English name, by its code."""
     from babel import Locale
 
     names = Locale("en").languages
@@ -156,6 +168,7 @@ def _english_names() -> dict[str, str]:
 
 @cache
 def _parse(code: str) -> _Language | None:
+    """Parse a language's code or English name. Return None if it names no language."""
     import langcodes
 
     if code.lower() in _SIDES:
@@ -181,14 +194,14 @@ def _parse(code: str) -> _Language | None:
     )
 
 
-def _family(language: _Language) -> str:
-    """Return its macrolanguage: Arabic for Moroccan Arabic, and Norwegian for Nynorsk."""
+def _macrolanguage(language: _Language) -> str:
+    """Return the macrolanguage: Arabic for Moroccan Arabic, and Norwegian for Nynorsk."""
     from langcodes.data_dicts import MACROLANGUAGES
 
     return MACROLANGUAGES.get(language.name, language.name)
 
 
-def _relatives(lang: str, known: Collection[str]) -> list[str]:
+def _related_codes(lang: str, known: Collection[str]) -> list[str]:
     """Return the codes of the same macrolanguage, or of the country that `jp` or `cz` names."""
     import langcodes
     from babel.languages import get_official_languages
@@ -198,4 +211,6 @@ def _relatives(lang: str, known: Collection[str]) -> list[str]:
     if len(lang) == 2 and not langcodes.tag_is_valid(lang):
         spoken = get_official_languages(lang, de_facto=True)
         return [code for language in spoken for code in matching_codes(language, known)]
-    return sorted(c for c in known if (one := _parse(c)) and _family(one) == _family(asked))
+    return sorted(
+        c for c in known if (other := _parse(c)) and _macrolanguage(other) == _macrolanguage(asked)
+    )

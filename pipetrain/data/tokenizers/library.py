@@ -1,4 +1,4 @@
-"""Loads a tokenizer of `transformers`, and hides how its families differ."""
+"""Loads a tokenizer of `transformers`, here called `library`, and hides how its families differ."""
 
 import json
 import re
@@ -21,12 +21,13 @@ from pipetrain.system.extras import import_extra
 SOURCE, TARGET = 0, 1
 
 LANGUAGE_CODE = re.compile(r"[a-z]{2,3}_([A-Z][a-z]{3}|[A-Z]{2})")
-"""As NLLB and mBART write one."""
+"""A language code as NLLB and mBART write it."""
 _UNASSIGNED = "\U0010ffff"
 
 
 @lru_cache(maxsize=4)
 def load_library(files: tuple[tuple[str, bytes], ...], additions: Additions) -> Any:
+    """Load a tokenizer from its files' names and contents, with the tokens of fine-tuning."""
     transformers = import_extra("transformers", "huggingface")
     with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
         for name, content in files:
@@ -46,7 +47,8 @@ def token_ids(library: Any, side: int) -> dict[str, int]:
     """Return the id of each token of one side. The result is shared, so it must not be changed."""
     if side == TARGET:
         return getattr(library, "target_encoder", None) or token_ids(library, SOURCE)
-    return getattr(library, "lang_token_to_id", {}) | library.get_vocab()  # M2M-100 omits those.
+    # M2M-100's vocabulary omits its languages.
+    return getattr(library, "lang_token_to_id", {}) | library.get_vocab()
 
 
 def token_list(library: Any, side: int, size: int) -> list[str | None]:
@@ -75,7 +77,8 @@ def language_ids(library: Any, named: Collection[str]) -> dict[str, int]:
     return {code: index for code, index in ids.items() if index != library.unk_token_id}
 
 
-def source_text(library: Any, ids: list[int]) -> str:
+def decode_source_ids(library: Any, ids: list[int]) -> str:
+    """Decode source ids as text, without special tokens."""
     if not getattr(library, "separate_vocabs", False):
         return library.decode(ids, skip_special_tokens=True, use_source_tokenizer=True)
     # Marian's `decode` looks every id up in the target's vocabulary.
@@ -85,11 +88,12 @@ def source_text(library: Any, ids: list[int]) -> str:
 
 @lru_cache(maxsize=4)
 def _source_pieces(library: Any) -> dict[int, str]:
+    """Return the token of each source id."""
     return {index: token for token, index in token_ids(library, SOURCE).items()}
 
 
 def drops_bytes(library: Any, text: str) -> bool:
-    """Whether a byte-level vocabulary lacks a byte of the text. It would leave no <unk>."""
+    """Return whether a byte-level vocabulary lacks a byte of the text, which leaves no <unk>."""
     return bool(_missing_bytes(library, text))
 
 
@@ -108,6 +112,7 @@ def missing_pieces(library: Any, side: int, text: str, lacks: Callable[[str], bo
 
 
 def _missing_bytes(library: Any, text: str) -> list[str]:
+    """Return the byte symbols of the text that a byte-level vocabulary lacks."""
     backend = getattr(library, "backend_tokenizer", None)
     if backend is None or type(backend.pre_tokenizer).__name__ != "ByteLevel":
         return []
@@ -116,12 +121,13 @@ def _missing_bytes(library: Any, text: str) -> list[str]:
 
 
 def _spells_by_characters(backend: Any) -> bool:
+    """Return whether one new piece for a character serves anywhere in a word."""
     kind = type(backend.model).__name__ if backend else None
     return kind == "Unigram" or (kind == "BPE" and not backend.model.end_of_word_suffix)
 
 
 def _repair_unknown_id(library: Any) -> None:
-    """T5's tokenizer gives unknown characters the id 2, which ends a sentence in MADLAD."""
+    """Give unknown characters the id of <unk>. T5's tokenizer uses 2, which is MADLAD's end."""
     backend = getattr(library, "backend_tokenizer", None)
     if backend is None or type(backend.model).__name__ != "Unigram":
         return

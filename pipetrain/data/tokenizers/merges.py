@@ -1,4 +1,4 @@
-"""Reading the merges of --bpe-codes, as subword-nmt or fastBPE wrote them."""
+"""Reads the merges of --bpe-codes, as subword-nmt or fastBPE wrote them."""
 
 import re
 from pathlib import Path
@@ -13,16 +13,20 @@ _ADVICE = "Give --bpe-codes the file that subword-nmt learn-bpe or fastBPE's lea
 
 
 def read_merges(path: Path) -> bytes:
-    """In subword-nmt's form, and checked here because that library exits on a bad line."""
+    """Return the merges in subword-nmt's form, checked here as that library exits on a bad line."""
     numbered = enumerate((line.strip("\r \t") for line in read_lines(path)), 1)
     lines = [(number, line) for number, line in numbered if line]
     header = _VERSION.fullmatch(lines[0][1]) if lines else None
     if not (lines := lines[bool(header) :]):
         raise UserError(f"{path} holds no merges. {_ADVICE}")
-    version, form, expected = header and header[1], _MERGE, "two symbols with a space between them"
+    version, pattern, expected = (
+        header and header[1],
+        _MERGE,
+        "two symbols with a space between them",
+    )
     if _FASTBPE_MERGE.fullmatch(lines[0][1]):
         # fastBPE joins the end of a word to its last letter, as version 0.2 does.
-        version, form, expected = version or "0.2", _FASTBPE_MERGE, "two symbols and a count"
+        version, pattern, expected = version or "0.2", _FASTBPE_MERGE, "two symbols and a count"
     elif not header and all(_COUNTED.fullmatch(line) for _, line in lines):
         raise UserError(
             f"{path} has a symbol and a count on each line, so it is a dictionary and holds no "
@@ -30,7 +34,7 @@ def read_merges(path: Path) -> bytes:
         )
     merges = [f"#version: {version}"] if version else []
     for number, line in lines:
-        if not (merge := form.fullmatch(line)) or line.startswith("#version:"):
+        if not (merge := pattern.fullmatch(line)) or line.startswith("#version:"):
             raise UserError(
                 f"{path}, line {number}: found {line[:60]!r}, expected {expected}. {_ADVICE}"
             )

@@ -1,4 +1,4 @@
-"""sentencepiece's models: loading, telling ours from others, and changing their pieces."""
+"""Loads sentencepiece models, tells pipetrain's from foreign ones, and changes their pieces."""
 
 import functools
 import importlib
@@ -11,12 +11,13 @@ from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, SPECIALS, UNK, D
 from pipetrain.errors import UserError
 
 BYTE_IDS = range(len(SPECIALS), len(SPECIALS) + 256)
-"""In a model that pipetrain learned."""
+"""The ids of the byte pieces in a model that pipetrain learned."""
 BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 MAX_MODEL_BYTES = 100_000_000  # A model of 256,000 pieces has 5 MB.
 
 
 def read_sentencepiece(path: Path) -> bytes:
+    """Return the bytes of a model file, and refuse a file that is no such model."""
     try:
         with path.open("rb") as file:
             model = file.read(MAX_MODEL_BYTES + 1)
@@ -35,6 +36,7 @@ def read_sentencepiece(path: Path) -> bytes:
 
 @functools.lru_cache(maxsize=4)
 def sentencepiece_model(model: bytes) -> Any:
+    """Return the processor for a serialised model."""
     import sentencepiece
 
     processor = sentencepiece.SentencePieceProcessor()
@@ -49,7 +51,7 @@ def sentencepiece_model(model: bytes) -> Any:
 
 @functools.lru_cache(maxsize=4)
 def sentencepiece_dictionary(model: bytes) -> Dictionary:
-    """Our four specials in the place of the model's, then its other pieces in their order.
+    """Return a dictionary of our four specials, then the model's other pieces in their order.
 
     A model that pipetrain learned so keeps its ids.
     """
@@ -63,7 +65,7 @@ def sentencepiece_dictionary(model: bytes) -> Dictionary:
 
 @functools.lru_cache(maxsize=4)
 def is_foreign(model: bytes) -> bool:
-    """It is not set up as pipetrain's are, in data format 1 or 2."""
+    """Return whether the model is set up otherwise than those that pipetrain learns."""
     pieces, parsed = sentencepiece_model(model), parse_model(model)
     trainer, normalizer = parsed.trainer_spec, parsed.normalizer_spec
     special = pieces.bos_id(), pieces.pad_id(), pieces.eos_id(), pieces.unk_id()
@@ -79,12 +81,12 @@ def is_foreign(model: bytes) -> bool:
 
 
 def pieces_of_type(model: bytes, kind: str) -> list[str]:
-    """`kind` is NORMAL, or USER_DEFINED for those that are never split."""
+    """Return the pieces of one kind: NORMAL, or USER_DEFINED for those that are never split."""
     return [p.piece for p in parse_model(model).pieces if p.type == getattr(p, kind)]
 
 
 def with_pieces(model: bytes, symbols: Sequence[str], *, also_known: bool) -> bytes:
-    """With symbols that it never splits. Every piece keeps its id.
+    """Return the model with symbols that it never splits. Every piece keeps its id.
 
     Without `also_known`, a symbol that is an ordinary piece already stays one.
     """
@@ -99,7 +101,7 @@ def with_pieces(model: bytes, symbols: Sequence[str], *, also_known: bool) -> by
     return model if parsed == parse_model(model) else parsed.SerializeToString()
 
 
-def limited_to(model: bytes, vocabulary: Container[str]) -> bytes:
+def restrict_pieces(model: bytes, vocabulary: Container[str]) -> bytes:
     """Return a model that writes shorter pieces in the place of those that `vocabulary` lacks."""
     parsed = parse_model(model)
     for piece in parsed.pieces:
@@ -109,19 +111,21 @@ def limited_to(model: bytes, vocabulary: Container[str]) -> bytes:
 
 
 def with_symbols_last(model: bytes) -> bytes:
-    """The trainer puts those that it never splits ahead of the bytes, which have fixed ids."""
+    """Move the user's symbols to the end. The trainer puts them before the bytes' fixed ids."""
     parsed = parse_model(model)
     parsed.pieces.sort(key=lambda piece: piece.type == piece.USER_DEFINED)
     return parsed.SerializeToString()
 
 
-def extends(model: bytes, base: bytes) -> bool:
-    """It is `base`, with or without added symbols."""
-    own, other = parse_model(model), parse_model(base)
-    pieces = [[(p.piece, p.score) for p in m.pieces[: len(other.pieces)]] for m in (own, other)]
-    return pieces[0] == pieces[1] and own.normalizer_spec == other.normalizer_spec
+def is_extension_of(model: bytes, base: bytes) -> bool:
+    """Return whether the model is `base`, with or without added symbols."""
+    parsed, parsed_base = parse_model(model), parse_model(base)
+    pieces, base_pieces = ([(p.piece, p.score) for p in m.pieces] for m in (parsed, parsed_base))
+    has_base_pieces = pieces[: len(base_pieces)] == base_pieces
+    return has_base_pieces and parsed.normalizer_spec == parsed_base.normalizer_spec
 
 
 def parse_model(model: bytes) -> Any:
+    """Return a serialised model as a protobuf message, which may be changed."""
     proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
     return proto.FromString(model)

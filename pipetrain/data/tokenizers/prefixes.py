@@ -9,8 +9,8 @@ from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.data.tokenizers.languages import (
     english_name,
     find_code,
+    format_codes,
     is_language,
-    listing,
     matching_codes,
     why_not_found,
 )
@@ -25,13 +25,14 @@ _TAG_AND_SPACE = re.compile(rf"{_TAG.pattern}\s*")
 
 @dataclass(frozen=True)
 class Prefixes:
-    """All that one model knows. Each method's `codes` are those of --lang-codes."""
+    """The tags and tasks that one model knows. Each method's `codes` are those of --lang-codes."""
 
     tags: Mapping[str, str]
-    """By target language: MADLAD's <2de> or Marian's >>deu<<."""
+    """The tag of each target language: MADLAD's <2de> or Marian's >>deu<<."""
     tasks: Mapping[Direction, str]
+    """The prefix of each direction, such as `translate English to German: `."""
     other_tasks: Collection[str]
-    """Such as `summarize: `."""
+    """The prefixes of all tasks in the config, such as `summarize: `."""
     for_any_source: Mapping[str, str]
     """The prefix, by target language, of each direction that has no task."""
 
@@ -50,13 +51,14 @@ class Prefixes:
         return f"{self.tags[code]} " if code else None
 
     def why_not_found(self, direction: Direction, codes: Mapping[str, str]) -> str:
+        """Explain why `find` gave None, with what the model has and what to do."""
         source, target = direction
         if self.tags and target:
             return why_not_found(target, codes.get(target), self.tags)
         if self.tags:
             return (
                 "the model translates into several languages. Name one with -t, or begin each line "
-                f"with its tag, such as {self.tags[min(self.tags)]}\n{listing(self.tags)}"
+                f"with its tag, such as {self.tags[min(self.tags)]}\n{format_codes(self.tags)}"
             )
         problem = "the model needs its task before each source."
         if source and target:
@@ -67,7 +69,7 @@ class Prefixes:
             "another task, give --source-prefix TEXT, or --source-prefix '' for none."
         )
 
-    def carried_by(self, line: str, any_task: bool) -> str:
+    def prefix_of_line(self, line: str, any_task: bool) -> str:
         """Return the tag or translation task that the line begins with, or with `any_task` any."""
         if tag := self._tag_before(line):
             return tag
@@ -77,33 +79,35 @@ class Prefixes:
         return max(filter(line.startswith, known), key=len, default="")
 
     def without_tag(self, line: str) -> str:
+        """Return the line without the language tag that it may begin with."""
         return line.removeprefix(self._tag_before(line))
 
     def _tag_before(self, line: str) -> str:
+        """Return the known tag that the line begins with and the spaces after it, or else ''."""
         tag = _TAG_AND_SPACE.match(line)
         return tag[0] if tag and self.tags.get(tag[2] or tag[3]) == tag[1] else ""
 
     def new_tag(self, code: str) -> str:
         """Return a tag of this model's form."""
-        is_marians = next(iter(self.tags.values())).startswith(">>")
-        return f">>{code}<<" if is_marians else f"<2{code}>"
+        is_marian = next(iter(self.tags.values())).startswith(">>")
+        return f">>{code}<<" if is_marian else f"<2{code}>"
 
 
 def read_prefixes(
     config: dict[str, Any], tokens: Collection[str], learned: Mapping[Direction, str]
 ) -> Prefixes:
-    """Collect those of the config's tasks, of the vocabulary, and of fine-tuning."""
+    """Collect the prefixes of the config's tasks, of the vocabulary's tags, and of fine-tuning."""
     matches = filter(None, map(_TAG.fullmatch, tokens))
     tags = {match[2] or match[3]: match[1] for match in matches}
-    tasks = {way: task.get("prefix") or "" for way, task in translation_tasks(config).items()}
+    tasks = {pair: task.get("prefix") or "" for pair, task in translation_tasks(config).items()}
     others = [task.get("prefix") or "" for task in _tasks(config).values()]
-    tasks |= {way: prefix for way, prefix in learned.items() if way[0] != ANY_SOURCE}
-    for_any = {way[1]: prefix for way, prefix in learned.items() if way[0] == ANY_SOURCE}
+    tasks |= {pair: prefix for pair, prefix in learned.items() if pair[0] != ANY_SOURCE}
+    for_any = {pair[1]: prefix for pair, prefix in learned.items() if pair[0] == ANY_SOURCE}
     return Prefixes(tags if any(map(is_language, tags)) else {}, tasks, others, for_any)
 
 
-def instruction(direction: Direction, codes: Mapping[str, str]) -> str:
-    """Return a new prefix in the words of T5's own."""
+def make_task_prefix(direction: Direction, codes: Mapping[str, str]) -> str:
+    """Return a new prefix in T5's words, such as `translate German to Czech: `."""
     source, target = (english_name(codes.get(lang, lang)) for lang in direction)
     return f"translate {source} to {target}: "
 
@@ -129,5 +133,6 @@ def find_task(
 
 
 def _tasks(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the settings of each task in a model's config, by the task's name."""
     tasks = config.get("task_specific_params") or {}
     return {name: task for name, task in tasks.items() if isinstance(task, dict)}

@@ -10,38 +10,36 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.data.tokenizers.added_tokens import (
-    Additions,
-    language_token,
-)
-from pipetrain.data.tokenizers.characters import Alphabet, Readable
+from pipetrain.data.tokenizers.added_tokens import Additions, language_token
+from pipetrain.data.tokenizers.characters import Alphabet, ReadableLine
 from pipetrain.data.tokenizers.directions import (
     check_can_mix,
     check_direction,
     find_language_codes,
-    stated_languages,
+    published_languages,
 )
-from pipetrain.data.tokenizers.extending import with_characters, with_prefix, with_tokens
+from pipetrain.data.tokenizers.extending import (
+    add_direction_prefix,
+    add_missing_tokens,
+    add_text_characters,
+)
 from pipetrain.data.tokenizers.interface import (
     Direction,
     Side,
     TrainingText,
     UnicodeForm,
     Vocabulary,
-    adds_characters,
     asked_tokens,
+    may_add_characters,
 )
-from pipetrain.data.tokenizers.languages import (
-    contradicts,
-    parse_codes,
-)
+from pipetrain.data.tokenizers.languages import contradicts, parse_codes
 from pipetrain.data.tokenizers.library import (
     SOURCE,
     TARGET,
+    decode_source_ids,
     drops_bytes,
     language_ids,
     load_library,
-    source_text,
     token_ids,
     token_list,
 )
@@ -68,28 +66,31 @@ class ModelTokens:
     target_rows: int
     """The rows of its embeddings, which may be more than the tokenizer has entries."""
     start: int | None
-    """None for mBART, whose decoder starts from the last token of the target."""
+    """The decoder's first input. None for mBART, which starts from the target's last token."""
     end: int
     pad: int
     first: int | None
+    """The token with which every translation must begin."""
 
 
 @dataclass(frozen=True)
 class PretrainedTokenizer:
+    """A `Tokenizer` made of a published model's files and what fine-tuning has added to them."""
+
     files: tuple[tuple[str, bytes], ...] = field(repr=False)
     model: ModelTokens
     source_lang: str = ""
     target_lang: str = ""
     codes: tuple[str, ...] = ()
-    """As --lang-codes gives them."""
+    """The entries of --lang-codes."""
     prefix: str | None = None
-    """None for the one that the model has for these languages, if any."""
+    """The text of --source-prefix. None stands for the model's prefix for these languages."""
     added_tokens: tuple[str, ...] = ()
     added_languages: tuple[str, ...] = ()
     added_pieces: tuple[str, ...] = ()
-    """These three are explained in `Additions`."""
+    """`Additions` explains the three fields of added tokens."""
     serves_several: bool = False
-    """It was fine-tuned in several directions."""
+    """Whether the model was fine-tuned in several directions."""
     learned: tuple[tuple[str, str, str], ...] = ()
     """The source, target and prefix of each direction that is new through fine-tuning."""
 
@@ -105,11 +106,12 @@ class PretrainedTokenizer:
 
     @property
     def library(self) -> Any:
-        """The tokenizer of `transformers`. It is shared, so it must not be changed."""
+        """The tokenizer of `transformers`, which is shared and so must not be changed."""
         return load_library(self.files, self._additions)
 
     @property
     def is_multilingual(self) -> bool:
+        """Whether it has language tokens or tags, or was fine-tuned in several directions."""
         uses_tags = self.prefix is None and bool(self.prefixes.tags)
         return self.serves_several or bool(self.languages) or uses_tags
 
@@ -120,6 +122,7 @@ class PretrainedTokenizer:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
+        """The sizes and the special ids, with the language tokens of the present direction."""
         library, model = self.library, self.model
         # What the library puts around no text, with its own language where there is one.
         frame = library("")["input_ids"]
@@ -140,14 +143,17 @@ class PretrainedTokenizer:
 
     @property
     def target_code(self) -> str:
+        """The model's code for the target, such as `deu_Latn`, or else `target_lang`."""
         return self.language_codes[TARGET] if self.language_codes else self.target_lang
 
     @property
     def trained_languages(self) -> Sequence[str]:
+        """The two languages, or none for a multilingual model, which finds its own codes."""
         return () if self.is_multilingual else self.direction
 
     @property
     def task_prefixes(self) -> dict[Direction, str]:
+        """The prefixes of the present direction and of those that fine-tuning has taught it."""
         prefixes = {(s, t): prefix for s, t, prefix in self.learned if s != ANY_SOURCE}
         has_task = bool(self.prefixes.tasks) and self.needed_prefix is not None
         if all(self.direction) and (self.source_prefix or has_task):
@@ -156,9 +162,11 @@ class PretrainedTokenizer:
 
     @property
     def has_other_tasks(self) -> bool:
+        """Whether the model's config has prefixes for tasks such as summarising."""
         return bool(self.prefixes.other_tasks)
 
     def check_serves(self, direction: Direction, name: str) -> None:
+        """Refuse another target language if no token or prefix could ask the model for it."""
         target, prefixes = direction[TARGET], self.prefixes
         has_prefixes = self.prefix is None and (prefixes.tags or any(prefixes.tasks.values()))
         if not (self.languages or has_prefixes) and contradicts(target, self.target_lang):
@@ -168,6 +176,8 @@ class PretrainedTokenizer:
 
     @property
     def unicode_form(self) -> UnicodeForm | None:
+        """The form to which encoding normalises text, found by encoding two spellings."""
+
         def encodes_alike(one: str, other: str) -> bool:
             return np.array_equal(self.encode_target(f"a{one}a"), self.encode_target(f"a{other}a"))
 
@@ -176,6 +186,7 @@ class PretrainedTokenizer:
         return "NFC" if encodes_alike("e\u0301", "\xe9") else None
 
     def token_lists(self) -> tuple[list[str | None], list[str | None]]:
+        """Return the token of each source id and of each target id. An unused row has None."""
         source, target = (token_list(self.library, s, size) for s, size in enumerate(self.sizes))
         return source, target
 
@@ -183,32 +194,38 @@ class PretrainedTokenizer:
         return self.library.convert_tokens_to_ids(token) not in (None, self.vocabulary.unknown)
 
     def can_spell(self, text: str) -> bool:
+        """Return whether the target vocabulary has tokens for the text."""
         return not self.vocabulary.count_unknown(self.encode_target(text))
 
     def without_detokenizing(self, joins_subwords: bool) -> "PretrainedTokenizer":
+        """Return it unchanged, because a pretrained tokenizer decodes only to plain text."""
         return self
 
-    def readable(self, line: str) -> Readable:
+    def readable(self, line: str) -> ReadableLine:
+        """Return a source line with stand-ins for unknown letters, and what is still unknown."""
         return self.alphabets[SOURCE].readable(line)
 
     def split_prefix(self, line: str) -> tuple[str, str]:
-        carried = self.prefixes.carried_by(line, any_task=not self.needed_prefix)
+        """Return the language tag or task that a source line begins with, if any, and the rest."""
+        carried = self.prefixes.prefix_of_line(line, any_task=not self.needed_prefix)
         if self.prefix and carried != self.prefix:  # --source-prefix outranks the line.
             carried = ""
         return carried, line[len(carried) :]
 
     def encode_source(self, line: str) -> np.ndarray:
-        """A line without a tag or task is refused if the model needs one that -t does not give."""
+        """Encode a line after its tag or task, which -t gives unless the line has its own."""
         side = self.vocabulary.source
         if not line.strip():
-            return side.framed([])
+            return side.add_special_ids([])
         carried, text = self.split_prefix(line)
         if (prefix := carried or self.needed_prefix) is None:
             raise UserError(self.prefixes.why_not_found(self.direction, self.named_codes))
-        return side.framed(self._ids(SOURCE, prefix + self.readable(text).text))
+        return side.add_special_ids(self._encode_text(SOURCE, prefix + self.readable(text).text))
 
     def encode_target(self, line: str) -> np.ndarray:
-        return self.vocabulary.target.framed(self._ids(TARGET, line) if line.strip() else [])
+        return self.vocabulary.target.add_special_ids(
+            self._encode_text(TARGET, line) if line.strip() else []
+        )
 
     def decode(
         self,
@@ -218,16 +235,17 @@ class PretrainedTokenizer:
         detok: str | None = None,
         unknown: str = "<unk>",
     ) -> str:
-        kept = [token for token in map(int, ids) if token not in self._silent]
+        kept = [token for token in map(int, ids) if token not in self._skipped_ids]
         text = self.library.decode(kept, skip_special_tokens=True)
         return self.postprocess(text, remove_bpe=remove_bpe, detok=detok)
 
     def decode_source(self, ids: Iterable[int]) -> str:
-        return self.postprocess(source_text(self.library, list(ids)))
+        return self.postprocess(decode_source_ids(self.library, list(ids)))
 
     def postprocess(
         self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
     ) -> str:
+        """Collapse a line's spaces, and refuse the flags that are for tokenised text."""
         if remove_bpe or detok == "moses":
             raise UserError(
                 "a pretrained model writes plain text. Leave out --remove-bpe and --detok."
@@ -235,22 +253,25 @@ class PretrainedTokenizer:
         return " ".join(line.split())
 
     def same_vocabulary(self, other: object) -> bool:
+        """Return whether `other` has the same files and the same added tokens."""
         return isinstance(other, PretrainedTokenizer) and (
             (self.files, self._additions) == (other.files, other._additions)
         )
 
     def same_tokens(self, other: object) -> bool:
-        # Two sizes of one model have other files, and the same tokens.
+        """Return whether `other` has the same tokens, as two sizes of a model do in other files."""
         return self.same_vocabulary(other) or (
             isinstance(other, PretrainedTokenizer)
             and self.library.get_vocab() == other.library.get_vocab()
         )
 
     def new_ids(self, earlier: "PretrainedTokenizer") -> tuple[list[int], list[int]]:
+        """Return the source ids and the target ids of the tokens that `earlier` lacks, sorted."""
         if self.same_vocabulary(earlier):
             return [], []
 
         def used(tokenizer: PretrainedTokenizer, side: int) -> set[int]:
+            """Return the ids of one side that have both a token and a row."""
             ids = token_ids(tokenizer.library, side).values()
             return {index for index in ids if index < tokenizer.sizes[side]}
 
@@ -261,12 +282,14 @@ class PretrainedTokenizer:
         return replace(self, source_lang=source, target_lang=target)
 
     def with_directions(self, directions: Sequence[Direction]) -> "PretrainedTokenizer":
-        each = [self.with_languages(*direction) for direction in dict.fromkeys(directions)]
-        check_can_mix(each)
-        return replace(each[0], serves_several=self.serves_several or len(each) > 1)
+        """Return the tokenizer for the first direction, if one run can train them all."""
+        tokenizers = [self.with_languages(*direction) for direction in dict.fromkeys(directions)]
+        check_can_mix(tokenizers)
+        return replace(tokenizers[0], serves_several=self.serves_several or len(tokenizers) > 1)
 
     def with_flags(self, data: DataConfig) -> "PretrainedTokenizer":
-        tokenizer = self._with_flags(data)
+        """Apply the flags, check the direction, and log the codes and the prefix that result."""
+        tokenizer = self._apply_flags(data)
         check_direction(tokenizer)
         if tokenizer.language_codes:
             log.info(f"languages: {' to '.join(tokenizer.language_codes)}")
@@ -275,16 +298,18 @@ class PretrainedTokenizer:
         return tokenizer
 
     def adapted_to(self, texts: Sequence[TrainingText], data: DataConfig) -> "PretrainedTokenizer":
+        """Return a copy for fine-tuning, with the tokens, prefixes and characters that it needs."""
         directions = list(dict.fromkeys(text.direction for text in texts))
         # A --source-prefix of an earlier run may name another language.
         is_stale = any(contradicts(target, self.target_lang) for _, target in directions)
-        tokenizer = (replace(self, prefix=None) if is_stale else self)._with_flags(data)
-        several, may_add = len({target for _, target in directions}) > 1, adds_characters(data)
+        tokenizer = (replace(self, prefix=None) if is_stale else self)._apply_flags(data)
+        several, may_add = len({target for _, target in directions}) > 1, may_add_characters(data)
         for direction in directions:
-            tokenizer = with_prefix(tokenizer.with_languages(*direction), several, may_add)
-        return with_characters(tokenizer, texts) if may_add else tokenizer
+            tokenizer = add_direction_prefix(tokenizer.with_languages(*direction), several, may_add)
+        return add_text_characters(tokenizer, texts) if may_add else tokenizer
 
     def to_files(self) -> dict[str, bytes]:
+        """Return the published files and a manifest of all other fields, by name."""
         manifest = {key: value for key, value in asdict(self).items() if key != "files"}
         return {**dict(self.files), MANIFEST: json.dumps(manifest, indent=2).encode()}
 
@@ -299,7 +324,8 @@ class PretrainedTokenizer:
         tokenizer = cls(tuple((name, files[name]) for name in FILES if name in files), **stored)
         return replace(tokenizer, learned=_upgrade_learned(manifest, tokenizer))
 
-    def _ids(self, side: int, text: str) -> list[int]:
+    def _encode_text(self, side: int, text: str) -> list[int]:
+        """Return the ids of one side's text, without special tokens around them."""
         # Marian has a model for each side. The multilingual ones would want a language set.
         key = "text_target" if side == TARGET and not self.languages else "text"
         library, size = self.library, self.sizes[side]
@@ -317,19 +343,24 @@ class PretrainedTokenizer:
         return sizes[SOURCE], sizes[TARGET]
 
     @cached_property
-    def _silent(self) -> frozenset[int]:
-        """Languages, and rows that stand for no token."""
+    def _skipped_ids(self) -> frozenset[int]:
+        """The ids that decoding leaves out: languages, and rows that stand for no token."""
         known = max(token_ids(self.library, TARGET).values()) + 1
         return frozenset([*self.languages.values(), *range(known, self.sizes[TARGET])])
 
     @cached_property
     def alphabets(self) -> list[Alphabet]:
+        """The characters that the source and the target can spell."""
         return [Alphabet(partial(self._has_unknown, side)) for side in (SOURCE, TARGET)]
 
     def _has_unknown(self, side: int, text: str) -> bool:
-        return self.library.unk_token_id in self._ids(side, text) or drops_bytes(self.library, text)
+        """Return whether encoding the text gives <unk> or loses a byte."""
+        return self.library.unk_token_id in self._encode_text(side, text) or drops_bytes(
+            self.library, text
+        )
 
-    def _with_flags(self, data: DataConfig) -> "PretrainedTokenizer":
+    def _apply_flags(self, data: DataConfig) -> "PretrainedTokenizer":
+        """Apply --lang-codes, --source-prefix and --add-tokens, and refuse flags for subwords."""
         if data.bpe or data.bpe_codes or data.tokenizer or data.sentencepiece_model:
             raise UserError(
                 "a pretrained model brings its own tokeniser. "
@@ -342,14 +373,14 @@ class PretrainedTokenizer:
             )
         named = parse_codes([*self.codes, *(data.lang_codes or [])])
         tags, tasks = self.prefixes.tags, self.prefixes.tasks
-        if data.lang_codes and not (self.languages or tags or tasks or stated_languages(self)):
+        if data.lang_codes and not (self.languages or tags or tasks or published_languages(self)):
             raise UserError("this model has no tokens for those languages. Leave out --lang-codes.")
         tokenizer = replace(
             self,
             codes=tuple(f"{lang}={code}" for lang, code in named.items()),
             prefix=self.prefix if data.source_prefix is None else data.source_prefix,
         )
-        return with_tokens(tokenizer, asked_tokens(data))
+        return add_missing_tokens(tokenizer, asked_tokens(data))
 
     @property
     def direction(self) -> Direction:
@@ -357,6 +388,7 @@ class PretrainedTokenizer:
 
     @cached_property
     def named_codes(self) -> dict[str, str]:
+        """The code that --lang-codes gives for each language."""
         return parse_codes(self.codes)
 
     @cached_property
@@ -366,6 +398,7 @@ class PretrainedTokenizer:
 
     @cached_property
     def prefixes(self) -> Prefixes:
+        """The tags and tasks that the model was published with or has learned."""
         ids = {} if self.languages else token_ids(self.library, SOURCE)
         tokens = [token for token, index in ids.items() if index < self.sizes[SOURCE]]
         learned = {(s, t): prefix for s, t, prefix in self.learned}

@@ -1,4 +1,4 @@
-"""Between a line of text and its symbols: Moses for words, then a subword method."""
+"""Splits a line into symbols and joins them again: Moses for words, then a subword method."""
 
 import functools
 import io
@@ -14,7 +14,7 @@ from pipetrain.data.tokenizers.merges import read_merges
 from pipetrain.data.tokenizers.pieces import (
     BYTE_IDS,
     BYTES,
-    extends,
+    is_extension_of,
     is_foreign,
     pieces_of_type,
     read_sentencepiece,
@@ -26,22 +26,25 @@ from pipetrain.schema import DataConfig
 
 _LONGEST_WORD = 1000  # subword-nmt's time grows faster than a word's length.
 _MOST_CACHED_WORDS = 200_000
-_LINE_BREAK = re.compile("[\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
+LINE_BREAK = re.compile("[\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
 
 
 @dataclass(frozen=True)
 class Segmenter:
-    """Plain data, the same for both languages. The libraries behind it load on first use."""
+    """The steps between text and symbols, for both languages. Libraries load on first use."""
 
     bpe: str = "none"
     model: bytes = b""  # sentencepiece's model, or subword-nmt's merges
     moses: bool = False
     lowercase: bool = False
-    whole_words: tuple[str, ...] = ()  # that are never split
+    whole_words: tuple[str, ...] = ()  # words that are never split
 
     @classmethod
     def requested(cls, data: DataConfig, default: str) -> "Segmenter":
-        """What the flags ask for. Without a model, sentencepiece has yet to learn one."""
+        """Return the segmenter that the flags ask for, with the method `default` if they name none.
+
+        If it has sentencepiece and no model, the model has yet to be learned.
+        """
         given = data.sentencepiece_model
         implied = "subword_nmt" if data.bpe_codes else given and "sentencepiece"
         bpe, model = data.bpe or implied or default, b""
@@ -51,25 +54,27 @@ class Segmenter:
         ):
             if file and bpe != method:
                 raise UserError(f"{flag} needs --bpe {method}, but found --bpe {bpe}.")
-            model = read(Path(file).expanduser()) if file else model
+            if file:
+                model = read(Path(file).expanduser())
         symbols = tuple(dict.fromkeys(data.user_defined_symbols or ()))
         if reserved := [symbol for symbol in symbols if symbol in SPECIALS or symbol in BYTES]:
             raise UserError(
                 f"--user-defined-symbols has {reserved[0]}, which every vocabulary keeps for "
                 "itself. Choose another symbol."
             )
-        found = cls(bpe, model, data.tokenizer == "moses", whole_words=symbols)
-        found._check_are_words(symbols, "--user-defined-symbols")
-        return found
+        segmenter = cls(bpe, model, data.tokenizer == "moses", whole_words=symbols)
+        segmenter._check_are_words(symbols, "--user-defined-symbols")
+        return segmenter
 
     @classmethod
     def from_manifest(cls, manifest: Mapping[str, Any], model: bytes) -> "Segmenter":
+        """Return a stored segmenter, from its parsed manifest and the bytes of its model."""
         whole_words = tuple(manifest["whole_words"])
         return cls(manifest["bpe"], model, manifest["moses"], manifest["lowercase"], whole_words)
 
     @functools.cached_property
     def is_foreign(self) -> bool:
-        """Its sentencepiece model was learned elsewhere, and normalises text in its own way."""
+        """Whether its sentencepiece model was learned elsewhere, and normalises text its way."""
         return self.bpe == "sentencepiece" and bool(self.model) and is_foreign(self.model)
 
     @functools.cached_property
@@ -80,25 +85,27 @@ class Segmenter:
         return not self.model or sentencepiece_model(self.model).is_byte(BYTE_IDS[0])
 
     def settled(self) -> "Segmenter":
-        """A sentencepiece model holds the symbols that were asked for itself."""
+        """Return a copy whose sentencepiece model, if it has one, holds `whole_words` itself."""
         if self.bpe != "sentencepiece" or not self.whole_words:
             return self
         model = with_pieces(self.model, self.whole_words, also_known=True)
         return replace(self, model=model, whole_words=())
 
     def with_tokens(self, tokens: Sequence[str]) -> "Segmenter":
-        """It never splits these. sentencepiece finds them inside words too."""
+        """Return a copy that never splits the tokens. sentencepiece finds them in words too."""
         self._check_are_words(tokens, "--add-tokens")
         if self.bpe != "sentencepiece":
             return replace(self, whole_words=tuple(dict.fromkeys([*self.whole_words, *tokens])))
         return replace(self, model=with_pieces(self.model, tokens, also_known=False))
 
     def splits(self, symbol: str) -> bool:
+        """Return whether the subword method is free to split the symbol."""
         if self.bpe == "sentencepiece":
             return symbol not in pieces_of_type(self.model, "USER_DEFINED")
         return self.bpe == "subword_nmt" and symbol not in self.whole_words
 
     def _check_are_words(self, tokens: Sequence[str], flag: str) -> None:
+        """Refuse tokens that Moses, lower case or normalising would change."""
         for token in tokens:
             if self.words(token, "en") != [token]:
                 raise UserError(
@@ -107,7 +114,7 @@ class Segmenter:
                 )
 
     def words(self, line: str, lang: str) -> list[str]:
-        """The line as the subword method receives it."""
+        """Return the words of a line after Moses, lower case and normalising."""
         if self.moses:
             line = moses_tokenize(line, lang, split_dashes=True)
         if self.lowercase:
@@ -117,38 +124,43 @@ class Segmenter:
         return line.split()
 
     def text(self, line: str, lang: str) -> str:
-        """The line as sentencepiece receives it."""
+        """Return the line as sentencepiece receives it."""
         if self.moses:
             return " ".join(self.words(line, lang))
         if self.lowercase:
             line = line.lower()
-        return self.one_line(line if self.is_foreign else unicodedata.normalize("NFC", line))
+        return self.to_one_line(line if self.is_foreign else unicodedata.normalize("NFC", line))
 
-    def one_line(self, text: str) -> str:
-        """Without anything that a reader could take for the end of a line."""
+    def to_one_line(self, text: str) -> str:
+        """Replace line breaks by spaces, and collapse spaces unless the model keeps them."""
         if not (self.is_lossless or self.is_foreign) or text.isspace():
             return " ".join(text.split())
-        return _LINE_BREAK.sub(" ", text).strip(" \t")
+        return LINE_BREAK.sub(" ", text).strip(" \t")
 
     def split(self, line: str, lang: str) -> list[str]:
+        """Return the symbols of a line."""
         if self.bpe == "sentencepiece":
             return sentencepiece_model(self.model).encode(self.text(line, lang), out_type=str)
         words = self.words(line, lang)
         if self.bpe == "subword_nmt":
-            merges = _merges(self.model)
+            merges = _load_merges(self.model)
             if len(merges.cache) > _MOST_CACHED_WORDS:
                 merges.cache.clear()
             if len(line) > _LONGEST_WORD:
                 words = [word if len(word) <= _LONGEST_WORD else "<unk>" for word in words]
             if self.whole_words:
-                whole = self.whole_words
                 return [
-                    s for w in words for s in ([w] if w in whole else merges.segment_tokens([w]))
+                    symbol
+                    for word in words
+                    for symbol in (
+                        [word] if word in self.whole_words else merges.segment_tokens([word])
+                    )
                 ]
             return merges.segment_tokens(words)
         return words
 
     def join(self, symbols: list[str], lang: str) -> str:
+        """Return the text that the symbols spell."""
         if self.bpe == "sentencepiece":
             spelled = b"".join(BYTES.get(symbol) or symbol.encode() for symbol in symbols)
             text = spelled.decode(errors="replace").replace("\u2581", " ")
@@ -158,6 +170,7 @@ class Segmenter:
 
 
 def require_merges(segmenter: Segmenter) -> None:
+    """Refuse --bpe subword_nmt without --bpe-codes."""
     if segmenter.bpe == "subword_nmt" and not segmenter.model:
         raise UserError(
             "--bpe subword_nmt applies existing merges: add --bpe-codes FILE. "
@@ -165,39 +178,40 @@ def require_merges(segmenter: Segmenter) -> None:
         )
 
 
-def completed_by_flags(own: Segmenter, data: DataConfig) -> Segmenter:
-    """Add the steps that the flags name and `own` lacks. Flags that contradict it are refused."""
-    asked = Segmenter.requested(data, default=own.bpe)
-    if own.bpe == "none" and (asked.model or asked.bpe == "subword_nmt"):
+def apply_segmenter_flags(stored: Segmenter, data: DataConfig) -> Segmenter:
+    """Add the steps that the flags name and `stored` lacks, and refuse contradicting flags."""
+    asked = Segmenter.requested(data, default=stored.bpe)
+    if stored.bpe == "none" and (asked.model or asked.bpe == "subword_nmt"):
         require_merges(asked)
-        words = tuple(dict.fromkeys([*own.whole_words, *asked.whole_words]))
-        found = replace(own, bpe=asked.bpe, model=asked.model, whole_words=words).settled()
-        return replace(found, moses=own.moses or asked.moses)
-    if asked.bpe != own.bpe:
-        other = ", or add the --sentencepiece-model that split its text" * (own.bpe == "none")
+        words = tuple(dict.fromkeys([*stored.whole_words, *asked.whole_words]))
+        completed = replace(stored, bpe=asked.bpe, model=asked.model, whole_words=words).settled()
+        return replace(completed, moses=stored.moses or asked.moses)
+    if asked.bpe != stored.bpe:
+        alternative = ", or add the --sentencepiece-model that split its text"
         raise UserError(
-            f"found --bpe {asked.bpe}, but this vocabulary was made with --bpe {own.bpe}. "
-            f"Leave the flag out{other}."
+            f"found --bpe {asked.bpe}, but this vocabulary was made with --bpe {stored.bpe}. "
+            f"Leave the flag out{alternative if stored.bpe == 'none' else ''}."
         )
-    if data.bpe_codes and asked.model != own.model:
+    if data.bpe_codes and asked.model != stored.model:
         raise UserError(
             f"--bpe-codes {data.bpe_codes} differs from the merges that this vocabulary was "
             "made with. Leave the flag out: they are stored with it."
         )
-    if data.sentencepiece_model and not extends(own.model, asked.model):
+    if data.sentencepiece_model and not is_extension_of(stored.model, asked.model):
         raise UserError(
             f"--sentencepiece-model {data.sentencepiece_model} differs from the model that this "
             "vocabulary was made with. Leave the flag out: that one is stored with it."
         )
-    if asked.moses and not own.moses and own.bpe == "sentencepiece":
+    if asked.moses and not stored.moses and stored.bpe == "sentencepiece":
         raise UserError(
             "found --tokenizer moses, but this sentencepiece vocabulary was learned without "
             "it. Leave the flag out."
         )
-    return replace(own, moses=own.moses or asked.moses)
+    return replace(stored, moses=stored.moses or asked.moses)
 
 
 def join_subwords(text: str, method: str) -> str:
+    """Undo the splitting into subwords. `method` is a value of --bpe or --remove-bpe."""
     if method == "sentencepiece":
         return text.replace(" ", "").replace("\u2581", " ")
     if method in ("subword_nmt", "@@ ", "@@"):
@@ -208,22 +222,24 @@ def join_subwords(text: str, method: str) -> str:
 
 
 def moses_tokenize(line: str, lang: str, *, split_dashes: bool) -> str:
-    return _moses(lang)[0].tokenize(line, aggressive_dash_splits=split_dashes, return_str=True)
+    return _load_moses(lang)[0].tokenize(line, aggressive_dash_splits=split_dashes, return_str=True)
 
 
 def moses_detokenize(text: str, lang: str) -> str:
-    return _moses(lang)[1].detokenize(text.split())
+    return _load_moses(lang)[1].detokenize(text.split())
 
 
 @functools.lru_cache(maxsize=4)
-def _merges(codes: bytes) -> Any:
+def _load_merges(codes: bytes) -> Any:
+    """Return subword-nmt's segmenter for the merges."""
     from subword_nmt.apply_bpe import BPE
 
     return BPE(io.StringIO(codes.decode()))
 
 
 @functools.cache
-def _moses(lang: str) -> tuple[Any, Any]:
+def _load_moses(lang: str) -> tuple[Any, Any]:
+    """Return Moses's tokenizer and detokenizer for a language."""
     import sacremoses
 
     return sacremoses.MosesTokenizer(lang), sacremoses.MosesDetokenizer(lang)

@@ -9,8 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from pipetrain.data.text import stream_lines
-from pipetrain.data.tokenizers.characters import Alphabet, Readable
-from pipetrain.data.tokenizers.coverage import alphabet_of, covering, lacking_characters
+from pipetrain.data.tokenizers.characters import Alphabet, ReadableLine
+from pipetrain.data.tokenizers.coverage import (
+    add_missing_characters,
+    find_missing_characters,
+    make_alphabet,
+)
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import (
     Direction,
@@ -18,8 +22,8 @@ from pipetrain.data.tokenizers.interface import (
     TrainingText,
     UnicodeForm,
     Vocabulary,
-    adds_characters,
     asked_tokens,
+    may_add_characters,
 )
 from pipetrain.data.tokenizers.languages import contradicts
 from pipetrain.data.tokenizers.manifest import (
@@ -32,7 +36,7 @@ from pipetrain.data.tokenizers.manifest import (
 from pipetrain.data.tokenizers.pieces import BYTES, sentencepiece_dictionary
 from pipetrain.data.tokenizers.segmenter import (
     Segmenter,
-    completed_by_flags,
+    apply_segmenter_flags,
     join_subwords,
     moses_detokenize,
 )
@@ -42,6 +46,8 @@ from pipetrain.schema import DataConfig
 
 @dataclass(frozen=True)
 class SubwordTokenizer:
+    """A `Tokenizer` whose segmenter splits text into symbols, which the dictionaries number."""
+
     source_lang: str
     target_lang: str
     source_dictionary: Dictionary
@@ -49,7 +55,7 @@ class SubwordTokenizer:
     segmenter: Segmenter = field(default_factory=Segmenter, repr=False)
     source_prefix: str = ""
     directions: tuple[Direction, ...] = ()
-    """Those that the model has learned, if there are several."""
+    """The directions that the model has learned, if there are several."""
     spelled: str = ""
     """Characters without a token that the model was fine-tuned to read as bytes."""
 
@@ -62,15 +68,18 @@ class SubwordTokenizer:
 
     @property
     def trained_languages(self) -> list[str]:
+        """The languages as training spelled them."""
         directions = [(self.source_lang, self.target_lang), *self.directions]
         return [lang for direction in directions for lang in direction]
 
     @property
     def task_prefixes(self) -> dict[Direction, str]:
+        """The source prefix, if there is one, by its direction."""
         direction = self.source_lang, self.target_lang
         return {direction: self.source_prefix} if self.source_prefix and all(direction) else {}
 
     def check_serves(self, direction: Direction, name: str) -> None:
+        """Refuse a source language that the multilingual model `name` has not learned."""
         source, sources = direction[0], list(dict.fromkeys(lang for lang, _ in self.directions))
         if source not in sources and contradicts(source, "+".join(sources)):
             raise UserError(
@@ -84,26 +93,26 @@ class SubwordTokenizer:
 
     @property
     def tag(self) -> str:
-        """It stands before each source, and tells the model which of its languages to write."""
-        return f"<2{self.target_lang}>" if len(self._targets) > 1 else ""
+        """The token before each source that tells the model which of its languages to write."""
+        return f"<2{self.target_lang}>" if len(self._target_langs) > 1 else ""
 
     @property
-    def _targets(self) -> list[str]:
+    def _target_langs(self) -> list[str]:
         return list(dict.fromkeys(target for _, target in self.directions))
 
     @property
     def _tag_symbol(self) -> str:
-        # With the mark of a word's start, it is one piece to other tools too.
-        return "\u2581" * (self.segmenter.bpe == "sentencepiece") + self.tag
+        """The tag's symbol. With the mark of a word's start, it is one piece to other tools too."""
+        return f"\u2581{self.tag}" if self.segmenter.bpe == "sentencepiece" else self.tag
 
     @property
     def vocabulary(self) -> Vocabulary:
-        found = dictionary_vocabulary(len(self.source_dictionary), len(self.target_dictionary))
-        return replace(found, spelling=self._spelling)
+        return replace(dictionary_vocabulary(*map(len, self.dictionaries)), spelling=self._byte_ids)
 
     @cached_property
-    def _spelling(self) -> range:
-        sides = self.source_dictionary, self.target_dictionary
+    def _byte_ids(self) -> range:
+        """The ids of sentencepiece's 256 byte pieces, if both dictionaries have them."""
+        sides = self.dictionaries
         first = sides[0].ids.get(next(iter(BYTES)), 0)
         in_a_row = all(side.symbols[first : first + len(BYTES)] == list(BYTES) for side in sides)
         spells = in_a_row and self.segmenter.bpe == "sentencepiece"
@@ -111,7 +120,7 @@ class SubwordTokenizer:
 
     @cached_property
     def has_other_dictionaries(self) -> bool:
-        """They do not list its sentencepiece model's pieces, as when fairseq has counted them."""
+        """Whether the dictionaries differ from sentencepiece's pieces, as fairseq's counts do."""
         if self.segmenter.bpe != "sentencepiece":
             return False
         pieces = sentencepiece_dictionary(self.segmenter.model)
@@ -135,10 +144,12 @@ class SubwordTokenizer:
 
     @property
     def unicode_form(self) -> UnicodeForm | None:
+        """The form to which encoding normalises text, if any."""
         return "NFC" if self.segmenter.bpe == "sentencepiece" else None
 
     @property
     def subword_mark(self) -> str | None:
+        """The value of --remove-bpe that joins the output, if the text came segmented."""
         return self.target_dictionary.subword_mark() if self.segmenter.bpe == "none" else None
 
     @property
@@ -147,41 +158,48 @@ class SubwordTokenizer:
 
     @property
     def reads_letters(self) -> bool:
+        """False for a source vocabulary that is mostly numbers and signs."""
         symbols = self.source_dictionary.common_symbols()
         return 2 * sum(any(map(str.isalpha, symbol)) for symbol in symbols) >= len(symbols)
 
     @property
     def reads_moses_escapes(self) -> bool:
+        """Whether the training text came escaped by Moses, which writes `'` as `&apos;`."""
         stems = (symbol.strip("\u2581&@") for symbol in self.source_dictionary.common_symbols())
         return not self.uses_moses and any(stem.startswith(("apos;", "quot;")) for stem in stems)
 
     def token_lists(self) -> tuple[list[str], list[str]]:
+        """Return the symbol of each source id and of each target id."""
         return self.source_dictionary.symbols, self.target_dictionary.symbols
 
     def has_source_token(self, token: str) -> bool:
         return token in self.source_dictionary.ids
 
     def can_spell(self, text: str) -> bool:
+        """Return whether both dictionaries have tokens for the text."""
         sides = self.encode_source(text), self.encode_target(text)
         return not any(map(self.vocabulary.count_unknown, sides))
 
     def without_detokenizing(self, joins_subwords: bool) -> "SubwordTokenizer":
+        """Return a copy whose `decode` writes subwords, or with `joins_subwords` Moses's words."""
         if joins_subwords and self.segmenter.bpe != "none":
             return replace(self, segmenter=replace(self.segmenter, moses=False))
         return replace(self, segmenter=Segmenter())
 
-    def readable(self, line: str) -> Readable:
+    def readable(self, line: str) -> ReadableLine:
+        """Return a source line with stand-ins for unknown letters, and what is still unknown."""
         return self._source_alphabet.readable(line)
 
     @cached_property
     def _source_alphabet(self) -> Alphabet:
-        return alphabet_of(self.segmenter, self.source_dictionary, self.source_lang, self.spelled)
+        return make_alphabet(self.segmenter, self.source_dictionary, self.source_lang, self.spelled)
 
     def split_prefix(self, line: str) -> tuple[str, str]:
+        """Return no prefix and the whole line, as a line cannot choose this model's task."""
         return "", line
 
     def encode_source(self, line: str) -> np.ndarray:
-        if self.tag and line.strip():  # Moses would split it.
+        if self.tag and line.strip():  # Moses would split the tag.
             symbols = [self._tag_symbol, *self.segmenter.split(line, self.source_lang)]
         else:
             line = self.source_prefix + line if line.strip() else line
@@ -199,7 +217,7 @@ class SubwordTokenizer:
         detok: str | None = None,
         unknown: str = "<unk>",
     ) -> str:
-        """One line of target text."""
+        """Return target ids as one line of text, with the word `unknown` for each unknown token."""
         symbols = _to_symbols(ids, self.target_dictionary, unknown)
         if remove_bpe and self.segmenter.bpe == "none":  # Subwords are joined before words are.
             symbols = join_subwords(" ".join(symbols), remove_bpe).split()
@@ -207,7 +225,7 @@ class SubwordTokenizer:
 
     def decode_source(self, ids: Iterable[int]) -> str:
         symbols = _to_symbols(ids, self.source_dictionary, "<unk>")
-        return self.segmenter.one_line(self.segmenter.join(symbols, self.source_lang))
+        return self.segmenter.to_one_line(self.segmenter.join(symbols, self.source_lang))
 
     def postprocess(
         self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
@@ -220,43 +238,51 @@ class SubwordTokenizer:
             line = join_subwords(line, remove_bpe)
         if detok == "moses" and not self.segmenter.moses:
             line = moses_detokenize(line, self.target_lang)
-        return self.segmenter.one_line(line)
+        return self.segmenter.to_one_line(line)
 
     def same_vocabulary(self, other: object) -> bool:
+        """Return whether `other` has the same two dictionaries."""
         return isinstance(other, SubwordTokenizer) and self.dictionaries == other.dictionaries
 
     same_tokens = same_vocabulary
 
     def new_ids(self, earlier: "SubwordTokenizer") -> tuple[list[int], list[int]]:
+        """Return the source ids and the target ids of the symbols that `earlier` lacks."""
         return (
             self.source_dictionary.new_ids(earlier.source_dictionary),
             self.target_dictionary.new_ids(earlier.target_dictionary),
         )
 
     def with_languages(self, source: str, target: str) -> "SubwordTokenizer":
-        if self.directions and target not in self._targets:
+        """Return a copy for another direction, with that target's tag if the model has tags."""
+        if self.directions and target not in self._target_langs:
             raise UserError(
-                f"the model translates into {' and '.join(self._targets)}, not into {target}. "
+                f"the model translates into {' and '.join(self._target_langs)}, not into {target}. "
                 "Name one of those with -t, or teach it another with data.corpora."
             )
-        found = replace(self, source_lang=source, target_lang=target)
-        return replace(found, source_prefix=f"{found.tag} ") if found.tag else found
+        tokenizer = replace(self, source_lang=source, target_lang=target)
+        return replace(tokenizer, source_prefix=f"{tokenizer.tag} ") if tokenizer.tag else tokenizer
 
     def with_directions(self, directions: Sequence[Direction]) -> "SubwordTokenizer":
+        """Return a copy that serves these directions too, with tags if the targets differ."""
         known = tuple(dict.fromkeys([*self.directions, *directions]))
-        found = replace(self, directions=known if len(known) > 1 else ())
-        if found.tag:
-            tags = [found.with_languages(*direction)._tag_symbol for direction in known]
-            own = found.segmenter  # The tags pass neither through Moses nor into lower case.
-            bare = replace(found, segmenter=replace(own, moses=False, lowercase=False))
-            found = bare._with_tokens(list(dict.fromkeys(tags)))
-            own = replace(found.segmenter, moses=own.moses, lowercase=own.lowercase)
-            found = replace(found, segmenter=own)
-        return found.with_languages(*directions[0])
+        tokenizer = replace(self, directions=known if len(known) > 1 else ())
+        if tokenizer.tag:
+            tags = [tokenizer.with_languages(*direction)._tag_symbol for direction in known]
+            # The tags pass neither through Moses nor into lower case.
+            bare = replace(
+                tokenizer, segmenter=replace(self.segmenter, moses=False, lowercase=False)
+            )
+            tokenizer = bare._with_tokens(list(dict.fromkeys(tags)))
+            segmenter = replace(
+                tokenizer.segmenter, moses=self.uses_moses, lowercase=self.lowercases
+            )
+            tokenizer = replace(tokenizer, segmenter=segmenter)
+        return tokenizer.with_languages(*directions[0])
 
     def with_flags(self, data: DataConfig) -> "SubwordTokenizer":
-        """With the steps of segmenting that the flags name and it lacks."""
-        segmenter = completed_by_flags(self.segmenter, data)
+        """Return a copy with the steps of segmenting, the prefix and the tokens of the flags."""
+        segmenter = apply_segmenter_flags(self.segmenter, data)
         if data.lang_codes:
             raise UserError("--lang-codes is for a multilingual pretrained model. Leave it out.")
         if self.tag and data.source_prefix is not None:
@@ -265,49 +291,54 @@ class SubwordTokenizer:
                 "of --source-prefix. Leave the flag out; -t picks the language."
             )
         prefix = self.source_prefix if data.source_prefix is None else data.source_prefix
-        found = replace(self, segmenter=segmenter, source_prefix=prefix)
+        tokenizer = replace(self, segmenter=segmenter, source_prefix=prefix)
         if tokens := asked_tokens(data):
-            found = found._with_tokens(tokens)
+            tokenizer = tokenizer._with_tokens(tokens)
         for symbol in data.user_defined_symbols or ():
-            known = symbol in found.source_dictionary.ids or symbol in found.target_dictionary.ids
-            if found.segmenter.splits(symbol) or not known:
+            known = (
+                symbol in tokenizer.source_dictionary.ids
+                or symbol in tokenizer.target_dictionary.ids
+            )
+            if tokenizer.segmenter.splits(symbol) or not known:
                 raise UserError(
                     f"--user-defined-symbols has {symbol!r}, but this vocabulary was made without "
                     "it. Prepare the text again with the flag, or give --add-tokens to a model "
                     "that is fine-tuned."
                 )
-        return found
+        return tokenizer
 
     def adapted_to(self, texts: Sequence[TrainingText], data: DataConfig) -> "SubwordTokenizer":
+        """Return a copy for fine-tuning, with the flags' tokens and the texts' characters."""
         tokenizer = self.with_flags(data)
-        if tokenizer._spelling:
+        if tokenizer._byte_ids:
             sources = (line for text in texts for line in text.sources)
-            spelled = lacking_characters(tokenizer._source_alphabet, sources).union(self.spelled)
+            spelled = find_missing_characters(tokenizer._source_alphabet, sources).union(
+                self.spelled
+            )
             return replace(tokenizer, spelled="".join(sorted(spelled)))
         # A dictionary of whole words cannot spell, whatever letters it gets.
-        if tokenizer.segmenter.bpe == "none" or not adds_characters(data):
+        if tokenizer.segmenter.bpe == "none" or not may_add_characters(data):
             return tokenizer
-        dictionaries = tokenizer.source_dictionary, tokenizer.target_dictionary
-        segmenter, (source, target) = covering(tokenizer.segmenter, dictionaries, texts)
+        segmenter, (source, target) = add_missing_characters(
+            tokenizer.segmenter, tokenizer.dictionaries, texts
+        )
         return replace(
             tokenizer, segmenter=segmenter, source_dictionary=source, target_dictionary=target
         )
 
     def _with_tokens(self, tokens: Sequence[str]) -> "SubwordTokenizer":
-        """Every id keeps its meaning, but for those that only filled a dictionary up."""
+        """Return a copy with new tokens. Every id keeps its meaning, except those of filler."""
         segmenter = self.segmenter.with_tokens(tokens)
         if segmenter.bpe == "sentencepiece" and not self.has_other_dictionaries:
             source = target = sentencepiece_dictionary(segmenter.model)
         else:
-            source, target = (
-                d.extended(tokens) for d in (self.source_dictionary, self.target_dictionary)
-            )
+            source, target = (dictionary.extended(tokens) for dictionary in self.dictionaries)
         return replace(
             self, segmenter=segmenter, source_dictionary=source, target_dictionary=target
         )
 
     def to_files(self) -> dict[str, bytes]:
-        """By name, as they lie in a prepared folder and in a checkpoint."""
+        """Return the contents, by name, of its files in a prepared folder or a checkpoint."""
         manifest = {
             "format_version": FORMAT_VERSION,
             "source_lang": self.source_lang,
@@ -332,18 +363,18 @@ class SubwordTokenizer:
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "SubwordTokenizer":
-        def stored(name: str) -> bytes:
+        def content(name: str) -> bytes:
             if not files.get(name):
                 raise UserError(f"the stored vocabulary lacks {name}. Copy the checkpoint again.")
             return files[name]
 
         def dictionary(lang: str) -> Dictionary:
             name = dictionary_name(lang)
-            return Dictionary.parse(stream_lines(io.BytesIO(stored(name)), name), name)
+            return Dictionary.parse(stream_lines(io.BytesIO(content(name)), name), name)
 
-        manifest = parse_manifest(stored(MANIFEST), MANIFEST)
+        manifest = parse_manifest(content(MANIFEST), MANIFEST)
         source, target, bpe = manifest["source_lang"], manifest["target_lang"], manifest["bpe"]
-        model = stored(MODEL_FILES[bpe]) if bpe in MODEL_FILES else b""
+        model = content(MODEL_FILES[bpe]) if bpe in MODEL_FILES else b""
         return cls(
             source,
             target,
@@ -357,16 +388,18 @@ class SubwordTokenizer:
 
 
 def dictionary_vocabulary(source_size: int, target_size: int) -> Vocabulary:
-    """As in fairseq, EOS ends both sides and starts the decoder."""
+    """Return the vocabulary of fairseq's dictionaries: EOS ends both sides and starts decoding."""
     source, target = (Side(size, (), (EOS,), PAD) for size in (source_size, target_size))
     return Vocabulary(source, target, start=EOS, end=EOS, pad=PAD, unknown=UNK)
 
 
 def _to_ids(symbols: list[str], dictionary: Dictionary) -> np.ndarray:
+    """Return the symbols' ids, followed by EOS."""
     find = dictionary.ids.get
     return np.array([*[find(symbol, UNK) for symbol in symbols], EOS], dtype=np.int64)
 
 
 def _to_symbols(ids: Iterable[int], dictionary: Dictionary, unknown: str) -> list[str]:
+    """Return the ids' symbols, without BOS, PAD and EOS."""
     kept = [token for token in map(int, ids) if token not in (BOS, PAD, EOS)]
     return [unknown if token == UNK else dictionary.symbols[token] for token in kept]

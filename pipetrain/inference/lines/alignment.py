@@ -1,4 +1,4 @@
-"""Guessing which place in a translation matches a place in its source."""
+"""Guesses which place in a translation matches a place in its source."""
 
 import bisect
 from collections import Counter, defaultdict
@@ -17,9 +17,10 @@ WORDS = regex.compile(
 )
 """In a script without spaces, each character counts as a word."""
 _PUNCTUATION = regex.compile(r"[,;:.!?()，、；：。！？]")
-_LEAST_LIKENESS = 0.35
+_MIN_SIMILARITY = 0.35
 
 Span = tuple[int, int]
+"""The start and the end of a piece of text, as `re.Match.span` gives them."""
 
 
 class Alignment:
@@ -30,7 +31,7 @@ class Alignment:
         self._points = [(0, 0), (len(source), len(target))]
 
     def add(self, source: Span, target: Span) -> bool:
-        """Note that two spans match, unless that crosses an earlier match."""
+        """Record that two spans match, and return True, unless that crosses an earlier match."""
         first, last = (source[0], target[0]), (source[1], target[1])
         index = bisect.bisect(self._points, first, hi=len(self._points) - 1)
         before, after = self._points[index - 1], self._points[index]
@@ -48,6 +49,7 @@ class Alignment:
                     self.add(*pair)
 
     def guess(self, place: int) -> float:
+        """Return the index in the target that matches one in the source, by interpolation."""
         index = bisect.bisect(self._points, (place, -1), lo=1, hi=len(self._points) - 1)
         (source_a, target_a), (source_b, target_b) = self._points[index - 1 : index + 1]
         return target_a + (target_b - target_a) * (place - source_a) / max(source_b - source_a, 1)
@@ -58,23 +60,22 @@ class Alignment:
         wanted = [_trigrams(phrase), _trigrams(translation)]
         size = len(WORDS.findall(phrase))
         longest = 1 + max(size, min(len(WORDS.findall(translation)), 3 * size))
-        words, expected = (
-            [word.span() for word in WORDS.finditer(self._target)],
-            self.guess(source[0]),
-        )
+        words = [word.span() for word in WORDS.finditer(self._target)]
+        expected = self.guess(source[0])
         best, best_score = None, 0.0
         for first, (start, _) in enumerate(words):
             for count, (_, end) in enumerate(words[first : first + longest], 1):
                 trigrams = _trigrams(self._target[start:end])
-                likeness = max(_dice(trigrams, other) for other in wanted)
+                similarity = max(_dice(trigrams, other) for other in wanted)
                 distance = abs(start - expected) / len(self._target)
-                score = likeness - 0.3 * distance - 0.05 * min(abs(count - size), 3)
-                if likeness >= _LEAST_LIKENESS and score > best_score:
+                score = similarity - 0.3 * distance - 0.05 * min(abs(count - size), 3)
+                if similarity >= _MIN_SIMILARITY and score > best_score:
                     best, best_score = (start, end), score
         return best
 
 
 def _landmarks(text: str) -> dict[str, list[Span]]:
+    """Return the spans of the punctuation, numbers and longer words, by their folded text."""
     spans = defaultdict(list)
     for match in [*_PUNCTUATION.finditer(text), *WORDS.finditer(text)]:
         if len(match[0]) > 3 or not (match[0].isalpha() or match[0] in RESERVED):
@@ -83,9 +84,11 @@ def _landmarks(text: str) -> dict[str, list[Span]]:
 
 
 def _trigrams(text: str) -> Counter[str]:
+    """Count the character trigrams of the text's words, ignoring case."""
     spaced = f" {' '.join(WORDS.findall(text.casefold()))} "
     return Counter(spaced[index : index + 3] for index in range(len(spaced) - 2))
 
 
 def _dice(one: Counter[str], other: Counter[str]) -> float:
+    """Return the Dice coefficient of two multisets: 0 if they are disjoint, and 1 if equal."""
     return 2 * (one & other).total() / max(one.total() + other.total(), 1)

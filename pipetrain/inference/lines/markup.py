@@ -1,4 +1,4 @@
-"""Finding what a translation must keep as it is: tags, placeholders, addresses and emoji."""
+"""Finds what a translation must keep as it is: tags, placeholders, addresses and emoji."""
 
 import html
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import regex
 from pipetrain.data.scripts import HAN, KANA, SOUTHEAST_ASIAN
 
 RESERVED = "\ufdd0\ufdd1\ufdd2\ufdd3"
-"""Characters that Unicode leaves to programs. They stand for markup while a line is split."""
+"""Characters that Unicode leaves to programs. Each masks a kind of markup in a line."""
 
 _UNSPACED = HAN + KANA + SOUTHEAST_ASIAN
 _WORD = rf"[\w--[{_UNSPACED}]]"
@@ -107,9 +107,9 @@ class Mark(NamedTuple):
     start: int
     text: str
     kind: str
-    """code, address, tag, entity, placeholder or emoji."""
+    """One of code, address, tag, entity, placeholder or emoji."""
     closes: bool = False
-    """It is the second tag of a pair."""
+    """Whether it is the second tag of a pair."""
 
     @property
     def end(self) -> int:
@@ -128,10 +128,12 @@ class Mark(NamedTuple):
 
     @property
     def is_line_break(self) -> bool:
+        """Whether it is <br>, or starts with a backslash as a subtitle's line break does."""
         return self.text.lower().startswith(("<br", "\\"))
 
     @property
     def opens(self) -> bool:
+        """Whether it can be the first tag of a pair."""
         is_single = self.is_line_break or self.text.endswith("/>")
         return self.kind == "tag" and not (is_single or self.closes)
 
@@ -144,6 +146,7 @@ class Mark(NamedTuple):
 
     @property
     def is_number(self) -> bool:
+        """Whether it is a placeholder that a number will fill, such as `%d` or `{count}`."""
         return self.kind == "placeholder" and bool(_NUMERIC.search(self.text))
 
 

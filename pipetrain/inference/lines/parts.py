@@ -1,18 +1,20 @@
-"""Dividing a line into the parts that a model translates, and the gaps that are copied."""
+"""Divides a line into the parts that a model translates, and the gaps that are copied."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
+from pipetrain.inference.lines.alignment import Span
 from pipetrain.inference.lines.markup import RESERVED, Mark, find_markup
-from pipetrain.inference.lines.rules import Rules, Treatment
+from pipetrain.inference.lines.rules import LineRules, Treatment
 from pipetrain.inference.lines.sentences import best_break, sentence_starts
 
-# While a line is divided, each mark is one of these characters.
+# While a line is divided, each mark is masked by one character. HIDDEN markup is left out of what
+# the model reads, a WORD gets a stand-in, a BLOCK tag ends a part, and LEARNED markup is shown.
 HIDDEN, WORD, BLOCK, LEARNED = tuple(RESERVED)
 
-_STAND_IN_LETTERS = "XQJFGH"  # They are words in hardly any language.
+_STAND_IN_LETTERS = "XQJFGH"  # Letters that are words in hardly any language.
 _STAND_IN_NUMBERS = ("14", "16", "17", "18", "19", "23", "26", "27", "28", "29")
 _MASK = re.compile(f"[{RESERVED}]")
 _CONTENT = re.compile(rf"[^\s{HIDDEN}{LEARNED}](?:.*[^\s{HIDDEN}{LEARNED}])?", re.DOTALL)
@@ -20,24 +22,23 @@ _PLAIN = re.compile(rf"[^\s{RESERVED}]")
 _BULLET = re.compile(r"(?:[-*•·>]|#{1,6})\s")
 _AS_PROSE = str.maketrans({HIDDEN: " ", LEARNED: " ", WORD: "7"})
 
-Span = tuple[int, int]
-
 
 @dataclass(frozen=True)
-class Run:
+class MarkupRun:
     """One or more marks inside a part, which move together."""
 
     text: str
     marks: tuple[Mark, ...]
     readings: tuple[str, ...]
-    """What the model reads in its place. If it does not copy one, it is given the next."""
+    """The texts that the model may read in the run's place, tried until it copies one."""
     is_word: bool
-    """It has a place in the grammar of the sentence, as a placeholder has."""
+    """Whether the run has a place in the grammar of the sentence, as a placeholder has."""
     is_spelling: bool = False
-    """It is an entity for a letter of a word, and a translation without that letter needs none."""
+    """Whether the run is an entity for a letter of a word, which a translation may leave out."""
 
     @property
     def keeps_order(self) -> bool:
+        """Whether it must stay in order with other such runs, as tags must."""
         return any(mark.keeps_order for mark in self.marks)
 
     @property
@@ -58,7 +59,7 @@ class Part:
     prefix: str
     texts: tuple[str, ...]
     """The text before, between and after the runs."""
-    runs: tuple[Run, ...] = ()
+    runs: tuple[MarkupRun, ...] = ()
 
     def source(self, readings: list[str]) -> str:
         """Return the text for the model, with one reading for each run."""
@@ -75,11 +76,14 @@ class Part:
         return self.prefix + (source.strip() if self.runs else source)
 
     def first_readings(self) -> list[str]:
+        """Return the reading that is tried first for each run."""
         return [run.readings[0] for run in self.runs]
 
 
 @dataclass(frozen=True)
-class Layout:
+class LineLayout:
+    """A line as parts to translate and gaps to copy, with the text of all its markup."""
+
     parts: list[Part]
     gaps: list[str]
     """The text before, between and after the parts."""
@@ -87,33 +91,33 @@ class Layout:
     treatment: Treatment
 
 
-def lay_out(line: str, rules: Rules, language: str) -> Layout:
+def divide_line(line: str, rules: LineRules, language: str) -> LineLayout:
+    """Divide a line into parts and gaps, as the rules for the model ask."""
     prefix, text = rules.split_prefix(line)
     treatment = rules.treatment(prefix)
-    divider = _Divider(prefix, text, rules, treatment, language)
+    divider = _LineDivider(prefix, text, rules, treatment, language)
     spans = divider.spans()
     markup = frozenset(mark.text for mark in divider.marks.values())
     edges = [0, *(edge for span in spans for edge in span), len(divider.masked)]
-    gaps = [
-        divider.unmasked(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)
-    ]
+    gaps = [divider.unmask(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]
     if len(spans) == 1 and not (markup or "".join(gaps).strip()):
-        return Layout([Part("", (line,))], ["", ""], markup, treatment)
-    return Layout([divider.part(*span) for span in spans], gaps, markup, treatment)
+        return LineLayout([Part("", (line,))], ["", ""], markup, treatment)
+    return LineLayout([divider.part(*span) for span in spans], gaps, markup, treatment)
 
 
-class _Divider:
-    """Its indices are those of `masked`: the line with one character in the place of each mark."""
+class _LineDivider:
+    """Finds a line's parts. Indices are those of `masked`, which has one character for a mark."""
 
     def __init__(
-        self, prefix: str, text: str, rules: Rules, treatment: Treatment, language: str
+        self, prefix: str, text: str, rules: LineRules, treatment: Treatment, language: str
     ) -> None:
         self._prefix, self._rules = prefix, rules
         self._treatment, self._language = treatment, language
         self.marks: dict[int, Mark] = {}
         self._spellings = set[int]()
         pieces, position, length = [], 0, 0
-        for mark in find_markup(text) if treatment.translates else ():
+        marks = find_markup(text) if treatment.translates else ()
+        for mark in marks:
             if rules.is_text(mark) or _is_subword(mark, text):
                 continue
             length += mark.start - position
@@ -125,7 +129,7 @@ class _Divider:
         self.masked = "".join([*pieces, text[position:]])
 
     def spans(self) -> list[Span]:
-        """Return where the parts are."""
+        """Return the span of each part."""
         if not self.marks and not self._treatment.splits and not self._treatment.divides:
             return [(0, len(self.masked))] if self._needs_model(self.masked) else []
         spans = [
@@ -133,17 +137,19 @@ class _Divider:
             for block in re.finditer(f"[^{BLOCK}]+", self.masked)
             for span in self._spans_in(*block.span())
         ]
-        return self._with_learned_marks(spans) if LEARNED in self.masked else spans
+        return self._widen_over_learned(spans) if LEARNED in self.masked else spans
 
-    def unmasked(self, start: int, end: int) -> str:
+    def unmask(self, start: int, end: int) -> str:
+        """Return the line's own text for a span, with its markup."""
         if not self.marks:
             return self.masked[start:end]
         return _MASK.sub(lambda mask: self.marks[start + mask.start()].text, self.masked[start:end])
 
     def part(self, start: int, end: int) -> Part:
+        """Return the part for a span, with stand-ins that do not occur in its text."""
         if not self.marks:
             return Part(self._prefix, (self.masked[start:end],))
-        groups = self._groups(start, end)
+        groups = self._group_marks(start, end)
         edges = [start, *(edge for group in groups for edge in (group[0], group[-1] + 1)), end]
         texts = tuple(self.masked[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
         taken = set(re.findall(r"[A-Z]+|\d+", self.masked[start:end].upper()))
@@ -151,9 +157,10 @@ class _Divider:
             (text for text in pool if text not in taken and self._rules.can_spell(text))
             for pool in (_STAND_IN_LETTERS, _STAND_IN_NUMBERS)
         ]
-        return Part(self._prefix, texts, tuple(self._run(group, *pools) for group in groups))
+        return Part(self._prefix, texts, tuple(self._make_run(group, *pools) for group in groups))
 
     def _mask(self, mark: Mark, index: int) -> str:
+        """Return the character that stands for a mark in `masked`."""
         if mark.is_block and self._treatment.splits:
             return BLOCK
         if mark.kind == "entity":
@@ -164,19 +171,22 @@ class _Divider:
         return WORD
 
     def _spans_in(self, start: int, end: int) -> Iterator[Span]:
+        """Yield the spans of the parts of a text that has no block tag."""
         treatment, starts = self._treatment, []
         if treatment.splits or treatment.divides:
             prose = self.masked[start:end].translate(_AS_PROSE)
             starts = [start + index for index in sentence_starts(prose, self._language)]
         if treatment.splits and len(starts) >= self._rules.sentences_at_once:
             for sentence in pairwise([start, *starts, end]):
-                yield from self._fitting(*sentence, [], is_part=False)
+                yield from self._split_until_fits(*sentence, [], is_part=False)
         else:
-            yield from self._fitting(start, end, starts, is_part=False)
+            yield from self._split_until_fits(start, end, starts, is_part=False)
 
-    def _fitting(self, start: int, end: int, starts: list[int], is_part: bool) -> Iterator[Span]:
+    def _split_until_fits(
+        self, start: int, end: int, starts: list[int], is_part: bool
+    ) -> Iterator[Span]:
         """Halve a text until it fits: at the `starts` of sentences, or else at the best break."""
-        if not (span := self._trimmed(start, end)):
+        if not (span := self._trim(start, end)):
             return
         start, end = span
         starts = [index for index in starts if start < index < end]
@@ -188,41 +198,39 @@ class _Divider:
             yield span
             return
         is_part = is_part or not (starts and self._treatment.splits)
-        yield from self._fitting(start, middle, starts, is_part)
-        yield from self._fitting(middle, end, starts, is_part)
+        yield from self._split_until_fits(start, middle, starts, is_part)
+        yield from self._split_until_fits(middle, end, starts, is_part)
 
     def _fits(self, start: int, end: int, is_part: bool) -> bool:
+        """Return whether the model can be given the span whole."""
         if end - start > 200_000:
             return False
         part = self.part(start, end)
         return self._rules.fits(part.source(part.first_readings()), is_part, self._treatment.splits)
 
-    def _trimmed(self, start: int, end: int, may_have_bullet: bool = True) -> Span | None:
+    def _trim(self, start: int, end: int, may_have_bullet: bool = True) -> Span | None:
         """Leave out the spaces and markup at the edges. Return None if all of it is copied."""
         content = _CONTENT.search(self.masked, start, end)
         if not content or not self._needs_model(content[0]):
             return None
         bullet = _BULLET.match(content[0])
-        if (
-            bullet
-            and may_have_bullet
-            and self._treatment.splits
-            and not self._rules.facts.rewrites_numbers
-        ):
-            return self._trimmed(content.start() + bullet.end(), end, may_have_bullet=False)
+        copies_bullets = self._treatment.splits and not self._rules.facts.rewrites_numbers
+        if bullet and may_have_bullet and copies_bullets:
+            return self._trim(content.start() + bullet.end(), end, may_have_bullet=False)
         first = self.marks.get(content.start())
         if first and first.kind == "address" and content[0][1:].lstrip()[:1].isupper():
-            return self._trimmed(content.start() + 1, end)  # The sentence starts after it.
+            return self._trim(content.start() + 1, end)  # The sentence starts after it.
         return content.span()
 
     def _needs_model(self, text: str) -> bool:
+        """Return whether the text has anything to translate, and is not simply copied."""
         if not self._treatment.translates:
             return bool(text.strip())
         if self._rules.facts.rewrites_numbers:
             return bool(_PLAIN.search(text))
         return any(map(str.isalpha, text))
 
-    def _with_learned_marks(self, spans: list[Span]) -> list[Span]:
+    def _widen_over_learned(self, spans: list[Span]) -> list[Span]:
         """Widen the parts over the markup beside them that the model has learned to read."""
         widened, masked, floor = [], self.masked, 0
         for number, (start, end) in enumerate(spans, 1):
@@ -234,7 +242,7 @@ class _Divider:
             widened.append((start, floor))
         return widened
 
-    def _groups(self, start: int, end: int) -> list[list[int]]:
+    def _group_marks(self, start: int, end: int) -> list[list[int]]:
         """Return the indices of each run's marks."""
         groups: list[list[int]] = []
         for mask in _MASK.finditer(self.masked, start, end):
@@ -248,27 +256,30 @@ class _Divider:
     def _belong_together(self, one: int, other: int) -> bool:
         """Return whether two marks touch, or are words with only spaces between them."""
         between = self.masked[one + 1 : other]
-        if between.strip() or self._is_read(one) or self._is_read(other):
+        if between.strip() or self._is_shown_to_model(one) or self._is_shown_to_model(other):
             return False
         return not between or self.masked[one] == self.masked[other] == WORD
 
-    def _is_read(self, index: int) -> bool:
+    def _is_shown_to_model(self, index: int) -> bool:
         """Return whether the model gets this mark itself or its character, and no stand-in."""
         mark = self.marks[index]
         if mark.kind == "entity":
             return self.masked[index] == WORD
         return self._rules.has_learned(mark)
 
-    def _run(self, group: list[int], letters: Iterator[str], numbers: Iterator[str]) -> Run:
+    def _make_run(
+        self, group: list[int], letters: Iterator[str], numbers: Iterator[str]
+    ) -> MarkupRun:
+        """Return the run of the marks at these indices. It draws its stand-ins from the pools."""
         marks = tuple(self.marks[index] for index in group)
-        text, first = self.unmasked(group[0], group[-1] + 1), marks[0]
+        text, first = self.unmask(group[0], group[-1] + 1), marks[0]
         is_word = any(self.masked[index] == WORD for index in group)
         if group[0] in self._spellings:
-            return Run(text, marks, (first.character,), is_word, is_spelling=True)
+            return MarkupRun(text, marks, (first.character,), is_word, is_spelling=True)
         if self._rules.has_token(text):
-            return Run(text, marks, (text,), is_word)
+            return MarkupRun(text, marks, (text,), is_word)
         readings = []
-        if self._is_read(group[0]):
+        if self._is_shown_to_model(group[0]):
             is_entity = first.kind == "entity"
             readings = [first.character if is_entity else text]
             if is_entity and not self._rules.can_spell(first.character):
@@ -276,7 +287,7 @@ class _Divider:
         elif is_word:
             pools = (numbers, letters) if any(m.is_number for m in marks) else (letters, numbers)
             readings = [stand_in for pool in pools if (stand_in := next(pool, ""))]
-        return Run(text, marks, (*readings, ""), is_word)
+        return MarkupRun(text, marks, (*readings, ""), is_word)
 
 
 def _is_spelling(mark: Mark, text: str) -> bool:

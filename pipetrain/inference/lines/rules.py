@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from pipetrain.inference.lines.markup import Mark
 from pipetrain.models.task import Task
-from pipetrain.schema.pretrained import Pretrained
 from pipetrain.schema.training_text import TextFacts
 
 _TRANSLATES = re.compile(r"(?i)transla|übersetz|tradu|перев[ео]|翻[译訳譯]|^>>\S+<<|^<2\S+>")
@@ -25,14 +24,16 @@ class Treatment(NamedTuple):
     """What is done with a line."""
 
     translates: bool
-    """The model translates, so markup is kept and text without letters is copied."""
+    """Whether the model translates, so that markup is kept and text without letters is copied."""
     splits: bool
-    """Into sentences."""
+    """Whether a line is split into sentences."""
     divides: bool
-    """Text that is too long for the model is divided, and not cut."""
+    """Whether text that is too long for the model is divided, and not cut."""
 
 
-class Rules:
+class LineRules:
+    """Says how a model's lines are divided, and which markup the model is shown."""
+
     def __init__(self, task: Task) -> None:
         self._tokenizer, self._config = task.tokenizer, task.config
         self._measured = TextFacts.parse(task.config.generation.training_text)
@@ -95,28 +96,28 @@ class Rules:
         return text not in ("<s>", "</s>") and any(map(self._tokenizer.has_source_token, spellings))
 
     def _treatment(self, prefix: str) -> Treatment:
-        """`prefix` is the one that the line itself begins with."""
-        kind = self._kind(prefix or self._tokenizer.source_prefix)
-        translates, wish = kind != "summaries", self._config.generation.split_sentences
-        if wish == "auto":
+        """Return what is done with a line that itself begins with `prefix`, which may be empty."""
+        kind = self._kind_of_text(prefix or self._tokenizer.source_prefix)
+        translates, asked = kind != "summaries", self._config.generation.split_sentences
+        if asked == "auto":
             return Treatment(translates, splits=kind == "sentences", divides=translates)
-        return Treatment(translates, splits=wish, divides=wish)
+        return Treatment(translates, splits=asked, divides=asked)
 
-    def _kind(self, prefix: str) -> str:
-        """Any task but translation is treated as summaries are."""
-        tokenizer, pretrained = self._tokenizer, self._config.model.pretrained
+    def _kind_of_text(self, prefix: str) -> str:
+        """Return `sentences`, `paragraphs`, or `summaries` for any task but translation."""
+        tokenizer, origin = self._tokenizer, self._config.model.origin
         if _SUMMARISES.search(prefix):
             return "summaries"
-        if self._measured or not pretrained:
+        if self._measured or not origin.is_huggingface:
             return self.facts.kind
-        family = Pretrained.parse(pretrained).type
-        if _TRANSLATES.search(prefix) or family in ("marian", "m2m_100"):
+        if _TRANSLATES.search(prefix) or origin.model_type in ("marian", "m2m_100"):
             return "sentences"
         if prefix.strip() or tokenizer.has_other_tasks:  # The prefix or the line is a prompt.
             return "summaries"
         return "paragraphs" if tokenizer.source_lang == tokenizer.target_lang else "sentences"
 
     def _control_tag(self, line: str) -> re.Match[str] | None:
+        """Match a token such as <formal> that the line begins with to steer the model."""
         tag = _FIRST_TAG.match(line)
         if not tag or tag[1].startswith(("<unk>", "<pad>", "<mask>", "<extra_id_")):
             return None

@@ -1,4 +1,4 @@
-"""Finding the sentences of a line, and the best place to divide a long one."""
+"""Finds the sentences of a line, and the best place to divide a long one."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _MAY_END = regex.compile(r"[\p{Sentence_Terminal};\u037e…།]\W{0,200}+\w")
 _QUOTES_AND_BRACKETS = re.compile(r"""["“”„‟«»‹›‘‚()\[\]「」『』（）]|(?<!\w)['’]|['’](?!\w)""")
 # Tokenised text and French have a space before a closing mark.
 _CLOSERS = re.compile(r"""(?:[”’)\]」』）]|["'“‘«»‹›](?!\w))*(?:\s(?:[”)\]]|»(?!\w)))?""")
-# sentencex passes over these: the end of a tokenised sentence, and one before a number.
+# sentencex passes over the end of a tokenised sentence, and one before a number.
 _PLAIN_END = regex.compile(r"(?<=\p{L} )[.!?](?= \w)|(?<=\p{Ll}{5})\.(?= \d)")
 # A headline or a caption often has no full stop. Among several sentences, a capital on one of these
 # words shows where it ends.
@@ -111,7 +111,7 @@ def _sentence_ends(shown: str, text: str, language: str) -> Iterator[int]:
 
 
 def _is_boundary(before: str, after: str, is_quoted: bool) -> bool:
-    """Rule out the boundaries that sentencex finds after ordinals, titles and abbreviations."""
+    """Return False for a false boundary after an ordinal, a title or an abbreviation."""
     next_word = regex.search(r"[\p{L}\p{N}]", after)
     if not (next_word and before.strip()) or _LIST_NUMBER.fullmatch(before):
         return False
@@ -134,6 +134,7 @@ def _is_boundary(before: str, after: str, is_quoted: bool) -> bool:
 
 
 def _without_closers(word: str) -> str:
+    """Strip closing quotes and brackets from the end of a word."""
     return word.rstrip("\"'“”‘’«»‹›)]」』）")
 
 
