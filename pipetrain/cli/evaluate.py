@@ -140,7 +140,7 @@ def _open_splits(
         pairs = pairs or session.team.decide(lambda: _read_pairs(args, task))
         splits = {name: make_split(task, name, pairs)}
     else:
-        if not session.checkpoint.tokenizer:
+        if session.checkpoint.is_from_fairseq:
             check_not_swapped(session.checkpoint, session.config.data, session.path)
         corpus = session.corpus(args.splits)
         task, splits = session.task_with_tokenizer(corpus.tokenizer), corpus.splits

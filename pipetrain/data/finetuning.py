@@ -1,9 +1,9 @@
 """Adapts a model's tokenizer to the text that the model is to be fine-tuned on."""
 
-from pipetrain.data.opening import direction_of, stored_vocabulary, text_of
+from pipetrain.data.opening import stored_vocabulary
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Tokenizer, TrainingText
-from pipetrain.data.training_data import folders, shard_names
+from pipetrain.data.training_data import folders, training_folders
 from pipetrain.schema import DataConfig
 
 
@@ -12,10 +12,9 @@ def for_finetuning(tokenizer: Tokenizer | None, data: DataConfig) -> Tokenizer |
     # The ids of a prepared folder are fixed, and so is the vocabulary that they belong to.
     if tokenizer is None or any(stored_vocabulary(corpus, tokenizer) for corpus in folders(data)):
         return tokenizer
-    texts = []
-    for corpus in folders(data):
-        direction = direction_of(corpus, None if data.corpora else tokenizer)
-        for name in shard_names(corpus, direction):
-            text = text_of(corpus, name, direction)
-            texts.append(TrainingText(direction, read_lines(text.source), read_lines(text.target)))
+    texts = [
+        TrainingText(folder.direction, read_lines(text.source), read_lines(text.target))
+        for folder in training_folders(data, tokenizer)
+        for text in map(folder.text, folder.shards)
+    ]
     return tokenizer.adapted_to(texts, data)

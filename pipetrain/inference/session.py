@@ -93,8 +93,8 @@ class Session:
 
     @property
     def _primary(self) -> Member:
-        """The member whose tokenizer is used: the first that stores one, if any does."""
-        return next((m for m in self.members if m.checkpoint.tokenizer), self.members[0])
+        """The member whose tokenizer is used: the first that is not from fairseq, if any."""
+        return next((m for m in self.members if not m.checkpoint.is_from_fairseq), self.members[0])
 
     def task(self) -> Task:
         """Return the task for plain text, with the model's own tokenizer."""
@@ -109,7 +109,7 @@ class Session:
         for member in self.members:
             if member is not primary:
                 member.check_direction(tokenizer, primary.name)
-            if not member.checkpoint.tokenizer:
+            if member.checkpoint.is_from_fairseq:
                 check_dictionaries(member.checkpoint, tokenizer, member.name)
             elif member is not primary:
                 member_tokenizer = tokenizer_for(member.checkpoint, data, member.name)
@@ -208,8 +208,8 @@ def open_sessions(
             configs = [replace(m.checkpoint.config, model=m.model(factory)) for m in members]
             settings = with_stored(config, given, configs, as_trained)
             data, stored_data = settings.data, configs[0].data
-            has_tokenizer = any(member.checkpoint.tokenizer for member in members)
-            if not (has_tokenizer or data.source_lang or data.target_lang):
+            are_from_fairseq = all(member.checkpoint.is_from_fairseq for member in members)
+            if are_from_fairseq and not (data.source_lang or data.target_lang):
                 data.source_lang = stored_data.source_lang
                 data.target_lang = stored_data.target_lang
             sessions.append(

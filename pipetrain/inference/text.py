@@ -71,10 +71,6 @@ def source_as_text(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
     return tokenizer.decode_source(ids).removeprefix(prefix).lstrip()
 
 
-def subword_mark(tokenizer: Tokenizer) -> str | None:
-    return tokenizer.subword_mark
-
-
 @dataclass(frozen=True)
 class _InMemorySplit(Split):
     """A split that keeps its lines of text in memory."""

@@ -14,12 +14,19 @@ from pipetrain.schema import DataConfig
 
 def tokenizer_for(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokenizer:
     """Return the model's tokenizer, as the flags set it up. A fairseq model's is that of DATA."""
-    if tokenizer := checkpoint.tokenizer:
-        check_languages(tokenizer, data, name)
-        data = _respell_languages(tokenizer, data)
-        source = source_language(data, checkpoint.config.data) or tokenizer.source_lang
-        target = data.target_lang or tokenizer.target_lang
-        return tokenizer.with_languages(source, target).with_flags(data)
+    if checkpoint.is_from_fairseq:
+        return _fairseq_tokenizer(checkpoint, data, name)
+    tokenizer = checkpoint.tokenizer
+    assert tokenizer is not None
+    check_languages(tokenizer, data, name)
+    data = _respell_languages(tokenizer, data)
+    source = source_language(data, checkpoint.config.data) or tokenizer.source_lang
+    target = data.target_lang or tokenizer.target_lang
+    return tokenizer.with_languages(source, target).with_flags(data)
+
+
+def _fairseq_tokenizer(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokenizer:
+    """Return the tokenizer of DATA's dictionaries, if those fit the model."""
     if not data.path:
         raise UserError(
             f"{name} comes from fairseq, which keeps dictionaries with the data. "

@@ -174,6 +174,16 @@ def test_a_checkpoint_of_format_2_keeps_the_prefix_that_it_had(kind, direction, 
         assert tokenizer.with_flags(DataConfig()).encode_source("a b").tolist() == expected
 
 
+@pytest.mark.parametrize(("kind", "prefix"), [("t5-tasks", ""), ("madlad", "<2en> ")])
+def test_a_checkpoint_of_format_2_serves_other_sources_as_it_did(kind, prefix, saved):
+    files = open_model(saved(kind)).tokenizer.with_languages("de", "en").to_files()
+    manifest = json.loads(files[MANIFEST])
+    del manifest["learned"]
+    old = PretrainedTokenizer.from_files(files | {MANIFEST: json.dumps(manifest).encode()})
+    assert old.with_languages("cs", "en").needed_prefix == prefix
+    assert set(old.task_prefixes) == {("de", "en")}
+
+
 @pytest.mark.parametrize("way", ["plain", "special", "replacing", "no row"])
 def test_a_language_that_was_added_in_transformers(way, saved, translate, tmp_path):
     folder, original = (
