@@ -70,7 +70,7 @@ class Command:
         arguments = [str(argument) for argument in arguments]
         self.process = context.Process(target=_run, args=(arguments, self._log, dict(os.environ)))
         self.process.start()
-        self._own, self.seen = psutil.Process(self.process.pid), set()
+        self._main_process, self.seen = psutil.Process(self.process.pid), set()
 
     @property
     def shown(self):
@@ -78,7 +78,7 @@ class Command:
 
     def processes(self):
         with contextlib.suppress(psutil.NoSuchProcess):
-            self.seen |= {self._own, *self._own.children(recursive=True)}
+            self.seen |= {self._main_process, *self._main_process.children(recursive=True)}
         return sorted(self.seen, key=lambda process: process.pid)
 
     def wait_until(self, condition, pause=0.02):

@@ -93,7 +93,7 @@ def _concatenate_adapters(
 
     def read(key: str) -> Tensor:
         factors = [source.read(key) for source in sources]
-        if key.endswith(".down"):  # It stacks `rank` rows for each adapted part of its matrix.
+        if key.endswith(".down"):  # Each adapted part of a matrix has `rank` rows here.
             factors = [factor.unflatten(0, (-1, rank)) for factor in factors]
         return torch.cat(factors, 1)
 
@@ -126,5 +126,6 @@ def _warn_of_odd_sets(named: Sequence[tuple[str, Checkpoint]]) -> None:
 
 
 def _model_folder(name: str) -> Path:
+    """Return the folder that a model is, or lies in."""
     path = Path(name).expanduser().absolute()
     return path.parent if path.is_file() else path

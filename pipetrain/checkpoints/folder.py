@@ -31,6 +31,7 @@ def ranked_name(metric: str, score: float, update: int) -> str:
 
 
 def first_existing(folder: Path, names: Sequence[str]) -> Path | None:
+    """Return the path of the first of `names` that exists in `folder`."""
     return next((folder / name for name in names if (folder / name).exists()), None)
 
 

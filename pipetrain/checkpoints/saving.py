@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class SaveReason(Enum):
+    """Why a run saves, which decides what --no-last-checkpoints writes."""
+
     SCHEDULED = auto()
     FINISHED = auto()
     INTERRUPTED = auto()
@@ -42,7 +44,7 @@ def save_checkpoint(
     checkpoint_last is written last: until it is, a resumed run writes the others again.
     """
     folder, progress = Path(config.save_dir), checkpoint.progress
-    folder.mkdir(parents=True, exist_ok=True)  # It may have been removed since the start.
+    folder.mkdir(parents=True, exist_ok=True)  # The folder may have been removed meanwhile.
     if config.no_last_checkpoints:
         names = _names_without_last(checkpoint, names, reason)
     else:

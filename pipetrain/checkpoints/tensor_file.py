@@ -109,4 +109,5 @@ class TensorFile:
 
 
 def _bytes_of(piece: Tensor) -> Any:
+    """Return a buffer over a tensor's bytes, which is writable if the tensor is contiguous."""
     return piece.contiguous().view(torch.uint8).numpy().data

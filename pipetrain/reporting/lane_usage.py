@@ -40,6 +40,7 @@ class LaneUsage:
         self._latest: Lanes = {}
 
     def add(self, lanes: Lanes, seconds: float) -> None:
+        """Add an update that took `seconds`."""
         self._seconds += seconds
         self._latest = lanes
         for name, report in lanes.items():

@@ -73,6 +73,7 @@ class Reporter:
         pass
 
     def epoch_bar(self, title: str, total: int, done: int) -> tqdm:
+        """Return the progress bar of an epoch, of which `done` batches are behind."""
         return tqdm(disable=True)
 
     def sync(self) -> int:

@@ -75,7 +75,7 @@ def begin_new_run(folder: Path, config: str) -> None:
 def begin_resumed_run(folder: Path, config: str, stored_config: str) -> None:
     """Make sure that the run has a config file, which changes only when the checkpoints do."""
     _write_list(folder, _read_list(folder))  # A missing list is worked out from these checkpoints.
-    if _holds(folder / CONFIG, config):  # It may be edited, but only into what a save would write.
+    if _holds(folder / CONFIG, config):  # A user has edited it into what a save would write.
         list_run_file(folder / CONFIG, config.encode())
     if not run_file(folder, CONFIG).exists():
         write_run_file(folder, CONFIG, stored_config)
@@ -98,7 +98,7 @@ def _read_list(folder: Path) -> dict[str, list[str]]:
 
 
 def _write_list(folder: Path, checksums: dict[str, list[str]]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)  # It may have been removed since the start.
+    folder.mkdir(parents=True, exist_ok=True)  # The folder may have been removed meanwhile.
     with replacing_own(folder / FILE_LIST) as file:
         file.write_text(json.dumps(checksums, indent=2), encoding="utf-8")
 

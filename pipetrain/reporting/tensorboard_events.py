@@ -24,11 +24,13 @@ class TensorBoardWriter:
         self._write([{"file_version": "brain.Event:2"}, start])
 
     def scalars(self, values: dict[str, float], update: int) -> None:
+        """Write numbers by their tags, with `update` as the step."""
         from torch.utils.tensorboard.summary import scalar
 
         self._write([{"summary": scalar(*item), "step": update} for item in values.items()])
 
     def text(self, name: str, content: str, update: int) -> None:
+        """Write a Markdown text under the tag `name`."""
         from torch.utils.tensorboard.summary import text
 
         self._write([{"summary": text(name, content), "step": update}])

@@ -78,6 +78,7 @@ def learning_rate(config: OptimizationConfig, done: int) -> float:
 
 
 def _polynomial_rate(config: OptimizationConfig, done: int, warmup: int) -> float:
+    """Return the rate of polynomial_decay after `done` updates."""
     if warmup and done <= warmup:
         return done / warmup * config.lr
     end, last = config.total_num_update or config.max_update, config.end_learning_rate

@@ -98,7 +98,8 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         if start:
             rows = team.decide(partial(trained_rows, start.checkpoint, task, start.is_new_run))
             task = replace(task, trained_rows=rows)
-        pin = placement.backend == "streams" and any(p.kind == "cuda" for p in placement.places)
+        has_gpu = any(place.kind == "cuda" for place in placement.places)
+        pin = has_gpu and placement.backend == "streams"
         loader = Loader(data.mixture, task, training=True, pin=pin)
         valid = []
         for valid_set in data.valid:

@@ -39,6 +39,7 @@ class Updater:
 
     @property
     def loss_scale(self) -> float:
+        """The factor on the loss that keeps float16's gradients in range; 1 without --fp16."""
         return (self._config.common.fp16 and self._progress.loss_scale) or 1.0
 
     def update(self, group: Batches, meter: Meter) -> Meter:

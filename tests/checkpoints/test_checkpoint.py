@@ -30,8 +30,8 @@ HEADER_END = 8 + int.from_bytes(CONTENT[:8], "little")
 def test_a_run_of_every_format_resumes_and_translates(stored, toy, tmp_path):
     expected = json.loads((stored / "expected.json").read_text())
     run = shutil.copytree(stored, tmp_path / "run")
-    found = in_process("translate", "--path", run, "--input", toy / "test.de").stdout
-    assert found.splitlines() == expected["translations"]
+    actual = in_process("translate", "--path", run, "--input", toy / "test.de").stdout
+    assert actual.splitlines() == expected["translations"]
     flags = ["--config", run / "config.yaml", "--save-dir", run, "--max-update", 62]
     in_process("train", toy, *flags, "--dropout", 0)  # Releases may draw other masks.
     losses = [row["loss"] for row in history(run, "train_inner")]
@@ -50,13 +50,13 @@ def refused_or_unchanged(content, folder):
     path = folder / "damaged.safetensors"
     path.write_bytes(content)
     try:
-        found = read_checkpoint(path)
-        weights = read_all(found.tensors)
+        actual = read_checkpoint(path)
+        weights = read_all(actual.tensors)
     except UserError as error:
         assert "damaged.safetensors" in str(error)
         return
     whole = read_checkpoint(STORED)
-    assert (asdict(found.config), found.progress) == (asdict(whole.config), whole.progress)
+    assert (asdict(actual.config), actual.progress) == (asdict(whole.config), whole.progress)
     torch.testing.assert_close(weights, read_all(whole.tensors), rtol=0, atol=0)
 
 
@@ -137,8 +137,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, tmp_path, monkeypat
     assert "No space left" in log and "Make room" in log
     assert sorted((tmp_path / "run").iterdir()) == files
     train("--max-epoch", 2)
-    found, expected = tensors(tmp_path / "run"), tensors(tmp_path / "unbroken")
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    actual, expected = tensors(tmp_path / "run"), tensors(tmp_path / "unbroken")
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert history(tmp_path / "run") == history(tmp_path / "unbroken")
 
 

@@ -55,10 +55,10 @@ def test_saving_averaging_and_loading_hold_only_a_few_pieces(tmp_path):
         with TensorMemory() as memory:
             write_checkpoint(average([(p, read_checkpoint(p)) for p in paths]), tmp_path / "mean")
             engine.load(read_checkpoint(tmp_path / "mean").tensors)
-        found = state_of(engine)
+        mean = state_of(engine)
     first, second = map(load_file, paths)
-    torch.testing.assert_close(found, {key: (first[key] + second[key]) / 2 for key in first})
-    assert memory.peak <= 10 * 4 * PIECE < sum(t.nbytes for t in found.values()) / 1.5
+    torch.testing.assert_close(mean, {key: (first[key] + second[key]) / 2 for key in first})
+    assert memory.peak <= 10 * 4 * PIECE < sum(t.nbytes for t in mean.values()) / 1.5
 
 
 def test_a_file_that_is_replaced_meanwhile_is_read_as_it_was(tmp_path):

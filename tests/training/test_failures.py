@@ -56,8 +56,8 @@ def test_a_failure_outside_the_update_saves_first(
     last_words = train(*flags, status=1).splitlines()[-1].removeprefix("error: ")
     assert (tmp_path / "run/train.log").read_text().endswith(f"{last_words}\n")
     assert "after update 4" in train(*flags)
-    found, expected = tensors(tmp_path / "run"), tensors(tmp_path / "unbroken")
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    actual, expected = tensors(tmp_path / "run"), tensors(tmp_path / "unbroken")
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert history(tmp_path / "run") == history(tmp_path / "unbroken")
 
 

@@ -120,8 +120,8 @@ def test_another_precision_keeps_step_rate_and_moments(precision, train, tmp_pat
         read_checkpoint(tmp_path / "run/checkpoint_last.safetensors").progress.optimizer_steps == 6
     )
     key = "exp_avg_sq/source_embedding.weight"
-    found, expected = tensors(tmp_path / "run")[key], tensors(tmp_path / "unbroken")[key]
-    assert 0 < (found - expected).norm() < 0.02 * expected.norm()
+    actual, expected = tensors(tmp_path / "run")[key], tensors(tmp_path / "unbroken")[key]
+    assert 0 < (actual - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize(
@@ -188,6 +188,6 @@ def test_resets_apply_once_so_that_a_restarted_job_resumes(train, tmp_path):
 
 def test_fine_tuning_takes_the_weights_alone(train, toy_run, tmp_path):
     train("--finetune-from-model", toy_run, "--max-update", 1, "--lr", 0)
-    found, first = tensors(tmp_path / "run"), tensors(toy_run, "checkpoint_best")
-    assert all(found[key].equal(first[key]) for key in first if key.startswith("model/"))
+    actual, first = tensors(tmp_path / "run"), tensors(toy_run, "checkpoint_best")
+    assert all(actual[key].equal(first[key]) for key in first if key.startswith("model/"))
     assert history(tmp_path / "run")[0]["num_updates"] == 1

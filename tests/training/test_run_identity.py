@@ -111,17 +111,17 @@ def test_another_runs_checkpoints_are_not_mixed_in(run, train, toy, toy_run):
 def test_a_users_files_under_the_runs_names_survive(printed, train, toy, tmp_path):
     (exp := tmp_path / "exp").mkdir()
     config = in_process("train", toy, *TOY, "--print-config").stdout
-    own = {
+    users_files = {
         "config.yaml": config if printed else "# Mine.\noptimization:\n  clip_norm: 1\n",
         "metrics.jsonl": '{"event": "valid", "bleu": 31}\n',
         **dict.fromkeys(["train.log", "trace.json", ".lock"], "mine\n"),
     }
-    for name, text in own.items():
+    for name, text in users_files.items():
         (exp / name).write_text(text)
     flags = ["--config", exp / "config.yaml", "--profile"]
     assert "writes metrics.pipetrain.jsonl" in train(*flags, "--max-update", 2, name="exp")
     train(*flags, "--max-update", 4, name="exp")
-    assert {name: (exp / name).read_text() for name in own} == own
+    assert {name: (exp / name).read_text() for name in users_files} == users_files
     assert "max_update: 4" in (exp / "config.pipetrain.yaml").read_text()
     assert (exp / "metrics.pipetrain.jsonl").read_text().count("train_inner") == 4
 
@@ -168,8 +168,8 @@ def test_it_resumes_from_the_latest_numbered_checkpoint(train, tmp_path):
         (tmp_path / f"run/checkpoint_{name}.safetensors").unlink()
     assert "checkpoint_2_10" in in_process("evaluate", "--path", tmp_path / "run").stdout
     assert "checkpoint_2_10.safetensors after update 10" in train(*flags, "--max-update", 12)
-    found, expected = tensors(tmp_path / "run"), tensors(tmp_path / "unbroken")
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    actual, expected = tensors(tmp_path / "run"), tensors(tmp_path / "unbroken")
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_a_second_restore_says_why_it_is_not_applied(run, train):

@@ -34,10 +34,10 @@ def test_clipping_over_four_stages_is_that_of_one(train, tmp_path):
     flags = [*PLAIN, "--clip-norm", 0.1, "--adam-betas", "0,0.9", "--max-update", 3]
     train(*flags, name="unsplit")
     train(*flags, *FOUR_STAGES, "--pipeline-chunks", 4)
-    found = tensors(tmp_path / "run")
-    torch.testing.assert_close(found, tensors(tmp_path / "unsplit"))
+    state = tensors(tmp_path / "run")
+    torch.testing.assert_close(state, tensors(tmp_path / "unsplit"))
     # With a first beta of 0, the first moment is the gradient that Adam saw.
-    clipped = torch.cat([t.flatten() for key, t in found.items() if key.startswith("exp_avg/")])
+    clipped = torch.cat([t.flatten() for key, t in state.items() if key.startswith("exp_avg/")])
     assert clipped.norm() == pytest.approx(0.1, rel=1e-4)
     assert min(column(tmp_path / "run", "gnorm")) > 0.2
 
@@ -53,10 +53,10 @@ def test_an_infinite_gradient_in_one_stage_is_skipped_by_all(train, tmp_path, mo
     log = train(*FOUR_STAGES, "--max-update", 1, "--lr", 0, "--adam-betas", "0.5,0.5")
     assert "update 1 is not finite; skipped" in log
     # One step from zero moments leaves m = g / 2 and v = g * g / 2, in every stage.
-    found = tensors(tmp_path / "run")
-    for name in (key.removeprefix("model/") for key in found if key.startswith("model/")):
-        assert found[f"model/{name}"].equal(tensors(tmp_path / "untouched")[f"model/{name}"])
-        torch.testing.assert_close(found[f"exp_avg_sq/{name}"], 2 * found[f"exp_avg/{name}"] ** 2)
+    state = tensors(tmp_path / "run")
+    for name in (key.removeprefix("model/") for key in state if key.startswith("model/")):
+        assert state[f"model/{name}"].equal(tensors(tmp_path / "untouched")[f"model/{name}"])
+        torch.testing.assert_close(state[f"exp_avg_sq/{name}"], 2 * state[f"exp_avg/{name}"] ** 2)
 
 
 @pytest.mark.parametrize("flags", [[], ["--fp16", "--min-loss-scale", 1]])
