@@ -3,7 +3,6 @@
 import argparse
 import logging
 import math
-import shlex
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -14,7 +13,7 @@ from pipetrain.cli.commands import add_model_argument
 from pipetrain.cli.sessions import run_with_models, show_progress
 from pipetrain.errors import UserError
 from pipetrain.planning.placement import default_chunks
-from pipetrain.schema import KEYS, Config, Key
+from pipetrain.schema import KEYS, Config
 
 if TYPE_CHECKING:
     from pipetrain.data.corpora.split import Split
@@ -272,19 +271,11 @@ def _describe_scoring(args: argparse.Namespace, session: "Session", name: str) -
     config, always = session.config, ("beam", "lenpen", "max_len_a", "max_len_b")
     keys = {KEYS[f"generation.{field}"]: value for field, value in vars(config.generation).items()}
     flags = [
-        _as_flag(key, value)
+        key.as_flag(value)
         for key, value in keys.items()
-        if key.field in always or (value != key.default and key.field != "training_text")
+        if key.field in always or (value != key.default and key.flags)
     ]
     if config.generation.sampling:
         flags.append(f"--seed {config.common.seed}")
     text = f"{name} of {config.data.path}" if args.input is None else args.input
     return f"{session.path} on {text}, {' '.join(flags)}"
-
-
-def _as_flag(key: Key, value: Any) -> str:
-    """Return a setting as it is typed on the command line."""
-    if value is True and not key.choices:
-        return key.flags[0]
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    return f"{key.flags[0]} {shlex.quote(text)}"
