@@ -1,4 +1,4 @@
-"""`pipetrain export`."""
+"""`pipetrain export`: writing a model for transformers, CTranslate2, fairseq or PEFT."""
 
 import argparse
 import logging
@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.errors import UserError
-from pipetrain.schema import SEARCH_KEYS, Config
+from pipetrain.schema import Config, Tag, fields_with
 from pipetrain.system.files import replacing, replacing_folder
 
 if TYPE_CHECKING:
-    from pipetrain.interop.exports.model import Model
+    from pipetrain.interop.exports.model import ExportModel
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
+    """Export the model in the chosen format, with an example script where one is needed."""
     from pipetrain.interop.exports import ctranslate2, fairseq, huggingface, peft
     from pipetrain.interop.exports.text_steps import EXAMPLE, needs_example, write_example
     from pipetrain.loading.models import model_files
 
     if args.quantization and args.format != "ctranslate2":
         raise UserError(f"--quantization is for --format ctranslate2, not for {args.format}.")
-    model = _open(args.path, config, args.given)
+    model = _open_for_export(args.path, config, args.given)
     output, inputs = Path(args.output).expanduser(), model_files(args.path)
     has_example, example = needs_example(model, args.format), output / EXAMPLE
     if args.format == "fairseq" and output.suffix == ".pt":
@@ -74,20 +75,20 @@ def run(args: argparse.Namespace, config: Config) -> None:
         log.info(f"{example}.py shows how to give it text")
 
 
-def _open(name: str, config: Config, given: Collection[str]) -> "Model":
-    """With its own way of decoding, unless the user says otherwise."""
+def _open_for_export(name: str, config: Config, given: Collection[str]) -> "ExportModel":
+    """Open the model with its stored search settings, overridden by those that the user gave."""
     from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
     from pipetrain.inference.settings import asked_for_ema
     from pipetrain.inference.tokenizing import tokenizer_for
-    from pipetrain.interop.exports.model import Model
+    from pipetrain.interop.exports.model import ExportModel
     from pipetrain.loading.models import open_model
     from pipetrain.models.families import family_of
 
     checkpoint = open_model(name, data=config.data)
     stored, data = checkpoint.config, replace(config.data, add_tokens=None)
     if not family_of(stored.model).can_be_exported:
-        factory = stored.model.factory
+        factory = stored.model.origin.factory
         builder = f"the function {factory!r}" if factory else f"--arch {stored.model.arch}"
         raise UserError(
             f"{name} was built by {builder}, whose layers no other tool has. "
@@ -95,8 +96,7 @@ def _open(name: str, config: Config, given: Collection[str]) -> "Model":
         )
     tokenizer = tokenizer_for(checkpoint, data, name)
     assert isinstance(tokenizer, SubwordTokenizer | PretrainedTokenizer)
-    typed = {k: getattr(config.generation, k) for k in SEARCH_KEYS if f"generation.{k}" in given}
+    given_keys = [key for key in fields_with(Tag.SEARCH) if f"generation.{key}" in given]
+    search = replace(stored.generation, **{k: getattr(config.generation, k) for k in given_keys})
     weights = checkpoint.weights_to_use(name, asked_for_ema(config, given))
-    return Model(
-        replace(stored, generation=replace(stored.generation, **typed)), tokenizer, weights
-    )
+    return ExportModel(replace(stored, generation=search), tokenizer, weights)

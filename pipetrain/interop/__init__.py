@@ -1,1 +1,1 @@
-"""Other tools' models."""
+"""Reading other tools' models, and exporting ours to them."""

@@ -27,34 +27,34 @@ _MODEL_FILE = re.compile(
 
 
 def member_names(name: str) -> list[str]:
-    """The models of `A:B`. A colon in hf://, or in a path that exists, is part of that name."""
+    """Split an ensemble `A:B` into its models. A colon in hf:// or in an existing path stays."""
     parts, names = re.split(":(?!//)", name), []
     while parts:
         longer = range(len(parts), 1, -1)
         count = next((count for count in longer if _exists(":".join(parts[:count]))), 1)
         names.append(":".join(parts[:count]))
         del parts[:count]
-    for own in names if names[1:] else ():
-        if not (own.startswith(HUB) or _exists(own)):
+    for member in names:
+        if len(names) > 1 and not (member.startswith(HUB) or _exists(member)):
             raise UserError(
-                f"{name} does not exist, and as an ensemble it names {own!r}, which does not "
+                f"{name} does not exist, and as an ensemble it names {member!r}, which does not "
                 "either. Expected a model, or several with colons between them."
             )
     return names
 
 
 def locate(name: str | Path) -> str:
-    """The checkpoint that MODEL stands for; a Hugging Face model stands for itself."""
+    """Return the checkpoint file that MODEL names. A Hugging Face model's name stays as it is."""
     path = Path(name).expanduser()
     try:
         if _is_pretrained(name):
             return str(name)
         if path.is_dir():
-            fairseqs = first_existing(path, ["checkpoint_best.pt", "checkpoint_last.pt"])
-            if found := first_existing(path, [BEST]) or latest(path) or fairseqs:
-                return str(found)
+            from_fairseq = first_existing(path, ["checkpoint_best.pt", "checkpoint_last.pt"])
+            if checkpoint := first_existing(path, [BEST]) or latest(path) or from_fairseq:
+                return str(checkpoint)
             raise UserError(f"{name} holds no {BEST} or {LAST}. Name a run's folder or a file.")
-        if ours := _in_place_of(path):
+        if ours := _safetensors_for_pt(path):
             log.info(f"{name} does not exist, so {ours} is used")
         return str(ours or path)
     except OSError as error:
@@ -64,7 +64,10 @@ def locate(name: str | Path) -> str:
 def open_model(
     name: str | Path, with_weights: bool = True, data: DataConfig | None = None
 ) -> Checkpoint:
-    """Without `with_weights`, none need be downloaded. `data` picks a pretrained model's task."""
+    """Open any kind of model as a checkpoint.
+
+    Without `with_weights`, none need be downloaded. `data` picks a pretrained model's task.
+    """
     if _is_pretrained(name):
         return open_pretrained(str(name), with_weights, data)
     path = Path(locate(name))
@@ -86,7 +89,7 @@ def open_model(
 
 
 def open_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Vocabulary]:
-    """Enough to list the model's blocks. A Hugging Face model needs only its config for it."""
+    """Return a model's config and vocabulary, which are enough to list its blocks."""
     if _is_pretrained(name):
         return pretrained_outline(name, data)
     checkpoint = open_model(name)
@@ -96,10 +99,10 @@ def open_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Voc
 
 
 def model_files(name: str | Path) -> list[Path]:
-    """The files that make up MODEL, and that no output may replace. Its folder may hold others."""
+    """List MODEL's own files, which no output may replace. Its folder may hold others."""
     path = Path(name).expanduser()
     if not path.is_dir():
-        return [_in_place_of(path) or path]
+        return [_safetensors_for_pt(path) or path]
     folders = filter(None, [path, base_folder(path)])
     return [
         file for folder in folders for file in folder.iterdir() if _MODEL_FILE.fullmatch(file.name)
@@ -107,6 +110,7 @@ def model_files(name: str | Path) -> list[Path]:
 
 
 def _exists(name: str) -> bool:
+    """Return whether the path exists, or for a `.pt` name, our file of the same stem."""
     path = Path(name).expanduser()
     # Unlike Path's, this `exists` takes a name that is too long for one.
     places = [path, path.with_suffix(".safetensors")] if path.suffix == ".pt" else [path]
@@ -114,11 +118,12 @@ def _exists(name: str) -> bool:
 
 
 def _is_pretrained(name: str | Path) -> bool:
+    """Return whether the name is a Hugging Face model, and not the folder of a run."""
     return is_huggingface(str(name)) and not checkpoints_in(Path(name).expanduser())
 
 
-def _in_place_of(path: Path) -> Path | None:
-    """For a name that was pasted from a command for fairseq."""
+def _safetensors_for_pt(path: Path) -> Path | None:
+    """Return our checkpoint for a missing `.pt` path, as pasted from a fairseq command."""
     if path.suffix == ".pt" and not path.exists():
         return first_existing(path.parent, [f"{path.stem}.safetensors"])
     return None

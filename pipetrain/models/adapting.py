@@ -1,4 +1,4 @@
-"""Stored weights with and without the parts that tune a frozen model: adapters and new rows."""
+"""Adding to stored weights, and merging into them, the adapters and new rows of fine-tuning."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pipetrain.models.family import Family
 from pipetrain.models.layers.lora import LoRA
-from pipetrain.models.tables import read_rows, with_rows
+from pipetrain.models.tables import read_rows, replace_rows
 from pipetrain.models.tuning import TABLE_BLOCKS, TrainedRows, adapted_blocks
 from pipetrain.objectives.smoothed import SmoothedCrossEntropy
 from pipetrain.planning.blocks import derive_seed
@@ -16,7 +16,7 @@ from pipetrain.runtime.building import outline_modules
 from pipetrain.runtime.tensors import Spec, TensorSource
 
 
-def adapters(family: Family) -> dict[str, LoRA]:
+def adapter_outlines(family: Family) -> dict[str, LoRA]:
     """Return the adapters' outlines, each under the name of the layer that it adapts."""
     if not family.config.lora_rank:
         return {}
@@ -32,7 +32,7 @@ def adapters(family: Family) -> dict[str, LoRA]:
 def merged(weights: TensorSource, family: Family) -> TensorSource:
     """Return the weights of `family` with its adapters and new rows put into their matrices."""
     weights = with_rows_merged(weights)
-    layers = {f"model/{layer}": lora for layer, lora in adapters(family).items()}
+    layers = {f"model/{layer}": lora for layer, lora in adapter_outlines(family).items()}
 
     def read(key: str) -> Tensor:
         layer = key.removesuffix(".weight")
@@ -51,17 +51,17 @@ def with_new_adapters(weights: TensorSource, family: Family) -> TensorSource:
     """Add adapters that change nothing yet: `up` is zero, and `down` is drawn as torch would."""
     specs = {
         f"model/{layer}.lora.{name}": Spec.of(weight)
-        for layer, lora in adapters(family).items()
+        for layer, lora in adapter_outlines(family).items()
         for name, weight in lora.named_parameters()
     }
 
-    def first(key: str) -> Tensor:
+    def initial_value(key: str) -> Tensor:
         shape, dtype = specs[key]
         bound = shape[1] ** -0.5 if key.endswith("down") else 0.0
         generator = torch.Generator().manual_seed(derive_seed(family.seed, key))
         return torch.empty(shape, dtype=dtype).uniform_(-bound, bound, generator=generator)
 
-    return weights | TensorSource.lazy(specs, first)
+    return weights | TensorSource.lazy(specs, initial_value)
 
 
 def stored_rows(weights: TensorSource) -> TrainedRows:
@@ -96,9 +96,11 @@ def with_rows_apart(weights: TensorSource, rows: TrainedRows) -> TensorSource:
 
 
 def _merged_table(weights: TensorSource, prefix: str, key: str) -> Iterator[Tensor]:
+    """Yield the pieces of a table with its new rows put in."""
     ids = weights.read(f"{prefix}ids").tolist()
-    return with_rows(weights, key, ids, partial(weights.read, f"{prefix}weight")).pieces(key)
+    return replace_rows(weights, key, ids, partial(weights.read, f"{prefix}weight")).pieces(key)
 
 
 def _copy_rows(weights: TensorSource, key: str, ids: tuple[int, ...], _: str) -> Tensor:
+    """Read a table's rows. The last argument is the key that `TensorSource.lazy` passes."""
     return read_rows(weights, key, ids)

@@ -18,8 +18,8 @@ from pipetrain.runtime.tensors import TensorSource
 MakeBlocks = Callable[[], Sequence[Block]]
 
 
-class Stacked(nn.Module):
-    """The last block. Its logits are [members, rows, vocab]."""
+class EnsembleOutput(nn.Module):
+    """Ends an ensemble: stacks the members' logits as [members, rows, vocab]."""
 
     def start(self, context: Context) -> None:
         pass
@@ -29,18 +29,20 @@ class Stacked(nn.Module):
 
 
 def ensemble_blocks(members: Sequence[MakeBlocks]) -> list[Block]:
-    return [block for group in _groups(members) for block in group]
+    """Return all members' blocks, interleaved and renamed, with the output block last."""
+    return [block for group in _align_blocks(members) for block in group]
 
 
 def ensemble_balance(members: Sequence[MakeBlocks], balance: Sequence[int]) -> list[int]:
-    """From a balance of the first member's blocks."""
-    sizes = [len(group) for group in _groups(members)]
+    """Convert a balance of the first member's blocks to one of the ensemble's."""
+    sizes = [len(group) for group in _align_blocks(members)]
     return [sum(sizes[first:end]) for first, end in pairwise(accumulate(balance, initial=0))]
 
 
 def ensemble_weights(members: Sequence[TensorSource]) -> TensorSource:
+    """Return all members' weights under the names that `ensemble_blocks` gives them."""
     origins = {
-        f"model/{_own(number, key.removeprefix('model/'))}": (weights, key)
+        f"model/{_member_name(number, key.removeprefix('model/'))}": (weights, key)
         for number, weights in enumerate(members, 1)
         for key in weights.specs
     }
@@ -48,31 +50,31 @@ def ensemble_weights(members: Sequence[TensorSource]) -> TensorSource:
     return TensorSource(specs, lambda name: origins[name][0].pieces(origins[name][1]))
 
 
-def _groups(members: Sequence[MakeBlocks]) -> list[list[Block]]:
-    """One for each block of the first member. The last has every member's last block."""
-    models = [_renamed(make(), number) for number, make in enumerate(members, 1)]
+def _align_blocks(members: Sequence[MakeBlocks]) -> list[list[Block]]:
+    """Group each block of the first member with the others' blocks at the same relative depth."""
+    models = [_prefix_blocks(make(), number) for number, make in enumerate(members, 1)]
     groups: list[list[Block]] = [[] for _ in models[0]]
     for blocks in models:
         stretch = (len(groups) - 1) / max(1, len(blocks) - 1)
         for index, block in enumerate(blocks):
             groups[-1 - round((len(blocks) - 1 - index) * stretch)].append(block)
-    last = Block(Stacked, reads=[blocks[-1].writes[0] for blocks in models], name="ensemble")
+    last = Block(EnsembleOutput, reads=[blocks[-1].writes[0] for blocks in models], name="ensemble")
     groups[-1].append(last._replace(per_token=True, cost=0.0))
     return groups
 
 
-def _renamed(blocks: Sequence[Block], number: int) -> list[Block]:
-    """Members share no name of a block, a value or a tie."""
+def _prefix_blocks(blocks: Sequence[Block], number: int) -> list[Block]:
+    """Prefix a member's blocks, values and ties with its number, so that members share none."""
     return [
         block._replace(
-            name=_own(number, block.name),
-            reads=tuple(_own(number, name) for name in block.reads),
-            writes=tuple(_own(number, name) for name in block.writes),
-            shares={path: _own(number, tie) for path, tie in block.shares.items()},
+            name=_member_name(number, block.name),
+            reads=tuple(_member_name(number, name) for name in block.reads),
+            writes=tuple(_member_name(number, name) for name in block.writes),
+            shares={path: _member_name(number, tie) for path, tie in block.shares.items()},
         )
         for block in [*blocks[:-1], blocks[-1]._replace(writes=("logits",))]
     ]
 
 
-def _own(number: int, name: str) -> str:
+def _member_name(number: int, name: str) -> str:
     return f"member{number}/{name}"

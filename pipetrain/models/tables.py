@@ -34,7 +34,7 @@ def resized(weights: TensorSource, key: str, size: int) -> TensorSource:
     return weights | TensorSource({key: spec}, pieces)
 
 
-def with_rows(
+def replace_rows(
     weights: TensorSource, key: str, ids: Sequence[int], read_values: Callable[[], Tensor]
 ) -> TensorSource:
     """Return the weights with other values in a table's rows `ids`, and the table in float32."""
@@ -67,7 +67,7 @@ def with_new_tokens(
     larger = resized(weights, key, size)
     if not ids:
         return larger
-    return with_rows(larger, key, ids, partial(_draw_rows, weights, key, len(ids), seed))
+    return replace_rows(larger, key, ids, partial(_draw_rows, weights, key, len(ids), seed))
 
 
 def _draw_rows(weights: TensorSource, key: str, count: int, seed: int) -> Tensor:
@@ -84,6 +84,7 @@ def _draw_rows(weights: TensorSource, key: str, count: int, seed: int) -> Tensor
 
 
 def _row_blocks(weights: TensorSource, key: str) -> Iterator[Tensor]:
+    """Yield a table as matrices of a few rows each."""
     spec = weights.specs[key]
     width = spec.size // spec.shape[0]
     return (part.view(-1, width) for part in as_pieces(weights.pieces(key), _ROWS_AT_ONCE * width))

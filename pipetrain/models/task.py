@@ -1,4 +1,4 @@
-"""Where translation meets the engine: a config and a tokenizer give blocks, chunks and a job."""
+"""Joining translation to the engine: a config and a tokenizer give blocks, chunks and a job."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace

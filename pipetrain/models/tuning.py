@@ -20,7 +20,7 @@ from pipetrain.runtime.building import outline_modules
 from pipetrain.schema import LORA_TARGETS, ModelConfig
 
 TABLE_BLOCKS = ("source_embedding", "target_embedding", "output")
-"""Their `weight` is a table with a row for each token."""
+"""The blocks whose `weight` is a table with a row for each token."""
 TrainedRows = Mapping[str, tuple[int, ...]]
 """The rows that are trained apart from their table, by the first block that has the table."""
 
@@ -41,13 +41,13 @@ def tuned_blocks(
     config = family.config
     if not (config.freeze or config.lora_rank or trained_rows):
         return family.blocks(objective)
-    blocks = _blocks_with_rows(adapted_blocks(family, objective), trained_rows or {})
+    blocks = _add_new_rows(adapted_blocks(family, objective), trained_rows or {})
     frozen = _frozen_paths(outline_modules(blocks), config)
-    if all(is_whole for _, is_whole in frozen.values()):
+    if all(all_frozen for _, all_frozen in frozen.values()):
         raise UserError(f"--freeze {','.join(config.freeze or [])} leaves no weight to train.")
     return [
         block._replace(
-            module=partial(_with_frozen, block, frozen[block.name][0], frozen_bf16),
+            module=partial(_build_frozen, block, frozen[block.name][0], frozen_bf16),
             frozen=frozen[block.name][1],
             variant=frozen[block.name][0],
         )
@@ -63,7 +63,7 @@ def adapted_blocks(family: Family, objective: Objective) -> list[Block]:
             "--model-factory, call requires_grad_(False) on what is not to be trained."
         )
     blocks, config = family.blocks(objective), family.config
-    return [block._replace(module=partial(_with_adapters, block, config)) for block in blocks]
+    return [block._replace(module=partial(_build_with_adapters, block, config)) for block in blocks]
 
 
 def frozen_tables(family: Family) -> set[str]:
@@ -74,13 +74,14 @@ def frozen_tables(family: Family) -> set[str]:
 
 
 def without_tuning(config: ModelConfig) -> ModelConfig:
-    """The model that is left once its adapters are merged."""
+    """Return the config of the model that is left once its adapters are merged."""
     return replace(
         config, freeze=None, lora_rank=0, lora_alpha=None, lora_targets=list(LORA_TARGETS)
     )
 
 
 def lora_alpha(config: ModelConfig) -> float:
+    """Return --lora-alpha, which is twice the rank by default."""
     return config.lora_alpha or 2.0 * config.lora_rank
 
 
@@ -93,7 +94,7 @@ def adapter_settings(config: ModelConfig) -> dict[str, object]:
     }
 
 
-def _blocks_with_rows(blocks: Sequence[Block], rows: TrainedRows) -> list[Block]:
+def _add_new_rows(blocks: Sequence[Block], rows: TrainedRows) -> list[Block]:
     """Give the tables their new rows, which are tied wherever the table is."""
     result, owners = [], dict[str, str]()
     for block in blocks:
@@ -102,21 +103,25 @@ def _blocks_with_rows(blocks: Sequence[Block], rows: TrainedRows) -> list[Block]
         if owner in rows:
             paths = ["new_rows.weight", "new_rows.ids"] if tie else []
             shares = block.shares | {path: f"{tie} {path}" for path in paths}
-            block = block._replace(module=partial(_with_rows, block, rows[owner]), shares=shares)
+            block = block._replace(
+                module=partial(_build_with_new_rows, block, rows[owner]), shares=shares
+            )
         result.append(block)
     return result
 
 
-def _with_rows(block: Block, ids: Sequence[int]) -> nn.Module:
+def _build_with_new_rows(block: Block, ids: Sequence[int]) -> nn.Module:
+    """Build the block's module with a trainable copy of these rows beside its table."""
     module = block.build()
     module.new_rows = NewRows(ids, module.weight.shape[1])
     return module
 
 
-def _with_adapters(block: Block, config: ModelConfig) -> nn.Module:
+def _build_with_adapters(block: Block, config: ModelConfig) -> nn.Module:
+    """Build the block's module with a LoRA on each projection that --lora-targets names."""
     module = block.build()
-    for layer in list(module.modules()) if config.lora_rank else []:
-        if isinstance(layer, Linear):
+    for layer in list(module.modules()):
+        if config.lora_rank and isinstance(layer, Linear):
             adapted = [role in config.lora_targets for role in layer.roles]
             if any(adapted):
                 rank, sizes = config.lora_rank, tuple(layer.parts.values())
@@ -127,7 +132,7 @@ def _with_adapters(block: Block, config: ModelConfig) -> nn.Module:
 def _frozen_paths(
     modules: dict[str, nn.Module], config: ModelConfig
 ) -> dict[str, tuple[frozenset[str], bool]]:
-    """For each block, the paths of its frozen weights, and whether those are all that it has."""
+    """Return, for each block, the paths of its frozen weights and whether all are frozen."""
     weights = {
         f"{name}.{path}": weight
         for name, module in modules.items()
@@ -135,7 +140,7 @@ def _frozen_paths(
         if not path.startswith("new_rows.")  # New tokens are always learned.
     }
     # A tied weight is one object here, so naming it once freezes it everywhere.
-    for name in _named(list(weights), config.freeze or []):
+    for name in _match_patterns(list(weights), config.freeze or []):
         weights[name].requires_grad_(False)
     for name, weight in weights.items():
         if config.lora_rank and ".lora." not in name:
@@ -148,8 +153,9 @@ def _frozen_paths(
     return paths
 
 
-def _named(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
-    named = set()
+def _match_patterns(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
+    """Return the weights that the patterns of --freeze match. Each must match at least one."""
+    matched = set()
     for pattern in patterns:
         parts = _GROUPS.get(pattern, [pattern])
         matches = {n for n in names for p in parts if fnmatchcase(n, p) or fnmatchcase(n, f"{p}.*")}
@@ -159,11 +165,12 @@ def _named(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
                 + did_you_mean(pattern, [*_GROUPS, *(name.rpartition(".")[0] for name in names)])
                 + f" Expected {', '.join(_GROUPS)}, or the start of a name such as {names[-1]}."
             )
-        named |= matches
-    return named
+        matched |= matches
+    return matched
 
 
-def _with_frozen(block: Block, paths: frozenset[str], in_bf16: bool) -> nn.Module:
+def _build_frozen(block: Block, paths: frozenset[str], in_bf16: bool) -> nn.Module:
+    """Build the block's module with these weights frozen, and its matrices in bf16 if asked."""
     module = block.build()
     for path in paths:
         weight = module.get_parameter(path).requires_grad_(False)

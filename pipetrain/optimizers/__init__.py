@@ -1,4 +1,4 @@
-"""Optimisers, each a file that follows `runtime/optimizer.py`."""
+"""The optimisers, one in each file, all with the interface of `runtime/optimizer.py`."""
 
 from pipetrain.optimizers.adafactor import Adafactor
 from pipetrain.optimizers.adam import Adam

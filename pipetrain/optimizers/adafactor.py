@@ -19,6 +19,8 @@ from pipetrain.runtime.optimizer import OptimizerStep, Role, Slots
 
 @dataclass(frozen=True)
 class Adafactor:
+    """Steps weights with Adafactor. Its fields are fairseq's flags of the same names."""
+
     eps: tuple[float, float] = (1e-30, 1e-3)
     """What is added to each square, and the least scale of a weight."""
     clip_threshold: float = 1.0

@@ -17,6 +17,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 @dataclass(frozen=True)
 class Adam:
+    """Steps weights with Adam and decoupled weight decay, adding epsilon where fairseq does."""
+
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0

@@ -26,6 +26,8 @@ _BATCH_ELEMENTS = 1 << 21  # Small matrices are faster together; large ones woul
 
 @dataclass(frozen=True)
 class Muon:
+    """Steps the layers' matrices with Muon, and all other weights with Adam."""
+
     adam: Adam
     """Steps all but the layers' matrices. Its weight decay holds for those too."""
     momentum: float = 0.95

@@ -229,11 +229,11 @@ def test_a_tokenizer_with_bytes_is_exported_with_them():
     from tokenizers import Tokenizer
 
     from pipetrain.data.opening import read_tokenizer
-    from pipetrain.interop.exports.subword_tokenizer import convert
+    from pipetrain.interop.exports.subword_tokenizer import convert_tokenizer
     from pipetrain.schema import DataConfig
 
     ours = read_tokenizer(DataConfig(path=str(Path(__file__).parents[1] / "data/format_2")))
-    theirs = Tokenizer.from_str(convert(ours, 99).files["tokenizer.json"].decode())
+    theirs = Tokenizer.from_str(convert_tokenizer(ours, 99).files["tokenizer.json"].decode())
     for line in ["Tøm ☃ №", "The\xa0 dog  waits.", " a\tb\u2028c ", "\u3000", "Vo\u0308gel <0x41>"]:
         ids = ours.encode_target(line).tolist()
         assert theirs.encode(line).ids == ids and theirs.decode(ids) == ours.decode(ids)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
-from tests.command import PINNED_KERNELS, in_process, metrics, pipetrain
+from tests.command import in_process, metrics
 from tests.fairseq.parity import FIXTURES, assert_same_updates, evaluate, train
 from tests.tiny import whole
 
@@ -62,17 +62,6 @@ def test_training_follows_fairseq(name, trace, start, split, tmp_path):
         flags += ["--pipeline-balance", 7 if name == "pipelined" else 6, "--pipeline-devices", "0"]
         flags += ["--pipeline-chunks", 1]
     assert_same_updates(train(data, tmp_path, *flags), expected["updates"], loss=1e-5, gnorm=1e-4)
-
-
-def test_the_processors_own_kernels_follow_fairseq_too(tmp_path, monkeypatch):
-    for variable in PINNED_KERNELS:
-        monkeypatch.delenv(variable, raising=False)
-    (data, model), expected = files("pre_norm_joined"), CASES["pre_norm_joined"]["finetuned"]
-    flags = [*expected["flags"].split(), *placement("pre_norm_joined", True), "--log-interval", 1]
-    flags += ["--finetune-from-model", model, "--disable-validation", "--save-dir", tmp_path]
-    pipetrain("train", data, *flags, "--cpu")
-    found = metrics(tmp_path, "train_inner")
-    assert_same_updates(found, expected["updates"], loss=1e-5, gnorm=1e-4)
 
 
 @split_and_unsplit

@@ -12,6 +12,7 @@ from pipetrain.inference.translator import Translator
 from pipetrain.loading.models import open_model
 from pipetrain.models.task import Task
 from pipetrain.runtime.job import Chunk
+from pipetrain.runtime.worker import Worker
 from tests.pretrained.made_up import KINDS, Original, lines, save_model
 from tests.tiny import gradients_of, job_of, step
 
@@ -61,7 +62,7 @@ def test_the_loss_every_gradient_and_ten_updates(kind, split, saved, float64):
                 torch.testing.assert_close(gradients, expected, rtol=1e-5, atol=1e-5)
                 trained = [weight for weight in original.model.parameters() if weight.requires_grad]
                 assert sum(map(torch.numel, gradients.values())) == sum(map(torch.numel, trained))
-                engine.call("reset_slots", {})
+                engine.call(Worker.reset_optimizer_state, {})
                 engine.accumulate([batch_of(task, *pairs)])
             engine.step(step(number))
             optimizer.param_groups[0]["eps"] = (

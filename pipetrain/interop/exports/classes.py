@@ -1,36 +1,39 @@
-"""Which class of `transformers` computes one of our own transformers, and with what weights."""
+"""Choosing the class of `transformers` that computes one of our own transformers."""
 
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
-from pipetrain.checkpoints.fit import DROPOUTS
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD
-from pipetrain.interop.exports.model import SIDES, TABLES, Model, cannot
-from pipetrain.interop.exports.subword_tokenizer import Converted
+from pipetrain.interop.exports.model import SIDES, TABLES, ExportModel, unsupported_error
+from pipetrain.interop.exports.subword_tokenizer import ConvertedTokenizer
 from pipetrain.interop.huggingface.settings import ACTIVATIONS
 from pipetrain.models.family import WeightNames
 from pipetrain.runtime.tensors import TensorSource
+from pipetrain.schema import Tag, fields_with
 
 _ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
 _ACTIVATIONS["gelu_fast"] = _ACTIVATIONS["gelu_accurate"]
 
 
-def model_type(model: Model) -> str:
-    """All but M2M-100 store their positions, so they take sinusoids and learned ones alike."""
+def model_type(model: ExportModel) -> str:
+    """Return the `model_type` that fits the model, or raise if none does.
+
+    All but M2M-100 store their positions, so they take sinusoids and learned ones alike.
+    """
     ours = model.config.model
     pre_norm = ours.encoder_normalize_before
-    for lacking, found in {
+    for feature, is_used in {
         "an encoder and a decoder of different widths": (
             ours.encoder_embed_dim != ours.decoder_embed_dim
         ),
         "pre-norm on one side only": pre_norm != ours.decoder_normalize_before,
         "--no-decoder-final-norm": pre_norm and ours.no_decoder_final_norm,
     }.items():
-        if found:
+        if is_used:
             advice = "Use --format ctranslate2 or fairseq."
-            raise cannot("transformers", f"none of its classes has {lacking}", advice)
+            raise unsupported_error("transformers", f"none of its classes has {feature}", advice)
     if ours.layernorm_embedding:
         return "mbart" if pre_norm else "bart"
     if not pre_norm:
@@ -38,7 +41,8 @@ def model_type(model: Model) -> str:
     return "blenderbot" if ours.encoder_learned_pos or ours.decoder_learned_pos else "m2m_100"
 
 
-def weight_names(model: Model) -> WeightNames:
+def weight_names(model: ExportModel) -> WeightNames:
+    """Map our weights to their names in the chosen class."""
     names = model.family.weight_names()
     names = {ours: tuple(f"model.{part}" for part in parts) for ours, parts in names.items()}
     if model_type(model) == "fsmt":
@@ -46,16 +50,18 @@ def weight_names(model: Model) -> WeightNames:
     return names | {"output.weight": ("lm_head.weight",), "output.bias": ("final_logits_bias",)}
 
 
-def target_rows(model: Model, tokenizer: Converted) -> int:
-    """Only FSMT can write fewer tokens than it reads."""
+def target_vocab_size(model: ExportModel, tokenizer: ConvertedTokenizer) -> int:
+    """Return the size of the exported target vocabulary. Only FSMT's can be the smaller one."""
     is_fsmt = model_type(model) == "fsmt"
     return model.family.vocabulary.target.size if is_fsmt else len(tokenizer.target_rows)
 
 
-def express(model: Model, tokenizer: Converted) -> tuple[dict[str, Any], TensorSource]:
-    """Its config, and its weights under our names."""
+def convert_model(
+    model: ExportModel, tokenizer: ConvertedTokenizer
+) -> tuple[dict[str, Any], TensorSource]:
+    """Return the config for the chosen class, and the weights that it needs under our names."""
     kind, ours = model_type(model), model.config.model
-    sources, targets = len(tokenizer.source_rows), target_rows(model, tokenizer)
+    source_size, target_size = len(tokenizer.source_rows), target_vocab_size(model, tokenizer)
     longest = max(ours.max_source_positions, ours.max_target_positions)
     config = {
         "model_type": kind,
@@ -69,29 +75,30 @@ def express(model: Model, tokenizer: Converted) -> tuple[dict[str, Any], TensorS
         "activation_function": _ACTIVATIONS[ours.activation_fn],
         "scale_embedding": not ours.no_scale_embedding,
         "max_position_embeddings": longest,
-        "tie_word_embeddings": ours.share_all_embeddings and sources == targets,
-        **{key: getattr(ours, key) for key in DROPOUTS},
+        "tie_word_embeddings": ours.share_all_embeddings and source_size == target_size,
+        **{key: getattr(ours, key) for key in fields_with(Tag.DROPOUT)},
         **{"bos_token_id": BOS, "pad_token_id": PAD, "eos_token_id": EOS},
         "decoder_start_token_id": EOS,
     }
     if kind == "fsmt":
         langs = [model.tokenizer.source_lang, model.tokenizer.target_lang]
-        config |= {"langs": langs, "src_vocab_size": sources, "tgt_vocab_size": targets}
+        config |= {"langs": langs, "src_vocab_size": source_size, "tgt_vocab_size": target_size}
     else:
-        config["vocab_size"] = sources
+        config["vocab_size"] = source_size
 
-    rows = [tokenizer.source_rows, *[tokenizer.target_rows[:targets]] * 2]
+    rows = [tokenizer.source_rows, *[tokenizer.target_rows[:target_size]] * 2]
     weights = model.weights
-    for table, own in zip(TABLES, rows, strict=True):
-        weights |= _reordered(model.weights, f"model/{table}", own)
+    for table, table_rows in zip(TABLES, rows, strict=True):
+        weights |= _reorder_rows(model.weights, f"model/{table}", table_rows)
     if kind != "m2m_100":
-        weights |= _positions(model, longest, offset=0 if kind == "blenderbot" else 2)
+        weights |= _position_tables(model, longest, offset=0 if kind == "blenderbot" else 2)
     if kind not in ("fsmt", "m2m_100"):
-        weights |= TensorSource.of({"model/output.bias": torch.zeros(targets)})
+        weights |= TensorSource.of({"model/output.bias": torch.zeros(target_size)})
     return config, weights
 
 
-def _reordered(weights: TensorSource, key: str, rows: list[int]) -> TensorSource:
+def _reorder_rows(weights: TensorSource, key: str, rows: list[int]) -> TensorSource:
+    """Return one table with the given rows of ours, in that order."""
     spec = weights.specs[key]
     if rows == list(range(spec.shape[0])):
         return weights.starting(key)
@@ -99,8 +106,8 @@ def _reordered(weights: TensorSource, key: str, rows: list[int]) -> TensorSource
     return TensorSource.lazy({key: spec}, lambda _: weights.read(key)[rows])
 
 
-def _positions(model: Model, longest: int, offset: int) -> TensorSource:
-    """The two sides get tables of one length, whose first `offset` rows are never read."""
+def _position_tables(model: ExportModel, longest: int, offset: int) -> TensorSource:
+    """Return both sides' position tables, of one length and with `offset` unused rows first."""
     tables = {}
     for side, name in SIDES.items():
         key = f"model/{name}_embedding.positions"

@@ -50,12 +50,14 @@ def restore(output: str, settings: Settings) -> str:
 
 @cache
 def moses(lang: str) -> tuple[Any, Any]:
+    """Return the Moses tokenizer and detokenizer of a language."""
     import sacremoses
 
     return sacremoses.MosesTokenizer(lang), sacremoses.MosesDetokenizer(lang)
 
 
 def open_transformers(settings: Settings) -> Translate:
+    """Load a Hugging Face or PEFT export, and return a function that translates a line."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)
@@ -80,6 +82,7 @@ def open_transformers(settings: Settings) -> Translate:
 
 
 def open_ctranslate2(settings: Settings) -> Translate:
+    """Load a CTranslate2 export, and return a function that translates a line."""
     translator = importlib.import_module("ctranslate2").Translator(str(FOLDER))
     decoding = json.loads((FOLDER / "decoding.json").read_bytes())
     split, join = SUBWORDS[settings["subwords"]](settings)
@@ -93,10 +96,11 @@ def open_ctranslate2(settings: Settings) -> Translate:
 
 
 def open_fairseq(settings: Settings) -> Translate:
+    """Return a function that changes nothing, since fairseq-interactive does the translating."""
     return str
 
 
-# Each of these returns a function that splits a line into tokens, and one that joins tokens.
+# The next four each return a function that splits a line into tokens, and one that joins tokens.
 
 
 def pretrained_subwords(settings: Settings) -> tuple[Callable, Callable]:

@@ -1,4 +1,4 @@
-"""A checkpoint that fairseq opens, with its dictionaries and tokeniser beside it."""
+"""Exporting a checkpoint that fairseq opens, with its dictionaries and tokenizer beside it."""
 
 import argparse
 import json
@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from pipetrain import __version__
-from pipetrain.checkpoints.fit import TUNING_KEYS
 from pipetrain.data.tokenizers.manifest import MODEL_FILES
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
-from pipetrain.interop.exports.model import SIDES, Model, cannot, write_files
+from pipetrain.interop.exports.model import SIDES, ExportModel, unsupported_error, write_files
 from pipetrain.interop.exports.text_steps import subword_files
 from pipetrain.interop.naming import unstack_weights
 from pipetrain.interop.unpickle import unpickle
-from pipetrain.schema import SEARCH_KEYS
-from pipetrain.schema.public import public_settings
+from pipetrain.schema import Tag, fields_with
+from pipetrain.schema.keys import public_settings
 
 # The names under which fairseq's from_pretrained finds the subwords, and the flags that they fill.
 _SUBWORDS = {
@@ -26,18 +25,19 @@ _SUBWORDS = {
     "subword_nmt": ("bpecodes", "bpe_codes"),
 }
 _MARK = "exported_by_pipetrain"
-_VERSION = 3.0  # Of its encoder and decoder. It drops the last norm of an older one.
+_VERSION = 3.0  # fairseq drops the last norm of an encoder or decoder with a lower version.
 
 
-def write(model: Model, path: Path) -> None:
+def write(model: ExportModel, path: Path) -> None:
+    """Write the checkpoint to `path`, and the tokenizer's files into the same folder."""
     tokenizer = model.tokenizer
     if not isinstance(tokenizer, SubwordTokenizer):
         what = "it is pretrained, and fairseq cannot run a tokenizer of transformers"
-        raise cannot("fairseq", what, "Use --format huggingface or ctranslate2.")
+        raise unsupported_error("fairseq", what, "Use --format huggingface or ctranslate2.")
     if model.config.model.activation_fn == "swish":
         what = "its activation swish fails in release 0.12.2"
-        raise cannot("fairseq", what, "Use --format huggingface or ctranslate2.")
-    files, settings, segmenter = subword_files(tokenizer), _settings(model), tokenizer.segmenter
+        raise unsupported_error("fairseq", what, "Use --format huggingface or ctranslate2.")
+    files, settings, segmenter = subword_files(tokenizer), _fairseq_args(model), tokenizer.segmenter
     if segmenter.bpe in _SUBWORDS:
         name, flag = _SUBWORDS[segmenter.bpe]
         files[name] = files[MODEL_FILES[segmenter.bpe]]
@@ -54,7 +54,7 @@ def write(model: Model, path: Path) -> None:
     state = {
         _MARK: __version__,
         "args": argparse.Namespace(**settings),
-        "model": _state(model),
+        "model": _state_dict(model),
         "optimizer_history": [history],
         "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
     }
@@ -62,7 +62,7 @@ def write(model: Model, path: Path) -> None:
 
 
 def is_exported(path: Path) -> bool:
-    """By `write`, so that it may be replaced. One that fairseq trained may not."""
+    """Return whether `write` made this file. Only such a checkpoint may be replaced."""
     try:
         state = unpickle(path)
     except UserError:
@@ -71,6 +71,7 @@ def is_exported(path: Path) -> bool:
 
 
 def _save(state: dict[str, Any], path: Path) -> None:
+    """Call torch.save, and let a full disk or a signal come through as its own error."""
     with path.open("wb") as file:
         try:
             torch.save(state, file)
@@ -81,18 +82,18 @@ def _save(state: dict[str, Any], path: Path) -> None:
             raise
 
 
-def _settings(model: Model) -> dict[str, Any]:
-    """As one flat list of flags, which fairseq completes with its defaults."""
+def _fairseq_args(model: ExportModel) -> dict[str, Any]:
+    """Return the model's settings as flat flags, which fairseq completes with its defaults."""
     config = model.config
     sizes = public_settings(config)["model"]
-    search = {key: getattr(config.generation, key) for key in SEARCH_KEYS}
+    search = {key: getattr(config.generation, key) for key in fields_with(Tag.SEARCH)}
     scoring = {
         "eval_bleu_args": json.dumps(search),
         "eval_bleu_remove_bpe": config.generation.remove_bpe,
         "eval_bleu_detok": config.generation.detok or "space",
     }
     return {
-        **{key: value for key, value in sizes.items() if key not in TUNING_KEYS},
+        **{key: value for key, value in sizes.items() if key not in fields_with(Tag.TUNING)},
         **{"arch": "transformer", "task": "translation", "data": "."},
         "source_lang": model.tokenizer.source_lang,
         "target_lang": model.tokenizer.target_lang,
@@ -105,10 +106,11 @@ def _settings(model: Model) -> dict[str, Any]:
     }
 
 
-def _state(model: Model) -> dict[str, Tensor]:
+def _state_dict(model: ExportModel) -> dict[str, Tensor]:
+    """Return fairseq's state dict, in which all names of a tied weight hold one tensor."""
     names = model.family.weight_names()
     theirs = unstack_weights(model.weights, names, model.family.part_sizes())
-    copies = {names[name][0]: names[owner][0] for name, owner in model.owners.items()}
+    copies = {names[name][0]: names[owner][0] for name, owner in model.tie_owners.items()}
     state = {key: theirs.read(key) for key in theirs.specs if key not in copies}
     state |= {key: state[owner] for key, owner in copies.items()}
     return state | {f"{side}.version": torch.tensor([_VERSION]) for side in SIDES}

@@ -4,23 +4,27 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from pipetrain.interop.exports.model import Model
+from pipetrain.interop.exports.model import ExportModel
 from pipetrain.schema.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
 
-def generation_config(model: Model, spare: Sequence[int] = ()) -> dict[str, Any]:
-    """For `transformers`. The `spare` tokens have rows in its model and none in ours."""
-    search, vocabulary, rules = model.config.generation, model.family.vocabulary, _rules(model)
+def generation_config(model: ExportModel, spare: Sequence[int] = ()) -> dict[str, Any]:
+    """Return generation_config.json. The `spare` tokens have rows only in the exported model."""
+    search, vocabulary, rules = (
+        model.config.generation,
+        model.family.vocabulary,
+        _search_rules(model),
+    )
     config: dict[str, Any] = {
         "decoder_start_token_id": vocabulary.start,
         "eos_token_id": vocabulary.end,
         "pad_token_id": vocabulary.pad,
         "num_beams": search.beam,
-        "max_new_tokens": _steps(model),
+        "max_new_tokens": _max_new_tokens(model),
     }
-    if search.beam > 1:  # It refuses to save these beside a greedy search.
+    if search.beam > 1:  # transformers refuses to save these beside a greedy search.
         config["length_penalty"] = search.lenpen
         stopping = {"true": True, "false": False}
         config["early_stopping"] = stopping.get(rules.early_stopping, rules.early_stopping)
@@ -38,31 +42,33 @@ def generation_config(model: Model, spare: Sequence[int] = ()) -> dict[str, Any]
     return config | {key: value for key, value in optional.items() if value}
 
 
-def ctranslate2_options(model: Model, tokens: Sequence[str]) -> dict[str, Any]:
-    """The arguments of `translate_batch`."""
-    search, rules = model.config.generation, _rules(model)
+def ctranslate2_options(model: ExportModel, tokens: Sequence[str]) -> dict[str, Any]:
+    """Return the keyword arguments of CTranslate2's `translate_batch`."""
+    search, rules = model.config.generation, _search_rules(model)
     if search.unkpen:
         log.warning("CTranslate2 has no --unkpen, so its search goes without")
     return {
         "beam_size": search.beam,
         "length_penalty": search.lenpen,
-        # It stops when so many beams' worth have ended. transformers goes on while it has hope.
+        # CTranslate2 stops once so many beams' worth have ended; transformers may go on longer.
         "patience": 1 if rules.early_stopping == "true" or search.beam == 1 else 2,
         "max_input_length": model.config.model.max_source_positions,
-        # It never forces an end.
-        "max_decoding_length": _steps(model) - rules.forces_end,
+        # CTranslate2 never forces an end token.
+        "max_decoding_length": _max_new_tokens(model) - rules.forces_end,
         "min_decoding_length": search.min_len,
         "no_repeat_ngram_size": search.no_repeat_ngram_size,
         "suppress_sequences": [[tokens[token]] for token in rules.banned],
     }
 
 
-def _rules(model: Model) -> Pretrained:
-    """fairseq's are these, in the terms of `transformers`."""
+def _search_rules(model: ExportModel) -> Pretrained:
+    """Return the rules of the model's search. Our own models follow fairseq's."""
     banned = [model.family.vocabulary.pad]
-    return model.details or Pretrained("", early_stopping="true", forces_end=True, banned=banned)
+    fairseq_rules = Pretrained("", early_stopping="true", forces_end=True, banned=banned)
+    return model.config.model.origin.huggingface or fairseq_rules
 
 
-def _steps(model: Model) -> int:
-    """fairseq's limit does not count the end token."""
-    return max(1, model.length_limit + (model.details is None))
+def _max_new_tokens(model: ExportModel) -> int:
+    """Return the most tokens to generate, with the end token, which fairseq's limit leaves out."""
+    end_token = 0 if model.config.model.origin.is_huggingface else 1
+    return max(1, model.max_output_length + end_token)

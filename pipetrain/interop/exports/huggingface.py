@@ -1,22 +1,23 @@
-"""A folder that `transformers` opens."""
+"""Exporting a folder that `transformers` opens."""
 
 import json
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from pipetrain.checkpoints.fit import DROPOUTS
 from pipetrain.checkpoints.tensor_file import write_tensors
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.interop.exports import classes
 from pipetrain.interop.exports.generation import generation_config
-from pipetrain.interop.exports.model import TABLES, Model, as_json, write_files
+from pipetrain.interop.exports.model import TABLES, ExportModel, as_json, write_files
 from pipetrain.interop.exports.pretrained_tokenizer import tokenizer_files
-from pipetrain.interop.exports.subword_tokenizer import Converted, convert
-from pipetrain.interop.exports.text_steps import exported_tasks, finished_tokenizer
+from pipetrain.interop.exports.subword_tokenizer import ConvertedTokenizer, convert_tokenizer
+from pipetrain.interop.exports.text_steps import exported_tasks, finalize_tokenizer_files
 from pipetrain.interop.huggingface.prefixing import with_tasks
 from pipetrain.interop.naming import select_tensors, unstack_weights
 from pipetrain.models.family import WeightNames
 from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.schema import Tag, fields_with
 from pipetrain.system.extras import import_extra
 
 _CLASSES = {
@@ -26,49 +27,56 @@ _CLASSES = {
 _BIAS = "final_logits_bias"
 
 
-def write(model: Model, folder: Path) -> None:
+def write(model: ExportModel, folder: Path) -> None:
+    """Write the config, the weights, the tokenizer and the search settings into `folder`."""
     tokenizer = model.tokenizer
     if isinstance(tokenizer, PretrainedTokenizer):
         config, weights = _pretrained_config(model, tokenizer), model.weights
         files = text_files(model)
     else:
-        converted = convert(tokenizer, model.config.model.max_source_positions)
-        config, weights = classes.express(model, converted)
-        files = _own_text_files(model, converted)
+        converted = convert_tokenizer(tokenizer, model.config.model.max_source_positions)
+        config, weights = classes.convert_model(model, converted)
+        files = _subword_text_files(model, converted)
     kind = config["model_type"]
     name = "MarianMTModel" if kind == "marian" else f"{_CLASSES[kind]}ForConditionalGeneration"
     config |= {"architectures": [name], "dtype": "float32"}
     config = with_tasks(config, exported_tasks(model))
     write_files(folder, files | {"config.json": as_json(config)})
-    write_safetensors(folder / "model.safetensors", _tensors(model, weights, config))
+    write_safetensors(folder / "model.safetensors", _exported_tensors(model, weights, config))
 
 
-def text_files(model: Model) -> dict[str, bytes]:
-    """The tokenizer's files and the settings of the search."""
+def text_files(model: ExportModel) -> dict[str, bytes]:
+    """Return the tokenizer's files and generation_config.json."""
     tokenizer = model.tokenizer
     if isinstance(tokenizer, PretrainedTokenizer):
         search = generation_config(model)
-        files = finished_tokenizer(model, tokenizer_files(tokenizer))
+        files = finalize_tokenizer_files(model, tokenizer_files(tokenizer))
         return files | {"generation_config.json": as_json(search)}
-    return _own_text_files(model, convert(tokenizer, model.config.model.max_source_positions))
+    return _subword_text_files(
+        model, convert_tokenizer(tokenizer, model.config.model.max_source_positions)
+    )
 
 
-def weight_names(model: Model) -> WeightNames:
-    return model.family.weight_names() if model.details else classes.weight_names(model)
+def weight_names(model: ExportModel) -> WeightNames:
+    """Map our weights to their names in the exported class."""
+    if model.config.model.origin.is_huggingface:
+        return model.family.weight_names()
+    return classes.weight_names(model)
 
 
 def write_safetensors(path: Path, tensors: TensorSource) -> None:
     write_tensors(path, tensors, lambda _: {"format": "pt"})
 
 
-def _own_text_files(model: Model, converted: Converted) -> dict[str, bytes]:
-    spare = range(model.family.vocabulary.target.size, classes.target_rows(model, converted))
-    files = finished_tokenizer(model, converted.files)
+def _subword_text_files(model: ExportModel, converted: ConvertedTokenizer) -> dict[str, bytes]:
+    """Return `text_files` for a tokenizer that pipetrain learned."""
+    spare = range(model.family.vocabulary.target.size, classes.target_vocab_size(model, converted))
+    files = finalize_tokenizer_files(model, converted.files)
     return files | {"generation_config.json": as_json(generation_config(model, spare))}
 
 
-def _pretrained_config(model: Model, tokenizer: PretrainedTokenizer) -> dict[str, Any]:
-    """The one that it came with, and what fine-tuning may have changed."""
+def _pretrained_config(model: ExportModel, tokenizer: PretrainedTokenizer) -> dict[str, Any]:
+    """Return the config that the model came with, updated for what fine-tuning has changed."""
     config = json.loads(dict(tokenizer.files)["config.json"])
     ours, vocabulary = model.config.model, tokenizer.vocabulary
     # Older models have the settings of their search here too, where they would now be stale.
@@ -79,26 +87,29 @@ def _pretrained_config(model: Model, tokenizer: PretrainedTokenizer) -> dict[str
     config["vocab_size"] = vocabulary.source.size
     if config["model_type"] == "marian":
         config["decoder_vocab_size"] = vocabulary.target.size
-    if config["model_type"] in ("t5", "mt5"):
+    if ours.origin.is_t5:
         return config | {"dropout_rate": ours.dropout}
-    return config | {key: getattr(ours, key) for key in DROPOUTS}
+    return config | {key: getattr(ours, key) for key in fields_with(Tag.DROPOUT)}
 
 
-def _tensors(model: Model, weights: TensorSource, config: dict[str, Any]) -> TensorSource:
-    """A tied table is stored once where the class ties it again, and otherwise under each name."""
+def _exported_tensors(
+    model: ExportModel, weights: TensorSource, config: dict[str, Any]
+) -> TensorSource:
+    """Return the weights under their names. A tied table is stored once if the class ties it."""
     names, kind = weight_names(model), config["model_type"]
     theirs = unstack_weights(weights, names, model.family.part_sizes())
     keys = {key: key for key in theirs.specs}
     source, target, output = (names[table][0] for table in TABLES)
-    is_t5 = kind in ("t5", "mt5")
+    is_t5 = model.config.model.origin.is_t5
     may_share = config.get("share_encoder_decoder_embeddings", True)
     if may_share and kind != "fsmt":
         keys["shared.weight" if is_t5 else "model.shared.weight"] = source
     ties = model.family.ties()
     # T5's config has another use for this field, and its class always ties.
     if ties[0] and may_share and (is_t5 or config.get("tie_word_embeddings", True)):
-        for name in (source, target, output)[kind == "fsmt" : sum(ties)]:
-            del keys[name]
+        for name in compress((source, target, output), ties):
+            if name != source or kind != "fsmt":  # FSMT has no `shared` to store it under.
+                del keys[name]
     theirs = select_tensors(theirs, keys)
     if bias := theirs.specs.get(_BIAS):
         return theirs | TensorSource({_BIAS: Spec((1, bias.size), bias.dtype)}, theirs.pieces)

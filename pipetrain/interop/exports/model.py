@@ -1,4 +1,4 @@
-"""A model on its way out: what every format needs to know of it."""
+"""The model that is being exported, and the helpers that all formats share."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -20,18 +20,19 @@ from pipetrain.models.transformer import TransformerFamily
 from pipetrain.models.tuning import without_tuning
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Config
-from pipetrain.schema.pretrained import Pretrained
 
 SIDES = {"encoder": "source", "decoder": "target"}
 TABLES = ("source_embedding.weight", "target_embedding.weight", "output.weight")
 
 
 @dataclass(frozen=True)
-class Model:
+class ExportModel:
+    """Holds a model's config, tokenizer and weights, and derives what the exporters need."""
+
     config: Config
     tokenizer: SubwordTokenizer | PretrainedTokenizer
     stored: TensorSource
-    """As in a checkpoint: adapters apart, and a tied weight under its first name."""
+    """The weights as a checkpoint has them: adapters apart, and a tied one under its first name."""
 
     @cached_property
     def family(self) -> TransformerFamily:
@@ -39,38 +40,34 @@ class Model:
         assert isinstance(family, TransformerFamily)
         return family
 
-    @property
-    def details(self) -> Pretrained | None:
-        text = self.config.model.pretrained
-        return Pretrained.parse(text) if text else None
-
     @cached_property
-    def owners(self) -> dict[str, str]:
-        """For each name of a tied weight but the first, that first one."""
+    def tie_owners(self) -> dict[str, str]:
+        """Map each later name of a tied weight to its first name, under which it is stored."""
         tied = [name for name, tie in zip(TABLES, self.family.ties(), strict=True) if tie]
         owners = dict.fromkeys(tied[1:], tied[0]) if tied else {}
         for side in SIDES:
             stack = self.family.stack(side)
-            for index in range(1, stack.layers if stack.positions == "relative" else 0):
-                owners[f"{side}.{index}.attention.relative"] = f"{side}.0.attention.relative"
+            if stack.positions == "relative":
+                for index in range(1, stack.layers):
+                    owners[f"{side}.{index}.attention.relative"] = f"{side}.0.attention.relative"
         return owners
 
     @cached_property
     def weights(self) -> TensorSource:
-        """With the adapters merged, and the three tables of tokens whether tied or not."""
+        """Return the weights with adapters merged, and with all three token tables even if tied."""
         weights = merged(self.stored, self.family)
-        copies = {f"model/{name}": f"model/{self.owners.get(name, name)}" for name in TABLES}
+        copies = {f"model/{name}": f"model/{self.tie_owners.get(name, name)}" for name in TABLES}
         return weights | select_tensors(weights, copies)
 
-    def without_adapters(self) -> "Model":
+    def without_adapters(self) -> "ExportModel":
         """Return the model that the adapters adapt. It has the trained rows of new tokens."""
         weights = with_rows_merged(self.stored)
         plain = {key: key for key in weights.specs if ".lora." not in key}
         config = replace(self.config, model=without_tuning(self.config.model))
-        return Model(config, self.tokenizer, select_tensors(weights, plain))
+        return ExportModel(config, self.tokenizer, select_tensors(weights, plain))
 
     def positions(self, side: str) -> Tensor:
-        """What is added to the embeddings, from a sentence's first token on."""
+        """Return the position embeddings of the encoder or decoder, from the first token on."""
         stack = self.family.stack(side)
         if stack.positions == "learned":
             table = self.weights.read(f"model/{SIDES[side]}_embedding.positions")
@@ -78,22 +75,25 @@ class Model:
         return sinusoids(stack, getattr(self.config.model, f"max_{SIDES[side]}_positions"))
 
     @property
-    def length_limit(self) -> int:
-        """That of the longest source, for tools that have one limit for all sentences."""
+    def max_output_length(self) -> int:
+        """Return the output limit of the longest source, for tools with one limit for all."""
         model, search = self.config.model, self.config.generation
         longest = search.max_len_a * model.max_source_positions + search.max_len_b
         return int(min(longest, model.max_target_positions - 1))
 
 
-def cannot(tool: str, what: str, advice: str) -> UserError:
+def unsupported_error(tool: str, what: str, advice: str) -> UserError:
+    """Return the error for a model that `tool` has no way to represent."""
     return UserError(f"{tool} cannot express this model: {what}. {advice}")
 
 
-def unique(tokens: Iterable[str | None]) -> list[str]:
-    """A name for every row, for tools that go by names. A repeated one belongs to its last row."""
+def unique_tokens(tokens: Iterable[str | None]) -> list[str]:
+    """Give every row a distinct token, for tools that go by name. The last duplicate keeps it."""
     tokens = list(tokens)
-    last = {token: row for row, token in enumerate(tokens) if token is not None}
-    return [t if t and last[t] == row else f"<unused row {row}>" for row, t in enumerate(tokens)]
+    last_row = {token: row for row, token in enumerate(tokens) if token is not None}
+    return [
+        t if t and last_row[t] == row else f"<unused row {row}>" for row, t in enumerate(tokens)
+    ]
 
 
 def as_json(content: Mapping[str, Any]) -> bytes:

@@ -1,4 +1,4 @@
-"""A pretrained model's tokenizer, with its added tokens and set to its two languages."""
+"""Exporting a pretrained model's tokenizer, with its added tokens and its two languages."""
 
 import json
 import tempfile
@@ -11,11 +11,11 @@ from pipetrain.interop.exports.model import as_json
 
 _SETTINGS = "tokenizer_config.json"
 _FIXED_LANGUAGES = ("M2M100Tokenizer", "MBart50Tokenizer")
-"""These fail to open if their settings name an added language."""
+"""These classes fail to open if their settings name an added language."""
 
 
 def tokenizer_files(tokenizer: PretrainedTokenizer) -> dict[str, bytes]:
-    """They open without the model's config beside them."""
+    """Return the tokenizer's files, in a form that opens without the model's config beside them."""
     library, files = tokenizer.library, dict(tokenizer.files)
     if tokenizer.added_tokens:
         with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:

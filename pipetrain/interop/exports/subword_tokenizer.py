@@ -1,6 +1,6 @@
-"""Our own tokenizer as one of the `tokenizers` library, which has a single list of tokens.
+"""Converting our tokenizer to one of the `tokenizers` library, which has a single token list.
 
-That list starts with the target's dictionary, so that a translation has our ids. After it come the
+The list starts with the target's dictionary, so that a translation has our ids. After it come the
 symbols of the source alone, and those through which merges pass but which no dictionary has.
 """
 
@@ -12,7 +12,7 @@ from pipetrain.data.tokenizers.dictionary import EOS, SPECIALS, UNK
 from pipetrain.data.tokenizers.pieces import pieces_of_type
 from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-from pipetrain.interop.exports.model import as_json, cannot, unique
+from pipetrain.interop.exports.model import as_json, unique_tokens, unsupported_error
 from pipetrain.system.extras import import_extra
 
 _SPACE = "▁"
@@ -20,25 +20,30 @@ _WORD_END = "</w>"
 _Merges = list[tuple[str, str]]
 
 
-class Converted(NamedTuple):
+class ConvertedTokenizer(NamedTuple):
+    """Holds the converted tokenizer's files, and our source and target id for each of its tokens.
+
+    Where a dictionary lacks the token, the id is that of the unknown token.
+    """
+
     files: dict[str, bytes]
     source_rows: list[int]
     target_rows: list[int]
-    """For each of its tokens, our id. That is the unknown token's where a dictionary lacks it."""
 
 
-def convert(ours: SubwordTokenizer, longest: int) -> Converted:
+def convert_tokenizer(ours: SubwordTokenizer, longest: int) -> ConvertedTokenizer:
+    """Convert a tokenizer that pipetrain learned. `longest` is the model's limit on a source."""
     library, segmenter = import_extra("tokenizers", "huggingface"), ours.segmenter
     spell: Callable[[str], str] = _with_word_end if segmenter.bpe == "subword_nmt" else str
     source, target = (
-        unique([*SPECIALS, *map(spell, dictionary.symbols[len(SPECIALS) :])])
+        unique_tokens([*SPECIALS, *map(spell, dictionary.symbols[len(SPECIALS) :])])
         for dictionary in (ours.source_dictionary, ours.target_dictionary)
     )
     merges = _merges(segmenter)
-    passed = (token for left, right in merges for token in (left, right, left + right))
-    ids = {token: i for i, token in enumerate(dict.fromkeys([*target, *source, *passed]))}
+    merge_tokens = (token for left, right in merges for token in (left, right, left + right))
+    ids = {token: i for i, token in enumerate(dict.fromkeys([*target, *source, *merge_tokens]))}
 
-    theirs = _build(library, segmenter, ids, merges)
+    theirs = _build_tokenizer(library, segmenter, ids, merges)
     theirs.add_special_tokens(list(SPECIALS))
     end = SPECIALS[EOS]
     theirs.post_processor = library.processors.TemplateProcessing(
@@ -54,10 +59,15 @@ def convert(ours: SubwordTokenizer, longest: int) -> Converted:
     }
     files = {"tokenizer.json": theirs.to_str().encode(), "tokenizer_config.json": as_json(settings)}
     rows = ({token: row for row, token in enumerate(side)} for side in (source, target))
-    return Converted(files, *([own.get(token, UNK) for token in ids] for own in rows))
+    return ConvertedTokenizer(
+        files, *([row_of.get(token, UNK) for token in ids] for row_of in rows)
+    )
 
 
-def _build(library: Any, segmenter: Segmenter, ids: dict[str, int], merges: _Merges) -> Any:
+def _build_tokenizer(
+    library: Any, segmenter: Segmenter, ids: dict[str, int], merges: _Merges
+) -> Any:
+    """Build a `tokenizers.Tokenizer` that normalises, splits and joins as the segmenter does."""
     normalizers, splitters, unknown = library.normalizers, library.pre_tokenizers, SPECIALS[UNK]
     steps = [normalizers.Lowercase()] if segmenter.lowercase else []
     if segmenter.is_lossless:
@@ -101,19 +111,19 @@ def _build(library: Any, segmenter: Segmenter, ids: dict[str, int], merges: _Mer
 
 
 def _with_word_end(symbol: str) -> str:
-    """subword-nmt's output marks where a word goes on, and its merges where one ends."""
+    """Respell a subword-nmt symbol as its merges do, with a mark where a word ends."""
     return symbol[:-2] if symbol.endswith("@@") and len(symbol) > 2 else symbol + _WORD_END
 
 
 def _merges(segmenter: Segmenter) -> _Merges:
-    """The first is tried first."""
+    """Return the BPE merges in order of priority, or raise if they cannot be exported."""
     if segmenter.bpe == "none":
         return []
     if segmenter.is_foreign:
         what = "the sentencepiece model was learned elsewhere, and has rules of its own"
-        raise cannot("transformers", what, "Use --format ctranslate2 or fairseq.")
+        raise unsupported_error("transformers", what, "Use --format ctranslate2 or fairseq.")
     if segmenter.bpe == "sentencepiece":
-        # It joins any two neighbours that make a piece, and lists its pieces in that order.
+        # sentencepiece joins any two neighbours that make a piece, and lists its pieces in that order.
         pieces = dict.fromkeys(pieces_of_type(segmenter.model, "NORMAL"))
         cuts = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
         return [(left, right) for left, right in cuts if left in pieces and right in pieces]
@@ -121,5 +131,5 @@ def _merges(segmenter: Segmenter) -> _Merges:
     if version != "#version: 0.2" or segmenter.whole_words:
         lacking = "--add-tokens" if segmenter.whole_words else "merges older than version 0.2"
         what = f"its tokenizers have no subword-nmt with {lacking}"
-        raise cannot("transformers", what, "Use --format ctranslate2 or fairseq.")
+        raise unsupported_error("transformers", what, "Use --format ctranslate2 or fairseq.")
     return list(dict.fromkeys(line.partition(" ")[::2] for line in lines))

@@ -1,1 +1,1 @@
-"""fairseq's checkpoints."""
+"""Reading fairseq's checkpoints."""

@@ -1,4 +1,4 @@
-"""One spelling for the parameters of every kind of fairseq checkpoint: a plain 0.12 model's."""
+"""Normalising the parameter names of every kind of fairseq checkpoint to a plain 0.12 model's."""
 
 import re
 from collections.abc import Iterable
@@ -15,9 +15,9 @@ _NORMS = {
 
 
 def parameter_names(keys: Iterable[str], model: ModelConfig) -> dict[str, str]:
-    """The plain name of each parameter's key, in the order in which the optimiser numbers them.
+    """Map each parameter's key to its plain name, in the order that the optimiser numbers them.
 
-    That is the order of the keys, less the buffers and the later copies of a tied weight.
+    The order is that of the keys, less the buffers and the later copies of a tied weight.
     """
     copies: tuple[str, ...] = ()
     if model.share_decoder_input_output_embed:
@@ -26,14 +26,15 @@ def parameter_names(keys: Iterable[str], model: ModelConfig) -> dict[str, str]:
         copies += ("decoder.embed_tokens.",)
     keys = list(keys)
     names = {
-        key: _modern(name)
-        for key, name in zip(keys, _unpartitioned(keys, model), strict=True)
+        key: _current_name(name)
+        for key, name in zip(keys, _remove_partitions(keys, model), strict=True)
         if not _BUFFER.search(key)
     }
     return {key: name for key, name in names.items() if not name.startswith(copies)}
 
 
-def _unpartitioned(keys: list[str], model: ModelConfig) -> list[str]:
+def _remove_partitions(keys: list[str], model: ModelConfig) -> list[str]:
+    """Rename a pipelined model's keys to a plain model's. Any other model's keys stay the same."""
     matches = [match for key in keys if (match := _PIPELINED.fullmatch(key))]
     # fairscale numbers blocks through the model and torch within a stage, so go by their order.
     places = list(dict.fromkeys(match[1] for match in matches))
@@ -57,7 +58,8 @@ def _unpartitioned(keys: list[str], model: ModelConfig) -> list[str]:
     return names
 
 
-def _modern(name: str) -> str:
+def _current_name(name: str) -> str:
+    """Return release 0.12's name for a parameter that older releases called otherwise."""
     if name == "decoder.embed_out":
         return "decoder.output_projection.weight"
     return _NUMBERED_NORM.sub(lambda old: old[1] + old[2] + _NORMS[old[1]][int(old[3])], name)

@@ -1,4 +1,4 @@
-"""The settings stored in a fairseq checkpoint, as a Config."""
+"""Converting the settings in a fairseq checkpoint to a Config."""
 
 import argparse
 import dataclasses
@@ -9,16 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from pipetrain.checkpoints.fit import TUNING_KEYS
 from pipetrain.errors import UserError
-from pipetrain.interop.fairseq.nesting import flattened, not_understood
-from pipetrain.schema import KEYS, SEARCH_KEYS, Config, GenerationConfig, ModelConfig
+from pipetrain.interop.fairseq.nesting import flatten_model_settings, unknown_settings
+from pipetrain.schema import KEYS, Config, GenerationConfig, ModelConfig, Tag, fields_with
 
 Settings = dict[str, Any]
 
-_NOT_FAIRSEQS = {"arch", "factory", "pretrained", *TUNING_KEYS}
+_PIPETRAIN_ONLY = {"arch", "factory", "pretrained", *fields_with(Tag.TUNING)}
 PRETRAINING_TASKS = ("denoising", "multilingual_denoising")
-"""BART's and mBART's. Their dictionaries end with a <mask> that translation data lacks."""
+"""The tasks of BART and mBART, whose dictionaries end with a <mask> that translation lacks."""
 
 _BARTS = ("bart_", "mbart_")
 _ROWS_BEFORE_POSITIONS = 2
@@ -39,66 +38,71 @@ _UNSUPPORTED = (
 
 
 def flat_settings(state: dict[str, Any]) -> Settings:
-    """One name for each flag, from the `args` of fairseq 0.10 or the later, grouped `cfg`."""
+    """Return the stored flags as one dict, from fairseq 0.10's `args` or the later `cfg`."""
     if state.get("args") is not None:
-        return _of_model(state["args"])
+        return _model_settings(state["args"])
     groups = state["cfg"]
-    settings = _of_model(groups["model"])
+    settings = _model_settings(groups["model"])
     # The model's group is a copy of the command line; these hold the values that the run used.
     for name in ("task", "criterion", "optimizer", "lr_scheduler", "distributed_training"):
-        group = _given(groups.get(name) or {})
+        group = _without_none(groups.get(name) or {})
         settings |= group
         if "_name" in group:
             settings[name] = group["_name"]
     return settings
 
 
-def _of_model(group: argparse.Namespace | Settings) -> Settings:
-    values = flattened(_values(group))
+def _model_settings(group: argparse.Namespace | Settings) -> Settings:
+    """Return the model's settings under flat names, with its architecture's defaults."""
+    values = flatten_model_settings(_as_dict(group))
     values["arch"] = values.get("arch") or values["_name"]
     # To fairseq, a stored None means the transformer's default, and not the architecture's.
-    return _given(_bart_defaults(values["arch"]) | values)
+    return _without_none(_bart_defaults(values["arch"]) | values)
 
 
-def _values(group: argparse.Namespace | Settings) -> Settings:
+def _as_dict(group: argparse.Namespace | Settings) -> Settings:
     return vars(group) if isinstance(group, argparse.Namespace) else group
 
 
-def _given(group: argparse.Namespace | Settings) -> Settings:
-    return {name: value for name, value in _values(group).items() if value is not None}
+def _without_none(group: argparse.Namespace | Settings) -> Settings:
+    """Return the group's settings that are not None."""
+    return {name: value for name, value in _as_dict(group).items() if value is not None}
 
 
 def refuse_unsupported(state: dict[str, Any], settings: Settings, path: Path) -> None:
-    found = [f"--{name.replace('_', '-')}" for name in _UNSUPPORTED if settings.get(name)]
-    found = found or not_understood((state.get("cfg") or {}).get("model"))
-    found += [
+    """Raise if the model was trained with a setting that pipetrain does not implement."""
+    unsupported = [f"--{name.replace('_', '-')}" for name in _UNSUPPORTED if settings.get(name)]
+    unsupported = unsupported or unknown_settings((state.get("cfg") or {}).get("model"))
+    unsupported += [
         f"{name}={settings[name]!r}"
         for name, default in vars(ModelConfig()).items()
-        if name in settings.keys() - _NOT_FAIRSEQS and not _is_like(settings[name], default)
+        if name in settings.keys() - _PIPETRAIN_ONLY and not _has_type_of(settings[name], default)
     ]
     if settings.get("activation_fn", "relu") not in KEYS["model.activation_fn"].choices:
-        found.append(f"--activation-fn {settings['activation_fn']}")
+        unsupported.append(f"--activation-fn {settings['activation_fn']}")
     if not settings["arch"].startswith(("transformer", *_BARTS)):
-        found.append(f"--arch {settings['arch']}")
+        unsupported.append(f"--arch {settings['arch']}")
     if settings.get("task", "translation") not in ("translation", *PRETRAINING_TASKS):
-        found.append(f"--task {settings['task']}")
-    if found:
+        unsupported.append(f"--task {settings['task']}")
+    if unsupported:
         raise UserError(
-            f"{path} was trained with {', '.join(found)}, which pipetrain does not implement. "
-            "It reads transformers and BARTs with positions and a full softmax, from the tasks "
-            f"translation, {' and '.join(PRETRAINING_TASKS)}. Run this model with fairseq."
+            f"{path} was trained with {', '.join(unsupported)}, which pipetrain does not "
+            "implement. It reads transformers and BARTs with positions and a full softmax, from "
+            f"the tasks translation, {' and '.join(PRETRAINING_TASKS)}. "
+            "Run this model with fairseq."
         )
 
 
-def _is_like(value: Any, default: Any) -> bool:
-    """The text "false" would otherwise be taken as true, and 2.5 layers as 2."""
+def _has_type_of(value: Any, default: Any) -> bool:
+    """Return whether the value fits the default's type: "false" is no bool, and 2.5 no int."""
     if isinstance(default, str):
         return isinstance(value, str)
     return isinstance(value, int | float) and type(default)(value) == value
 
 
 def to_config(settings: Settings, weights: Mapping[str, Tensor]) -> Config:
-    config = Config(model=_model(settings))
+    """Return a fairseq model's Config. The weights show whether its decoder has a last norm."""
+    config = Config(model=_model_config(settings))
     # Up to its version 2, a pre-norm decoder had no last norm. A pipelined one has no version.
     version = weights.get("decoder.version", [1])[0]
     if "decoder.embed_tokens.weight" in weights and version <= 2:
@@ -109,12 +113,12 @@ def to_config(settings: Settings, weights: Mapping[str, Tensor]) -> Config:
     config.data.truncate_source = bool(settings.get("truncate_source"))
     config.optimization.label_smoothing = float(settings.get("label_smoothing", 0))
     if settings.get("eval_bleu"):
-        config.generation = _generation(settings)
+        config.generation = _generation_config(settings)
     return config
 
 
-def fit_positions(model: ModelConfig, parameters: Mapping[str, Tensor]) -> None:
-    """A learned table says how many positions there are. Old releases name the limits otherwise."""
+def set_position_limits(model: ModelConfig, parameters: Mapping[str, Tensor]) -> None:
+    """Set the length limits from the learned position tables, as old releases store no limit."""
     for side, limit in (("encoder", "max_source_positions"), ("decoder", "max_target_positions")):
         table = parameters.get(f"{side}.embed_positions.weight")
         if table is not None:
@@ -122,7 +126,7 @@ def fit_positions(model: ModelConfig, parameters: Mapping[str, Tensor]) -> None:
 
 
 def _bart_defaults(arch: str) -> Settings:
-    """The published files are older than some flags, and fairseq goes by their architecture."""
+    """Return what fairseq assumes for a BART, whose published files predate some flags."""
     if not arch.startswith(_BARTS):
         return {}
     return {
@@ -135,21 +139,22 @@ def _bart_defaults(arch: str) -> Settings:
     }
 
 
-def _model(settings: Settings) -> ModelConfig:
+def _model_config(settings: Settings) -> ModelConfig:
     model = ModelConfig()
     # Every size is spelt out, so the architecture's name, which may be a user's own, is not kept.
-    for name in {field.name for field in dataclasses.fields(model)} - _NOT_FAIRSEQS:
-        _take(model, name, settings)
+    for name in {field.name for field in dataclasses.fields(model)} - _PIPETRAIN_ONLY:
+        _copy_setting(model, name, settings)
     model.activation_dropout = model.activation_dropout or float(settings.get("relu_dropout", 0))
     model.share_decoder_input_output_embed |= model.share_all_embeddings
     return model
 
 
-def _generation(settings: Settings) -> GenerationConfig:
+def _generation_config(settings: Settings) -> GenerationConfig:
+    """Return the search that the run used for --eval-bleu."""
     generation = GenerationConfig(remove_bpe=settings.get("eval_bleu_remove_bpe"))
     search = json.loads(settings.get("eval_bleu_args") or "{}")
-    for name in SEARCH_KEYS:
-        _take(generation, name, search)
+    for name in fields_with(Tag.SEARCH):
+        _copy_setting(generation, name, search)
     if settings.get("eval_bleu_detok") == "moses":
         generation.detok = "moses"
     if settings.get("eval_tokenized_bleu"):
@@ -157,6 +162,7 @@ def _generation(settings: Settings) -> GenerationConfig:
     return generation
 
 
-def _take(section: object, name: str, settings: Settings) -> None:
+def _copy_setting(section: object, name: str, settings: Settings) -> None:
+    """Copy one setting into a config section, converted to the type that the field has."""
     default = getattr(section, name)
     setattr(section, name, type(default)(settings.get(name, default)))

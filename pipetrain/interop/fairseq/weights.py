@@ -18,19 +18,19 @@ from pipetrain.schema import ModelConfig
 # fairseq 0.12.2 saves these in each encoder layer for an inference shortcut, and never trains them.
 _SHORTCUT = r"encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)"
 _UNUSED = re.compile(rf"{_SHORTCUT}|classification_heads\..+")
-_BY_TOKEN = (".embed_tokens.weight", ".output_projection.weight")
+_TOKEN_TABLES = (".embed_tokens.weight", ".output_projection.weight")
 _FUSED = re.compile(r"(.+_attn)\.in_proj_(weight|bias)")
 _EMBEDDING_COLUMNS = re.compile(r"(.+\.embed_tokens)\.\d+\.weight")
 
 
-def rearrange(
+def convert_parameters(
     group: str, parameters: dict[str, Tensor], model: ModelConfig, path: Path
 ) -> TensorSource:
-    """Under the keys `group/NAME`. Serves the weights and Adam's moments alike."""
-    given = _regrouped(parameters)
-    family = _family(given, model)
+    """Return fairseq's tensors as ours, under `group/NAME`. Adam's moments convert the same way."""
+    regrouped = _regroup(parameters)
+    family = _family(regrouped, model)
     try:
-        return stack_weights(TensorSource.of(given), family, group)
+        return stack_weights(TensorSource.of(regrouped), family, group)
     except LookupError as error:
         raise UserError(
             f"{path} {error.args[0]}. "
@@ -41,32 +41,35 @@ def rearrange(
 def first_steps(
     steps: dict[str, int], parameters: dict[str, Tensor], model: ModelConfig
 ) -> TensorSource:
-    """For the weights with fewer `steps` than others: fairseq skips one that has no gradient."""
+    """Return the first step of each weight whose count lags: fairseq skips one with no gradient."""
     most = max(steps.values(), default=0)
-    behind = {name: most - count for name, count in steps.items() if count < most}
-    if not behind:
+    lags = {name: most - count for name, count in steps.items() if count < most}
+    if not lags:
         return TensorSource.of({})
     # Small tensors stand in for the parameters, to be split and joined as those are.
-    given = _regrouped({name: torch.full((3, 1), lag + 1) for name, lag in behind.items()})
-    family = _family(_regrouped(parameters), model)
+    regrouped = _regroup({name: torch.full((3, 1), lag + 1) for name, lag in lags.items()})
+    family = _family(_regroup(parameters), model)
     names = family.weight_names()
-    late = [name for name in family.outline() if names[name][0] in given]
-    return TensorSource.of({f"{FIRST_STEP}/{name}": given[names[name][0]].min() for name in late})
+    late = [name for name in family.outline() if names[name][0] in regrouped]
+    return TensorSource.of(
+        {f"{FIRST_STEP}/{name}": regrouped[names[name][0]].min() for name in late}
+    )
 
 
 def _family(parameters: dict[str, Tensor], model: ModelConfig) -> Family:
+    """Return the model's family, with vocabularies of the sizes that its embeddings have."""
     source = len(parameters.get("encoder.embed_tokens.weight", ()))
     target = len(parameters.get("decoder.embed_tokens.weight", ())) or source
     return family_of(model)(model, dictionary_vocabulary(source, target))
 
 
-def without_mask(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Less the last token's rows."""
-    return {name: t[:-1] if name.endswith(_BY_TOKEN) else t for name, t in parameters.items()}
+def drop_mask_token(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Remove the last row, that of <mask>, from each token table."""
+    return {name: t[:-1] if name.endswith(_TOKEN_TABLES) else t for name, t in parameters.items()}
 
 
-def _regrouped(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Splits the fused projections of old releases and joins --num-embedding-chunks."""
+def _regroup(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Split old releases' fused projections, and join the tables of --num-embedding-chunks."""
     result: dict[str, Tensor] = {}
     for name, tensor in parameters.items():
         if fused := _FUSED.fullmatch(name):
@@ -81,4 +84,5 @@ def _regrouped(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def is_unused(name: str) -> bool:
+    """Return whether fairseq saves this parameter without using it to translate."""
     return _UNUSED.fullmatch(name) is not None

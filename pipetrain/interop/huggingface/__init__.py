@@ -1,1 +1,1 @@
-"""Hugging Face models: a folder, or hf://OWNER/NAME."""
+"""Reading Hugging Face models, from a folder or from hf://OWNER/NAME."""

@@ -1,4 +1,4 @@
-"""A LoRA adapter of PEFT's as a model: its settings, its base, and the files that it overrides."""
+"""Opening a PEFT LoRA adapter as a model: its settings, its base and the files it overrides."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 from pipetrain.data.tokenizers.pretrained import FILES
 from pipetrain.errors import UserError
-from pipetrain.interop.huggingface.adapter_weights import adapted, table_sizes
+from pipetrain.interop.huggingface.adapter_weights import merge_peft_adapter, needed_table_sizes
 from pipetrain.interop.huggingface.checkpoint import read_huggingface
 from pipetrain.interop.huggingface.repository import (
     ADAPTER_CONFIG,
@@ -21,7 +21,7 @@ from pipetrain.interop.huggingface.repository import (
     Repository,
     Subfolder,
 )
-from pipetrain.interop.huggingface.weights import stored_tensors
+from pipetrain.interop.huggingface.weights import open_weights
 from pipetrain.runtime.tensors import TensorSource
 
 BASE = "base"
@@ -42,12 +42,12 @@ _KNOWN = {
     "merge_weights",
 }
 # The other ways to start an adapter, such as PiSSA, change the base's weights too.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _ADVICE = "Merge it into its base with PEFT's merge_and_unload(), and name the saved model."
 
 
-class Adapter:
-    """An adapter with its base. What pipetrain does not implement is refused on opening."""
+class PeftAdapter:
+    """Opens an adapter with its base, and refuses whatever pipetrain does not implement."""
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
@@ -64,10 +64,10 @@ class Adapter:
                 f"the adapter {repository.name} is for {self._base.name}, which has an adapter "
                 f"too. {_ADVICE}"
             )
-        self._tensors = stored_tensors(repository, ADAPTER_WEIGHTS)
+        self._tensors = open_weights(repository, ADAPTER_WEIGHTS)
         base_config = self._base.read_json("config.json") or {}
-        with self._fitting():
-            self._sizes = table_sizes(self._tensors, self._config, base_config)
+        with self._report_misfit():
+            self._sizes = needed_table_sizes(self._tensors, self._config, base_config)
 
     def files(self, with_tokenizer: bool = True) -> Repository:
         """Return the configs and the tokenizer of the adapted model."""
@@ -80,13 +80,14 @@ class Adapter:
 
     def weights(self) -> TensorSource:
         """Return the adapted model's tensors, under the names of transformers."""
-        read_base = partial(stored_tensors, self._base)
+        read_base = partial(open_weights, self._base)
         base = read_huggingface(self._base_files(with_tokenizer=True), read_base)
-        with self._fitting():
-            return adapted(base, self._tensors, self._config, self._sizes)
+        with self._report_misfit():
+            return merge_peft_adapter(base, self._tensors, self._config, self._sizes)
 
     @contextmanager
-    def _fitting(self) -> Iterator[None]:
+    def _report_misfit(self) -> Iterator[None]:
+        """Turn a LookupError into the message that the adapter does not fit its base."""
         try:
             yield
         except LookupError as error:
@@ -128,13 +129,14 @@ def find_base(adapter: Repository, config: dict[str, Any]) -> Repository:
 
 
 def _check_is_lora(name: str, config: dict[str, Any]) -> None:
+    """Raise unless the adapter is a LoRA with only settings that pipetrain implements."""
     if (kind := config.get("peft_type")) != "LORA":
         raise UserError(
             f"{name} is a PEFT adapter of the type {kind}, but pipetrain reads only LORA. "
             f"If that type can be merged: {_ADVICE}"
         )
     unknown = {key: value for key, value in config.items() if value and key not in _KNOWN}
-    if unknown.get("init_lora_weights", True) in _PLAIN_STARTS:
+    if unknown.get("init_lora_weights", True) in _PLAIN_INITS:
         unknown.pop("init_lora_weights", None)
     if config.get("task_type") not in (None, "SEQ_2_SEQ_LM"):
         unknown["task_type"] = config["task_type"]

@@ -20,12 +20,12 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.interop.naming import select_tensors, unstack_weights
 from pipetrain.models.families import family_of
-from pipetrain.models.tables import resized, with_rows
+from pipetrain.models.tables import replace_rows, resized
 from pipetrain.models.transformer import TransformerFamily
 from pipetrain.models.tuning import TABLE_BLOCKS
 from pipetrain.runtime.tensors import Spec, TensorSource
 
-_PEFTS_ALPHA = 8
+_DEFAULT_ALPHA = 8
 _SIZE_FIELDS = ("vocab_size", "decoder_vocab_size")
 _FACTORS = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
@@ -37,24 +37,26 @@ _KEY = re.compile(
     r"(?P<part>lora_\w+(\.\w+)?|(token_adapter|base_layer|original_module|modules_to_save)\..+"
     r"|weight|bias)"
 )
-_OF_THE_BASE = re.compile(r"(token_adapter\.)?(base_layer\.|original_module\.)?(weight|bias)")
+_BASE_PART = re.compile(r"(token_adapter\.)?(base_layer\.|original_module\.)?(weight|bias)")
 _TABLE = re.compile(r"(model\.)?(shared|(en|de)coder\.embed_tokens|lm_head)")
 _Parts = dict[str, str]
 """The keys of one module's tensors, by the names of its parts."""
 
 
-def table_sizes(
+def needed_table_sizes(
     adapter: TensorSource, config: Mapping[str, Any], base_config: Mapping[str, Any]
 ) -> dict[str, int]:
     """Return the sizes that the adapter needs of the base's tables, by their fields in a config."""
     saved, needed = {}, dict[str, int]()
-    for module, parts in _by_module(adapter).items():
+    for module, parts in _group_by_module(adapter).items():
+        if not _TABLE.fullmatch(module):
+            continue
         is_source = module.endswith(("shared", "encoder.embed_tokens"))
         field = "vocab_size" if is_source else "decoder_vocab_size"
-        for part, key in parts.items() if _TABLE.fullmatch(module) else ():
+        for part, key in parts.items():
             if part == "lora_embedding_A":
                 saved[field] = adapter.specs[key].shape[-1]
-            elif part == "lora_B.weight" or _OF_THE_BASE.fullmatch(part):
+            elif part == "lora_B.weight" or _BASE_PART.fullmatch(part):
                 saved[field] = adapter.specs[key].shape[0]
             elif part == _TOKENS:
                 rows = base_config.get(field) or base_config.get("vocab_size", 0)
@@ -65,20 +67,20 @@ def table_sizes(
     return sizes
 
 
-def adapted(
+def merge_peft_adapter(
     base: Checkpoint, adapter: TensorSource, config: Mapping[str, Any], sizes: Mapping[str, int]
 ) -> TensorSource:
     """Return all of the adapted model's tensors, with a tied table under each of its names."""
     weights, tied = _base_tensors(base, sizes)
-    modules = _by_module(adapter)
-    # PEFT loads these into the base's own weights, and so into all that are tied to those.
+    modules = _group_by_module(adapter)
+    # PEFT loads saved base tensors into the base's own weights, and so into those tied to them.
     for module, parts in modules.items():
         is_copy = any(_is_named(module, name) for name in config.get("modules_to_save") or [])
-        for part in list(filter(_OF_THE_BASE.fullmatch, parts)):
+        for part in list(filter(_BASE_PART.fullmatch, parts)):
             if "." in part or not is_copy:
                 key, kind = parts.pop(part), part.rpartition(".")[2]
                 for name in tied.get(module, [module]):
-                    weights = _replaced(weights, f"{name}.{kind}", adapter, key)
+                    weights = _replace_weight(weights, f"{name}.{kind}", adapter, key)
 
     # The rest belongs to one module, and unties it. No side reads its tokens through `shared`.
     for module, parts in modules.items():
@@ -89,19 +91,20 @@ def adapted(
             if module == "shared":  # T5's config claims a tied output even where it has none.
                 names = sorted({*names, "lm_head"})
             for name in names:
-                weights = _with_tokens(weights, f"{name}.weight", adapter, tokens, ids)
+                weights = _merge_trainable_tokens(weights, f"{name}.weight", adapter, tokens, ids)
         if is_shared:
             continue
         for kind in ("weight", "bias"):
             parts.pop(f"modules_to_save.{kind}", None)  # It is stored under `kind` too.
             if copy := parts.pop(kind, None):
-                weights = _replaced(weights, f"{module}.{kind}", adapter, copy)
+                weights = _replace_weight(weights, f"{module}.{kind}", adapter, copy)
         if parts:
-            weights = _with_lora(weights, module, adapter, parts, config)
+            weights = _merge_lora(weights, module, adapter, parts, config)
     return weights
 
 
-def _by_module(adapter: TensorSource) -> dict[str, _Parts]:
+def _group_by_module(adapter: TensorSource) -> dict[str, _Parts]:
+    """Group the adapter's keys by the base module that they belong to."""
     modules: dict[str, _Parts] = defaultdict(dict)
     for key in adapter.specs:
         if not (match := _KEY.fullmatch(key)):
@@ -140,28 +143,32 @@ def _base_tensors(
     return weights, tied
 
 
-def _replaced(weights: TensorSource, name: str, adapter: TensorSource, key: str) -> TensorSource:
+def _replace_weight(
+    weights: TensorSource, name: str, adapter: TensorSource, key: str
+) -> TensorSource:
+    """Return the weights with `name` replaced by the adapter's tensor `key`."""
     _check_shape(weights, name, adapter.specs[key].shape)
     return weights | select_tensors(adapter, {name: key})
 
 
-def _with_tokens(
+def _merge_trainable_tokens(
     weights: TensorSource, name: str, adapter: TensorSource, key: str, ids: list[int]
 ) -> TensorSource:
-    """Despite their name, PEFT's trainable tokens hold whole rows, and no differences."""
+    """Put PEFT's trainable tokens into a table. Despite their name, they are rows, not deltas."""
     _check_shape(weights, name)
     if adapter.specs[key].shape != (len(ids), weights.specs[name].shape[1]):
         raise LookupError(f"has other rows in {key} than its trainable_token_indices name")
-    return with_rows(weights, name, ids, partial(adapter.read, key))
+    return replace_rows(weights, name, ids, partial(adapter.read, key))
 
 
-def _with_lora(
+def _merge_lora(
     weights: TensorSource,
     module: str,
     adapter: TensorSource,
     parts: _Parts,
     config: Mapping[str, Any],
 ) -> TensorSource:
+    """Return the weights with one module's LoRA or DoRA factors merged in."""
     is_embedding = "lora_embedding_A" in parts
     factors = _EMBEDDING_FACTORS if is_embedding else _FACTORS
     optional = () if is_embedding else (_MAGNITUDE, _BIAS)
@@ -176,7 +183,7 @@ def _with_lora(
     def read(part: str) -> Tensor:
         return adapter.read(parts[part]).float()
 
-    def merged(key: str) -> Tensor:
+    def read_merged(key: str) -> Tensor:
         stored = weights.read(key).float()
         if key != name:
             return stored.add_(read(_BIAS), alpha=scale)
@@ -190,7 +197,7 @@ def _with_lora(
     if _BIAS in parts:
         _check_shape(weights, f"{module}.bias", (outputs,))
         specs[f"{module}.bias"] = Spec((outputs,), torch.float32)
-    return weights | TensorSource.lazy(specs, merged)
+    return weights | TensorSource.lazy(specs, read_merged)
 
 
 def _alpha(config: Mapping[str, Any], module: str) -> float:
@@ -198,10 +205,11 @@ def _alpha(config: Mapping[str, Any], module: str) -> float:
     for pattern, alpha in (config.get("alpha_pattern") or {}).items():
         if re.fullmatch(rf"(.*\.)?({pattern})", module):
             return alpha
-    return config.get("lora_alpha", _PEFTS_ALPHA)
+    return config.get("lora_alpha", _DEFAULT_ALPHA)
 
 
 def _token_ids(config: Mapping[str, Any], module: str) -> list[int]:
+    """Return the ids of the trainable tokens of this module's table."""
     ids = config.get("trainable_token_indices") or []
     if isinstance(ids, dict):
         return next((ids[name] for name in ids if _is_named(module, name)), [])
@@ -209,10 +217,12 @@ def _token_ids(config: Mapping[str, Any], module: str) -> list[int]:
 
 
 def _is_named(module: str, name: str) -> bool:
+    """Return whether the module's dotted path ends with `name`, as PEFT matches names."""
     return f".{module}".endswith(f".{name}")
 
 
 def _check_shape(weights: TensorSource, name: str, shape: tuple[int, ...] | None = None) -> None:
+    """Raise unless the base has this weight, and with this shape if one is given."""
     if name not in weights.specs:
         raise LookupError(f"changes {name}, which the model lacks")
     if shape and shape != weights.specs[name].shape:

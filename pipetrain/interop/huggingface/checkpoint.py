@@ -1,4 +1,4 @@
-"""A Hugging Face model in pipetrain's terms."""
+"""Reading a Hugging Face model as a pipetrain checkpoint."""
 
 import re
 from collections.abc import Callable
@@ -13,15 +13,14 @@ from pipetrain.data.tokenizers.pretrained import FILES, ModelTokens, PretrainedT
 from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.repository import Repository
 from pipetrain.interop.huggingface.settings import read_settings
-from pipetrain.interop.huggingface.weights import are_equal
+from pipetrain.interop.huggingface.weights import tensors_equal
 from pipetrain.interop.naming import stack_weights
 from pipetrain.models.families import family_of
 from pipetrain.runtime.tensors import Spec, TensorSource
 from pipetrain.schema import Config, DataConfig, ModelConfig
-from pipetrain.schema.pretrained import Pretrained
 
 _BIAS = "final_logits_bias"
-# Files of older releases have these, and transformers never reads them.
+# Files of older releases have these tensors, and transformers never reads them.
 _UNUSED = re.compile(
     r"\.version$|\.embed_positions\.(weights|_float_tensor)$|EncDecAttention\.relative_attention_bias"
 )
@@ -31,9 +30,9 @@ _VOCABULARIES = {"tokenizer.json", "vocab.json", "spiece.model", "sentencepiece.
 def read_outline(
     repository: Repository, data: DataConfig | None = None
 ) -> tuple[Config, Vocabulary]:
-    """From its config alone."""
-    config, tokens = _settings(repository, data)
-    return config, _sizes(tokens)
+    """Return the model's Config and vocabulary sizes, from its configs alone."""
+    config, tokens = _read_configs(repository, data)
+    return config, _outline_vocabulary(tokens)
 
 
 def read_huggingface(
@@ -41,9 +40,12 @@ def read_huggingface(
     read_weights: Callable[[], TensorSource] | None,
     data: DataConfig | None = None,
 ) -> Checkpoint:
-    """`read_weights` gives the tensors under the names of transformers. None leaves them out."""
+    """Read a model's settings, tokenizer and weights.
+
+    `read_weights` gives the tensors under the names of transformers. None leaves them out.
+    """
     name = repository.name
-    config, tokens = _settings(repository, data)
+    config, tokens = _read_configs(repository, data)
     files = tuple((file, content) for file in FILES if (content := repository.read(file)))
     if _VOCABULARIES.isdisjoint(dict(files)) and not _reads_bytes(repository):
         raise UserError(
@@ -54,7 +56,7 @@ def read_huggingface(
     tensors = TensorSource.of({})
     if read_weights:
         try:
-            config.model, tensors = _weights(read_weights(), config.model, tokens)
+            config.model, tensors = _convert_weights(read_weights(), config.model, tokens)
         except LookupError as error:
             raise UserError(
                 f"{name} {error.args[0]}. Expected a model for generating text."
@@ -63,30 +65,33 @@ def read_huggingface(
 
 
 def _reads_bytes(repository: Repository) -> bool:
-    """Whether it has ByT5's tokenizer, which needs no vocabulary file."""
+    """Return whether the model has ByT5's tokenizer, which needs no vocabulary file."""
     configs = (
         repository.read_json(file) or {} for file in ("tokenizer_config.json", "config.json")
     )
     return any(config.get("tokenizer_class") == "ByT5Tokenizer" for config in configs)
 
 
-def _settings(repository: Repository, data: DataConfig | None) -> tuple[Config, ModelTokens]:
+def _read_configs(repository: Repository, data: DataConfig | None) -> tuple[Config, ModelTokens]:
     if (raw := repository.read_json("config.json")) is None:
         raise UserError(f"{repository.name} has no config.json, so it is no model of transformers.")
     return read_settings(repository.name, raw, repository.read_json("generation_config.json"), data)
 
 
-def _sizes(tokens: ModelTokens) -> Vocabulary:
+def _outline_vocabulary(tokens: ModelTokens) -> Vocabulary:
+    """Return a vocabulary with the model's sizes and special tokens, made without a tokenizer."""
     source, target = (Side(n, (), (tokens.end,)) for n in (tokens.source_rows, tokens.target_rows))
     start = tokens.end if tokens.start is None else tokens.start
     return Vocabulary(source, target, start, tokens.end, tokens.pad, tokens.pad)
 
 
-def _weights(
+def _convert_weights(
     stored: TensorSource, model: ModelConfig, tokens: ModelTokens
 ) -> tuple[ModelConfig, TensorSource]:
-    details = Pretrained.parse(model.pretrained or "")
-    prefix = "" if details.type in ("t5", "mt5") else "model."
+    """Return the stored tensors as ours, and the config with the ties that their values show."""
+    details = model.origin.huggingface
+    assert details
+    prefix = "" if details.is_t5 else "model."
     # A model that was saved without its head has no prefix.
     keys = {
         key if key.startswith(("lm_head.", _BIAS, prefix)) else prefix + key: key
@@ -106,22 +111,22 @@ def _weights(
     keys |= {names[1]: source, names[2]: target, "lm_head.weight": output}
 
     # As in transformers, weights that are stored with other values are never tied.
-    may_tie = model.share_decoder_input_output_embed or not prefix
-    inputs = source == target or (
-        (model.share_all_embeddings or not prefix) and are_equal(stored, source, target)
+    may_tie = model.share_decoder_input_output_embed or details.is_t5
+    inputs_tied = source == target or (
+        (model.share_all_embeddings or details.is_t5) and tensors_equal(stored, source, target)
     )
-    decoder = target == output or (may_tie and are_equal(stored, target, output))
+    decoder_tied = target == output or (may_tie and tensors_equal(stored, target, output))
     model = replace(
         model,
-        share_all_embeddings=inputs and decoder,
-        share_decoder_input_output_embed=decoder,
-        pretrained=replace(details, tied_inputs=inputs).to_json(),
+        share_all_embeddings=inputs_tied and decoder_tied,
+        share_decoder_input_output_embed=decoder_tied,
+        pretrained=replace(details, tied_inputs=inputs_tied).to_json(),
     )
-    family = family_of(model)(model, _sizes(tokens))
-    outline, table = family.outline(), family.weight_names()
+    family = family_of(model)(model, _outline_vocabulary(tokens))
+    outline, their_names = family.outline(), family.weight_names()
     for ours in ("target_embedding.weight", "output.weight"):
         if ours not in outline:
-            del keys[table[ours][0]]
+            del keys[their_names[ours][0]]
 
     specs = {name: stored.specs[key] for name, key in keys.items()}
     if _BIAS in specs:

@@ -7,22 +7,22 @@ from pathlib import Path
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
-from pipetrain.interop.huggingface.adapter import Adapter, find_base
+from pipetrain.interop.huggingface.adapter import PeftAdapter, find_base
 from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outline
-from pipetrain.interop.huggingface.prefixing import without_prefixing
+from pipetrain.interop.huggingface.prefixing import remove_prefix
 from pipetrain.interop.huggingface.repository import ADAPTER_CONFIG, Repository, open_repository
-from pipetrain.interop.huggingface.weights import stored_tensors
+from pipetrain.interop.huggingface.weights import open_weights
 from pipetrain.schema import Config, DataConfig
 
 
 def open_pretrained(name: str, with_weights: bool, data: DataConfig | None) -> Checkpoint:
     """Read a model, with its adapter merged if it has one. `data` picks the model's task."""
     repository = open_repository(name)
-    if adapter := _adapter_in(repository):
+    if adapter := _open_adapter(repository):
         files, read_weights = adapter.files(), adapter.weights
     else:
-        files, read_weights = repository, partial(stored_tensors, repository)
-    files, prefix = without_prefixing(files)
+        files, read_weights = repository, partial(open_weights, repository)
+    files, prefix = remove_prefix(files)
     checkpoint = read_huggingface(files, read_weights if with_weights else None, data)
     tokenizer = checkpoint.tokenizer
     assert isinstance(tokenizer, PretrainedTokenizer)
@@ -36,7 +36,7 @@ def open_pretrained(name: str, with_weights: bool, data: DataConfig | None) -> C
 def pretrained_outline(name: str, data: DataConfig | None) -> tuple[Config, Vocabulary]:
     """Read a model's settings and sizes, without its tokenizer or the base model's weights."""
     repository = open_repository(name)
-    adapter = _adapter_in(repository)
+    adapter = _open_adapter(repository)
     return read_outline(adapter.files(with_tokenizer=False) if adapter else repository, data)
 
 
@@ -49,6 +49,7 @@ def base_folder(folder: Path) -> Path | None:
     return base if base.is_dir() else None
 
 
-def _adapter_in(repository: Repository) -> Adapter | None:
-    repository.find("config.json")  # It fixes the hub's commit, whose absent files are cached.
-    return Adapter(repository) if repository.find(ADAPTER_CONFIG) else None
+def _open_adapter(repository: Repository) -> PeftAdapter | None:
+    """Return the repository's PEFT adapter, or None if it holds a plain model."""
+    repository.find("config.json")  # This pins the hub's commit, whose absent files are cached.
+    return PeftAdapter(repository) if repository.find(ADAPTER_CONFIG) else None

@@ -1,4 +1,4 @@
-"""An exported tokenizer that puts the source prefix before each text, and the way back from it.
+"""Building the source prefix into an exported tokenizer, and taking it out again.
 
 tokenizer_config.json notes the prefix and what was changed for it. pipetrain undoes that when it
 reads the export, since it adds the prefix itself, and to sources only.
@@ -19,34 +19,36 @@ _PROBES = ("A dog runs.", "ein Hund", "12, a-b", "¿Да 犬?")
 _Json = dict[str, Any]
 
 
-class Prefix(NamedTuple):
+class SourcePrefix(NamedTuple):
+    """Holds the prefix that an export uses by default, and those of all its directions."""
+
     text: str
     tasks: dict[str, str]
     """The prefix of each of the model's directions, by its name in task_specific_params."""
 
 
-def noting(files: Mapping[str, bytes], prefix: Prefix) -> dict[str, bytes]:
+def note_prefix(files: Mapping[str, bytes], prefix: SourcePrefix) -> dict[str, bytes]:
     """Return a tokenizer's files with a note of the prefix, which changes no token."""
     settings = json.loads(files[_SETTINGS]) | {_NOTE: prefix._asdict()}
     return {**files, _SETTINGS: _as_json(settings)}
 
 
-def prefixing(
-    files: Mapping[str, bytes], prefix: Prefix, others: Sequence[str], added: Sequence[str]
+def build_in_prefix(
+    files: Mapping[str, bytes], prefix: SourcePrefix, others: Sequence[str], added: Sequence[str]
 ) -> dict[str, bytes] | None:
     """Return the files of a tokenizer that adds the prefix, or None if this kind cannot.
 
     A text that starts with the prefix, or with one of the model's `others`, gets no second one.
     Each way to do that is tried out, also on texts with the `added` tokens.
     """
-    plain = _load(files)
+    plain = _load_tokenizer(files)
     # The general class, which alone keeps a changed pipeline, knows no language tokens.
     if not hasattr(plain, "backend_tokenizer") or hasattr(plain, "src_lang"):
         return None
     lines = [*_PROBES, *(f"a {token} b{token}" for token in added)]
-    meant = {line: prefix.text + line for line in lines}
-    meant |= {start + lines[0]: start + lines[0] for start in [prefix.text, *others]}
-    expected = plain(list(meant.values()))["input_ids"]
+    intended = {line: prefix.text + line for line in lines}
+    intended |= {start + lines[0]: start + lines[0] for start in [prefix.text, *others]}
+    expected = plain(list(intended.values()))["input_ids"]
 
     state, settings = json.loads(plain.backend_tokenizer.to_str()), json.loads(files[_SETTINGS])
     general = {
@@ -54,7 +56,7 @@ def prefixing(
         "model_input_names": plain.model_input_names,
         **{name: str(token) for name, token in plain.special_tokens_map.items()},
     }
-    for steps, post_processor in _ways(plain, state, prefix.text, others):
+    for steps, post_processor in _prefix_strategies(plain, state, prefix.text, others):
         undo = {"steps": len(steps), "post_processor": state["post_processor"]}
         note = {**prefix._asdict(), **undo, "tokenizer_class": settings["tokenizer_class"]}
         normalizer = {"type": "Sequence", "normalizers": [*steps, *_normalizers(state)]}
@@ -64,19 +66,19 @@ def prefixing(
             _STATE: _as_json(changed),
             _SETTINGS: _as_json(settings | general | {_NOTE: note}),
         }
-        theirs = _load(candidate)
+        theirs = _load_tokenizer(candidate)
         same_text = theirs.batch_decode(expected) == plain.batch_decode(expected)
-        if same_text and theirs(list(meant))["input_ids"] == expected:
+        if same_text and theirs(list(intended))["input_ids"] == expected:
             return candidate
     return None
 
 
-def without_prefixing(repository: Repository) -> tuple[Repository, Prefix | None]:
+def remove_prefix(repository: Repository) -> tuple[Repository, SourcePrefix | None]:
     """Return an export's files with the plain tokenizer, and its prefix. Others stay the same."""
     settings = repository.read_json(_SETTINGS) or {}
     if not (note := settings.pop(_NOTE, None)):
         return repository, None
-    prefix, files = Prefix(note["text"], note["tasks"]), {}
+    prefix, files = SourcePrefix(note["text"], note["tasks"]), {}
     if "steps" in note and (state := repository.read_json(_STATE)):
         steps = _normalizers(state)[note["steps"] :]
         normalizer = {"type": "Sequence", "normalizers": steps} if steps[1:] else None
@@ -97,7 +99,7 @@ def with_tasks(config: _Json, tasks: Mapping[str, str]) -> _Json:
     return config | {"task_specific_params": entries} if entries else config
 
 
-def _ways(
+def _prefix_strategies(
     plain: Any, state: _Json, prefix: str, others: Sequence[str]
 ) -> Iterator[tuple[list[_Json], _Json]]:
     """Yield the first steps of a normalizer, each time with a post-processor to go with them.
@@ -108,17 +110,17 @@ def _ways(
     starts = "|".join(map(re.escape, [prefix, *others]))
     as_text = [
         {"type": "Prepend", "prepend": prefix},
-        _dropping(f"{re.escape(prefix)}(?={starts})"),
+        _strip_at_start(f"{re.escape(prefix)}(?={starts})"),
     ]
     if others:
         yield as_text, state["post_processor"]
-    if template := _template(plain, state["post_processor"], prefix):
-        yield [_dropping(re.escape(prefix))], template
+    if template := _template_with_prefix(plain, state["post_processor"], prefix):
+        yield [_strip_at_start(re.escape(prefix))], template
     if not others:
         yield as_text, state["post_processor"]
 
 
-def _template(plain: Any, post_processor: _Json | None, prefix: str) -> _Json | None:
+def _template_with_prefix(plain: Any, post_processor: _Json | None, prefix: str) -> _Json | None:
     """Return the post-processor with the prefix's ids before the text, if it is a template."""
     if not post_processor or post_processor["type"] != "TemplateProcessing":
         return None
@@ -131,16 +133,19 @@ def _template(plain: Any, post_processor: _Json | None, prefix: str) -> _Json | 
     return post_processor | {"single": single, "special_tokens": tokens}
 
 
-def _dropping(pattern: str) -> _Json:
+def _strip_at_start(pattern: str) -> _Json:
+    """Return a normalizer that removes the pattern from the start of a text."""
     return {"type": "Replace", "pattern": {"Regex": rf"\A{pattern}"}, "content": ""}
 
 
 def _normalizers(state: _Json) -> list[_Json]:
+    """Return the steps of a tokenizer.json's normalizer as a list."""
     normalizer = state.get("normalizer")
     return normalizer.get("normalizers", [normalizer]) if normalizer else []
 
 
-def _load(files: Mapping[str, bytes]) -> Any:
+def _load_tokenizer(files: Mapping[str, bytes]) -> Any:
+    """Open a tokenizer of transformers from its files' contents."""
     transformers = import_extra("transformers", "huggingface")
     with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
         for name, content in files.items():

@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the hub."""
+"""Finding and reading a model's files, in a folder or on the hub."""
 
 import json
 import re
@@ -20,12 +20,14 @@ _TEXT_FILES = (".json", ".txt")
 
 
 def is_huggingface(name: str) -> bool:
+    """Return whether the name is on the hub, or is a folder with a model's or adapter's config."""
     folder = Path(name).expanduser()
     configs = ("config.json", ADAPTER_CONFIG)
     return name.startswith(HUB) or any((folder / file).is_file() for file in configs)
 
 
 def open_repository(name: str) -> "Repository":
+    """Return the files of a folder, or of hf://OWNER/NAME[@REVISION]."""
     if not name.startswith(HUB):
         return Repository(name)
     if not (match := HUB_NAME.fullmatch(name.removeprefix(HUB))):
@@ -36,7 +38,7 @@ def open_repository(name: str) -> "Repository":
 
 
 class Repository:
-    """The files in a folder."""
+    """Reads a model's files from a folder. Subclasses take them from elsewhere."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -63,6 +65,7 @@ class Repository:
             ) from None
 
     def read_json(self, file: str) -> dict[str, Any] | None:
+        """Return a file's JSON object, or None if the model has no such file."""
         if (text := self.read(file)) is None:
             return None
         try:
@@ -78,7 +81,7 @@ class Repository:
 
 
 class Subfolder(Repository):
-    """The files in one folder of another repository."""
+    """Reads the files in one folder of another repository."""
 
     def __init__(self, parent: Repository, folder: str) -> None:
         super().__init__(f"{parent.name}/{folder}")
@@ -89,7 +92,7 @@ class Subfolder(Repository):
 
 
 class Overlay(Repository):
-    """Another repository, in which `read` gives other bytes for some files. None hides a file."""
+    """Wraps a repository, and makes `read` give other bytes for some files. None hides a file."""
 
     def __init__(
         self, under: Repository, files: Mapping[str, bytes | None], name: str | None = None
@@ -105,13 +108,13 @@ class Overlay(Repository):
 
 
 class HubRepository(Repository):
-    """The files of one commit on the hub. Each is fetched into the hub's cache on first use."""
+    """Reads the files of one commit on the hub, each fetched into the hub's cache on first use."""
 
     def __init__(self, repo_id: str, revision: str | None = None) -> None:
         super().__init__(f"{HUB}{repo_id}@{revision}" if revision else HUB + repo_id)
         self.repo_id, self._revision = repo_id, revision
         self.commit: str | None = None
-        """Known once a file has been found."""
+        """The commit's hash, which is known once a file has been found."""
         self._offline = False
 
     def find(self, file: str) -> Path | None:
@@ -161,6 +164,7 @@ class HubRepository(Repository):
         )
 
     def _is_known_absent(self, file: str) -> bool:
+        """Return whether the cache has recorded that this commit lacks the file."""
         return not isinstance(self._cached(file), str | None)
 
     def _has_cached_weights(self) -> bool:

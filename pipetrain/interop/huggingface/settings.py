@@ -1,4 +1,4 @@
-"""A Hugging Face model's two configs, as a Config."""
+"""Converting a Hugging Face model's config and generation config to a Config."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -32,7 +32,7 @@ _SEARCH_READ = {
     *("suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 }
-# These choose how transformers does its work, or only tune sampling.
+# These settings choose how transformers does its work, or only tune sampling.
 _SEARCH_IDLE = {
     *("transformers_version", "compile_config"),
     *("use_cache", "cache_implementation", "cache_config"),
@@ -46,7 +46,7 @@ _SEARCH_NEUTRAL = {"repetition_penalty": 1, "encoder_repetition_penalty": 1, "nu
 def read_settings(
     name: str, raw: dict[str, Any], generation: dict[str, Any] | None, data: DataConfig | None
 ) -> tuple[Config, ModelTokens]:
-    """Whether weights are tied is as the config has it; the weights may yet say otherwise."""
+    """Return the model's Config and special tokens. Its ties are as the config claims them."""
     kind = raw.get("model_type")
     if kind not in TYPES:
         raise UserError(
@@ -55,12 +55,12 @@ def read_settings(
         )
     # Marian's configs have static positions, as its class does.
     fields = raw | {"static_position_embeddings": False} if kind == "marian" else raw
-    unusual = [
-        key
+    unusual = {
+        key: raw[key]
         for key, usual in _REQUIRED.items()
         if (fields.get(key, usual) or None) != (usual or None)
-    ]
-    _refuse(name, unusual, raw)
+    }
+    _refuse_fields(name, unusual)
     transformers = import_extra("transformers", "huggingface")
     try:
         theirs = transformers.CONFIG_MAPPING[kind].from_dict(dict(raw))
@@ -73,9 +73,9 @@ def read_settings(
         generation = generation | _task_search(raw, data)
     search = {key: value for key, value in generation.items() if value is not None}
 
-    model, details = (_t5 if kind in ("t5", "mt5") else _bart)(name, theirs, raw)
-    tokens = _tokens(name, theirs, search)
-    decoding, details = _search(name, search, details, tokens)
+    model, details = (_convert_t5 if Pretrained(kind).is_t5 else _convert_bart)(name, theirs)
+    tokens = _model_tokens(name, theirs, search)
+    decoding, details = _convert_search(name, search, details, tokens)
     config = Config(model=replace(model, pretrained=details.to_json()), generation=decoding)
     try:
         return from_dict(asdict(config)), tokens
@@ -83,13 +83,14 @@ def read_settings(
         raise UserError(f"{name}: {error}") from None
 
 
-def _t5(name: str, theirs: Any, raw: dict[str, Any]) -> tuple[ModelConfig, Pretrained]:
+def _convert_t5(name: str, theirs: Any) -> tuple[ModelConfig, Pretrained]:
+    """Convert the config of a T5 or an mT5."""
     scaled = getattr(theirs, "scale_decoder_outputs", False) and theirs.model_type == "t5"
     rate, width, heads = theirs.dropout_rate, theirs.d_model, theirs.num_heads
     model = ModelConfig(
         encoder_layers=theirs.num_layers,
         decoder_layers=theirs.num_decoder_layers,
-        **_both(
+        **_for_both_sides(
             embed_dim=width, ffn_embed_dim=theirs.d_ff, attention_heads=heads, normalize_before=True
         ),
         activation_fn=_activation(name, "feed_forward_proj", theirs.dense_act_fn),
@@ -111,7 +112,8 @@ def _t5(name: str, theirs: Any, raw: dict[str, Any]) -> tuple[ModelConfig, Pretr
     )
 
 
-def _bart(name: str, theirs: Any, raw: dict[str, Any]) -> tuple[ModelConfig, Pretrained]:
+def _convert_bart(name: str, theirs: Any) -> tuple[ModelConfig, Pretrained]:
+    """Convert the config of a BART, mBART, Marian or M2M-100."""
     kind, longest = theirs.model_type, theirs.max_position_embeddings
     learned, tied = kind in ("bart", "mbart"), theirs.tie_word_embeddings
     shared = getattr(theirs, "share_encoder_decoder_embeddings", True)
@@ -127,7 +129,7 @@ def _bart(name: str, theirs: Any, raw: dict[str, Any]) -> tuple[ModelConfig, Pre
     }
     model = ModelConfig(
         **sizes,
-        **_both(
+        **_for_both_sides(
             embed_dim=theirs.d_model,
             normalize_before=kind in ("mbart", "m2m_100"),
             learned_pos=learned,
@@ -146,25 +148,33 @@ def _bart(name: str, theirs: Any, raw: dict[str, Any]) -> tuple[ModelConfig, Pre
     return model, Pretrained(kind, positions=0 if kind == "m2m_100" else longest)
 
 
-def _both(**values: Any) -> dict[str, Any]:
+def _for_both_sides(**values: Any) -> dict[str, Any]:
+    """Return each setting once for the encoder and once for the decoder."""
     return {f"{side}_{key}": v for side in ("encoder", "decoder") for key, v in values.items()}
 
 
 def _activation(name: str, field: str, theirs: str) -> str:
-    _refuse(name, [field] * (theirs not in ACTIVATIONS), {field: theirs})
+    """Return our name for an activation of transformers, or refuse it."""
+    if theirs not in ACTIVATIONS:
+        _refuse_fields(name, {field: theirs})
     return ACTIVATIONS[theirs]
 
 
-def _tokens(name: str, theirs: Any, search: dict[str, Any]) -> ModelTokens:
-    def one(field: str) -> Any:
+def _model_tokens(name: str, theirs: Any, search: dict[str, Any]) -> ModelTokens:
+    """Return the tables' sizes and the special tokens, of which each must be a single id."""
+
+    def single_id(field: str) -> Any:
         value = search.get(field, getattr(theirs, field, None))
-        _refuse(name, [field] * (isinstance(value, list) and len(value) != 1), {field: value})
+        if isinstance(value, list) and len(value) != 1:
+            _refuse_fields(name, {field: value})
         return value[0] if isinstance(value, list) else value
 
-    start, pad = one("decoder_start_token_id"), theirs.pad_token_id
-    end, forced_end = one("eos_token_id"), search.get("forced_eos_token_id")
-    _refuse(name, ["forced_eos_token_id"] * (forced_end not in (None, end, [end])), search)
-    _refuse(name, ["eos_token_id"] * (end is None) + ["pad_token_id"] * (pad is None), {})
+    start, pad = single_id("decoder_start_token_id"), theirs.pad_token_id
+    end, forced_end = single_id("eos_token_id"), search.get("forced_eos_token_id")
+    if forced_end not in (None, end, [end]):
+        _refuse_fields(name, {"forced_eos_token_id": forced_end})
+    required = {"eos_token_id": end, "pad_token_id": pad}
+    _refuse_fields(name, {field: token for field, token in required.items() if token is None})
     separate = not getattr(theirs, "share_encoder_decoder_embeddings", True)
     return ModelTokens(
         source_rows=theirs.vocab_size,
@@ -177,7 +187,7 @@ def _tokens(name: str, theirs: Any, search: dict[str, Any]) -> ModelTokens:
 
 
 def _task_search(raw: dict[str, Any], data: DataConfig) -> dict[str, Any]:
-    """T5 has a search for each of its tasks. Another prefix asks for another task."""
+    """Return the search in T5's config for the chosen task, unless another prefix is given."""
     tasks, direction = translation_tasks(raw), (data.source_lang or "", data.target_lang or "")
     chosen = find_task(tasks, direction, parse_codes(data.lang_codes or ()))
     task = dict(tasks[chosen]) if chosen else {}
@@ -185,17 +195,20 @@ def _task_search(raw: dict[str, Any], data: DataConfig) -> dict[str, Any]:
     return task if data.source_prefix in (None, prefix) else {}
 
 
-def _search(
+def _convert_search(
     name: str, search: dict[str, Any], details: Pretrained, tokens: ModelTokens
 ) -> tuple[GenerationConfig, Pretrained]:
+    """Convert a generation config. The rules that no flag of ours sets go into `details`."""
     other = search.keys() - _SEARCH_READ - _SEARCH_IDLE
-    fields = [
-        k
-        for k in sorted(other)
-        if k[0] != "_" and search[k] and search[k] != _SEARCH_NEUTRAL.get(k)
-    ]
+    unsupported = {
+        key: search[key]
+        for key in sorted(other)
+        if key[0] != "_" and search[key] and search[key] != _SEARCH_NEUTRAL.get(key)
+    }
     words = search.get("bad_words_ids") or []
-    _refuse(name, fields + ["bad_words_ids"] * any(len(word) != 1 for word in words), search)
+    if any(len(word) != 1 for word in words):
+        unsupported["bad_words_ids"] = words
+    _refuse_fields(name, unsupported)
     banned = {word[0] for word in words} - {tokens.end} | set(search.get("suppress_tokens") or [])
     # transformers counts the start token in a length.
     longest = search.get(
@@ -217,10 +230,11 @@ def _search(
     )
 
 
-def _refuse(name: str, fields: list[str], values: dict[str, Any]) -> None:
+def _refuse_fields(name: str, fields: dict[str, Any]) -> None:
+    """Raise if there are `fields`, which are settings that pipetrain does not implement."""
     if fields:
-        found = ", ".join(f"{field} = {str(values.get(field))[:60]}" for field in fields)
+        shown = ", ".join(f"{field} = {str(value)[:60]}" for field, value in fields.items())
         raise UserError(
-            f"the config of {name} has {found}, which would change its results and which pipetrain "
+            f"the config of {name} has {shown}, which would change its results and which pipetrain "
             "does not implement. If you can do without that, remove it from a copy of the model."
         )

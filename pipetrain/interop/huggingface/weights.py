@@ -1,4 +1,4 @@
-"""A Hugging Face model's weight files, as one source of tensors under the usual names."""
+"""Opening a Hugging Face model's weight files as one source of tensors."""
 
 import re
 from collections.abc import Sequence
@@ -17,18 +17,21 @@ from pipetrain.interop.unpickle import unpickle
 from pipetrain.runtime.tensors import TensorSource
 
 
-def stored_tensors(repository: Repository, files: Sequence[str] = MODEL_WEIGHTS) -> TensorSource:
+def open_weights(repository: Repository, files: Sequence[str] = MODEL_WEIGHTS) -> TensorSource:
     """Open the first of `files` that the repository has, whole or in shards."""
     for whole in files:
         if path := repository.find(whole):
-            return _open(path)
+            return _open_file(path)
         if index := repository.read_json(f"{whole}.index.json"):
             names = sorted(set(map(str, index.get("weight_map", {}).values())))
-            return reduce(or_, (_open(_shard(repository, n)) for n in names), TensorSource.of({}))
+            return reduce(
+                or_, (_open_file(_find_shard(repository, n)) for n in names), TensorSource.of({})
+            )
     raise UserError(f"{repository.name} has no {' or '.join(files)}, whole or in shards.")
 
 
-def _shard(repository: Repository, name: str) -> Path:
+def _find_shard(repository: Repository, name: str) -> Path:
+    """Return the path of a shard that the index names, which must lie in the model's folder."""
     if re.fullmatch(r"[\w.-]+", name) and (path := repository.find(name)):
         return path
     raise UserError(
@@ -36,7 +39,8 @@ def _shard(repository: Repository, name: str) -> Path:
     )
 
 
-def _open(path: Path) -> TensorSource:
+def _open_file(path: Path) -> TensorSource:
+    """Open one safetensors or PyTorch file of named tensors."""
     if path.suffix == ".safetensors":
         try:
             file = TensorFile(path)
@@ -53,7 +57,8 @@ def _open(path: Path) -> TensorSource:
     return TensorSource.of(state)
 
 
-def are_equal(source: TensorSource, first: str, second: str) -> bool:
+def tensors_equal(source: TensorSource, first: str, second: str) -> bool:
+    """Return whether two of the source's tensors have the same shape, dtype and values."""
     return first == second or (
         source.specs[first] == source.specs[second]
         and all(map(torch.equal, source.pieces(first), source.pieces(second)))

@@ -1,1 +1,1 @@
-"""Ordinary torch modules as blocks: for `Pipeline`, and for --model-factory."""
+"""Running ordinary torch modules as blocks, for `Pipeline` and for --model-factory."""

@@ -15,21 +15,21 @@ from pipetrain.runtime.values import tensors_in
 
 @contextmanager
 def scratch_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """What happens to their buffers within the `with` is forgotten."""
-    kept = [(module, dict(module._buffers)) for module in modules if module._buffers]
+    """Give the modules copies of their buffers, so that changes within the `with` are dropped."""
+    saved = [(module, dict(module._buffers)) for module in modules if module._buffers]
     try:
-        for module, buffers in kept:
+        for module, buffers in saved:
             module._buffers.update(
                 {name: t.clone() for name, t in buffers.items() if t is not None}
             )
         yield
     finally:
-        for module, buffers in kept:
+        for module, buffers in saved:
             module._buffers.update(buffers)
 
 
 class Moments(NamedTuple):
-    """Of each channel, in one call of a batch norm on one chunk."""
+    """Holds each channel's mean and variance from one call of a batch norm on one chunk."""
 
     mean: Tensor
     variance: Tensor
@@ -37,15 +37,15 @@ class Moments(NamedTuple):
 
 
 class Statistics:
-    """What the batch norms of one block saw in the chunks of a mini-batch."""
+    """Collects what a block's batch norms see in the chunks of a mini-batch, for one update."""
 
     def __init__(self) -> None:
         # Keyed also by the call's number, since each use of a reused layer updates it.
-        self._seen: dict[tuple[nn.Module, int], list[Moments]] = {}
+        self._moments: dict[tuple[nn.Module, int], list[Moments]] = {}
 
     @contextmanager
     def deferred(self, modules: Sequence[nn.Module]) -> Iterator[None]:
-        """Within the `with`, batch norms leave their running statistics here."""
+        """Make batch norms record their moments here, and leave their running statistics alone."""
         norms = [
             module
             for module in modules
@@ -63,6 +63,7 @@ class Statistics:
     def _measure(
         self, norm: _BatchNorm, forward: Callable, calls: Iterator[int], *args: Any, **kwargs: Any
     ) -> Any:
+        """Call a batch norm's `forward`, and record the moments of its input."""
         # With a momentum of 1, the layer's own kernel gives the chunk's moments at no extra cost.
         momentum, norm.momentum = norm.momentum, 1.0
         try:
@@ -73,13 +74,13 @@ class Statistics:
                 moments = Moments(norm.running_mean, norm.running_var, size)
         finally:
             norm.momentum = momentum
-        self._seen.setdefault((norm, next(calls)), []).append(moments)
+        self._moments.setdefault((norm, next(calls)), []).append(moments)
         return output
 
     @torch.no_grad()
     def commit(self, original: Callable[[nn.Module], Any]) -> None:
-        """Update each layer as one call on all the chunks together would have."""
-        for (layer, _), chunks in self._seen.items():
+        """Update each norm as one call on all chunks would. `original` maps a copy to its norm."""
+        for (layer, _), chunks in self._moments.items():
             norm, size = original(layer), sum(chunk.size for chunk in chunks)
             means = torch.stack([chunk.mean for chunk in chunks])
             variances = torch.stack([chunk.variance for chunk in chunks])

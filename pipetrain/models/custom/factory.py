@@ -13,16 +13,21 @@ from typing import Any
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.planning.blocks import derive_seed
 
-_importing = threading.Lock()  # Every lane asks for the blocks, each in its own thread.
+_import_lock = threading.Lock()  # Every lane asks for the blocks, each in its own thread.
 
 
 def find_factory(text: str) -> Callable[..., Any]:
+    """Import the function that `module:function` or `file.py:function` names, and check it."""
     where, _, name = text.rpartition(":")
     flag = f"--model-factory {text}"
     if not where or not name or (where.startswith(".") and not where.endswith(".py")):
         raise UserError(f"{flag} names no function. Write module:function or file.py:function.")
-    with _importing:
-        module = _import_file(Path(where), flag) if where.endswith(".py") else _import(where, flag)
+    with _import_lock:
+        module = (
+            _import_file(Path(where), flag)
+            if where.endswith(".py")
+            else _import_module(where, flag)
+        )
     factory = getattr(module, name, None)
     if not callable(factory):
         raise UserError(
@@ -38,7 +43,8 @@ def find_factory(text: str) -> Callable[..., Any]:
     return factory
 
 
-def _import(name: str, flag: str) -> ModuleType:
+def _import_module(name: str, flag: str) -> ModuleType:
+    """Import a module by name. `flag` is the option to quote in an error."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -51,15 +57,16 @@ def _import(name: str, flag: str) -> ModuleType:
 
 
 def _import_file(path: Path, flag: str) -> ModuleType:
+    """Import a Python file once, under a name that no other module has."""
     if not path.is_file():
         raise UserError(f"{flag}: there is no file {path}. Give its path from {Path.cwd()}.")
     path = path.resolve()
-    # Its own stem could be the name of another module, such as `random`.
+    # The file's stem could be the name of another module, such as `random`.
     name = f"pipetrain_factory_{derive_seed(str(path))}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
-        sys.path.append(str(path.parent))  # As a script may, it imports the files beside it.
+        sys.path.append(str(path.parent))  # The file may import those beside it, as a script may.
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)

@@ -1,4 +1,4 @@
-"""Makes torch's own random operators draw from a call's seed.
+"""Making torch's own random operators draw from a call's seed.
 
 Lanes are threads and share the global generator, so saving and restoring its state cannot make a
 recomputation repeat its dropout masks: another lane draws in between.
@@ -19,33 +19,34 @@ from pipetrain.runtime.context import Context
 from pipetrain.runtime.values import tensors_in
 
 _NEVER_RANDOM = {
-    f"torch.nn.modules.{family}"
-    for family in (
+    f"torch.nn.modules.{name}"
+    for name in (
         *("batchnorm", "container", "conv", "flatten", "instancenorm", "linear"),
         *("normalization", "padding", "pixelshuffle", "sparse", "upsampling"),
     )
 }
-_global_generators = threading.Lock()
+_global_generator_lock = threading.Lock()
 
 
-def may_draw(modules: Sequence[nn.Module]) -> bool:
-    """False for layers that are known to draw nothing, which need not pay for being watched."""
+def may_be_random(modules: Sequence[nn.Module]) -> bool:
+    """Return False only if every layer is known to draw no random numbers, and has no hooks."""
     return any(
-        not _is_plain(type(module).__module__, type(module).__name__)
+        not _is_deterministic(type(module).__module__, type(module).__name__)
         or module._forward_hooks
         or module._forward_pre_hooks
         for module in modules
     )
 
 
-def _is_plain(family: str, name: str) -> bool:
-    if family in ("torch.nn.modules.activation", "torch.nn.modules.pooling"):
+def _is_deterministic(package: str, name: str) -> bool:
+    """Return whether the class `name` in this Python module is a torch layer that never draws."""
+    if package in ("torch.nn.modules.activation", "torch.nn.modules.pooling"):
         return not name.startswith(("RReLU", "MultiheadAttention", "Fractional"))
-    return family in _NEVER_RANDOM
+    return package in _NEVER_RANDOM
 
 
 def refuse_unrepeatable(modules: Sequence[nn.Module], block: str) -> None:
-    """cuDNN draws the masks between recurrent layers from a state of its own."""
+    """Refuse to recompute an RNN with dropout on cuDNN, which draws from a state of its own."""
     for module in modules:
         drops = isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1
         if (
@@ -62,16 +63,19 @@ def refuse_unrepeatable(modules: Sequence[nn.Module], block: str) -> None:
 
 
 @contextmanager
-def seeded_by(context: Context) -> Iterator[None]:
+def seeded_operators(context: Context) -> Iterator[None]:
+    """Seed every random operator that this thread runs within the `with` from the context."""
     # `with mode` also saves and restores flags of the whole process, which threads leave wrong.
-    _push_mode(_Seeded(context))
+    _push_mode(_SeedingMode(context))
     try:
         yield
     finally:
         _pop_mode()
 
 
-class _Seeded(TorchDispatchMode):
+class _SeedingMode(TorchDispatchMode):
+    """Intercepts torch's operators, and gives each random one the context's next seed."""
+
     supports_higher_order_operators = True
 
     def __init__(self, context: Context) -> None:
@@ -100,7 +104,7 @@ class _Seeded(TorchDispatchMode):
         if "generator" in names:
             return func(**given | {"generator": torch.Generator(device).manual_seed(seed)})
         shared = _global_generator(device)
-        with _global_generators:
+        with _global_generator_lock:
             state = shared.get_state()
             shared.manual_seed(seed)
             try:
@@ -111,7 +115,7 @@ class _Seeded(TorchDispatchMode):
 
 @cache
 def _random_arguments(operator: Any) -> tuple[str, ...] | None:
-    """The names of its arguments, if the operator draws random numbers."""
+    """Return the names of an operator's arguments, or None if it draws no random numbers."""
     if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
         return None
     return tuple(argument.name for argument in operator._schema.arguments)

@@ -13,7 +13,7 @@ Model = nn.Sequential | Iterable[Block | nn.Module]
 
 
 def as_blocks(model: Model, inputs: Sequence[str]) -> list[Block]:
-    """Named blocks whose wiring is sound. Nothing is built."""
+    """Turn a Sequential or a list into named blocks, and check their wiring. Nothing is built."""
     items: Iterable[tuple[str, object]]
     if isinstance(model, nn.Sequential) and _only_runs_its_layers(model):
         refuse_hooks(hooks_of(model), "nn.Sequential")
@@ -44,26 +44,30 @@ def as_blocks(model: Model, inputs: Sequence[str]) -> list[Block]:
 
 
 def _only_runs_its_layers(model: nn.Sequential) -> bool:
+    """Return whether the Sequential keeps torch's `forward`, which calls its layers in order."""
     kind, names = type(model), ("forward", "__call__", "__iter__")
     replaced = any(getattr(kind, name) is not getattr(nn.Sequential, name) for name in names)
     return not replaced and "forward" not in vars(model)
 
 
 def hooks_of(model: object) -> list[Mapping[int, Any]]:
-    """The tables of those that a call of the whole model would run."""
+    """Return the tables of the hooks that a call of the whole model would run."""
     kinds = ("forward_pre", "forward", "backward_pre", "backward")
     return [getattr(model, f"_{kind}_hooks", {}) for kind in kinds]
 
 
 def refuse_hooks(tables: Iterable[Mapping[int, Any]], owner: str) -> None:
-    for hook in (hook for table in tables for hook in table.values()):
+    """Raise if any of these tables holds a hook, since it would never run."""
+    if hooks := [hook for table in tables for hook in table.values()]:
+        name = getattr(hooks[0], "__name__", hooks[0])
         raise UserError(
-            f"the {owner} has the hook {getattr(hook, '__name__', hook)}, which would never run, "
+            f"the {owner} has the hook {name}, which would never run, "
             "since the layers are called one at a time. Register it on the first or last layer."
         )
 
 
 def check_wiring(blocks: Sequence[Block], inputs: Sequence[str]) -> None:
+    """Raise if a block reads a value that nothing writes, or writes one that nothing reads."""
     known = set(inputs)
     for block in blocks:
         for name in block.reads:
@@ -84,6 +88,6 @@ def check_wiring(blocks: Sequence[Block], inputs: Sequence[str]) -> None:
 
 
 def is_read(name: str, later: Sequence[Block]) -> bool:
-    """Whether one of these blocks reads the value that the name has before them."""
+    """Return whether a later block reads this value before any writes it again."""
     first = next((block for block in later if name in block.reads + block.writes), None)
     return first is not None and name in first.reads
