@@ -164,7 +164,7 @@ VARIANTS = {
 }
 
 
-def save_model(kind, folder, generation=None, changes=None, **saving):
+def save_model(kind, folder, generation=None, changes=None, deviation=0.3, **saving):
     """Weights are large enough that a wrong position or norm changes the output."""
     make_tokenizer, model_type, settings, _ = (KINDS | VARIANTS)[kind]
     (scratch := folder.with_name(f"{folder.name}-scratch")).mkdir(parents=True)
@@ -179,7 +179,7 @@ def save_model(kind, folder, generation=None, changes=None, **saving):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.requires_grad:
-                weight.normal_(1 if "norm" in name and "bias" not in name else 0, 0.3)
+                weight.normal_(1 if "norm" in name and "bias" not in name else 0, deviation)
         getattr(model, "final_logits_bias", torch.empty(0)).normal_(std=0.3)
         if kind == "nllb":  # Its 200 languages would be all that it writes.
             model.lm_head.weight[len(PIECES) + 4 :] *= 0.3

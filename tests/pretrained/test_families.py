@@ -13,7 +13,7 @@ from pipetrain.loading.models import open_model
 from pipetrain.models.task import Task
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.worker import Worker
-from tests.pretrained.made_up import KINDS, Original, lines, save_model
+from tests.pretrained.made_up import KINDS, LETTERS, Original, lines, save_model
 from tests.tiny import gradients_of, job_of, step
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -21,24 +21,24 @@ SPLITS = {"unsplit": ([9], [0]), "split": ([2, 2, 2, 1, 2], [0, 1, 2, 3, 0])}
 
 
 @contextmanager
-def running(folder, split, smoothing=0.0, **decoding):
+def running(folder, split, smoothing=0.0, dtype=None, **decoding):
     checkpoint = open_model(folder)
     config = checkpoint.config
     config.optimization.label_smoothing = smoothing
     config.generation = replace(config.generation, **decoding)
     task = Task(config, checkpoint.tokenizer.with_languages("de", "en"))
-    job = job_of(task.blocks, *SPLITS[split], starts_empty=True, thread_safe=True)
+    job = job_of(task.blocks, *SPLITS[split], starts_empty=True, thread_safe=True, dtype=dtype)
     with closing(StreamsEngine(job)) as engine:
         engine.load(checkpoint.tensors)
         yield task, engine
 
 
-def batch_of(task, sources, targets):
+def batch_of(task, sources, targets, chunks=3):
     ids = [
         [*map(task.tokenizer.encode_source, sources)],
         [*map(task.tokenizer.encode_target, targets)],
     ]
-    return [Chunk(pairs) for pairs in task.cut(*ids, chunks=3)]
+    return [Chunk(pairs) for pairs in task.cut(*ids, chunks)]
 
 
 @every_kind
@@ -69,6 +69,47 @@ def test_the_loss_every_gradient_and_ten_updates(kind, split, saved, float64):
                 1e-4 / (1 - 0.98**number) ** 0.5
             )  # As fairseq has it.
             optimizer.step()
+
+
+def line_of(tokenizer, tokens):
+    """Return a source line that has exactly so many tokens."""
+    line, rng = "a", np.random.default_rng(tokens)
+    while len(tokenizer.encode_source(line)) < tokens:
+        longer = f"{line} {rng.choice([*LETTERS])}"
+        line = longer if len(tokenizer.encode_source(longer)) <= tokens else line
+    return line
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("dtype", "loss_tolerance", "tolerance"),
+    [(None, 1e-5, 2e-5), (torch.bfloat16, 5e-3, 0.1)],
+    ids=["float32", "bfloat16"],
+)
+def test_gradients_in_the_precisions_that_kernels_take(
+    kind, dtype, loss_tolerance, tolerance, tmp_path
+):
+    """The longest source is short, just within 128 tokens, just beyond them, and well beyond."""
+    changes = {} if "t5" in kind else {"max_position_embeddings": 256}
+    # Large weights and ReLU's kink magnify rounding, in transformers as much as here.
+    if dtype and kind in ("t5", "m2m-100", "nllb"):
+        changes |= {"feed_forward_proj" if kind == "t5" else "activation_function": "gelu"}
+    folder = save_model(kind, tmp_path / "model", changes=changes, deviation=0.12)
+    original = Original(kind, folder, torch.float64)
+    theirs = dict(original.model.named_parameters(remove_duplicate=False))
+    with running(folder, "split", smoothing=0.1, dtype=dtype) as (task, engine):
+        names = task.family.weight_names()
+        for longest in (20, 128, 129, 200):
+            pairs = [line_of(task.tokenizer, longest), *lines(3, longest=4)], lines(4, longest)
+            original.model.zero_grad()
+            (loss := original.loss(*pairs, smoothing=0.1)).backward()
+            totals = engine.accumulate([batch_of(task, *pairs, chunks=1)])
+            assert totals.results["loss"] == pytest.approx(loss.item(), rel=loss_tolerance)
+            errors = {}
+            for name, gradient in gradients_of(engine).items():
+                expected = torch.cat([theirs[part].grad for part in names[name]])
+                errors[name] = ((gradient - expected).norm() / expected.norm()).item()
+            assert not {name: e for name, e in errors.items() if not e < tolerance}, longest
 
 
 def assert_generates(original, task, engine, sources, **search):
