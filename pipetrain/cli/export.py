@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, config: Config) -> None:
     """Export the model in the chosen format, with an example script where one is needed."""
     from pipetrain.interop.exports import ctranslate2, fairseq, huggingface, peft
-    from pipetrain.interop.exports.text_steps import EXAMPLE, needs_example, write_example
+    from pipetrain.interop.exports.preprocessing import EXAMPLE, needs_example, write_example
     from pipetrain.loading.models import model_files
 
     if args.quantization and args.format != "ctranslate2":

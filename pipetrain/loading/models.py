@@ -13,7 +13,7 @@ from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
-from pipetrain.interop.huggingface.opening import base_folder, open_pretrained, pretrained_outline
+from pipetrain.interop.huggingface.loading import base_folder, open_pretrained, pretrained_outline
 from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface
 from pipetrain.schema import Config, DataConfig
 

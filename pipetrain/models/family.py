@@ -49,10 +49,6 @@ class Family(ABC):
     can_be_exported: ClassVar[bool] = True
     """Other tools have the same layers, and `weight_names` says what they call the weights."""
 
-    @property
-    def is_builtin(self) -> bool:
-        return self.has_outline
-
     @abstractmethod
     def blocks(self, objective: Objective) -> list[Block]:
         """List the model's blocks, of which the last writes the objective's metrics."""

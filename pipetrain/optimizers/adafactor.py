@@ -14,7 +14,7 @@ from torch.linalg import vector_norm
 
 from pipetrain.optimizers.parts import PartGroup, group_state_shapes, split_into_groups
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import OptimizerStep, Role, Slots
+from pipetrain.runtime.optimizer import OptimizerState, OptimizerStep, Role
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class Adafactor:
     def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
         return group_state_shapes(weight, role, self._state_shapes)
 
-    def step(self, weights: Sequence[Tensor], states: Sequence[Slots], step: OptimizerStep) -> None:
+    def step(
+        self, weights: Sequence[Tensor], states: Sequence[OptimizerState], step: OptimizerStep
+    ) -> None:
         for weight, state in zip(weights, states, strict=True):
             for group in split_into_groups(weight, state):
                 self._step_group(group, step)
@@ -62,7 +64,7 @@ class Adafactor:
             weight.mul_(1 - self.weight_decay * rate)
         weight.sub_(update)
 
-    def _normalise(self, gradient: Tensor, state: Slots, share: float) -> None:
+    def _normalise(self, gradient: Tensor, state: OptimizerState, share: float) -> None:
         """Add the gradient to its running mean square with this share, and divide by the root."""
 
         def running_mean(name: str, squares: Tensor) -> Tensor:

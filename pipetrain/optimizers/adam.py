@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import OptimizerStep, Role, Slots
+from pipetrain.runtime.optimizer import OptimizerState, OptimizerStep, Role
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -26,7 +26,9 @@ class Adam:
     def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
         return dict.fromkeys(MOMENTS, tuple(weight.shape))
 
-    def step(self, weights: Sequence[Tensor], states: Sequence[Slots], step: OptimizerStep) -> None:
+    def step(
+        self, weights: Sequence[Tensor], states: Sequence[OptimizerState], step: OptimizerStep
+    ) -> None:
         exp_avgs, exp_avg_sqs = ([state[moment] for state in states] for moment in MOMENTS)
         full = partial(torch.full, dtype=torch.float32, device=weights[0].device)
         adamw(

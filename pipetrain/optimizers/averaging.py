@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import AVERAGE, Optimizer, OptimizerStep, Role, Slots
+from pipetrain.runtime.optimizer import AVERAGE, Optimizer, OptimizerState, OptimizerStep, Role
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class Averaging:
     def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
         return {**self.inner.slots(weight, role), AVERAGE: tuple(weight.shape)}
 
-    def step(self, weights: Sequence[Tensor], states: Sequence[Slots], step: OptimizerStep) -> None:
+    def step(
+        self, weights: Sequence[Tensor], states: Sequence[OptimizerState], step: OptimizerStep
+    ) -> None:
         inner_states = [{k: v for k, v in state.items() if k != AVERAGE} for state in states]
         self.inner.step(weights, inner_states, step)
         if step.update % self.interval == 0:

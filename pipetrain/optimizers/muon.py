@@ -15,7 +15,7 @@ from torch import Tensor
 from pipetrain.optimizers.adam import Adam
 from pipetrain.optimizers.parts import PartGroup, group_state_shapes, split_into_groups
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import OptimizerStep, Role, Slots
+from pipetrain.runtime.optimizer import OptimizerState, OptimizerStep, Role
 
 _MOMENTUM = "momentum"
 _POLYNOMIAL = 3.4445, -4.7750, 2.0315
@@ -37,7 +37,9 @@ class Muon:
             return self.adam.slots(weight, role)
         return group_state_shapes(weight, role, lambda shape: {_MOMENTUM: shape})
 
-    def step(self, weights: Sequence[Tensor], states: Sequence[Slots], step: OptimizerStep) -> None:
+    def step(
+        self, weights: Sequence[Tensor], states: Sequence[OptimizerState], step: OptimizerStep
+    ) -> None:
         by_shape, adam_weights, adam_states = defaultdict(list), [], []
         for weight, state in zip(weights, states, strict=True):
             if _MOMENTUM in state:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import Role, Slots
+from pipetrain.runtime.optimizer import OptimizerState, Role
 
 
 class PartGroup(NamedTuple):
@@ -21,7 +21,7 @@ class PartGroup(NamedTuple):
 
     weight: Tensor
     gradient: Tensor
-    state: Slots
+    state: OptimizerState
 
 
 def group_state_shapes(
@@ -40,7 +40,7 @@ def group_state_shapes(
     return shapes
 
 
-def split_into_groups(weight: Tensor, state: Slots) -> Iterator[PartGroup]:
+def split_into_groups(weight: Tensor, state: OptimizerState) -> Iterator[PartGroup]:
     """Yield the groups of a weight whose state has the shapes of `group_state_shapes`."""
     assert weight.grad is not None
     by_group: dict[str, dict[str, Tensor]] = {}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pipetrain.planning.blocks import Block, Shape
 
-Slots = Mapping[str, Tensor]
+OptimizerState = Mapping[str, Tensor]
 """An optimiser's state for one weight, such as Adam's `exp_avg` and `exp_avg_sq`."""
 AVERAGE = "ema"
 """The weight's moving average. It counts as part of the model, so no reset clears it."""
@@ -46,7 +46,9 @@ class Optimizer(Protocol):
     def slots(self, weight: Tensor, role: Role) -> Mapping[str, Shape]:
         """Name the weight's state tensors, which start as zeros and are saved as `STATE/WEIGHT`."""
 
-    def step(self, weights: Sequence[Tensor], states: Sequence[Slots], step: OptimizerStep) -> None:
+    def step(
+        self, weights: Sequence[Tensor], states: Sequence[OptimizerState], step: OptimizerStep
+    ) -> None:
         """Update the weights and their states in place. Each `.grad` may be overwritten."""
 
 

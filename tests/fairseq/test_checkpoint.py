@@ -14,7 +14,7 @@ import torch
 
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
-from pipetrain.interop.fairseq.names import parameter_names
+from pipetrain.interop.fairseq.parameter_names import parameter_names
 from pipetrain.schema import GenerationConfig, ModelConfig
 from tests.tiny import whole
 

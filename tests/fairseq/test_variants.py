@@ -58,7 +58,7 @@ def test_adafactor_goes_on_exactly_and_on_another_split(tmp_path):
 
 @pytest.mark.parametrize(("first", "then"), [("adam", "adafactor"), ("adafactor", "adam")])
 def test_another_optimiser_starts_afresh(first, then, tmp_path):
-    """Both have slots named exp_avg and exp_avg_sq."""
+    """Both optimisers have state tensors named exp_avg and exp_avg_sq."""
     case = VARIANTS["adafactor"][1]
     for folder, saving in [("with", []), ("without", ["--no-save-optimizer-state"])]:
         run = [case, tmp_path / folder, "--disable-validation", "--optimizer"]

@@ -121,15 +121,15 @@ def test_muon_and_the_average_on_any_split_follow_plain_updates(seed, float64):
 @pytest.mark.parametrize("shape", [(24, 16), (16, 40)])
 def test_muon_steps_as_torchs_does_in_bfloat16(shape):
     torch.manual_seed(0)
-    start, ours = torch.randn(shape), Muon(Adam(weight_decay=0.1))
+    start, muon = torch.randn(shape), Muon(Adam(weight_decay=0.1))
     weight, twin = start.clone(), start.clone()
     theirs = torch.optim.Muon([twin], 0.05, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    slots = {name: torch.zeros(size) for name, size in ours.slots(weight, Role((), True)).items()}
+    state = {name: torch.zeros(size) for name, size in muon.slots(weight, Role((), True)).items()}
     for number in range(1, 6):
         twin.grad = torch.randn(shape)
         weight.grad = twin.grad.clone()
         theirs.step()
-        ours.step([weight], [slots], OptimizerStep(number, lr=0.05, divisor=1.0))
+        muon.step([weight], [state], OptimizerStep(number, lr=0.05, divisor=1.0))
     assert (weight - twin).norm() < 0.02 * (twin - start).norm()
 
 

@@ -18,8 +18,8 @@ from pipetrain.interop.exports.model import (
     unsupported_error,
     write_files,
 )
+from pipetrain.interop.exports.preprocessing import finalize_tokenizer_files, subword_files
 from pipetrain.interop.exports.pretrained_tokenizer import tokenizer_files
-from pipetrain.interop.exports.text_steps import finalize_tokenizer_files, subword_files
 from pipetrain.models.layers.options import Stack
 from pipetrain.system.extras import import_extra
 
@@ -77,6 +77,7 @@ def write(model: ExportModel, folder: Path, quantization: str | None = None) -> 
 def _stack_spec(specs: Any, model: ExportModel, side: str, read: _Read) -> Any:
     """Return CTranslate2's spec of the encoder or the decoder, filled with our weights."""
     stack, embedding = model.family.stack(side), f"{SIDES[side]}_embedding"
+    grouping = {"num_heads_kv": model.grouped_heads[side]} if side in model.grouped_heads else {}
     spec = (specs.TransformerDecoderSpec if stack.is_decoder else specs.TransformerEncoderSpec)(
         stack.layers,
         stack.heads,
@@ -87,6 +88,7 @@ def _stack_spec(specs: Any, model: ExportModel, side: str, read: _Read) -> Any:
         relative_attention_bias=stack.positions == "relative",
         ffn_glu=stack.gated,
         rms_norm=stack.rms_norm,
+        **grouping,
     )
     table = spec.embeddings if stack.is_decoder else spec.embeddings[0]
     table.weight = read(f"{embedding}.weight")
@@ -96,9 +98,8 @@ def _stack_spec(specs: Any, model: ExportModel, side: str, read: _Read) -> Any:
     if stack.embedding_norm:
         _fill_norm(spec.layernorm_embedding, f"{embedding}.norm", read)
     if stack.final_norm:
-        _fill_norm(
-            spec.layer_norm, "output.norm" if stack.is_decoder else "encoder_norm.norm", read
-        )
+        final_norm = "output.norm" if stack.is_decoder else "encoder_norm.norm"
+        _fill_norm(spec.layer_norm, final_norm, read)
     for index, layer in enumerate(spec.layer):
         _fill_layer(layer, stack, f"{side}.{index}", read)
     if stack.is_decoder:

@@ -13,9 +13,9 @@ from pipetrain.data.tokenizers.manifest import MODEL_FILES
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.interop.exports.model import SIDES, ExportModel, unsupported_error, write_files
-from pipetrain.interop.exports.text_steps import subword_files
-from pipetrain.interop.naming import unstack_weights
+from pipetrain.interop.exports.preprocessing import subword_files
 from pipetrain.interop.unpickle import unpickle
+from pipetrain.interop.weight_mapping import unstack_weights
 from pipetrain.schema import Tag, fields_with
 from pipetrain.schema.keys import public_settings
 
@@ -37,6 +37,9 @@ def write(model: ExportModel, path: Path) -> None:
     if model.config.model.activation_fn == "swish":
         what = "its activation swish fails in release 0.12.2"
         raise unsupported_error("fairseq", what, "Use --format huggingface or ctranslate2.")
+    if model.grouped_heads:
+        what = "its transformer has no grouped-query attention"
+        raise unsupported_error("fairseq", what, "Use --format ctranslate2.")
     files, settings, segmenter = subword_files(tokenizer), _fairseq_args(model), tokenizer.segmenter
     if segmenter.bpe in _SUBWORDS:
         name, flag = _SUBWORDS[segmenter.bpe]

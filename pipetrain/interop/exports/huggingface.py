@@ -7,14 +7,14 @@ from typing import Any
 
 from pipetrain.checkpoints.tensor_file import write_tensors
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
-from pipetrain.interop.exports import classes
+from pipetrain.interop.exports import huggingface_classes
 from pipetrain.interop.exports.generation import generation_config
 from pipetrain.interop.exports.model import TABLES, ExportModel, as_json, write_files
+from pipetrain.interop.exports.preprocessing import exported_tasks, finalize_tokenizer_files
 from pipetrain.interop.exports.pretrained_tokenizer import tokenizer_files
 from pipetrain.interop.exports.subword_tokenizer import ConvertedTokenizer, convert_tokenizer
-from pipetrain.interop.exports.text_steps import exported_tasks, finalize_tokenizer_files
-from pipetrain.interop.huggingface.prefixing import with_tasks
-from pipetrain.interop.naming import select_tensors, unstack_weights
+from pipetrain.interop.huggingface.source_prefix import with_tasks
+from pipetrain.interop.weight_mapping import select_tensors, unstack_weights
 from pipetrain.models.family import WeightNames
 from pipetrain.runtime.tensors import Spec, TensorSource
 from pipetrain.schema import Tag, fields_with
@@ -35,7 +35,7 @@ def write(model: ExportModel, folder: Path) -> None:
         files = text_files(model)
     else:
         converted = convert_tokenizer(tokenizer, model.config.model.max_source_positions)
-        config, weights = classes.convert_model(model, converted)
+        config, weights = huggingface_classes.convert_model(model, converted)
         files = _subword_text_files(model, converted)
     kind = config["model_type"]
     name = "MarianMTModel" if kind == "marian" else f"{_CLASSES[kind]}ForConditionalGeneration"
@@ -61,7 +61,7 @@ def weight_names(model: ExportModel) -> WeightNames:
     """Map our weights to their names in the exported class."""
     if model.config.model.origin.is_huggingface:
         return model.family.weight_names()
-    return classes.weight_names(model)
+    return huggingface_classes.weight_names(model)
 
 
 def write_safetensors(path: Path, tensors: TensorSource) -> None:
@@ -70,7 +70,8 @@ def write_safetensors(path: Path, tensors: TensorSource) -> None:
 
 def _subword_text_files(model: ExportModel, converted: ConvertedTokenizer) -> dict[str, bytes]:
     """Return `text_files` for a tokenizer that pipetrain learned."""
-    spare = range(model.family.vocabulary.target.size, classes.target_vocab_size(model, converted))
+    exported_size = huggingface_classes.target_vocab_size(model, converted)
+    spare = range(model.family.vocabulary.target.size, exported_size)
     files = finalize_tokenizer_files(model, converted.files)
     return files | {"generation_config.json": as_json(generation_config(model, spare))}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
-from pipetrain.interop.naming import select_tensors
+from pipetrain.interop.weight_mapping import select_tensors
 from pipetrain.models.adapting import merged, with_rows_merged
 from pipetrain.models.families import family_of
 from pipetrain.models.layers.positions import sinusoids
@@ -65,6 +65,16 @@ class ExportModel:
         plain = {key: key for key in weights.specs if ".lora." not in key}
         config = replace(self.config, model=without_tuning(self.config.model))
         return ExportModel(config, self.tokenizer, select_tensors(weights, plain))
+
+    @cached_property
+    def grouped_heads(self) -> dict[str, int]:
+        """Return the number of key-value heads of each side that has grouped-query attention."""
+        part_sizes, heads = self.family.part_sizes(), {}
+        for side in SIDES:
+            query_rows, key_rows, _ = part_sizes[f"{side}.0.attention.qkv.weight"]
+            if key_rows != query_rows:
+                heads[side] = key_rows // self.family.stack(side).head_width
+        return heads
 
     def positions(self, side: str) -> Tensor:
         """Return the position embeddings of the encoder or decoder, from the first token on."""

@@ -11,7 +11,7 @@ from pipetrain.errors import UserError
 from pipetrain.interop.exports import huggingface
 from pipetrain.interop.exports.model import ExportModel, as_json, write_files
 from pipetrain.interop.huggingface.adapter import BASE
-from pipetrain.interop.huggingface.opening import open_pretrained
+from pipetrain.interop.huggingface.loading import open_pretrained
 from pipetrain.interop.huggingface.repository import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -19,7 +19,7 @@ from pipetrain.interop.huggingface.repository import (
     HubRepository,
     open_repository,
 )
-from pipetrain.interop.naming import unstack_weights
+from pipetrain.interop.weight_mapping import unstack_weights
 from pipetrain.models.adapting import adapter_outlines
 from pipetrain.models.family import part_sizes_in
 from pipetrain.models.tuning import lora_alpha

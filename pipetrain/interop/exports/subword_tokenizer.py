@@ -123,7 +123,7 @@ def _merges(segmenter: Segmenter) -> _Merges:
         what = "the sentencepiece model was learned elsewhere, and has rules of its own"
         raise unsupported_error("transformers", what, "Use --format ctranslate2 or fairseq.")
     if segmenter.bpe == "sentencepiece":
-        # sentencepiece joins any two neighbours that make a piece, and lists its pieces in that order.
+        # sentencepiece joins any two neighbours that make a piece, in the order of its pieces.
         pieces = dict.fromkeys(pieces_of_type(segmenter.model, "NORMAL"))
         cuts = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
         return [(left, right) for left, right in cuts if left in pieces and right in pieces]

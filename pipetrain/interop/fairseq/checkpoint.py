@@ -9,7 +9,7 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.adam import read_moments
-from pipetrain.interop.fairseq.names import parameter_names
+from pipetrain.interop.fairseq.parameter_names import parameter_names
 from pipetrain.interop.fairseq.settings import (
     PRETRAINING_TASKS,
     Settings,

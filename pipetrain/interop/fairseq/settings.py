@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from pipetrain.errors import UserError
-from pipetrain.interop.fairseq.nesting import flatten_model_settings, unknown_settings
+from pipetrain.interop.fairseq.hydra_settings import flatten_model_settings, unknown_settings
 from pipetrain.schema import KEYS, Config, GenerationConfig, ModelConfig, Tag, fields_with
 
 Settings = dict[str, Any]

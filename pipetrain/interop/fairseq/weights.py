@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
-from pipetrain.interop.naming import stack_weights
+from pipetrain.interop.weight_mapping import stack_weights
 from pipetrain.models.families import family_of
 from pipetrain.models.family import Family
 from pipetrain.runtime.optimizer import FIRST_STEP

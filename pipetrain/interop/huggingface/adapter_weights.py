@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from pipetrain.checkpoints.fit import embedding_rows
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
-from pipetrain.interop.naming import select_tensors, unstack_weights
+from pipetrain.interop.weight_mapping import select_tensors, unstack_weights
 from pipetrain.models.families import family_of
 from pipetrain.models.tables import replace_rows, resized
 from pipetrain.models.transformer import TransformerFamily

@@ -14,7 +14,7 @@ from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.repository import Repository
 from pipetrain.interop.huggingface.settings import read_settings
 from pipetrain.interop.huggingface.weights import tensors_equal
-from pipetrain.interop.naming import stack_weights
+from pipetrain.interop.weight_mapping import stack_weights
 from pipetrain.models.families import family_of
 from pipetrain.runtime.tensors import Spec, TensorSource
 from pipetrain.schema import Config, DataConfig, ModelConfig

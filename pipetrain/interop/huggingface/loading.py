@@ -9,8 +9,8 @@ from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.interop.huggingface.adapter import PeftAdapter, find_base
 from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outline
-from pipetrain.interop.huggingface.prefixing import remove_prefix
 from pipetrain.interop.huggingface.repository import ADAPTER_CONFIG, Repository, open_repository
+from pipetrain.interop.huggingface.source_prefix import remove_prefix
 from pipetrain.interop.huggingface.weights import open_weights
 from pipetrain.schema import Config, DataConfig
 

@@ -14,7 +14,7 @@ from pipetrain.data.tokenizers.pieces import parse_model
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.interop.exports.model import ExportModel, as_json, write_files
-from pipetrain.interop.huggingface.prefixing import SourcePrefix, build_in_prefix, note_prefix
+from pipetrain.interop.huggingface.source_prefix import SourcePrefix, build_in_prefix, note_prefix
 
 EXAMPLE = "example"
 

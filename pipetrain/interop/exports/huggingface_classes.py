@@ -24,6 +24,9 @@ def model_type(model: ExportModel) -> str:
     """
     ours = model.config.model
     pre_norm = ours.encoder_normalize_before
+    if model.grouped_heads:
+        what = "none of its classes has grouped-query attention"
+        raise unsupported_error("transformers", what, "Use --format ctranslate2.")
     for feature, is_used in {
         "an encoder and a decoder of different widths": (
             ours.encoder_embed_dim != ours.decoder_embed_dim
