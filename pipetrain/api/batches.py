@@ -1,4 +1,4 @@
-"""Cutting a mini-batch into chunks."""
+"""Cuts a mini-batch into chunks."""
 
 from functools import partial
 from typing import Any
@@ -11,18 +11,19 @@ from pipetrain.runtime.values import CONTAINERS, hidden_tensors, map_tensors, te
 
 
 def count_rows(batch: Any) -> int:
+    """Return the size of the first dimension, which all the batch's tensors must share."""
     sizes = sorted({len(tensor) for tensor in tensors_in(batch) if tensor.dim()})
     if len(sizes) != 1 or not sizes[0]:
-        found = f"tensors of {' and '.join(map(str, sizes))} rows" if sizes else "no rows"
+        actual = f"tensors of {' and '.join(map(str, sizes))} rows" if sizes else "no rows"
         raise UserError(
-            f"this batch has {found}. It is cut along the first dimension, which must have "
+            f"this batch has {actual}. It is cut along the first dimension, which must have "
             "one size, above 0, in every tensor of the input and the target."
         )
     return sizes[0]
 
 
-def split(batch: Any, chunks: int) -> list[Any]:
-    """At most `chunks`, none empty. What has no first dimension goes to each of them whole."""
+def split_batch(batch: Any, chunks: int) -> list[Any]:
+    """Cut a batch into at most `chunks`, none empty. What has no rows goes to each whole."""
     rows = count_rows(batch)
     count = min(chunks, rows)
     for holder, tensor in hidden_tensors(batch) if count > 1 else ():
@@ -36,8 +37,10 @@ def split(batch: Any, chunks: int) -> list[Any]:
 
 
 def first_rows(batch: Any, count: int) -> Any:
+    """Return the batch with only its first `count` rows."""
     return map_tensors(lambda tensor: tensor[:count] if tensor.dim() else tensor, batch)
 
 
 def _part(parts: dict[Tensor, Any], index: int, tensor: Tensor) -> Tensor:
+    """Return a tensor's part for the chunk `index`."""
     return parts[tensor][index]

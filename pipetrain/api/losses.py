@@ -1,4 +1,4 @@
-"""Weighing the chunks' losses so that their sum is the whole batch's."""
+"""Weights the chunks' losses so that their sum is the whole batch's."""
 
 import copy
 import inspect
@@ -17,7 +17,7 @@ from pipetrain.runtime.values import tensors_in
 
 Loss = Callable[[Any, Any], Tensor]
 
-# Their mean is not over rows: it leaves out ignored labels and weighs the others.
+# The mean of these losses is not over rows: it leaves out ignored labels and weights the others.
 _OVER_LABELS: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 _ADVICE = "Have it return the sum divided by the whole batch's count, and pass reduction='sum'."
 
@@ -25,58 +25,61 @@ _ADVICE = "Have it return the sum divided by the whole batch's count, and pass r
 def chunk_losses(
     loss: Loss, reduction: str | None, target: Any, chunks: Sequence[Any]
 ) -> list[Loss]:
-    """A function for each chunk of `(input, target)`."""
+    """Return a loss function for each `(input, target)` chunk, scaled to its share of the batch."""
     function, options = (loss.func, loss.keywords) if isinstance(loss, partial) else (loss, {})
     for known, kind in _OVER_LABELS.items():
         if function is known:
             loss = kind(**options)
-    own = getattr(loss, "reduction", options.get("reduction"))
-    own = "mean" if own == "batchmean" else own
-    reduction = reduction or own or "mean"
-    if reduction not in ("mean", "sum") or own not in (None, reduction):
+    declared = getattr(loss, "reduction", options.get("reduction"))
+    declared = "mean" if declared == "batchmean" else declared
+    reduction = reduction or declared or "mean"
+    if reduction not in ("mean", "sum") or declared not in (None, reduction):
+        conflict = f", and that of the loss is {declared!r}" if declared else ""
         raise UserError(
-            f"reduction is {reduction!r}{f', and that of the loss is {own!r}' if own else ''}. "
+            f"reduction is {reduction!r}{conflict}. "
             "Expected 'mean' or 'sum', whichever the loss function takes over a batch."
         )
     rows = [count_rows(chunk) for chunk in chunks]
     if reduction == "sum" or len(chunks) == 1:
-        return [partial(_share_of, loss, 1.0)] * len(chunks)
+        return [partial(_scaled_loss, loss, 1.0)] * len(chunks)
     if type(loss) in _OVER_LABELS.values() and _are_labels(target):
         summing: Any = copy.copy(loss)
         summing.reduction = "sum"
-        share = 1 / _count(target, summing.ignore_index, summing.weight)
-        return [partial(_share_of, summing, share)] * len(chunks)
+        share = 1 / _mean_denominator(target, summing.ignore_index, summing.weight)
+        return [partial(_scaled_loss, summing, share)] * len(chunks)
     if any(map(_are_labels, tensors_in(target))):
-        return [partial(_watched_share, loss, count / sum(rows), target) for count in rows]
-    return [partial(_share_of, loss, count / sum(rows)) for count in rows]
+        return [partial(_scaled_custom_loss, loss, count / sum(rows), target) for count in rows]
+    return [partial(_scaled_loss, loss, count / sum(rows)) for count in rows]
 
 
 def _are_labels(tensor: Tensor) -> bool:
+    """Return whether a tensor holds integers, such as class indices."""
     return not tensor.is_floating_point() and not tensor.is_complex()
 
 
-def _count(labels: Tensor, ignored: int, weight: Tensor | None) -> Tensor:
-    """What torch divides by."""
+def _mean_denominator(labels: Tensor, ignored: int, weight: Tensor | None) -> Tensor:
+    """Return what torch's mean divides by: the summed class weights of the labels not ignored."""
     counted = labels != ignored
     if weight is not None:
         counted = counted * weight.to(labels.device)[labels.long().clamp(0, len(weight) - 1)]
     return counted.sum(dtype=torch.float64)
 
 
-def _share_of(loss: Loss, share: Any, output: Any, target: Any) -> Tensor:
+def _scaled_loss(loss: Loss, share: Any, output: Any, target: Any) -> Tensor:
+    """Compute a chunk's loss, check that it is one number, and multiply it by `share`."""
     value = loss(output, target)
     if not isinstance(value, Tensor) or value.dim():
-        found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        raise UserError(f"the loss function returned {found}; expected a tensor of one number.")
+        actual = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise UserError(f"the loss function returned {actual}; expected a tensor of one number.")
     return value * (share.to(value) if isinstance(share, Tensor) else share)
 
 
-def _watched_share(loss: Loss, share: float, whole: Any, output: Any, target: Any) -> Tensor:
-    """For a loss of the user's own, which may call torch's on the labels."""
+def _scaled_custom_loss(loss: Loss, share: float, whole: Any, output: Any, target: Any) -> Tensor:
+    """Scale a user's own loss, correcting the means over labels that it takes with torch's."""
     pairs = zip(tensors_in(target), tensors_in(whole), strict=True)
     labels = [pair for pair in pairs if _are_labels(pair[0])]
     with _WholeBatchMeans(labels, share) as means:
-        value = _share_of(loss, share, output, target)
+        value = _scaled_loss(loss, share, output, target)
     ignored = getattr(loss, "ignore_index", None)
     if not means.seen and ignored is not None and any((t == ignored).any() for t, _ in labels):
         raise UserError(
@@ -90,7 +93,7 @@ class _WholeBatchMeans(TorchFunctionMode):
     """Makes a mean over labels come out right once it is multiplied by the chunk's share."""
 
     def __init__(self, labels: Sequence[tuple[Tensor, Tensor]], share: float) -> None:
-        """`labels` has each tensor of the chunk's target, with that of the whole batch."""
+        """`labels` pairs each tensor of the chunk's target with that of the whole batch."""
         super().__init__()
         self._labels, self._share, self.seen = labels, share, False
 
@@ -103,11 +106,13 @@ class _WholeBatchMeans(TorchFunctionMode):
         if given["reduction"] != "mean" or not _are_labels(given["target"]):
             return func(**given)
         self.seen, used = True, given["target"]
-        count = partial(_count, ignored=given["ignore_index"], weight=given["weight"])
-        for own, whole in self._labels:
-            if own.numel() == used.numel() and _sorted(own).equal(_sorted(used)):
+        count = partial(_mean_denominator, ignored=given["ignore_index"], weight=given["weight"])
+        for chunk_labels, batch_labels in self._labels:
+            if chunk_labels.numel() == used.numel() and _sort_labels(chunk_labels).equal(
+                _sort_labels(used)
+            ):
                 summed = func(**dict(given, reduction="sum"))
-                return summed / (count(whole).item() * self._share)
+                return summed / (count(batch_labels).item() * self._share)
         if count(used) != used.numel():
             raise UserError(
                 f"the loss calls {func.__name__} with ignored or weighted labels that are not the "
@@ -116,5 +121,6 @@ class _WholeBatchMeans(TorchFunctionMode):
         return func(**given)
 
 
-def _sorted(labels: Tensor) -> Tensor:
+def _sort_labels(labels: Tensor) -> Tensor:
+    """Flatten and sort labels, so that reshaped or permuted ones compare equal."""
     return labels.flatten().long().sort().values

@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from pipetrain.api.arguments import Device, check_choice, is_count, settle_split
-from pipetrain.api.batches import count_rows, first_rows, split
+from pipetrain.api.arguments import Device, check_choice, is_count, resolve_split
+from pipetrain.api.batches import count_rows, first_rows, split_batch
 from pipetrain.api.losses import Loss, chunk_losses
-from pipetrain.api.outputs import join
+from pipetrain.api.outputs import join_outputs
 from pipetrain.api.runner import ENDS, Feed, Runner, autocast_dtype
 from pipetrain.errors import UserError
 from pipetrain.models.custom.adapter import adapt
@@ -18,7 +18,7 @@ from pipetrain.models.custom.wiring import Model, as_blocks, hooks_of, refuse_ho
 from pipetrain.planning.blocks import Block, Names, as_names
 from pipetrain.planning.placement import Place, default_chunks
 from pipetrain.profiling.profiler import choose_balance
-from pipetrain.runtime.building import tied
+from pipetrain.runtime.building import tie_weights
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.values import map_tensors
 
@@ -61,36 +61,41 @@ class Pipeline(nn.Module):
         self._inputs = as_names(inputs, "inputs")
         blocks = as_blocks(model, self._inputs)
         self._models_hooks = hooks_of(model)  # One may still be added.
-        sizes, places = settle_split(len(blocks), balance, devices)
+        sizes, places = resolve_split(len(blocks), balance, devices)
         self._chunks = int(chunks or default_chunks(len(set(places))))
         self._schedule, self._recompute = schedule, recompute
-        self._runner = Runner(blocks, sizes or self._measure(blocks, places, sample), places)
+        self._runner = Runner(
+            blocks, sizes or self._measure_balance(blocks, places, sample), places
+        )
         self.training = getattr(model, "training", True)
         self._build(blocks)
 
     @property
     def balance(self) -> list[int]:
+        """The number of blocks in each stage."""
         return self._runner.plan.balance
 
     @property
     def devices(self) -> list[str]:
+        """The device of each stage."""
         return self._runner.plan.devices
 
     @property
     def chunks(self) -> int:
+        """The number of micro-batches in a batch."""
         return self._chunks
 
     def forward(self, input: Any) -> Any:
-        """The output, without gradients, on the last stage's device."""
+        """Return the model's output, without gradients, on the last stage's device."""
         with torch.no_grad():
-            chunks = split(input, self._chunks)
-            feeds = [Feed(self._named(chunk)) for chunk in chunks]
-            run = partial(self._runner.run, self._ready(feeds[0]))
+            chunks = split_batch(input, self._chunks)
+            feeds = [Feed(self._name_inputs(chunk)) for chunk in chunks]
+            run = partial(self._runner.run, self._initialize_modules(feeds[0]))
 
             def trial(rows: int) -> Any:
-                return run([Feed(self._named(first_rows(input, rows)))], trial=True)[0]
+                return run([Feed(self._name_inputs(first_rows(input, rows)))], trial=True)[0]
 
-            return join(run(feeds), [count_rows(chunk) for chunk in chunks], trial)
+            return join_outputs(run(feeds), [count_rows(chunk) for chunk in chunks], trial)
 
     def train_step(
         self, input: Any, target: Any, loss: Loss, *, reduction: str | None = None
@@ -102,16 +107,19 @@ class Pipeline(nn.Module):
         """
         refuse_hooks(hooks_of(self), "Pipeline")
         with torch.enable_grad():
-            chunks = split((input, target), self._chunks)
+            chunks = split_batch((input, target), self._chunks)
         losses = chunk_losses(loss, reduction, target, chunks)
-        feeds = [Feed(self._named(x), y, f) for (x, y), f in zip(chunks, losses, strict=True)]
-        parts = self._runner.run(self._ready(feeds[0]), feeds, self._schedule, self._recompute)
+        feeds = [Feed(self._name_inputs(x), y, f) for (x, y), f in zip(chunks, losses, strict=True)]
+        parts = self._runner.run(
+            self._initialize_modules(feeds[0]), feeds, self._schedule, self._recompute
+        )
         return torch.stack(parts).sum()
 
     def extra_repr(self) -> str:
         return f"balance={self.balance}, devices={self.devices}, chunks={self.chunks}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Allow conversions such as `half()`, but refuse those that would move a stage."""
         for place in self._runner.plan.places:
             probe = torch.empty(0, device=place.device)
             if fn(probe).device != probe.device:
@@ -121,7 +129,8 @@ class Pipeline(nn.Module):
                 )
         return super()._apply(fn, recurse)
 
-    def _named(self, input: Any) -> dict[str, Any]:
+    def _name_inputs(self, input: Any) -> dict[str, Any]:
+        """Return the input's values by the names that blocks read."""
         values = input if len(self._inputs) != 1 else [input]
         if not isinstance(values, tuple | list) or len(values) != len(self._inputs):
             raise UserError(
@@ -130,16 +139,19 @@ class Pipeline(nn.Module):
             )
         return dict(zip(self._inputs, values, strict=True))
 
-    def _measure(self, blocks: Sequence[Block], places: Sequence[Place], sample: Any) -> list[int]:
+    def _measure_balance(
+        self, blocks: Sequence[Block], places: Sequence[Place], sample: Any
+    ) -> list[int]:
+        """Profile the blocks on `sample`, and return the best balance."""
         if sample is None:
             raise UserError(
                 "an automatic balance is measured on a batch, and none was given. "
                 "Pass a typical input as sample=, or give the balance as a list."
             )
-        chunks = split(map_tensors(Tensor.detach, sample), self._chunks)
+        chunks = split_batch(map_tensors(Tensor.detach, sample), self._chunks)
         return choose_balance(
             adapt(blocks, ENDS),
-            [Chunk(Feed(self._named(chunk))) for chunk in chunks],
+            [Chunk(Feed(self._name_inputs(chunk))) for chunk in chunks],
             places,
             schedule=self._schedule,
             recompute=self._recompute,
@@ -147,21 +159,22 @@ class Pipeline(nn.Module):
         )
 
     def _build(self, blocks: Sequence[Block]) -> None:
-        """One block at a time, so that the whole model never has to be on one device."""
+        """Build and place one block at a time, so that no device has to hold the whole model."""
         devices = self._runner.devices
         built = ((b, b.build().to(device)) for b, device in zip(blocks, devices, strict=True))
-        self._modules.update(tied(built))
+        self._modules.update(tie_weights(built))
         # Backwards, so that whatever is shared ends up with the first block that uses it.
-        for module, device in reversed(list(zip(self._blocks(), devices, strict=True))):
+        for module, device in reversed(list(zip(self._block_modules(), devices, strict=True))):
             module.to(device)
 
-    def _blocks(self) -> list[Any]:
+    def _block_modules(self) -> list[Any]:
+        """Return the blocks' modules, in order."""
         return [self._modules[wiring.name] for wiring in self._runner.wirings]
 
-    def _ready(self, feed: Feed) -> list[nn.Module]:
-        """The blocks' modules, once layers such as nn.LazyLinear have seen an input."""
+    def _initialize_modules(self, feed: Feed) -> list[nn.Module]:
+        """Return the blocks' modules, first showing an input to any such as nn.LazyLinear."""
         refuse_hooks(self._models_hooks, "nn.Sequential")
-        modules, runner = self._blocks(), self._runner
+        modules, runner = self._block_modules(), self._runner
         modes = {module: module.training for module in self.modules()}
         if any(map(_awaits_input, modes)):
             values = map_tensors(Tensor.clone, feed.inputs)
@@ -177,4 +190,5 @@ class Pipeline(nn.Module):
 
 
 def _awaits_input(module: nn.Module) -> bool:
+    """Return whether a lazy module has yet to make its weights."""
     return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()

@@ -20,7 +20,7 @@ from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.planning.schedule import FORWARD_ONLY, make_schedule
 from pipetrain.runtime.context import Context
-from pipetrain.runtime.cores import borrowing, usable_cores
+from pipetrain.runtime.cores import borrow_cores, usable_cores
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.lane import Lane, Round
 from pipetrain.runtime.values import map_tensors
@@ -30,7 +30,7 @@ _RESULT = "result"
 
 @dataclass(frozen=True)
 class Feed:
-    """A chunk's data."""
+    """A chunk's data: its inputs by name and, in training, its target and loss function."""
 
     inputs: Mapping[str, Any]
     target: Any = None
@@ -43,6 +43,7 @@ class Feed:
         return self.inputs[name]
 
     def finish(self, output: Any) -> Any:
+        """Return the last block's output, or in training its loss."""
         return output if self.loss is None else self.loss(output, self.target)
 
 
@@ -50,6 +51,8 @@ ENDS = Ends(Feed.input, Feed.finish, (_RESULT,))
 
 
 class Runner:
+    """Holds a Pipeline's plan and the threads of its lanes."""
+
     def __init__(
         self, blocks: Sequence[Block], balance: Sequence[int], places: Sequence[Place]
     ) -> None:
@@ -63,7 +66,7 @@ class Runner:
         self._threads: LaneThreads | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts threads of its own."""
+        """Leave the threads out, so that a copy starts threads of its own."""
         return {**vars(self), "_threads": None}
 
     def run(
@@ -74,7 +77,7 @@ class Runner:
         recompute: str = "never",
         trial: bool = False,
     ) -> list[Any]:
-        """Each chunk's result. Unless `style` is FORWARD_ONLY, gradients are added to `.grad`.
+        """Return each chunk's result. Unless `style` is FORWARD_ONLY, add gradients to `.grad`.
 
         A `trial` changes neither buffers nor the caller's generator.
         """
@@ -85,28 +88,33 @@ class Runner:
         seeded = style != FORWARD_ONLY or any(module.training for module in modules)
         adapters = {}
         for index, (module, wiring) in enumerate(zip(modules, self.wirings, strict=True)):
-            own = copies[self.lanes[index]].module(module) if index in sharers else module
-            adapters[wiring.name] = Adapter(own, wiring, ENDS, statistics[index])
+            if index in sharers:
+                module = copies[self.lanes[index]].module(module)
+            adapters[wiring.name] = Adapter(module, wiring, ENDS, statistics[index])
             adapters[wiring.name].training = seeded  # `train()` would overrule the user's modes.
 
         # From the caller's generator, so that `torch.manual_seed` repeats a run.
         seed = int(torch.randint(1 << 62, (), device="cpu")) if seeded and not trial else 0
-        chunks = [self._chunks(feeds, lane, copied, seed) for lane, copied in enumerate(copies)]
+        chunks = [
+            self._lane_chunks(feeds, lane, copied, seed) for lane, copied in enumerate(copies)
+        ]
         schedule = make_schedule(plan, len(feeds), style, recompute)
         context = Context(dtype=autocast_dtype(plan.places), recomputing=trial)
-        threads, cores = self._started(), usable_cores() * (plan.places[0].kind == "cpu")
+        threads = self._ensure_threads()
+        cores = usable_cores() if plan.places[0].kind == "cpu" else 0
 
         def work(index: int) -> list[Any]:
+            """Run one lane's part of the schedule, in its thread."""
             lane = Lane(plan, index, self._blocks, adapters, threads.links[index])
             round = Round(schedule[index], chunks[index], context)
             if index != plan.lane_of[0] or len(round.actions) < 2:
                 return lane.run(round)
-            # Every other lane waits for its first pass, and has finished before its last.
+            # Every other lane waits for this one's first pass, and has finished before its last.
             first, *middle, last = round.actions
-            with borrowing(cores):
+            with borrow_cores(cores):
                 lane.run(round, [first])
             lane.run(round, middle)
-            with borrowing(cores * (style != FORWARD_ONLY)):
+            with borrow_cores(0 if style == FORWARD_ONLY else cores):
                 return lane.run(round, [last])
 
         try:
@@ -120,27 +128,32 @@ class Runner:
                 raise error.__cause__ from None
             raise
         finally:
-            threads.follow()
+            threads.synchronize_caller()
         return_gradients(copies)
-        originals = {twin: module for copied in copies for twin, module in copied.originals.items()}
+        originals = {
+            clone: module for copied in copies for clone, module in copied.originals.items()
+        }
         for seen in statistics:
             seen.commit(lambda norm: originals.get(norm, norm))
         return [result[_RESULT] for result in results]
 
-    def _chunks(
+    def _lane_chunks(
         self, feeds: Sequence[Feed], lane: int, copies: LaneCopies, seed: int
     ) -> list[Chunk]:
-        """With only the inputs that the lane reads, and the target if it has the last stage."""
-        own = [wiring for wiring, at in zip(self.wirings, self.lanes, strict=True) if at == lane]
-        names = sorted({name for wiring in own for name in wiring.fed})
+        """Make a lane's chunks, with the inputs that it reads, and the target if it needs it."""
+        wirings = [
+            wiring for wiring, at in zip(self.wirings, self.lanes, strict=True) if at == lane
+        ]
+        names = sorted({name for wiring in wirings for name in wiring.fed})
         chunks = []
         for index, feed in enumerate(feeds):
-            wanted = {name: feed.inputs[name] for name in names}, own[-1].is_last and feed.target
-            inputs, target = map_tensors(copies.tensor, wanted)
+            inputs = map_tensors(copies.tensor, {name: feed.inputs[name] for name in names})
+            target = map_tensors(copies.tensor, feed.target) if wirings[-1].is_last else None
             chunks.append(Chunk(Feed(inputs, target, feed.loss), derive_seed(seed, index)))
         return chunks
 
-    def _started(self) -> LaneThreads:
+    def _ensure_threads(self) -> LaneThreads:
+        """Return the lanes' threads, starting them on first use."""
         if self._threads is None:
             self._threads = LaneThreads(self.plan.places, timeout=math.inf)
             weakref.finalize(self, self._threads.close)
@@ -148,6 +161,6 @@ class Runner:
 
 
 def autocast_dtype(places: Sequence[Place]) -> torch.dtype | None:
-    """The caller's, which the threads of the lanes do not inherit."""
+    """Return the caller's autocast type, which the threads of the lanes do not inherit."""
     kinds = [place.kind for place in places if torch.is_autocast_enabled(place.kind)]
     return torch.get_autocast_dtype(kinds[0]) if kinds else None

@@ -18,13 +18,14 @@ class Backend(Protocol):
     def join(self, timeout: float) -> AbstractContextManager[Team]:
         """Meet the other processes that run this command, if there are any."""
 
-    def start(self, job: Job, team: Team) -> Engine: ...
+    def start(self, job: Job, team: Team) -> Engine:
+        """Build the job's lanes, and return their engine."""
 
 
 def choose_backend(
     wanted: str, places: Sequence[Place], replicas: int, ranks: int
 ) -> tuple[str, str]:
-    """The backend's name, and the reason for it. `ranks` is those that have been started."""
+    """Return a backend's name and the reason for it. `ranks` counts those already started."""
     needs = []
     if any(place.worker for place in places):
         needs.append(("rpc", "a place names a worker"))
@@ -46,4 +47,5 @@ def choose_backend(
 
 
 def load_backend(name: str) -> Backend:
+    """Import a backend's package by its name."""
     return importlib.import_module(f"{__name__}.{name}")

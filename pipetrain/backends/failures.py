@@ -1,4 +1,4 @@
-"""How every backend words a killed process, and carries an error elsewhere."""
+"""How every backend words a killed process, and carries an error to another process."""
 
 import pickle
 import signal
@@ -6,19 +6,20 @@ import signal
 import torch
 
 
-def killed(who: str, number: int) -> str:
+def describe_kill(who: str, number: int) -> str:
+    """Return a sentence saying that the signal `number` killed `who`."""
     hint = " The system does that when memory runs out." if number == signal.SIGKILL else ""
     name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
     return f"{who} was killed by {name}.{hint}"
 
 
 def is_lost_connection(error: BaseException) -> bool:
-    """gloo raises plain RuntimeErrors, which name its source file."""
+    """Return whether talking to a rank failed. gloo's plain RuntimeErrors name its source file."""
     return isinstance(error, torch.distributed.DistError) or "gloo/" in str(error)
 
 
-def portable(error: BaseException) -> BaseException:
-    """A copy that another process can unpickle; not every error's class allows one."""
+def picklable_error(error: BaseException) -> BaseException:
+    """Return a copy that another process can unpickle, or else a RuntimeError with its repr."""
     try:
         return pickle.loads(pickle.dumps(error))
     except Exception:

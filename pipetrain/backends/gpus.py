@@ -1,4 +1,4 @@
-"""Telling a machine without GPUs from one whose GPUs torch cannot use."""
+"""Tells a machine without GPUs from one whose GPUs torch cannot use."""
 
 import re
 
@@ -7,8 +7,11 @@ import torch
 from pipetrain.errors import UserError
 
 
-def refuse_unusable_gpus(on_purpose: str) -> None:
-    """Or a cluster job would spend its time limit on the CPU. `on_purpose` says how to do that."""
+def check_gpus_usable(cpu_advice: str) -> None:
+    """Raise if there are GPUs that torch cannot use, lest a cluster job run on the CPU instead.
+
+    `cpu_advice` tells the user how to choose the CPU on purpose.
+    """
     # torch counts GPUs through the driver's management library, which works without CUDA.
     if torch.cuda.is_available() or not (gpus := torch.cuda.device_count()):
         return
@@ -17,11 +20,12 @@ def refuse_unusable_gpus(on_purpose: str) -> None:
     except RuntimeError as error:
         raise UserError(
             f"this machine has {gpus} GPU(s), but torch {torch.__version__} cannot use them: "
-            f"{_cause(str(error))}\n  To use the CPU instead, {on_purpose}."
+            f"{_explain_cuda_error(str(error))}\n  To use the CPU instead, {cpu_advice}."
         ) from None
 
 
-def _cause(message: str) -> str:
+def _explain_cuda_error(message: str) -> str:
+    """Turn torch's error from starting CUDA into a cause and a remedy."""
     if not (old := re.search(r"too old \(found version (\d+)\)", message)):
         return f"{message.splitlines()[0]}\n  Check the NVIDIA driver with nvidia-smi."
     major, minor = divmod(int(old[1]) // 10, 100)

@@ -1,4 +1,4 @@
-"""From the pipeline flags to a backend and a place for each stage, on this machine."""
+"""Chooses a backend and a place for each stage from the pipeline flags, on this machine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch.distributed as dist
 
 from pipetrain.backends import choose_backend
-from pipetrain.backends.gpus import refuse_unusable_gpus
-from pipetrain.planning.host import host_is_the_limit
+from pipetrain.backends.gpus import check_gpus_usable
+from pipetrain.planning.host import is_launch_bound
 from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
 from pipetrain.runtime.cores import usable_cores, usable_gpus
 from pipetrain.schema import Config
@@ -18,34 +18,38 @@ _CPU_LANES = 4  # For an automatic split; more threads than this mostly wait for
 
 @dataclass(frozen=True)
 class Placement:
+    """A backend, the reason that it was chosen, and the place of each stage."""
+
     backend: str
     reason: str
     places: list[Place]
 
     @property
     def lanes(self) -> int:
+        """The number of lanes."""
         return len(set(self.places))
 
     @property
     def needs_launch(self) -> bool:
-        """Its ranks have yet to be started."""
+        """Whether native ranks have yet to be started."""
         return self.backend == "native" and not launched_ranks()
 
 
 def count_gpus(config: Config) -> int:
+    """Count the GPUs that this command may use: none with --cpu."""
     return 0 if config.common.cpu else usable_gpus()
 
 
 def place_stages(config: Config, alone: bool = False, cpu_lanes: int = _CPU_LANES) -> Placement:
-    """With `alone`, other tasks of torchrun or srun are no ranks of this command."""
+    """Choose the backend and places. With `alone`, other tasks of torchrun or srun are ignored."""
     pipeline, gpus = config.pipeline, count_gpus(config)
     ranks = 0 if alone else launched_ranks()
     named = [parse_place(text) for text in pipeline.devices or []]
     if not config.common.cpu and (not named or any(place.kind == "cuda" for place in named)):
-        refuse_unusable_gpus("add --cpu")
+        check_gpus_usable("add --cpu")
     backend, reason = choose_backend(pipeline.backend, named, pipeline.data_parallel, ranks)
     places = named or _default_places(config, gpus, ranks, cpu_lanes)
-    if backend != "native" or not gpus:  # Its ranks may be on other hosts, and find their own GPUs.
+    if backend != "native" or not gpus:  # Native ranks find their own GPUs, on any host.
         # The launcher of native ranks leaves it to rank 0 to warn that there is no GPU.
         cpu = config.common.cpu or (backend == "native" and not ranks)
         places = fit_places(places, gpus=gpus, cpu=cpu, share=pipeline.share_devices)
@@ -53,26 +57,28 @@ def place_stages(config: Config, alone: bool = False, cpu_lanes: int = _CPU_LANE
 
 
 def place_training(config: Config) -> Placement:
+    """Choose the backend and places for training, which may prefer a process for each GPU."""
     placement = place_stages(config)
     backend, reason = training_backend(config, placement.places)
     return replace(placement, backend=backend, reason=reason)
 
 
 def training_backend(config: Config, places: Sequence[Place]) -> tuple[str, str]:
-    """As `choose_backend`, but `auto` also takes a process for each GPU where that is faster."""
+    """Choose as `choose_backend` does, but let `auto` take a process for each GPU if faster."""
     pipeline = config.pipeline
     name, reason = choose_backend(
         pipeline.backend, places, pipeline.data_parallel, launched_ranks()
     )
     free = pipeline.backend == "auto" and name != "rpc" and pipeline.data_parallel == 1
     # A factory's blocks may not declare the shapes that ranks need.
-    able = not config.model.factory and dist.is_available() and dist.is_nccl_available()
-    if free and able and host_is_the_limit(config, places):
+    able = not config.model.origin.is_custom and dist.is_available() and dist.is_nccl_available()
+    if free and able and is_launch_bound(config, places):
         return "native", f"one process could not keep {len(set(places))} GPUs busy"
     return name, reason
 
 
 def _default_places(config: Config, gpus: int, ranks: int, cpu_lanes: int) -> list[Place]:
+    """Return a place for each stage, for when --pipeline-devices is not given."""
     balance, replicas = config.pipeline.balance, config.pipeline.data_parallel
     lanes = max(1, (ranks or gpus or usable_cores()) // replicas)
     if isinstance(balance, list):

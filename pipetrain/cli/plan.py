@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> int:
+    """Predict the split's speed and memory, from DATA or else from shapes, and print it."""
     from pipetrain.cli.plan_picture import check_target, draw
 
     picture = None if args.plot is None else Path(args.plot).expanduser()
@@ -49,12 +50,12 @@ def run(args: argparse.Namespace, config: Config) -> int:
         if args.settings.problem:
             raise args.settings.problem
         args.settings.announce()
-        found = plan_run(config, args.given)
+        forecast = plan_run(config, args.given)
     else:
         replace(args.settings, problem=None).announce()
-        found = estimate_run(config, args.given, length or _LENGTH)
+        forecast = estimate_run(config, args.given, length or _LENGTH)
     try:
-        found.check_memory()
+        forecast.check_memory()
     except UserError as error:
         # A split that was asked for is still worth seeing; `train` would try it, too.
         if config.pipeline.memory_cap or not isinstance(config.pipeline.balance, list):
@@ -63,11 +64,11 @@ def run(args: argparse.Namespace, config: Config) -> int:
     if picture:
         named = filter(None, [args.config, config.checkpoint.finetune_from_model])
         with replacing(picture, [file for name in named for file in model_files(name)]) as file:
-            draw(found, file, picture.suffix)
+            draw(forecast, file, picture.suffix)
     if args.json:
-        log.info("\n".join([found.assumption, *advice(found)]))
-        print(json.dumps(as_json(found)))
+        log.info("\n".join([forecast.assumption, *advice(forecast)]))
+        print(json.dumps(as_json(forecast)))
     else:
         width = shutil.get_terminal_size((100, 24)).columns
-        print(as_text(found, config.optimization.optimizer, width))
+        print(as_text(forecast, config.optimization.optimizer, width))
     return 0

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from pipetrain.errors import UserError
 from pipetrain.planning.blocks import describe
 from pipetrain.planning.plan import as_flag
-from pipetrain.planning.schedule import Kind
-from pipetrain.planning.timeline import duration, optimiser_span
+from pipetrain.planning.schedule import PassKind
+from pipetrain.planning.timeline import duration, optimizer_span
 from pipetrain.system.extras import import_extra
 
 if TYPE_CHECKING:
@@ -16,17 +16,17 @@ if TYPE_CHECKING:
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS: dict[str, str] = {
-    Kind.FORWARD: "#8ec1e8",
-    Kind.RECOMPUTE: "#9fd6b5",
-    Kind.BACKWARD: "#f2b866",
-    Kind.WEIGHTS: "#d5b3e0",
+    PassKind.FORWARD: "#8ec1e8",
+    PassKind.RECOMPUTE: "#9fd6b5",
+    PassKind.BACKWARD: "#f2b866",
+    PassKind.WEIGHTS: "#d5b3e0",
     "optimiser": "#8c8c8c",
 }
-_DIGITS_ACROSS = 130  # That fit side by side in the picture's width.
+_DIGITS_ACROSS = 130  # This many digits fit side by side in the picture's width.
 
 
 def check_target(path: Path) -> None:
-    """Before the profile is taken, so that no one waits for a refusal."""
+    """Refuse a path that cannot take the picture, before time is spent on the profile."""
     import_extra("matplotlib", "plot")
     if path.suffix.lower() not in _FORMATS or path.is_dir():
         raise UserError(f"--plot has {path}. Name a file that ends in {', '.join(_FORMATS)}.")
@@ -34,24 +34,25 @@ def check_target(path: Path) -> None:
         raise UserError(f"--plot has {path}, but there is no folder {path.parent}. Make it first.")
 
 
-def draw(found: "Forecast", path: Path, suffix: str) -> None:
+def draw(forecast: "Forecast", path: Path, suffix: str) -> None:
+    """Draw the predicted timeline into `path`, in the format that `suffix` names."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    prediction, plan = found.prediction, found.prediction.plan
+    prediction, plan = forecast.prediction, forecast.prediction.plan
     total = 1000 * duration(prediction)
     figure = Figure(figsize=(13, 1.5 + 0.45 * len(plan.stages)), layout="constrained")
     axes, shown = figure.subplots(), set()
-    # A row for each stage. Those of one lane touch, and never work at the same time.
+    # A row for each stage. The rows of one lane touch, and never work at the same time.
     stages = sorted(range(len(plan.stages)), key=plan.lane_of.__getitem__)
     rows = {stage: row + 0.3 * plan.lane_of[stage] for row, stage in enumerate(stages)}
     for stage, row in rows.items():
         bars: list[tuple[str, str, float, float]] = [
             (kind, str(chunk), start, end)
-            for (kind, own, chunk), start, end in prediction.spans
-            if own == stage
+            for (kind, span_stage, chunk), start, end in prediction.spans
+            if span_stage == stage
         ]
-        bars.append(("optimiser", "", *optimiser_span(prediction, plan.lane_of[stage])))
+        bars.append(("optimiser", "", *optimizer_span(prediction, plan.lane_of[stage])))
         extents = [(1000 * start, 1000 * (end - start)) for *_, start, end in bars]
         colours = [_COLOURS[kind] for kind, *_ in bars]
         axes.broken_barh(extents, (row - 0.5, 1), color=colours, edgecolor="white", lw=0.5)
@@ -62,14 +63,14 @@ def draw(found: "Forecast", path: Path, suffix: str) -> None:
     names = [f"{plan.devices[stage]}, stage {stage}" for stage in rows]
     axes.set_yticks(list(rows.values()), names, fontsize=9)
     blocks = [[prediction.work.blocks[index] for index in plan.stages[stage]] for stage in rows]
-    held = [fill(describe(own), 44, max_lines=3, placeholder=" …") for own in blocks]
+    held = [fill(describe(run), 44, max_lines=3, placeholder=" …") for run in blocks]
     beside = axes.secondary_yaxis("right")
     beside.set_yticks(list(rows.values()), held, fontsize=7, parse_math=False)
     axes.set(xlim=(0, total), ylim=(max(rows.values()) + 0.7, -0.7))
     axes.set_xlabel("milliseconds (numbers are chunks)")
     axes.set_title(
-        f"Prediction for balance {as_flag(plan.balance)}, {found.chunks} chunk(s), "
-        f"{prediction.work.schedule}: {found.wps:,.0f} wps, bubble {prediction.bubble:.0%}",
+        f"Prediction for balance {as_flag(plan.balance)}, {forecast.chunks} chunk(s), "
+        f"{prediction.work.schedule}: {forecast.wps:,.0f} wps, bubble {prediction.bubble:.0%}",
         loc="left",
         fontsize=11,
     )

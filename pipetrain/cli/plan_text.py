@@ -11,54 +11,63 @@ from pipetrain.profiling.forecast import Forecast
 from pipetrain.system.text_table import aligned
 
 
-def as_json(found: Forecast) -> dict[str, Any]:
-    prediction, plan = found.prediction, found.prediction.plan
+def as_json(forecast: Forecast) -> dict[str, Any]:
+    """Return the object that `plan --json` prints."""
+    prediction, plan = forecast.prediction, forecast.prediction.plan
     lanes = zip(plan.places, prediction.peak_bytes, prediction.busy, strict=True)
     return {
         "balance": plan.balance,
         "devices": plan.devices,
-        "chunks": found.chunks,
-        "predicted_wps": found.wps,
+        "chunks": forecast.chunks,
+        "predicted_wps": forecast.wps,
         "bubble": prediction.bubble,
         "lanes": [{"device": str(p), "peak_bytes": peak, "busy": busy} for p, peak, busy in lanes],
     }
 
 
-def as_text(found: Forecast, optimizer: str, width: int) -> str:
-    prediction, plan = found.prediction, found.prediction.plan
+def as_text(forecast: Forecast, optimizer: str, width: int) -> str:
+    """Return the tables, timeline and summary that `plan` prints, for `width` columns."""
+    prediction, plan = forecast.prediction, forecast.prediction.plan
     summary = (
-        f"predicted {found.wps:,.0f} wps (an update of {found.tokens:,.0f} target tokens takes "
-        f"{_time(prediction.seconds)}), with a bubble of {prediction.bubble:.0%}"
+        f"predicted {forecast.wps:,.0f} wps (an update of {forecast.tokens:,.0f} target tokens "
+        f"takes {_format_time(prediction.seconds)}), with a bubble of {prediction.bubble:.0%}"
     )
-    summary = "\n".join([summary, *advice(found)])
-    flags = as_flags(plan.balance, plan.devices, found.chunks)
-    tables = _stages(prediction), _lanes(prediction, optimizer), _traffic(prediction)
-    parts = found.assumption, *tables, _timeline(prediction, width), summary, flags
+    summary = "\n".join([summary, *advice(forecast)])
+    flags = as_flags(plan.balance, plan.devices, forecast.chunks)
+    tables = (
+        _stage_table(prediction),
+        _lane_table(prediction, optimizer),
+        _traffic_table(prediction),
+    )
+    parts = forecast.assumption, *tables, _timeline_chart(prediction, width), summary, flags
     return "\n\n".join(filter(None, parts))
 
 
-def advice(found: Forecast) -> list[str]:
+def advice(forecast: Forecast) -> list[str]:
+    """Describe each faster use of the devices without a pipeline, with its flags."""
     lines = []
-    for rival in found.rivals:
-        plan, replicas = rival.prediction.plan, rival.config.pipeline.data_parallel
-        flags = as_flags(plan.balance, plan.devices, rival.chunks)
-        flags += f" --data-parallel {replicas}" * (replicas > 1)
-        times = replicas // found.config.pipeline.data_parallel
+    for alternative in forecast.rivals:
+        plan, replicas = alternative.prediction.plan, alternative.config.pipeline.data_parallel
+        flags = as_flags(plan.balance, plan.devices, alternative.chunks)
+        if replicas > 1:
+            flags += f" --data-parallel {replicas}"
+        times = replicas // forecast.config.pipeline.data_parallel
         what = "One device" if replicas == 1 else "One device for each replica"
         if times > 1:
             what = f"A replica on each device, with {times} times the batches in an update,"
-        lines.append(f"{what} would be faster, at {rival.wps:,.0f} wps:\n  {flags}")
+        lines.append(f"{what} would be faster, at {alternative.wps:,.0f} wps:\n  {flags}")
     return lines
 
 
-def _stages(prediction: Prediction) -> str:
+def _stage_table(prediction: Prediction) -> str:
+    """Tabulate each stage's lane, times and blocks."""
     plan, blocks = prediction.plan, prediction.work.blocks
     rows = [
         (
             stage,
             plan.devices[stage],
-            _time(cost.forward),
-            _time(cost.backward + cost.weights),
+            _format_time(cost.forward),
+            _format_time(cost.backward + cost.weights),
             describe([blocks[index] for index in plan.stages[stage]]),
         )
         for stage, cost in enumerate(prediction.stages)
@@ -66,7 +75,8 @@ def _stages(prediction: Prediction) -> str:
     return aligned(("stage", "lane", "forward", "backward", "blocks"), "><>><", rows)
 
 
-def _lanes(prediction: Prediction, optimizer: str) -> str:
+def _lane_table(prediction: Prediction, optimizer: str) -> str:
+    """Tabulate each lane's stages, busy share and memory."""
     rows = []
     for lane, place in enumerate(prediction.plan.places):
         stages = ",".join(map(str, prediction.plan.stages_on(lane)))
@@ -78,7 +88,8 @@ def _lanes(prediction: Prediction, optimizer: str) -> str:
     return aligned(titles, "<<>>>>", rows)
 
 
-def _traffic(prediction: Prediction) -> str:
+def _traffic_table(prediction: Prediction) -> str:
+    """Tabulate the bytes that each route and tie moves in an update."""
     plan, work, rows = prediction.plan, prediction.work, []
     for route, size in prediction.traffic.items():
         ends = plan.devices[route.source], plan.devices[route.target]
@@ -88,7 +99,7 @@ def _traffic(prediction: Prediction) -> str:
                 route.name,
                 f"{route.source} > {route.target}",
                 " > ".join(ends) if crosses else f"within {ends[0]}",
-                format_bytes(2 * size * work.chunks * work.batches * crosses),
+                format_bytes(2 * size * work.chunks * work.batches if crosses else 0),
             )
         )
     for tie in plan.ties:
@@ -100,16 +111,17 @@ def _traffic(prediction: Prediction) -> str:
     return aligned(titles, "<<<>", rows) if rows else ""
 
 
-def _timeline(prediction: Prediction, width: int) -> str:
+def _timeline_chart(prediction: Prediction, width: int) -> str:
+    """Return the timeline with the lanes' names, a time axis and a legend."""
     names = [str(place) for place in prediction.plan.places]
     margin = max(map(len, names)) + 2
     width = max(40, width - margin)
     rows = zip(names, timeline(prediction, width), strict=True)
     which = f"the last of {prediction.rounds} batches, " if prediction.rounds > 1 else ""
-    axis = "0" + (which + _time(duration(prediction))).rjust(width - 1)
+    axis = "0" + (which + _format_time(duration(prediction))).rjust(width - 1)
     lines = [*rows, ("", axis), ("", legend(prediction))]
     return "\n".join(name.ljust(margin) + line for name, line in lines)
 
 
-def _time(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"

@@ -31,15 +31,15 @@ class Block:
     kind = ""
     """Blocks of one kind cost the same, so only one of them is profiled."""
     variant: Hashable = None
-    """It tells blocks of one kind apart where they do not."""
+    """Tells apart blocks of one kind that differ in cost."""
     cost = 1.0
-    """Rough time beside the other blocks. It orders the work of stages that share a lane."""
+    """Rough time beside the other blocks, which orders the work of stages that share a lane."""
     frozen = False
-    """It has no weight that is trained."""
+    """Whether the block has no weight that is trained."""
     per_token = False
-    """In decoding it runs for each new token, and not once for each sentence."""
+    """Whether decoding runs the block for each new token, and not once for each sentence."""
     cached = 0
-    """The numbers that it keeps for each token while it decodes."""
+    """The elements that the block caches for each token while it decodes."""
 
     def __init__(
         self,
@@ -64,6 +64,7 @@ class Block:
             raise UserError(f"a block writes {self.writes}. Give one name or more, each once.")
 
     def build(self) -> Any:
+        """Return the block's module, calling its function if it was given one."""
         try:
             module: Any = self.module if _is_module(self.module) else self.module()
         except Exception as error:
@@ -72,42 +73,46 @@ class Block:
         if not _is_module(module):
             raise UserError(f"block {self.name} built {an_object(module)}; expected an nn.Module.")
         known = dict(module.named_parameters(remove_duplicate=False))
-        for path in self.shares.keys() - known.keys():
-            raise UserError(
-                f"block {self.name} shares {path!r}, but has no such parameter."
-                + did_you_mean(path, known)
-            )
+        for path in self.shares:
+            if path not in known:
+                raise UserError(
+                    f"block {self.name} shares {path!r}, but has no such parameter."
+                    + did_you_mean(path, known)
+                )
         return module
 
     def _replace(self, **changes: Any) -> Self:
+        """Return a copy with these attributes changed."""
         block = copy.copy(self)
         vars(block).update(changes)
         return block
 
 
 def _is_module(thing: object) -> bool:
-    """Without importing torch, which plans do not need."""
+    """Recognise an nn.Module without importing torch, which plans do not need."""
     return hasattr(type(thing), "named_parameters")
 
 
 def as_names(names: Names, what: str) -> tuple[str, ...]:
-    found = tuple(names) if isinstance(names, tuple | list) else (names,)
-    if not all(isinstance(name, str) for name in found):
+    """Return one name or several as a tuple. `what` is the argument to name in an error."""
+    listed = tuple(names) if isinstance(names, tuple | list) else (names,)
+    if not all(isinstance(name, str) for name in listed):
         raise UserError(f"{what} is {names!r}; expected a name or a tuple of names.")
-    return tuple(map(str, found))
+    return tuple(map(str, listed))
 
 
 def an_object(thing: object) -> str:
+    """Return words such as `an object of type int`, for an error message."""
     return f"an object of type {type(thing).__name__}"
 
 
 def describe(blocks: Sequence[Block]) -> str:
-    """For example `source embedding, 6 encoder layers, encoder norm`."""
+    """Summarise blocks, as in `source embedding, 6 encoder layers, encoder norm`."""
     runs = [(kind, len(list(run))) for kind, run in groupby(b.kind or b.name for b in blocks)]
     return ", ".join(kind if count == 1 else f"{count} {kind}s" for kind, count in runs)
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A seed that depends on these parts alone, and so not on the split or the order of work."""
+    """Return a seed that depends on these parts alone, and not on the split or order of work."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1

@@ -15,9 +15,11 @@ _SENTENCE_TOKENS = 32
 
 @dataclass(frozen=True)
 class SplitChoice:
+    """A split as a checkpoint remembers it."""
+
     balance: list[int]
     devices: list[int]
-    """For each stage, an index into the places that were offered."""
+    """Each stage's index into the places that were offered."""
     chunks: int
     request: str = ""
     """What an automatic choice was made for; a resumed run keeps it while this is the same."""
@@ -26,33 +28,37 @@ class SplitChoice:
 def given_balance(
     pipeline: PipelineConfig, blocks: Sequence[Block], places: Sequence[Place]
 ) -> list[int] | None:
-    """None if it is the planner's to choose."""
+    """Return the balance that the flags fix, or None if the planner is to choose it."""
     if isinstance(pipeline.balance, list):
         return pipeline.balance
     return [len(blocks)] if len(places) == 1 else None
 
 
 def batch_tokens(config: Config) -> int:
-    """About how many a full batch has on each side, known before any data is read."""
+    """Estimate the tokens on each side of a full batch, before any data is read."""
     data = config.data
     return min(filter(None, [data.max_tokens, (data.batch_size or 0) * _SENTENCE_TOKENS]))
 
 
-def usual_chunks(config: Config, places: Sequence[Place]) -> int:
-    """Fewer for a small batch, but always one for each lane."""
+def default_chunks_for_batch(config: Config, places: Sequence[Place]) -> int:
+    """Return the default chunk count: fewer for a small batch, but one for each lane at least."""
     lanes, least = len(set(places)), min(_LEAST_TOKENS[place.kind] for place in places)
     return max(lanes, min(default_chunks(lanes), batch_tokens(config) // least))
 
 
 def given_chunks(config: Config, places: Sequence[Place]) -> int | None:
-    """None if they are the planner's to choose, as they are by default when the balance is."""
+    """Return the chunk count that the flags fix, or None if the planner is to choose it.
+
+    By default, the planner chooses the chunks whenever it chooses the balance.
+    """
     pipeline = config.pipeline
     if pipeline.chunks is None and (isinstance(pipeline.balance, list) or len(places) == 1):
-        return usual_chunks(config, places)
+        return default_chunks_for_batch(config, places)
     return pipeline.chunks if isinstance(pipeline.chunks, int) else None
 
 
 def as_flags(balance: Sequence[int], places: Sequence[object], chunks: int) -> str:
+    """Return the command-line flags that ask for this split."""
     return (
         f"--pipeline-balance '{as_flag(balance)}' --pipeline-devices '{as_flag(places)}' "
         f"--pipeline-chunks {chunks}"

@@ -9,7 +9,7 @@ from pipetrain.planning.placement import Place
 
 @dataclass(frozen=True)
 class BlockCost:
-    """One block on one chunk."""
+    """The time and memory of one block on one chunk."""
 
     forward: float
     backward: float
@@ -22,9 +22,9 @@ class BlockCost:
     resident: int = 0
     """Weights and buffers, with their gradients, optimiser state and lower-precision copies."""
     trained: int = 0
-    """The weights that the optimiser steps."""
+    """The bytes of the weights that the optimizer steps."""
     matrices: int = 0
-    """Those of them that are a layer's matrices."""
+    """The part of `trained` that is a layer's matrices."""
     tied: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """Each tie's `resident` and `trained`, which are not in those two: a lane holds them once."""
     kept: int = 0
@@ -34,22 +34,23 @@ class BlockCost:
     deferred: int = 0
     """What is held from the backward pass to the weights pass."""
     writes: Sequence[int] = ()
+    """The bytes of each value that the block writes."""
 
 
 @dataclass(frozen=True)
-class Speeds:
+class Overheads:
     """What a step costs besides its blocks."""
 
     update: Mapping[Place, float] = field(default_factory=dict)
-    """For each byte of weights: clearing the gradient, its norm, and the optimiser's step."""
+    """Seconds a byte of weights, to clear its gradient, take the norm and run the optimizer."""
     matrix_update: Mapping[Place, float] = field(default_factory=dict)
     """What a byte of a layer's matrix takes beyond that, as with Muon."""
     latency: float = 0.0
-    """For a message to wake another lane."""
+    """Seconds for a message to wake another lane."""
     transfer: float = 0.0
-    """For each byte that goes to another lane."""
+    """Seconds for each byte that goes to another lane."""
     summing: float = 0.0
-    """For each byte of a gradient that two lanes sum."""
+    """Seconds for each byte of a gradient that two lanes sum."""
     one_process: bool = False
     """The lanes share an interpreter, so they take turns to launch kernels."""
 
@@ -61,12 +62,12 @@ class Workload:
     blocks: Sequence[Block]
     costs: Mapping[Place, Sequence[BlockCost]]
     chunks: int
-    """Of each batch."""
+    """The number of chunks in each batch."""
     schedule: str = "1f1b"
     recompute: str = "never"
     batches: int = 1
     replicas: int = 1
-    speeds: Speeds = Speeds()
+    overheads: Overheads = Overheads()
     relayed: bool = False
     """As in the native backend: values pass through every stage on their way, a recomputation
     waits for its gradient, and the pipeline drains after each batch."""
@@ -82,6 +83,7 @@ class Limit:
 
 
 def format_bytes(size: float) -> str:
+    """Return a size such as `1.5 GiB`."""
     for unit, scale in [("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)]:
         if size >= scale:
             return f"{size / scale:.1f} {unit}"

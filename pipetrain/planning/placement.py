@@ -29,6 +29,7 @@ class Place:
 
     @property
     def device(self) -> str:
+        """The torch device's name."""
         if self.kind == "cpu":
             return "cpu"
         return f"cuda:{self.index if self.gpu is None else self.gpu}"
@@ -39,6 +40,7 @@ class Place:
 
 
 def parse_place(text: str) -> Place:
+    """Parse a place such as `0`, `cpu:1` or `worker1/cuda:0`."""
     match = _PLACE.fullmatch(text.strip())
     if not match:
         raise UserError(
@@ -50,17 +52,21 @@ def parse_place(text: str) -> Place:
 
 
 def default_places(stages: int, lanes: int, kind: str) -> list[Place]:
-    """The stages spread over at most `lanes` devices, with neighbours together."""
+    """Spread the stages over at most `lanes` devices, with neighbours together."""
     lanes = min(stages, lanes)
     return [Place(kind, stage * lanes // stages) for stage in range(stages)]
 
 
 def default_chunks(lanes: int) -> int:
+    """Return 4 chunks for each lane, or 1 for a single lane, which has no bubble."""
     return 1 if lanes == 1 else _CHUNKS_PER_LANE * lanes
 
 
 def fit_places(places: Sequence[Place], *, gpus: int, cpu: bool, share: bool) -> list[Place]:
-    """The places as a machine with this many GPUs can serve them."""
+    """Map the places to a machine with this many GPUs.
+
+    With `cpu` or no GPU, they become CPU lanes. With `share`, GPU numbers wrap around.
+    """
     wanted = [place for place in places if place.kind == "cuda"]
     if cpu or not gpus:
         if wanted and not cpu:

@@ -31,6 +31,8 @@ class Tie:
 
 @dataclass(frozen=True)
 class Plan:
+    """Where each block runs, and what passes between the stages."""
+
     stages: tuple[range, ...]
     """The blocks of each stage."""
     lane_of: tuple[int, ...]
@@ -44,14 +46,16 @@ class Plan:
 
     @property
     def balance(self) -> list[int]:
+        """The number of blocks in each stage."""
         return [len(blocks) for blocks in self.stages]
 
     @property
     def devices(self) -> list[str]:
+        """The place of each stage, as --pipeline-devices writes it."""
         return [str(self.places[lane]) for lane in self.lane_of]
 
     def stages_on(self, lane: int) -> list[int]:
-        return [stage for stage, own in enumerate(self.lane_of) if own == lane]
+        return [stage for stage in range(len(self.stages)) if self.lane_of[stage] == lane]
 
     def routes_into(self, stage: int) -> list[Route]:
         return [route for route in self.routes if route.target == stage]
@@ -61,6 +65,7 @@ class Plan:
 
 
 def as_flag(values: Sequence[object]) -> str:
+    """Format a list as a flag's value, such as `[1,3,2]`."""
     return f"[{','.join(map(str, values))}]"
 
 
@@ -76,12 +81,13 @@ def make_plan(blocks: Sequence[Block], balance: Sequence[int], places: Sequence[
         lane_of=lane_of,
         places=lanes,
         costs=tuple(sum(blocks[index].cost for index in stage) for stage in stages),
-        routes=_routes(blocks, stage_of),
-        ties=_ties(blocks, [lane_of[stage] for stage in stage_of]),
+        routes=_find_routes(blocks, stage_of),
+        ties=_find_ties(blocks, [lane_of[stage] for stage in stage_of]),
     )
 
 
 def check_split(blocks: Sequence[Block], balance: Sequence[int], places: int) -> None:
+    """Refuse a balance that does not cover the blocks, or has not one stage for each place."""
     flag = f"--pipeline-balance {as_flag(balance)}"
     if any(size < 1 for size in balance):
         raise UserError(f"{flag} has an empty stage. Give every stage at least 1 block.")
@@ -97,7 +103,8 @@ def check_split(blocks: Sequence[Block], balance: Sequence[int], places: int) ->
         )
 
 
-def _routes(blocks: Sequence[Block], stage_of: Sequence[int]) -> tuple[Route, ...]:
+def _find_routes(blocks: Sequence[Block], stage_of: Sequence[int]) -> tuple[Route, ...]:
+    """Find the values that a stage reads from an earlier one."""
     written: dict[str, tuple[int, bool]] = {}  # By which stage, and whether it has a gradient.
     routes = []
     for block, stage in zip(blocks, stage_of, strict=True):
@@ -115,7 +122,8 @@ def _routes(blocks: Sequence[Block], stage_of: Sequence[int]) -> tuple[Route, ..
     return tuple(dict.fromkeys(routes))
 
 
-def _ties(blocks: Sequence[Block], lane_of_block: Sequence[int]) -> tuple[Tie, ...]:
+def _find_ties(blocks: Sequence[Block], lane_of_block: Sequence[int]) -> tuple[Tie, ...]:
+    """Group the blocks' shared parameters by tie, with the lanes that need a copy."""
     users: dict[str, dict[str, int]] = {}
     for block, lane in zip(blocks, lane_of_block, strict=True):
         for parameter, tie in block.shares.items():

@@ -22,7 +22,9 @@ from typing import NamedTuple
 from pipetrain.planning.plan import Plan
 
 
-class Kind(StrEnum):
+class PassKind(StrEnum):
+    """The kinds of pass that a stage makes over a chunk."""
+
     FORWARD = "forward"
     RECOMPUTE = "recompute"
     BACKWARD = "backward"
@@ -31,7 +33,9 @@ class Kind(StrEnum):
 
 
 class Action(NamedTuple):
-    kind: Kind
+    """One pass of one stage over one chunk."""
+
+    kind: PassKind
     stage: int
     chunk: int
 
@@ -45,40 +49,41 @@ ZERO_BUBBLE = "zero_bubble"
 
 @lru_cache(maxsize=256)
 def make_schedule(plan: Plan, chunks: int, style: str, recompute: str = "never") -> Schedule:
-    """`style` is `1f1b`, `gpipe`, ZERO_BUBBLE or FORWARD_ONLY."""
+    """Return each lane's actions. `style` is `1f1b`, `gpipe`, ZERO_BUBBLE or FORWARD_ONLY."""
     lanes: list[list[Action]] = [[] for _ in plan.places]
-    for action in order_of_work(plan, chunks, style, recompute):
+    for action in order_actions(plan, chunks, style, recompute):
         lanes[plan.lane_of[action.stage]].append(action)
     return tuple(map(tuple, lanes))
 
 
-def order_of_work(plan: Plan, chunks: int, style: str, recompute: str) -> tuple[Action, ...]:
-    """The actions of all lanes, each after everything that it needs."""
+def order_actions(plan: Plan, chunks: int, style: str, recompute: str) -> tuple[Action, ...]:
+    """Return the actions of all lanes in one list, each after everything that it needs."""
     # Costs matter only where stages share a lane; elsewhere one order serves every balance.
     shared = len(plan.places) < len(plan.stages)
     costs = plan.costs if shared else (1.0,) * len(plan.stages)
-    return _play(plan.lane_of, costs, chunks, style, recomputed_chunks(chunks, recompute))
+    return _simulate_order(plan.lane_of, costs, chunks, style, recomputed_chunks(chunks, recompute))
 
 
 def is_bounded(style: str) -> bool:
-    """Its memory does not grow with the chunks, so batches need no pause between them."""
+    """Return whether a style's memory does not grow with the chunks, so batches need no pause."""
     return style != "gpipe"
 
 
 def recomputed_chunks(chunks: int, recompute: str) -> int:
-    """The chunks below this number are recomputed."""
+    """Return how many chunks, from the first, are recomputed."""
     return {"never": 0, "except_last": chunks - 1, "always": chunks}[recompute]
 
 
-def in_flight(lane_of: Sequence[int], stage: int) -> int:
-    """Chunks whose activations a stage holds under 1F1B: enough to keep the later lanes busy."""
+def chunks_in_flight(lane_of: Sequence[int], stage: int) -> int:
+    """Count the chunks that a stage holds under 1F1B: enough to keep the later lanes busy."""
     return 1 + sum(here != there for here, there in pairwise(lane_of[stage:]))
 
 
 @lru_cache(maxsize=16)
-def _play(
+def _simulate_order(
     lane_of: tuple[int, ...], costs: tuple[float, ...], chunks: int, style: str, recomputed: int
 ) -> tuple[Action, ...]:
+    """Simulate a step on rough costs, and return the actions in the order that they start."""
     if style == ZERO_BUBBLE:
         return tuple(_ListScheduler(lane_of, costs, chunks, recomputed))
     pending = [_stage_order(lane_of, stage, chunks, style) for stage in range(len(lane_of))]
@@ -87,6 +92,7 @@ def _play(
     done_at: dict[Action, float] = {}
 
     def start(action: Action) -> float:
+        """Return the earliest time at which an action can start."""
         needed = _dependency(action, len(pending))
         ready = done_at.get(needed, float("inf")) if needed else 0.0
         return max(ready, free_at[lane_of[action.stage]])
@@ -96,11 +102,11 @@ def _play(
         action = min(heads, key=lambda head: (start(head), head.chunk))
         pending[action.stage].popleft()
         passes = 1
-        if action.kind is Kind.BACKWARD:
+        if action.kind is PassKind.BACKWARD:
             passes = 2
             if action.chunk < recomputed:
                 # An action of its own, so that it runs while the gradient is still on its way.
-                order.append(action._replace(kind=Kind.RECOMPUTE))
+                order.append(action._replace(kind=PassKind.RECOMPUTE))
                 passes = 3
         order.append(action)
         end = start(action) + passes * costs[action.stage]
@@ -109,13 +115,14 @@ def _play(
 
 
 def _stage_order(lane_of: Sequence[int], stage: int, chunks: int, style: str) -> deque[Action]:
-    forwards = [Action(Kind.FORWARD, stage, chunk) for chunk in range(chunks)]
-    backwards = [Action(Kind.BACKWARD, stage, chunk) for chunk in range(chunks)]
+    """Return one stage's forward and backward passes in the fixed order of a style."""
+    forwards = [Action(PassKind.FORWARD, stage, chunk) for chunk in range(chunks)]
+    backwards = [Action(PassKind.BACKWARD, stage, chunk) for chunk in range(chunks)]
     if style == FORWARD_ONLY:
         return deque(forwards)
     if style == "gpipe":
         return deque(forwards + backwards[::-1])
-    ahead = in_flight(lane_of, stage)
+    ahead = chunks_in_flight(lane_of, stage)
     order = deque(forwards[:ahead])
     for chunk, backward in enumerate(backwards):
         order.append(backward)
@@ -124,8 +131,8 @@ def _stage_order(lane_of: Sequence[int], stage: int, chunks: int, style: str) ->
 
 
 def _dependency(action: Action, stages: int) -> Action | None:
-    """The same pass of the same chunk in the stage that it comes from."""
-    stage = action.stage + (-1 if action.kind is Kind.FORWARD else 1)
+    """Return the neighbouring stage's pass that this action waits for, if there is one."""
+    stage = action.stage + (-1 if action.kind is PassKind.FORWARD else 1)
     return Action(action.kind, stage, action.chunk) if 0 <= stage < stages else None
 
 
@@ -136,7 +143,7 @@ class _ListScheduler:
     costs. Each lane may hold what 1F1B's first does: its stages' share of one chunk for each lane.
     """
 
-    _BY_URGENCY = (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHTS)
+    _BY_URGENCY = (PassKind.FORWARD, PassKind.BACKWARD, PassKind.WEIGHTS)
 
     def __init__(
         self, lane_of: Sequence[int], costs: Sequence[float], chunks: int, recomputed: int
@@ -144,7 +151,7 @@ class _ListScheduler:
         self._lane_of, self._costs = lane_of, costs
         self._chunks, self._recomputed = chunks, recomputed
         self._free_at = dict.fromkeys(lane_of, 0.0)
-        self._stages_on = {n: [s for s, own in enumerate(lane_of) if own == n] for n in lane_of}
+        self._stages_on = {n: [s for s, lane in enumerate(lane_of) if lane == n] for n in lane_of}
         # When each stage has ended each of its passes, by urgency. Chunks go in order.
         self._ended: list[tuple[list[float], ...]] = [([], [], []) for _ in lane_of]
 
@@ -152,15 +159,15 @@ class _ListScheduler:
         while choice := min(self._choices(), default=None):
             start, urgency, chunk, stage = choice
             kind, passes = self._BY_URGENCY[urgency], 1
-            if kind is Kind.BACKWARD and chunk < self._recomputed:
-                yield Action(Kind.RECOMPUTE, stage, chunk)
+            if kind is PassKind.BACKWARD and chunk < self._recomputed:
+                yield Action(PassKind.RECOMPUTE, stage, chunk)
                 passes = 2
             yield Action(kind, stage, chunk)
             end = self._free_at[self._lane_of[stage]] = start + passes * self._costs[stage]
             self._ended[stage][urgency].append(end)
 
     def _choices(self) -> Iterator[tuple[float, int, int, int]]:
-        """The start, urgency, chunk and stage of each pass that could come next."""
+        """Yield the start, urgency, chunk and stage of each pass that could come next."""
         stages = len(self._ended)
         for stage, ended in enumerate(self._ended):
             free_at = self._free_at[self._lane_of[stage]]
@@ -178,11 +185,14 @@ class _ListScheduler:
                 yield free_at, 2, weights, stage
 
     def _has_room(self, stage: int) -> bool:
-        """Each stage keeps room for one chunk, so the oldest can always get through."""
-        over = 0.0
-        for own in self._stages_on[self._lane_of[stage]]:
-            forward, _, weights = map(len, self._ended[own])
-            held = max(forward - weights + (own == stage), forward < self._chunks)
-            over += (held - len(self._stages_on)) * self._costs[own]
+        """Return whether the lane's memory allows another forward pass of this stage.
+
+        Each stage keeps room for one chunk, so the oldest can always get through.
+        """
+        excess = 0.0
+        for sharer in self._stages_on[self._lane_of[stage]]:
+            forward, _, weights = map(len, self._ended[sharer])
+            held = max(forward - weights + (sharer == stage), forward < self._chunks)
+            excess += (held - len(self._stages_on)) * self._costs[sharer]
         forward, _, weights = map(len, self._ended[stage])
-        return over <= 0 or forward == weights
+        return excess <= 0 or forward == weights

@@ -12,7 +12,7 @@ from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import BlockCost, Limit, Workload, format_bytes
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import as_flag, make_plan
-from pipetrain.planning.schedule import ZERO_BUBBLE, in_flight, is_bounded
+from pipetrain.planning.schedule import ZERO_BUBBLE, chunks_in_flight, is_bounded
 from pipetrain.planning.simulation import Prediction
 
 Balance = tuple[int, ...]
@@ -26,17 +26,19 @@ _HOPELESS: Score = (math.inf, math.inf)
 
 @dataclass(frozen=True)
 class Goal:
+    """What the search minimises, within which memory limits."""
+
     limits: Sequence[Limit] = ()
     by_memory: bool = False
     """Make the fullest lane as small as can be, whatever the time."""
 
     def score(self, prediction: Prediction) -> Score:
-        """The bytes that do not fit, and then what is to be minimised. Lower is better."""
-        excess = sum(max(0, _use(prediction, limit) - limit.size) for limit in self.limits)
+        """Return the bytes that do not fit, and then the figure to minimise. Lower is better."""
+        excess = sum(max(0, _bytes_used(prediction, limit) - limit.size) for limit in self.limits)
         return excess, max(prediction.peak_bytes) if self.by_memory else prediction.seconds
 
     def prefers(self, new: Prediction, old: Prediction, margin: float) -> bool:
-        """`margin` is the share by which `new` must win, since measurements are noisy."""
+        """Return whether `new` beats `old` by the share `margin`, since measurements are noisy."""
         excess, value = self.score(old)
         return self.score(new) < (excess, value * (1 - margin))
 
@@ -46,16 +48,21 @@ class Goal:
         """Refuse a split that does not fit, and suggest only what has not been tried."""
         if not self.score(prediction)[0]:
             return
-        limit = max(self.limits, key=lambda limit: _use(prediction, limit) - limit.size)
-        need, work, plan = _use(prediction, limit), prediction.work, prediction.plan
+        limit = max(self.limits, key=lambda limit: _bytes_used(prediction, limit) - limit.size)
+        need, work, plan = _bytes_used(prediction, limit), prediction.work, prediction.plan
         lanes = [lane for lane, place in enumerate(plan.places) if place in limit.places]
         weights = sum(prediction.weights[lane][0] for lane in lanes)
-        remedies = ["--pipeline-balance auto"] * (fixed_balance and len(plan.places) > 1)
+        remedies = []
+        if fixed_balance and len(plan.places) > 1:
+            remedies.append("--pipeline-balance auto")
         if weights < limit.size:
-            remedies += ["--pipeline-checkpoint always"] * (work.recompute != "always")
-            remedies += ["--pipeline-schedule 1f1b"] * (work.schedule != "1f1b")
-            remedies += ["more --pipeline-chunks"] * fixed_chunks
-            remedies += ["a lower --max-tokens with a higher --update-freq"]
+            if work.recompute != "always":
+                remedies.append("--pipeline-checkpoint always")
+            if work.schedule != "1f1b":
+                remedies.append("--pipeline-schedule 1f1b")
+            if fixed_chunks:
+                remedies.append("more --pipeline-chunks")
+            remedies.append("a lower --max-tokens with a higher --update-freq")
         remedies += ["more devices", "a higher --pipeline-memory-cap"]
         raise UserError(
             f"{'this split' if fixed_balance else 'even the best split'} does not fit in memory.\n"
@@ -67,7 +74,10 @@ class Goal:
 
 
 def best_chunks(score: Callable[[int], Score], start: int, most: int) -> int:
-    """Halve or double while that helps. More chunks shrink the bubble, but each has overhead."""
+    """Find the best chunk count, by halving or doubling `start` while that helps.
+
+    More chunks shrink the bubble, but each has overhead.
+    """
     best = start = min(start, most)
     # Memory needs more chunks, never fewer. A profile is noisy, so a change must gain clearly.
     for factor in (2,) if score(start)[0] else (0.5, 2):
@@ -82,25 +92,28 @@ def best_chunks(score: Callable[[int], Score], start: int, most: int) -> int:
 
 
 def best_split(work: Workload, places: Sequence[Place], goal: Goal) -> Prediction:
-    """Choose the stages too, unless a repeated place shows that `places` already lists them."""
+    """Find the best balance, also trying layouts that put several stages on a lane.
+
+    A repeated place shows that `places` already lists the stages, and then they are kept.
+    """
     best = best_balance(work, places, goal)
     if not 1 < len(set(places)) == len(places):
         return best
     # Ending on the first lane puts an output beside the embedding that it is tied to, and lets that
     # lane make up its share from both ends of the model. Two stages on every lane, in a V or
     # interleaved, are shorter ones: the pipeline fills sooner, and is easier to balance.
-    others = [*places, places[0]], [*places, *places[::-1]], [*places, *places]
-    for other, effort in zip(others, (_EFFORT, _EFFORT // 4, _EFFORT // 4), strict=True):
-        if len(other) <= len(work.blocks):
-            found = best_balance(work, other, goal, effort)
-            best = found if goal.prefers(found, best, margin=0.05) else best
+    layouts = [*places, places[0]], [*places, *places[::-1]], [*places, *places]
+    for layout, effort in zip(layouts, (_EFFORT, _EFFORT // 4, _EFFORT // 4), strict=True):
+        if len(layout) <= len(work.blocks):
+            candidate = best_balance(work, layout, goal, effort)
+            best = candidate if goal.prefers(candidate, best, margin=0.05) else best
     return best
 
 
 def best_balance(
     work: Workload, places: Sequence[Place], goal: Goal, effort: int = _EFFORT
 ) -> Prediction:
-    """With one stage at each of `places`."""
+    """Find the best balance with one stage at each of `places`."""
     blocks, stages = len(work.blocks), len(places)
     _check_stages(blocks, stages)
     search = _Search(work, places, goal, effort)
@@ -119,13 +132,14 @@ def best_balance(
 
 
 def decoding_balance(blocks: Sequence[Block], places: Sequence[Place], beam: int) -> Balance:
-    """From rough costs. A block that runs for each token does so for every hypothesis."""
+    """Balance stages on rough costs, counting a per-token block once for each hypothesis."""
     _check_stages(len(blocks), len(places))
     costs = [block.cost * (beam if block.per_token else 1) for block in blocks]
-    return _even([costs] * len(places), places)
+    return _even_balance([costs] * len(places), places)
 
 
 def _check_stages(blocks: int, stages: int) -> None:
+    """Refuse more stages than blocks."""
     if stages > blocks:
         raise UserError(
             f"{stages} places are named, but this model has {blocks} blocks and every stage "
@@ -134,6 +148,8 @@ def _check_stages(blocks: int, stages: int) -> None:
 
 
 class _Search:
+    """Scores balances, remembers the best, and counts the simulation effort that is left."""
+
     best: Prediction
 
     def __init__(self, work: Workload, places: Sequence[Place], goal: Goal, effort: int) -> None:
@@ -143,10 +159,11 @@ class _Search:
         self._effort_left = effort
 
     def cut(self, cuts: Sequence[int]) -> Balance:
+        """Convert the positions at which stages start into a balance."""
         return tuple(b - a for a, b in pairwise((0, *cuts, len(self._work.blocks))))
 
     def score(self, balance: Balance, to_beat: Score = _HOPELESS) -> Score:
-        """A balance that cannot beat `to_beat` is dropped as soon as that is known."""
+        """Score a balance, giving up as soon as it is known not to beat `to_beat`."""
         if balance in self._scores:
             return self._scores[balance]
         self._scores[balance] = _HOPELESS
@@ -154,7 +171,7 @@ class _Search:
         prediction = Prediction(self._work, plan)
         self._effort_left -= 3 * len(self._work.blocks)
         by_time = not self._goal.by_memory
-        if by_time and (0, prediction.floor) >= to_beat:
+        if by_time and (0, prediction.least_seconds) >= to_beat:
             return _HOPELESS
         # Where stages share a lane, each balance needs a schedule of its own.
         scheduling = len(balance) if len(plan.places) < len(balance) else 1
@@ -170,30 +187,33 @@ class _Search:
         """Give one stage a block less and another one more, near ones first, while that helps."""
         pairs = permutations(range(len(balance)), 2)
         moves = sorted(pairs, key=lambda pair: abs(pair[0] - pair[1]))
-        score, in_vain = self.score(balance), 0
+        score, failures = self.score(balance), 0
         for giver, taker in cycle(moves):
-            if in_vain == len(moves) or self._effort_left <= 0:
+            if failures == len(moves) or self._effort_left <= 0:
                 return
-            in_vain += 1
+            failures += 1
             moved = tuple(size - (s == giver) + (s == taker) for s, size in enumerate(balance))
-            if moved[giver] and (found := self.score(moved, to_beat=score)) < score:
-                balance, score, in_vain = moved, found, 0
+            if moved[giver] and (moved_score := self.score(moved, to_beat=score)) < score:
+                balance, score, failures = moved, moved_score, 0
 
 
-def _use(prediction: Prediction, limit: Limit) -> int:
+def _bytes_used(prediction: Prediction, limit: Limit) -> int:
+    """Return the peak bytes of the lanes that share a memory limit."""
     peaks = zip(prediction.plan.places, prediction.peak_bytes, strict=True)
     return sum(peak for place, peak in peaks if place in limit.places)
 
 
 def _even_by_time(work: Workload, places: Sequence[Place]) -> Balance:
+    """Guess a balance whose stages take about equal time."""
     # A later stage also waits for one chunk to pass through all before it, and back.
     times = [[c.forward + c.backward + c.weights for c in work.costs[place]] for place in places]
-    return _even(times, places, 1 / work.chunks)
+    return _even_balance(times, places, 1 / work.chunks)
 
 
 def _even_by_memory(work: Workload, places: Sequence[Place]) -> Balance:
+    """Guess a balance whose stages take about equal memory."""
     lane_of = [places.index(place) for place in places]
-    held = [min(in_flight(lane_of, stage), work.chunks) for stage in range(len(places))]
+    held = [min(chunks_in_flight(lane_of, stage), work.chunks) for stage in range(len(places))]
     if work.schedule == ZERO_BUBBLE:
         held = [min(len(set(places)), work.chunks)] * len(places)
     if not is_bounded(work.schedule):
@@ -204,25 +224,28 @@ def _even_by_memory(work: Workload, places: Sequence[Place]) -> Balance:
     def size(stage: int, cost: BlockCost) -> float:
         return cost.resident + sum(s[0] for s in cost.tied.values()) + held[stage] * cost.kept
 
-    return _even([[size(s, cost) for cost in work.costs[p]] for s, p in enumerate(places)], places)
+    return _even_balance(
+        [[size(s, cost) for cost in work.costs[p]] for s, p in enumerate(places)], places
+    )
 
 
-def _even(
+def _even_balance(
     loads: Sequence[Sequence[float]], places: Sequence[Place], waiting: float = 0.0
 ) -> Balance:
-    """Stages of nearly equal load. Those that share a lane share its due.
+    """Return the balance whose lanes bear the most nearly equal loads.
 
     `loads[s][b]` is that of block b in stage s. `waiting` is the share of the earlier blocks' load
     that a stage bears as well.
     """
     blocks, stages = len(loads[0]), len(places)
     before = [
-        list(accumulate((load * places.count(place) for load in own), initial=0.0))
-        for own, place in zip(loads, places, strict=True)
+        list(accumulate((load * places.count(place) for load in stage_loads), initial=0.0))
+        for stage_loads, place in zip(loads, places, strict=True)
     ]
 
     @cache
     def rest(stage: int, first: int) -> tuple[float, Balance]:
+        """Return the least penalty and its balance for the stages and blocks from these on."""
         if stage == stages:
             return (0.0 if first == blocks else math.inf), ()
         options = []

@@ -9,10 +9,18 @@ from typing import NamedTuple
 
 from pipetrain.planning.costs import BlockCost, Workload
 from pipetrain.planning.plan import Plan, Route
-from pipetrain.planning.schedule import Action, Kind, is_bounded, order_of_work, recomputed_chunks
+from pipetrain.planning.schedule import (
+    Action,
+    PassKind,
+    is_bounded,
+    order_actions,
+    recomputed_chunks,
+)
 
 
-class Span(NamedTuple):
+class PredictedSpan(NamedTuple):
+    """An action with its predicted start and end, in seconds."""
+
     action: Action
     start: float
     end: float
@@ -20,6 +28,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class StageCost:
+    """The BlockCosts of a stage's blocks, added up."""
+
     forward: float
     backward: float
     weights: float
@@ -32,7 +42,7 @@ class StageCost:
 
 
 class Prediction:
-    """One update. Each figure is worked out when first asked for, so a search pays for few."""
+    """The time and memory of one update. Each figure is worked out when first asked for."""
 
     def __init__(self, work: Workload, plan: Plan) -> None:
         self.work, self.plan = work, plan
@@ -47,7 +57,7 @@ class Prediction:
 
     @cached_property
     def traffic(self) -> dict[Route, int]:
-        """Bytes of one chunk on each route. Its gradient takes as many back."""
+        """The bytes of one chunk on each route. Its gradient takes as many back."""
         sizes = {
             (name, stage): size
             for stage, blocks in enumerate(self.plan.stages)
@@ -57,15 +67,17 @@ class Prediction:
         return {route: sizes.get((route.name, route.source), 0) for route in self.plan.routes}
 
     def crosses(self, route: Route) -> bool:
+        """Return whether a route goes from one lane to another."""
         return self.plan.lane_of[route.source] != self.plan.lane_of[route.target]
 
     @cached_property
     def stages(self) -> list[StageCost]:
+        """The cost of each stage on one chunk."""
         inputs: Counter[int] = Counter()
         for route, size in self.traffic.items():
             if self.crosses(route) or self._recomputed:  # Otherwise the writer holds it anyway.
                 inputs[route.target] += size
-        return [_add_up(costs, inputs[stage]) for stage, costs in enumerate(self._costs)]
+        return [_stage_cost(costs, inputs[stage]) for stage, costs in enumerate(self._costs)]
 
     @cached_property
     def weights(self) -> list[tuple[int, int]]:
@@ -80,12 +92,12 @@ class Prediction:
 
     @cached_property
     def tie_traffic(self) -> dict[str, int]:
-        """Bytes of each tied gradient that lanes must sum."""
+        """The bytes of each tied gradient that lanes must sum."""
         sizes = {tie: s[1] for costs in self._costs for c in costs for tie, s in c.tied.items()}
         return {tie.name: sizes.get(tie.name, 0) for tie in self.plan.ties if len(tie.lanes) > 1}
 
     @cached_property
-    def passes(self) -> list[float]:
+    def pass_seconds(self) -> list[float]:
         """Each lane's time in forward and backward passes."""
         times = [0.0 for _ in self._lanes]
         for stage, lane in zip(self.stages, self.plan.lane_of, strict=True):
@@ -94,50 +106,50 @@ class Prediction:
         return times
 
     @cached_property
-    def updates(self) -> list[float]:
+    def optimizer_seconds(self) -> list[float]:
         """Each lane's time in the optimiser."""
-        speeds, places = self.work.speeds, self.plan.places
-        times = [speeds.update.get(places[n], 0.0) * self.weights[n][1] for n in self._lanes]
+        overheads, places = self.work.overheads, self.plan.places
+        times = [overheads.update.get(places[n], 0.0) * self.weights[n][1] for n in self._lanes]
         for costs, lane in zip(self._costs, self.plan.lane_of, strict=True):
-            if extra := speeds.matrix_update.get(places[lane]):
+            if extra := overheads.matrix_update.get(places[lane]):
                 times[lane] += extra * sum(cost.matrices for cost in costs)
         return times
 
     @cached_property
-    def closing(self) -> float:
-        """From the last backward pass to the end of the update."""
-        speeds = self.work.speeds
+    def closing_seconds(self) -> float:
+        """The time from the last backward pass to the end of the update."""
+        overheads = self.work.overheads
         summed = sum(self.tie_traffic.get(t.name, 0) * (len(t.lanes) - 1) for t in self.plan.ties)
         if self.work.replicas > 1:
             summed += max(trained for _, trained in self.weights)
         # The trainer calls the lanes twice in an update, and waits for their answers.
-        return summed * speeds.summing + max(self.updates) + 4 * speeds.latency
+        return summed * overheads.summing + max(self.optimizer_seconds) + 4 * overheads.latency
 
     @cached_property
-    def floor(self) -> float:
+    def least_seconds(self) -> float:
         """A time that the update cannot beat, known without playing the schedule."""
         shared: dict[object, float] = {}
-        for place, time in zip(self.plan.places, self.passes, strict=True):
+        for place, time in zip(self.plan.places, self.pass_seconds, strict=True):
             processor = place if place.kind == "cpu" else place.device
             shared[processor] = shared.get(processor, 0.0) + time
-        if self.work.speeds.one_process:
+        if self.work.overheads.one_process:
             launching = sum(cost.launching for costs in self._costs for cost in costs)
             shared["host"] = self.rounds * (self.chunks + self._recomputed / 3) * launching
-        return max(shared.values()) + self.closing
+        return max(shared.values()) + self.closing_seconds
 
     @cached_property
-    def spans(self) -> list[Span]:
-        """One round of the schedule."""
-        plan, speeds = self.plan, self.work.speeds
-        waits: dict[Kind, list[list]] = {kind: [[] for _ in plan.stages] for kind in Kind}
-        for route, size in (self._relays() if self.work.relayed else self.traffic).items():
-            delay = speeds.latency + size * speeds.transfer if self.crosses(route) else 0.0
-            waits[Kind.FORWARD][route.target].append((route.source, delay))
-            waits[Kind.BACKWARD][route.source].append((route.target, delay))
-        done_at = {kind: [[0.0] * self.chunks for _ in plan.stages] for kind in Kind}
+    def spans(self) -> list[PredictedSpan]:
+        """The start and end of each action in one round of the schedule."""
+        plan, overheads = self.plan, self.work.overheads
+        waits: dict[PassKind, list[list]] = {kind: [[] for _ in plan.stages] for kind in PassKind}
+        for route, size in (self._relayed_traffic() if self.work.relayed else self.traffic).items():
+            delay = overheads.latency + size * overheads.transfer if self.crosses(route) else 0.0
+            waits[PassKind.FORWARD][route.target].append((route.source, delay))
+            waits[PassKind.BACKWARD][route.source].append((route.target, delay))
+        done_at = {kind: [[0.0] * self.chunks for _ in plan.stages] for kind in PassKind}
         if self.work.relayed:
-            waits[Kind.RECOMPUTE] = waits[Kind.BACKWARD]
-            done_at[Kind.RECOMPUTE] = done_at[Kind.BACKWARD]
+            waits[PassKind.RECOMPUTE] = waits[PassKind.BACKWARD]
+            done_at[PassKind.RECOMPUTE] = done_at[PassKind.BACKWARD]
         free_at = [0.0 for _ in self._lanes]
         spans = []
         for action in self._order:
@@ -146,45 +158,56 @@ class Prediction:
             start = free_at[lane]
             for other, delay in waits[kind][stage]:
                 start = max(start, done[other][chunk] + delay)
-            if kind is Kind.BACKWARD:
+            if kind is PassKind.BACKWARD:
                 time = cost.backward
-            elif kind is Kind.WEIGHTS:
+            elif kind is PassKind.WEIGHTS:
                 time = cost.weights
-            elif kind is Kind.FORWARD and chunk < self._recomputed:
+            elif kind is PassKind.FORWARD and chunk < self._recomputed:
                 time = cost.inference
             else:
                 time = cost.forward
             done[stage][chunk] = free_at[lane] = start + time
-            spans.append(Span(action, start, start + time))
+            spans.append(PredictedSpan(action, start, start + time))
         return spans
 
     @cached_property
     def seconds(self) -> float:
-        return max(self.floor, self.rounds * max(span.end for span in self.spans) + self.closing)
+        """The time of the whole update."""
+        return max(
+            self.least_seconds,
+            self.rounds * max(span.end for span in self.spans) + self.closing_seconds,
+        )
 
     @property
     def bubble(self) -> float:
         """The share of the lanes' time, up to the last backward pass, that they spend waiting."""
-        return max(0.0, 1 - sum(self.passes) / len(self._lanes) / (self.seconds - self.closing))
+        return max(
+            0.0,
+            1 - sum(self.pass_seconds) / len(self._lanes) / (self.seconds - self.closing_seconds),
+        )
 
     @property
     def busy(self) -> list[float]:
-        return [(self.passes[lane] + self.updates[lane]) / self.seconds for lane in self._lanes]
+        """The share of the update in which each lane works."""
+        return [
+            (self.pass_seconds[lane] + self.optimizer_seconds[lane]) / self.seconds
+            for lane in self._lanes
+        ]
 
     @cached_property
     def peak_bytes(self) -> list[int]:
-        """Each lane's tensors at their most."""
+        """The most bytes of tensors that each lane holds at once."""
         held = [0 for _ in self._lanes]
         peaks = [0 for _ in self._lanes]
         for kind, stage, chunk in self._order:
             lane, cost = self.plan.lane_of[stage], self.stages[stage]
-            if kind is Kind.FORWARD:
+            if kind is PassKind.FORWARD:
                 held[lane] += cost.inputs
                 if chunk >= self._recomputed:
                     held[lane] += cost.kept
-            elif kind is Kind.RECOMPUTE:
+            elif kind is PassKind.RECOMPUTE:
                 held[lane] += cost.kept
-            elif kind is Kind.WEIGHTS:
+            elif kind is PassKind.WEIGHTS:
                 held[lane] -= cost.deferred
             else:
                 held[lane] -= cost.kept
@@ -197,8 +220,8 @@ class Prediction:
             peaks[tie.lanes[0]] = max(peaks[tie.lanes[0]], self.tie_traffic.get(tie.name, 0))
         return [resident + peak for (resident, _), peak in zip(self.weights, peaks, strict=True)]
 
-    def _relays(self) -> dict[Route, int]:
-        """All that crosses each border between neighbouring stages."""
+    def _relayed_traffic(self) -> dict[Route, int]:
+        """Return the bytes that cross each border when values pass only between neighbours."""
         borders = {}
         for stage in range(len(self.plan.stages) - 1):
             crossing = {
@@ -211,10 +234,12 @@ class Prediction:
 
     @property
     def _order(self) -> Sequence[Action]:
-        return order_of_work(self.plan, self.chunks, self.work.schedule, self.work.recompute)
+        """The actions of all lanes in one round, each after everything that it needs."""
+        return order_actions(self.plan, self.chunks, self.work.schedule, self.work.recompute)
 
 
-def _add_up(costs: Sequence[BlockCost], inputs: int) -> StageCost:
+def _stage_cost(costs: Sequence[BlockCost], inputs: int) -> StageCost:
+    """Combine consecutive blocks' costs into a stage's. `inputs` is the bytes of its inputs."""
     before = list(accumulate((cost.kept for cost in costs), initial=0))
     deferred = sum(cost.deferred for cost in costs)
     # In a block's backward pass, earlier blocks hold what they kept and later ones what they defer.

@@ -1,1 +1,1 @@
-"""Measuring blocks and hardware, and choosing a split from that."""
+"""Measures blocks and hardware, and chooses a split from that."""

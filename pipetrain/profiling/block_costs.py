@@ -18,16 +18,18 @@ from pipetrain.runtime.context import Backward, Context
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.memory import TensorMemory, bytes_in
 from pipetrain.runtime.optimizer import Optimizer, roles_in
-from pipetrain.runtime.stage import Values, blame, run_block
+from pipetrain.runtime.stage import Values, annotate_errors, run_block
 from pipetrain.runtime.values import is_differentiable, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
 class Sample:
+    """The chunks to profile on."""
+
     typical: Sequence[Chunk]
-    """Times are the mean over these."""
+    """Times are the mean over these chunks."""
     largest: Chunk
-    """Memory is measured on this."""
+    """Memory is measured on this chunk."""
 
 
 def profile_blocks(
@@ -39,7 +41,7 @@ def profile_blocks(
     recomputing: bool = False,
     deferring: bool = False,
 ) -> list[BlockCost]:
-    """Each block gets the real outputs of those before it. No existing module is changed."""
+    """Measure each block on the real outputs of those before it. No existing module is changed."""
     device = bench.place.device
     chunks = [sample.largest, *sample.typical]
     contexts = [Context(chunk.data.to(device), chunk.seed, dtype=dtype) for chunk in chunks]
@@ -47,18 +49,21 @@ def profile_blocks(
     def profile(block: Block, flows: Sequence[Values]) -> tuple[BlockCost, list[Values]]:
         forked = [device] if bench.place.kind == "cuda" else []
         where = f"block {block.name} on {bench.place}"
-        with torch.random.fork_rng(forked, device_type="cuda"), blame(where, "profiling"):
-            return _profile(block, contexts, flows, bench, optimizer, recomputing, deferring)
+        with torch.random.fork_rng(forked, device_type="cuda"), annotate_errors(where, "profiling"):
+            return _profile_block(block, contexts, flows, bench, optimizer, recomputing, deferring)
 
-    return each_kind(blocks, len(chunks), profile)
+    return measure_each_kind(blocks, len(chunks), profile)
 
 
-def each_kind(
+def measure_each_kind(
     blocks: Sequence[Block],
     chunks: int,
     measure: Callable[[Block, Sequence[Values]], tuple[BlockCost, list[Values]]],
 ) -> list[BlockCost]:
-    """`measure` gets a block of each kind and each chunk's values, and returns its writes."""
+    """Return every block's cost, calling `measure` only once for blocks that are alike.
+
+    `measure` gets a block and each chunk's values, and returns the cost and each chunk's writes.
+    """
     flows: list[Values] = [{} for _ in range(chunks)]
     measured: dict[Hashable, tuple[Block, BlockCost, list[Values]]] = {}
     costs = []
@@ -66,22 +71,24 @@ def each_kind(
         shapes = tuple(t.shape for name in block.reads for t in tensors_in(flows[0][name]))
         key = (block.kind, shapes, len(block.writes), tuple(block.shares), block.variant)
         if block.kind and key in measured:
-            twin, cost, written = measured[key]
+            measured_block, cost, written = measured[key]
         else:
-            twin, (cost, written) = block, measure(block, flows)
+            measured_block, (cost, written) = block, measure(block, flows)
             if block.kind:
-                measured[key] = twin, cost, written
-        ties = dict(zip(twin.shares.values(), block.shares.values(), strict=True))
+                measured[key] = measured_block, cost, written
+        ties = dict(zip(measured_block.shares.values(), block.shares.values(), strict=True))
         costs.append(replace(cost, tied={ties[tie]: size for tie, size in cost.tied.items()}))
         still_read = {name for later in blocks[index + 1 :] for name in later.reads}
         for flow, values in zip(flows, written, strict=True):
-            flow.update(zip(block.writes, (values[name] for name in twin.writes), strict=True))
+            flow.update(
+                zip(block.writes, (values[name] for name in measured_block.writes), strict=True)
+            )
             for name in flow.keys() - still_read:
                 del flow[name]
     return costs
 
 
-class Trial:
+class BlockTrial:
     """A private copy of a block's module, run as a stage runs it."""
 
     def __init__(self, block: Block, module: nn.Module, device: str, deferring: bool) -> None:
@@ -91,17 +98,18 @@ class Trial:
         self._backward = Backward(deferred=[] if deferring else None)
 
     def inputs(self, flow: Values) -> Values:
-        """Copies that are not leaves, since a block may change its input in place."""
+        """Copy the block's inputs into non-leaves, since a block may change them in place."""
         return map_tensors(
             lambda t: t.detach().requires_grad_(is_differentiable(t)).clone(),
             {name: flow[name] for name in self.block.reads},
         )
 
     def forward(self, context: Context, inputs: Values) -> Values:
-        values, lower = dict(inputs), context.dtype is not None
-        with torch.autocast(self._kind, context.dtype, enabled=lower, cache_enabled=False):
-            own = replace(context, casts=self.casts, backward=self._backward)
-            run_block(self.block, self.module, own, values)
+        """Run the block under autocast, and return what it writes."""
+        values, autocasting = dict(inputs), context.dtype is not None
+        with torch.autocast(self._kind, context.dtype, enabled=autocasting, cache_enabled=False):
+            block_context = replace(context, casts=self.casts, backward=self._backward)
+            run_block(self.block, self.module, block_context, values)
         return {name: values[name] for name in self.block.writes}
 
     def backward(self, outputs: Values) -> None:
@@ -111,7 +119,7 @@ class Trial:
     def passes(
         self, contexts: Sequence[Context], flows: Sequence[Values], recomputing: bool
     ) -> Iterator[None]:
-        """Five parts for each chunk: setting up, inference, forward, backward and weights."""
+        """Run each chunk, yielding after setting up, inference, forward, backward and weights."""
         for context, flow in zip(contexts, flows, strict=True):
             inputs, spare = self.inputs(flow), self.inputs(flow) if recomputing else None
             yield
@@ -139,7 +147,7 @@ class Trial:
     def sizes(
         self, context: Context, flow: Values, written: Values, optimizer: Optimizer
     ) -> BlockCost:
-        """All of its cost but the times."""
+        """Measure the block's memory, and return a cost whose times are zero."""
         inputs = self.inputs(flow)
         with TensorMemory() as memory:
             outputs = self.forward(context, inputs)
@@ -148,7 +156,7 @@ class Trial:
             waiting = memory.held
             self._backward.run_deferred()
             deferred = waiting - memory.held
-        weights = self._weights(optimizer)
+        weights = self._weight_bytes(optimizer)
         resident, trained = weights.pop(None)
         roles = roles_in(self.block, self.module, is_last=False)
         return BlockCost(
@@ -164,24 +172,27 @@ class Trial:
             writes=[bytes_in(written[name]) for name in self.block.writes],
         )
 
-    def _weights(self, optimizer: Optimizer) -> dict[str | None, tuple[int, int]]:
-        """Resident and trained bytes of each tie, and under None of all the rest."""
+    def _weight_bytes(self, optimizer: Optimizer) -> dict[str | None, tuple[int, int]]:
+        """Return the resident and trained bytes of each tie, and under None of all the rest."""
         tie_of: dict[Tensor, str] = {
             self.module.get_parameter(p): tie for p, tie in self.block.shares.items()
         }
         sizes: dict[str | None, tuple[int, int]] = {None: (bytes_in([*self.module.buffers()]), 0)}
         for weight, role in roles_in(self.block, self.module, is_last=False).items():
-            trained = weight.nbytes * weight.requires_grad
-            slots = sum(map(math.prod, optimizer.slots(weight, role).values())) * weight.itemsize
-            resident = weight.nbytes + (trained and trained + slots)
+            resident, trained = weight.nbytes, 0
+            if weight.requires_grad:
+                trained = weight.nbytes
+                state_elements = sum(map(math.prod, optimizer.slots(weight, role).values()))
+                resident += trained + state_elements * weight.itemsize  # Gradient and state.
             cast = self.casts.get(weight, weight)
-            resident += cast.nbytes * (cast.dtype != weight.dtype)
+            if cast.dtype != weight.dtype:
+                resident += cast.nbytes
             before = sizes.get(tie_of.get(weight), (0, 0))
             sizes[tie_of.get(weight)] = before[0] + resident, before[1] + trained
         return sizes
 
 
-def _profile(
+def _profile_block(
     block: Block,
     contexts: Sequence[Context],
     flows: Sequence[Values],
@@ -190,7 +201,8 @@ def _profile(
     recomputing: bool,
     deferring: bool,
 ) -> tuple[BlockCost, list[Values]]:
-    copy_of = partial(Trial, block, device=bench.place.device, deferring=deferring)
+    """Measure one block's memory and times, and return its cost and each chunk's writes."""
+    copy_of = partial(BlockTrial, block, device=bench.place.device, deferring=deferring)
     trial = copy_of(seeded(block.build, 0, block.name))
     (written,) = bench.run(partial(trial.warm_up, contexts, flows))
     (sizes,) = bench.run(partial(trial.sizes, contexts[0], flows[0], written[0], optimizer))
@@ -205,7 +217,7 @@ def _profile(
         inference=fmean(whole[1::5]),
         forward=fmean(whole[2::5]),
         backward=fmean(whole[3::5]),
-        weights=fmean(whole[4::5]) * deferring,
-        launching=sum(fmean(host[n::5]) for n in (2, 3, 4)) * (bench.place.kind == "cuda"),
+        weights=fmean(whole[4::5]) if deferring else 0.0,
+        launching=sum(fmean(host[n::5]) for n in (2, 3, 4)) if bench.place.kind == "cuda" else 0.0,
     )
     return cost, written

@@ -9,7 +9,7 @@ import torch
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import BlockCost
 from pipetrain.profiling.bench import Bench
-from pipetrain.profiling.block_costs import Trial, each_kind
+from pipetrain.profiling.block_costs import BlockTrial, measure_each_kind
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.optimizer import Optimizer
@@ -24,14 +24,14 @@ def estimate_blocks(
     dtype: torch.dtype | None,
     deferring: bool,
 ) -> list[BlockCost]:
-    """The blocks run on the meta device, where tensors have sizes and no contents."""
+    """Estimate each block's cost on the meta device, where tensors have sizes and no contents."""
     context = Context(chunk.data.to("meta"), dtype=dtype)
     # Most CPUs only emulate 16 bits, and a plan that is made on one is seldom meant for it.
     speed = _multiplications_a_second(bench, dtype if bench.place.kind == "cuda" else None)
 
     def estimate(block: Block, flows: Sequence[Values]) -> tuple[BlockCost, list[Values]]:
         with torch.device("meta"):
-            trial = Trial(block, block.build(), "meta", deferring)
+            trial = BlockTrial(block, block.build(), "meta", deferring)
         written = trial.warm_up([context], flows)
         cost = trial.sizes(context, flows[0], written[0], optimizer)
         tokens = chunk.data.target_tokens if block.per_token else chunk.data.source_tokens
@@ -39,16 +39,17 @@ def estimate_blocks(
         # A backward pass has one product for the input, and one for a weight that is trained.
         resident = cost.resident + sum(size for size, _ in cost.tied.values())
         trained = cost.trained + sum(size for _, size in cost.tied.values())
-        for_weights = forward * (8 * trained > resident)
-        later = for_weights * bool(cost.deferred)
+        for_weights = forward if 8 * trained > resident else 0.0
+        later = for_weights if cost.deferred else 0.0
         cost = replace(cost, backward=forward + for_weights - later, weights=later)
         return replace(cost, forward=forward, inference=forward), written
 
-    return each_kind(blocks, 1, estimate)
+    return measure_each_kind(blocks, 1, estimate)
 
 
 @cache
 def _multiplications_a_second(bench: Bench, dtype: torch.dtype | None) -> float:
+    """Measure the speed of a large matrix product, in multiply-adds a second."""
     size = 4096 if bench.place.kind == "cuda" else 512
     matrix = torch.ones(size, size, dtype=dtype, device=bench.place.device)
 

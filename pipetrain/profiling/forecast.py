@@ -17,11 +17,11 @@ from pipetrain.planning.placement import Place, default_chunks
 from pipetrain.planning.plan import check_split, make_plan
 from pipetrain.planning.search import Goal, best_chunks, best_split
 from pipetrain.planning.simulation import Prediction
-from pipetrain.profiling.apart import measuring_apart
 from pipetrain.profiling.block_costs import Sample
+from pipetrain.profiling.child_process import profile_in_subprocess
 from pipetrain.profiling.profiler import Profiler
 from pipetrain.runtime.cores import usable_cores
-from pipetrain.runtime.job import Chunk, compute_dtype, set_up_kernels
+from pipetrain.runtime.job import Chunk, compute_dtype, configure_torch
 from pipetrain.runtime.memory import keep_freed_memory
 from pipetrain.schema import MAX_CHUNKS, Config
 
@@ -33,11 +33,13 @@ Cutter = Callable[[int], Sequence[Any]]
 
 @dataclass(frozen=True)
 class Forecast:
+    """A chosen split with its predicted speed and memory."""
+
     config: Config
     prediction: Prediction
     goal: Goal
     chunks: int
-    """As --pipeline-chunks; a batch of fewer sentences has fewer."""
+    """The value for --pipeline-chunks. A batch of fewer sentences has fewer chunks."""
     tokens: float
     """Target tokens in an update, over all replicas."""
     estimated: bool = False
@@ -46,11 +48,12 @@ class Forecast:
 
     @property
     def wps(self) -> float:
+        """Predicted target tokens a second."""
         return self.tokens / self.prediction.seconds
 
     @property
     def assumption(self) -> str:
-        """A sentence on the machine that this is for."""
+        """A sentence that says what the prediction rests on."""
         if self.estimated:
             return (
                 "A prediction from the model's shapes alone. Times are those of its matrix "
@@ -62,10 +65,13 @@ class Forecast:
         needs = ("GPU", gpus, count_gpus(self.config)), ("core", cores, usable_cores())
         for name, needed, here in needs:
             if needed > here:
-                return f"A prediction for {needed} {name}s like this machine's; it has only {here}."
+                return (
+                    f"A prediction for a machine with {needed} {name}s. This one has only {here}."
+                )
         return "A prediction, from a profile of each kind of block on this machine."
 
     def check_memory(self) -> None:
+        """Raise a UserError with remedies if the split does not fit in memory."""
         pipeline, plan = self.config.pipeline, self.prediction.plan
         places = [plan.places[lane] for lane in plan.lane_of]
         self.goal.check(
@@ -83,7 +89,7 @@ def forecast(
     estimating: bool = False,
     make_blocks: Callable[[], Sequence[Block]] | None = None,
 ) -> Forecast:
-    """For the best choice of all that is left open, whether or not it fits in memory.
+    """Choose all that the flags leave open, and predict the result, even if it does not fit.
 
     `sample` is a few typical batches, and last the largest. With `make_blocks`, which can be
     pickled, the driver of RPC workers stays off their GPUs.
@@ -96,13 +102,14 @@ def forecast(
     elif backend == "streams" and len(set(places)) == len(places) > len(blocks):
         places = places[: len(blocks)]
         log.warning(f"this model has {len(blocks)} blocks, so it uses only that many devices")
-    profiler = _profiler(config, blocks, places, backend)
+    profiler = _make_profiler(config, blocks, places, backend)
     profiler.estimating = estimating
     cap = pipeline.memory_cap and pipeline.memory_cap * 2**30
     goal = Goal(profiler.limits(cap), by_memory=pipeline.balance == "memory")
 
     @cache
-    def at(chunks: int) -> Forecast:
+    def forecast_with(chunks: int) -> Forecast:
+        """Profile with this many chunks in a batch, and choose the balance if it is open."""
         log.info(
             f"{'sizing' if estimating else 'profiling'} the blocks with {chunks} chunk(s) a batch"
         )
@@ -120,29 +127,32 @@ def forecast(
         return Forecast(config, prediction, goal, chunks, tokens, estimating)
 
     def score(chunks: int) -> tuple[float, float]:
-        return goal.score(at(chunks).prediction)[0], 1 / at(chunks).wps
+        """Return the bytes that do not fit, and then the seconds a token. Lower is better."""
+        return goal.score(forecast_with(chunks).prediction)[0], 1 / forecast_with(chunks).wps
 
     measuring: AbstractContextManager = nullcontext(profiler.measure)
     if make_blocks and backend == "rpc" and any(place.kind == "cuda" for place in places):
-        measuring = measuring_apart(profiler, make_blocks, config.common.tf32)
+        measuring = profile_in_subprocess(profiler, make_blocks, config.common.tf32)
     with measuring as measure:
         if chunks := given_chunks(config, places):
-            return at(chunks)
+            return forecast_with(chunks)
         # Even on one lane, start from several: a whole batch may be too large to profile.
         most = max(len(cut(MAX_CHUNKS)) for cut in sample)
-        return at(best_chunks(score, start=default_chunks(max(2, len(set(places)))), most=most))
+        start = default_chunks(max(2, len(set(places))))
+        return forecast_with(best_chunks(score, start, most))
 
 
-def _profiler(
+def _make_profiler(
     config: Config, blocks: Sequence[Block], places: Sequence[Place], backend: str
 ) -> Profiler:
+    """Set this process up as the lanes will be, and return a profiler for the config."""
     pipeline, processes = config.pipeline, 0
     if backend != "streams":
         everywhere = len(set(places)) * pipeline.data_parallel
         processes = int(os.environ.get("LOCAL_WORLD_SIZE", everywhere))
     if any(place.kind == "cpu" for place in places):
         keep_freed_memory()  # As the lanes will.
-    set_up_kernels(config.common.tf32)
+    configure_torch(config.common.tf32)
     return Profiler(
         blocks,
         places,

@@ -7,7 +7,7 @@ import torch
 
 from pipetrain.optimizers.adam import Adam
 from pipetrain.planning.blocks import Block
-from pipetrain.planning.costs import BlockCost, Limit, Speeds, Workload
+from pipetrain.planning.costs import BlockCost, Limit, Overheads, Workload
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.planning.schedule import ZERO_BUBBLE
@@ -15,13 +15,13 @@ from pipetrain.planning.search import Goal, best_balance
 from pipetrain.profiling.bench import Bench
 from pipetrain.profiling.block_costs import Sample, profile_blocks
 from pipetrain.profiling.estimates import estimate_blocks
-from pipetrain.profiling.speeds import measure_speeds
-from pipetrain.runtime.cores import share_of, usable_cores
+from pipetrain.profiling.overheads import measure_overheads
+from pipetrain.runtime.cores import core_share, usable_cores
 from pipetrain.runtime.job import Chunk
-from pipetrain.runtime.memory import capacity
+from pipetrain.runtime.memory import device_capacity
 from pipetrain.runtime.optimizer import Optimizer
 
-_MOST_AT_ONCE = 4  # Each needs a copy of the block.
+_MOST_AT_ONCE = 4  # Lanes that are timed at once. Each needs a copy of the block.
 
 
 def choose_balance(
@@ -33,7 +33,7 @@ def choose_balance(
     recompute: str = "never",
     dtype: torch.dtype | None = None,
 ) -> list[int]:
-    """Blocks for one stage at each place. `sample` is a batch's chunks."""
+    """Profile `sample`, a batch's chunks, and return the best balance for these places."""
     if len(places) == 1:
         return [len(blocks)]
     profiler = Profiler(blocks, places, schedule, recompute, dtype)
@@ -46,7 +46,7 @@ def choose_balance(
 
 @dataclass
 class Profiler:
-    """A place that this machine lacks is measured on one that it has."""
+    """Measures blocks for some places. A GPU that this machine lacks is measured on another."""
 
     blocks: Sequence[Block]
     places: Sequence[Place]
@@ -56,20 +56,21 @@ class Profiler:
     batches: int = 1
     replicas: int = 1
     processes: int = 0
-    """Those on this host, each with one lane; 0 when the lanes are threads of this one."""
+    """The processes on this host, each with one lane; 0 when the lanes are threads of this one."""
     relayed: bool = False
     optimizer: Optimizer = field(default_factory=Adam)
     estimating: bool = False
-    """No block is built or run for real."""
-    _speeds: Speeds | None = field(default=None, init=False)
+    """Whether to estimate from shapes, without building or running any block for real."""
+    _overheads: Overheads | None = field(default=None, init=False)
 
     def measure(self, sample: Sample, chunks: int) -> Workload:
+        """Measure the blocks and the overheads, for a batch of `chunks` chunks."""
         make_plan(self.blocks, [len(self.blocks)], self.places[:1])  # Refuses a broken model.
         benches = self._benches()
-        found = {bench: self._costs(sample, bench) for bench in dict.fromkeys(benches.values())}
-        costs = {place: found[bench] for place, bench in benches.items()}
-        if self._speeds is None:
-            self._speeds = measure_speeds(
+        by_bench = {bench: self._costs(sample, bench) for bench in dict.fromkeys(benches.values())}
+        costs = {place: by_bench[bench] for place, bench in benches.items()}
+        if self._overheads is None:
+            self._overheads = measure_overheads(
                 benches, costs[self.places[0]], self.optimizer, not self.processes
             )
         for device in {b.place.device for b in benches.values() if b.place.kind == "cuda"}:
@@ -83,12 +84,12 @@ class Profiler:
             self.recompute,
             self.batches,
             self.replicas,
-            self._speeds,
+            self._overheads,
             self.relayed,
         )
 
     def limits(self, cap: float | None) -> list[Limit]:
-        """Lanes on one device share its memory. To `cap`, each CPU lane counts as a device."""
+        """Return the memory limit of each device. With a `cap`, each CPU lane counts as one."""
         sharing: dict[str, set[Place]] = {}
         for place in self.places:
             name = str(place) if cap and place.kind == "cpu" else place.device
@@ -96,13 +97,14 @@ class Profiler:
         limits = []
         for name, places in sharing.items():
             place = next(iter(places))
-            size = cap or capacity(_stand_in(place).device)
+            size = cap or device_capacity(_stand_in(place).device)
             if not cap and place.kind == "cpu" and self.processes:
                 size *= len(places) / self.processes  # Other replicas are here, or lanes elsewhere.
             limits.append(Limit(name, frozenset(places), size))
         return limits
 
     def _costs(self, sample: Sample, bench: Bench) -> list[BlockCost]:
+        """Measure or estimate every block on one bench."""
         recomputing, deferring = self.recompute != "never", self.schedule == ZERO_BUBBLE
         setting = bench, self.optimizer, self.dtype
         if self.estimating:
@@ -110,26 +112,28 @@ class Profiler:
         return profile_blocks(self.blocks, sample, *setting, recomputing, deferring)
 
     def _benches(self) -> dict[Place, Bench]:
+        """Return the bench for each lane. Lanes with the same hardware share one."""
         lanes = list(dict.fromkeys(self.places))
         on_cpu = [place for place in lanes if place.kind == "cpu"]
         on_gpus = [place for place in lanes if place.kind == "cuda"]
         cores, sharers = usable_cores(), self.processes or len(on_cpu)
         at_once = 1 if self.processes else min(len(on_cpu), cores, _MOST_AT_ONCE)
-        like: dict[str, Bench] = {}
+        by_gpu_model: dict[str, Bench] = {}
         benches = {}
         for place in lanes:
             if place.kind == "cpu":
-                threads = share_of(cores, sharers, on_cpu.index(place))
+                threads = core_share(cores, sharers, on_cpu.index(place))
                 benches[place] = Bench(on_cpu[0], threads, at_once)
             else:
                 # A context on another process's GPU would take memory there for the whole run.
                 here = _stand_in(on_gpus[0] if self.processes else place)
                 model = torch.cuda.get_device_name(here.device)
-                benches[place] = like.setdefault(model, Bench(here))
+                benches[place] = by_gpu_model.setdefault(model, Bench(here))
         return benches
 
 
 def _stand_in(place: Place) -> Place:
+    """Return the place on a GPU that this machine has, if it names one that is missing."""
     if place.kind == "cpu" or place.gpu is not None:
         return place
     return replace(place, gpu=place.index % torch.cuda.device_count())

@@ -1,4 +1,4 @@
-"""Making blocks' modules, and tying their weights."""
+"""Builds blocks' modules, and ties their shared weights."""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -13,29 +13,31 @@ from pipetrain.planning.plan import Plan
 
 T = TypeVar("T")
 
-_global_generator = threading.Lock()
+_generator_lock = threading.Lock()
 
 
 def seeded(make: Callable[[], T], seed: int, name: str) -> T:
-    """Its random numbers depend only on the seed and the name."""
-    with _global_generator, torch.random.fork_rng(devices=[]):
+    """Call `make` with torch's CPU generator seeded from `seed` and `name`, and restore it."""
+    with _generator_lock, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, name))
         return make()
 
 
 def build_modules(blocks: Iterable[Block], seed: int, device: str) -> dict[str, nn.Module]:
-    """With first weights, which are drawn on the CPU so that no device changes them."""
-    return tied((block, seeded(block.build, seed, block.name).to(device)) for block in blocks)
+    """Build modules with initial weights, drawn on the CPU so that no device changes them."""
+    return tie_weights(
+        (block, seeded(block.build, seed, block.name).to(device)) for block in blocks
+    )
 
 
 def outline_modules(blocks: Iterable[Block]) -> dict[str, nn.Module]:
-    """On the meta device: all the shapes, and no memory."""
+    """Build modules on the meta device, where weights have shapes and take no memory."""
     with torch.device("meta"):
-        return tied((block, block.build()) for block in blocks)
+        return tie_weights((block, block.build()) for block in blocks)
 
 
-def empty_modules(blocks: Iterable[Block], device: str) -> dict[str, nn.Module]:
-    """With weights that have yet to be filled."""
+def allocate_modules(blocks: Iterable[Block], device: str) -> dict[str, nn.Module]:
+    """Build modules with uninitialised weights, for a checkpoint to fill."""
     modules = outline_modules(blocks)
     # `to_empty` would undo the ties.
     for weight in nn.ModuleList(modules.values()).parameters():
@@ -44,26 +46,26 @@ def empty_modules(blocks: Iterable[Block], device: str) -> dict[str, nn.Module]:
     return modules
 
 
-def tied(built: Iterable[tuple[Block, nn.Module]]) -> dict[str, nn.Module]:
-    """Modules by name, in which each tie is one Parameter: that of its first block."""
+def tie_weights(built: Iterable[tuple[Block, nn.Module]]) -> dict[str, nn.Module]:
+    """Make each tie one Parameter, that of its first block, and return the modules by name."""
     modules = {}
-    firsts: dict[str, nn.Parameter] = {}
+    shared: dict[str, nn.Parameter] = {}
     for block, module in built:
         modules[block.name] = module
         for path, tie in block.shares.items():
-            own = module.get_parameter(path)
-            if firsts.setdefault(tie, own).shape != own.shape:
+            weight = module.get_parameter(path)
+            if shared.setdefault(tie, weight).shape != weight.shape:
                 raise UserError(
-                    f"{block.name}.{path} has shape {list(own.shape)}, but its tie {tie!r} has "
-                    f"{list(firsts[tie].shape)}. Only weights of one shape can be shared."
+                    f"{block.name}.{path} has shape {list(weight.shape)}, but its tie {tie!r} has "
+                    f"{list(shared[tie].shape)}. Only weights of one shape can be shared."
                 )
             parent, _, name = path.rpartition(".")
-            setattr(module.get_submodule(parent), name, firsts[tie])
+            setattr(module.get_submodule(parent), name, shared[tie])
     return modules
 
 
 def named_tensors(modules: Mapping[str, nn.Module], plan: Plan) -> dict[str, Tensor]:
-    """Parameters and buffers by the names that checkpoints use."""
+    """Return the parameters and buffers by the names that checkpoints use."""
     first_name = {name: tie.parameters[0] for tie in plan.ties for name in tie.parameters}
     return {
         first_name.get(name, name): tensor

@@ -1,4 +1,4 @@
-"""When a lane really worked."""
+"""Records when a lane really worked."""
 
 import os
 import socket
@@ -14,12 +14,14 @@ from pipetrain.planning.placement import Place
 from pipetrain.runtime.memory import peak_so_far
 
 
-class Worked(NamedTuple):
+class TraceSpan(NamedTuple):
+    """One piece of a lane's work, such as a chunk's forward pass."""
+
     what: str
     stage: int | None
     chunk: int | None
     start: float
-    """Seconds of the Unix epoch, so that the lanes of all processes line up."""
+    """Seconds since the Unix epoch, so that the lanes of all processes line up."""
     end: float
 
 
@@ -29,25 +31,26 @@ class LaneReport:
 
     place: str
     busy: float
-    """Seconds, without those in which it waited for other lanes."""
+    """Seconds of work, without the time spent waiting for other lanes."""
     peak_bytes: int
     pool: tuple[str, int, str]
-    """The host, process and device that `peak_bytes` is of. Lanes that share one cannot be told
-    apart, since they share its allocator."""
-    spans: tuple[Worked, ...] = ()
+    """The host, process and device that `peak_bytes` describes. Lanes in one pool share an
+    allocator, so their memory cannot be told apart."""
+    spans: tuple[TraceSpan, ...] = ()
 
 
 class LaneClock:
-    """On a GPU the moments are events on the lane's stream, so the host never waits for one."""
+    """Times a lane's work. On a GPU it uses CUDA events, so the host never waits."""
 
     def __init__(self, place: Place) -> None:
-        self.running = False
+        self.enabled = False
         self._place = place
         self._pool = socket.gethostname(), os.getpid(), place.device
         self._epoch = time.time() - time.perf_counter()
         self._spans: list[tuple[str, int | None, int | None, Any, Any]] = []
 
     def now(self) -> Any:
+        """Return the present moment: `perf_counter` on a CPU, or a recorded event on a GPU."""
         if self._place.kind == "cpu":
             return time.perf_counter()
         stream = torch.cuda.current_stream(self._place.device)
@@ -55,20 +58,28 @@ class LaneClock:
 
     @contextmanager
     def span(self, what: str, stage: int | None = None, chunk: int | None = None) -> Iterator[None]:
-        start = self.now() if self.running else None
+        """Record the time of the `with` block, if the clock is enabled."""
+        start = self.now() if self.enabled else None
         yield
         if start is not None:
             self._spans.append((what, stage, chunk, start, self.now()))
 
     def report(self, last: Any, with_spans: bool) -> LaneReport:
-        """`last` is a moment after every span, which the host has just waited for."""
+        """Sum up and clear the recorded spans.
+
+        `last` is a moment after every span, which the host has just waited for.
+        """
         host = time.perf_counter()
 
         def seconds(moment: Any) -> float:
+            """Convert a moment from `now` to seconds since the Unix epoch."""
             on_cpu = self._place.kind == "cpu"
             return self._epoch + (moment if on_cpu else host - moment.elapsed_time(last) / 1000)
 
-        spans = tuple(Worked(str(w), s, c, seconds(a), seconds(b)) for w, s, c, a, b in self._spans)
+        spans = tuple(
+            TraceSpan(str(what), stage, chunk, seconds(start), seconds(end))
+            for what, stage, chunk, start, end in self._spans
+        )
         self._spans.clear()
         return LaneReport(
             str(self._place),

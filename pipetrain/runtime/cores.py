@@ -1,4 +1,4 @@
-"""Dividing the CPU among lanes."""
+"""Divides the CPU's cores among lanes and threads."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from pipetrain.planning.placement import Place
 
 
 def usable_cores() -> int:
-    """Within the affinity mask, a container's quota and OMP_NUM_THREADS."""
+    """Count the cores within the affinity mask, a container's quota and OMP_NUM_THREADS."""
     return max(1, min(torch.get_num_threads(), joblib.cpu_count()))
 
 
@@ -19,14 +19,15 @@ def usable_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def share_of(cores: int, lanes: int, lane: int) -> int:
+def core_share(cores: int, lanes: int, lane: int) -> int:
+    """Return one lane's share of the cores: at least 1, with the remainder to the first lanes."""
     return max(1, cores // lanes + (lane < cores % lanes))
 
 
 def lane_cores(places: Sequence[Place]) -> list[int]:
-    """The CPU lanes divide the cores, and a GPU lane needs one."""
+    """Return each lane's thread count. CPU lanes divide the cores, and a GPU lane gets one."""
     on_cpu, cores = [place for place in places if place.kind == "cpu"], usable_cores()
-    return [share_of(cores, len(on_cpu), on_cpu.index(p)) if p in on_cpu else 1 for p in places]
+    return [core_share(cores, len(on_cpu), on_cpu.index(p)) if p in on_cpu else 1 for p in places]
 
 
 def use_threads(count: int) -> None:
@@ -36,17 +37,17 @@ def use_threads(count: int) -> None:
 
 
 @contextmanager
-def borrowing(cores: int) -> Iterator[None]:
-    """Meanwhile the calling thread has so many, if that is more than its own."""
-    own = torch.get_num_threads()
-    use_threads(max(own, cores))
+def borrow_cores(cores: int) -> Iterator[None]:
+    """Raise the calling thread's intra-op threads to at least `cores` for the `with` block."""
+    before = torch.get_num_threads()
+    use_threads(max(before, cores))
     try:
         yield
     finally:
-        use_threads(own)
+        use_threads(before)
 
 
-def become_lane(cores: int, device: str = "cpu") -> None:
+def set_up_lane_thread(cores: int, device: str = "cpu") -> None:
     """Set the calling thread up to do a lane's work."""
     use_threads(cores)
     # Otherwise torch runs the backward passes of all lanes on one GPU in one thread of its own.
@@ -55,30 +56,30 @@ def become_lane(cores: int, device: str = "cpu") -> None:
         torch.cuda.set_device(device)
 
 
-def side_by_side(works: Sequence[Callable[[], object]], on_failure: Callable[[], object]) -> None:
-    """Do each in a thread, with a share of the caller's cores, and raise the first failure.
+def side_by_side(tasks: Sequence[Callable[[], object]], on_failure: Callable[[], object]) -> None:
+    """Run each task in a thread with a share of the caller's cores, and raise the first failure.
 
-    `on_failure` must wake those that wait for something.
+    `on_failure` must wake the tasks that are waiting for something.
     """
-    if len(works) == 1:
-        works[0]()
+    if len(tasks) == 1:
+        tasks[0]()
         return
-    own, errors = torch.get_num_threads(), list[BaseException]()
+    cores, errors = torch.get_num_threads(), list[BaseException]()
 
-    def attempt(work: Callable[[], object]) -> None:
+    def attempt(task: Callable[[], object]) -> None:
         try:
-            use_threads(max(1, own // len(works)))
-            work()
+            use_threads(max(1, cores // len(tasks)))
+            task()
         except BaseException as error:
             errors.append(error)
             on_failure()
 
     # Daemons, so that a frozen one cannot keep the process alive.
-    threads = [Thread(target=attempt, args=(work,), daemon=True) for work in works]
+    threads = [Thread(target=attempt, args=(task,), daemon=True) for task in tasks]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    use_threads(own)  # A new thread starts from the last setting that any thread made.
+    use_threads(cores)  # A new thread starts from the last setting that any thread made.
     if errors:
         raise errors[0]

@@ -14,7 +14,7 @@ from pipetrain.runtime.decoding import Capacity, Request
 from pipetrain.runtime.job import Batch, Job, Totals
 from pipetrain.runtime.optimizer import AVERAGE, FIRST_STEP, OptimizerStep
 from pipetrain.runtime.tensors import Spec, TensorSource
-from pipetrain.runtime.weights import Inventory, weight_of
+from pipetrain.runtime.weights import Inventory, weight_name
 from pipetrain.runtime.worker import Worker, WorkerCall
 
 P = ParamSpec("P")
@@ -22,10 +22,11 @@ T = TypeVar("T")
 
 
 class Engine(ABC):
-    """A backend says how calls reach the workers. In a team, all processes make the same calls.
+    """Passes calls on to the workers of all lanes. A backend's subclass says how they travel.
 
-    State is keyed `model/NAME` and `SLOT/NAME`, where NAME is a block's name and a tensor's name
-    in it. A tied weight appears once, under its first name.
+    In a team, all processes make the same calls. State is keyed `model/NAME`, and optimizer state
+    like `exp_avg/NAME`, where NAME is a block's name and a tensor's name in it. A tied weight
+    appears once, under its first name.
     """
 
     job: Job
@@ -54,77 +55,82 @@ class Engine(ABC):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> T:
-        """Call a method on one worker of the first replica. Use this only within `lead`."""
+        """Call a method on one worker of the first replica. Only within `run_on_leader`."""
         return self._dispatch_to(lane, WorkerCall.of(method, *args, **kwargs))
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def run_on_leader(self, work: Callable[[], T]) -> T:
         """Run `work` in the leader, and give every process its result or its error."""
         return work()
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the lanes' threads or processes."""
 
     def accumulate(self, batches: Sequence[Batch], loss_weight: float = 1.0) -> Totals:
         """Replace the gradients by those of the summed loss of `batches`, times `loss_weight`."""
-        return Totals.of(self.call(Worker.accumulate, batches, loss_weight))
+        return Totals.combine(self.call(Worker.accumulate, batches, loss_weight))
 
     def step(self, step: OptimizerStep) -> None:
+        """Have each lane's optimizer update its weights."""
         self.call(Worker.step, step)
 
     def evaluate(self, batches: Sequence[Batch]) -> Mapping[str, float]:
-        """The summed results, without dropout or gradients."""
-        return Totals.of(self.call(Worker.evaluate, batches)).results
+        """Return the last block's values summed over `batches`, without dropout or gradients."""
+        return Totals.combine(self.call(Worker.evaluate, batches)).results
 
     def decoding_capacity(self) -> Capacity:
+        """Return how many batches to decode at once, and how many tokens their caches may hold."""
         return Capacity.of(self.call(Worker.decoding_capacity), len(self.job.plan.places))
 
     def decode(self, requests: Sequence[Request], in_flight: int) -> list[Any]:
-        """The result of each request's search. Each replica has so many under way at once."""
-        found = ChainMap(*self.call(Worker.decode, requests, in_flight))
-        return [found[index] for index in range(len(requests))]
+        """Return each request's search result. A replica decodes `in_flight` requests at once."""
+        results = ChainMap(*self.call(Worker.decode, requests, in_flight))
+        return [results[index] for index in range(len(requests))]
 
     def parameter_counts(self) -> list[int]:
-        """Of each stage."""
+        """Return the number of parameters in each stage."""
         counts = ChainMap(*self.call(Worker.parameter_counts))
         return [counts[stage] for stage in sorted(counts)]
 
     def read_state(self, use: Callable[[TensorSource], T], optimizer: bool = True) -> T:
-        """Have the leader `use` the state, whose pieces come from their lanes as it reads them."""
+        """Call `use` on the state in the leader. Pieces are fetched from lanes as it reads them."""
         owners: dict[str, int] = {}
         specs: dict[str, Spec] = {}
-        late: dict[str, Tensor] = {}
+        late_starts: dict[str, Tensor] = {}
         for lane, inventory in enumerate(self._inventories()):
-            held = inventory.held() if optimizer else inventory.model
+            held = inventory.existing() if optimizer else inventory.model
             owners, specs = dict.fromkeys(held, lane) | owners, specs | held
             for name, first in inventory.first_steps.items():
                 if optimizer and first > 1:
-                    late[f"{FIRST_STEP}/{name}"] = torch.tensor(first)
+                    late_starts[f"{FIRST_STEP}/{name}"] = torch.tensor(first)
 
         def pieces(key: str) -> Iterator[Tensor]:
             for start in specs[key].starts:
                 yield self.call_lane(owners[key], Worker.read, key, start)
 
-        return self.lead(lambda: use(TensorSource(specs, pieces) | TensorSource.of(late)))
+        return self.run_on_leader(
+            lambda: use(TensorSource(specs, pieces) | TensorSource.of(late_starts))
+        )
 
     def load(self, source: TensorSource) -> bool:
-        """Take every weight from the leader's `source`. True if it had optimiser state too."""
+        """Load every weight from the leader's `source`. Return whether it had optimizer state."""
         lanes = self._inventories()
         source = source.renamed("model/", f"{AVERAGE}/") | source  # A new average starts there.
-        self.lead(lambda: _check_fit(source, lanes))
-        first_steps = self.lead(lambda: _first_steps(source, lanes))
+        self.run_on_leader(lambda: _check_fit(source, lanes))
+        first_steps = self.run_on_leader(lambda: _first_steps(source, lanes))
         self.call(Worker.reset_optimizer_state, first_steps)
 
         def send() -> None:
             for key, spec in source.specs.items():
-                takers = [n for n, own in enumerate(lanes) if key in own.model or key in own.slots]
+                takers = [index for index, lane in enumerate(lanes) if lane.accepts(key)]
                 if takers:
                     for start, piece in zip(spec.starts, source.pieces(key), strict=True):
                         for lane in takers:
                             self.call_lane(lane, Worker.write, key, start, piece)
 
-        self.lead(send)
+        self.run_on_leader(send)
         self.call(Worker.finish_loading)
-        if names := list(dict.fromkeys(chain.from_iterable(self.call(Worker.not_finite)))):
+        if names := list(dict.fromkeys(chain.from_iterable(self.call(Worker.non_finite_weights)))):
             raise UserError(
                 f"the model has numbers that are not finite in {len(names)} weight(s), the first "
                 f"of them {names[0]}. It has diverged or is damaged; use an earlier checkpoint."
@@ -132,24 +138,28 @@ class Engine(ABC):
         return bool(first_steps)
 
     def _inventories(self) -> list[Inventory]:
+        """Return the inventory of each lane of the first replica."""
         return self.call(Worker.inventory)[: len(self.job.plan.places)]
 
 
 def _check_fit(source: TensorSource, lanes: Sequence[Inventory]) -> None:
-    model = {key: spec for lane in lanes for key, spec in lane.model.items()}
-    slots = {key: spec for lane in lanes for key, spec in lane.slots.items() if key in source.specs}
-    for key, spec in (model | slots).items():
+    """Refuse a source that lacks one of the model's tensors, or has one in another shape."""
+    needed = {key: spec for lane in lanes for key, spec in lane.model.items()}
+    for lane in lanes:
+        needed |= {key: spec for key, spec in lane.optimizer_state.items() if key in source.specs}
+    for key, spec in needed.items():
         stored = source.specs.get(key)
         if stored is None or stored.shape != spec.shape:
-            found = "none" if stored is None else f"one of {list(stored.shape)}"
+            actual = "none" if stored is None else f"one of {list(stored.shape)}"
             raise UserError(
                 f"this model needs a tensor {key} of shape {list(spec.shape)}, but the checkpoint "
-                f"has {found}. Use the model and the vocabulary that it was trained with."
+                f"has {actual}. Use the model and the vocabulary that it was trained with."
             )
 
 
 def _first_steps(source: TensorSource, lanes: Sequence[Inventory]) -> dict[str, int]:
-    """Of each trained weight that has slots in `source`. The others start afresh."""
-    names = {weight_of(key) for lane in lanes for key in lane.slots if key in source.specs}
-    late = source.renamed(f"{FIRST_STEP}/", "")
-    return {name: int(late.read(name)) if name in late.specs else 1 for name in names}
+    """Return the first optimizer step of each weight that has optimizer state in `source`."""
+    keys = {key for lane in lanes for key in lane.optimizer_state}
+    names = {weight_name(key) for key in keys if key in source.specs}
+    late_starts = source.renamed(f"{FIRST_STEP}/", "")
+    return {name: int(late_starts.read(name)) if name in late_starts.specs else 1 for name in names}

@@ -1,4 +1,4 @@
-"""Groups that sum a tensor, known by names that can be pickled and saved."""
+"""Groups of lanes that all-reduce a tensor, known by names that can be pickled and saved."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -13,11 +13,14 @@ _PIECE_BYTES = 16 << 20
 
 
 class Group(Protocol):
+    """Lanes that sum a tensor together."""
+
     def sum_(self, tensor: Tensor) -> None:
         """Leave the same sum, to the bit, in every member's tensor."""
 
 
 def tie_group(tie: Tie) -> str:
+    """Return the name of the group that sums a tied weight's gradient."""
     return f"tie/{tie.name}"
 
 
@@ -28,7 +31,7 @@ class Groups:
         self._groups: dict[str, Group] = {}
 
     def declare(self, name: str, make: Callable[[], Group]) -> Group:
-        """Make the group, unless the name is known already."""
+        """Return the group of this name, calling `make` only if there is none yet."""
         if name not in self._groups:
             self._groups[name] = make()
         return self._groups[name]
@@ -52,6 +55,7 @@ class LinkGroup:
             self._sum_piece(piece)
 
     def _sum_piece(self, tensor: Tensor) -> None:
+        """Sum one piece through the first member."""
         first, *others = self._lanes
         if self._lane != first:
             self._link.put(first, (self._name, self._lane), tensor)

@@ -17,12 +17,13 @@ from pipetrain.schema import CommonConfig
 
 
 def compute_dtype(common: CommonConfig) -> torch.dtype | None:
+    """Return the 16-bit type that the flags ask for, or None for full precision."""
     return torch.bfloat16 if common.bf16 else torch.float16 if common.fp16 else None
 
 
-def set_up_kernels(tf32: bool) -> None:
-    """For a process that is the launcher's own; a user's script keeps its settings."""
-    # torch prefers it on recent GPUs, but it compiles for each new shape, and few shapes repeat.
+def configure_torch(tf32: bool) -> None:
+    """Set torch's process-wide switches. A user's script that uses `Pipeline` keeps its own."""
+    # torch prefers cuDNN's attention on recent GPUs, but it compiles anew for almost every batch.
     torch.backends.cuda.enable_cudnn_sdp(False)
     # The CPU's bf16 kernels are cached by shape too. A thousand of them pin gigabytes of heap.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -34,7 +35,7 @@ def set_up_kernels(tf32: bool) -> None:
 
 
 class Chunk(NamedTuple):
-    """A micro-batch. Every stage has it; only what blocks write travels."""
+    """A micro-batch. Every stage is given it; only what blocks write travels between stages."""
 
     data: Any
     """Anything with a `to(device, non_blocking=...)` method."""
@@ -46,7 +47,7 @@ Batch = Sequence[Chunk]
 
 @dataclass(frozen=True)
 class Job:
-    """What an engine is built from. It can be pickled."""
+    """All that an engine is built from. Picklable."""
 
     make_blocks: Callable[[], Sequence[Block]]
     plan: Plan
@@ -57,7 +58,7 @@ class Job:
     thread_safe: bool = False
     """A module may serve several threads at once."""
     uses_average: bool = False
-    """Evaluation and decoding take the weights' moving averages, where the optimiser keeps any."""
+    """Evaluation and decoding take the weights' moving averages, if the optimizer keeps any."""
     schedule: str = "1f1b"
     recompute: str = "never"
     dtype: torch.dtype | None = None
@@ -66,23 +67,24 @@ class Job:
     replicas: int = 1
     timeout: float = 600.0
     traced_updates: int = 0
-    """Lanes report every span of their work in so many updates, from the first."""
+    """Lanes report every span of their work in this many updates, from the first."""
     cores: int = field(default_factory=usable_cores)
-    """Of all the lanes on this host together."""
+    """The cores that all the lanes on this host have between them."""
 
 
 @dataclass(frozen=True)
 class Totals:
-    """What one lane, or all of them, found in the batches of one update."""
+    """The sums of one lane, or of all lanes, over the batches of one update."""
 
     results: Mapping[str, float]
     """Each value that the last block writes, summed over chunks."""
     squared_norm: float
-    """Of the summed gradient, with a tied weight counted once."""
+    """The squared norm of the summed gradient, with a tied weight counted once."""
     lanes: tuple[LaneReport, ...] = field(default=(), compare=False)
 
     @staticmethod
-    def of(parts: Sequence["Totals"]) -> "Totals":
+    def combine(parts: Sequence["Totals"]) -> "Totals":
+        """Add up the totals of several lanes."""
         results: dict[str, float] = {}
         for part in parts:
             for name, value in part.results.items():

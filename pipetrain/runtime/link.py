@@ -11,6 +11,8 @@ class Aborted(Exception):
 
 
 class Mailbox:
+    """A lane's incoming messages, by key. Thread-safe."""
+
     def __init__(self) -> None:
         self._messages: dict[Hashable, Any] = {}
         self._changed = threading.Condition()
@@ -25,7 +27,7 @@ class Mailbox:
             self._changed.notify_all()
 
     def take_any(self, keys: Collection[Hashable]) -> tuple[Hashable, Any]:
-        """The oldest message that has one of the keys."""
+        """Wait for a message with one of the keys. Remove and return the oldest, with its key."""
         with self._changed:
             while not self._aborted:
                 for key in self._messages:
@@ -44,12 +46,13 @@ class Mailbox:
             self._changed.notify_all()
 
     def reopen(self) -> None:
+        """Accept messages again after `abort`."""
         with self._changed:
             self._aborted = False
 
 
 class Link(ABC):
-    """One lane's end. Messages have keys, so they may arrive in any order."""
+    """One lane's connection to the others. Messages have keys, so may arrive in any order."""
 
     mailbox: Mailbox
 
@@ -59,11 +62,13 @@ class Link(ABC):
 
     @abstractmethod
     def unpack(self, message: Any) -> Any:
-        """The value in a message of the mailbox, on this lane's device and ready for its work."""
+        """Return a mailbox message's value, on this lane's device and ready for its work."""
 
     def take_any(self, keys: Collection[Hashable]) -> tuple[Hashable, Any]:
+        """Wait for a message with one of the keys, and return its key and value."""
         key, message = self.mailbox.take_any(keys)
         return key, self.unpack(message)
 
     def take(self, key: Hashable) -> Any:
+        """Wait for the message with this key, and return its value."""
         return self.take_any([key])[1]

@@ -23,7 +23,7 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class TensorMemory(TorchDispatchMode):
-    """Follows the bytes of the tensors that this thread makes within the `with`, on any device."""
+    """Counts the bytes of the tensors that this thread makes within the `with`, on any device."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class TensorMemory(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Or torch imports its compiler, which takes longer than a whole profile.
+        return False  # Otherwise torch imports its compiler, which is slower than a profile.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -48,16 +48,18 @@ class TensorMemory(TorchDispatchMode):
 
 
 def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
+    """Return the storages of a value's dense tensors, by their `id`."""
     dense = (tensor for tensor in tensors_in(value) if tensor.layout == torch.strided)
     return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in dense)}
 
 
 def bytes_in(value: Any) -> int:
+    """Return the total size of the tensors in a value."""
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
 
 
-def capacity(device: str) -> float:
-    """The bytes that tensors may take there."""
+def device_capacity(device: str) -> float:
+    """Return the bytes that tensors may take on a device."""
     if device != "cpu":
         return _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
     host = psutil.virtual_memory().total
@@ -66,12 +68,12 @@ def capacity(device: str) -> float:
 
 
 def spare_bytes(device: str) -> float:
-    """What a lane may take for a while, beyond its peak in training."""
+    """Return the bytes that a lane may briefly take beyond its peak in training."""
     return torch.cuda.mem_get_info(device)[0] / 4 if device.startswith("cuda") else _SPARE_ON_CPU
 
 
 def return_freed_memory(device: str) -> None:
-    """Between kinds of work whose tensors would not fit into each other's gaps."""
+    """Give the allocator's cached memory back, before work with tensors of other sizes."""
     if device.startswith("cuda"):
         torch.cuda.empty_cache()
     elif _GLIBC:
@@ -79,7 +81,7 @@ def return_freed_memory(device: str) -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand each step's activations back to the system, and fault them in again."""
+    """Stop glibc from returning each step's activations to the system and faulting them back."""
     if _GLIBC:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
@@ -88,7 +90,7 @@ def keep_freed_memory() -> None:
 
 
 def peak_so_far(device: str) -> int:
-    """Of this process: its tensors on a GPU, or all of its resident memory on the CPU."""
+    """Return this process's peak bytes: of tensors on a GPU, or all resident memory on a CPU."""
     if device.startswith("cuda"):
         return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"]
     # On Linux, getrusage includes the peak of the process that started this one.

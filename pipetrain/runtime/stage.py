@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pipetrain.errors import RunError, UserError
 from pipetrain.planning.blocks import Block, an_object
 from pipetrain.planning.plan import Plan
-from pipetrain.planning.schedule import Kind
+from pipetrain.planning.schedule import PassKind
 from pipetrain.runtime.clock import LaneClock
 from pipetrain.runtime.context import Backward, Context
 from pipetrain.runtime.values import (
@@ -30,19 +30,23 @@ Gradients = list[Tensor | None]
 def run_block(block: Block, module: Callable, context: Context, values: Values) -> None:
     """Call a block's module on what it reads from `values`, and put there what it writes."""
     result = module(context.for_block(block.name), *[values[name] for name in block.reads])
-    if block.writes:
-        values.update(zip(block.writes, result if block.writes[1:] else [result], strict=True))
+    if len(block.writes) == 1:
+        values[block.writes[0]] = result
+    elif block.writes:
+        values.update(zip(block.writes, result, strict=True))
 
 
 @dataclass
 class _InFlight:
+    """What a stage keeps of a chunk between its forward and backward passes."""
+
     context: Context
     inputs: Values
     outputs: Values | None
 
 
 class Stage:
-    """Inputs are detached, so the order of work lives in the schedule and not in one graph."""
+    """Runs consecutive blocks. It detaches its inputs, so each chunk has its own autograd graph."""
 
     def __init__(
         self,
@@ -52,7 +56,7 @@ class Stage:
         calls: Mapping[str, Callable],
         clock: LaneClock,
     ) -> None:
-        """`calls` has each block's module, or a method of it. A block without one is skipped."""
+        """`calls` maps a block's name to its module or a method of it. Other blocks are skipped."""
         self.index, self._clock = index, clock
         self.place = plan.places[plan.lane_of[index]]
         self.blocks = [blocks[position] for position in plan.stages[index]]
@@ -64,18 +68,21 @@ class Stage:
         self._in_flight: dict[int, _InFlight] = {}
         self._deferred: dict[int, Backward] = {}
 
-    def forget(self) -> None:
-        """What a failed call may have left."""
+    def reset(self) -> None:
+        """Drop the chunks that a failed call may have left in flight."""
         self._in_flight.clear()
         self._deferred.clear()
 
     def infer(self, context: Context, inputs: Values) -> Values:
-        """A forward pass that no backward pass follows."""
+        """Run a forward pass without gradients."""
         with torch.no_grad():
             return self._run(context, inputs)
 
     def forward(self, chunk: int, context: Context, inputs: Values, recompute: bool) -> Values:
-        """With `recompute`, keep only the inputs; `recompute()` must then precede `backward()`."""
+        """Run a forward pass that a backward pass will follow, and return its detached outputs.
+
+        With `recompute`, only the inputs are kept, and `recompute()` must precede `backward()`.
+        """
         inputs = {
             route.name: map_tensors(
                 _leaf if route.has_gradient else Tensor.detach, inputs[route.name]
@@ -84,7 +91,7 @@ class Stage:
         }
         context = replace(context, backward=Backward(context.backward.loss_weight))
         with (
-            self._clock.span(Kind.FORWARD, self.index, chunk),
+            self._clock.span(PassKind.FORWARD, self.index, chunk),
             torch.set_grad_enabled(not recompute),
         ):
             outputs = self._run(context, inputs)
@@ -92,16 +99,18 @@ class Stage:
         return map_tensors(Tensor.detach, outputs)
 
     def recompute(self, chunk: int) -> None:
+        """Repeat a chunk's forward pass, this time keeping its graph."""
         flight = self._in_flight[chunk]
-        with self._clock.span(Kind.RECOMPUTE, self.index, chunk), torch.enable_grad():
+        with self._clock.span(PassKind.RECOMPUTE, self.index, chunk), torch.enable_grad():
             flight.outputs = self._run(replace(flight.context, recomputing=True), flight.inputs)
 
     def backward(
         self, chunk: int, gradients: Sequence[tuple[str, Gradients]], defer: bool = False
     ) -> dict[str, Gradients]:
-        """From the gradients of outputs to those of inputs. An output may be named repeatedly.
+        """Return the gradients of the inputs, given those of the outputs by name.
 
-        With `defer`, the weights' gradients are not whole until `weights()` has been called.
+        An output that several stages read is named several times. With `defer`, the weights'
+        gradients are not whole until `backward_weights()` has been called.
         """
         flight = self._in_flight.pop(chunk)
         assert flight.outputs is not None
@@ -117,23 +126,27 @@ class Stage:
             for tensor, gradient in zip(tensors_in(flight.outputs[name]), received, strict=True)
             if gradient is not None
         ]
-        with self._clock.span(Kind.BACKWARD, self.index, chunk):
+        with self._clock.span(PassKind.BACKWARD, self.index, chunk):
             backward.run(roots)
         return {name: [t.grad for t in tensors_in(value)] for name, value in flight.inputs.items()}
 
-    def weights(self, chunk: int) -> None:
-        with self._clock.span(Kind.WEIGHTS, self.index, chunk):
+    def backward_weights(self, chunk: int) -> None:
+        """Compute the weights' gradients that a chunk's backward pass deferred."""
+        with self._clock.span(PassKind.WEIGHTS, self.index, chunk):
             self._deferred.pop(chunk).run_deferred()
 
     def _run(self, context: Context, inputs: Values) -> Values:
+        """Call the blocks in order under autocast, and return the values that leave the stage."""
         values = dict(inputs)
-        lower = context.dtype is not None
+        autocasting = context.dtype is not None
         # Autocast's cache would hand a cast made without gradients to a pass that needs them.
-        with torch.autocast(self.place.kind, context.dtype, enabled=lower, cache_enabled=False):
+        with torch.autocast(
+            self.place.kind, context.dtype, enabled=autocasting, cache_enabled=False
+        ):
             for block, call in self.calls:
                 run_block(block, call, context, values)
         for route in self.outgoing:
-            _check_travel(route.name, values[route.name])
+            _check_transferable(route.name, values[route.name])
         return {name: values[name] for name in self.outputs}
 
     def __str__(self) -> str:
@@ -142,8 +155,8 @@ class Stage:
         return f"stage {self.index} ({span}) on {self.place}"
 
 
-def _check_travel(name: str, value: Any) -> None:
-    """A tensor that the engine cannot see would lose its gradient, or stay on its GPU."""
+def _check_transferable(name: str, value: Any) -> None:
+    """Refuse a value that hides a tensor, which would lose its gradient or stay on its GPU."""
     for holder, tensor in hidden_tensors(value):
         if tensor.is_cuda or (tensor.requires_grad and not isinstance(tensor, nn.Parameter)):
             raise UserError(
@@ -154,12 +167,13 @@ def _check_travel(name: str, value: Any) -> None:
 
 
 def _leaf(tensor: Tensor) -> Tensor:
+    """Detach a tensor into a leaf that collects a gradient, if its type can have one."""
     return tensor.detach().requires_grad_(is_differentiable(tensor))
 
 
 @contextmanager
-def blame(where: object, doing: str) -> Iterator[None]:
-    """Make a failure name its stage or lane."""
+def annotate_errors(where: object, doing: str) -> Iterator[None]:
+    """Name the stage or lane in any error of the `with` block, with advice if memory ran out."""
     try:
         yield
     except Exception as error:

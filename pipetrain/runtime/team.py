@@ -7,13 +7,15 @@ T = TypeVar("T")
 
 
 class Team(Protocol):
+    """All the processes that run one command. Rank 0 is the leader."""
+
     is_leader: bool
 
     def decide(self, function: Callable[[], T]) -> T:
         """Run `function` in the leader, and give every process its result or its error."""
 
     def highest(self, value: int) -> int:
-        """The largest value that any process passed."""
+        """Return the largest value that any process passed."""
 
 
 class Solo:
@@ -29,7 +31,10 @@ class Solo:
 
 
 def leader_first(team: Team, function: Callable[[], T]) -> T:
-    """Each process's own result. The leader alone fills a cache, or reports what is wrong."""
-    found: list[T] = []
-    team.decide(lambda: found.append(function()))
-    return found[0] if found else function()
+    """Call `function` in the leader, then in the others, and return each process's result.
+
+    So the leader alone fills a cache, or reports what is wrong.
+    """
+    results: list[T] = []
+    team.decide(lambda: results.append(function()))
+    return results[0] if results else function()

@@ -15,6 +15,8 @@ PIECE = 1 << 19
 
 
 class Spec(NamedTuple):
+    """A tensor's shape and type."""
+
     shape: Shape
     dtype: torch.dtype
 
@@ -24,6 +26,7 @@ class Spec(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -32,21 +35,21 @@ class Spec(NamedTuple):
 
     @property
     def starts(self) -> range:
-        """Of its pieces, in elements."""
+        """The offset of each piece, in elements."""
         return range(0, self.size, PIECE)
 
 
 @dataclass(frozen=True)
 class TensorSource:
-    """A file, the lanes of an engine, another tool's model, or something computed from those."""
+    """Named tensors from a file, an engine's lanes or another tool's model, read piece by piece."""
 
     specs: Mapping[str, Spec]
     pieces: Callable[[str], Iterator[Tensor]]
-    """A tensor's elements in order, as flat tensors on the CPU that must not be changed."""
+    """Yields a tensor's elements in order, as flat tensors on the CPU that must not be changed."""
 
     @staticmethod
     def lazy(specs: Mapping[str, Spec], read: Callable[[str], Tensor]) -> "TensorSource":
-        """From a function that gives one whole tensor."""
+        """Make a source from a function that returns one whole tensor."""
 
         def pieces(key: str) -> Iterator[Tensor]:
             flat = read(key).detach().flatten()
@@ -57,9 +60,11 @@ class TensorSource:
 
     @staticmethod
     def of(tensors: Mapping[str, Tensor]) -> "TensorSource":
+        """Make a source from tensors that are in memory."""
         return TensorSource.lazy({k: Spec.of(t) for k, t in tensors.items()}, tensors.__getitem__)
 
     def read(self, key: str) -> Tensor:
+        """Return one whole tensor, on the CPU."""
         spec = self.specs[key]
         flat = torch.empty(spec.size, dtype=spec.dtype)
         for start, piece in zip(spec.starts, self.pieces(key), strict=True):
@@ -67,20 +72,21 @@ class TensorSource:
         return flat.view(spec.shape)
 
     def starting(self, *prefixes: str) -> "TensorSource":
-        """Only the tensors whose keys start so."""
+        """Select the tensors whose keys start with one of the prefixes."""
         specs = {key: spec for key, spec in self.specs.items() if key.startswith(prefixes)}
         return TensorSource(specs, self.pieces)
 
     def renamed(self, old: str, new: str) -> "TensorSource":
-        """Only the tensors whose keys start with `old`, which `new` replaces."""
+        """Select the tensors whose keys start with `old`, and replace that prefix by `new`."""
         specs = {new + k.removeprefix(old): spec for k, spec in self.starting(old).specs.items()}
         return TensorSource(specs, lambda key: self.pieces(old + key.removeprefix(new)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process learns what the tensors are. Only this one can read them."""
+        """Pickle only the specs: another process learns of the tensors, but cannot read them."""
         return TensorSource, (dict(self.specs), None)
 
     def __or__(self, other: "TensorSource") -> "TensorSource":
+        """Merge two sources. As with dicts, `other` wins where both have a key."""
         return TensorSource(
             {**self.specs, **other.specs},
             lambda key: (other if key in other.specs else self).pieces(key),
@@ -88,7 +94,7 @@ class TensorSource:
 
 
 def as_pieces(parts: Iterable[Tensor], size: int = PIECE) -> Iterator[Tensor]:
-    """Flat tensors of any lengths, end to end, in pieces of one size but for the last."""
+    """Concatenate flat tensors, and yield pieces of `size` elements. The last may be shorter."""
     rest = torch.empty(0)
     for part in parts:
         rest = torch.cat([rest, part]) if len(rest) else part

@@ -17,7 +17,7 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
-    """What a container holds, by position, key or attribute; None for anything else."""
+    """Return a container's items by position, key or attribute, or None for anything else."""
     if isinstance(value, dict):
         return value
     if isinstance(value, tuple | list):
@@ -30,28 +30,32 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def with_parts(value: Any, parts: Mapping[Any, Any]) -> Any:
-    """A container of the same type."""
+def rebuild_container(value: Any, parts: Mapping[Any, Any]) -> Any:
+    """Return a container of the same type as `value` that holds `parts` instead."""
     if isinstance(value, tuple | list):
         items = list(parts.values())
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    twin = copy.copy(value)
+    rebuilt = copy.copy(value)
     # A frozen dataclass refuses `setattr`.
     put: Any = type(value).__setitem__ if isinstance(value, dict) else object.__setattr__
     for key, part in parts.items():
-        put(twin, key, part)
-    return twin
+        put(rebuilt, key, part)
+    return rebuilt
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Return a copy of a nested value with `function` applied to each tensor."""
     if isinstance(value, Tensor):
         return function(value)
     if (parts := parts_of(value)) is None:
         return value
-    return with_parts(value, {key: map_tensors(function, part) for key, part in parts.items()})
+    return rebuild_container(
+        value, {key: map_tensors(function, part) for key, part in parts.items()}
+    )
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """Yield everything in a nested value that is not a container."""
     if isinstance(value, Tensor) or (parts := parts_of(value)) is None:
         yield value
     else:
@@ -60,20 +64,23 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors in a nested value, in order."""
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def hidden_tensors(value: Any) -> Iterator[tuple[Any, Tensor]]:
-    """Those that `map_tensors` does not reach, each with the object that holds it."""
+    """Yield each tensor that `map_tensors` does not reach, after the object that holds it."""
     for holder in leaves(value):
-        waiting, seen = [] if isinstance(holder, Tensor) else [holder], set()
+        if isinstance(holder, Tensor):
+            continue
+        waiting, seen = [holder], set()
         while waiting:
             if id(item := waiting.pop()) in seen or isinstance(item, type | ModuleType):
                 continue
             seen.add(id(item))
             if isinstance(item, Tensor):
                 yield holder, item
-            elif isinstance(item, FunctionType):  # Its globals lead to the whole program.
+            elif isinstance(item, FunctionType):  # A function's globals lead to the whole program.
                 waiting += [*(item.__closure__ or ()), *(item.__defaults__ or ())]
             else:
                 waiting += gc.get_referents(item)

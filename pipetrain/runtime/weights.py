@@ -1,4 +1,4 @@
-"""One lane's tensors: its weights, their gradients and the optimiser's slots."""
+"""One lane's tensors: its weights, their gradients and their optimizer state."""
 
 import math
 from collections import defaultdict
@@ -19,25 +19,35 @@ _ALIGNMENT = 64  # Elements; vector kernels want each gradient to start on a bou
 
 
 class Inventory(NamedTuple):
-    """A lane's tensors by their keys in a checkpoint: `model/NAME` and `SLOT/NAME`."""
+    """A lane's tensors by their keys in a checkpoint, such as `model/NAME` and `exp_avg/NAME`."""
 
     model: dict[str, Spec]
-    """With the weights' moving averages, if they have any."""
-    slots: dict[str, Spec]
+    """Parameters, buffers and the weights' moving averages, if they have any."""
+    optimizer_state: dict[str, Spec]
+    """Every state tensor that the optimizer wants, whether or not it has been made yet."""
     first_steps: dict[str, int]
-    """Of each weight whose slots exist. Its first step makes them, or loading does."""
+    """The first step of each weight whose state has been made, by that step or by loading."""
 
-    def held(self) -> dict[str, Spec]:
-        """The model, and the slots that exist."""
-        made = {k: spec for k, spec in self.slots.items() if weight_of(k) in self.first_steps}
-        return self.model | made
+    def existing(self) -> dict[str, Spec]:
+        """Return the model's tensors, and the optimizer state that has been made."""
+        state = self.optimizer_state
+        return self.model | {
+            key: state[key] for key in state if weight_name(key) in self.first_steps
+        }
+
+    def accepts(self, key: str) -> bool:
+        """Return whether the lane has a place to load this tensor into."""
+        return key in self.model or key in self.optimizer_state
 
 
-def weight_of(key: str) -> str:
+def weight_name(key: str) -> str:
+    """Return the NAME of a key such as `exp_avg/NAME`."""
     return key.partition("/")[2]
 
 
 class Weights:
+    """Holds one lane's weights, gradients and optimizer state, and steps, reads and writes them."""
+
     def __init__(
         self,
         modules: Mapping[str, nn.Module],
@@ -50,25 +60,25 @@ class Weights:
         self.device = plan.places[lane].device
         self.tensors = named_tensors(modules, plan)
         self.copies = {tie.parameters[0] for tie in plan.ties if lane in tie.lanes[1:]}
-        """Tied weights that another lane owns."""
+        """The names of the tied weights that another lane owns."""
         # A module may know one weight by two names; it is still stepped once.
         names = {t: name for name, t in reversed(self.tensors.items()) if t.requires_grad}
         self.trained = {name: tensor for tensor, name in reversed(names.items())}
-        self._shapes = {
+        self._state_shapes = {
             name: dict(optimizer.slots(weight, (roles or {}).get(weight, Role())))
             for name, weight in self.trained.items()
         }
         self._averages = {
             name: weight.detach().clone()
             for name, weight in self.trained.items()
-            if self._shapes[name].pop(AVERAGE, None) is not None
+            if self._state_shapes[name].pop(AVERAGE, None) is not None
         }
         self.flat_gradient: Tensor | None = None
-        self._slots: dict[str, dict[str, Tensor]] = {}
+        self._states: dict[str, dict[str, Tensor]] = {}
         self._first_steps: dict[str, int] = {}
 
     def zero_gradients(self) -> None:
-        """Gradients are views of one buffer, made on first use so that inference needs none."""
+        """Zero the gradients: views of one buffer, made on first use so inference needs none."""
         if self.flat_gradient is not None:
             self.flat_gradient.zero_()
             return
@@ -81,6 +91,7 @@ class Weights:
             weight.grad = part[: weight.numel()].view_as(weight).data
 
     def drop_gradients(self) -> None:
+        """Free the gradients' memory until the next `zero_gradients`."""
         self.flat_gradient = None
         for weight in self.trained.values():
             weight.grad = None
@@ -91,65 +102,73 @@ class Weights:
         return gradient
 
     def gradient_norm(self) -> Tensor:
+        """Return the norm of this lane's gradients, without tied weights that others own."""
         owned = [self.gradient(name) for name in self.trained if name not in self.copies]
         norms = torch._foreach_norm(owned) if owned else [torch.zeros((), device=self.device)]
         return torch.linalg.vector_norm(torch.stack(norms), dtype=torch.float64)
 
     @torch.no_grad()
     def step(self, step: OptimizerStep) -> None:
-        """A weight that was frozen before counts its steps from its own first."""
-        cohorts = defaultdict(list)
+        """Run the optimizer. A weight that was unfrozen late counts steps from its own first."""
+        by_first_step = defaultdict(list)
         for name in self.trained:
-            if name not in self._slots:
-                self._make_slots(name, step.number)
-            cohorts[self._first_steps[name]].append(name)
-        for first, names in cohorts.items():
-            weights, slots = [self.trained[n] for n in names], [self._slots[n] for n in names]
-            self._optimizer.step(weights, slots, replace(step, number=step.number - first + 1))
+            if name not in self._states:
+                self._allocate_state(name, step.number)
+            by_first_step[self._first_steps[name]].append(name)
+        for first, names in by_first_step.items():
+            weights = [self.trained[name] for name in names]
+            states = [self._states[name] for name in names]
+            self._optimizer.step(weights, states, replace(step, number=step.number - first + 1))
 
     def reset_optimizer_state(self, first_steps: Mapping[str, int]) -> None:
-        """Drop all slots, and make empty ones for the weights in `first_steps`, to be loaded."""
-        self._slots.clear()
+        """Drop all optimizer state, and allocate it anew for the weights in `first_steps`."""
+        self._states.clear()
         self._first_steps.clear()
         for name in self.trained:
             if name in first_steps:
-                self._make_slots(name, first_steps[name])
+                self._allocate_state(name, first_steps[name])
 
-    def _make_slots(self, name: str, first_step: int) -> None:
-        weight, shapes = self.trained[name], self._shapes[name]
-        self._slots[name] = {slot: _zeros(weight, shape) for slot, shape in shapes.items()}
+    def _allocate_state(self, name: str, first_step: int) -> None:
+        """Allocate one weight's optimizer state as zeros."""
+        weight, shapes = self.trained[name], self._state_shapes[name]
+        self._states[name] = {entry: _zeros(weight, shape) for entry, shape in shapes.items()}
         if name in self._averages:
-            self._slots[name][AVERAGE] = self._averages[name]
+            self._states[name][AVERAGE] = self._averages[name]
         self._first_steps[name] = first_step
 
     def restart_averages(self) -> None:
+        """Set each moving average to its weight's present value."""
         for name, average in self._averages.items():
             average.copy_(self.trained[name].detach())
 
     @contextmanager
-    def averaged(self, wanted: bool) -> Iterator[None]:
-        """Meanwhile the modules compute with the moving averages. Nothing is copied."""
-        own = {name: self.trained[name].data for name in self._averages if wanted}
+    def use_averages(self, wanted: bool) -> Iterator[None]:
+        """If `wanted`, swap the weights for their moving averages during the `with` block."""
+        originals = {name: self.trained[name].data for name in self._averages if wanted}
         try:
-            for name in own:
+            for name in originals:
                 self.trained[name].data = self._averages[name]
             yield
         finally:
-            for name, values in own.items():
+            for name, values in originals.items():
                 self.trained[name].data = values
 
     def inventory(self) -> Inventory:
-        slots = {
-            f"{slot}/{name}": Spec(shape, weight.dtype)
+        """List the keys, shapes and types of this lane's tensors."""
+        state = {
+            f"{entry}/{name}": Spec(shape, weight.dtype)
             for name, weight in self.trained.items()
-            for slot, shape in self._shapes[name].items()
+            for entry, shape in self._state_shapes[name].items()
         }
         model = {f"model/{name}": Spec.of(tensor) for name, tensor in self.tensors.items()}
-        model |= {f"{AVERAGE}/{name}": Spec.of(own) for name, own in self._averages.items()}
-        return Inventory(model, slots, dict(self._first_steps))
+        model |= {f"{AVERAGE}/{name}": Spec.of(mean) for name, mean in self._averages.items()}
+        return Inventory(model, state, dict(self._first_steps))
 
-    def not_finite(self) -> list[str]:
-        """Buffers are left out, and so is -inf in a fixed weight: both may serve as masks."""
+    def non_finite_weights(self) -> list[str]:
+        """Return the names of the weights that hold NaN or infinity.
+
+        Buffers are left out, and so is -inf in a frozen weight: both may serve as masks.
+        """
         names = []
         for name, weight in self.tensors.items():
             if isinstance(weight, nn.Parameter) and weight.is_floating_point() and weight.numel():
@@ -158,17 +177,21 @@ class Weights:
                     names.append(name)
         return names
 
-    def stored(self, key: str) -> Tensor:
+    def lookup(self, key: str) -> Tensor:
+        """Return the tensor that has this key in a checkpoint, without copying it."""
         group, _, name = key.partition("/")
-        of_model = {"model": self.tensors, AVERAGE: self._averages}
-        return (of_model[group][name] if group in of_model else self._slots[name][group]).detach()
+        if group == "model":
+            return self.tensors[name].detach()
+        return self._averages[name] if group == AVERAGE else self._states[name][group]
 
     def read(self, key: str, start: int) -> Tensor:
+        """Return the piece of a flattened tensor that begins at element `start`, on the CPU."""
         # A copy, since a view would take its whole storage to another process.
-        return self.stored(key).flatten()[start : start + PIECE].to("cpu", copy=True)
+        return self.lookup(key).flatten()[start : start + PIECE].to("cpu", copy=True)
 
     def write(self, key: str, start: int, piece: Tensor) -> None:
-        tensor = self.stored(key)
+        """Overwrite the piece of a flattened tensor that begins at element `start`."""
+        tensor = self.lookup(key)
         dense = tensor.contiguous()
         dense.view(-1)[start : start + PIECE] = piece
         if dense is not tensor:
@@ -176,5 +199,5 @@ class Weights:
 
 
 def _zeros(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Fused kernels need a slot of the weight's shape to have its layout too."""
+    """Make a state tensor. One of the weight's shape gets its layout, as fused kernels need."""
     return torch.zeros_like(weight) if shape == weight.shape else weight.new_zeros(shape)

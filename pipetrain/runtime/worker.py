@@ -8,19 +8,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipetrain.planning.schedule import FORWARD_ONLY, is_bounded, make_schedule
-from pipetrain.runtime.building import build_modules, empty_modules
+from pipetrain.runtime.building import allocate_modules, build_modules
 from pipetrain.runtime.context import Backward, Context
 from pipetrain.runtime.decoding import Capacity, LaneDecoder, Request
 from pipetrain.runtime.groups import Groups, LinkGroup, tie_group
-from pipetrain.runtime.job import Batch, Job, Totals, set_up_kernels
+from pipetrain.runtime.job import Batch, Job, Totals, configure_torch
 from pipetrain.runtime.lane import Lane, Round
 from pipetrain.runtime.link import Link
 from pipetrain.runtime.memory import keep_freed_memory, return_freed_memory, spare_bytes
 from pipetrain.runtime.optimizer import OptimizerStep, roles_in
-from pipetrain.runtime.stage import Values, blame
+from pipetrain.runtime.stage import Values, annotate_errors
 from pipetrain.runtime.weights import Inventory, Weights
 
 _CPU_DECODERS = 4  # Threads; more of them mostly wait for the interpreter.
@@ -39,49 +39,56 @@ class Worker:
         self.job, self._replica, plan = job, replica, job.plan
         self._place = place = plan.places[lane]
         self._where = f"the lane on {place} (stages {plan.stages_on(lane)})"
-        set_up_kernels(job.tf32)
+        configure_torch(job.tf32)
         if place.kind == "cpu":
             keep_freed_memory()
         blocks = job.make_blocks()
         self._blocks = [blocks[i] for stage in plan.stages_on(lane) for i in plan.stages[stage]]
-        with blame(self._where, "building its blocks"):
+        with annotate_errors(self._where, "building its blocks"):
             if job.starts_empty:
-                modules = empty_modules(self._blocks, place.device)
+                modules = allocate_modules(self._blocks, place.device)
             else:
                 modules = build_modules(self._blocks, job.seed, place.device)
         roles = ChainMap(*(roles_in(b, modules[b.name], b is blocks[-1]) for b in self._blocks))
         self.weights = Weights(modules, plan, lane, job.optimizer, roles)
         self.lane = Lane(plan, lane, blocks, modules, link)
-        self.lane.clock.running, self._updates = True, 0
+        self.lane.clock.enabled, self._updates = True, 0
         self.groups = groups or Groups()
         self._ties = [tie for tie in plan.ties if lane in tie.lanes and len(tie.lanes) > 1]
         for tie in self._ties:
             name = tie_group(tie)
             self.groups.declare(name, partial(LinkGroup, name, tie.lanes, lane, link))
 
-    def equalise_ties(self) -> None:
-        """Give every copy of a tied weight the owner's first value."""
-        for tie in [] if self.job.starts_empty else self._ties:
-            weight = self.weights.tensors[tie.parameters[0]].detach()
-            if tie.parameters[0] in self.weights.copies:
-                weight.zero_()
-            self.groups[tie_group(tie)].sum_(weight)
+    def broadcast_tied_weights(self) -> None:
+        """Give every copy of a tied weight the owner's initial value."""
+        if not self.job.starts_empty:
+            for tie in self._ties:
+                weight = self.weights.tensors[tie.parameters[0]].detach()
+                if tie.parameters[0] in self.weights.copies:
+                    weight.zero_()
+                self.groups[tie_group(tie)].sum_(weight)
         self.weights.restart_averages()
 
     def accumulate(self, batches: Sequence[Batch], loss_weight: float) -> Totals:
+        """Run this replica's share of the batches forward and backward, from zero gradients."""
         clock, batches = self.lane.clock, batches[self._replica :: self.job.replicas]
-        with blame(self._where, "making room for gradients"), clock.span("clear gradients"):
+        with (
+            annotate_errors(self._where, "making room for gradients"),
+            clock.span("clear gradients"),
+        ):
             self.weights.zero_gradients()
         self.lane.start(training=True)
         context = Context(backward=Backward(loss_weight), dtype=self.job.dtype)
         if is_bounded(self.job.schedule) and self.joins_batches:
             batches = [[chunk for batch in batches for chunk in batch]]
-        results = [r for batch in batches for r in self._run(batch, self.job.schedule, context)]
+        results = [
+            r for batch in batches for r in self._run_schedule(batch, self.job.schedule, context)
+        ]
         self.sum_gradients()
         with clock.span("gradient norm"):
             norm = self.weights.gradient_norm()
         last = clock.now()
-        totals = _read(results, norm)
+        totals = _fetch_totals(results, norm)
         self._updates += 1
         report = clock.report(last, with_spans=self._updates <= self.job.traced_updates)
         # Every replica now has the same gradient, and it counts once.
@@ -90,80 +97,98 @@ class Worker:
         )
 
     def sum_gradients(self) -> None:
+        """All-reduce the gradients of the tied weights that several lanes hold."""
         for tie in self._ties:
             if tie.parameters[0] in self.weights.trained:
                 self.groups[tie_group(tie)].sum_(self.weights.gradient(tie.parameters[0]))
 
     def step(self, step: OptimizerStep) -> None:
-        with blame(self._where, "the optimiser's step"), self.lane.clock.span("optimiser"):
+        with (
+            annotate_errors(self._where, "the optimiser's step"),
+            self.lane.clock.span("optimiser"),
+        ):
             self.weights.step(step)
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
+        """Run this replica's share of the batches forward, without dropout or gradients."""
         self.lane.start(training=False)
-        context, own = Context(dtype=self.job.dtype), batches[self._replica :: self.job.replicas]
-        with self.weights.averaged(self.job.uses_average):
-            results = [r for batch in own for r in self._run(batch, FORWARD_ONLY, context)]
-        return _read(results, torch.zeros((), device=self.weights.device))
+        context, share = Context(dtype=self.job.dtype), batches[self._replica :: self.job.replicas]
+        with self.weights.use_averages(self.job.uses_average):
+            results = [
+                r for batch in share for r in self._run_schedule(batch, FORWARD_ONLY, context)
+            ]
+        return _fetch_totals(results, torch.zeros((), device=self.weights.device))
 
     def decoding_capacity(self) -> Capacity:
-        token = (
-            sum(block.cached for block in self._blocks) * (self.job.dtype or torch.float).itemsize
-        )
-        gradients = sum(weight.nbytes for weight in self.weights.trained.values())
-        spare = gradients + spare_bytes(self._place.device)
-        return Capacity(self._decoders, spare / token if token else math.inf)
+        """Return how many batches this lane can decode at once, and the tokens it can cache."""
+        itemsize = (self.job.dtype or torch.float).itemsize
+        token_bytes = itemsize * sum(block.cached for block in self._blocks)
+        gradient_bytes = sum(weight.nbytes for weight in self.weights.trained.values())
+        spare = gradient_bytes + spare_bytes(self._place.device)
+        return Capacity(self._decoders, spare / token_bytes if token_bytes else math.inf)
 
     def decode(self, requests: Sequence[Request], in_flight: int) -> dict[int, Any]:
-        """The caches take the memory that gradients and activations have during an update."""
-        own = dict(list(enumerate(requests))[self._replica :: self.job.replicas])
+        """Decode this replica's share of the requests, and return the results by their index.
+
+        The gradients are dropped, so that the caches can take their memory.
+        """
+        share = dict(list(enumerate(requests))[self._replica :: self.job.replicas])
         self.lane.start(training=False)
         self.weights.drop_gradients()
         return_freed_memory(self._place.device)
-        decoder = LaneDecoder(self.lane, own, Context(dtype=self.job.dtype))
-        with self.weights.averaged(self.job.uses_average):
-            found = decoder.run(in_flight, self._decoders)
+        decoder = LaneDecoder(self.lane, share, Context(dtype=self.job.dtype))
+        with self.weights.use_averages(self.job.uses_average):
+            results = decoder.run(in_flight, self._decoders)
         return_freed_memory(self._place.device)
-        return found
+        return results
 
     def parameter_counts(self) -> dict[int, int]:
-        modules = self.weights.modules
-        return {
-            index: sum(
-                p.numel() for p in {p for b in stage.blocks for p in modules[b.name].parameters()}
-            )
-            for index, stage in self.lane.stages.items()
-        }
+        """Return the number of parameters in each of this lane's stages, by its index."""
+        counts = {}
+        for index, stage in self.lane.stages.items():
+            modules = nn.ModuleList(self.weights.modules[block.name] for block in stage.blocks)
+            counts[index] = sum(weight.numel() for weight in modules.parameters())
+        return counts
 
     def inventory(self) -> Inventory:
         return self.weights.inventory()
 
     def read(self, key: str, start: int) -> Tensor:
+        """Return the piece of a tensor that begins at element `start`."""
         return self.weights.read(key, start)
 
     def reset_optimizer_state(self, first_steps: Mapping[str, int]) -> None:
-        with blame(self._where, "making room for the optimiser's state"):
+        """Drop all optimizer state, and allocate it anew for the weights in `first_steps`."""
+        with annotate_errors(self._where, "making room for the optimiser's state"):
             self.weights.reset_optimizer_state(first_steps)
 
     def write(self, key: str, start: int, piece: Tensor) -> None:
+        """Overwrite the piece of a tensor that begins at element `start`."""
         self.weights.write(key, start, piece)
 
-    def not_finite(self) -> list[str]:
-        return self.weights.not_finite()
+    def non_finite_weights(self) -> list[str]:
+        return self.weights.non_finite_weights()
 
     def finish_loading(self) -> None:
+        """Free the memory that loading used. Called once every piece has been written."""
         return_freed_memory(self._place.device)
 
     def run_round(self, round: Round, style: str) -> list[Values]:
+        """Run one round of the schedule, and return the last block's values for each chunk."""
         return self.lane.run(round)
 
     @property
     def _decoders(self) -> int:
-        """Batches to decode at once. That is faster than sharing each small operation among cores,
-        and it lets a lane use those of lanes that wait for it."""
+        """The number of batches to decode at once, each in a thread.
+
+        That is faster than sharing each small operation among cores, and it lets a lane use the
+        cores of lanes that wait for it.
+        """
         several = self._place.kind == "cpu" and self.job.thread_safe
         return min(_CPU_DECODERS, self.job.cores) if several else 1
 
-    def _run(self, chunks: Batch, style: str, context: Context) -> list[Values]:
+    def _run_schedule(self, chunks: Batch, style: str, context: Context) -> list[Values]:
+        """Schedule the chunks in this style, and run this lane's part."""
         schedule = make_schedule(self.job.plan, len(chunks), style, self.job.recompute)
         return self.run_round(Round(schedule[self.lane.index], chunks, context), style)
 
@@ -177,6 +202,7 @@ class WorkerCall(NamedTuple):
 
     @staticmethod
     def of(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "WorkerCall":
+        """Record a call of a method such as `Worker.step`."""
         for name, member in vars(Worker).items():
             if member is method:
                 return WorkerCall(name, args, kwargs)
@@ -186,9 +212,9 @@ class WorkerCall(NamedTuple):
         return getattr(worker, self.name)(*self.args, **self.kwargs)
 
 
-def _read(results: Sequence[Values], norm: Tensor) -> Totals:
-    """The only point in an update at which the host waits for the device."""
+def _fetch_totals(results: Sequence[Values], norm: Tensor) -> Totals:
+    """Sum the chunks' results and copy them to the host: an update's only wait for the device."""
     names = list(results[0]) if results else []
     sums = [torch.stack([r[name] for r in results]).sum(dtype=torch.float64) for name in names]
-    length, *values = torch.stack([norm.double(), *sums]).tolist()
-    return Totals(dict(zip(names, values, strict=True)), length * length)
+    norm_value, *values = torch.stack([norm.double(), *sums]).tolist()
+    return Totals(dict(zip(names, values, strict=True)), norm_value * norm_value)

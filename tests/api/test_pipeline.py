@@ -114,8 +114,8 @@ def test_a_recurrent_layer_and_a_sparse_embedding_can_be_on_two_lanes():
     x, y = torch.randint(9, (5, 3)), torch.randn(5, 3, WIDTH).double()
     F.mse_loss(unsplit(x), y).backward()
     pipeline.train_step(x, y, F.mse_loss)
-    for found, expected in zip(pipeline.parameters(), unsplit.parameters(), strict=True):
-        assert_close(found.grad.to_dense(), expected.grad.to_dense(), **EXACT)
+    for weight, expected in zip(pipeline.parameters(), unsplit.parameters(), strict=True):
+        assert_close(weight.grad.to_dense(), expected.grad.to_dense(), **EXACT)
 
 
 LOSSES = {

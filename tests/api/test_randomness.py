@@ -42,8 +42,10 @@ def test_neither_the_split_nor_recomputation_changes_what_is_drawn(name):
     """One lane that keeps its activations is plain autograd, so its gradients are right."""
     expected = step(LAYERS[name], [3], lanes(0))
     for schedule in ("1f1b", "gpipe"):
-        found = step(LAYERS[name], [1, 1, 1], lanes(0, 1, 2), recompute="always", schedule=schedule)
-        assert_close(found, expected, **EXACT)
+        actual = step(
+            LAYERS[name], [1, 1, 1], lanes(0, 1, 2), recompute="always", schedule=schedule
+        )
+        assert_close(actual, expected, **EXACT)
     assert step(LAYERS[name], [3], lanes(0), seed=2)[0] != expected[0]
     assert not is_in_torch_dispatch_mode()
 

@@ -125,11 +125,11 @@ OUTPUTS = {
 def test_an_output_is_joined_where_it_has_its_rows(name, rows, chunks):
     """In chunks of 1, 2 and 6 rows, other dimensions have that size too."""
     model, x = nn.Sequential(linear(), Apply(OUTPUTS[name]())), batch(rows)[0]
-    found, expected = Pipeline(model, [1, 1], chunks=chunks)(x), model(x)
-    assert type(found) is type(expected)
+    actual, expected = Pipeline(model, [1, 1], chunks=chunks)(x), model(x)
+    assert type(actual) is type(expected)
     if name == "dataclass":
-        found, expected = ((each.a, each.b.a, each.b.b) for each in (found, expected))
-    assert_close(found, expected, **EXACT)
+        actual, expected = ((each.a, each.b.a, each.b.b) for each in (actual, expected))
+    assert_close(actual, expected, **EXACT)
 
 
 @pytest.mark.parametrize("rows", [6, 7])
@@ -154,8 +154,8 @@ def test_finding_the_rows_leaves_no_trace():
         model = nn.Sequential(nn.BatchNorm1d(WIDTH).double(), nn.Dropout(), Apply(last))
         return Pipeline(model, chunks=2)(batch(4)[0]), model.state_dict(), torch.get_rng_state()
 
-    found, expected = run(lambda x: torch.stack([x, x])), run(lambda x: x)
-    assert_close((found[0][0], *found[1:]), expected, rtol=0, atol=0)
+    actual, expected = run(lambda x: torch.stack([x, x])), run(lambda x: x)
+    assert_close((actual[0][0], *actual[1:]), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])

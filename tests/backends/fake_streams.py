@@ -77,7 +77,7 @@ class _Thread(threading.local):
 
 
 class FakeDevices(Devices):
-    """`faults` lists what went wrong. Calls of `wait` and `keep` from `without` do nothing."""
+    """Lists races in `faults`. A `wait` or `record_stream` at the line `without` does nothing."""
 
     def __init__(self, without=None):
         self.faults, self.callers = [], set()
@@ -107,12 +107,12 @@ class FakeDevices(Devices):
         if self._is_heard():
             super().wait(stream, event)
 
-    def keep(self, tensor, stream):
+    def record_stream(self, tensor, stream):
         if self._is_heard():
             self._memory_of(tensor).kept_for.add(stream)
 
     def copy(self, tensor, place):
-        """As torch does it: on the source's current stream, fenced against the target's."""
+        """Copy as torch does: on the source's current stream, fenced against the target's."""
         owner = self._memory_of(tensor).owner
         target = self.current(place)
         runner = self._current(owner.device) if owner else target
@@ -129,10 +129,12 @@ class FakeDevices(Devices):
         return copy
 
     def tell(self, happening, *args):
+        """Pass an event on to the sanitizer's handler of that name."""
         with self._lock:
             return getattr(self._sanitizer, f"_handle_{happening}")(*args)
 
     def _is_heard(self):
+        """Note which line of the backend called, and return whether its call takes effect."""
         caller = sys._getframe(2)
         site = caller.f_code.co_filename, caller.f_lineno
         self.callers.add(site)
@@ -161,6 +163,7 @@ class FakeDevices(Devices):
             return self._memory[id(storage)]
 
     def _free(self, key):
+        """Record a fault if another stream may still be using a storage that is freed."""
         with self._lock:
             memory, ordered = self._memory.pop(key), self._sanitizer.syncs.is_ordered_after
             for stream, (moment, operator) in memory.last_use.items():
@@ -169,6 +172,7 @@ class FakeDevices(Devices):
                     self.faults.append(f"memory may be reused while {operator} still needs it")
 
     def _launch(self, operator, reads, writes, made):
+        """Tell the sanitizer of an operator, and record its races and uses of other devices."""
         stream = self._thread.streams[-1]
         number = stream.number if stream else HOST
         with self._lock:

@@ -30,9 +30,9 @@ class Puppet(nn.Module):
         self.stage, self.weight = stage, nn.Parameter(torch.ones(()))
 
     def forward(self, context, x=0.0):
-        """Passes on the number that the ordered action returns."""
-        found = context.data.action() if context.data.stage == self.stage else None
-        return x + self.weight.double() * (found or 0)
+        """Add the number that the ordered action returns, if it is for this stage."""
+        number = context.data.action() if context.data.stage == self.stage else None
+        return x + self.weight.double() * (number or 0)
 
 
 def one_scalar(order):
@@ -51,6 +51,7 @@ def puppet_job(*places, **options):
 
 
 def ask(engine, stage, action, chunks=1):
+    """Have one stage call `action` for each chunk, and return the sum of its results."""
     return engine.accumulate([[Chunk(Order(stage, action))] * chunks]).results["x"]
 
 

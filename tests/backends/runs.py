@@ -19,6 +19,8 @@ SMOOTH = [*TOY, "--activation-fn", "gelu"]
 
 
 class Running:
+    """A command in the background, with its output in a log."""
+
     def __init__(self, command, log, **options):
         self._log, self._seen = log, set()
         with log.open("wb") as file:
@@ -31,15 +33,17 @@ class Running:
         return self._log.read_text(encoding="utf-8", errors="replace")
 
     def until(self, text, count=1):
+        """Wait until the log has `text` this many times."""
         wait_for(lambda: self.shown.count(text) >= count or self.process.poll() is not None)
         assert self.shown.count(text) >= count, self.shown
 
     def workers(self):
-        """The processes that it started, in that order."""
+        """Return the processes that the command has started, oldest first."""
         self._seen.update(self.process.children(recursive=True))
         return sorted(self.process.children(), key=lambda child: (child.create_time(), child.pid))
 
     def status(self, within=PATIENCE):
+        """Wait for the command to end, and return its exit status."""
         with suppress(psutil.TimeoutExpired):
             self.process.wait(within)
         assert self.process.poll() is not None, self.shown
@@ -59,7 +63,7 @@ class Running:
 
 @contextmanager
 def running(command, cwd=None, env=None):
-    """Afterwards, none of its processes or temporary files may be left."""
+    """Run a command during the `with` block. It must leave no process or temporary file."""
     with tempfile.TemporaryDirectory() as folder:
         env = {**os.environ, **(env or {}), "TMPDIR": folder}
         run = Running(command, Path(folder, "log"), cwd=cwd, env=env)

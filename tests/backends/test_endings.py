@@ -24,7 +24,7 @@ def command(data, save_dir, backend):
 
 @contextmanager
 def training(toy, save_dir, backend, *flags):
-    """Gives the run and its two workers in the middle of training."""
+    """Yield a run and its two workers in the middle of training."""
     with running([*command(toy, save_dir, backend), *flags], env=NO_GPU) as run:
         run.until("| loss", count=2)
         workers = run.workers()
@@ -83,8 +83,8 @@ def test_a_killed_driver_leaves_no_workers(toy, tmp_path, backend):
 
 
 @backends
-def test_nor_does_one_that_is_killed_while_they_start(toy, tmp_path, backend):
-    """They used to wait for ever for a store whose folder one of them had removed."""
+def test_a_driver_that_is_killed_while_its_workers_start_leaves_none(toy, tmp_path, backend):
+    """A worker must not wait for ever for a store whose folder another has removed."""
     with running(command(toy, tmp_path, backend), env=NO_GPU) as run:
         wait_for(lambda: sum(w.memory_info().rss > 2**26 for w in run.workers()) == 2)
         time.sleep(0.2)

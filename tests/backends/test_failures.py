@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from pipetrain.backends.failures import killed, portable
+from pipetrain.backends.failures import describe_kill, picklable_error
 from pipetrain.errors import UserError
 
 
@@ -15,12 +15,12 @@ from pipetrain.errors import UserError
     ],
 )
 def test_any_signal_can_be_named_as_a_cause(number, expected):
-    assert killed("rank 1", number) == f"rank 1 was killed by {expected}"
+    assert describe_kill("rank 1", number) == f"rank 1 was killed by {expected}"
 
 
 def test_an_error_keeps_its_type_if_it_can_be_unpickled_and_else_its_words():
     class Local(Exception):
         pass
 
-    assert type(portable(UserError("wrong flag"))) is UserError
-    assert "Local('broken')" in str(portable(Local("broken")))
+    assert type(picklable_error(UserError("wrong flag"))) is UserError
+    assert "Local('broken')" in str(picklable_error(Local("broken")))

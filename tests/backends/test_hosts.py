@@ -24,7 +24,7 @@ def ip(words):
 
 @pytest.fixture
 def hosts():
-    """For each host, the words that run a command there."""
+    """Yield, for each of two hosts, the words that run a command there."""
     if not shutil.which("ip"):
         pytest.skip("needs iproute2")
     names = [f"pipetrain-{uuid.uuid4().hex}" for _ in range(2)]
@@ -49,7 +49,7 @@ def torchrun(node):
 
 
 def srun(task):
-    """What Slurm tells a task of a step on two nodes."""
+    """Return the command with the variables that Slurm gives a task of a step on two nodes."""
     step = f"STEP_NUM_TASKS=2 PROCID={task} JOB_ID=41 STEP_ID=0 STEP_NODELIST={NETWORK}.[1-2]"
     return [*(f"SLURM_{variable}" for variable in step.split()), *COMMAND]
 

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from pipetrain.backends import choose_backend, native
-from pipetrain.backends.native.hardware import Hardware, assign_gpus, threads_of
+from pipetrain.backends.native.hardware import Hardware, assign_gpus, count_rank_threads
 from pipetrain.backends.native.launcher import run_ranks
 from pipetrain.backends.native.rendezvous import master_address
 from pipetrain.errors import RunError, UserError
@@ -88,7 +88,7 @@ def test_a_rank_without_an_address_is_refused():
 
 
 def hardware(*views):
-    """Each view is a host's letter and the GPUs that a rank sees there."""
+    """Make each rank's Hardware from a view: a host's letter and the GPUs that it sees there."""
     return [Hardware(v[0], tuple(v[0] + gpu for gpu in v[1:]), frozenset({0})) for v in views]
 
 
@@ -113,11 +113,11 @@ def test_too_few_gpus_are_refused(views):
 
 
 def test_cores_are_divided_among_the_ranks_of_a_host():
-    assert [threads_of(rank, hardware("a", "a", "b"), 5) for rank in range(3)] == [3, 2, 5]
+    assert [count_rank_threads(rank, hardware("a", "a", "b"), 5) for rank in range(3)] == [3, 2, 5]
 
 
 def ranks_of(*lines):
-    """Rank N runs line N."""
+    """Return a command and a count of ranks, in which rank N runs line N."""
     script = f"import os, time; exec({lines!r}[int(os.environ['RANK'])])"
     return [sys.executable, "-c", script], len(lines)
 

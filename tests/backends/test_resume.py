@@ -51,9 +51,9 @@ def test_the_curve_goes_on_over_backends_splits_and_replicas(toy, tmp_path, capf
 
     assert (passed / "train.log").read_text().count("resuming from") == len(legs) - 1
     for event in "train_inner", "valid":
-        found, expected = history(passed, event), history(whole, event)
-        assert len(found) == len(expected) == UPDATES
+        rows, expected = history(passed, event), history(whole, event)
+        assert len(rows) == len(expected) == UPDATES
         for key in expected[0].keys() - {"event"}:
             curve = [row[key] for row in expected]
-            assert [row[key] for row in found] == pytest.approx(curve, rel=1e-4), key
+            assert [row[key] for row in rows] == pytest.approx(curve, rel=1e-4), key
     assert len({row["bleu"] for row in expected}) > 2

@@ -39,39 +39,44 @@ SETUPS = {
 
 
 def call_sites():
-    """Each `devices.wait(...)` and `devices.keep(...)` in the backend's source."""
+    """Return each `devices.wait(...)` and `devices.record_stream(...)` in the backend's source."""
     return [
         (str(path), node.lineno)
         for path in sorted(Path(streams.__file__).parent.glob("*.py"))
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call)
-        and ast.unparse(node.func).endswith(("devices.wait", "devices.keep"))
+        and ast.unparse(node.func).endswith(("devices.wait", "devices.record_stream"))
     ]
 
 
 def faults_of(setup, devices):
+    """Train, evaluate, decode and load on fake GPUs, and stop at the first phase with faults."""
     gpus, places, options = SETUPS[setup]
-    job = make_job(
-        CONFIG, BALANCE, places, thread_safe=False, **options
-    )  # A GPU lane has one thread.
+    # A GPU lane has one thread.
+    job = make_job(CONFIG, BALANCE, places, thread_safe=False, **options)
     fitted = fit_places(job.plan.places, gpus=gpus, cpu=False, share=True)
     plan = replace(job.plan, places=tuple(map(FakeGpu.instead_of, fitted)))
     pairs = random_pairs(np.random.default_rng(0), 6)
     with closing(StreamsEngine(replace(job, plan=plan), devices)) as engine:
-        assert_matches_oracle(engine, CONFIG, [pairs], chunks=3)
-        read_weights(engine, devices, plan)
-        engine.step(step(2))
-        engine.evaluate([as_batch(pairs, 2)])
-        search(engine, pairs[0], [3, 0, 2, 3, 1, 2], batch=3)
-        load(engine, state_of(engine))
-        engine.accumulate([as_batch(pairs, 1)])
+        for phase in (
+            lambda: assert_matches_oracle(engine, CONFIG, [pairs], chunks=3),
+            lambda: read_weights(engine, devices, plan),
+            lambda: engine.step(step(2)),
+            lambda: engine.evaluate([as_batch(pairs, 2)]),
+            lambda: search(engine, pairs[0], [3, 0, 2, 3, 1, 2], batch=3),
+            lambda: load(engine, state_of(engine)),
+            lambda: engine.accumulate([as_batch(pairs, 1)]),
+        ):
+            phase()
+            if devices.faults:
+                break
         return list(devices.faults)
 
 
 def read_weights(engine, devices, plan):
-    """In this thread and on its own streams, as the optimiser of a `Pipeline` does."""
+    """Read the weights on this thread's own streams, as the optimizer of a `Pipeline` does."""
     modules = modules_of(engine)
-    engine._threads.follow()
+    engine._threads.synchronize_caller()
     for place, worker in zip(plan.places, engine.workers, strict=True):
         with devices.use(devices.current(place)), torch.no_grad():
             for name in worker.weights.modules:
@@ -88,5 +93,5 @@ def test_all_work_is_ordered_and_no_memory_is_reused_early(setup):
 
 @pytest.mark.parametrize("site", call_sites(), ids=lambda site: f"{Path(site[0]).stem}:{site[1]}")
 @pytest.mark.parametrize("setup", ["two GPUs", "lanes that share a GPU"])
-def test_removing_any_one_wait_or_keep_is_noticed(setup, site):
+def test_removing_any_one_wait_or_record_stream_is_noticed(setup, site):
     assert faults_of(setup, FakeDevices(without=site))

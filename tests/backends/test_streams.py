@@ -102,8 +102,8 @@ def test_a_clipped_update_is_the_unsplit_one_and_tied_copies_stay_identical():
                 m, v = moments[name] = 0.9 * m + 0.1 * weight.grad, 0.98 * v + 0.02 * weight.grad**2
                 size = 0.01 * (1 - 0.98**t) ** 0.5 / (1 - 0.9**t)
                 weight.data.mul_(1 - 0.01 * 0.01).sub_(size * m / (v.sqrt() + 1e-4))
-        found = Oracle(config, state_of(engine)).weights
-        torch.testing.assert_close(found, oracle.weights, rtol=0, atol=2e-6)
+        actual = Oracle(config, state_of(engine)).weights
+        torch.testing.assert_close(actual, oracle.weights, rtol=0, atol=2e-6)
         copies = [
             modules_of(engine)[name].weight
             for name in ("source_embedding", "target_embedding", "output")
@@ -137,10 +137,10 @@ def test_the_explicit_attention_of_attention_dropout_is_the_same_attention():
     with start(config) as engine:
         pairs = random_pairs(np.random.default_rng(0), 4, longest=5)
         engine.accumulate([as_batch(pairs, 1)])
-        found = {name: gradient.double() for name, gradient in gradients_of(engine).items()}
+        actual = {name: gradient.double() for name, gradient in gradients_of(engine).items()}
         oracle = Oracle(config, state_of(engine))
     oracle.loss(*pairs, SMOOTHING)
-    torch.testing.assert_close(found, oracle.gradients(), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(actual, oracle.gradients(), rtol=1e-3, atol=1e-3)
 
 
 def test_random_shapes_on_random_placements_do_not_deadlock():

@@ -85,20 +85,20 @@ def test_the_text_shows_stages_lanes_routes_a_timeline_and_flags(plan, tmp_path,
 
 
 def test_given_only_devices_it_chooses_the_rest(plan):
-    found = json.loads(plan(*TWO, "--json").stdout)
-    assert list(found) == ["balance", "devices", "chunks", "predicted_wps", "bubble", "lanes"]
+    report = json.loads(plan(*TWO, "--json").stdout)
+    assert list(report) == ["balance", "devices", "chunks", "predicted_wps", "bubble", "lanes"]
     # The measured times decide between straight, folded, V and interleaved stages.
     placements = "01", "010", "0110", "0101"
-    assert "".join(name.removeprefix("cpu:") for name in found["devices"]) in placements
-    assert (sum(found["balance"]), len(found["balance"])) == (6, len(found["devices"]))
-    assert 1 <= found["chunks"] <= 8 and found["predicted_wps"] > 0 and 0 < found["bubble"] < 1
-    assert [0 < lane["busy"] < 1 and lane["peak_bytes"] > 0 for lane in found["lanes"]] == [1, 1]
+    assert "".join(name.removeprefix("cpu:") for name in report["devices"]) in placements
+    assert (sum(report["balance"]), len(report["balance"])) == (6, len(report["devices"]))
+    assert 1 <= report["chunks"] <= 8 and report["predicted_wps"] > 0 and 0 < report["bubble"] < 1
+    assert [0 < lane["busy"] < 1 and lane["peak_bytes"] > 0 for lane in report["lanes"]] == [1, 1]
 
 
 def test_with_no_pipeline_flags_it_plans_the_one_stage_that_train_would_run(plan):
-    found = json.loads(plan("--json").stdout)
-    assert (found["balance"], found["chunks"]) == ([6], 1)
-    assert found["bubble"] == pytest.approx(0, abs=1e-9)
+    report = json.loads(plan("--json").stdout)
+    assert (report["balance"], report["chunks"]) == ([6], 1)
+    assert report["bubble"] == pytest.approx(0, abs=1e-9)
 
 
 def test_it_plans_for_more_devices_than_there_are_and_says_so(plan, monkeypatch):
@@ -106,7 +106,7 @@ def test_it_plans_for_more_devices_than_there_are_and_says_so(plan, monkeypatch)
     done = plan("--pipeline-devices", "0,1,2,3,4,5,6,7", "--pipeline-chunks", 2, "--json")
     assert json.loads(done.stdout)["balance"] == [1] * 6
     assert "has 6 blocks, so it uses only that many devices" in done.stderr
-    assert "A prediction for 6 cores like this machine's; it has only 1." in done.stderr
+    assert "A prediction for a machine with 6 cores. This one has only 1." in done.stderr
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("b.SVG", b"<?xml")])
@@ -150,12 +150,12 @@ def test_a_cap_at_the_least_memory_leaves_only_that_split_and_a_lower_one_none(p
 
 def test_auto_takes_more_chunks_to_fit(plan):
     one = max(peaks(plan("--pipeline-chunks", 1, "--json")))
-    found = json.loads(plan("--pipeline-chunks", "auto", "--json", *cap(one - 1)).stdout)
-    assert found["chunks"] > 1
+    report = json.loads(plan("--pipeline-chunks", "auto", "--json", *cap(one - 1)).stdout)
+    assert report["chunks"] > 1
 
 
 def test_a_given_split_too_large_for_the_device_is_shown_with_a_warning(plan, monkeypatch):
-    monkeypatch.setattr("pipetrain.profiling.profiler.capacity", lambda device: 1000)
+    monkeypatch.setattr("pipetrain.profiling.profiler.device_capacity", lambda device: 1000)
     done = plan(*HALVES)
     assert "warning: this split does not fit" in done.stderr and "predicted" in done.stdout
 

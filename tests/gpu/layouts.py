@@ -26,7 +26,7 @@ layouts = pytest.mark.parametrize(
 
 
 def gpu_job(config=TIED, gpus=1, places=SHARED, balance=BALANCE, **options):
-    """Lanes beyond the first `gpus` share those."""
+    """Return a job whose lanes beyond the first `gpus` share those GPUs."""
     job = make_job(config, balance, places, **options)
     fitted = fit_places(job.plan.places, gpus=gpus, cpu=False, share=True)
     return replace(job, plan=replace(job.plan, places=tuple(fitted)))

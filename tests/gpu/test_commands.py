@@ -76,6 +76,6 @@ def on_cpu(folder):
 def test_every_backend_gives_the_numbers_of_the_cpu(folder, on_cpu, tmp_path, flags):
     run = train_on_gpus(folder, tmp_path / "run", *SHORT, "--pipeline-backend", *flags.split())
     for event, key in [("train_inner", "loss"), ("train_inner", "gnorm"), ("valid", "loss")]:
-        found, expected = ([row[key] for row in metrics(r, event)] for r in (run, on_cpu))
-        assert expected and found == pytest.approx(expected, rel=1e-3)
+        actual, expected = ([row[key] for row in metrics(r, event)] for r in (run, on_cpu))
+        assert expected and actual == pytest.approx(expected, rel=1e-3)
     assert "bleu" in metrics(run, "valid")[-1]

@@ -42,9 +42,9 @@ def test_a_block_without_weights_reads_from_two_devices():
         Block(Apply(torch.add), reads=("x", "y")),
     ]
     pipeline, x = Pipeline(blocks, [1, 1, 1], devices=[0, "cpu", 0]), batch(4)[0]
-    found = pipeline(x)
+    output = pipeline(x)
     expected = blocks[0].module(x.cuda()) + blocks[1].module(x).cuda()
-    torch.testing.assert_close(found, expected.detach())
+    torch.testing.assert_close(output, expected.detach())
 
 
 def test_a_complex_value_crosses_devices():

@@ -63,8 +63,8 @@ def test_any_layout_gives_the_unsplit_gradients(gpus, places, schedule, recomput
 
 def assert_same_translations(engine, reference):
     sources, limits = random_pairs(np.random.default_rng(0), 12)[0], [3, 11, 6] * 4
-    found, expected = (search(each, sources, limits, batch=3) for each in (engine, reference))
-    assert found == [(h.tokens, pytest.approx(h.score, rel=1e-3)) for h in expected]
+    actual, expected = (search(each, sources, limits, batch=3) for each in (engine, reference))
+    assert actual == [(h.tokens, pytest.approx(h.score, rel=1e-3)) for h in expected]
 
 
 @layouts
@@ -113,7 +113,7 @@ def test_a_slow_stage_changes_nothing(gpus, places, block):
 def test_a_step_waits_for_the_callers_reading_of_the_weights():
     with start(gpu_job()) as engine:
         curve(engine, updates=1)
-        engine._threads.follow()
+        engine._threads.synchronize_caller()
         weight = modules_of(engine)["decoder.0"].attention.qkv.weight.detach()
         before, late = weight.cpu(), torch.empty_like(weight)
         torch.cuda._sleep(20 * CYCLES)
@@ -154,10 +154,10 @@ def test_lower_precision_is_near_full_precision_but_not_it(dtype, attention_drop
     batches = [as_batch(random_pairs(np.random.default_rng(0), 12), 3)]
     with start(gpu_job(config)) as full, start(gpu_job(config, dtype=dtype)) as lower:
         exact, rough = full.accumulate(batches), lower.accumulate(batches, loss_weight=8.0)
-        expected, found = gradients_of(full), gradients_of(lower)
+        expected, actual = gradients_of(full), gradients_of(lower)
     assert rough.results != exact.results
     assert rough.results == pytest.approx(exact.results, rel=1e-2)
-    error = sum((found[name] / 8 - expected[name]).square().sum() for name in expected)
+    error = sum((actual[name] / 8 - expected[name]).square().sum() for name in expected)
     assert error < 0.15**2 * exact.squared_norm
 
 

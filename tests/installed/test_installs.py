@@ -20,7 +20,7 @@ def test_the_demo_runs_and_an_extra_works_or_is_named(source, extras, tmp_path):
         assert done.returncode == status, done.stderr
         return done.stdout + done.stderr
 
-    # That is the last commit. Older releases of pip want a host in it.
+    # The URL gives the last commit. Older releases of pip want a host in it.
     url = f"git+{ROOT.as_uri()}".replace("://", "://localhost")
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)

@@ -52,7 +52,7 @@ WIDE = "--arch transformer_vaswani_wmt_en_de_big --max-tokens 16384 --pipeline-c
 )
 def test_auto_takes_a_process_for_each_gpu_that_threads_would_starve(flags, backend, monkeypatch):
     monkeypatch.setattr("pipetrain.backends.placing.usable_gpus", lambda: 4)
-    monkeypatch.setattr("pipetrain.backends.placing.refuse_unusable_gpus", lambda advice: None)
+    monkeypatch.setattr("pipetrain.backends.placing.check_gpus_usable", lambda advice: None)
     monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: True)
     placement = place_training(config_of(*flags.split()))
     assert placement.backend == backend

@@ -6,8 +6,14 @@ from hypothesis import strategies as st
 
 from pipetrain.planning.costs import BlockCost
 from pipetrain.planning.plan import make_plan
-from pipetrain.planning.schedule import FORWARD_ONLY, Action, Kind, in_flight, make_schedule
-from tests.planning.made_up import RECOMPUTE, STYLES, chain, lanes
+from pipetrain.planning.schedule import (
+    FORWARD_ONLY,
+    Action,
+    PassKind,
+    chunks_in_flight,
+    make_schedule,
+)
+from tests.planning.synthetic import RECOMPUTE, STYLES, chain, lanes
 
 CHUNKS = st.integers(1, 12)
 
@@ -21,29 +27,31 @@ def plans(draw):
 
 def needs(action, stages, planned):
     kind, stage, chunk = action
-    if kind is Kind.FORWARD:
+    if kind is PassKind.FORWARD:
         return {Action(kind, earlier, chunk) for earlier in range(stage)}
-    own = {Action(Kind.FORWARD, stage, chunk)}
-    if kind is Kind.RECOMPUTE:
-        return own
-    if kind is Kind.WEIGHTS:
-        return {Action(Kind.BACKWARD, stage, chunk)}
-    own |= {Action(Kind.RECOMPUTE, stage, chunk)} & planned
-    return own | {Action(kind, later, chunk) for later in range(stage + 1, stages)}
+    needed = {Action(PassKind.FORWARD, stage, chunk)}
+    if kind is PassKind.RECOMPUTE:
+        return needed
+    if kind is PassKind.WEIGHTS:
+        return {Action(PassKind.BACKWARD, stage, chunk)}
+    needed |= {Action(PassKind.RECOMPUTE, stage, chunk)} & planned
+    return needed | {Action(kind, later, chunk) for later in range(stage + 1, stages)}
 
 
 @given(plans(), CHUNKS, STYLES | st.just(FORWARD_ONLY), RECOMPUTE)
 def test_lanes_that_wait_for_each_other_finish_all_work_once(plan, chunks, style, recompute):
     schedule, stages = make_schedule(plan, chunks, style, recompute), len(plan.stages)
-    counts = {Kind.FORWARD: chunks}
+    counts = {PassKind.FORWARD: chunks}
     if style != FORWARD_ONLY:
-        counts[Kind.BACKWARD] = chunks
-        counts[Kind.RECOMPUTE] = {"never": 0, "except_last": chunks - 1}.get(recompute, chunks)
+        counts[PassKind.BACKWARD] = chunks
+        counts[PassKind.RECOMPUTE] = {"never": 0, "except_last": chunks - 1}.get(recompute, chunks)
     if style == "zero_bubble":
-        counts[Kind.WEIGHTS] = chunks
+        counts[PassKind.WEIGHTS] = chunks
     expected = {Action(k, s, c) for k, n in counts.items() for s in range(stages) for c in range(n)}
     assert sorted(action for lane in schedule for action in lane) == sorted(expected)
-    assert all(plan.lane_of[a.stage] == lane for lane, own in enumerate(schedule) for a in own)
+    assert all(
+        plan.lane_of[a.stage] == lane for lane, actions in enumerate(schedule) for a in actions
+    )
 
     queues, done = [deque(lane) for lane in schedule], set()
     while ready := [q for q in queues if q and needs(q[0], stages, expected) <= done]:
@@ -55,23 +63,29 @@ def test_lanes_that_wait_for_each_other_finish_all_work_once(plan, chunks, style
 def test_1f1b_bounds_the_chunks_that_a_stage_holds(plan, chunks):
     schedule = make_schedule(plan, chunks, "1f1b")
     for stage, lane in enumerate(plan.lane_of):
-        own = [action for action in schedule[lane] if action.stage == stage]
-        held = accumulate(1 if action.kind is Kind.FORWARD else -1 for action in own)
-        assert max(held) == min(chunks, in_flight(plan.lane_of, stage)) <= len(plan.stages) - stage
+        actions = [action for action in schedule[lane] if action.stage == stage]
+        held = accumulate(1 if action.kind is PassKind.FORWARD else -1 for action in actions)
+        assert (
+            max(held)
+            == min(chunks, chunks_in_flight(plan.lane_of, stage))
+            <= len(plan.stages) - stage
+        )
 
 
 @given(plans(), CHUNKS, RECOMPUTE)
 def test_zero_bubble_holds_a_chunk_for_each_lane_and_keeps_chunks_in_order(plan, chunks, recompute):
-    changes = {Kind.FORWARD: 1, Kind.WEIGHTS: -1}
+    changes = {PassKind.FORWARD: 1, PassKind.WEIGHTS: -1}
     costs = plan.costs if len(plan.places) < len(plan.stages) else [1] * len(plan.stages)
     for lane, actions in enumerate(make_schedule(plan, chunks, "zero_bubble", recompute)):
         held = accumulate(changes.get(kind, 0) * costs[stage] for kind, stage, _ in actions)
         assert max(held) <= len(plan.places) * sum(costs[s] for s in plan.stages_on(lane)) + 1e-9
         for stage in plan.stages_on(lane):
-            own = [(kind, chunk) for kind, s, chunk in actions if s == stage]
-            assert [chunk for kind, chunk in own if kind is Kind.WEIGHTS] == [*range(chunks)]
+            passes = [(kind, chunk) for kind, s, chunk in actions if s == stage]
+            assert [chunk for kind, chunk in passes if kind is PassKind.WEIGHTS] == [*range(chunks)]
             if recompute == "always":
-                changed = [(kind is Kind.RECOMPUTE) - (kind is Kind.WEIGHTS) for kind, _ in own]
+                changed = [
+                    (kind is PassKind.RECOMPUTE) - (kind is PassKind.WEIGHTS) for kind, _ in passes
+                ]
                 assert max(accumulate(changed)) == 1
 
 

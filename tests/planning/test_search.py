@@ -7,9 +7,9 @@ import pytest
 
 from pipetrain.errors import UserError
 from pipetrain.planning import search
-from pipetrain.planning.costs import BlockCost, Limit, Speeds
+from pipetrain.planning.costs import BlockCost, Limit, Overheads
 from pipetrain.planning.search import Goal, best_balance, best_chunks, best_split
-from tests.planning.made_up import chain, lanes, predict, random_costs, workload
+from tests.planning.synthetic import chain, lanes, predict, random_costs, workload
 
 FOUR = lanes(range(4))
 
@@ -32,7 +32,7 @@ def random_work(seed, places):
         rng.choice([1, 4, 8, 16]),
         schedule=rng.choice(["1f1b", "gpipe", "zero_bubble"]),
         recompute=rng.choice(["never", "always"]),
-        speeds=Speeds(dict.fromkeys(places, 0.001), latency=0.05, transfer=0.005),
+        overheads=Overheads(dict.fromkeys(places, 0.001), latency=0.05, transfer=0.005),
     )
 
 
@@ -79,7 +79,9 @@ def test_the_stages_return_to_the_first_lane_only_when_that_is_faster():
         b._replace(shares={"weight": "w"} if c.tied else {})
         for b, c in zip(chain(costs), costs, strict=True)
     ]
-    cheap, dear = (workload(costs, two, 32, blocks, speeds=Speeds(summing=s)) for s in (0, 99))
+    cheap, dear = (
+        workload(costs, two, 32, blocks, overheads=Overheads(summing=s)) for s in (0, 99)
+    )
     assert best_split(cheap, two, Goal()).plan.devices == ["cpu:0", "cpu:1"]
     assert best_split(dear, two, Goal()).plan.devices == ["cpu:0", "cpu:1", "cpu:0"]
     assert best_split(dear, lanes([0, 1, 1]), Goal()).plan.lane_of == (0, 1, 1)

@@ -6,12 +6,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipetrain.planning.costs import BlockCost, Speeds
+from pipetrain.planning.costs import BlockCost, Overheads
 from pipetrain.planning.placement import Place
 from pipetrain.planning.schedule import make_schedule
 from pipetrain.planning.search import Goal, best_split
 from pipetrain.planning.timeline import lane_spans, timeline
-from tests.planning.made_up import RECOMPUTE, STYLES, chain, lanes, predict, random_costs, workload
+from tests.planning.synthetic import (
+    RECOMPUTE,
+    STYLES,
+    chain,
+    lanes,
+    predict,
+    random_costs,
+    workload,
+)
 
 UNIT = BlockCost(1, 2, inference=1, resident=1000, trained=250, kept=100, peak=130, writes=[10])
 THIRDS = BlockCost(1, 1, weights=1, kept=100, deferred=100)
@@ -55,8 +63,8 @@ def test_each_lane_plays_its_real_schedule_one_action_at_a_time(indices, chunks,
         spans = lane_spans(prediction, lane)
         assert tuple(span.action for span in spans) == actions
         assert all(before.end <= after.start for before, after in pairwise(spans))
-        assert sum(s.end - s.start for s in spans) == pytest.approx(prediction.passes[lane])
-    assert prediction.floor <= max(span.end for span in prediction.spans) + 1e-9
+        assert sum(s.end - s.start for s in spans) == pytest.approx(prediction.pass_seconds[lane])
+    assert prediction.least_seconds <= max(span.end for span in prediction.spans) + 1e-9
 
 
 @pytest.mark.parametrize(
@@ -74,9 +82,9 @@ def test_memory_follows_the_chunks_in_flight(options, activations):
 
 
 def test_messages_and_the_optimiser_take_time():
-    speeds = Speeds(dict.fromkeys(lanes(range(2)), 0.01), latency=0.5, transfer=0.1)
+    overheads = Overheads(dict.fromkeys(lanes(range(2)), 0.01), latency=0.5, transfer=0.1)
     passes, messages, optimiser, calls = 6, 2 * (0.5 + 1), 2.5, 4 * 0.5
-    prediction = straight(2, 1, speeds=speeds)
+    prediction = straight(2, 1, overheads=overheads)
     assert prediction.seconds == pytest.approx(passes + messages + optimiser + calls)
     assert prediction.busy == pytest.approx([5.5 / 13.5] * 2)
 
@@ -92,16 +100,19 @@ def test_a_tie_is_held_once_in_a_lane_and_summed_between_lanes():
     tied = replace(UNIT, resident=0, trained=0, tied={"w": (4000, 1000)})
     costs = [tied, UNIT, tied]
     blocks = [b._replace(shares={"weight": "w"} if b.name != "b1" else {}) for b in chain(costs)]
-    work = workload(costs, lanes(range(2)), 4, blocks, speeds=Speeds(summing=0.001))
+    work = workload(costs, lanes(range(2)), 4, blocks, overheads=Overheads(summing=0.001))
     together, apart = (predict(work, [1, 1, 1], lanes(i)) for i in ([0, 1, 0], [0, 1, 1]))
-    assert (together.weights, together.closing) == ([(4000, 1000), (1000, 250)], 0)
-    assert (apart.weights, apart.closing) == ([(4000, 1000), (5000, 1250)], 1)
+    assert (together.weights, together.closing_seconds) == ([(4000, 1000), (1000, 250)], 0)
+    assert (apart.weights, apart.closing_seconds) == ([(4000, 1000), (5000, 1250)], 1)
 
 
 def test_lanes_gain_nothing_when_they_share_a_gpu_or_wait_for_one_interpreter():
     sharing = [Place("cuda", 0), Place("cuda", 1, gpu=0)]
     assert predict(workload([UNIT] * 2, sharing, 8), [1, 1], sharing).seconds == 48
-    assert straight(2, 8, replace(UNIT, launching=3), speeds=Speeds(one_process=True)).seconds == 48
+    assert (
+        straight(2, 8, replace(UNIT, launching=3), overheads=Overheads(one_process=True)).seconds
+        == 48
+    )
     assert straight(2, 8, replace(UNIT, launching=3)).seconds == 27
 
 

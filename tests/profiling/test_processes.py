@@ -8,9 +8,9 @@ import torch
 
 from pipetrain.planning.costs import BlockCost
 from pipetrain.planning.placement import parse_place
-from pipetrain.profiling import speeds
-from pipetrain.profiling.apart import measuring_apart
+from pipetrain.profiling import overheads
 from pipetrain.profiling.block_costs import Sample
+from pipetrain.profiling.child_process import profile_in_subprocess
 from pipetrain.profiling.profiler import Profiler
 from tests.tiny import as_batch, make_job, model_config, random_pairs
 
@@ -27,8 +27,10 @@ def test_a_rank_measures_on_its_own_gpu(processes, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: f"model {device}")
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", touched.add)
     monkeypatch.setattr(Profiler, "_costs", costs)
-    monkeypatch.setattr(speeds, "_update", lambda bench, *_: touched.add(bench.place.device) or 0.0)
-    monkeypatch.setattr(speeds, "_copying", lambda bench, device: touched.add(device) or 0.0)
+    monkeypatch.setattr(
+        overheads, "_time_update", lambda bench, *_: touched.add(bench.place.device) or 0.0
+    )
+    monkeypatch.setattr(overheads, "_time_copy", lambda bench, device: touched.add(device) or 0.0)
     blocks, places = make_job(model_config(1)).make_blocks(), list(map(parse_place, "123"))
     Profiler(blocks, places, processes=processes).measure(None, 4)
     assert touched - {"cpu"} == {f"cuda:{index}" for index in expected}
@@ -38,11 +40,11 @@ def test_a_process_apart_finds_the_same_sizes_and_ends():
     job = make_job(model_config(1))
     (chunk,) = as_batch(random_pairs(np.random.default_rng(0), 4), 1)
     profiler, sample = Profiler(job.make_blocks(), job.plan.places), Sample([chunk], chunk)
-    with measuring_apart(profiler, job.make_blocks, tf32=False) as measure:
-        found = measure(sample, 2)
+    with profile_in_subprocess(profiler, job.make_blocks, tf32=False) as measure:
+        work = measure(sample, 2)
         assert multiprocessing.active_children()
     assert not multiprocessing.active_children()
     expected = profiler.measure(sample, 2)
-    assert found.blocks is expected.blocks
-    for ours, theirs in zip(*(w.costs[job.plan.places[0]] for w in (found, expected)), strict=True):
+    assert work.blocks is expected.blocks
+    for ours, theirs in zip(*(w.costs[job.plan.places[0]] for w in (work, expected)), strict=True):
         assert (ours.resident, ours.kept) == (theirs.resident, theirs.kept) and ours.forward > 0

@@ -151,5 +151,6 @@ def test_predicted_memory_is_that_of_a_real_update(options):
 
     with closing(StreamsEngine(job)) as engine:
         engine.evaluate([batch])  # Makes the tables of positions.
-        measured = engine._threads.run(measure)
+        with TensorMemory():  # Leaving restores torch's global flags, which the lanes race over.
+            measured = engine._threads.run(measure)
     assert Prediction(work, job.plan).peak_bytes == pytest.approx(measured, rel=0.2)

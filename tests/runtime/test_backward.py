@@ -39,7 +39,7 @@ PAIRS = random_pairs(np.random.default_rng(0), 9)
 
 @pytest.mark.parametrize(("weight", "inputs"), [(True, True), (True, False), (False, True)])
 def test_a_product_is_taken_only_for_a_gradient_that_is_wanted(weight, inputs):
-    layer, context = Linear(STACK, 4, 3, ("out",)), Context(tape=Tape())
+    layer, context = Linear(STACK, 4, {"out": 3}), Context(tape=Tape())
     layer.weight.requires_grad_(weight)
     with torch.no_grad():
         x = torch.ones(5, 4)
@@ -64,11 +64,13 @@ def test_with_any_blocks_frozen_the_rest_get_the_unsplit_gradients(seed):
         oracle = Oracle(CONFIG, state_of(engine))
         oracle.loss(*PAIRS, SMOOTHING)
         engine.accumulate([as_batch(PAIRS, 3)])
-        found = {name: gradient.double() for name, gradient in gradients_of(engine).items()}
-        slots = {key.partition("/")[2] for key in state_of(engine) if key.startswith("exp_avg/")}
+        gradients = {name: gradient.double() for name, gradient in gradients_of(engine).items()}
+        with_state = {
+            key.partition("/")[2] for key in state_of(engine) if key.startswith("exp_avg/")
+        }
     trained = {n: g for n, g in oracle.gradients().items() if not n.startswith(tuple(frozen))}
-    torch.testing.assert_close(found, trained, rtol=1e-4, atol=1e-4)
-    assert slots == trained.keys()
+    torch.testing.assert_close(gradients, trained, rtol=1e-4, atol=1e-4)
+    assert with_state == trained.keys()
 
 
 def test_a_frozen_prefix_of_stages_keeps_no_graph_and_gets_no_gradient():
@@ -85,7 +87,7 @@ def test_a_frozen_prefix_of_stages_keeps_no_graph_and_gets_no_gradient():
 
 
 def test_a_deferred_product_waits_until_it_is_run():
-    layer, backward = Linear(STACK, 4, 3, ("out",)), Backward(deferred=[])
+    layer, backward = Linear(STACK, 4, {"out": 3}), Backward(deferred=[])
     taped(Context(backward=backward), layer, layer, torch.ones(5, 4)).sum().backward()
     assert layer.weight.grad is None
     backward.run_deferred()

@@ -7,16 +7,16 @@ from pipetrain.runtime import cores
 
 
 def test_work_side_by_side_divides_the_callers_cores():
-    own, both, found = torch.get_num_threads(), threading.Barrier(2, timeout=10), []
+    before, both, counts = torch.get_num_threads(), threading.Barrier(2, timeout=10), []
 
     def work():
         both.wait()
-        found.append(torch.get_num_threads())
+        counts.append(torch.get_num_threads())
 
     cores.use_threads(6)
     cores.side_by_side([work, work], both.abort)
-    assert (found, torch.get_num_threads()) == ([3, 3], 6)
-    cores.use_threads(own)
+    assert (counts, torch.get_num_threads()) == ([3, 3], 6)
+    cores.use_threads(before)
 
 
 def test_the_first_failure_wakes_the_others_and_is_the_one_raised():

@@ -32,8 +32,8 @@ def test_declaring_twice_gives_the_first_group_and_makes_no_other():
 def test_a_pickled_name_finds_the_group_of_whoever_resolves_it():
     name = tie_group(Tie("embedding", ("a.weight", "b.weight"), (0, 1)))
     for groups in Groups(), Groups():
-        own = groups.declare(name, object)
-        assert groups[pickle.loads(pickle.dumps(name))] is own
+        group = groups.declare(name, object)
+        assert groups[pickle.loads(pickle.dumps(name))] is group
 
 
 @pytest.mark.parametrize("piece_bytes", [10**6, 600])

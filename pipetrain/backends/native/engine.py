@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pipetrain.backends.native.hardware import Hardware, assign_gpus, threads_of
+from pipetrain.backends.native.hardware import Hardware, assign_gpus, count_rank_threads
 from pipetrain.backends.native.team import RankTeam
 from pipetrain.backends.native.worker import RankWorker
 from pipetrain.backends.watchdog import Activity
@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 
 class NativeEngine(Engine):
+    """Runs this rank's worker, and gathers the results of all ranks."""
+
     def __init__(self, job: Job, team: RankTeam) -> None:
         lanes = len(job.plan.places)
         if team.size != lanes * job.replicas:
@@ -33,19 +35,19 @@ class NativeEngine(Engine):
                 f"replica(s) need {lanes * job.replicas}.\n  Start one rank for each lane of each "
                 "replica, or change --pipeline-devices or --data-parallel."
             )
-        self._team, self.job = team, _on_local_hardware(job, team)
-        with team.talking():
+        self._team, self.job = team, _claim_hardware(job, team)
+        with team.communicate():
             self.worker = RankWorker(self.job, team)
-            self.worker.equalise_ties()
+            self.worker.broadcast_tied_weights()
         team.monitor.lane = self.worker.lane
 
     def _dispatch(self, call: WorkerCall) -> list[Any]:
-        with self._team.talking():
+        with self._team.communicate():
             return self._team.gather(call.run(self.worker))
 
     def step(self, step: OptimizerStep) -> None:
-        """It has no result, so no rank waits for the others."""
-        with self._team.monitor.doing(Activity.COMPUTING):
+        """Step this rank's weights. There is no result, so no rank waits for the others."""
+        with self._team.monitor.report_activity(Activity.COMPUTING):
             self.worker.step(step)
 
     def _dispatch_to(self, lane: int, call: WorkerCall) -> Any:
@@ -54,13 +56,14 @@ class NativeEngine(Engine):
         self.worker.link.put(lane, "call", call)
         return map_tensors(torch.Tensor.cpu, self.worker.link.take("reply"))
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def run_on_leader(self, work: Callable[[], T]) -> T:
+        """Run `work` in the leader, while the first replica's other ranks serve its `call_lane`."""
         team, link, lanes = self._team, self.worker.link, len(self.job.plan.places)
         outcome: Future[T] = Future()
-        with team.talking(), link.listening():
+        with team.communicate(), link.listen():
             if team.is_leader:
                 try:
-                    with team.monitor.doing(Activity.DECIDING):
+                    with team.monitor.report_activity(Activity.LEADER_WORK):
                         outcome.set_result(work())
                 except Aborted:
                     raise
@@ -80,11 +83,11 @@ class NativeEngine(Engine):
             self.worker.close()
 
 
-def _on_local_hardware(job: Job, team: RankTeam) -> Job:
-    """The job with this rank's lane on its local GPU."""
+def _claim_hardware(job: Job, team: RankTeam) -> Job:
+    """Take this rank's cores and GPU, and return the job with its lane on that GPU."""
     places = list(job.plan.places)
-    hardware = team.gather(Hardware.here(any(place.kind == "cuda" for place in places)))
-    use_threads(threads_of(team.rank, hardware, team.cores))
+    hardware = team.gather(Hardware.detect(any(place.kind == "cuda" for place in places)))
+    use_threads(count_rank_threads(team.rank, hardware, team.cores))
     gpu = assign_gpus(places, hardware)[team.rank]
     if gpu is not None:
         lane = team.rank % len(places)

@@ -13,10 +13,10 @@ from threading import Thread
 
 import psutil
 
-from pipetrain.backends.failures import killed
+from pipetrain.backends.failures import describe_kill
 from pipetrain.backends.native.monitor import GRACE
 from pipetrain.backends.native.rendezvous import FOLDER
-from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
+from pipetrain.backends.watchdog import Activity, Heartbeat, Watchdog
 from pipetrain.errors import RunError
 from pipetrain.system.orphans import end_with_parent, lifeline
 from pipetrain.system.signals import STOP_SIGNALS
@@ -37,19 +37,20 @@ def launch(argv: Sequence[str], ranks: int, timeout: float, with_input: bool = F
 
 
 def run_ranks(command: Sequence[str], count: int, timeout: float, with_input: bool = False) -> int:
+    """Run `command` in `count` processes, return the run's exit status, and leave none behind."""
     ranks: list[subprocess.Popen] = []
     with (
         tempfile.TemporaryDirectory(prefix="pipetrain-") as folder,
-        _forwarding(ranks) as signals,
+        _forward_signals(ranks) as signals,
         lifeline() as watched,
     ):
         shared = {**os.environ, "WORLD_SIZE": str(count), FOLDER: folder, _LIFELINE: str(watched)}
         try:
             for rank in range(count):
                 environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-                stdin = _pipe_of_input() if with_input and not rank else os.open(os.devnull, 0)
+                stdin = _pipe_stdin() if with_input and not rank else os.open(os.devnull, 0)
                 # In a group of its own, a rank gets Ctrl-C once, and its children die with it.
-                # It inherits open files, which an argument such as /dev/fd/63 may name.
+                # A rank inherits open files, which an argument such as /dev/fd/63 may name.
                 ranks.append(
                     subprocess.Popen(
                         command, env=environment, stdin=stdin, process_group=0, close_fds=False
@@ -66,13 +67,14 @@ def run_ranks(command: Sequence[str], count: int, timeout: float, with_input: bo
 
 
 def end_with_launcher() -> None:
+    """In a rank that our launcher started, arrange to be killed when the launcher dies."""
     if FOLDER in os.environ and os.getpgrp() == os.getpid():
         folder, watched = Path(os.environ[FOLDER]), int(os.environ[_LIFELINE])
         end_with_parent(watched, folder, lambda: os.killpg(0, signal.SIGKILL))
 
 
-def _pipe_of_input() -> int:
-    """A rank is not in the terminal's process group, so it may not read the terminal itself."""
+def _pipe_stdin() -> int:
+    """Return a pipe that gets our standard input. A rank may not read the terminal itself."""
     reading, writing = os.pipe()
 
     def pass_on() -> None:
@@ -86,7 +88,8 @@ def _pipe_of_input() -> int:
 
 
 @contextlib.contextmanager
-def _forwarding(ranks: Sequence[subprocess.Popen]) -> Iterator[list[int]]:
+def _forward_signals(ranks: Sequence[subprocess.Popen]) -> Iterator[list[int]]:
+    """Pass stop signals and Ctrl-Z on to the ranks. Yield the list of signals received."""
     received: list[int] = []
 
     def forward(number: int, frame: object) -> None:
@@ -95,7 +98,7 @@ def _forwarding(ranks: Sequence[subprocess.Popen]) -> Iterator[list[int]]:
             process.send_signal(number)
 
     def suspend(number: int, frame: object) -> None:
-        """Ctrl-Z reaches only the terminal's process group."""
+        """Stop the ranks and this process together. Ctrl-Z reaches only the terminal's group."""
         for process in ranks:
             process.send_signal(signal.SIGSTOP)
         signal.raise_signal(signal.SIGSTOP)
@@ -114,31 +117,37 @@ def _forwarding(ranks: Sequence[subprocess.Popen]) -> Iterator[list[int]]:
 
 
 def _supervise(ranks: Sequence[subprocess.Popen], timeout: float, signals: Sequence[int]) -> int:
-    """Ranks report their own errors and each other's freezes. The rest is reported here."""
+    """Wait for the ranks, and return the run's exit status.
+
+    Ranks report their own errors and each other's freezes. The rest is reported here.
+    """
     watchdog, ending = Watchdog(timeout, _TICK, GRACE), 0.0
     while True:
         statuses = [process.poll() for process in ranks]
         for rank, status in enumerate(statuses):
             if status is not None and status < 0:
-                if -status in signals:  # It came before there was anything to save.
+                if -status in signals:  # The signal came before there was anything to save.
                     return 128 - status
-                raise RunError(killed(f"rank {rank}", -status))
+                raise RunError(describe_kill(f"rank {rank}", -status))
         running = [rank for rank, status in enumerate(statuses) if status is None]
         # Once a rank has ended, the others are expected to.
         activity = Activity.IDLE if len(running) == len(ranks) else Activity.COMPUTING
-        pulses = {f"rank {r}": Pulse(activity, alive=not _is_stopped(ranks[r])) for r in running}
+        heartbeats = {
+            f"rank {r}": Heartbeat(activity, alive=not _is_stopped(ranks[r])) for r in running
+        }
         failure = next(filter(None, statuses), 0)
         ending += _TICK if failure else 0.0
         # The rank that has the cause gets time to show it.
         if not running or (
-            failure and (ending > GRACE or not any(p.alive for p in pulses.values()))
+            failure and (ending > GRACE or not any(p.alive for p in heartbeats.values()))
         ):
             return failure
-        watchdog.check(pulses)
+        watchdog.check(heartbeats)
         time.sleep(_TICK)
 
 
 def _is_stopped(process: subprocess.Popen) -> bool:
+    """Return whether a process is suspended, as by SIGSTOP."""
     try:
         return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
     except psutil.NoSuchProcess:

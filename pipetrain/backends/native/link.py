@@ -18,6 +18,8 @@ _FRAME = 1 << 14  # Bytes. Each transfer costs a handshake, so most messages sho
 
 
 class RankLink(Link):
+    """Sends pickled values to the other ranks of a gloo group."""
+
     def __init__(self, group: Any, device: str) -> None:
         self._group, self._device = group, device
         self._lane, self._lanes = group.rank(), group.size()
@@ -28,7 +30,7 @@ class RankLink(Link):
         Thread(target=self._finish_sends, daemon=True).start()
 
     def put(self, lane: int, key: Hashable, value: Any) -> None:
-        """The lane must be `listening`."""
+        """Send a keyed value to a lane's mailbox. That lane must be in `listen`."""
         if lane == self._lane:
             self.mailbox.put(key, value)
         else:
@@ -38,10 +40,10 @@ class RankLink(Link):
         return map_tensors(lambda tensor: tensor.to(self._device), message)
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        """All lanes enter this together. Meanwhile a thread for each peer fills the mailbox."""
+    def listen(self) -> Iterator[None]:
+        """Fill the mailbox from a thread for each peer. All lanes enter this block together."""
         peers = [lane for lane in range(self._lanes) if lane != self._lane]
-        threads = [Thread(target=self._listen, args=(peer,), daemon=True) for peer in peers]
+        threads = [Thread(target=self._receive_all, args=(peer,), daemon=True) for peer in peers]
         for thread in threads:
             thread.start()
         try:
@@ -56,8 +58,12 @@ class RankLink(Link):
             raise self._lost
 
     def send(self, lane: int, value: Any) -> None:
-        """Without waiting. A receiver must know sizes ahead, so a frame of one size comes first."""
-        content = pickle.dumps(map_tensors(_Bytes, value), protocol=5)
+        """Send a value without waiting.
+
+        A receiver must know sizes ahead, so a frame of fixed size, which starts with the length,
+        goes first.
+        """
+        content = pickle.dumps(map_tensors(_RawTensor, value), protocol=5)
         padding = bytes(max(0, _FRAME - 8 - len(content)))
         message = bytearray().join([len(content).to_bytes(8, "little"), content, padding])
         whole = torch.frombuffer(message, dtype=torch.uint8)
@@ -66,6 +72,8 @@ class RankLink(Link):
                 self._unfinished.put(dist.isend(part, group=self._group, group_dst=lane))
 
     def receive(self, lane: int) -> Any:
+        """Wait for the next value that a lane sends."""
+
         def fill(part: memoryview) -> None:
             dist.recv(torch.frombuffer(part, dtype=torch.uint8), group=self._group, group_src=lane)
 
@@ -79,30 +87,32 @@ class RankLink(Link):
     def close(self) -> None:
         self._unfinished.put(None)
 
-    def _listen(self, peer: int) -> None:
+    def _receive_all(self, peer: int) -> None:
+        """Move a peer's messages to the mailbox until it sends None."""
         try:
             while message := self.receive(peer):
                 self.mailbox.put(*message)
         except Aborted:
             return
         except RuntimeError as error:
-            self._lose(error)
+            self._on_lost_connection(error)
 
     def _finish_sends(self) -> None:
-        """gloo keeps a tensor until someone has waited for its send."""
+        """Wait for each send in turn, since gloo keeps its tensor until someone has."""
         try:
             while (work := self._unfinished.get()) is not None:
                 work.wait()
         except RuntimeError as error:
-            self._lose(error)
+            self._on_lost_connection(error)
 
-    def _lose(self, error: RuntimeError) -> None:
+    def _on_lost_connection(self, error: RuntimeError) -> None:
+        """Remember the first lost connection, and wake whoever waits on the mailbox."""
         self._lost = self._lost or error
         self.mailbox.abort()
 
 
-class _Bytes:
-    """It is unpickled as its tensor. torch's own pickling is slow, and takes a view's storage."""
+class _RawTensor:
+    """Pickles a tensor as raw bytes. torch's pickling is slow, and takes a view's whole storage."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -110,10 +120,10 @@ class _Bytes:
     def __reduce__(self) -> tuple[Any, ...]:
         tensor = self._tensor
         content = pickle.PickleBuffer(tensor.view(-1).view(torch.uint8).numpy().data)
-        return _tensor, (content, tuple(tensor.shape), tensor.dtype)
+        return _rebuild_tensor, (content, tuple(tensor.shape), tensor.dtype)
 
 
-def _tensor(content: bytearray, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _rebuild_tensor(content: bytearray, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return (
         torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
     ).view(shape)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
+from pipetrain.backends.watchdog import Activity, Heartbeat, Watchdog
 from pipetrain.errors import RunError
 from pipetrain.runtime.lane import Lane
 
@@ -24,12 +24,14 @@ GRACE = 3.0
 
 
 class Monitor:
+    """Publishes this rank's heartbeat in the store, and watches those of the others."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.activity = Activity.IDLE
         self.lane: Lane | None = None
         self._store = store.clone()  # type: ignore[attr-defined]
         self._rank, self.watchdog = rank, Watchdog(timeout)
-        self._keys = [f"pulse/{other}" for other in range(size)]
+        self._keys = [f"heartbeat/{other}" for other in range(size)]
         self._progress = 0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
@@ -42,8 +44,8 @@ class Monitor:
         self._thread.join(GRACE)
 
     @contextlib.contextmanager
-    def doing(self, activity: Activity) -> Iterator[None]:
-        """Each change of activity counts as progress."""
+    def report_activity(self, activity: Activity) -> Iterator[None]:
+        """Report this activity during the `with` block. Entering and leaving count as progress."""
         before, self.activity = self.activity, activity
         self._progress += 1
         try:
@@ -52,19 +54,23 @@ class Monitor:
             self.activity = before
             self._progress += 1
 
-    def claim(self, status: int, after: float = 0.0) -> tuple[bool, int]:
-        """Whether this rank is the first to fail and so shows its cause, and the run's status."""
-        mine = f"{self._rank} {threading.get_ident()} {status}"
+    def claim_failure(self, status: int, after: float = 0.0) -> tuple[bool, int]:
+        """Return whether this rank is the first to fail, and so shows its cause, and the status.
+
+        It first gives other ranks `after` seconds to claim the failure.
+        """
+        entry = f"{self._rank} {threading.get_ident()} {status}"
         deadline = time.monotonic() + after
         try:
             while time.monotonic() < deadline and not self._store.check(["failure"]):
                 time.sleep(0.05)
-            first = self._store.compare_set("failure", "", mine).decode()
+            first = self._store.compare_set("failure", "", entry).decode()
         except RuntimeError:  # The store has gone with its host, and nobody else can say so.
             return True, status
-        return first == mine, int(first.split()[-1])
+        return first == entry, int(first.split()[-1])
 
     def _watch(self) -> None:
+        """Run the monitor's thread: on any trouble, show the cause once and end this process."""
         cause = ""
         try:
             self._wait_for_trouble()
@@ -75,7 +81,7 @@ class Monitor:
             self._stopped.wait(GRACE)
         if self._stopped.is_set():
             return
-        first, status = self.claim(1)
+        first, status = self.claim_failure(1)
         if first:
             log.error(cause)
         elif self._stopped.wait(GRACE):
@@ -83,20 +89,22 @@ class Monitor:
         os._exit(status)
 
     def _wait_for_trouble(self) -> None:
+        """Exchange heartbeats until stopped or a rank fails. Raise RunError if one freezes."""
         before, beat = [b""] * len(self._keys), 0
         while not self._stopped.wait(self.watchdog.tick) and not self._store.check(["failure"]):
             self._report(beat := beat + 1)
-            now, pulses = self._store.multi_get(self._keys), {}
+            now, heartbeats = self._store.multi_get(self._keys), {}
             for rank, report in enumerate(now):
                 _, progress, activity = report.decode().split()
                 alive = report != before[rank]
-                pulses[f"rank {rank}"] = Pulse(Activity(activity), int(progress), alive)
-            self.watchdog.check(pulses)
+                heartbeats[f"rank {rank}"] = Heartbeat(Activity(activity), int(progress), alive)
+            self.watchdog.check(heartbeats)
             before = now
 
     def _report(self, beat: int) -> None:
+        """Write this rank's heartbeat to the store."""
         progress, activity = self._progress, self.activity
         if lane := self.lane:
             progress += lane.passes_done
-            activity = Activity.COMPUTING if lane.under_way else activity
+            activity = Activity.COMPUTING if lane.active_stages else activity
         self._store.set(self._keys[self._rank], f"{beat} {progress} {activity}")

@@ -23,12 +23,15 @@ _SLOWEST_START = 120.0  # Seconds. One host may import torch much later than ano
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """The store that the ranks share, this process's rank, and the number of ranks."""
+
     store: dist.Store
     rank: int
     size: int
 
 
-def meet(timeout: float) -> Rendezvous:
+def meet_ranks(timeout: float) -> Rendezvous:
+    """Connect to the ranks' store: a file under our launcher, or TCP under torchrun or srun."""
     size, folder = launched_ranks(), os.environ.get(FOLDER)
     if folder or not size:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -45,7 +48,7 @@ def meet(timeout: float) -> Rendezvous:
     os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)
     try:
         shared, _, _ = next(dist.rendezvous("env://", rank, size, timeout=patience))
-        return Rendezvous(_fresh_part(shared, rank, size, patience), rank, size)
+        return Rendezvous(_fresh_prefix_store(shared, rank, size, patience), rank, size)
     except (dist.DistError, TimeoutError) as error:
         raise RunError(
             f"rank {rank} of {size} could not meet the others at {host}:{port}: "
@@ -54,7 +57,7 @@ def meet(timeout: float) -> Rendezvous:
 
 
 def master_address(environment: Mapping[str, str]) -> tuple[str, str]:
-    """MASTER_ADDR and MASTER_PORT, or else a Slurm step's first node and a port for its job."""
+    """Return MASTER_ADDR and MASTER_PORT, or a Slurm step's first node and a port for its job."""
     host, port = environment.get("MASTER_ADDR"), environment.get("MASTER_PORT")
     if nodes := environment.get("SLURM_STEP_NODELIST"):
         host = host or re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]
@@ -69,8 +72,8 @@ def master_address(environment: Mapping[str, str]) -> tuple[str, str]:
     return host, port
 
 
-def _fresh_part(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
-    """A part of the store that no earlier attempt has used, once every rank has come.
+def _fresh_prefix_store(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
+    """Wait for every rank, and return a part of the store that no earlier attempt has used.
 
     torchrun keeps its store across restarts, and its count of them can differ between hosts. So
     each rank asks under a name never used before, and rank 0 answers with its own.

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from pipetrain.backends.failures import is_lost_connection, portable
+from pipetrain.backends.failures import is_lost_connection, picklable_error
 from pipetrain.backends.native.launcher import end_with_launcher
 from pipetrain.backends.native.monitor import GRACE, Monitor
-from pipetrain.backends.native.rehearsal import check_hooks
-from pipetrain.backends.native.rendezvous import meet
+from pipetrain.backends.native.rendezvous import meet_ranks
+from pipetrain.backends.native.self_test import check_hooks
 from pipetrain.backends.watchdog import Activity
 from pipetrain.errors import RunError, UserError
 from pipetrain.runtime.cores import usable_cores, use_threads
@@ -32,16 +32,19 @@ class LostRank(RunError):
 
 
 class RankTeam:
+    """The team of native ranks, which agree through collectives over gloo."""
+
     def __init__(self, rank: int, size: int, monitor: Monitor) -> None:
         self.rank, self.size, self.monitor = rank, size, monitor
         self.is_leader = rank == 0
         self.cores = usable_cores()
-        """Before they are divided among the host's ranks."""
+        """The usable cores, before they are divided among the host's ranks."""
         self.failed = False
         self.leaders_error: BaseException | None = None
 
     def decide(self, function: Callable[[], T]) -> T:
-        if self.monitor.activity is Activity.DECIDING:
+        """Run `function` in the leader, and give every rank its result or its error."""
+        if self.monitor.activity is Activity.LEADER_WORK:
             return function()
         if not self.is_leader:
             result, self.leaders_error = pickle.loads(self._broadcast(b""))
@@ -49,43 +52,45 @@ class RankTeam:
                 raise self.leaders_error
             return result
         try:
-            with self.deciding():
+            with self._leader_work():
                 result = function()
                 message = pickle.dumps((result, None))
         except Exception as error:
-            self._broadcast(pickle.dumps((None, portable(error))))
+            self._broadcast(pickle.dumps((None, picklable_error(error))))
             raise
         self._broadcast(message)
         return result
 
     def highest(self, value: int) -> int:
+        """Return the largest value that any rank passed."""
         values = torch.tensor([value])
-        with self.talking():
+        with self.communicate():
             dist.all_reduce(values, dist.ReduceOp.MAX)
         return int(values)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in every rank."""
+        """Return every rank's value, in every rank."""
         values: list[Any] = [None] * self.size
-        with self.talking():
+        with self.communicate():
             dist.all_gather_object(values, value)
         return values
 
     @contextlib.contextmanager
-    def deciding(self) -> Iterator[None]:
-        """Work of any length in the leader, on the cores that the waiting ranks leave idle."""
-        own = torch.get_num_threads()
+    def _leader_work(self) -> Iterator[None]:
+        """Let the leader take any time in the `with` block, on the cores of the waiting ranks."""
+        before = torch.get_num_threads()
         use_threads(self.cores)
         try:
-            with self.monitor.doing(Activity.DECIDING):
+            with self.monitor.report_activity(Activity.LEADER_WORK):
                 yield
         finally:
-            use_threads(own)
+            use_threads(before)
 
     @contextlib.contextmanager
-    def talking(self) -> Iterator[None]:
+    def communicate(self) -> Iterator[None]:
+        """Report this rank as waiting for others, and turn a lost connection into LostRank."""
         try:
-            with self.monitor.doing(Activity.WAITING):
+            with self.monitor.report_activity(Activity.WAITING):
                 yield
         except RuntimeError as error:
             if is_lost_connection(error):
@@ -94,27 +99,31 @@ class RankTeam:
             raise
 
     def _broadcast(self, message: bytes) -> bytes:
+        """Return the leader's message, in every rank."""
         box = [message]
-        with self.talking():
+        with self.communicate():
             dist.broadcast_object_list(box, src=0)
         return box[0]
 
 
 @contextlib.contextmanager
 def join(timeout: float) -> Iterator[RankTeam]:
-    """An error leaves this block in the rank that failed first; the others exit in silence."""
+    """Meet the other ranks, and yield the team.
+
+    An error leaves the `with` block in the rank that failed first; the others exit in silence.
+    """
     if not dist.is_available() or not dist.is_gloo_available():
         raise UserError(
             "the native backend needs torch.distributed with gloo, which this build of torch "
             "lacks. Install another, or use --pipeline-backend streams."
         )
     end_with_launcher()
-    rendezvous = meet(timeout)
+    rendezvous = meet_ranks(timeout)
     monitor = Monitor(rendezvous.store, rendezvous.rank, rendezvous.size, timeout)
     team = RankTeam(rendezvous.rank, rendezvous.size, monitor)
     hook = sys.excepthook
     try:
-        with team.talking():
+        with team.communicate():
             dist.init_process_group(
                 "gloo", store=rendezvous.store, rank=team.rank, world_size=team.size, timeout=NEVER
             )
@@ -134,12 +143,18 @@ def join(timeout: float) -> Iterator[RankTeam]:
 
 
 def _fail(team: RankTeam, error: BaseException) -> None:
+    """Claim a failure for this rank, or exit in silence if another rank has been first."""
     team.failed = True
-    status = 2 if isinstance(error, UserError) else 1 if isinstance(error, Exception) else 130
+    if isinstance(error, UserError):
+        status = 2
+    elif isinstance(error, Exception):
+        status = 1
+    else:
+        status = 130  # Ctrl-C.
     # Whoever knows the cause better gets time to speak first.
     shared = error is team.leaders_error or (isinstance(error, UserError) and not team.is_leader)
     second_hand = shared or isinstance(error, LostRank)
-    first, status = team.monitor.claim(status, after=GRACE / 2 if second_hand else 0.0)
+    first, status = team.monitor.claim_failure(status, after=GRACE / 2 if second_hand else 0.0)
     # Process groups with unfinished work would hang or abort an orderly exit.
     atexit.register(_exit, status)
     if not first:
@@ -147,6 +162,7 @@ def _fail(team: RankTeam, error: BaseException) -> None:
 
 
 def _exit(status: int) -> None:
+    """Flush the output, and end the process without running destructors."""
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     os._exit(status)

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pipetrain.backends.native.link import RankLink
-from pipetrain.backends.native.rehearsal import rehearse
 from pipetrain.backends.native.relay import Borders, Relay
+from pipetrain.backends.native.self_test import run_self_test
 from pipetrain.backends.native.team import NEVER, RankTeam
 from pipetrain.backends.native.torch_schedule import TorchSchedule, Transport
 from pipetrain.backends.watchdog import Activity
@@ -27,16 +27,20 @@ REPLICAS = "replicas"
 
 
 class RankGroup:
+    """A Group over a torch process group."""
+
     def __init__(self, group: Any, device: torch.device) -> None:
         self._group, self._device = group, device
 
     def sum_(self, tensor: Tensor) -> None:
-        self._together(partial(dist.all_reduce, group=self._group), tensor)
+        self._run_collective(partial(dist.all_reduce, group=self._group), tensor)
 
-    def follow_first_(self, tensor: Tensor) -> None:
-        self._together(partial(dist.broadcast, group=self._group, group_src=0), tensor)
+    def broadcast_(self, tensor: Tensor) -> None:
+        """Give every member the first member's tensor."""
+        self._run_collective(partial(dist.broadcast, group=self._group, group_src=0), tensor)
 
-    def _together(self, collective: Any, tensor: Tensor) -> None:
+    def _run_collective(self, collective: Any, tensor: Tensor) -> None:
+        """Run an in-place collective, through a dense copy on the group's device if need be."""
         moved = tensor.to(self._device).contiguous()
         collective(moved)
         if moved is not tensor:
@@ -44,6 +48,8 @@ class RankGroup:
 
 
 class RankWorker(Worker):
+    """A worker whose rounds run on torch's pipelining, and whose sums use process groups."""
+
     # torch keeps what it has sent until its schedule ends, so a longer one needs more memory.
     joins_batches = False
 
@@ -60,7 +66,7 @@ class RankWorker(Worker):
         self.link = RankLink(self._connect(pipelines, torch.device("cpu")), places[lane].device)
         group = self._connect(pipelines, self._device)
         self._transport = Transport(group, self._device, borders, self.link)
-        rehearse(job.plan, lane, self._transport, job.schedule)
+        run_self_test(job.plan, lane, self._transport, job.schedule)
         named = {
             tie_group(tie): [[first + member for member in tie.lanes] for first in firsts]
             for tie in job.plan.ties
@@ -69,11 +75,11 @@ class RankWorker(Worker):
         if job.replicas > 1:
             named[REPLICAS] = [[*range(member, team.size, lanes)] for member in range(lanes)]
         groups = Groups()
-        for name, teams in named.items():
-            if (group := self._connect(teams, self._device)) is not None:
+        for name, rank_lists in named.items():
+            if (group := self._connect(rank_lists, self._device)) is not None:
                 groups.declare(name, partial(RankGroup, group, self._device))
 
-        with team.monitor.doing(Activity.COMPUTING):
+        with team.monitor.report_activity(Activity.COMPUTING):
             super().__init__(job, lane, self.link, groups, replica)
         self._relays = [Relay(self.lane, index) for index in self.lane.stages]
         self._schedules: dict[tuple[int, str], TorchSchedule] = {}
@@ -83,12 +89,13 @@ class RankWorker(Worker):
             style = "gpipe" if style == FORWARD_ONLY else style
             if (count, style) not in self._schedules:
                 order = make_schedule(self.job.plan, count, style, self.job.recompute)
-                made = TorchSchedule(self._relays, self._transport, order, count)
-                self._schedules[count, style] = made
+                schedule = TorchSchedule(self._relays, self._transport, order, count)
+                self._schedules[count, style] = schedule
             self._schedules[count, style].run(round)
         return round.results
 
     def sum_gradients(self) -> None:
+        """All-reduce the gradients over the replicas, and then those of tied weights."""
         # Replicas first: their sum rounds by position in the buffer, and tied copies would drift.
         if self.job.replicas > 1:
             assert self.weights.flat_gradient is not None
@@ -96,34 +103,38 @@ class RankWorker(Worker):
         super().sum_gradients()
 
     def decode(self, requests: Sequence[Request], in_flight: int) -> dict[int, Any]:
-        with self.link.listening():
+        with self.link.listen():
             return super().decode(requests, in_flight)
 
     def finish_loading(self) -> None:
-        """Only the first replica has been given the tensors."""
+        """Broadcast the loaded tensors from the first replica, which alone was given them."""
         if self.job.replicas > 1:
             replicas: Any = self.groups[REPLICAS]
-            for key in self.inventory().held():
-                with self._team.talking():
-                    replicas.follow_first_(self.weights.stored(key))
+            for key in self.inventory().existing():
+                with self._team.communicate():
+                    replicas.broadcast_(self.weights.lookup(key))
         super().finish_loading()
 
     def close(self) -> None:
+        """End the link's thread, and destroy this worker's process groups."""
         self._schedules.clear()
         self.link.close()
         while self._process_groups:
             dist.destroy_process_group(self._process_groups.pop())
 
-    def _connect(self, teams: Sequence[Sequence[int]], device: torch.device) -> Any:
-        """This rank's group, if it is in one. torch has every rank make every group."""
+    def _connect(self, rank_lists: Sequence[Sequence[int]], device: torch.device) -> Any:
+        """Make a process group of each list of ranks, and return this rank's, or None.
+
+        torch has every rank make every group.
+        """
         backend = "nccl" if device.type == "cuda" else "gloo"
-        own = None
-        for ranks in teams:
+        joined = None
+        for ranks in rank_lists:
             group = dist.new_group(list(ranks), timeout=NEVER, backend=backend)
             if self._team.rank in ranks:
-                own = group
+                joined = group
                 self._process_groups.append(group)
-        if own is not None:
+        if joined is not None:
             # NCCL connects on first use, and needs every member for that.
-            dist.all_reduce(torch.zeros(1, device=device), group=own)
-        return own
+            dist.all_reduce(torch.zeros(1, device=device), group=joined)
+        return joined

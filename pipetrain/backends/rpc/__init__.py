@@ -14,6 +14,7 @@ _NEEDED = ("TensorPipeAgent", "TensorPipeRpcBackendOptions", "init_rpc", "_init_
 
 
 def join(timeout: float) -> AbstractContextManager[Team]:
+    """Check that torch has RPC. The driver alone runs the command, so it is the whole team."""
     if not _has_rpc():
         raise UserError(
             f"the rpc backend needs torch.distributed.rpc, which torch {torch.__version__} lacks "
@@ -25,7 +26,7 @@ def join(timeout: float) -> AbstractContextManager[Team]:
 
 
 def start(job: Job, team: Team) -> Engine:
-    from pipetrain.backends.rpc.engine import RpcEngine  # It cannot be imported without RPC.
+    from pipetrain.backends.rpc.engine import RpcEngine  # Importing this needs RPC.
 
     return RpcEngine(job)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipetrain.backends.rpc import server
-from pipetrain.backends.rpc.processes import START_TIMEOUT, Processes
+from pipetrain.backends.rpc.processes import START_TIMEOUT, WorkerProcesses
 from pipetrain.runtime.cores import lane_cores
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Job
@@ -11,16 +11,16 @@ from pipetrain.runtime.worker import Worker, WorkerCall
 
 
 class RpcEngine(Engine):
-    """torch allows a process one RPC group, so only one of these can be open at a time."""
+    """Drives worker processes. torch allows one RPC group, so only one can be open at a time."""
 
     def __init__(self, job: Job) -> None:
         self.job, places = job, job.plan.places
         self._lanes = range(len(places))
         cores = lane_cores(places)
-        self._processes = processes = Processes(places, job.timeout)
+        self._processes = processes = WorkerProcesses(places, job.timeout)
         orders = {lane: (job, processes.ranks, cores[lane]) for lane in self._lanes}
         processes.run(server.build, orders, max(job.timeout, START_TIMEOUT))
-        self.call(Worker.equalise_ties)
+        self.call(Worker.broadcast_tied_weights)
 
     def _dispatch(self, call: WorkerCall) -> list[Any]:
         orders = dict.fromkeys(self._lanes, (call,))

@@ -11,11 +11,11 @@ from pipetrain.runtime.link import Link, Mailbox
 from pipetrain.runtime.values import map_tensors
 
 _mailboxes: dict[int, Mailbox] = {}
-"""Of the lanes in this process."""
+"""The mailbox of each lane in this process."""
 
 
 class RpcLink(Link):
-    """Lanes compute on their devices' default streams, on which torch orders copies itself."""
+    """Sends values through host memory. Lanes use default streams, so torch orders the copies."""
 
     def __init__(self, ranks: Sequence[int], lane: int, device: str) -> None:
         self._ranks, self._device = ranks, device
@@ -33,4 +33,5 @@ class RpcLink(Link):
 
 
 def _deliver(lane: int, key: Hashable, value: Any) -> None:
+    """Put a value in a lane's mailbox. This runs in the receiver's process."""
     _mailboxes[lane].put(key, value)

@@ -1,4 +1,4 @@
-"""Joining and leaving the RPC group. All uses of RPC's private names are here."""
+"""Joins and leaves the RPC group. All uses of RPC's private names are here."""
 
 import os
 import warnings
@@ -24,10 +24,12 @@ class RpcGroup:
 
     @staticmethod
     def at(folder: Path, lanes: int) -> "RpcGroup":
+        """Describe a new group that meets through a file in `folder`."""
         # Each lane's call occupies a thread; the rest deliver messages meanwhile.
         return RpcGroup(folder, lanes + 4, rpc._init_counter)
 
     def join(self, rank: int) -> None:
+        """Start RPC in this process, over shared memory only."""
         # torch keys the store by how often this process has joined a group before.
         rpc._init_counter = self.number
         options = rpc.TensorPipeRpcBackendOptions(
@@ -43,8 +45,8 @@ class RpcGroup:
             rpc.init_rpc(f"rank{rank}", rank=rank, rpc_backend_options=options)
 
 
-def leave(end_workers: Callable[[], None]) -> None:
-    """Not gracefully, which would wait for ever for a process that has died."""
+def leave_group(end_workers: Callable[[], None]) -> None:
+    """End the workers and shut RPC down. A graceful shutdown would wait for ever for the dead."""
     # torch's C++ code warns of each connection that closes, and has no switch for it.
     stderr = os.dup(2)
     try:

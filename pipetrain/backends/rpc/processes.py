@@ -15,10 +15,10 @@ from typing import Any
 
 from torch.distributed import rpc
 
-from pipetrain.backends.failures import killed
+from pipetrain.backends.failures import describe_kill
 from pipetrain.backends.rpc import server
-from pipetrain.backends.rpc.network import DRIVER, NO_TIMEOUT, RpcGroup, leave
-from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
+from pipetrain.backends.rpc.network import DRIVER, NO_TIMEOUT, RpcGroup, leave_group
+from pipetrain.backends.watchdog import Activity, Heartbeat, Watchdog
 from pipetrain.errors import RunError
 from pipetrain.planning.placement import Place
 from pipetrain.system.signals import STOP_SIGNALS
@@ -30,20 +30,20 @@ _COMMAND = [sys.executable, "-P", "-c", f"from {server.__name__} import main; ma
 _joined: set[int] = set()
 
 
-class Processes:
-    """Any failure ends all the workers, since their lanes may be in the middle of a step."""
+class WorkerProcesses:
+    """Starts and calls the workers. Any failure ends them all, as lanes may be in mid-step."""
 
     def __init__(self, places: Sequence[Place], timeout: float) -> None:
         self._places = places
         owners = [place.worker or place for place in places]
         distinct = list(dict.fromkeys(owners))
         self.ranks = [DRIVER + 1 + distinct.index(owner) for owner in owners]
-        """Of each lane's process."""
+        """The RPC rank of each lane's process."""
         self._processes: dict[int, subprocess.Popen] = {}
         with ExitStack() as stack, tempfile.TemporaryDirectory(prefix="pipetrain-rpc-") as folder:
             group = RpcGroup.at(Path(folder), len(places))
             group.join(DRIVER)
-            stack.callback(leave, self._end_workers)
+            stack.callback(leave_group, self._end_workers)
             _joined.clear()
             for rank in sorted(set(self.ranks)):
                 self._spawn(group, rank)
@@ -64,6 +64,7 @@ class Processes:
         self._cleanup.close()
 
     def _spawn(self, group: RpcGroup, rank: int) -> None:
+        """Start a worker process, and tell it through its standard input which group to join."""
         environment = {
             "TORCH_CPP_LOG_LEVEL": "ERROR",  # The driver reports a lost connection, once.
             **os.environ,
@@ -82,31 +83,36 @@ class Processes:
             process.stdin.write(pickle.dumps((group, rank, _announce)))
 
     def _await_workers(self, timeout: float) -> None:
+        """Wait until every worker has joined the group."""
         for _ in range(round(timeout / 0.02)):
             self._check_alive()
             if not (late := self._processes.keys() - _joined):
                 return
             time.sleep(0.02)
-        raise RunError(f"{self._name(min(late))} did not start within {timeout:g} seconds.")
+        raise RunError(
+            f"{self._describe_worker(min(late))} did not start within {timeout:g} seconds."
+        )
 
     def _run(self, function: Callable, args: Mapping[int, tuple], timeout: float) -> list[Any]:
+        """Send the calls, and collect their results under a watchdog."""
         replies: SimpleQueue = SimpleQueue()
         for lane in args:
             call = rpc.rpc_async(self.ranks[lane], function, (lane, *args[lane]), {}, NO_TIMEOUT)
             call.add_done_callback(lambda done, lane=lane: replies.put((lane, done)))
         results: dict[int, Any] = {}
-        watchdog, poll = Watchdog(timeout), _Poll(set(self.ranks))
+        watchdog, poll = Watchdog(timeout), _HeartbeatPoll(set(self.ranks))
         while len(results) < len(args):
             try:
                 lane, call = replies.get(timeout=watchdog.tick)
             except Empty:
                 self._check_alive()
-                watchdog.check(self._pulses(poll, args.keys() - results.keys()))
+                watchdog.check(self._heartbeats(poll, args.keys() - results.keys()))
             else:
                 results[lane] = self._result(lane, call)
         return [results[lane] for lane in args]
 
     def _result(self, lane: int, call: Any) -> Any:
+        """Return a finished call's result, or raise its error or the cause of a worker's death."""
         try:
             result = call.wait()
         except RuntimeError:
@@ -120,54 +126,54 @@ class Processes:
         return result
 
     def _check_alive(self) -> None:
+        """Raise if a worker has ended, and say how."""
         for rank, process in self._processes.items():
             if (status := process.poll()) is not None:
-                who = self._name(rank)
-                cause = (
-                    killed(who, -status) if status < 0 else f"{who} exited with status {status}."
-                )
-                raise RunError(cause) from None
+                who = self._describe_worker(rank)
+                if status < 0:
+                    raise RunError(describe_kill(who, -status)) from None
+                raise RunError(f"{who} exited with status {status}.") from None
 
-    def _pulses(self, poll: "_Poll", busy: set[int]) -> dict[str, Pulse]:
-        silent, unbuilt = poll.ask(), Pulse(Activity.COMPUTING)
-        return {
-            **{
-                self._name(r): Pulse(Activity.WAITING, alive=r not in silent)
-                for r in self._processes
-            },
-            **{str(self._places[lane]): poll.lanes.get(lane, unbuilt) for lane in sorted(busy)},
+    def _heartbeats(self, poll: "_HeartbeatPoll", busy: set[int]) -> dict[str, Heartbeat]:
+        """Return the state of every worker process and of each busy lane, by its name."""
+        silent, unbuilt = poll.ask(), Heartbeat(Activity.COMPUTING)
+        workers = {
+            self._describe_worker(rank): Heartbeat(Activity.WAITING, alive=rank not in silent)
+            for rank in self._processes
         }
+        return workers | {str(self._places[n]): poll.lanes.get(n, unbuilt) for n in sorted(busy)}
 
-    def _name(self, rank: int) -> str:
-        places = [str(p) for p, own in zip(self._places, self.ranks, strict=True) if own == rank]
+    def _describe_worker(self, rank: int) -> str:
+        places = [str(place) for lane, place in enumerate(self._places) if self.ranks[lane] == rank]
         return f"the worker for {' and '.join(places)} (process {self._processes[rank].pid})"
 
     def _end_workers(self) -> None:
-        """They hold nothing that must be saved, and a frozen one obeys nothing gentler."""
+        """Kill the workers. None holds anything to save, and a frozen one obeys nothing gentler."""
         for process in self._processes.values():
             process.kill()
         while self._processes:
             self._processes.popitem()[1].communicate()
 
 
-class _Poll:
-    """Asks the workers for their lanes' pulses, without ever waiting for an answer."""
+class _HeartbeatPoll:
+    """Asks the workers for their lanes' heartbeats, without ever waiting for an answer."""
 
     def __init__(self, ranks: set[int]) -> None:
-        self.lanes: dict[int, Pulse] = {}
+        self.lanes: dict[int, Heartbeat] = {}
         self._ranks = ranks
         self._questions: dict[int, Any] = {}
 
     def ask(self) -> set[int]:
-        """Returns the ranks that have not answered the latest question."""
+        """Collect the answers, ask again, and return the ranks that have not yet answered."""
         silent = {rank for rank, question in self._questions.items() if not question.done()}
         for rank in self._ranks - silent:
             if rank in self._questions:
                 with suppress(RuntimeError):  # A death shows in the exit status.
                     self.lanes |= self._questions[rank].wait()
-            self._questions[rank] = rpc.rpc_async(rank, server.pulses, timeout=NO_TIMEOUT)
+            self._questions[rank] = rpc.rpc_async(rank, server.heartbeats, timeout=NO_TIMEOUT)
         return silent
 
 
 def _announce(rank: int) -> None:
+    """Note that a worker has joined. The worker calls this in the driver."""
     _joined.add(rank)

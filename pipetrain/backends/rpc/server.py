@@ -11,11 +11,11 @@ from typing import Any
 
 from torch.distributed import rpc
 
-from pipetrain.backends.failures import portable
+from pipetrain.backends.failures import picklable_error
 from pipetrain.backends.rpc.link import RpcLink
 from pipetrain.backends.rpc.network import DRIVER
-from pipetrain.backends.watchdog import Pulse
-from pipetrain.runtime.cores import become_lane
+from pipetrain.backends.watchdog import Heartbeat
+from pipetrain.runtime.cores import set_up_lane_thread
 from pipetrain.runtime.job import Job
 from pipetrain.runtime.worker import Worker, WorkerCall
 from pipetrain.system.orphans import end_with_parent
@@ -32,6 +32,7 @@ class Failure:
 
 
 def main() -> None:
+    """Join the driver's group, and serve its calls until it ends."""
     group, rank, announce = pickle.load(sys.stdin.buffer)
     watch = end_with_parent(sys.stdin.fileno(), group.folder, lambda: os._exit(1))
     try:
@@ -44,10 +45,11 @@ def main() -> None:
 
 
 def build(lane: int, job: Job, ranks: Sequence[int], cores: int) -> Any:
+    """Start a lane's thread, and build its worker there."""
     place = job.plan.places[lane]
 
     def work() -> None:
-        become_lane(cores, place.device)
+        set_up_lane_thread(cores, place.device)
         _workers[lane] = Worker(job, lane, RpcLink(ranks, lane, place.device))
 
     _threads[lane] = ThreadPoolExecutor(1, str(place))
@@ -55,19 +57,22 @@ def build(lane: int, job: Job, ranks: Sequence[int], cores: int) -> Any:
 
 
 def call(lane: int, worker_call: WorkerCall) -> Any:
+    """Run a call on a lane's worker, in that lane's thread."""
     return _attempt(lane, worker_call.run, _workers[lane])
 
 
-def pulses() -> dict[int, Pulse]:
-    return {lane: Pulse.of(worker.lane) for lane, worker in list(_workers.items())}
+def heartbeats() -> dict[int, Heartbeat]:
+    """Return the state of each lane in this process, for the driver's watchdog."""
+    return {lane: Heartbeat.of(worker.lane) for lane, worker in list(_workers.items())}
 
 
 def _attempt(lane: int, work: Callable[..., Any], *args: Any) -> Any:
+    """Run `work` in a lane's thread, and return its result or a Failure with its traceback."""
     future = _threads[lane].submit(work, *args)
     error = future.exception()
     if error is None:
         return future.result()
     shown = "".join(traceback.format_exception(error))
-    error = portable(error)
+    error = picklable_error(error)
     error.__notes__ = [f"\nIn the worker process:\n{shown}"]
     return Failure(error)

@@ -15,11 +15,14 @@ Event = Any
 
 
 class Devices:
+    """CUDA's streams and events, with None standing for a CPU's."""
+
     def new_stream(self, place: Place) -> Stream:
+        """Create a CUDA stream on the place's GPU, or return None for a CPU."""
         return torch.cuda.Stream(place.device) if place.kind == "cuda" else None
 
     def current(self, place: Place) -> Stream:
-        """The stream on which this thread's work for the place goes."""
+        """Return the stream on which this thread's work for the place goes."""
         return torch.cuda.current_stream(place.device) if place.kind == "cuda" else None
 
     @contextmanager
@@ -33,6 +36,7 @@ class Devices:
             yield
 
     def record(self, stream: Stream) -> Event:
+        """Return an event that marks the end of the stream's work so far."""
         return None if stream is None else stream.record_event()
 
     def wait(self, stream: Stream, event: Event) -> None:
@@ -44,11 +48,12 @@ class Devices:
         else:
             stream.wait_event(event)
 
-    def keep(self, tensor: Tensor, stream: Stream) -> None:
+    def record_stream(self, tensor: Tensor, stream: Stream) -> None:
         """Stop the allocator from reusing the tensor's memory while the stream still needs it."""
         if tensor.is_cuda:
             tensor.record_stream(stream)
 
     def copy(self, tensor: Tensor, place: Place) -> Tensor:
+        """Start copying a tensor to a place, on the current stream."""
         # Lanes that share a GPU copy too, so that one GPU tests the path that several take.
         return tensor.to(place.device, non_blocking=True, copy=True)

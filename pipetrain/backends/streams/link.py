@@ -19,43 +19,47 @@ from pipetrain.runtime.values import map_tensors, tensors_in
 
 @dataclass
 class LaneEnd:
+    """A lane as others reach it: its place, its compute stream and its mailbox."""
+
     place: Place
     compute: Stream
     mailbox: Mailbox = field(default_factory=Mailbox)
 
 
 class StreamLink(Link):
+    """Copies values between lanes, with CUDA events that order the copy between their work."""
+
     def __init__(self, devices: Devices, ends: Sequence[LaneEnd], lane: int) -> None:
-        self._devices, self._ends, self._own = devices, ends, ends[lane]
-        self.mailbox = self._own.mailbox
+        self._devices, self._ends, self._local = devices, ends, ends[lane]
+        self.mailbox = self._local.mailbox
         self._copy_streams: dict[int, tuple[Stream, Stream]] = {}
 
     def put(self, lane: int, key: Hashable, value: Any) -> None:
-        devices, own, other = self._devices, self._own, self._ends[lane]
-        if other is own or (own.compute is None and other.compute is None):
-            other.mailbox.put(key, (value, None))
+        devices, sender, receiver = self._devices, self._local, self._ends[lane]
+        if receiver is sender or (sender.compute is None and receiver.compute is None):
+            receiver.mailbox.put(key, (value, None))
             return
         leaving, arriving = self._streams_to(lane)
-        devices.wait(leaving, devices.record(own.compute))
+        devices.wait(leaving, devices.record(sender.compute))
         # Between two GPUs, torch copies on the source's current stream and makes the target's wait.
         with devices.use(leaving), devices.use(arriving):
-            copy = map_tensors(lambda tensor: devices.copy(tensor, other.place), value)
+            copy = map_tensors(lambda tensor: devices.copy(tensor, receiver.place), value)
         for tensor in tensors_in(value):
-            devices.keep(tensor, leaving)
-        other.mailbox.put(key, (copy, devices.record(arriving)))
+            devices.record_stream(tensor, leaving)
+        receiver.mailbox.put(key, (copy, devices.record(arriving)))
 
     def unpack(self, message: Any) -> Any:
         value, copied = message
         if copied is not None:
-            self._devices.wait(self._own.compute, copied)
+            self._devices.wait(self._local.compute, copied)
             for tensor in tensors_in(value):
-                self._devices.keep(tensor, self._own.compute)
+                self._devices.record_stream(tensor, self._local.compute)
         return value
 
     def _streams_to(self, lane: int) -> tuple[Stream, Stream]:
-        """The copy streams at both ends; one stream twice where only one GPU is involved."""
+        """Return the copy streams at both ends, or one stream twice if only one GPU is involved."""
         if lane not in self._copy_streams:
-            ends = [end for end in (self._own, self._ends[lane]) if end.compute is not None]
+            ends = [end for end in (self._local, self._ends[lane]) if end.compute is not None]
             places = {end.place.device: end.place for end in ends}
             streams = [self._devices.new_stream(place) for place in places.values()]
             self._copy_streams[lane] = streams[0], streams[-1]

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from pipetrain.backends.streams.devices import Devices
 from pipetrain.backends.streams.link import LaneEnd, StreamLink
-from pipetrain.backends.watchdog import Activity, Pulse, Watchdog
+from pipetrain.backends.watchdog import Activity, Heartbeat, Watchdog
 from pipetrain.errors import RunError
 from pipetrain.planning.placement import Place
-from pipetrain.runtime.cores import become_lane, lane_cores
+from pipetrain.runtime.cores import lane_cores, set_up_lane_thread
 from pipetrain.runtime.link import Aborted
 
 T = TypeVar("T")
@@ -20,6 +20,8 @@ _GRACE = 5.0  # Seconds that lanes get to notice that another has failed.
 
 
 class LaneThreads:
+    """Keeps a thread, a compute stream and a link for each lane."""
+
     def __init__(
         self, places: Sequence[Place], timeout: float, devices: Devices | None = None
     ) -> None:
@@ -44,7 +46,7 @@ class LaneThreads:
     def run(
         self,
         work: Callable[[int], T],
-        pulse: Callable[[int], Pulse] = lambda lane: Pulse(Activity.COMPUTING),
+        heartbeat: Callable[[int], Heartbeat] = lambda lane: Heartbeat(Activity.COMPUTING),
         lanes: Sequence[int] | None = None,
     ) -> list[T]:
         """Call `work(lane)` in the thread of each lane, and raise the first failure."""
@@ -60,7 +62,7 @@ class LaneThreads:
         results: dict[int, T] = {}
         try:
             while self._busy:
-                lane, result, error = self._next_reply(pulse)
+                lane, result, error = self._next_reply(heartbeat)
                 if error:
                     raise error
                 results[lane] = result
@@ -69,12 +71,13 @@ class LaneThreads:
             raise
         return [results[lane] for lane in sorted(results)]
 
-    def follow(self) -> None:
+    def synchronize_caller(self) -> None:
         """Order the caller's later work, such as its optimiser's, after that of the lanes."""
         for end in self.ends:
             self.devices.wait(self.devices.current(end.place), self.devices.record(end.compute))
 
     def close(self) -> None:
+        """End the threads, without waiting for one that is stuck."""
         for orders in self._orders:
             orders.put(None)
         for lane, thread in enumerate(self._threads):
@@ -82,12 +85,14 @@ class LaneThreads:
                 thread.join()
 
     def _serve(self, lane: int, cores: int) -> None:
-        become_lane(cores)
+        """Run a lane's thread: do each piece of work that is ordered, until None comes."""
+        set_up_lane_thread(cores)
         while work := self._orders[lane].get():
             self._replies.put((lane, *self._attempt(work, lane)))
-            del work  # It may hold a batch, or the only reference to whatever owns these threads.
+            del work  # The closure may hold a batch, or the last reference to the threads' owner.
 
     def _attempt(self, work: Callable[[int], T], lane: int) -> tuple[Any, BaseException | None]:
+        """Run `work` on the lane's stream, and return its result and its error."""
         try:
             with self.devices.use(self.ends[lane].compute):
                 return work(lane), None
@@ -96,18 +101,22 @@ class LaneThreads:
         except BaseException as error:
             return None, error
 
-    def _next_reply(self, pulse: Callable[[int], Pulse]) -> tuple[int, Any, BaseException | None]:
+    def _next_reply(
+        self, heartbeat: Callable[[int], Heartbeat]
+    ) -> tuple[int, Any, BaseException | None]:
+        """Wait under a watchdog for a lane to finish. Return the lane, its result and its error."""
         watchdog = Watchdog(self._timeout)
         while True:
             try:
                 reply = self._replies.get(timeout=watchdog.tick)
             except Empty:
-                watchdog.check({str(self.ends[n].place): pulse(n) for n in sorted(self._busy)})
+                watchdog.check({str(self.ends[n].place): heartbeat(n) for n in sorted(self._busy)})
             else:
                 self._busy.remove(reply[0])
                 return reply
 
     def _abort(self) -> None:
+        """Wake all waiting lanes, and give the busy ones a few seconds to stop."""
         for end in self.ends:
             end.mailbox.abort()
         deadline = time.monotonic() + min(_GRACE, self._timeout)

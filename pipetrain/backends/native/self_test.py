@@ -22,20 +22,20 @@ from pipetrain.runtime.lane import Lane, Round
 if TYPE_CHECKING:
     from pipetrain.backends.native.torch_schedule import Transport
 
-_LENGTHS = (2, 3, 1)  # Of the chunks. torch's own stage would keep the first one's.
+_LENGTHS = (2, 3, 1)  # The chunks' lengths differ, since torch's own stage would keep the first.
 
 
 def check_hooks() -> None:
-    """That they exist, which is known before any data is read."""
-    with _refusing():
+    """Refuse a torch that lacks a private hook that we need. This runs before data is read."""
+    with _refuse_changed_torch():
         from pipetrain.backends.native.torch_schedule import missing_hooks
 
         if missing := missing_hooks():
             raise AttributeError(f"no {', '.join(missing)}")
 
 
-def rehearse(like: Plan, lane: int, transport: "Transport", style: str) -> None:
-    """That they still do their part, in training and evaluation, placed as the run is."""
+def run_self_test(like: Plan, lane: int, transport: "Transport", style: str) -> None:
+    """Train and evaluate a toy model, placed as the plan `like` is, and check the results."""
     from pipetrain.backends.native.torch_schedule import TorchSchedule
 
     stages = len(like.stages)
@@ -45,14 +45,14 @@ def rehearse(like: Plan, lane: int, transport: "Transport", style: str) -> None:
     ]
     plan = make_plan(blocks, [1] * stages, [like.places[n] for n in like.lane_of])
     modules = {str(n): blocks[n].build().to(plan.places[lane].device) for n in plan.stages_on(lane)}
-    own = Lane(plan, lane, blocks, modules, transport.link)
-    relays = [Relay(own, index) for index in own.stages]
+    toy_lane = Lane(plan, lane, blocks, modules, transport.link)
+    relays = [Relay(toy_lane, index) for index in toy_lane.stages]
     transport = replace(transport, borders=Borders(plan, blocks), dtypes={})
     chunks = [Chunk(torch.ones(length)) for length in _LENGTHS]
-    with _refusing():
-        for ours, torchs in ((style, style), (FORWARD_ONLY, "gpipe")):
-            round = Round(make_schedule(plan, len(chunks), ours)[lane], chunks, Context())
-            order = make_schedule(plan, len(chunks), torchs)
+    with _refuse_changed_torch():
+        for our_style, torch_style in ((style, style), (FORWARD_ONLY, "gpipe")):
+            round = Round(make_schedule(plan, len(chunks), our_style)[lane], chunks, Context())
+            order = make_schedule(plan, len(chunks), torch_style)
             TorchSchedule(relays, transport, order, len(chunks)).run(round)
             sums = [result["x"].item() for result in round.results]
             gradients = {module.weight.grad.item() for module in modules.values()}
@@ -62,6 +62,8 @@ def rehearse(like: Plan, lane: int, transport: "Transport", style: str) -> None:
 
 
 class _Scale(nn.Module):
+    """The toy model's block, which multiplies by one weight."""
+
     def __init__(self, is_last: bool) -> None:
         super().__init__()
         self.weight, self._is_last = nn.Parameter(torch.ones(())), is_last
@@ -72,11 +74,13 @@ class _Scale(nn.Module):
 
 
 def _shapes(data: Any) -> list[tuple[int, ...]]:
+    """Declare that a toy block writes one tensor of its data's shape."""
     return [tuple(data.shape)]
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
+def _refuse_changed_torch() -> Iterator[None]:
+    """Turn any error but a lost connection into advice to use another torch or backend."""
     try:
         yield
     except Exception as error:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from pipetrain.planning.blocks import Block
-from pipetrain.planning.costs import BlockCost, Speeds
+from pipetrain.planning.costs import BlockCost, Overheads
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.profiling.bench import Bench, TimedWork
@@ -27,52 +27,59 @@ _PROCESS_LATENCY = 3e-4
 _PROCESS_COPIES = 4
 
 
-def measure_speeds(
+def measure_overheads(
     benches: Mapping[Place, Bench],
     costs: Sequence[BlockCost],
     optimizer: Optimizer,
     one_process: bool,
-) -> Speeds:
+) -> Overheads:
+    """Measure the optimizer and copies on the benches, and derive the cost of messages."""
     tied = {tie: size for cost in costs for tie, (_, size) in cost.tied.items()}
     trained = max(4, sum(cost.trained for cost in costs) + sum(tied.values()))
     # As much as one lane will have, in tensors of the model's usual size.
     size = min(_MOST_BYTES, max(4, trained // len(benches)))
     tensors = max(1, _TENSORS_IN_A_BLOCK * len(costs) * size // trained)
     work = optimizer, size, tensors
-    update = of_matrices = {bench: _update(bench, *work, Role()) for bench in set(benches.values())}
+    update = matrix_update = {
+        bench: _time_update(bench, *work, Role()) for bench in set(benches.values())
+    }
     matrix, role = torch.empty(2, 2), Role(is_matrix=True)
     if optimizer.slots(matrix, role) != optimizer.slots(matrix, Role()):
-        of_matrices = {bench: _update(bench, *work, role) for bench in update}
+        matrix_update = {bench: _time_update(bench, *work, role) for bench in update}
 
     first = min(benches.values(), key=lambda bench: bench.place.kind == "cpu")
     devices = list(dict.fromkeys(place.device for place in benches))
-    copying = _copying(first, first.place.device)
+    copying = _time_copy(first, first.place.device)
     if devices == ["cpu"]:
         transfer = 0.0 if one_process else _PROCESS_COPIES * copying
     else:
-        others = [d for d in devices if d != first.place.device and one_process and _exists(d)]
+        others = [
+            d for d in devices if d != first.place.device and one_process and _device_exists(d)
+        ]
         # A GPU that is not here, or is another process's, is taken to be as far as the host.
-        transfer = _copying(first, others[0] if others else "cpu" if devices[1:] else devices[0])
-    return Speeds(
+        transfer = _time_copy(first, others[0] if others else "cpu" if devices[1:] else devices[0])
+    return Overheads(
         update={place: update[bench] for place, bench in benches.items()},
-        matrix_update={place: of_matrices[b] - update[b] for place, b in benches.items()},
-        latency=_waking() if one_process else _PROCESS_LATENCY,
+        matrix_update={place: matrix_update[b] - update[b] for place, b in benches.items()},
+        latency=_time_wake_up() if one_process else _PROCESS_LATENCY,
         transfer=transfer,
         summing=2 * transfer + 3 * copying,  # There and back; add, keep the sum, take the sum.
         one_process=one_process,
     )
 
 
-def _exists(device: str) -> bool:
+def _device_exists(device: str) -> bool:
     return device == "cpu" or torch.device(device).index < torch.cuda.device_count()
 
 
-def _update(bench: Bench, optimizer: Optimizer, size: int, tensors: int, role: Role) -> float:
+def _time_update(bench: Bench, optimizer: Optimizer, size: int, tensors: int, role: Role) -> float:
+    """Return the seconds of an optimizer update for each byte, on `size` bytes of matrices."""
     side = max(1, math.isqrt(size // 4 // tensors))
     blocks = [Block(lambda: nn.ParameterList(torch.ones(tensors, side, side).unbind()), reads=())]
     plan = make_plan(blocks, [1], [bench.place])
 
     def matrices() -> Weights:
+        """Make the Weights to step, all with this role."""
         modules = build_modules(blocks, 0, bench.place.device)
         roles = dict.fromkeys(named_tensors(modules, plan).values(), role)
         return Weights(modules, plan, 0, optimizer, roles)
@@ -84,11 +91,12 @@ def _update(bench: Bench, optimizer: Optimizer, size: int, tensors: int, role: R
         yield
 
     tasks: list[TimedWork] = [partial(update, matrices()) for _ in range(bench.at_once)]
-    bench.run(*(partial(list, task()) for task in tasks))  # The first step makes the slots.
+    bench.run(*(partial(list, task()) for task in tasks))  # The first step allocates its state.
     return bench.time(tasks)[0][0] / (4 * side * side * tensors)
 
 
-def _copying(bench: Bench, device: str) -> float:
+def _time_copy(bench: Bench, device: str) -> float:
+    """Return the seconds for each byte that is copied from the bench's device to `device`."""
     source = torch.ones(_MOST_BYTES // 4, device=bench.place.device)
     target = torch.ones_like(source, device=device)
 
@@ -99,10 +107,12 @@ def _copying(bench: Bench, device: str) -> float:
     return bench.time([copy])[0][0] / source.nbytes
 
 
-def _waking() -> float:
+def _time_wake_up() -> float:
+    """Return the seconds that a message takes to wake another thread."""
     boxes = Mailbox(), Mailbox()
 
     def round_trips(side: int) -> float:
+        """Play one side of a ping-pong, and return half of the median round trip."""
         times = []
         for turn in range(20):
             start = perf_counter()
