@@ -95,16 +95,12 @@ def run(args: argparse.Namespace, config: Config) -> None:
     from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
 
     data, name = config.data, args.name or config.data.corpus
-    destdir = _expand_path(args.destdir or data.path or "data-bin")
+    destdir = _path(args.destdir or data.path or "data-bin")
     if args.workers is not None and args.workers < 1:
         raise UserError(f"--workers must be at least 1, but found {args.workers}.")
     rules = (
-        DictionaryRule(
-            args.srcdict and _expand_path(args.srcdict), args.thresholdsrc, args.nwordssrc
-        ),
-        DictionaryRule(
-            args.tgtdict and _expand_path(args.tgtdict), args.thresholdtgt, args.nwordstgt
-        ),
+        DictionaryRule(args.srcdict and _path(args.srcdict), args.thresholdsrc, args.nwordssrc),
+        DictionaryRule(args.tgtdict and _path(args.tgtdict), args.thresholdtgt, args.nwordstgt),
     )
     prefixes = {split: prefix for split in _SPLITS if (prefix := getattr(args, f"{split}pref"))}
     is_known = name in NAMES and not prefixes
@@ -199,5 +195,6 @@ def _load_tokenizer(name: str, data: DataConfig) -> "SubwordTokenizer":
     return replace(tokenizer, directions=()).with_languages(*langs).with_flags(data)
 
 
-def _expand_path(text: str) -> Path:
+def _path(text: str) -> Path:
+    """Make a path of a flag's value, with ~ expanded."""
     return Path(text).expanduser()

@@ -20,7 +20,7 @@ from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
 T = TypeVar("T", str, tuple[str, str])
-ColumnNames = Sequence[str] | None
+Columns = Sequence[str] | None
 """The value of --columns."""
 
 BLOCK = 2000
@@ -39,14 +39,14 @@ def _read_plain(name: str) -> Iterator[str]:
         yield from stream_lines(stdin, "standard input")
 
 
-def sources_of(name: str, langs: Direction, columns: ColumnNames) -> Iterator[str]:
+def sources_of(name: str, langs: Direction, columns: Columns) -> Iterator[str]:
     """Yield the lines of --input, or the source in each row of a table."""
     _check_columns(columns, name)
     return _read_side(name, langs, columns, SOURCE)
 
 
 def pairs_of(
-    source: str, target: str | None, langs: Direction = ("", ""), columns: ColumnNames = None
+    source: str, target: str | None, langs: Direction = ("", ""), columns: Columns = None
 ) -> Iterator[tuple[str, str]]:
     """Yield the pairs of --input and --reference. A table may hold both, or either.
 
@@ -55,10 +55,8 @@ def pairs_of(
     if source == target == "-":
         raise UserError("--input and --reference are both standard input. Name a file for one.")
     _check_columns(columns, source, target or source)
-    if is_table(source) and (
-        target is None or _expand_path(source).resolve() == _expand_path(target).resolve()
-    ):
-        yield from _table_pairs(Table((_expand_path(source),), langs, tuple(columns or ())))
+    if is_table(source) and (target is None or _path(source).resolve() == _path(target).resolve()):
+        yield from _table_pairs(Table((_path(source),), langs, tuple(columns or ())))
         return
     if target is None:
         raise UserError(
@@ -79,9 +77,7 @@ def pairs_of(
         yield source_line, target_line
 
 
-def count_pairs(
-    source: str, target: str | None, langs: Direction, columns: ColumnNames
-) -> int | None:
+def count_pairs(source: str, target: str | None, langs: Direction, columns: Columns) -> int | None:
     """Count the pairs of --input and --reference, or return None if they can be read only once."""
     if is_table(source) and (target is None or is_table(target)):
         with mute_table_log():
@@ -91,7 +87,7 @@ def count_pairs(
 
 def is_table(name: str) -> bool:
     """Tell by its name whether a file is a table, readable or not."""
-    return name != "-" and name_and_ending(_expand_path(name))[1].lower() in TABLES
+    return name != "-" and name_and_ending(_path(name))[1].lower() in TABLES
 
 
 def is_file(name: str) -> bool:
@@ -103,7 +99,7 @@ def is_file(name: str) -> bool:
 
 
 def count_lines(
-    name: str, langs: Direction = ("", ""), columns: ColumnNames = None, side: int = SOURCE
+    name: str, langs: Direction = ("", ""), columns: Columns = None, side: int = SOURCE
 ) -> int | None:
     """Count a file's lines or a table's rows. Return None for what can be read only once."""
     if name == "-" or not is_file(name):
@@ -154,11 +150,11 @@ def _weight(item: str | tuple[str, str]) -> int:
     return min(BLOCK, 1 + characters // _LINE_CHARACTERS)
 
 
-def _read_side(name: str, langs: Direction, columns: ColumnNames, side: int) -> Iterator[str]:
+def _read_side(name: str, langs: Direction, columns: Columns, side: int) -> Iterator[str]:
     """Yield the lines of a plain file, or one side of a table."""
     if not is_table(name):
         return _read_plain(name)
-    table = Table((_expand_path(name),), langs, tuple(columns or ()), (side,))
+    table = Table((_path(name),), langs, tuple(columns or ()), (side,))
     return (pair[side] for pair in _table_pairs(table))
 
 
@@ -181,7 +177,7 @@ def _table_pairs(table: Table) -> Iterator[tuple[str, str]]:
         yield from ((source.decode(), target.decode()) for source, target in table.pairs())
 
 
-def _check_columns(columns: ColumnNames, *names: str) -> None:
+def _check_columns(columns: Columns, *names: str) -> None:
     """Refuse --columns if none of the files is a table."""
     if columns and not any(map(is_table, names)):
         name = "standard input" if names[0] == "-" else names[0]
@@ -191,5 +187,6 @@ def _check_columns(columns: ColumnNames, *names: str) -> None:
         )
 
 
-def _expand_path(name: str) -> Path:
+def _path(name: str) -> Path:
+    """Make a path of a flag's value, with ~ expanded."""
     return Path(name).expanduser()

@@ -81,6 +81,25 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
         file.writelines(f"{line}\n" for line in lines)
 
 
+class Snapshot:
+    """A file's checksum, size and date, taken before the file is read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._stamp, self.checksum = path, _size_and_date(path), checksum(path)
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that has changed. The date gives away a change that was undone again."""
+        if _size_and_date(self._path) != self._stamp or checksum(self._path) != self.checksum:
+            raise changed_error(self._path)
+
+
+def _size_and_date(path: Path) -> tuple[int, int]:
+    try:
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
 def checksum(path: Path) -> str:
     """Return a file's SHA-256. The result is remembered for a large file that has not changed."""
     try:

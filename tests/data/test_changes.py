@@ -7,6 +7,7 @@ import pytest
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.opening import open_corpus
+from pipetrain.data.text import Snapshot
 from pipetrain.errors import UserError
 from tests.command import in_process
 from tests.data.corpora import PAIRS, contents, de_en, ids, write_corpus
@@ -50,6 +51,15 @@ def test_text_that_changes_meanwhile_is_never_cached(folder, tmp_path, monkeypat
         with pytest.raises(UserError, match=r"train\.en changed while"):
             seen(folder)
     assert seen(write_corpus(folder)) == clean
+
+
+def test_a_change_that_was_undone_is_noticed(folder):
+    snapshot = Snapshot(path := folder / "train.de")
+    snapshot.check_unchanged()
+    path.write_bytes(path.read_bytes())
+    os.utime(path, (0, 0))
+    with pytest.raises(UserError, match=r"train\.de changed while"):
+        snapshot.check_unchanged()
 
 
 def test_prepare_leaves_no_folder_when_the_text_changes(folder, tmp_path, monkeypatch):

@@ -25,12 +25,12 @@ def epochs(count, seed=1, **data):
     data |= {"source_lang": "de", "target_lang": "en", "bpe": "none", "batch_size": 16}
     config = compose(flags={f"data.{key}": value for key, value in data.items()})[0]
     config.common.seed = seed
-    data = open_training_data(config.data, False, None)
-    loader = Loader(data.mixture, Task(config, data.tokenizer), training=True)
+    opened = open_training_data(config.data, False, None)
+    loader = Loader(opened.mixture, Task(config, opened.tokenizer), training=True)
     loader.task.__dict__["cut"] = lambda sources, *_: sources
     return [
         [
-            data.tokenizer.decode_source(source)
+            opened.tokenizer.decode_source(source)
             for (batch,) in loader.epoch(epoch, 0, 1, 1)
             for source in batch
         ]

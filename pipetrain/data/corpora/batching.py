@@ -7,9 +7,8 @@ from pipetrain.data.corpora.split import Split
 
 def blank_mask(split: Split) -> np.ndarray:
     """Return a mask of the pairs that have a side without any text."""
-    return (split.source.sizes == split.source.side.blank) | (
-        split.target.sizes == split.target.side.blank
-    )
+    source, target = split.source, split.target
+    return (source.sizes == source.side.blank) | (target.sizes == target.side.blank)
 
 
 def too_long(split: Split, max_source: int, max_target: int, truncate: bool = False) -> np.ndarray:

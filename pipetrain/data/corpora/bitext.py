@@ -10,7 +10,7 @@ import numpy as np
 from pipetrain.data.corpora.indexed import write_sentences
 from pipetrain.data.corpora.split import check_aligned
 from pipetrain.data.tables.table import READERS
-from pipetrain.data.text import changed_error, checksum, name_and_ending, read_lines, unreadable
+from pipetrain.data.text import Snapshot, name_and_ending, read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.workers import map_lines
 from pipetrain.errors import UserError
@@ -34,7 +34,15 @@ class Bitext:
     @classmethod
     def find(cls, prefix: Path, source_lang: str, target_lang: str) -> "Bitext":
         """Find PREFIX.SOURCE and PREFIX.TARGET, plain or compressed."""
-        return cls(_find_text_file(prefix, source_lang), _find_text_file(prefix, target_lang))
+        files = []
+        for lang in (source_lang, target_lang):
+            if not (paths := find_text_files(prefix, lang)):
+                raise UserError(
+                    f"found no {prefix}.{lang}, plain or compressed. "
+                    "Check the path and the languages (-s, -t)."
+                )
+            files.append(only_file(paths))
+        return cls(files[0], files[1])
 
     @classmethod
     def from_prefix(cls, prefix: Path, langs: Direction, origin: str = "") -> "Bitext":
@@ -47,14 +55,13 @@ class Bitext:
         return self.origin or " and ".join(map(str, dict.fromkeys((self.source, self.target))))
 
     @cached_property
-    def checksums(self) -> tuple[str, str]:
-        _ = self._first_stamps
-        return checksum(self.source), checksum(self.target)
+    def _snapshots(self) -> tuple[Snapshot, Snapshot]:
+        return Snapshot(self.source), Snapshot(self.target)
 
-    @cached_property
-    def _first_stamps(self) -> list[object]:
-        """The files' sizes and dates from just before `checksums` was taken."""
-        return [_stamp(self.source), _stamp(self.target)]
+    @property
+    def checksums(self) -> tuple[str, str]:
+        """The files' checksums, as they were when this was first asked for."""
+        return self._snapshots[0].checksum, self._snapshots[1].checksum
 
     @cached_property
     def size(self) -> tuple[int, int]:
@@ -70,11 +77,9 @@ class Bitext:
         _ = self.checksums, self.size
 
     def check_unchanged(self) -> None:
-        """Refuse files that changed since `checksums` was taken, even if that was undone again."""
-        paths = self.source, self.target
-        for path, digest, stamp in zip(paths, self.checksums, self._first_stamps, strict=True):
-            if _stamp(path) != stamp or checksum(path) != digest:
-                raise changed_error(path)
+        """Refuse files that changed since `checksums` was taken."""
+        for snapshot in self._snapshots:
+            snapshot.check_unchanged()
 
     def binarize(
         self, tokenizer: Tokenizer, source: Path, target: Path | None, workers: int | None
@@ -92,7 +97,7 @@ class Bitext:
                 label=f"encoding {text.name}",
                 total=self.size[0],
                 workers=workers,
-                slow=tokenizer.is_slow,
+                slow=tokenizer.uses_moses,
             )
             write_sentences(prefix, side.size, blocks)
 
@@ -111,17 +116,6 @@ def find_text_files(prefix: Path, lang: str) -> list[Path]:
         if paths:
             break
     return paths
-
-
-def _find_text_file(prefix: Path, lang: str) -> Path:
-    """Return the one file PREFIX.LANG, plain or compressed."""
-    paths = find_text_files(prefix, lang)
-    if not paths:
-        raise UserError(
-            f"found no {prefix}.{lang}, plain or compressed. "
-            "Check the path and the languages (-s, -t)."
-        )
-    return only_file(paths)
 
 
 def only_file(paths: list[Path]) -> Path:
@@ -156,14 +150,6 @@ def check_languages(source: str, target: str) -> None:
     for lang in (source, target):
         if "/" in lang:
             raise UserError(f"found the language {lang!r}, expected a file ending such as de.")
-
-
-def _stamp(path: Path) -> object:
-    """Return a file's size and date, which change when it is rewritten."""
-    try:
-        return (status := path.stat()).st_size, status.st_mtime_ns
-    except OSError as error:
-        raise unreadable(path, error) from None
 
 
 def _encode_lines(

@@ -34,15 +34,13 @@ class Sentences:
         self._ends = np.cumsum(self.sizes, dtype=np.int64)
         starts = self._ends - self.sizes
         if (self.sizes < 1).any() or (offsets != starts * dtype.itemsize).any():
-            raise _damaged_error(index, "its lengths and offsets disagree")
+            raise _corrupt(index, "its lengths and offsets disagree")
         self._file, expected = TokenFile(data, dtype), int(self.sizes.sum()) * dtype.itemsize
         if (size := self._file.bytes) != expected:
-            raise _damaged_error(data, f"it has {size:,} bytes and its index expects {expected:,}")
+            raise _corrupt(data, f"it has {size:,} bytes and its index expects {expected:,}")
         for block, first, last_ids in self._blocks_with(self._ends - 1):
             if len(unended := np.flatnonzero(last_ids != side.after[-1])):
-                raise _damaged_error(
-                    data, f"sentence {first + unended[0] + 1} does not end with </s>"
-                )
+                raise _corrupt(data, f"sentence {first + unended[0] + 1} does not end with </s>")
             for token in (block.min(), block.max()):
                 if not 0 <= int(token) < side.size:
                     raise UserError(
@@ -125,18 +123,17 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
             "Prepare the text again, with pipetrain prepare or --dataset-impl mmap."
         )
     if len(header) < _HEADER.size:
-        raise _damaged_error(path, "it is shorter than a header")
+        raise _corrupt(path, "it is shorter than a header")
     magic, version, code, count = _HEADER.unpack(header)
     if magic != _MAGIC or version != 1 or code not in _TYPES:
-        raise _damaged_error(path, "it does not start as an index of token ids does")
+        raise _corrupt(path, "it does not start as an index of token ids does")
     middle, expected = _HEADER.size + 4 * count, _HEADER.size + 12 * count
     if len(raw) != expected:
-        raise _damaged_error(
-            path, f"it has {len(raw):,} bytes and {count:,} sentences need {expected:,}"
-        )
+        raise _corrupt(path, f"it has {len(raw):,} bytes and {count:,} sentences need {expected:,}")
     sizes = raw[_HEADER.size : middle].view("<i4").astype(np.int64)
     return np.dtype(_TYPES[code]), sizes, raw[middle:].view("<i8")
 
 
-def _damaged_error(path: Path, reason: str) -> UserError:
+def _corrupt(path: Path, reason: str) -> UserError:
+    """Make the error for a damaged file."""
     return UserError(f"{path} is damaged: {reason}. Copy it again, or prepare the data again.")

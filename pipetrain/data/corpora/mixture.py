@@ -3,27 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 
 from pipetrain.data.corpora.split import Split
-
-
-class Mixture(Protocol):
-    """A rule for drawing each epoch's pairs from several splits, its `parts`."""
-
-    @property
-    def parts(self) -> Sequence[Split]: ...
-
-    def turn(self, epoch: int) -> int:
-        """Return a number that is equal for epochs with the same pairs."""
-
-    def lines(self, turn: int, usable: Sequence[np.ndarray], seed: int) -> list[np.ndarray]:
-        """Return a turn's pair indices in each part, with repeats.
-
-        `usable` has a mask for each part. The result may include pairs outside the masks.
-        """
 
 
 @dataclass(frozen=True)
@@ -35,9 +18,11 @@ class Shards:
     """How often each turn has each part."""
 
     def turn(self, epoch: int) -> int:
+        """Return a number that is equal for epochs with the same pairs."""
         return (epoch - 1) % len(self.repeats)
 
     def lines(self, turn: int, usable: Sequence[np.ndarray], seed: int) -> list[np.ndarray]:
+        """Return a turn's pair indices in each part, with repeats, whether usable or not."""
         counts = zip(self.parts, self.repeats[turn], strict=True)
         return [np.tile(np.arange(len(part)), count) for part, count in counts]
 
@@ -60,9 +45,11 @@ class WeightedMixture:
         return [part for corpus in self.corpora for part in corpus.parts]
 
     def turn(self, epoch: int) -> int:
+        """Return a number that differs for each epoch, since each draws other pairs."""
         return epoch - 1
 
     def lines(self, turn: int, usable: Sequence[np.ndarray], seed: int) -> list[np.ndarray]:
+        """Return a turn's pair indices in each part, with repeats, from among the `usable` ones."""
         masks = iter(usable)
         pools = [
             [lines[next(masks)[lines]] for lines in corpus.lines(0, (), seed)]
@@ -74,12 +61,15 @@ class WeightedMixture:
         per_epoch = shares / shares.sum() * sizes.sum()
         indices: list[np.ndarray] = []
         for number, (pool, size, count) in enumerate(zip(pools, sizes, per_epoch, strict=True)):
-            repeats = _count_draws(
-                size, round(turn * count), round((turn + 1) * count), seed, number
-            )
+            start, stop = round(turn * count), round((turn + 1) * count)
+            repeats = _count_draws(size, start, stop, seed, number)
             ends = np.cumsum([len(lines) for lines in pool])
             indices += map(np.repeat, pool, np.split(repeats, ends[:-1]))
         return indices
+
+
+Mixture = Shards | WeightedMixture
+"""A rule for drawing each epoch's pairs from several splits, its `parts`."""
 
 
 def _count_draws(size: int, start: int, stop: int, *seed: int) -> np.ndarray:

@@ -93,9 +93,7 @@ def _random_pair(rng: random.Random) -> Pair:
     if rng.random() < 0.4:
         opening = rng.choice(_OPENINGS)
         german, english = [opening, subject, *objects, verb], [opening, *english]
-    return _join_sentence([part[0] for part in german]), _join_sentence(
-        [part[1] for part in english]
-    )
+    return _sentence([part[0] for part in german]), _sentence([part[1] for part in english])
 
 
 def _random_noun_phrase(rng: random.Random, case: str, plural: bool) -> Pair:
@@ -113,7 +111,7 @@ def _random_noun_phrase(rng: random.Random, case: str, plural: bool) -> Pair:
     return " ".join(german), " ".join(english)
 
 
-def _join_sentence(parts: list[str]) -> str:
+def _sentence(parts: list[str]) -> str:
     """Join phrases into a sentence with a capital and a full stop."""
     text = " ".join(parts)
     return f"{text[0].upper()}{text[1:]}."

@@ -54,9 +54,8 @@ def open_raw(
         )
     tokenizer = model.with_languages(source, target).with_flags(data)
     key = fingerprint(tokenizer.to_files())
-    return Corpus(
-        tokenizer, {name: _encode_split(name, texts[name], tokenizer, key) for name in names}
-    )
+    splits = {name: _encode_split(name, texts[name], tokenizer, key) for name in names}
+    return Corpus(tokenizer, splits)
 
 
 def learn_cached_tokenizer(

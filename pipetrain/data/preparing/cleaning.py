@@ -89,12 +89,11 @@ def clean_splits(
             "that removed most, and check that the splits are different files."
         )
     log.info(f"cleaning: kept {kept.sum():,} of {len(kept):,} training pairs")
-    return dict(texts) | {
-        name: write_pairs(
-            train, chosen, Bitext.from_prefix(scratch / f"clean-{name}", langs, train.name)
-        )
-        for name, chosen in {"train": kept, **held_out}.items()
-    }
+    cleaned = dict(texts)
+    for name, chosen in {"train": kept, **held_out}.items():
+        output = Bitext.from_prefix(scratch / f"clean-{name}", langs, train.name)
+        cleaned[name] = write_pairs(train, chosen, output)
+    return cleaned
 
 
 def _draw_held_out(
@@ -114,17 +113,12 @@ def _draw_held_out(
             f"{valid + test:,} and train on the rest. Hold out fewer."
         )
     salt = hashlib.sha256(str(cleaning.seed).encode()).digest()
-    keys = (
-        hashlib.blake2b(pair, digest_size=8, key=salt) for pair in _pair_hashes(pairs[:, eligible])
-    )
-    order = eligible[np.fromiter((key.digest() for key in keys), "S8").argsort(kind="stable")]
-    # From opposite ends, so that neither depends on the other's size.
+    hashes = _pair_hashes(pairs[:, eligible])
+    keys = (hashlib.blake2b(pair, digest_size=8, key=salt).digest() for pair in hashes)
+    order = eligible[np.fromiter(keys, "S8").argsort(kind="stable")]
+    # Valid and test take opposite ends, so that neither depends on the other's size.
     chosen = {"valid": order[:valid], "test": order[len(order) - test :]}
-    return {
-        name: np.isin(np.arange(len(kept)), indices)
-        for name, indices in chosen.items()
-        if len(indices)
-    }
+    return {name: np.isin(np.arange(len(kept)), rows) for name, rows in chosen.items() if len(rows)}
 
 
 def measure_pairs(text: Bitext, workers: int | None) -> np.ndarray:

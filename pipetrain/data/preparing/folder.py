@@ -75,21 +75,12 @@ def prepare(
         raw_texts, final_recipe = load_texts(scratch)
         for text in raw_texts.values():
             text.check()
-        texts = (
-            clean_splits(raw_texts, cleaning, langs, scratch, workers) if cleaning else raw_texts
-        )
-        notes = {
-            "fingerprint": key,
-            "cleaning": cleaning and asdict(cleaning),
-            "texts": texts_in_destdir,
-        }
-        _write_folder(
-            texts,
-            final_recipe,
-            {name: note for name, note in notes.items() if note},
-            staging,
-            workers,
-        )
+        texts = raw_texts
+        notes: dict[str, object] = {"fingerprint": key, "texts": texts_in_destdir or {}}
+        if cleaning:
+            texts = clean_splits(raw_texts, cleaning, langs, scratch, workers)
+            notes["cleaning"] = asdict(cleaning)
+        _write_folder(texts, final_recipe, notes, staging, workers)
         for text in raw_texts.values():
             text.check_unchanged()
 

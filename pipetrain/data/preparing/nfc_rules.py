@@ -38,12 +38,9 @@ def _rules() -> str:
     for character in map(chr, range(_LAST_DECOMPOSED + 1)):
         if (decomposed := unicodedata.normalize("NFD", character)) != character:
             rules |= dict.fromkeys((character, decomposed), unicodedata.normalize("NFC", character))
-    return "".join(
-        f"{_hex_code_points(old)}\t{_hex_code_points(new)}\n"
-        for old, new in rules.items()
-        if old != new
-    )
+    return "".join(f"{_hex(old)}\t{_hex(new)}\n" for old, new in rules.items() if old != new)
 
 
-def _hex_code_points(text: str) -> str:
+def _hex(text: str) -> str:
+    """Spell text as its code points in hexadecimal."""
     return " ".join(f"{ord(character):X}" for character in text)

@@ -97,17 +97,16 @@ def columns_by_name(labels: Sequence[str], request: TableRequest, where: str) ->
 
 
 def language_code_columns(
-    labels: Sequence[str], columns: Columns, langs: Direction, classify: ColumnClassifier
+    labels: Sequence[str], columns: Columns, request: TableRequest, classify: ColumnClassifier
 ) -> list[int]:
-    """Find the two columns that give each row's languages, unless the sides' names give them."""
-    if len(labels) < 4:
+    """Find the two columns that give each row's languages, unless the sides are known already."""
+    if request.columns or len(labels) < 4:
         return []
     names = [labels[col] for col in columns if col is not None]
-    if len(names) < 2 or None not in match_mention(names, langs):
+    if len(names) < 2 or None not in match_mention(names, request.langs):
         return []
-    codes = [
-        col for col in range(len(labels)) if col not in columns and classify(col) == Content.CODES
-    ]
+    others = [col for col in range(len(labels)) if col not in columns]
+    codes = [col for col in others if classify(col) == Content.CODES]
     if len(codes) != 2:
         return []
     # They stand in the order of the sentences: source_lang, target_lang, source, target.

@@ -14,7 +14,7 @@ _ADDRESS = re.compile(r"(\w+://|www\.)\S+|[\w.+-]+@[\w-]+\.[\w.-]+", re.IGNORECA
 # One word of ASCII with a digit, an underscore, or a dot or slash inside: doc_7, menu.open, a3f9.
 _IDENTIFIER = re.compile(r"(?=.*(\d|_|\w[./:]\w\w))[\w.:/#+=@|\\-]+", re.ASCII)
 _LONGEST_IDENTIFIER = 300
-_END_CHARACTERS = 200
+_KEPT_END = 200
 
 
 class Content(StrEnum):
@@ -67,11 +67,7 @@ def look_parallel(one: Sequence[str], other: Sequence[str]) -> bool:
 def _shorten(cell: str) -> str:
     """Cut the middle out of a long cell, so that a block of them takes little memory."""
     cell = cell.strip()
-    return (
-        cell
-        if len(cell) <= 2 * _END_CHARACTERS
-        else cell[:_END_CHARACTERS] + cell[-_END_CHARACTERS:]
-    )
+    return cell if len(cell) <= 2 * _KEPT_END else cell[:_KEPT_END] + cell[-_KEPT_END:]
 
 
 def _classify_block(cells: list[str]) -> Content:

@@ -106,7 +106,6 @@ def _is_header(cells: list[str], request: TableRequest) -> bool:
     if request.columns and not any(map(str.isdecimal, request.columns)):
         return request.has_columns(columns_from_flag(cells, request))
     with suppress(UserError):  # The header's own faults are reported when it is read.
-        return None not in match_language(
-            cells, request.langs, ""
-        ) or None not in match_source_target(cells)
+        by_language = match_language(cells, request.langs, "")
+        return None not in by_language or None not in match_source_target(cells)
     return True

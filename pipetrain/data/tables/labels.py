@@ -3,7 +3,7 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pipetrain.data.tables.request import Columns
 from pipetrain.data.tokenizers.interface import Direction
@@ -38,34 +38,22 @@ def match_language(labels: Sequence[str], langs: Direction, where: str) -> Colum
     """Find the label that is named after each language: de, de-AT, deu_Latn, German, Deutsch."""
     columns = [_best_match(labels, lang, langs, where) for lang in langs]
     if columns[0] is not None and columns[0] == columns[1]:  # As pt-BR is for -s pt -t pt-BR.
-        loser = min(
-            (0, 1), key=lambda side: _match_rank(labels[columns[0] or 0], langs[side], langs)
-        )
-        columns[loser] = None
+        ranks = [_match_rank(labels[columns[0]], lang, langs) for lang in langs]
+        columns[ranks.index(min(ranks))] = None
     return columns
 
 
 def match_mention(labels: Sequence[str], langs: Direction) -> Columns:
     """Find the one label that has each language among further words: "German phrases"."""
     mentions = [[_mentions(label, lang, langs) for lang in langs] for label in labels]
-    return [
-        _only_one(
-            [
-                col
-                for col, mentioned in enumerate(mentions)
-                if mentioned[side] and not mentioned[1 - side]
-            ]
-        )
-        for side in (0, 1)
-    ]
+    sides = [[source and not target, target and not source] for source, target in mentions]
+    return [_only_index(is_side[side] for is_side in sides) for side in (0, 1)]
 
 
 def match_source_target(labels: Sequence[str]) -> Columns:
     """Find the labels `source` and `target`."""
-    return [
-        _only_one([col for col, label in enumerate(labels) if " ".join(_key_words(label)) in names])
-        for names in _PLAIN_ROLES
-    ]
+    texts = [" ".join(_key_words(label)) for label in labels]
+    return [_only_index(text in names for text in texts) for names in _PLAIN_ROLES]
 
 
 def match_role(labels: Sequence[str]) -> Columns:
@@ -73,7 +61,7 @@ def match_role(labels: Sequence[str]) -> Columns:
     roles = [_side_named(label) for label in labels]
     if 0 not in roles:
         roles = [0 if label.strip().lower() == "text" else _side_named(label) for label in labels]
-    return [_only_one([col for col, role in enumerate(roles) if role == side]) for side in (0, 1)]
+    return [_only_index(role == side for role in roles) for side in (0, 1)]
 
 
 def is_named_after(label: str, lang: str, langs: Direction) -> bool:
@@ -83,7 +71,7 @@ def is_named_after(label: str, lang: str, langs: Direction) -> bool:
 
 def language_in_label(label: str) -> str | None:
     """Return the language whose two-letter code is the label, or whose English name is in it."""
-    names = _language_names_in("en")
+    names = _names_in("en")
     if len(label) == 2 and label.lower() in names:
         return label.lower()
     words = _key_words(label)
@@ -97,9 +85,7 @@ def language_in_label(label: str) -> str | None:
 def is_language_code(cell: str) -> bool:
     """Tell whether a cell is a known language's code, such as de, deu_Latn or EN-US."""
     match = _CODE.fullmatch(cell)
-    return match is not None and _short_code((match[1] or match[3]).lower()) in _language_names_in(
-        "en"
-    )
+    return match is not None and _short_code((match[1] or match[3]).lower()) in _names_in("en")
 
 
 def ends_like_sentence(cell: str) -> bool:
@@ -119,8 +105,9 @@ def is_usual_label(cell: str) -> bool:
     return len(others) < len(words) and may_be_label(cell) and all(map(language_in_label, others))
 
 
-def _only_one(indices: list[int]) -> int | None:
-    """Return the one item, or None if there are none or several."""
+def _only_index(matches: Iterable[object]) -> int | None:
+    """Return the index of the one true item, or None if there are none or several."""
+    indices = [index for index, is_match in enumerate(matches) if is_match]
     return indices[0] if len(indices) == 1 else None
 
 
@@ -129,7 +116,7 @@ def _side_named(label: str) -> int | None:
     words = set(_all_words(label))
     if not may_be_label(label) or words & _METADATA:
         return None
-    side = _only_one([side for side in (0, 1) if words & _ROLES[side]])
+    side = _only_index(words & names for names in _ROLES)
     return None if side is None or language_in_label(label) else side
 
 
@@ -140,9 +127,7 @@ def _mentions(label: str, lang: str, langs: Direction) -> bool:
         return False
     code, text = _short_code(wanted[0]), " ".join(words)
     # An ending may follow the name, as in "Deutscher Satz".
-    if any(
-        re.search(rf"\b{re.escape(name)}\w?\w?\b", text) for name in _language_names(code, langs)
-    ):
+    if any(re.search(rf"\b{re.escape(name)}\w?\w?\b", text) for name in _names_of(code, langs)):
         return True
     # Codes such as "it" and "de" are words too, so they count only in `clean_de` or "Text (de)".
     bracketed = " ".join(re.findall(r"[(\[](.*?)[)\]]", label[:100]))
@@ -160,10 +145,8 @@ def _best_match(labels: Sequence[str], lang: str, langs: Direction, where: str) 
     ]
     if not (best := max(ranks, default=_NO_MATCH)):
         return None
-    if (
-        len(tied_labels := [text for text, rank in zip(labels, ranks, strict=True) if rank == best])
-        > 1
-    ):
+    tied_labels = [text for text, rank in zip(labels, ranks, strict=True) if rank == best]
+    if len(tied_labels) > 1:
         raise UserError(
             f"{where} has both {tied_labels[0]!r} and {tied_labels[1]!r} for {lang}. "
             "Name the source and the target that you mean with --columns A,B."
@@ -187,15 +170,15 @@ def _match_rank(label: str, lang: str, langs: Direction) -> int:
         return _REGIONAL
     # German, Deutsch, or German (Austria).
     name = " ".join(_key_words(label.partition("(")[0]))
-    if not wanted_rest and name in _language_names(wanted_code, langs):
+    if not wanted_rest and name in _names_of(wanted_code, langs):
         return _REGIONAL if "(" in label else _EXACT
     return _NO_MATCH
 
 
-def _language_names(code: str, langs: Direction) -> set[str]:
+def _names_of(code: str, langs: Direction) -> set[str]:
     """Return a language's names in English and in the two languages."""
     locales = ["en", *(_short_code(words[0]) for words in map(_key_words, langs) if words)]
-    return {name for locale in locales if (name := _language_names_in(locale).get(code))}
+    return {name for locale in locales if (name := _names_in(locale).get(code))}
 
 
 def _all_words(label: str) -> list[str]:
@@ -217,7 +200,7 @@ def _short_code(code: str) -> str:
 
 
 @functools.cache
-def _language_names_in(code: str) -> dict[str, str]:
+def _names_in(code: str) -> dict[str, str]:
     """Return what the language `code` calls each language, by that one's code."""
     from babel import Locale, localedata
 

@@ -81,16 +81,14 @@ def find_layout(path: Path, rows: RowReader, first: list[Row], request: TableReq
     else:
         labels = [""] * max(len(row.cells) for row in first[start:])
         columns = _columns_by_position(path, first[start:], request, classify)
-    codes = (
-        [] if request.columns else language_code_columns(labels, columns, request.langs, classify)
-    )
-    if not any(labels):
-        if not codes and name_is_reversed(path, request.langs):
+    codes = language_code_columns(labels, columns, request, classify)
+    if not (any(labels) or codes):
+        if name_is_reversed(path, request.langs):
             columns.reverse()
-        if not codes and (column := columns[side := request.sides[0]]) is not None:
+        if (column := columns[side := request.sides[0]]) is not None:
             name = request.langs[side] or "the text"
             log.info(f"{path} has no header, so {name} is read from column {column + 1}")
-        columns = columns if codes else request.keep_wanted(columns)
+        columns = request.keep_wanted(columns)
     return Layout(start, header, columns, codes)
 
 
@@ -99,7 +97,7 @@ def _column_cells(rows: Iterable[Row], column: int) -> Iterator[str]:
     return (row.cells[column] if column < len(row.cells) else "" for row in rows)
 
 
-def _filled_cells(row: Row) -> list[str]:
+def _nonblank(row: Row) -> list[str]:
     """Return the cells that are not blank, stripped."""
     return [cell.strip() for cell in row.cells if cell.strip()]
 
@@ -115,19 +113,12 @@ def _find_header(path: Path, rows: list[Row], top: int, request: TableRequest) -
     if request.is_pair and len(rows[top].cells) == 1:
         return None  # The separator is at fault, which reading the row reports.
     if any(not name.isdecimal() for name in request.columns):
-        starts = range(min(_HEADER_ROWS, len(rows)))
-        named = (
-            index
-            for index in starts
-            if request.has_columns(columns_from_flag(rows[index].cells, request))
-        )
-        return next(named, top)
+        lookups = (columns_from_flag(row.cells, request) for row in rows[:_HEADER_ROWS])
+        return next((i for i, columns in enumerate(lookups) if request.has_columns(columns)), top)
     for index, row in enumerate(rows[:_HEADER_ROWS]):
         if not _names_both_sides(row, rows[top:index] + rows[index + 1 :], request.langs):
             continue
-        pairs = [
-            above for above in rows[:index] if _filled_cells(above)[1:] and above.text[0] != "#"
-        ]
+        pairs = [other for other in rows[:index] if _nonblank(other)[1:] and other.text[0] != "#"]
         if not pairs:
             return index
         if not (request.columns or _is_header(rows[top], rows[top + 1 :], request.langs)):
@@ -143,7 +134,7 @@ def _names_both_sides(row: Row, others: list[Row], langs: Direction) -> bool:
     try:
         columns = match_language(row.cells, langs, "")
     except UserError:  # Two cells name one language. If they are all, one translates the other.
-        return len(_filled_cells(row)) > 2 and all(map(may_be_label, _filled_cells(row)))
+        return len(_nonblank(row)) > 2 and all(map(may_be_label, _nonblank(row)))
     if None in columns:
         return None not in match_source_target(row.cells)
     return not all(_column_repeats(row, others, col) for col in columns if col is not None)
@@ -158,7 +149,7 @@ def _column_repeats(row: Row, others: list[Row], column: int) -> bool:
 
 def _is_header(row: Row, below: list[Row], langs: Direction) -> bool:
     """Recognise a header that does not simply name the two languages."""
-    cells = _filled_cells(row)
+    cells = _nonblank(row)
     if _is_numbering(row.cells):
         return True
     if not all(map(may_be_label, cells)) or len(set(cells)) < min(2, len(cells)):
@@ -167,9 +158,8 @@ def _is_header(row: Row, below: list[Row], langs: Direction) -> bool:
         "" if not cell.strip() or (cells[2:] and _column_repeats(row, below, col)) else cell.strip()
         for col, cell in enumerate(row.cells)
     ]
-    if None not in match_mention(labels, langs) or sum(map(is_usual_label, labels)) >= len(
-        cells[:2]
-    ):
+    usual_labels = sum(map(is_usual_label, labels))
+    if None not in match_mention(labels, langs) or usual_labels >= min(2, len(cells)):
         return True
     if len(set(map(language_in_label, filter(None, labels))) - {None}) > 1:
         return True
@@ -214,9 +204,7 @@ def _columns_by_position(
         fault = f"has {classify(col)} in column {col + 1}, where sentences are expected"
         if classify(col) == Content.NOTHING:
             fault = f"has an empty column {col + 1}, where sentences are expected"
-    elif _first_two_are_the_pair(texts, cells, classify) and (
-        request.is_pair or not _may_be_prose(path, texts)
-    ):
+    elif _are_pair(texts, cells, classify) and (request.is_pair or not _may_be_prose(path, texts)):
         return [texts[0], texts[1]]
     else:
         fault = "has no header, and several columns that could hold the sentences"
@@ -225,18 +213,13 @@ def _columns_by_position(
     )
 
 
-def _first_two_are_the_pair(
-    texts: list[int], cells: list[list[str]], classify: ColumnClassifier
-) -> bool:
+def _are_pair(texts: list[int], cells: list[list[str]], classify: ColumnClassifier) -> bool:
     """Tell whether the first two of these columns are the pair, and any others are notes."""
-    are_parallel = look_parallel(cells[texts[0]], cells[texts[1]])
-    if not are_parallel and any(classify(col) == Content.CATEGORIES for col in range(texts[0])):
+    if look_parallel(cells[texts[0]], cells[texts[1]]):
+        return not any(look_parallel(cells[texts[1]], cells[col]) for col in texts[2:])
+    if any(classify(col) == Content.CATEGORIES for col in range(texts[0])):
         return False
-    rivals = [col for col in texts[2:] if look_parallel(cells[texts[1]], cells[col])]
-    if not are_parallel:
-        later = (look_parallel(cells[a], cells[b]) for a, b in itertools.pairwise(texts[1:]))
-        return not any(later)
-    return not rivals
+    return not any(look_parallel(cells[a], cells[b]) for a, b in itertools.pairwise(texts[1:]))
 
 
 def _may_be_prose(path: Path, texts: list[int]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +42,7 @@ def read_parquet(path: Path, request: TableRequest) -> Iterator[NumberedPair]:
         columns, codes = choose_keys(tuple(keys), classify, request, str(path), "column")
         wanted = [keys[col] for col in (*columns, *codes) if col is not None]
         if not codes:
-            request = TableRequest(
-                request.langs, tuple(map(str, range(1, len(wanted) + 1))), request.sides
-            )
+            request = replace(request, columns=("1", "2")[: len(wanted)])
     records = _read_records(path, wanted, maps)
     if not maps:
         records = ({key: record.get(key) for key in wanted} for record in records)

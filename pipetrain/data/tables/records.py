@@ -70,7 +70,7 @@ def pairs_from_records(
             except UserError:
                 if record and record.get("translation", "") is not None:
                     raise
-                yield number, "", ""  # An empty record, or one whose pair is null.
+                yield number, "", ""  # The record is empty, or its pair is null.
                 continue
         (source, target), code_keys = layouts[keys]
         values = list(record.values())
@@ -96,10 +96,7 @@ def choose_keys(
         return classify(keys[col])
 
     columns = choose_columns(keys, request, classify_at, where, kind)
-    codes = (
-        [] if request.columns else language_code_columns(keys, columns, request.langs, classify_at)
-    )
-    return columns, codes
+    return columns, language_code_columns(keys, columns, request, classify_at)
 
 
 def _json_records(path: Path) -> Iterator[tuple[int, Record]]:

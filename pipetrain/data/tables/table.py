@@ -14,7 +14,7 @@ from pipetrain.data.tables.records import read_jsonl
 from pipetrain.data.tables.request import SOURCE, TARGET, NumberedPair, TableRequest
 from pipetrain.data.tables.spreadsheet import read_csv, read_tsv
 from pipetrain.data.tables.tmx import read_tmx
-from pipetrain.data.text import MAX_LINE_BYTES, changed_error, checksum, name_and_ending
+from pipetrain.data.text import MAX_LINE_BYTES, Snapshot, name_and_ending
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
@@ -45,8 +45,12 @@ class Table:
     """The sides to read. With only one, the other is empty and every row is kept."""
 
     @cached_property
+    def _snapshots(self) -> list[Snapshot]:
+        return list(map(Snapshot, self.paths))
+
+    @property
     def checksums(self) -> tuple[str, ...]:
-        return tuple(map(checksum, self.paths))
+        return tuple(snapshot.checksum for snapshot in self._snapshots)
 
     @property
     def name(self) -> str:
@@ -69,7 +73,7 @@ class Table:
 
     def write(self, source: Path, target: Path) -> None:
         """Write the two sides as plain files. A table that changes meanwhile is refused."""
-        before, sizes = self.checksums, [0, 0]
+        snapshots, sizes = self._snapshots, [0, 0]
         with source.open("wb") as sources, target.open("wb") as targets:
             label = f"reading {self.paths[0].name}"
             for pair in tqdm(self.pairs(), label, leave=False, unit=" pairs", disable=None):
@@ -77,9 +81,8 @@ class Table:
                 targets.write(pair[1] + b"\n")
                 sizes[SOURCE] += len(pair[0])
                 sizes[TARGET] += len(pair[1])
-        for path, digest in zip(self.paths, before, strict=True):
-            if checksum(path) != digest:
-                raise changed_error(path)
+        for snapshot in snapshots:
+            snapshot.check_unchanged()
         self.check_filled(sizes)
 
     def check_filled(self, sizes: Sequence[int]) -> None:

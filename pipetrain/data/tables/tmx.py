@@ -160,11 +160,5 @@ class _TmxParser:
         different = list(dict.fromkeys(spellings))
         labels = [first_tags[spelling] for spelling in different]
         columns = match_language(labels, self._request.langs, f"{self._path}, line {self._line},")
-        return [
-            [
-                index
-                for index, tag in enumerate(spellings)
-                if column is not None and tag == different[column]
-            ]
-            for column in columns
-        ]
+        chosen = [None if column is None else different[column] for column in columns]
+        return [[i for i, tag in enumerate(spellings) if tag == wanted] for wanted in chosen]
