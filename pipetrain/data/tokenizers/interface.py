@@ -149,10 +149,6 @@ class Tokenizer(Protocol):
     def unicode_form(self) -> UnicodeForm | None:
         """The form to which encoding normalises target text, if any."""
 
-    @property
-    def is_slow(self) -> bool:
-        """Whether even a small corpus is worth encoding in several processes."""
-
     # The tokens
 
     @property

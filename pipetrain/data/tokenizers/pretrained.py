@@ -96,7 +96,7 @@ class PretrainedTokenizer:
 
     subword_method = "pretrained"
     subword_mark = dictionaries = None
-    uses_moses = lowercases = is_slow = reads_moses_escapes = False
+    uses_moses = lowercases = reads_moses_escapes = False
     reads_letters = prefix_chooses_direction = True
     tag = ""
 

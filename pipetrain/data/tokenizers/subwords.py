@@ -127,10 +127,6 @@ class SubwordTokenizer:
         return not self.source_dictionary == self.target_dictionary == pieces
 
     @property
-    def is_slow(self) -> bool:
-        return self.segmenter.moses
-
-    @property
     def subword_method(self) -> str:
         return self.segmenter.bpe
 
