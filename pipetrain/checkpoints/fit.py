@@ -6,8 +6,6 @@ from pipetrain.errors import UserError
 from pipetrain.models.tuning import adapter_settings
 from pipetrain.schema import KEYS, DataConfig, ModelConfig, Tag, fields_with
 
-DROPOUTS, TUNING_KEYS = fields_with(Tag.DROPOUT), fields_with(Tag.TUNING)
-
 
 def check_same_model(
     stored: ModelConfig, wanted: ModelConfig, name: object, advice: str, tuning: bool = True

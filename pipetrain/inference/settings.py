@@ -17,7 +17,6 @@ from pipetrain.schema.inheritance import Purpose, inherited_settings
 from pipetrain.schema.rules import check_tuning
 from pipetrain.schema.training_text import TextFacts
 
-SAMPLING = keys_with(Tag.SAMPLING)
 TRANSLATION_KEYS = keys_with(Tag.TEXT | Tag.INFERENCE | Tag.SEARCH | Tag.SAMPLING) | {
     "common.seed",
     "generation.remove_bpe",

@@ -28,13 +28,10 @@ from pipetrain.schema.sections import (
     ValidationConfig,
 )
 
-SEARCH_KEYS = fields_with(Tag.SEARCH)
-
 __all__ = [
     "KEYS",
     "LORA_TARGETS",
     "MAX_CHUNKS",
-    "SEARCH_KEYS",
     "SECTIONS",
     "CheckpointConfig",
     "CommonConfig",

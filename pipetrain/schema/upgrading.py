@@ -22,6 +22,3 @@ def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
     if had_ema and settings.get("generation.use_ema") in (True, "true"):
         return {"optimization.ema_warmup": False} | settings
     return settings
-
-
-upgraded = upgrade_settings
