@@ -43,8 +43,6 @@ class Engine(ABC):
         self, method: Callable[Concatenate[Worker, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> list[T]:
         """Call a method such as `Worker.step` on every worker at once, and return the results."""
-        if method == "reset_slots":
-            return self._dispatch(WorkerCall("reset_optimizer_state", args, kwargs))
         return self._dispatch(WorkerCall.of(method, *args, **kwargs))
 
     def call_lane(
