@@ -38,8 +38,6 @@ class Family(ABC):
 
     has_outline: ClassVar[bool] = True
     """The config gives the blocks, their costs and the weights' shapes, with no data to run on."""
-    declares_shapes: ClassVar[bool] = True
-    """Every block declares the shapes that it writes, which the native backend needs."""
     can_start_empty: ClassVar[bool] = True
     """A checkpoint holds all the modules' state, so they need no initialising before a load."""
     is_thread_safe: ClassVar[bool] = True

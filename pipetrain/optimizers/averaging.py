@@ -36,6 +36,7 @@ class Averaging:
             torch._foreach_lerp_([state[AVERAGE] for state in states], list(weights), share)
 
     def _decay_at(self, update: int) -> float:
+        """Return the share of the old average that this update keeps."""
         if update < self.start:
             return 0.0
         if not self.warms_up:

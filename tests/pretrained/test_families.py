@@ -86,9 +86,7 @@ def line_of(tokenizer, tokens):
     [(None, 1e-5, 2e-5), (torch.bfloat16, 5e-3, 0.1)],
     ids=["float32", "bfloat16"],
 )
-def test_gradients_in_the_precisions_that_kernels_take(
-    kind, dtype, loss_tolerance, tolerance, tmp_path
-):
+def test_gradients_in_the_kernels_precisions(kind, dtype, loss_tolerance, tolerance, tmp_path):
     """The longest source is short, just within 128 tokens, just beyond them, and well beyond."""
     changes = {} if "t5" in kind else {"max_position_embeddings": 256}
     # Large weights and ReLU's kink magnify rounding, in transformers as much as here.

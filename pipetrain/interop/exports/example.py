@@ -150,6 +150,7 @@ def whole_words(settings: Settings) -> tuple[Callable, Callable]:
 
 
 def read_vocabulary(side: str) -> list[str]:
+    """Return CTranslate2's list of the source's or the target's tokens."""
     path = FOLDER / f"{side}_vocabulary.json"
     return json.loads((path if path.exists() else FOLDER / "shared_vocabulary.json").read_bytes())
 

@@ -11,7 +11,7 @@ from pipetrain.interop.exports.model import as_json
 
 _SETTINGS = "tokenizer_config.json"
 _FIXED_LANGUAGES = ("M2M100Tokenizer", "MBart50Tokenizer")
-"""These classes fail to open if their settings name an added language."""
+"""The classes that fail to open if their settings name an added language."""
 
 
 def tokenizer_files(tokenizer: PretrainedTokenizer) -> dict[str, bytes]:

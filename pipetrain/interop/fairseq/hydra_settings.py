@@ -11,7 +11,7 @@ _SIDE_KEYS = {
     *("layers", "embed_dim", "ffn_embed_dim", "attention_heads", "normalize_before"),
     *("learned_pos", "layerdrop", "layers_to_keep", "embed_path", "input_dim", "output_dim"),
 }
-# These settings do not change what the stored weights compute, or they show in the weights' names.
+# A harmless setting leaves what the weights compute alone, or shows in the weights' names.
 _HARMLESS = {
     *("_name", "relu_dropout", "export", "min_params_to_wrap", "base_sublayers", "base_shuffle"),
     *("checkpoint_activations", "offload_activations"),

@@ -31,7 +31,7 @@ _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # The hub's oldest models have
 _TOKENIZER_FILES = [file for file in FILES if file not in ("config.json", "generation_config.json")]
 _SETTINGS_ONLY = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
-# These fields are applied, or the adapter's tensors show their effect, or they only guide training.
+# A known field is applied, or shows in the adapter's tensors, or only guides training.
 _KNOWN = {
     *("peft_type", "task_type", "peft_version", "auto_mapping", "inference_mode"),
     *("base_model_name_or_path", "revision", "r", "lora_alpha", "rank_pattern", "alpha_pattern"),

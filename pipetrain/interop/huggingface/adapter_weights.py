@@ -95,7 +95,7 @@ def merge_peft_adapter(
         if is_shared:
             continue
         for kind in ("weight", "bias"):
-            parts.pop(f"modules_to_save.{kind}", None)  # It is stored under `kind` too.
+            parts.pop(f"modules_to_save.{kind}", None)  # PEFT stores a copy under `kind`.
             if copy := parts.pop(kind, None):
                 weights = _replace_weight(weights, f"{module}.{kind}", adapter, copy)
         if parts:

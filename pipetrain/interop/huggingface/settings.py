@@ -32,7 +32,7 @@ _SEARCH_READ = {
     *("suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 }
-# These settings choose how transformers does its work, or only tune sampling.
+# An idle setting chooses how transformers does its work, or only tunes sampling.
 _SEARCH_IDLE = {
     *("transformers_version", "compile_config"),
     *("use_cache", "cache_implementation", "cache_config"),

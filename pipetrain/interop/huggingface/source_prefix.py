@@ -87,7 +87,8 @@ def remove_prefix(repository: Repository) -> tuple[Repository, SourcePrefix | No
         settings["tokenizer_class"] = note["tokenizer_class"]
     files[_SETTINGS] = _as_json(settings)
     if prefix.tasks and (config := repository.read_json("config.json")):
-        files["config.json"] = _as_json(with_tasks(config, prefix.tasks))  # For an adapter's base.
+        # The config of an adapter's base does not have these tasks yet.
+        files["config.json"] = _as_json(with_tasks(config, prefix.tasks))
     return Overlay(repository, files), prefix
 
 

@@ -24,7 +24,6 @@ class CustomFamily(Family):
     """Runs the blocks that --model-factory returns. Nothing can be assumed of a user's code."""
 
     has_outline = False
-    declares_shapes = False
     can_start_empty = False
     is_thread_safe = False
     can_be_tuned = False
