@@ -16,13 +16,13 @@ from peer import plain
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipetrain import kernels
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.data.opening import open_corpus
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
+from pipetrain.operators import table
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.runtime.job import Chunk
@@ -73,7 +73,7 @@ def main() -> None:
     flags = [parser.parse_args().data, *cases.FLAGS["iwslt"], "--cpu", "--max-update", 2]
     flags += ["--max-tokens", 256]  # The loss then takes one part, as it does on a GPU.
     _, config = parse_arguments(COMMANDS["train"], lambda parser: None, list(map(str, flags)))
-    kernels.PRECISIONS.clear()
+    table.KERNEL_DTYPES.clear()
     baseline = plain.updates(config)
     rows = {"nn.Transformer": count(lambda: next(baseline))}
     rows |= {f"pipetrain, {chunks} chunk(s)": count_ours(config, chunks) for chunks in (1, 4)}

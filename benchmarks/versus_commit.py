@@ -23,9 +23,9 @@ HERE = Path(__file__).parents[1]
 UPDATES = {"small": 30, "iwslt": 9, "reference": 9, "narrow": 20}
 
 
-def train(tree: Path, data: Path, case: str) -> float:
-    flags, cores = [data, *cases.FLAGS[case], "--cpu"], 1 if case == "narrow" else None
-    return measure.train(*flags, updates=UPDATES[case], cores=cores, cwd=tree).wps()
+def train(data: Path, case: str, precision: list[str], updates: int, tree: Path) -> float:
+    flags, cores = [data, *cases.FLAGS[case], "--cpu", *precision], 1 if case == "narrow" else None
+    return measure.train(*flags, updates=updates, cores=cores, cwd=tree).wps()
 
 
 def decode(data: Path, model: Path, devices: str, tree: Path) -> float:
@@ -41,10 +41,14 @@ def main() -> None:
     parser.add_argument("--path", type=lambda path: Path(path).resolve(), metavar="MODEL")
     parser.add_argument("--cases", nargs="*", choices=UPDATES, default=list(UPDATES))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--bf16", action="store_true", help="train in bf16")
+    parser.add_argument("--updates", type=int, help="by default, enough for each case in fp32")
     args = parser.parse_args()
     data, model = args.data.resolve(), args.path
+    flags = ["--bf16"] if args.bf16 else []
     works: dict[str, Callable[[Path], float]] = {
-        f"Training, {case}": lambda tree, case=case: train(tree, data, case) for case in args.cases
+        f"Training, {case}": partial(train, data, case, flags, args.updates or UPDATES[case])
+        for case in args.cases
     }
     if model:
         works["Decoding, one lane"] = partial(decode, data, model, "0")
@@ -62,7 +66,8 @@ def main() -> None:
             old, new = map(Spread.of, zip(*turns, strict=True))
             ratio = Spread.of(now / then for then, now in turns)
             print(f"| {name} | {old:,.0f} | {new:,.0f} | {ratio:.2f} |", flush=True)
-            slower += [name] * (ratio.high < 1)
+            if ratio.high < 1:
+                slower.append(name)
     if slower:
         sys.exit(f"slower in every turn: {'; '.join(slower)}")
 

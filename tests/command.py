@@ -11,7 +11,6 @@ from pathlib import Path
 from pipetrain.cli.main import main
 
 COMMAND = [sys.executable, "-m", "pipetrain"]
-PINNED_KERNELS = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_CBWR": "COMPATIBLE"}
 
 
 def pipetrain(*args, status=0, stdin="", cwd=None, env=None):

@@ -10,13 +10,14 @@ import torch
 
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.inference.beam import BeamSearch
-from pipetrain.models.pairs import Pairs, even_runs
+from pipetrain.models.pairs import Pairs, even_slices
 from pipetrain.models.transformer import TransformerFamily
-from pipetrain.objectives.smoothed import SmoothedCrossEntropy
+from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
+from pipetrain.operators import table
 from pipetrain.optimizers.adam import Adam
 from pipetrain.planning.placement import parse_place
 from pipetrain.planning.plan import make_plan
-from pipetrain.runtime.decoding import Request
+from pipetrain.runtime.decoding import DecodeRequest
 from pipetrain.runtime.job import Chunk, Job
 from pipetrain.runtime.optimizer import OptimizerStep
 from pipetrain.runtime.tensors import TensorSource
@@ -42,6 +43,17 @@ class WatchedAdam(Adam):
 
 
 OPTIMIZER = WatchedAdam((0.9, 0.98), eps=1e-4, weight_decay=0.01)
+
+
+def use_references(monkeypatch):
+    """Do in this process what PIPETRAIN_KERNELS=0 does."""
+    for operator in table.FAST_FORMS:
+        monkeypatch.setattr(operator, "forms", ())
+
+
+def without_kernels(monkeypatch):
+    """Leave the operators the forms that a GPU has."""
+    monkeypatch.setattr(table, "KERNEL_DTYPES", set())
 
 
 def model_config(layers=2, **changes):
@@ -88,7 +100,7 @@ def random_pairs(rng, count, longest=9):
 
 def as_batch(pairs, chunks, seed=0, start=EOS):
     sources, targets = pairs
-    runs = even_runs(sources, targets, chunks)
+    runs = even_slices(sources, targets, chunks)
     return [Chunk(Pairs(sources[r], targets[r], start), seed + i) for i, r in enumerate(runs)]
 
 
@@ -123,16 +135,22 @@ def gradients_of(engine):
 Best = namedtuple("Best", "tokens score")
 
 
-def search(engine, sources, limits, config=None, batch=99, room=np.inf, vocabulary=VOCABULARY):
-    """Each sentence's best hypothesis."""
+def search(
+    engine, sources, limits, config=None, batch=99, room=np.inf, vocabulary=VOCABULARY, prompts=None
+):
+    """Return each sentence's best hypothesis."""
     start = partial(BeamSearch, config or GenerationConfig(), vocabulary)
-    runs = [slice(first, first + batch) for first in range(0, len(sources), batch)]
+    prompts = prompts or [[vocabulary.start]] * len(sources)
+    batches = [slice(first, first + batch) for first in range(0, len(sources), batch)]
     requests = [
-        Request(Pairs(sources[r], sources[r], vocabulary.start), partial(start, limits[r], room))
-        for r in runs
+        DecodeRequest(
+            Pairs.from_prompts(sources[rows], prompts[rows]),
+            partial(start, limits[rows], room, prompts=prompts[rows]),
+        )
+        for rows in batches
     ]
-    found = engine.decode(requests, engine.decoding_capacity().in_flight)
-    return [ranked and Best(*ranked[0][:2]) for own in found for ranked in own]
+    results = engine.decode(requests, engine.decoding_capacity().in_flight)
+    return [ranked and Best(*ranked[0][:2]) for result in results for ranked in result]
 
 
 def assert_matches_oracle(engine, config, batches, chunks):

@@ -1,8 +1,8 @@
 """Fine-tuning and beam search as a user of transformers writes them. It prints one JSON object.
 
-    python benchmarks/peer/transformers_loop.py train|translate MODEL TEXT PREFIX fp32|bf16
+    python benchmarks/peer/transformers_loop.py train|translate MODEL TEXT PREFIX fp32|bf16 BATCH
 
-TEXT has train.en and train.de, already in batches of 64 of like length, and test.en.
+TEXT has train.en and train.de, already in batches of BATCH pairs of like length, and test.en.
 """
 
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-work, name, text, prefix, precision = sys.argv[1:]
+work, name, text, prefix, precision, batch_size = sys.argv[1:]
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForSeq2SeqLM.from_pretrained(name)
 
@@ -25,13 +25,15 @@ def lines(file: str, before: str = "") -> list[str]:
 
 def train() -> dict:
     sources, targets = lines("train.en", prefix), lines("train.de")
-    starts = list(range(0, len(sources), 64))
+    starts = list(range(0, len(sources), int(batch_size)))
     random.Random(1).shuffle(starts)
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-4, weight_decay=0, fused=True)
     tokens, ends = [], []
     for start in starts:
-        own = slice(start, start + 64)
-        batch = tokenizer(sources[own], text_target=targets[own], padding=True, return_tensors="pt")
+        rows = slice(start, start + int(batch_size))
+        batch = tokenizer(
+            sources[rows], text_target=targets[rows], padding=True, return_tensors="pt"
+        )
         batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
             loss = model(**batch, use_cache=False).loss

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain.data.corpora.batching import make_batches
-from pipetrain.runtime.decoding import Request
+from pipetrain.runtime.decoding import DecodeRequest
 from pipetrain.runtime.engine import Engine
 from pipetrain.schema import DataConfig
 
@@ -35,7 +35,7 @@ class Batches:
             self.budget = min(self.budget, (spare + 10 * chunk_tokens) / self._in_flight)
 
     def decode(
-        self, costs: np.ndarray, keep: np.ndarray, request: Callable[[np.ndarray], Request]
+        self, costs: np.ndarray, keep: np.ndarray, request: Callable[[np.ndarray], DecodeRequest]
     ) -> Iterator[list[tuple[np.ndarray, Any]]]:
         """Decode the sentences that `keep` marks, with the request that `request` makes of a batch.
 

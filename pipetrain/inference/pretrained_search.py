@@ -1,6 +1,7 @@
 """Beam search by the rules of `transformers`, where they differ from fairseq's."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from pipetrain.schema.pretrained import Pretrained
 
 
 class PretrainedSearch(BeamSearch):
-    """A limit counts the end token, and a hypothesis that reaches it may do without one.
+    """A search whose limits count the end token, and may cut a hypothesis off without one.
 
     A sentence goes on after a beam's worth of hypotheses have ended, for as long as a better one
     seems possible, unless the model asks for early stopping.
@@ -24,43 +25,43 @@ class PretrainedSearch(BeamSearch):
         config: GenerationConfig,
         vocabulary: Vocabulary,
         limits: Sequence[int],
-        room: float,
-        device: str,
-        seeds: Sequence[int] | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         limits = [max(0, limit - 1) for limit in limits]
-        super().__init__(config, vocabulary, limits, room, device, seeds)
+        super().__init__(config, vocabulary, limits, *args, **kwargs)
         self._rules = rules
 
-    def _constrain(self, log_probs: Tensor, own: slice) -> None:
-        rules, vocabulary, position = self._rules, self._vocabulary, self._position
-        self._discourage(log_probs, own)
-        if position < self._config.min_len:
-            log_probs[:, :, vocabulary.end] = -torch.inf
+    def _constrain(self, log_probs: Tensor, rows: slice) -> None:
+        """Also ban the model's banned tokens, and force its first and last token."""
+        rules, vocabulary = self._rules, self._vocabulary
+        self._apply_penalties(log_probs, rows)
         if rules.banned:
             log_probs[:, :, rules.banned] = -torch.inf
-        if position == 0 and vocabulary.first is not None:
+        if self._generated == 0 and vocabulary.first is not None:
             log_probs.fill_(-torch.inf)[:, :, vocabulary.first] = 0
-        if rules.forces_end and (full := self._at_limit(own)):
-            log_probs[full] = -torch.inf
-            log_probs[full, :, vocabulary.end] = 0
+        if rules.forces_end and (at_limit := self._rows_at_limit(rows)):
+            log_probs[at_limit] = -torch.inf
+            log_probs[at_limit, :, vocabulary.end] = 0
         if rules.renormalizes:
             log_probs.sub_(log_probs.logsumexp(2, keepdim=True))
 
-    def _ends(self, tokens: Tensor) -> Tensor:
-        ends = super()._ends(tokens)
-        if full := self._at_limit(slice(None)):
-            ends[full] = True
-        return ends
+    def _is_end(self, tokens: Tensor) -> Tensor:
+        """Count any token as the end of a hypothesis that has reached its limit."""
+        is_end = super()._is_end(tokens)
+        if at_limit := self._rows_at_limit(slice(None)):
+            is_end[at_limit] = True
+        return is_end
 
-    def _has_room(self, sentence: int) -> bool:
+    def _accepts_more(self, sentence: int) -> bool:
         return True
 
     def _may_improve(self, sentence: int, best_running: float) -> bool:
+        """Apply the model's `early_stopping` rule."""
         beam, lenpen, stopping = self._config.beam, self._config.lenpen, self._rules.early_stopping
-        if len(finished := self._finished[sentence]) < beam:
+        if len(ranks := self._finished_ranks[sentence]) < beam:
             return True
         if stopping == "true" or beam == 1:
             return False
-        last = self._limits[sentence] if stopping == "never" and lenpen > 0 else self._position
-        return self._rank(best_running, last + 1) > sorted(finished)[-beam]
+        last = self._limits[sentence] if stopping == "never" and lenpen > 0 else self._generated
+        return self._rank(best_running, last + 1) > sorted(ranks)[-beam]

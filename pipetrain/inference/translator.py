@@ -15,7 +15,7 @@ from pipetrain.inference.pretrained_search import PretrainedSearch
 from pipetrain.models.pairs import Pairs
 from pipetrain.models.task import Task
 from pipetrain.planning.blocks import derive_seed
-from pipetrain.runtime.decoding import Request
+from pipetrain.runtime.decoding import DecodeRequest
 from pipetrain.runtime.engine import Engine
 from pipetrain.schema import Config
 
@@ -157,7 +157,7 @@ class Translator:
         limits: np.ndarray,
         lengths: np.ndarray,
         batch: np.ndarray,
-    ) -> Request:
+    ) -> DecodeRequest:
         """Return the request for one batch of indices, with cache room for the `lengths`."""
         selected, budget = [sources[index] for index in batch], self._batches.budget
         room: float = len(selected) * self._generation.beam * (int(lengths[batch].max()) + 1)
@@ -168,12 +168,8 @@ class Translator:
             *(self._generation, self._vocabulary, limits[batch].tolist(), room),
             seeds=seeds and [seeds[index] for index in batch],
         )
-        return Request(to_decode(selected, self._vocabulary.start), search)
-
-
-def to_decode(sources: Sequence[np.ndarray], start: int) -> Pairs:
-    """A request's data. Its targets are never read."""
-    return Pairs(sources, [source[-1:] for source in sources], start)
+        prompts = [[self._vocabulary.start]] * len(batch)
+        return DecodeRequest(Pairs.from_prompts(selected, prompts), search)
 
 
 def not_finite(config: Config, sentences: int) -> str:

@@ -1,252 +1,346 @@
-"""Attention on packed sentences, one head of one sentence at a time, within the cache."""
+"""Attention on packed sentences of any length, in memory that grows only with the length.
+
+A task takes one key head of one sentence, and works through its queries a block at a time. Scores
+are held transposed, as [keys, queries], so that the softmax needs no reduction within a vector.
+The backward pass computes them again, and nothing but the inputs is kept for it.
+"""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pipetrain.kernels.arrays import Array, Span, across
-from pipetrain.kernels.compiler import Kernel, Part, parts_for
-from pipetrain.kernels.dropout import factors
-from pipetrain.kernels.language import LANES, Number, Value, Variable, loop
-from pipetrain.kernels.maths import exp, larger, multiply_add, smaller, total, transposed
+from pipetrain.kernels.arrays import Array, Matrix, VectorIndex, vector_loop
+from pipetrain.kernels.compiler import Kernel, KernelTask, task_count
+from pipetrain.kernels.dropout import dropout_factors
+from pipetrain.kernels.functions import exp, fma, maximum, minimum, round_up, transpose_8x8
+from pipetrain.kernels.language import VECTOR_WIDTH, Number, Value, Variable, int32, loop, where
 
-LONGEST = 128
-"""Of a sentence, and of a head. Their matrices lie in scratch memory."""
-_ROW = LONGEST + LANES  # The stride of those. A power of two would crowd few sets of the cache.
+_QUERY_BLOCK = 3 * VECTOR_WIDTH
 _TILE = 4  # Rows of a product that are summed at once.
 
 
-class Side(NamedTuple):
-    """The sentences of the queries, or of the keys."""
+class Layout(NamedTuple):
+    """Where the sentences lie, and how their scores are computed.
 
-    tokens: Tensor
-    """[N, parts * heads * d]. Queries are the first part, and keys and values the last two."""
-    firsts: Tensor
-    """[B * longest], in which each sentence's first token has the first of its places."""
-    lengths: Tensor
-    longest: int
-
-    def arguments(self) -> tuple:
-        return *self, self.tokens.shape[1]
-
-
-def attend(
-    queries: Side,
-    keys: Side,
-    heads: int,
-    width: int,
-    scale: float,
-    causal: bool,
-    bias: Tensor | None,
-    dropout: tuple[int, int] | tuple[None, None],
-    training: bool,
-) -> tuple[Tensor, Callable[[Tensor, Tensor, Tensor, bool], Tensor | None]]:
-    """The mixed values, and the way back. `bias` is [heads, T, S]; `dropout` a seed and threshold.
-
-    The way back takes their gradient, and fills in those of both sides' tokens. If asked, it
-    returns that of the bias, in parts that are yet to be summed.
+    On the host the fields are tensors and numbers. In a kernel they are Arrays and Values.
     """
-    assert max(queries.longest, keys.longest, width) <= LONGEST
-    rows, sentences = len(queries.tokens), len(queries.lengths)
-    mixed = queries.tokens.new_empty(rows, heads * width)
-    weights = None
-    if training:
-        weights = torch.empty(rows, heads, -(-keys.longest // LANES) * LANES, dtype=torch.float32)
-    parts = parts_for(4 * rows * heads * width, sentences)
-    common = *queries.arguments(), *keys.arguments(), sentences, heads, float(scale), *dropout
-    _forward(parts, mixed, weights, bias, *common, width=width, causal=causal)
 
-    def back(gradient: Tensor, of_queries: Tensor, of_keys: Tensor, learned: bool) -> Tensor | None:
-        gradient = gradient.to(of_queries.dtype)
-        assert gradient.shape == (rows, heads * width)
-        shape = parts, heads, queries.longest, keys.longest
-        of_bias = torch.zeros(shape, dtype=torch.float32) if learned else None
-        outputs = of_queries, of_keys, of_bias
-        _backward(parts, gradient.contiguous(), weights, *outputs, *common, width=width)
-        return of_bias
-
-    return mixed, back
+    query_starts: Any
+    query_lengths: Any
+    max_queries: Any
+    key_starts: Any
+    key_lengths: Any
+    max_keys: Any
+    masked_keys: Any
+    sentences: Any
+    heads: Any
+    key_heads: Any
+    scale: Any
+    causal: Any
+    dropout_seed: Any
+    dropout_threshold: Any
 
 
-class _Rows(NamedTuple):
-    """A matrix within a wider one."""
+def forward(qkv: Sequence[Tensor], bias: Tensor | None, layout: Layout, head_dim: int) -> Tensor:
+    """Return the output of `operators.attention`."""
+    output = qkv[0].new_empty(qkv[0].shape[0], layout.heads * head_dim)
+    _launch(_forward, [output], qkv, bias, layout, head_dim)
+    return output
 
-    start: Array
-    stride: Number
 
-    def __call__(self, row: Number) -> Array:
-        return self.start + row * self.stride
+def backward(
+    grad_output: Tensor,
+    qkv: Sequence[Tensor],
+    bias: Tensor | None,
+    layout: Layout,
+    head_dim: int,
+    needs_grad_bias: bool,
+) -> tuple[list[Tensor], Tensor | None]:
+    """Return the gradients of the tensors in `qkv` and, if it is needed, that of the bias."""
+    grad_qkv, grad_bias = [x.new_empty(x.shape) for x in qkv], None
+    if needs_grad_bias:  # Each task has a copy of its own, with room for a vector's overhang.
+        tasks = _task_count(qkv[0], layout, head_dim)
+        shape = tasks, layout.heads, _bias_length(layout) + VECTOR_WIDTH
+        grad_bias = torch.zeros(shape, dtype=torch.float32)
+    tensors = [grad_output.contiguous(), grad_bias, *grad_qkv]
+    _launch(_backward, tensors, qkv, bias, layout, head_dim)
+    return grad_qkv, None if grad_bias is None else grad_bias.sum(0)[:, :-VECTOR_WIDTH]
+
+
+def _launch(
+    kernel: Kernel,
+    tensors: Sequence[Tensor | None],
+    qkv: Sequence[Tensor],
+    bias: Tensor | None,
+    layout: Layout,
+    head_dim: int,
+) -> None:
+    """Call a kernel with its own `tensors`, and then with the arguments of `_Inputs`."""
+    assert sum([x.shape[1] for x in qkv]) == (layout.heads + 2 * layout.key_heads) * head_dim
+    if bias is not None:
+        assert bias.shape == (layout.heads, _bias_length(layout))
+        bias = bias.contiguous()
+    # The backward pass takes the most: four matrices for all keys and a block, and three of scores.
+    scratch = (layout.max_keys + _QUERY_BLOCK) * (4 * round_up(head_dim) + 3 * _QUERY_BLOCK)
+    arguments = *tensors, *[x.contiguous() for x in qkv], bias, *layout
+    tasks = _task_count(qkv[0], layout, head_dim)
+    kernel(tasks, *arguments, scratch=scratch, dim=head_dim, tensors=len(qkv))
+
+
+def _task_count(query: Tensor, layout: Layout, head_dim: int) -> int:
+    work = query.shape[0] * layout.heads * head_dim * max(4, layout.max_keys // 8)
+    return task_count(work, layout.sentences * layout.key_heads)
+
+
+def _bias_length(layout: Layout) -> Any:
+    return layout.max_queries + layout.max_keys - 1
+
+
+class _Scratch:
+    """Hands out a thread's scratch memory as matrices."""
+
+    def __init__(self, memory: Array) -> None:
+        self._free = memory
+
+    def matrix(self, rows: Number, columns: int) -> Matrix:
+        matrix = Matrix(self._free, columns)
+        self._free += rows * columns
+        return matrix
+
+
+class _Inputs:
+    """The arguments that both kernels end with: the `tensors` of qkv, the bias and the layout."""
+
+    def __init__(self, arguments: Sequence[Any], dim: int, tensors: int) -> None:
+        self.dim, self.layout = dim, Layout(*arguments[tensors + 1 :])
+        self.query, self.key, self.value = self.split(arguments[:tensors])
+        self.bias: Array | None = arguments[tensors]
+
+    def split(self, qkv: Sequence[Array]) -> tuple[Matrix, Matrix, Matrix]:
+        """Find the queries, keys and values in one array, two or three."""
+        query_dim, key_dim = self.layout.heads * self.dim, self.layout.key_heads * self.dim
+        if len(qkv) == 3:
+            return Matrix(qkv[0], query_dim), Matrix(qkv[1], key_dim), Matrix(qkv[2], key_dim)
+        if len(qkv) == 2:
+            query, key = Matrix(qkv[0], query_dim), Matrix(qkv[1], 2 * key_dim)
+        else:
+            query = Matrix(qkv[0], query_dim + 2 * key_dim)
+            key = Matrix(qkv[0] + query_dim, query.stride)
+        return query, key, Matrix(key.start + key_dim, key.stride)
+
+    def heads(self, task: KernelTask) -> Iterator[tuple["_Head", _Scratch]]:
+        """Loop over the task's heads, each with the scratch memory that it leaves free."""
+        for number in loop(*task.range_of(self.layout.sentences * self.layout.key_heads)):
+            scratch = _Scratch(task.scratch)
+            yield _Head(self, number, scratch), scratch
 
 
 class _Head:
-    """Where one head of one sentence has its numbers."""
+    """One key head of one sentence, with its keys and values copied to scratch memory."""
 
-    def __init__(self, sentence: Value, head: Value, common: tuple, width: int) -> None:
-        self._queries, firsts, lengths, self._longest, self._query_stride = common[:5]
-        self.count, self._first = lengths[sentence], firsts[sentence * self._longest]
-        self._keys, firsts, lengths, self._longest_key, self._key_stride = common[5:10]
-        self.key_count, self._first_key = lengths[sentence], firsts[sentence * self._longest_key]
-        self._heads, self.scale, self._seed, self._threshold = common[11:]
-        self._sentence, self._head, self._width = sentence, head, width
+    def __init__(self, inputs: _Inputs, number: Value, scratch: _Scratch) -> None:
+        self.layout, self.bias, self.dim = inputs.layout, inputs.bias, inputs.dim
+        layout, dim = self.layout, self.dim
+        self.sentence, self.key_head = number // layout.key_heads, number % layout.key_heads
+        self.first_key = layout.key_starts[self.sentence]
+        self.key_count = layout.key_lengths[self.sentence]
+        self.keys, self.values = (scratch.matrix(layout.max_keys, round_up(dim)) for _ in range(2))
+        _copy_rows(self.keys, self.part_of(inputs.key), self.key_count, dim)
+        _copy_rows(self.values, self.part_of(inputs.value), self.key_count, dim)
 
-    def queries(self, within: Array | None = None) -> _Rows:
-        return self._of_queries(within or self._queries, self._query_stride, self._width)
+    def part_of(self, packed: Matrix) -> Matrix:
+        """Return this head's rows and columns of a matrix that has a row for each key."""
+        return Matrix(packed(self.first_key) + self.key_head * self.dim, packed.stride)
 
-    def outputs(self, within: Array) -> _Rows:
-        return self._of_queries(within, self._heads * self._width, self._width)
+    def query_blocks(self) -> Iterator["_QueryBlock"]:
+        """Loop over the blocks of queries of every head that shares these keys."""
+        group = self.layout.heads // self.layout.key_heads
+        length = self.layout.query_lengths[self.sentence]
+        for query_head in loop(self.key_head * group, (self.key_head + 1) * group):
+            for position in loop(0, length, _QUERY_BLOCK):
+                count = minimum(length - position, _QUERY_BLOCK)
+                yield _QueryBlock(self, query_head, position, count)
 
-    def weights(self, within: Array) -> _Rows:
-        padded = (self._longest_key + (LANES - 1)) // LANES * LANES
-        return self._of_queries(within, self._heads * padded, padded)
 
-    def keys(self, within: Array | None = None, from_end: int = 2) -> _Rows:
-        column = self._key_stride - (from_end * self._heads - self._head) * self._width
-        start = (within or self._keys) + self._first_key * self._key_stride + column
-        return _Rows(start, self._key_stride)
+class _QueryBlock:
+    """`count` queries of one head, from `position` in their sentence on."""
 
-    def values(self, within: Array | None = None) -> _Rows:
-        return self.keys(within, 1)
+    def __init__(self, head: _Head, query_head: Value, position: Value, count: Value) -> None:
+        self._head, self._layout, self._query_head = head, head.layout, query_head
+        self._position, self.count = position, count
+        self._is_causal = head.layout.causal > 0
+        self.key_count = where(self._is_causal, position + count, head.key_count)
+        """The keys that any of these queries can see."""
 
-    def bias(self, within: Array, copy: Number = 0) -> _Rows:
-        size = self._longest * self._longest_key
-        return _Rows(within + (copy * self._heads + self._head) * size, self._longest_key)
+    def part_of(self, packed: Matrix) -> Matrix:
+        """Return this block's rows and columns of a matrix that has a row for each query."""
+        first = self._layout.query_starts[self._head.sentence] + self._position
+        return Matrix(packed(first) + self._query_head * self._head.dim, packed.stride)
 
-    def dropped(self, weights: Value, row: Value, at: Span) -> Value:
-        """By the places that they would have in a padded [B, heads, T, S]."""
-        if self._seed is None:
+    def vectors(self) -> Iterator[VectorIndex]:
+        """Loop over the block's queries in vectors. The last query fills the last vector up."""
+        return map(VectorIndex, loop(0, self.count, VECTOR_WIDTH))
+
+    def dot_products(self, out: Matrix, keys: Matrix, queries: Matrix, transposed: Matrix) -> None:
+        """Compute `out = keys @ queries.T`, with `transposed` as room for `queries.T`."""
+        for first in loop(0, round_up(self.count), 8):
+            eight_rows = [queries(minimum(first + row, self.count - 1)) for row in range(8)]
+            for index in vector_loop(self._head.dim, 8):
+                for offset, column in enumerate(transpose_8x8([row[index] for row in eight_rows])):
+                    transposed(index.start + offset)[VectorIndex(first, width=8)] = column
+        _matmul(out, self.key_count, self.vectors(), keys, transposed, self._head.dim)
+
+    def exponentiate(self, scores: Matrix, queries: VectorIndex, drops: bool) -> Value:
+        """Turn dot products into the softmax's numerators, and return 1 / its denominators."""
+        layout, head = self._layout, self._head
+        last_visible = queries.offsets + int32(
+            where(self._is_causal, self._position, head.key_count)
+        )
+        largest, exp_sums = Variable(-math.inf, VECTOR_WIDTH), Variable(0.0, VECTOR_WIDTH)
+        is_real = VectorIndex.bounded(queries.start, self.count)
+        for key in loop(0, self.key_count):
+            bias = self.bias_row(head.bias, key)[is_real] if head.bias else 0.0
+            score = fma(scores(key)[queries], layout.scale, bias)
+            score = where(last_visible >= int32(key), score, -math.inf)
+            if layout.masked_keys:
+                score = where(layout.masked_keys[head.first_key + key] > 0, -math.inf, score)
+            scores(key)[queries], largest.value = score, maximum(score, largest.value)
+        for key in loop(0, self.key_count):
+            exps = exp(scores(key)[queries] - largest.value)
+            exp_sums.value += exps
+            scores(key)[queries] = self.drop(exps, key, queries) if drops else exps
+        return 1 / exp_sums.value
+
+    def bias_row(self, bias: Array, key: Value, padding: int = 0) -> Array:
+        """Return the entries of the bias, or of its gradient, for one key and these queries."""
+        of_head = bias + self._query_head * (_bias_length(self._layout) + padding)
+        return of_head + (self._position - key + self._layout.max_keys - 1)
+
+    def drop(self, weights: Value, key: Value, queries: VectorIndex) -> Value:
+        """Apply dropout, by the offsets that the weights would have in [B, heads, T, S]."""
+        layout = self._layout
+        if layout.dropout_seed is None:
             return weights
-        row += (self._sentence * self._heads + self._head) * self._longest
-        places = Span(row * self._longest_key + at.start).places
-        return weights * factors(places, self._seed, self._threshold)
-
-    def _of_queries(self, within: Array, stride: Value, width: Number) -> _Rows:
-        return _Rows(within + self._first * stride + self._head * width, stride)
-
-
-def _heads(part: Part, common: tuple, width: int) -> Iterator[_Head]:
-    sentences, heads = common[10:12]
-    for sentence in loop(*part.of(sentences)):
-        for head in loop(0, heads):
-            yield _Head(sentence, head, common, width)
+        head = self._head.sentence * layout.heads + self._query_head
+        rows = queries.offsets + int32(head * layout.max_queries + self._position)
+        offsets = rows * int32(layout.max_keys) + int32(key)
+        return weights * dropout_factors(offsets, layout.dropout_seed, layout.dropout_threshold)
 
 
 @Kernel
-def _forward(
-    part: Part,
-    mixed: Array,
-    weights: Array | None,
-    bias: Array | None,
-    *common: object,
-    width: int,
-    causal: bool,
-) -> None:
-    for head in _heads(part, common, width):
-        count, keys = head.count, head.key_count
-        scores = _products(_copy(head.queries(), count, width), count, head.keys(), keys, width)
-        for row in loop(0, count):
-            own, highest, norm = scores(row), Variable(-math.inf, LANES), Variable(0.0, LANES)
-            for start in loop(0, keys, LANES):
-                seen = Span.within(start, row + 1 if causal else keys)
-                added = head.bias(bias)(row)[seen] if bias else 0.0
-                found = seen.only(multiply_add(own[Span(start)], head.scale, added), -math.inf)
-                own[Span(start)], highest.value = found, larger(found, highest.value)
-            top = total(highest.value, larger)
-            for at in _padded(keys):
-                own[at] = powers = exp(own[at] - top)
-                norm.value += powers
-            inverse = 1 / total(norm.value)
-            for at in _padded(keys):
-                shares = own[at] * inverse
-                if weights:
-                    head.weights(weights)(row)[at] = shares
-                own[at] = head.dropped(shares, row, at)
-        values = _copy(head.values(), keys, width)
-        _multiply(head.outputs(mixed), count, across(width), scores, values, keys)
+def _forward(task: KernelTask, output: Array, *arguments: Any, dim: int, tensors: int) -> None:
+    inputs = _Inputs(arguments, dim, tensors)
+    for head, scratch in inputs.heads(task):
+        weights = scratch.matrix(head.layout.max_keys, _QUERY_BLOCK)
+        transposed = scratch.matrix(round_up(dim), _QUERY_BLOCK)
+        inverses = scratch.matrix(1, _QUERY_BLOCK).start
+        for block in head.query_blocks():
+            block.dot_products(weights, head.keys, block.part_of(inputs.query), transposed)
+            for queries in block.vectors():
+                inverses[queries] = block.exponentiate(weights, queries, drops=True)
+            out = block.part_of(Matrix(output, head.layout.heads * dim))
+            operands = weights, head.values, block.key_count
+            _matmul(
+                out,
+                block.count,
+                vector_loop(dim),
+                *operands,
+                transpose_left=True,
+                row_scales=inverses,
+            )
 
 
 @Kernel
 def _backward(
-    part: Part,
-    gradient: Array,
-    weights: Array,
-    of_queries: Array,
-    of_keys: Array,
-    of_bias: Array | None,
-    *common: object,
-    width: int,
+    task: KernelTask,
+    grad_output: Array,
+    grad_bias: Array | None,
+    *arguments: Any,
+    dim: int,
+    tensors: int,
 ) -> None:
-    for head in _heads(part, common, width):
-        count, keys, dropped = head.count, head.key_count, _square()
-        given = _copy(head.outputs(gradient), count, width)
-        slopes = _products(given, count, head.values(), keys, width)
-        for row in loop(0, count):
-            own, shares, sums = slopes(row), head.weights(weights)(row), Variable(0.0, LANES)
-            for at in _padded(keys):
-                own[at] = slope = head.dropped(own[at], row, at)
-                dropped(row)[at] = head.dropped(shares[at], row, at)
-                sums.value = multiply_add(slope, shares[at], sums.value)
-            mean = total(sums.value)
-            for at in _padded(keys):
-                slope = (own[at] - mean) * shares[at]
-                own[at] = slope * head.scale
-                if of_bias:
-                    head.bias(of_bias, part.number)(row)[Span.within(at.start, keys)] += slope
-        _multiply(head.values(of_keys), keys, across(width), dropped, given, count, flipped=True)
-        other = _copy(head.queries(), count, width, into=given)
-        _multiply(head.keys(of_keys), keys, across(width), slopes, other, count, flipped=True)
-        other = _copy(head.keys(), keys, width, into=given)
-        _multiply(head.queries(of_queries), count, across(width), slopes, other, keys)
+    inputs = _Inputs(arguments[tensors:], dim, tensors)
+    grad_query, grad_key, grad_value = inputs.split(arguments[:tensors])
+    for head, scratch in inputs.heads(task):
+        layout, padded_dim = head.layout, round_up(dim)
+        grad_keys, grad_values = (scratch.matrix(layout.max_keys, padded_dim) for _ in range(2))
+        query, grad_out = (scratch.matrix(_QUERY_BLOCK, padded_dim) for _ in range(2))
+        transposed = scratch.matrix(padded_dim, _QUERY_BLOCK)
+        probs, grad_scores, dropped = (
+            scratch.matrix(layout.max_keys, _QUERY_BLOCK) for _ in range(3)
+        )
+        if layout.dropout_seed is None:
+            dropped = probs
+        for offset in loop(0, head.key_count * padded_dim, VECTOR_WIDTH):
+            grad_keys.start[VectorIndex(offset)] = grad_values.start[VectorIndex(offset)] = 0.0
+
+        for block in head.query_blocks():
+            count, key_count = block.count, block.key_count
+            _copy_rows(query, block.part_of(inputs.query), count, dim)
+            _copy_rows(grad_out, block.part_of(Matrix(grad_output, layout.heads * dim)), count, dim)
+            block.dot_products(probs, head.keys, query, transposed)
+            block.dot_products(grad_scores, head.values, grad_out, transposed)
+            for queries in block.vectors():
+                inverse = block.exponentiate(probs, queries, drops=False)
+                expected = Variable(0.0, VECTOR_WIDTH)
+                for key in loop(0, key_count):
+                    probs(key)[queries] = prob = probs(key)[queries] * inverse
+                    dropped(key)[queries] = kept = block.drop(prob, key, queries)
+                    grad_scores(key)[queries] = weighted = grad_scores(key)[queries] * kept
+                    expected.value += weighted
+                is_real = VectorIndex.bounded(queries.start, count)
+                for key in loop(0, key_count):
+                    grad = grad_scores(key)[queries] - probs(key)[queries] * expected.value
+                    grad_scores(key)[queries] = grad * layout.scale
+                    if grad_bias:
+                        size = layout.heads * (_bias_length(layout) + VECTOR_WIDTH)
+                        row = block.bias_row(grad_bias + task.number * size, key, VECTOR_WIDTH)
+                        row[queries] += is_real.fill_masked(grad, 0.0)
+            products = (grad_values, dropped, grad_out), (grad_keys, grad_scores, query)
+            for total, left, right in products:
+                columns = vector_loop(padded_dim)
+                _matmul(total, key_count, columns, left, right, count, accumulate=True)
+            out, columns = block.part_of(grad_query), vector_loop(dim)
+            _matmul(out, count, columns, grad_scores, head.keys, key_count, transpose_left=True)
+
+        for target, total in (grad_key, grad_keys), (grad_value, grad_values):
+            rows = head.part_of(target)
+            for key in loop(0, head.key_count):
+                for index in vector_loop(dim):
+                    rows(key)[index] = total(key)[VectorIndex(index.start)]
 
 
-def _square() -> _Rows:
-    return _Rows(Array.scratch(LONGEST * _ROW), _ROW)
-
-
-def _padded(length: Value) -> Iterator[Span]:
-    return map(Span, loop(0, length, LANES))
-
-
-def _copy(source: _Rows, rows: Value, width: int, into: _Rows | None = None) -> _Rows:
-    """In float32, and with zeros up to a whole vector."""
-    copy = into or _square()
+def _copy_rows(target: Matrix, source: Matrix, rows: Value, dim: int) -> None:
+    """Copy rows to float32 scratch memory, padded with zeros to whole vectors."""
     for row in loop(0, rows):
-        for at in across(width):
-            copy(row)[Span(at.start)] = source(row)[at]
-    return copy
+        for index in vector_loop(dim):
+            target(row)[VectorIndex(index.start)] = source(row)[index]
 
 
-def _products(left: _Rows, rows: Value, right: _Rows, columns: Value, width: int) -> _Rows:
-    """Of each row on the left with each on the right. The last of those fills a vector up."""
-    flipped, found = _square(), _square()
-    for first in loop(0, (columns + (LANES - 1)) // LANES * LANES, 8):
-        eight = [right(smaller(first + row, columns - 1)) for row in range(8)]
-        for at in across(width, 8):
-            for place, column in enumerate(transposed([row[at] for row in eight])):
-                flipped(at.start + place)[Span(first, lanes=8)] = column
-    _multiply(found, rows, _padded(columns), left, flipped, width)
-    return found
-
-
-def _multiply(
-    out: _Rows,
+def _matmul(
+    out: Matrix,
     rows: Value,
-    columns: Iterator[Span],
-    left: _Rows,
-    right: _Rows,
+    columns: Iterator[VectorIndex],
+    left: Matrix,
+    right: Matrix,
     depth: Number,
-    flipped: bool = False,
+    *,
+    transpose_left: bool = False,
+    accumulate: bool = False,
+    row_scales: Array | None = None,
 ) -> None:
-    """`left @ right`, or `left.T @ right`. A last tile that is not full repeats its last row."""
-    for at in columns:
+    """Compute `out = left @ right`, or add it to `out`. The last row fills the last tile up."""
+    for index in columns:
         for first in loop(0, rows, _TILE):
-            tile = [(smaller(first + n, rows - 1), Variable(0.0, LANES)) for n in range(_TILE)]
+            tile = [minimum(first + n, rows - 1) for n in range(_TILE)]
+            sums = [Variable(out(row)[index] if accumulate else 0.0, VECTOR_WIDTH) for row in tile]
             for inner in loop(0, depth):
-                vector = right(inner)[Span(at.start)]
-                for row, sums in tile:
-                    factor = left(inner)[row] if flipped else left(row)[inner]
-                    sums.value = multiply_add(factor, vector, sums.value)
-            for row, sums in tile:
-                out(row)[at] = sums.value
+                vector = right(inner)[VectorIndex(index.start)]
+                for row, total in zip(tile, sums, strict=True):
+                    factor = left(inner)[row] if transpose_left else left(row)[inner]
+                    total.value = fma(factor, vector, total.value)
+            for row, total in zip(tile, sums, strict=True):
+                out(row)[index] = total.value * row_scales[row] if row_scales else total.value

@@ -1,4 +1,4 @@
-"""Compiling a kernel, and running it on torch's own threads."""
+"""Compiling a kernel with LLVM, and running it on torch's own threads."""
 
 import ctypes
 import struct
@@ -13,136 +13,138 @@ import torch
 from pipetrain.kernels.arrays import BFLOAT16, Array
 from pipetrain.kernels.language import (
     ALIGNMENT,
-    LISTING,
-    SCRATCH,
-    Listing,
+    CURRENT_BODY,
+    FunctionBody,
     Value,
     emit,
     when,
     write,
 )
 
-_ELEMENTS = {torch.float32: "float", torch.bfloat16: BFLOAT16, torch.int64: "i64", torch.bool: "i8"}
-_NUMBERS = {int, float, type(None)}
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-_PART = 1 << 15  # Elements. Fewer are not worth waking a thread for.
-_MOST_PARTS = 64
-# A call's first words: three counters that its threads share, then what they need to know.
-_PARTS_BEGUN, _PARTS_FINISHED, _THREADS_BEGUN, _PARTS, _SCRATCH, _SCRATCH_EACH, _ARGUMENTS = range(
-    7
-)
+_DTYPES = {torch.float32: "float", torch.bfloat16: BFLOAT16, torch.int64: "i64", torch.bool: "i8"}
+_SCALAR_TYPES = {int, float, bool, type(None)}
+_EntryPoint = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_GRAIN_SIZE = 1 << 15  # Elements. Fewer are not worth waking a thread for.
+_MAX_TASKS = 64
+# A call is passed as 64-bit words: three counters that its threads share, then what they read.
+_TASKS_BEGUN, _TASKS_FINISHED, _THREADS_BEGUN = range(3)
+_TASK_COUNT, _SCRATCH, _SCRATCH_BYTES, _ARGUMENTS = range(3, 7)
 
 
-def parts_for(elements: int, rows: int) -> int:
-    """It does not depend on the threads, so neither does the order of any sum."""
-    return 1 if elements < _PART else min(elements // _PART, rows, _MOST_PARTS)
+def task_count(elements: int, rows: int) -> int:
+    """Choose how many tasks share the rows. No sum's order then depends on the thread count."""
+    return 1 if elements < _GRAIN_SIZE else min(elements // _GRAIN_SIZE, rows, _MAX_TASKS)
 
 
-class Part:
-    """A kernel's first argument: which share of the work this is."""
+class KernelTask:
+    """A kernel's first argument: one of `count` shares of the work, which any thread may take."""
 
-    def __init__(self, number: Value, count: Value, finished: Array) -> None:
+    def __init__(self, number: Value, count: Value, scratch: Array, finished: Array) -> None:
         self.number, self.count, self._finished = number, count, finished
+        self.scratch = scratch
+        """The running thread's own uninitialised floats, as many as the call has asked for."""
 
-    def of(self, rows: Value) -> tuple[Value, Value]:
+    def range_of(self, rows: Value) -> tuple[Value, Value]:
+        """Return the start and the stop of this task's share of `rows`."""
         return rows * self.number // self.count, rows * (self.number + 1) // self.count
 
     def finishes_last(self) -> Value:
-        """True in one part, which then sees all that the others wrote before they asked."""
-        return (_count_up(self._finished) + 1).equals(self.count)
+        """Be true in the last task to ask, which then sees all that the others wrote before."""
+        return (_atomic_increment(self._finished) + 1).equals(self.count)
 
 
-class _Scratch(threading.local):
+class _ScratchMemory(threading.local):
     """Memory that a calling thread lends to the threads that run its kernels."""
 
     _size = _address = 0
 
-    def address(self, size: int) -> int:
+    def reserve(self, size: int) -> int:
+        """Return the aligned address of at least `size` bytes."""
         if size > self._size:
             self._memory, self._size = np.empty(size + ALIGNMENT, np.uint8), size
             self._address = -(-self._memory.ctypes.data // ALIGNMENT) * ALIGNMENT
         return self._address
 
 
-_scratch = _Scratch()
+_scratch_memory = _ScratchMemory()
 
 
 class Kernel:
-    """Call it with the number of parts, then the function's other arguments.
+    """A decorator that compiles a function of the kernel language when it is first called.
 
-    A contiguous tensor arrives as an Array, a number as a Value, and None as None. Keyword
-    arguments arrive as they are, and each combination is compiled once.
+    Call the result with the number of tasks, then the function's other arguments. A tensor arrives
+    as an Array, a number as a Value, and None as None. Keyword arguments are compile-time
+    constants, but for `scratch`, the number of floats that each thread needs.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function, self._compiled = function, dict[tuple, tuple]()
 
-    def __call__(self, parts: int, *arguments: Any, **fixed: Any) -> None:
-        kinds: list[Any] = []
+    def __call__(self, tasks: int, *arguments: Any, scratch: int = 0, **constants: Any) -> None:
+        types: list[Any] = []
         words: list[float] = []
         for argument in arguments:
-            if (kind := type(argument)) in _NUMBERS:  # Far quicker than asking for a Tensor.
-                kinds.append(kind)
+            if (kind := type(argument)) in _SCALAR_TYPES:  # Far quicker than asking for a Tensor.
+                types.append(kind)
                 words.append(argument or 0)
             else:
                 assert argument.is_contiguous()
-                kinds.append(argument.dtype)
+                types.append(argument.dtype)
                 words.append(argument.data_ptr())
-        key = (*kinds, *fixed.items())
+        key = (*types, *constants.items())
         if (compiled := self._compiled.get(key)) is None:
-            layout = "q" * _ARGUMENTS + "".join("d" if kind is float else "q" for kind in kinds)
-            assembly, scratch_each = _assembly(self._function, kinds, fixed)
-            entry, owner = _compile(assembly)
-            compiled = entry, struct.Struct(layout).pack, scratch_each, owner
-            compiled = self._compiled.setdefault(key, compiled)
-        entry, pack, scratch_each, _ = compiled
-        threads = torch.get_num_threads() if parts > 1 else 1
-        scratch = _scratch.address(threads * scratch_each) if scratch_each else 0
-        packed = pack(0, 0, 0, parts, scratch, scratch_each, *words)  # New bytes for each call.
-        if threads > 1 and (in_parallel := _openmp()):
-            in_parallel(entry, packed, threads, 0)
+            layout = "q" * _ARGUMENTS + "".join("d" if kind is float else "q" for kind in types)
+            entry, engine = _compile(_trace(self._function, types, constants))
+            compiled = self._compiled.setdefault(key, (entry, struct.Struct(layout).pack, engine))
+        entry, pack, _ = compiled
+        threads = torch.get_num_threads() if tasks > 1 else 1
+        scratch_bytes = -(-4 * scratch // ALIGNMENT) * ALIGNMENT
+        address = _scratch_memory.reserve(threads * scratch_bytes) if scratch else 0
+        call = pack(0, 0, 0, tasks, address, scratch_bytes, *words)  # New bytes for each call.
+        if threads > 1 and (run_in_parallel := _openmp_parallel()):
+            run_in_parallel(entry, call, threads, 0)
         else:
-            entry(packed)
+            entry(call)
 
 
-def _assembly(
-    function: Callable[..., None], kinds: list[Any], fixed: dict[str, Any]
-) -> tuple[str, int]:
-    """Write a function that takes parts until none is left. Also returns its scratch bytes."""
-    listing = Listing()
-    token = LISTING.set(listing)
+def _trace(function: Callable[..., None], types: list[Any], constants: dict[str, Any]) -> str:
+    """Return the IR of an entry point that runs `function` for one task after another."""
+    body = FunctionBody()
+    token = CURRENT_BODY.set(body)
     try:
         words = Array(Value("%words", "ptr"), "i64")
-        count = words[_PARTS]
-        arguments = [_argument(words[_ARGUMENTS + n], kind) for n, kind in enumerate(kinds)]
-        scratch = words[_SCRATCH] + _count_up(words + _THREADS_BEGUN) * words[_SCRATCH_EACH]
-        write(f"{SCRATCH} = inttoptr {scratch} to ptr")
+        count = words[_TASK_COUNT]
+        arguments = [_unpack(words[_ARGUMENTS + n], kind) for n, kind in enumerate(types)]
+        thread = _atomic_increment(words + _THREADS_BEGUN)
+        scratch = Array((words[_SCRATCH] + thread * words[_SCRATCH_BYTES]).cast("ptr", "inttoptr"))
         write("br label %next\nnext:")
-        number = _count_up(words + _PARTS_BEGUN)
+        number = _atomic_increment(words + _TASKS_BEGUN)
         with when(number < count):
-            function(Part(number, count, words + _PARTS_FINISHED), *arguments, **fixed)
+            task = KernelTask(number, count, scratch, words + _TASKS_FINISHED)
+            function(task, *arguments, **constants)
             write("br label %next\nnever:")
     finally:
-        LISTING.reset(token)
-    start = [*sorted(listing.declarations), "define void @kernel(ptr %words) {"]
-    lines = [*start, *listing.stack, *listing.lines, "ret void", "}"]
-    return "\n".join(lines), listing.scratch_bytes
+        CURRENT_BODY.reset(token)
+    head = [*sorted(body.declarations), "define void @kernel(ptr %words) {"]
+    return "\n".join([*head, *body.allocas, *body.lines, "ret void", "}"])
 
 
-def _argument(word: Value, kind: Any) -> Array | Value | None:
+def _unpack(word: Value, kind: Any) -> Array | Value | None:
+    """Turn a 64-bit word of the call into the argument that it stands for."""
     if isinstance(kind, torch.dtype):
-        return Array(word.to("ptr", "inttoptr"), _ELEMENTS[kind])
+        return Array(word.cast("ptr", "inttoptr"), _DTYPES[kind])
     if kind is float:
-        return word.to("double", "bitcast").to("float", "fptrunc")
+        return word.cast("double", "bitcast").cast("float", "fptrunc")
     return None if kind is type(None) else word
 
 
-def _count_up(counter: Array) -> Value:
+def _atomic_increment(counter: Array) -> Value:
+    """Add one to a counter that threads share, and return what it was before."""
     return emit(f"atomicrmw add {counter.pointer}, i64 1 acq_rel", "i64")
 
 
-def _compile(assembly: str) -> tuple[Callable[[bytes], None], object]:
-    """The function, and what owns its code."""
+def _compile(ir: str) -> tuple[Callable[[bytes], None], object]:
+    """Return the compiled entry point, and the object that keeps its code alive."""
     from llvmlite import binding as llvm
 
     llvm.initialize_native_target()
@@ -150,7 +152,7 @@ def _compile(assembly: str) -> tuple[Callable[[bytes], None], object]:
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=2, jit=True
     )
-    module = llvm.parse_assembly(assembly, llvm.create_context())
+    module = llvm.parse_assembly(ir, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The code is already vectorised and unrolled, so a few passes are enough.
@@ -161,14 +163,17 @@ def _compile(assembly: str) -> tuple[Callable[[bytes], None], object]:
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    return _Entry(engine.get_function_address("kernel")), engine
+    return _EntryPoint(engine.get_function_address("kernel")), engine
 
 
 @cache
-def _openmp() -> Any:
-    """torch's threads spin between its operators, so a pool of our own would fight them."""
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if start:
-        start.argtypes = _Entry, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
-        start.restype = None
-    return start
+def _openmp_parallel() -> Any:
+    """Return OpenMP's function that runs code on torch's threads, if this torch has one.
+
+    torch's threads spin between its operators, so a pool of our own would compete with them.
+    """
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel:
+        parallel.argtypes = _EntryPoint, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
+        parallel.restype = None
+    return parallel

@@ -1,63 +1,62 @@
-"""Dropout with no stored mask: whether an element is kept is a hash of the seed and its place."""
+"""Dropout with no stored mask: whether an element is kept is a hash of the seed and its offset."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipetrain.kernels.arrays import Array, across
-from pipetrain.kernels.compiler import Kernel, Part, parts_for
-from pipetrain.kernels.language import Value, where
+from pipetrain.kernels.arrays import Array, vector_loop
+from pipetrain.kernels.compiler import Kernel, KernelTask, task_count
+from pipetrain.kernels.language import Value, int32, where
 
 LEVELS = 1 << 16
-"""A rate is a threshold among so many."""
-# These are Wellons' lowbias32.
-_MULTIPLIERS = 0x7FEB352D, 0x846CA68B
+"""The hash has so many values. An element is dropped if its hash is below a threshold."""
+_MULTIPLIERS = 0x7FEB352D, 0x846CA68B  # Of Wellons' lowbias32 hash.
 
 
-def drop(
-    x: Tensor, seed: int, threshold: int, dtype: torch.dtype, residual: Tensor | None = None
+def dropout(
+    x: Tensor, residual: Tensor | None, seed: int, threshold: int, dtype: torch.dtype
 ) -> Tensor:
-    """`residual + dropout(x)`"""
+    """Return `residual + dropout(x)` in `dtype`."""
     assert residual is None or residual.shape == x.shape
     x = x.contiguous()
-    out, size = torch.empty_like(x, dtype=dtype), x.numel()
+    output, size = torch.empty_like(x, dtype=dtype), x.numel()
     residual = None if residual is None else residual.contiguous()
-    _drop(parts_for(size, size), x, residual, out, size, seed, threshold)
-    return out
+    _dropout(task_count(size, size), x, residual, output, size, seed, threshold)
+    return output
 
 
-def kept_by_numpy(shape: torch.Size, seed: int, threshold: int) -> Tensor:
-    """True for the elements that `drop` keeps, without a kernel."""
-    bits = np.arange(shape.numel(), dtype=np.uint32) + np.uint32(seed & 0xFFFFFFFF)
+def hash_with_numpy(offsets: np.ndarray, seed: int) -> np.ndarray:
+    """Return the hashes that `dropout_factors` gives these uint32 offsets, without a kernel."""
+    bits = offsets + np.uint32(seed & 0xFFFFFFFF)
     bits = (bits ^ (bits >> 16)) * np.uint32(_MULTIPLIERS[0])
     bits ^= np.uint32(seed >> 32)
     bits = (bits ^ (bits >> 15)) * np.uint32(_MULTIPLIERS[1])
-    return torch.from_numpy((bits >> 16) >= threshold).view(shape)
+    return bits >> 16
 
 
-def factors(places: Value, seed: Value, threshold: Value) -> Value:
-    """Zero for an element that is dropped, and the scale for one that is kept."""
+def dropout_factors(offsets: Value, seed: Value, threshold: Value) -> Value:
+    """Return 0 for each element that is dropped, and 1 / (1 - rate) for each that is kept."""
     # The seed gives two keys. With one, a mask would be a shift of any other.
-    bits = places + seed.to("i32", "trunc")
+    bits = offsets + int32(seed)
     bits = (bits ^ (bits >> 16)) * _MULTIPLIERS[0]
-    bits ^= (seed >> 32).to("i32", "trunc")
+    bits ^= int32(seed >> 32)
     bits = (bits ^ (bits >> 15)) * _MULTIPLIERS[1]
-    scale = LEVELS / (LEVELS - threshold).to("float", "sitofp")
-    return where((bits >> 16) >= threshold.to("i32", "trunc"), scale, 0.0)
+    scale = LEVELS / (LEVELS - threshold).cast("float", "sitofp")
+    return where((bits >> 16) >= int32(threshold), scale, 0.0)
 
 
 @Kernel
-def _drop(
-    part: Part,
+def _dropout(
+    task: KernelTask,
     x: Array,
     residual: Array | None,
-    out: Array,
+    output: Array,
     size: Value,
     seed: Value,
     threshold: Value,
 ) -> None:
-    first, last = part.of(size)
-    for at in across(last - first):
-        at = at._replace(start=first + at.start)
-        kept = x[at] * factors(at.places, seed, threshold)
-        out[at] = kept if residual is None else residual[at] + kept
+    start, stop = task.range_of(size)
+    for index in vector_loop(stop - start):
+        index = index._replace(start=start + index.start)
+        dropped = x[index] * dropout_factors(index.offsets, seed, threshold)
+        output[index] = dropped if residual is None else residual[index] + dropped

@@ -12,7 +12,7 @@ from pipetrain.data.corpora.batching import epoch_order, make_batches, too_long,
 from pipetrain.data.corpora.mixture import Mixture, Shards
 from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
-from pipetrain.models.pairs import Pairs, hide
+from pipetrain.models.pairs import Pairs, mask_token
 from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Rows
 
@@ -78,7 +78,7 @@ class Loader:
         chunks = [pairs for batch in batches for pairs in batch]
         return Meter(
             tokens=sum(
-                (pairs.target_tokens - pairs.hidden_tokens) // pairs.views for pairs in chunks
+                (pairs.target_tokens - pairs.masked_tokens) // pairs.views for pairs in chunks
             ),
             sentences=sum(pairs.sentences // pairs.views for pairs in chunks),
         )
@@ -140,7 +140,7 @@ class Loader:
         for part, line in zip(parts.tolist(), (batch - self._starts[parts]).tolist(), strict=True):
             split = self.mixture.parts[part]
             sources.append(split.source.side.cut(split.source[line], self._max_source_length))
-            targets.append(hide(split.target[line], split.target.side.masked))
+            targets.append(mask_token(split.target[line], split.target.side.masked))
         return sources, targets
 
     def _load_group(self, batches: Sequence[np.ndarray], chunks: int) -> Batches:

@@ -10,7 +10,7 @@ from pipetrain.models.family import Family
 from pipetrain.models.layers.lora import LoRA
 from pipetrain.models.tables import read_rows, replace_rows
 from pipetrain.models.tuning import TABLE_BLOCKS, TrainedRows, adapted_blocks
-from pipetrain.objectives.smoothed import SmoothedCrossEntropy
+from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
 from pipetrain.planning.blocks import derive_seed
 from pipetrain.runtime.building import outline_modules
 from pipetrain.runtime.tensors import Spec, TensorSource
@@ -37,7 +37,9 @@ def merged(weights: TensorSource, family: Family) -> TensorSource:
     def read(key: str) -> Tensor:
         layer = key.removesuffix(".weight")
         lora, down, up = layers[layer], *(weights.read(f"{layer}.lora.{p}") for p in ("down", "up"))
-        return torch.addmm(weights.read(key).to(up.dtype), lora.spread(up), down, alpha=lora.scale)
+        return torch.addmm(
+            weights.read(key).to(up.dtype), lora.block_diagonal(up), down, alpha=lora.scale
+        )
 
     plain = {key: spec for key, spec in weights.specs.items() if ".lora." not in key}
     sums = {

@@ -21,11 +21,10 @@ MakeBlocks = Callable[[], Sequence[Block]]
 class EnsembleOutput(nn.Module):
     """Ends an ensemble: stacks the members' logits as [members, rows, vocab]."""
 
-    def start(self, context: Context) -> None:
-        pass
-
     def step(self, context: Context, *members: Logits) -> Logits:
         return lambda rows: torch.stack([logits(rows) for logits in members])
+
+    prefill = step
 
 
 def ensemble_blocks(members: Sequence[MakeBlocks]) -> list[Block]:

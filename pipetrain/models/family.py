@@ -8,9 +8,9 @@ from typing import ClassVar
 from torch import nn
 
 from pipetrain.data.tokenizers.interface import Vocabulary
-from pipetrain.models.pairs import Pairs, even_runs
+from pipetrain.models.pairs import Pairs, even_slices
+from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
 from pipetrain.objectives.objective import Objective, Rows
-from pipetrain.objectives.smoothed import SmoothedCrossEntropy
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
@@ -59,7 +59,7 @@ class Family(ABC):
         With an objective, a chunk holds each pair once for each of the objective's views.
         """
         chunks = []
-        for run in even_runs(sources, targets, count):
+        for run in even_slices(sources, targets, count):
             rows, views = (sources[run], targets[run]), 1
             if objective:
                 rows, views = objective.expand(*rows), objective.views

@@ -1,94 +1,92 @@
 """Sentence pairs as a chunk's data: tokens packed end to end, with no padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipetrain.objectives.objective import NO_LABEL
-
-
-@dataclass(frozen=True)
-class Packed:
-    """Sentences of N tokens in all, and how to lay them out as B rows of width T."""
-
-    tokens: Tensor  # [N]
-    positions: Tensor  # [N], each token's place in its sentence
-    slots: Tensor  # [N], each token's place among the B * T
-    rows: Tensor  # [B * T], the token in each slot; padding repeats token 0
-    lengths: Tensor  # [B]
-    width: int
-    mask: Tensor | None  # [B, 1, 1, T], true for tokens; None when there is no padding
-    hidden: Tensor | None = None  # [N], true for a target's tokens that `hide` has marked
-    derived: dict[Any, Any] = field(default_factory=dict, compare=False)
-    """What one layer has worked out from these, for the others."""
-
-    def unpad(self, padded: Tensor) -> Tensor:
-        """[B, T, d] to [N, d]."""
-        flat = padded.reshape(len(self.rows), -1)
-        return flat if self.mask is None else flat.index_select(0, self.slots)
+from pipetrain.objectives.objective import Rows
+from pipetrain.operators import Packed
+from pipetrain.operators.losses import NO_LABEL
 
 
 @dataclass(frozen=True)
 class DevicePairs:
+    """A chunk as its blocks see it."""
+
     source: Packed
     target: Packed
-    """The decoder's input: the start token, and each target sentence without its last."""
+    """The decoder's input: in training, the start token and each target without its last."""
     labels: Tensor  # [N], the token to predict at each target position, or NO_LABEL
     views: int = 1
-    """How many times it holds each pair. See `Objective.expand`."""
+    """How many times the chunk holds each pair. See `Objective.expand`."""
 
 
 class Pairs:
     """All the indices that blocks need, made once on the host and sent to a device in one copy."""
 
-    def __init__(
-        self,
-        sources: Sequence[np.ndarray],
-        targets: Sequence[np.ndarray],
-        start: int,
-        views: int = 1,
-    ) -> None:
-        source, target = _pack(sources), _pack(targets)
-        labels, positions, *_ = target
-        self.hidden_tokens = int(np.count_nonzero(labels < 0))
-        target[0] = np.roll(labels, 1)
-        target[0][positions == 0] = start
-        hidden: np.ndarray = np.zeros(0, bool)
-        if self.hidden_tokens:
-            hidden = target[0] < 0
-            target[0] = np.where(hidden, ~target[0], target[0])
-            before = hidden.cumsum()
-            target[1] = positions - (before - before[np.arange(len(labels)) - positions])
+    _indices: np.ndarray | Tensor
+
+    def __init__(self, sources: Rows, targets: Rows, start: int, views: int = 1) -> None:
+        labels, positions, *layout = _pack(targets)
+        inputs = np.where(positions == 0, start, np.roll(labels, 1))
+        masked = inputs[:0]
+        self.masked_tokens = int(np.count_nonzero(labels < 0))
+        if self.masked_tokens:  # See `mask_token`.
+            masked = inputs < 0
+            inputs, skipped = np.where(masked, ~inputs, inputs), masked.cumsum()
+            positions = positions - (skipped - skipped[np.arange(len(labels)) - positions])
             labels = np.where(labels < 0, NO_LABEL, labels)
-        parts = [*source, *target, hidden, labels]
-        self.sentences, self.views = len(sources), views
-        self.source_tokens, self.target_tokens = len(source[0]), len(labels)
-        self._sizes = [len(part) for part in parts]
-        self._indices: np.ndarray | Tensor = np.concatenate(parts, dtype=np.int64)
+        self._store(_pack(sources), [inputs, positions, *layout], masked, labels, views)
+
+    @classmethod
+    def from_prompts(cls, sources: Rows, prompts: Sequence[Sequence[int]]) -> "Pairs":
+        """Return the data that decoding starts from. A prompt is the decoder's first inputs."""
+        pairs, nothing = cls.__new__(cls), np.zeros(0, np.int64)
+        pairs._store(_pack(sources), _pack([np.array(p) for p in prompts]), nothing, nothing, 1)
+        return pairs
 
     def pin_memory(self) -> None:
         self._indices = torch.as_tensor(self._indices).pin_memory()
 
     def to(self, device: str | torch.device, non_blocking: bool = False) -> DevicePairs:
+        """Copy the chunk to a device."""
         indices = torch.as_tensor(self._indices).to(device, non_blocking=non_blocking)
-        parts = indices.split(self._sizes)
-        return DevicePairs(_unpack(*parts[:5]), _unpack(*parts[5:11]), parts[11], self.views)
+        *sides, masked, labels = indices.split_with_sizes(self._sizes)
+        source = _unpack(sides[:5], self.max_source_length, None)
+        target = _unpack(sides[5:], self.max_target_length, masked.bool() if len(masked) else None)
+        return DevicePairs(source, target, labels, self.views)
+
+    def _store(
+        self,
+        source: list[np.ndarray],
+        target: list[np.ndarray],
+        masked: np.ndarray,
+        labels: np.ndarray,
+        views: int,
+    ) -> None:
+        """Join the arrays into one, and note the sizes that the host needs."""
+        self.sentences, self.views = len(source[-1]), views
+        self.source_tokens, self.target_tokens = len(source[0]), len(target[0])
+        self.max_source_length, self.max_target_length = (
+            int(source[-1].max()),
+            int(target[-1].max()),
+        )
+        arrays = [*source, *target, masked, labels]
+        self._sizes = [len(array) for array in arrays]
+        self._indices = np.concatenate(arrays, dtype=np.int64)
 
 
-def hide(target: np.ndarray, token: int | None) -> np.ndarray:
-    """Marks a token as fairseq treats <pad>: it is not predicted, and takes up no position."""
+def mask_token(target: np.ndarray, token: int | None) -> np.ndarray:
+    """Mark a token as fairseq treats <pad>: not predicted or attended to, and with no position."""
     return target if token is None else np.where(target == token, ~token, target)
 
 
-def even_runs(
-    sources: Sequence[np.ndarray], targets: Sequence[np.ndarray], chunks: int
-) -> list[slice]:
-    """At most `chunks` runs of sentences, none empty, with about the same number of tokens."""
+def even_slices(sources: Rows, targets: Rows, chunks: int) -> list[slice]:
+    """Return at most `chunks` slices of the pairs, none empty, with about equally many tokens."""
     count = len(sources)
     chunks = min(chunks, count)
     sizes = np.array([len(s) + len(t) for s, t in zip(sources, targets, strict=True)])
@@ -97,29 +95,18 @@ def even_runs(
     for chunk in range(1, chunks):
         even = int(middles.searchsorted(sizes.sum() * chunk / chunks))
         cuts.append(min(max(even, cuts[-1] + 1), count - (chunks - chunk)))
-    return [slice(a, b) for a, b in pairwise([*cuts, count])]
+    return [slice(start, stop) for start, stop in pairwise([*cuts, count])]
 
 
-def _pack(sentences: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _pack(sentences: Rows) -> list[np.ndarray]:
+    """Return the first five fields of `Packed`."""
     lengths = np.array([len(sentence) for sentence in sentences])
-    filled = np.arange(lengths.max()) < lengths[:, None]
-    slots = np.flatnonzero(filled)
-    rows = np.zeros(filled.size, dtype=np.int64)
-    rows[slots] = np.arange(len(slots))
-    return [np.concatenate(sentences), slots % filled.shape[1], slots, rows, lengths]
+    padded_index = np.flatnonzero(np.arange(lengths.max()) < lengths[:, None])
+    positions, starts = padded_index % lengths.max(), lengths.cumsum() - lengths
+    return [np.concatenate(sentences), positions, padded_index, starts, lengths]
 
 
-def _unpack(
-    tokens: Tensor,
-    positions: Tensor,
-    slots: Tensor,
-    rows: Tensor,
-    lengths: Tensor,
-    hidden: Tensor | None = None,
-) -> Packed:
-    width = len(rows) // len(lengths)
-    mask = None
-    if len(rows) > len(tokens):
-        mask = torch.arange(width, device=lengths.device) < lengths.view(-1, 1, 1, 1)
-    hidden = hidden.bool() if hidden is not None and len(hidden) else None
-    return Packed(tokens, positions, slots, rows, lengths, width, mask, hidden)
+def _unpack(fields: Sequence[Tensor], max_length: int, masked: Tensor | None) -> Packed:
+    """Make a `Packed` of the arrays of `_pack`, now on a device."""
+    tokens, positions, padded_index, starts, lengths = fields
+    return Packed(tokens, positions, padded_index, starts, lengths, max_length, masked)

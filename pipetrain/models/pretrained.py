@@ -3,15 +3,20 @@
 from dataclasses import replace
 
 from pipetrain.models.family import WeightNames
-from pipetrain.models.layers.options import Stack
+from pipetrain.models.layers.stack import Stack
 from pipetrain.models.transformer import TransformerFamily, weights_and_biases
 from pipetrain.schema.pretrained import Pretrained
 
 
 class _PretrainedFamily(TransformerFamily):
+    """What the families from Hugging Face have in common."""
+
     @property
     def details(self) -> Pretrained:
-        return Pretrained.parse(self.config.pretrained or "")
+        """What the Hugging Face config says beyond our own keys."""
+        details = self.config.origin.huggingface
+        assert details is not None
+        return details
 
     def ties(self) -> tuple[bool, bool, bool]:
         source, target, output = super().ties()
@@ -30,9 +35,9 @@ class BartFamily(_PretrainedFamily):
         )
         if kind == "marian":
             return replace(stack, positions="marian", first_position=0)
-        return (
-            replace(stack, first_position=self.vocabulary.pad + 1) if kind == "m2m_100" else stack
-        )
+        if kind == "m2m_100":
+            return replace(stack, first_position=self.vocabulary.pad + 1)
+        return stack
 
     def weight_names(self) -> WeightNames:
         names = super().weight_names()
@@ -49,16 +54,16 @@ class T5Family(_PretrainedFamily):
         details, stack = self.details, super().stack(side)
         return replace(
             stack,
-            head_width=details.head_width,
+            head_dim=details.head_width,
             gated=details.gated,
             bias=False,
             scaled_scores=False,
             rms_norm=True,
             norm_eps=details.norm_eps,
             positions="relative",
-            buckets=details.buckets,
-            max_distance=details.max_distance,
-            output_scale=stack.width**-0.5 if details.scaled_output else 1.0,
+            relative_buckets=details.buckets,
+            relative_max_distance=details.max_distance,
+            output_scale=stack.embed_dim**-0.5 if details.scaled_output else 1.0,
             final_dropout=stack.dropout,
         )
 

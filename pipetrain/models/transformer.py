@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
+
+from torch import nn
 
 from pipetrain.models.family import Family, WeightNames
-from pipetrain.models.layers.ends import Embedding, FinalNorm, Output
-from pipetrain.models.layers.layer import DecoderLayer, EncoderLayer
-from pipetrain.models.layers.options import Stack
+from pipetrain.models.layers.embedding import Embedding
+from pipetrain.models.layers.output import FinalNorm, Output
+from pipetrain.models.layers.stack import Stack
+from pipetrain.models.layers.transformer_layer import DecoderLayer, EncoderLayer
 from pipetrain.models.pairs import Pairs
 from pipetrain.objectives.objective import Objective
 from pipetrain.planning.blocks import Block, Shape
@@ -29,37 +32,47 @@ _LAYER_NAMES = {
 
 
 class TransformerFamily(Family):
-    """The pretrained families are this one with other options and names."""
+    """The encoder-decoder transformer. The pretrained families give it other options and names."""
+
+    encoder_layer: ClassVar[type[nn.Module]] = EncoderLayer
+    decoder_layer: ClassVar[type[nn.Module]] = DecoderLayer
 
     def stack(self, side: str) -> Stack:
-        config, own = self.config, partial(_of_side, self.config, side)
-        width, decoder = own("embed_dim"), side == "decoder"
-        first_weights = "bert" if config.arch.startswith(("bart_", "mbart_")) else "fairseq"
+        """Return the options of the "encoder" or the "decoder"."""
+        config, setting = self.config, partial(_side_setting, self.config, side)
+        embed_dim, heads, decoder = (
+            setting("embed_dim"),
+            setting("attention_heads"),
+            side == "decoder",
+        )
+        init = "bert" if config.arch.startswith(("bart_", "mbart_")) else "fairseq"
         longest = config.max_target_positions if decoder else config.max_source_positions
         return Stack(
             is_decoder=decoder,
-            layers=own("layers"),
-            width=width,
-            source_width=config.encoder_embed_dim,
-            heads=own("attention_heads"),
-            head_width=width // own("attention_heads"),
-            hidden=own("ffn_embed_dim"),
+            layers=setting("layers"),
+            embed_dim=embed_dim,
+            encoder_dim=config.encoder_embed_dim,
+            heads=heads,
+            key_value_heads=heads,
+            head_dim=embed_dim // heads,
+            ffn_dim=setting("ffn_embed_dim"),
             activation=config.activation_fn,
-            pre_norm=own("normalize_before"),
-            final_norm=own("normalize_before") and not (decoder and config.no_decoder_final_norm),
+            pre_norm=setting("normalize_before"),
+            final_norm=setting("normalize_before")
+            and not (decoder and config.no_decoder_final_norm),
             embedding_norm=config.layernorm_embedding,
-            embedding_scale=1.0 if config.no_scale_embedding else math.sqrt(width),
-            positions="learned" if own("learned_pos") else "sinusoids",
+            embedding_scale=1.0 if config.no_scale_embedding else math.sqrt(embed_dim),
+            positions="learned" if setting("learned_pos") else "sinusoids",
             learned_positions=longest,
             dropout=config.dropout,
             attention_dropout=config.attention_dropout,
             activation_dropout=config.activation_dropout,
-            layerdrop=own("layerdrop"),
-            first_weights="xavier" if config.arch.endswith("_pipeline_parallel") else first_weights,
+            layerdrop=setting("layerdrop"),
+            init="xavier" if config.arch.endswith("_pipeline_parallel") else init,
         )
 
     def ties(self) -> tuple[bool, bool, bool]:
-        """Which of the source embedding, the target embedding and the output are one weight."""
+        """Return which of the source embedding, the target embedding and the output are tied."""
         everything = self.config.share_all_embeddings
         decoder = everything or self.config.share_decoder_input_output_embed
         return everything, decoder, decoder
@@ -77,7 +90,7 @@ class TransformerFamily(Family):
                 partial(Embedding, encoder, vocabulary.source.size, pad, False),
                 shares=source_tie,
             ),
-            *_layers(encoder),
+            *_layer_blocks(encoder, self.encoder_layer),
             _block(
                 encoder,
                 "encoder_norm",
@@ -91,7 +104,7 @@ class TransformerFamily(Family):
                 partial(Embedding, decoder, vocabulary.target.size, pad, pad == vocabulary.start),
                 shares=target_tie,
             ),
-            *_layers(decoder),
+            *_layer_blocks(decoder, self.decoder_layer),
             _block(
                 decoder,
                 "output",
@@ -99,7 +112,7 @@ class TransformerFamily(Family):
                 reads=("target",),
                 writes=objective.metrics,
                 shares=output_tie,
-                cost=decoder.width * vocabulary.target.size,
+                cost=decoder.embed_dim * vocabulary.target.size,
             ),
         ]
 
@@ -125,6 +138,7 @@ class TransformerFamily(Family):
 
 
 def weights_and_biases(modules: WeightNames) -> WeightNames:
+    """Turn a table of modules' names into one of their weights' and biases' names."""
     return {
         f"{ours}.{kind}": tuple(f"{part}.{kind}" for part in theirs)
         for ours, theirs in modules.items()
@@ -132,39 +146,48 @@ def weights_and_biases(modules: WeightNames) -> WeightNames:
     }
 
 
-def _of_side(config: ModelConfig, side: str, key: str) -> Any:
+def _side_setting(config: ModelConfig, side: str, key: str) -> Any:
+    """Return a setting such as `encoder_layers`, from its side and the rest of its name."""
     return getattr(config, f"{side}_{key}")
 
 
-def _layers(stack: Stack) -> list[Block]:
-    side, inner = "decoder" if stack.is_decoder else "encoder", stack.heads * stack.head_width
-    # Multiplications for each token.
-    cost = stack.width * (4 * inner + (2 + stack.gated) * stack.hidden)
-    cost += 2 * inner * (stack.width + stack.source_width) * stack.is_decoder
+def _layer_blocks(stack: Stack, layer: type[nn.Module]) -> list[Block]:
+    """Return a block for each layer of a stack. Its cost counts a token's multiplications."""
+    side = "decoder" if stack.is_decoder else "encoder"
+    query_dim, key_dim = stack.heads * stack.head_dim, stack.key_value_heads * stack.head_dim
+    cost = stack.embed_dim * (2 * (query_dim + key_dim) + (2 + stack.gated) * stack.ffn_dim)
+    if stack.is_decoder:
+        cost += 2 * (query_dim * stack.embed_dim + key_dim * stack.encoder_dim)
     shares = {"attention.relative": f"{side} positions"} if stack.positions == "relative" else {}
     return [
         _block(
             stack,
             f"{side}.{index}",
-            partial(DecoderLayer if stack.is_decoder else EncoderLayer, stack),
+            partial(layer, stack),
             reads=("target", "memory") if stack.is_decoder else ("source",),
             shares=shares,
             kind=f"{side} layer",
             cost=cost,
-            cached=2 * inner * stack.is_decoder,
+            cached=2 * key_dim if stack.is_decoder else 0,
         )
         for index in range(stack.layers)
     ]
 
 
 def _block(stack: Stack, name: str, build: Callable, **details: Any) -> Block:
+    """Return a block that writes its side's hidden states, unless `details` say otherwise."""
     side = "target" if stack.is_decoder else "source"
     block = Block(
-        build, reads=(), writes=side, shapes=partial(_shapes, f"{side}_tokens", stack.width)
+        build, reads=(), writes=side, shapes=partial(_shapes, f"{side}_tokens", stack.embed_dim)
     )
-    usual = {"kind": name.replace("_", " "), "cost": stack.width, "per_token": stack.is_decoder}
-    return block._replace(name=name, **usual | details)
+    defaults = {
+        "kind": name.replace("_", " "),
+        "cost": stack.embed_dim,
+        "per_token": stack.is_decoder,
+    }
+    return block._replace(name=name, **defaults | details)
 
 
-def _shapes(tokens: str, width: int, pairs: Pairs) -> list[Shape]:
-    return [(getattr(pairs, tokens), width)]
+def _shapes(tokens: str, embed_dim: int, pairs: Pairs) -> list[Shape]:
+    """Return the shape of a block's output. The chunk's attribute `tokens` counts its rows."""
+    return [(getattr(pairs, tokens), embed_dim)]

@@ -13,8 +13,8 @@ from pipetrain.models.family import Family
 from pipetrain.models.layers.linear import Linear
 from pipetrain.models.layers.lora import LoRA
 from pipetrain.models.layers.new_rows import NewRows
+from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
 from pipetrain.objectives.objective import Objective
-from pipetrain.objectives.smoothed import SmoothedCrossEntropy
 from pipetrain.planning.blocks import Block
 from pipetrain.runtime.building import outline_modules
 from pipetrain.schema import LORA_TARGETS, ModelConfig

@@ -1,12 +1,14 @@
 """What training minimises, each a file with a subclass of `Objective`."""
 
+from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
 from pipetrain.objectives.objective import Objective
 from pipetrain.objectives.rdrop import RDrop
-from pipetrain.objectives.smoothed import SmoothedCrossEntropy
 from pipetrain.schema import Config
 
 
 def make_objective(config: Config) -> Objective:
-    settings = config.optimization
-    plain = SmoothedCrossEntropy(settings.label_smoothing, bool(config.model.pretrained))
-    return RDrop(plain, settings.rdrop_alpha) if settings.rdrop_alpha else plain
+    """Return the objective that the config asks for."""
+    settings, over_all = config.optimization, config.model.origin.is_huggingface
+    if settings.rdrop_alpha:
+        return RDrop(settings.label_smoothing, over_all, alpha=settings.rdrop_alpha)
+    return SmoothedCrossEntropy(settings.label_smoothing, over_all)

@@ -1,20 +1,35 @@
-"""A loss that is a sum over target tokens, and so can be taken a few rows at a time."""
+"""The two kinds of objective: a sum over target tokens, or a function of sentences' scores."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pipetrain import operators as ops
+from pipetrain.operators.losses import NO_LABEL, differentiate_in_place
+from pipetrain.runtime.context import Context
+
 Rows = Sequence[np.ndarray]
-NO_LABEL = -100
-"""A position with this label adds nothing to any sum. torch's losses ignore it too."""
+"""Sentences as token ids."""
 
 
-class Objective(ABC):
-    """It can be pickled. A subclass needs only `sums`."""
+class LabelledChunk(Protocol):
+    """What an objective reads of a chunk's data."""
+
+    @property
+    def target(self) -> ops.Packed: ...
+
+    @property
+    def labels(self) -> Tensor: ...
+
+    @property
+    def views(self) -> int: ...
+
+
+class Objective:
+    """A loss that is a sum over target tokens. Picklable. A subclass needs only `sums`."""
 
     metrics: ClassVar[tuple[str, ...]] = ("loss", "nll_loss")
     """Sums of nats, which are logged as bits for each target token. The first is minimised."""
@@ -22,27 +37,53 @@ class Objective(ABC):
     """How many times the model sees each pair of a chunk in training. Validation has one view."""
 
     def expand(self, sources: Rows, targets: Rows) -> tuple[Rows, Rows]:
-        """All the pairs of one view, then those of the next. A target keeps its length."""
+        """Return all the pairs of one view, then those of the next. A target keeps its length."""
         return [*sources] * self.views, [*targets] * self.views
 
-    @abstractmethod
     def sums(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """[metrics], from [views, N, vocab] and [views, N]."""
+        """Return [metrics] for some positions, from [views, N, vocab] and [views, N]."""
+        raise NotImplementedError
 
-    def has_kernel(self, logits: Tensor) -> bool:
-        """Whether `sums_and_slopes` takes these as they are, however many and in any precision."""
-        return False
+    def sums_and_grad(self, logits: Tensor, labels: Tensor, scale: float | None) -> Tensor:
+        """Return `sums`. With a scale, overwrite the logits with the scaled loss's gradient."""
 
-    def sums_and_slopes(
-        self, logits: Tensor, labels: Tensor, weight: float | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Also the gradient of `weight` times the loss by the logits, unless `weight` is None.
+        def sums_and_loss(piece: Tensor, rows: slice) -> tuple[Tensor, Tensor | None]:
+            sums = self.sums(piece, labels[:, rows])
+            return sums, None if scale is None else scale * sums[0]
 
-        It may overwrite the logits.
-        """
-        if weight is None:
-            return self.sums(logits, labels), None
-        with torch.enable_grad():
-            sums = self.sums(logits.requires_grad_(), labels)
-            (slopes,) = torch.autograd.grad(weight * sums[0], logits)
-        return sums.detach(), slopes
+        return differentiate_in_place(logits, sums_and_loss, needs_grad=scale is not None)
+
+    def sentence_sums(self, log_probs: Tensor, lengths: Tensor) -> Tensor:
+        """Return what whole sentences add to the metrics, which is nothing for this kind."""
+        return log_probs.new_zeros(len(self.metrics))
+
+    def compute(
+        self, logits: ops.Projection | Tensor, chunk: LabelledChunk, context: Context
+    ) -> Tensor:
+        """Return a chunk's [metrics], from the logits of its packed target tokens."""
+        return ops.projected_loss(logits, chunk.labels.view(chunk.views, -1), self, context)
+
+
+class SentenceObjective(Objective):
+    """A loss that depends on whole sentences' scores, as preference losses do.
+
+    All sentences of a chunk are scored first, and the loss then gives each one's tokens a weight.
+    A subclass needs only `sentence_sums`. Its `expand` may give each view targets of any length.
+    """
+
+    def sentence_sums(self, log_probs: Tensor, lengths: Tensor) -> Tensor:
+        """Return [metrics], from each target's log-probability and length, both [views, pairs]."""
+        raise NotImplementedError
+
+    def sums(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return what single tokens add to the metrics, which is nothing for this kind."""
+        return logits.new_zeros(len(self.metrics))
+
+    def compute(
+        self, logits: ops.Projection | Tensor, chunk: LabelledChunk, context: Context
+    ) -> Tensor:
+        """Score the sentences, and return `sentence_sums` of their scores."""
+        log_probs = chunk.target.pad(ops.label_log_probs(logits, chunk.labels, context)).sum(1)
+        lengths = chunk.target.pad(chunk.labels != NO_LABEL).sum(1)
+        sums = self.sentence_sums(log_probs.view(chunk.views, -1), lengths.view(chunk.views, -1))
+        return sums.to(torch.float64)

@@ -113,8 +113,11 @@ class BlockTrial:
         return {name: values[name] for name in self.block.writes}
 
     def backward(self, outputs: Values) -> None:
-        # Any values will do for gradients, and an output's own are at hand.
-        self._backward.run([(tensor, tensor.detach()) for tensor in tensors_in(outputs)])
+        # Any values will do for gradients, but a loss's must be its weight, and a metric has none.
+        tensors = list(tensors_in(outputs))
+        is_loss = bool(tensors) and all(tensor.dim() == 0 for tensor in tensors)
+        roots = [(tensor, tensor.detach()) for tensor in tensors]
+        self._backward.run([(tensors[0], torch.ones_like(tensors[0]))] if is_loss else roots)
 
     def passes(
         self, contexts: Sequence[Context], flows: Sequence[Values], recomputing: bool

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipetrain.planning.blocks import derive_seed
 
-_STRIDE = 0x9E3779B97F4A7C15  # From the golden ratio, so that a step changes all of a seed's bits.
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # From the golden ratio, so that a step changes all the bits.
 
 
 @dataclass
@@ -18,61 +18,66 @@ class Backward:
 
     loss_weight: float = 1.0
     """Gradients are those of the loss times this."""
-    roots: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """Values with their gradients, from a block that has differentiated its loss itself."""
     deferred: list[Callable[[], object]] | None = None
-    """Where weights' gradients wait for a pass of their own; None to take them at once."""
+    """Work on weights' gradients that waits for a pass of its own. None does such work at once."""
 
-    def for_weights(self, work: Callable[[], object]) -> None:
+    def run(self, roots: list[tuple[Tensor, Tensor]]) -> None:
+        """Backpropagate from pairs of an output and its gradient."""
+        roots = [(output, grad) for output, grad in roots if output.requires_grad]
+        if roots:
+            torch.autograd.backward([output for output, _ in roots], [grad for _, grad in roots])
+
+    def run_or_defer(self, work: Callable[[], object]) -> None:
+        """Compute a weight's gradient now, or leave it to `run_deferred`."""
         if self.deferred is None:
             work()
         else:
             self.deferred.append(work)
 
     def run_deferred(self) -> None:
-        """Each piece's tensors are freed as soon as it is done."""
+        """Compute the weights' gradients that have waited, and free each one's tensors in turn."""
         with torch.no_grad():
             while self.deferred:
                 self.deferred.pop(0)()
 
-    def run(self, roots: list[tuple[Tensor, Tensor]]) -> None:
-        wanted = [root for root in [*roots, *self.roots] if root[0].requires_grad]
-        self.roots.clear()
-        if wanted:
-            torch.autograd.backward([root[0] for root in wanted], [root[1] for root in wanted])
-
 
 @dataclass
 class Context:
+    """The first argument of every block and layer."""
+
     data: Any = None
     """The chunk's data, on this block's device."""
     seed: int = 0
-    """Of the chunk and the block, so that a recomputation or another split draws the same."""
+    """The seed of the chunk and the block, so that a recomputation or another split draws alike."""
     recomputing: bool = False
-    """This call repeats an earlier one, and must not repeat its side effects."""
+    """Whether this call repeats an earlier one, and so must not repeat its side effects."""
     backward: Backward = field(default_factory=Backward)
     dtype: torch.dtype | None = None
+    """The lower precision in which to multiply, if any."""
     casts: dict[Tensor, Tensor] = field(default_factory=dict)
+    """Each weight in that precision, converted once for all chunks of an update."""
+    is_decoding: bool = False
     caches: dict[Any, Any] = field(default_factory=dict)
     """In decoding, what each module keeps from token to token of one batch."""
-    draws: int = 0
-    tape: Any = None
-    """Where a built-in layer records its backward pass, while one is wanted."""
+    seeds_used: int = 0
 
     def next_seed(self) -> int:
-        """A seed for each place in the block that draws random numbers."""
-        self.draws += 1
-        return (self.seed + self.draws * _STRIDE) % (1 << 63)
+        """Return a new seed for each place in the block that draws random numbers."""
+        self.seeds_used += 1
+        return (self.seed + self.seeds_used * _SEED_STRIDE) % (1 << 63)
 
     def for_block(self, name: str) -> "Context":
-        own = object.__new__(Context)  # A tenth of the time that `replace` takes.
-        vars(own).update(vars(self), seed=derive_seed(self.seed, name))
-        return own
+        """Return a copy with the seed of the block of this name."""
+        copy = object.__new__(Context)  # A tenth of the time that `replace` takes.
+        vars(copy).update(vars(self), seed=derive_seed(self.seed, name))
+        return copy
 
-    def cast(self, weight: Any) -> Any:
-        """The weight in the precision to compute in; converted once for all chunks of a step."""
-        if self.dtype is None or weight is None:
-            return weight
-        if weight not in self.casts:
-            self.casts[weight] = weight.detach().to(self.dtype)
-        return self.casts[weight]
+    def cast(self, tensor: Any) -> Any:
+        """Return a tensor, or None, in the precision in which to multiply."""
+        if self.dtype is None or tensor is None:
+            return tensor
+        if type(tensor) is not nn.Parameter or (tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor.to(self.dtype)
+        if (cast := self.casts.get(tensor)) is None:
+            cast = self.casts[tensor] = tensor.detach().to(self.dtype)
+        return cast

@@ -1,8 +1,9 @@
 """Decoding through the pipeline: each lane runs its own blocks, and keeps their caches.
 
-A batch first passes through the stages once. Blocks that are not `per_token` run as usual, and the
-others' `start(context, *reads)` get what they read from those. Then, for each token, the search in
-the last stage's lane sends a step to the lanes, whose `step(context, *reads)` give it the logits.
+A batch's prompts first pass through all the stages, and the blocks that are `per_token` run their
+`prefill(context, *reads)`. That gives the search, in the last stage's lane, its first logits. For
+each further token the search sends a `Step` to the lanes, and those blocks run their
+`step(context, *reads)` on the reads that change from token to token.
 
 One batch keeps one lane busy at a time, so several are in flight. Each is a generator that yields
 the key of the message that it needs, and a lane resumes whichever one's message has come.
@@ -25,21 +26,20 @@ from pipetrain.runtime.lane import Lane
 from pipetrain.runtime.stage import Stage, Values
 
 Logits = Callable[[slice], Tensor]
-"""What the last block's `step` returns. It gives [rows, vocab] for some of the hypotheses, or
-for an ensemble [members, rows, vocab]."""
-Waiting = Generator[Hashable, Any, Any]
+"""What the last block returns in decoding: a function that gives [rows, vocab] for some of the
+hypotheses, or for an ensemble [members, rows, vocab]."""
+Coroutine = Generator[Hashable, Any, Any]
+"""A generator that yields a message's key, and is sent the message."""
 
 
 class Step(NamedTuple):
     """The newest token of K hypotheses for each of B sentences: a step's `context.data`."""
 
-    position: int
     tokens: Tensor  # [B * K]
-    parents: Tensor  # [B * K], the row of the step before that each continues
-    ancestors: Tensor | None  # [B, K, S], true for those of a sentence's S tokens that it has
-    positions: Tensor  # [S], of each of those. Without ancestors, S counts one hypothesis's.
-    moves: Tensor | None  # [2, M], to and from: sentences that take the places of finished ones
-    width: int = 1  # K
+    parents: Tensor  # [B * K], the hypothesis of the step before that each continues
+    positions: Tensor  # [B * K], each token's position, counted from the start of its prompt
+    sentences: Tensor  # [B], the sentences of the batch that are not finished, in their order
+    max_length: int  # More than any of the positions.
 
 
 class Search(Protocol):
@@ -47,22 +47,22 @@ class Search(Protocol):
 
     result: Any
 
-    def first(self) -> Step: ...
-
     def advance(self, logits: Logits) -> Step | None:
-        """None once it has finished."""
+        """Choose the next tokens, and return their step, or None if the search has finished."""
 
 
-class Request(NamedTuple):
-    """A batch to decode. It can be pickled."""
+class DecodeRequest(NamedTuple):
+    """A batch to decode. Picklable."""
 
     data: Any
-    """As a chunk's."""
+    """The prompts, in the form of a chunk's data."""
     search: Callable[[str], Search]
-    """Starts its search on a device."""
+    """Starts the batch's search on a device."""
 
 
 class Capacity(NamedTuple):
+    """How much a lane, or a whole pipeline, can decode at once."""
+
     in_flight: int
     """Batches that keep a replica busy."""
     spare_tokens: float
@@ -70,6 +70,7 @@ class Capacity(NamedTuple):
 
     @staticmethod
     def of(parts: Sequence["Capacity"], lanes: int) -> "Capacity":
+        """Combine the lanes' capacities into the pipeline's."""
         # One more than the lanes, so that they have work while a new batch is encoded.
         in_flight = max(lanes + (lanes > 1), *(part.in_flight for part in parts))
         return Capacity(in_flight, min(part.spare_tokens for part in parts))
@@ -78,72 +79,75 @@ class Capacity(NamedTuple):
 class LaneDecoder:
     """One lane's part in decoding some requests."""
 
-    def __init__(self, lane: Lane, requests: Mapping[int, Request], context: Context) -> None:
+    def __init__(self, lane: Lane, requests: Mapping[int, DecodeRequest], context: Context) -> None:
         self._lane, self._requests, self._context = lane, requests, context
-        self._queue, self._found = iter(requests), dict[int, Any]()
+        self._queue, self._results = iter(requests), dict[int, Any]()
         plan, modules = lane.plan, lane.modules
-        self._searches = lane.index == plan.lane_of[-1]
+        self._has_search = lane.index == plan.lane_of[-1]
         self._stepping_lanes = {
             plan.lane_of[stage]
-            for stage, own in enumerate(plan.stages)
-            if any(lane.blocks[index].per_token for index in own)
+            for stage, indices in enumerate(plan.stages)
+            if any(lane.blocks[index].per_token for index in indices)
         }
-        stepped = {block.name for block in lane.blocks if block.per_token} & modules.keys()
-        starting, stepping = _two_passes(lane.blocks)
-        starts = {**modules, **{name: modules[name].start for name in stepped}}
-        self._starting = self._stages(starting, starts)
-        self._stepping = self._stages(stepping, {name: modules[name].step for name in stepped})
+        per_token = {block.name for block in lane.blocks if block.per_token} & modules.keys()
+        blocks = [*lane.blocks[:-1], lane.blocks[-1]._replace(writes=("logits",))]
+        prefills = {**modules, **{name: modules[name].prefill for name in per_token}}
+        self._prefill_stages = self._make_stages(blocks, prefills)
+        steps = {name: modules[name].step for name in per_token}
+        self._step_stages = self._make_stages(_wire_for_steps(blocks), steps)
 
     def run(self, in_flight: int, threads: int) -> dict[int, Any]:
-        """The lane that searches returns each request's result."""
-        slots = [self._serve(slot) for slot in range(min(in_flight, len(self._requests)))]
-        threads = min(threads, len(slots))
-        shares = [partial(self._interleave, slots[first::threads]) for first in range(threads)]
+        """Decode all requests. The lane that has the search returns each one's result."""
+        streams = [self._serve(stream) for stream in range(min(in_flight, len(self._requests)))]
+        threads = min(threads, len(streams))
+        shares = [partial(self._interleave, streams[first::threads]) for first in range(threads)]
         side_by_side(shares, on_failure=self._lane.link.mailbox.abort)
-        return self._found
+        return self._results
 
     @torch.no_grad()
-    def _interleave(self, slots: Iterable[Waiting]) -> None:
-        waiting = {next(slot): slot for slot in slots}
+    def _interleave(self, coroutines: Iterable[Coroutine]) -> None:
+        """Resume whichever coroutine's message arrives, until all have ended."""
+        waiting = {next(coroutine): coroutine for coroutine in coroutines}
         while waiting:
-            key, value = self._lane.link.take_any(waiting)
-            slot = waiting.pop(key)
+            key, message = self._lane.link.take_any(waiting)
+            coroutine = waiting.pop(key)
             try:
-                waiting[slot.send(value)] = slot
+                waiting[coroutine.send(message)] = coroutine
             except StopIteration:
                 continue
 
-    def _serve(self, slot: int) -> Waiting:
-        """One batch after another. The lane that searches hands them out."""
+    def _serve(self, stream: int) -> Coroutine:
+        """Decode one batch after another, as the lane with the search hands them out."""
         for turn in count():
-            key = "batch", slot, turn
-            if self._searches:
-                self._tell(range(len(self._lane.plan.places)), key, next(self._queue, None))
+            key = "batch", stream, turn
+            if self._has_search:
+                self._send_to(range(len(self._lane.plan.places)), key, next(self._queue, None))
             if (batch := (yield key)) is None:
                 return
             yield from self._decode(batch)
 
-    def _decode(self, batch: int) -> Waiting:
+    def _decode(self, batch: int) -> Coroutine:
+        """Run the prefill of one batch, and then its steps."""
         lane, request = self._lane, self._requests[batch]
-        context = replace(self._context, data=request.data.to(lane.device), caches={})
-        yield from self._pass(self._starting, (batch, "start"), context)
-        if not self._stepping:
+        data = request.data.to(lane.device)
+        context = replace(self._context, data=data, is_decoding=True, caches={})
+        outputs = yield from self._run_stages(self._prefill_stages, (batch, "prefill"), context)
+        if not self._step_stages:
             return
-        if self._searches:
-            search = request.search(lane.device)
-            self._tell(self._stepping_lanes, ("step", batch, 0), search.first())
-        for position in count():
-            if (step := (yield "step", batch, position)) is None:
-                return
-            tag = batch, position
-            outputs = yield from self._pass(self._stepping, tag, replace(context, data=step))
-            if self._searches:
-                with lane.working(self._stepping[-1], "the search"):
+        search = request.search(lane.device) if self._has_search else None
+        for number in count():
+            if search:
+                with lane.working(self._step_stages[-1], "the search"):
                     step = search.advance(outputs["logits"])
-                self._found[batch] = search.result
-                self._tell(self._stepping_lanes, ("step", batch, position + 1), step)
+                self._results[batch] = search.result
+                self._send_to(self._stepping_lanes, ("step", batch, number), step)
+            if (step := (yield "step", batch, number)) is None:
+                return
+            context = replace(context, data=step)
+            outputs = yield from self._run_stages(self._step_stages, (batch, number), context)
 
-    def _pass(self, stages: Sequence[Stage], tag: Hashable, context: Context) -> Waiting:
+    def _run_stages(self, stages: Sequence[Stage], tag: Hashable, context: Context) -> Coroutine:
+        """Run this lane's stages once, each when its inputs come. Return the last outputs."""
         outputs: Values = {}
         for stage in stages:
             inputs = {}
@@ -155,29 +159,26 @@ class LaneDecoder:
                 self._lane.send(route.target, (route, tag), outputs[route.name])
         return outputs
 
-    def _tell(self, lanes: Iterable[int], key: Hashable, value: Any) -> None:
+    def _send_to(self, lanes: Iterable[int], key: Hashable, message: Any) -> None:
         for lane in lanes:
-            self._lane.link.put(lane, key, value)
+            self._lane.link.put(lane, key, message)
 
-    def _stages(self, blocks: Sequence[Block], calls: Mapping[str, Any]) -> list[Stage]:
+    def _make_stages(self, blocks: Sequence[Block], calls: Mapping[str, Any]) -> list[Stage]:
+        """Return this lane's stages for blocks that are wired anew, but for those with no call."""
         lane, whole = self._lane, self._lane.plan
         plan = make_plan(blocks, whole.balance, [whole.places[n] for n in whole.lane_of])
         stages = [Stage(plan, index, blocks, calls, lane.clock) for index in lane.stages]
         return [stage for stage in stages if stage.calls]
 
 
-def _two_passes(blocks: Sequence[Block]) -> tuple[list[Block], list[Block]]:
-    """The blocks as they are wired when a batch starts, and in each step."""
-    starting, stepping, changing = [], [], set[str]()
+def _wire_for_steps(blocks: Sequence[Block]) -> list[Block]:
+    """Return the blocks with only the reads and writes that change from token to token."""
+    wired, changing = [], set[str]()
     for block in blocks:
         if block.per_token:
-            fixed = tuple(name for name in block.reads if name not in changing)
-            starting.append(block._replace(reads=fixed, writes=()))
-            stepping.append(block._replace(reads=tuple(n for n in block.reads if n in changing)))
+            wired.append(block._replace(reads=tuple(n for n in block.reads if n in changing)))
             changing.update(block.writes)
         else:
-            starting.append(block)
-            stepping.append(block._replace(reads=(), writes=()))
+            wired.append(block._replace(reads=(), writes=()))
             changing.difference_update(block.writes)
-    stepping[-1] = stepping[-1]._replace(writes=("logits",))
-    return starting, stepping
+    return wired

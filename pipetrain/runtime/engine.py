@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.errors import UserError
-from pipetrain.runtime.decoding import Capacity, Request
+from pipetrain.runtime.decoding import Capacity, DecodeRequest
 from pipetrain.runtime.job import Batch, Job, Totals
 from pipetrain.runtime.optimizer import AVERAGE, FIRST_STEP, OptimizerStep
 from pipetrain.runtime.tensors import Spec, TensorSource
@@ -80,7 +80,7 @@ class Engine(ABC):
         """Return how many batches to decode at once, and how many tokens their caches may hold."""
         return Capacity.of(self.call(Worker.decoding_capacity), len(self.job.plan.places))
 
-    def decode(self, requests: Sequence[Request], in_flight: int) -> list[Any]:
+    def decode(self, requests: Sequence[DecodeRequest], in_flight: int) -> list[Any]:
         """Return each request's search result. A replica decodes `in_flight` requests at once."""
         results = ChainMap(*self.call(Worker.decode, requests, in_flight))
         return [results[index] for index in range(len(requests))]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pipetrain.planning.schedule import FORWARD_ONLY, is_bounded, make_schedule
 from pipetrain.runtime.building import allocate_modules, build_modules
 from pipetrain.runtime.context import Backward, Context
-from pipetrain.runtime.decoding import Capacity, LaneDecoder, Request
+from pipetrain.runtime.decoding import Capacity, DecodeRequest, LaneDecoder
 from pipetrain.runtime.groups import Groups, LinkGroup, tie_group
 from pipetrain.runtime.job import Batch, Job, Totals, configure_torch
 from pipetrain.runtime.lane import Lane, Round
@@ -127,7 +127,7 @@ class Worker:
         spare = gradient_bytes + spare_bytes(self._place.device)
         return Capacity(self._decoders, spare / token_bytes if token_bytes else math.inf)
 
-    def decode(self, requests: Sequence[Request], in_flight: int) -> dict[int, Any]:
+    def decode(self, requests: Sequence[DecodeRequest], in_flight: int) -> dict[int, Any]:
         """Decode this replica's share of the requests, and return the results by their index.
 
         The gradients are dropped, so that the caches can take their memory.

@@ -40,7 +40,7 @@ def grouped(base, heads):
         for layer in list(module.modules()):
             for name, linear in list(layer.named_children()):
                 if isinstance(linear, Linear) and "k" in linear.parts:
-                    parts = linear.parts | dict.fromkeys("kv", heads * stack.head_width)
+                    parts = linear.parts | dict.fromkeys("kv", heads * stack.head_dim)
                     setattr(layer, name, Linear(stack, linear.weight.shape[1], parts))
         return module
 

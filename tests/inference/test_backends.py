@@ -66,9 +66,8 @@ def test_sentences_that_run_past_their_likely_length_are_translated_again(
 def test_the_searchs_memory_does_not_grow_with_the_batch_however_large_the_vocabulary():
     vocab, row = 250_000, torch.randn(250_000)
     search = BeamSearch(GenerationConfig(), dictionary_vocabulary(9, vocab), [5] * 200, 1e9, "cpu")
-    step = search.first()
+    tokens = range(200)
     with TensorMemory() as memory:
         for _ in range(2):
-            tokens = step.tokens
-            step = search.advance(lambda rows, t=tokens: row.repeat(len(t[rows]), 1))
-    assert len(step.tokens) == 1000 and memory.peak < 200 * vocab * 4
+            tokens = search.advance(lambda rows, t=tokens: row.repeat(len(t[rows]), 1)).tokens
+    assert len(tokens) == 1000 and memory.peak < 200 * vocab * 4

@@ -1,6 +1,7 @@
 """Batched, cached beam search against a plain one that runs the oracle for every hypothesis."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,39 +9,57 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipetrain import kernels
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.inference import probabilities
-from pipetrain.inference.probabilities import top
-from pipetrain.models.layers.caches import History, Lineage
+from pipetrain.models.layers.kv_cache import SelfAttentionCache
+from pipetrain.operators.decoding import grouped_topk
 from pipetrain.schema import GenerationConfig
 from tests.oracle import EOS, PAD, Oracle
-from tests.tiny import load, make_job, model_config, random_split, search, sentences, state_of
+from tests.tiny import (
+    VOCABULARY,
+    load,
+    make_job,
+    model_config,
+    random_split,
+    search,
+    sentences,
+    state_of,
+    use_references,
+    without_kernels,
+)
 
 UNK = 3
 
 
-def plain_search(oracle, source, limit, config):
+def repeats(tokens, size):
+    """Return whether the last n-gram has occurred before."""
+    return size and any(tokens[n : n + size] == tokens[-size:] for n in range(len(tokens) - size))
+
+
+def plain_search(oracle, source, limit, config, prompt=(EOS,), ends=(EOS,)):
     alive, finished = [(0.0, [])], []
     for step in range(limit + 1):
-        prefixes = [[EOS, *tokens] for _, tokens in alive]
+        prefixes = [[*prompt, *tokens] for _, tokens in alive]
         rows = oracle.log_probs([source] * len(alive), prefixes)[:, -1].tolist()
         candidates = [
             (score + log_prob - config.unkpen * (token == UNK), [*tokens, token])
             for (score, tokens), row in zip(alive, rows, strict=True)
             for token, log_prob in enumerate(row)
-            if (token == EOS if step == limit else token != PAD)
-            and not (token == EOS and step < min(config.min_len, limit))
+            if (token in ends if step == limit else token != PAD)
+            and not (token in ends and step < min(config.min_len, limit))
+            and (
+                step == limit or not repeats([*prompt, *tokens, token], config.no_repeat_ngram_size)
+            )
         ]
         candidates.sort(reverse=True)
         finished += [
             (score / len(tokens) ** config.lenpen, tokens)
             for score, tokens in candidates[: config.beam]
-            if tokens[-1] == EOS
+            if tokens[-1] in ends
         ]
         if len(finished) >= config.beam:
             break
-        alive = [each for each in candidates if each[1][-1] != EOS][: config.beam]
+        alive = [each for each in candidates if each[1][-1] not in ends][: config.beam]
     return max(finished)
 
 
@@ -51,11 +70,11 @@ def test_each_sentence_gets_its_own_best_hypothesis_on_any_split(seed, monkeypat
     pre_norm = bool(seed % 2)
     model = model_config(encoder_normalize_before=pre_norm, decoder_normalize_before=pre_norm)
     if seed % 3:  # The logits come a few sentences at a time.
-        monkeypatch.setattr(probabilities, "_LOGITS", {"cpu": 0})
-        monkeypatch.setattr(probabilities, "_MOST_LOGITS", 0)
-        monkeypatch.setattr(probabilities, "_FEWEST_ROWS", 4)
-    if seed % 5 == 0 or seed == 7:  # As on a GPU.
-        monkeypatch.setattr(kernels, "PRECISIONS", set())
+        monkeypatch.setattr(probabilities, "LOGITS_AT_ONCE", {"cpu": 0})
+        monkeypatch.setattr(probabilities, "_MAX_LOGITS", 0)
+        monkeypatch.setattr(probabilities, "_MIN_ROWS", 4)
+    if seed % 5 == 0 or seed == 7:
+        [without_kernels, use_references][seed % 2](monkeypatch)
     config = GenerationConfig(
         beam=[1, 2, 5, 45][seed % 4],  # The last is wider than the vocabulary.
         lenpen=rng.choice([0, 0.6, 1, 2]),
@@ -76,22 +95,45 @@ def test_each_sentence_gets_its_own_best_hypothesis_on_any_split(seed, monkeypat
         assert hypothesis == (tokens, pytest.approx(score, rel=1e-4))
 
 
-@pytest.mark.parametrize("cache", [History, Lineage])
-def test_a_search_past_its_room_gives_sentences_up_and_caches_grow_in_blocks(cache, monkeypatch):
-    sources, config = sentences(np.random.default_rng(0), [5] * 16), GenerationConfig(min_len=99)
-    extend, sizes = cache.extend, {}
-    if cache is History:
-        monkeypatch.setattr(kernels, "PRECISIONS", set())
+@pytest.mark.parametrize("seed", range(6))
+@torch.no_grad()
+def test_prompts_of_any_lengths_are_continued_until_any_end_token(seed, monkeypatch):
+    rng, model, ends = np.random.default_rng(seed), model_config(), (EOS, 7, 8)
+    if seed % 2:
+        without_kernels(monkeypatch)
+    config = GenerationConfig(beam=1 + seed % 3, min_len=seed % 3, no_repeat_ngram_size=seed // 2)
+    sources, limits = sentences(rng, rng.integers(2, 9, 6)), rng.integers(1, 14, 6).tolist()
+    prompts = [
+        [EOS, *rng.integers(9, 14, n).tolist()] for n in rng.permutation([0, 0, 1, 3, 8, 60])
+    ]
+    options = {
+        "batch": 4,
+        "vocabulary": replace(VOCABULARY, other_ends=ends[1:]),
+        "prompts": prompts,
+    }
+    with closing(StreamsEngine(make_job(model, *random_split(rng, 8), seed=seed))) as engine:
+        state = state_of(engine)
+        state["model/output.weight"][7] = -state["model/output.weight"][8]  # So that one is likely.
+        state["model/output.weight"][[7, 8]] *= 2
+        load(engine, state)
+        oracle, best = Oracle(model, state), search(engine, sources, limits, config, **options)
+    for source, limit, prompt, hypothesis in zip(sources, limits, prompts, best, strict=True):
+        score, tokens = plain_search(oracle, source, limit, config, prompt, ends)
+        assert hypothesis == (tokens, pytest.approx(score, rel=1e-4))
+    assert {hypothesis.tokens[-1] for hypothesis in best} - {EOS}
 
-    def watched(history, new, step):
-        found = extend(history, new, step)
-        storage = (found if cache is History else history.table).untyped_storage()
-        sizes[storage] = storage.nbytes() / (2 * 16 * 4)
-        return found
+
+def test_a_search_past_its_room_gives_sentences_up_and_caches_grow_in_blocks(monkeypatch):
+    sources, config = sentences(np.random.default_rng(0), [5] * 16), GenerationConfig(min_len=99)
+    append, sizes = SelfAttentionCache.append, {}
+
+    def watched(cache, *arguments):
+        append(cache, *arguments)
+        sizes[cache.table] = len(cache.table)
 
     with closing(StreamsEngine(make_job(model_config(layers=1)))) as engine:
         expected = search(engine, sources, [60] * 16, config)
-        monkeypatch.setattr(cache, "extend", watched)
+        monkeypatch.setattr(SelfAttentionCache, "append", watched)
         found = search(engine, sources, [60] * 16, config, room=16 * 5 * 16)
     assert [h and h.tokens for h in found] == [h.tokens for h in expected[:4]] + [None] * 12
     assert 1 < len(sizes) <= 9 and max(sizes.values()) < 1.1 * 16 * 5 * 16
@@ -102,5 +144,5 @@ def test_the_quick_top_is_torchs(length, multiple, count):
     generator = torch.Generator().manual_seed(length)
     values = torch.randn(3, length * multiple, generator=generator)
     count = min(count, values.shape[1])
-    best, places = top(values, count)
+    best, places = grouped_topk(values, count)
     assert best.equal(values.topk(count).values) and values.gather(1, places).equal(best)

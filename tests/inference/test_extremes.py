@@ -10,7 +10,7 @@ import torch
 
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.inference.beam import BeamSearch
-from pipetrain.models.layers.ends import Output
+from pipetrain.models.layers.output import Output
 from pipetrain.runtime.worker import Worker
 from pipetrain.schema import GenerationConfig
 from tests.command import in_process, metrics, pipetrain
@@ -29,10 +29,10 @@ def test_any_length_penalty_picks_the_hypothesis_that_exact_numbers_would(lenpen
     finish, ended = BeamSearch._finish, []
 
     def watched(search, rows, scores, parents, tokens):
-        length = search._position + 1
+        length = search._generated + 1
         for total, parent in zip(scores.tolist(), parents, strict=True):
             score = Fraction(total) / Fraction(length) ** lenpen
-            ended.append((score, [*search._prefixes[parent, 1:].tolist(), 2]))
+            ended.append((score, [*search._history[parent, 1:].tolist(), 2]))
         finish(search, rows, scores, parents, tokens)
 
     monkeypatch.setattr(BeamSearch, "_finish", watched)
@@ -92,7 +92,9 @@ def test_scores_that_fail_late_are_an_error_but_only_a_warning_in_training(
     step = Output.step
 
     def failing(output, context, x):
-        return step(output, context, x * (math.nan if context.data.position == 1 else 1))
+        return step(
+            output, context, x * (math.nan if getattr(context.data, "max_length", 1) == 2 else 1)
+        )
 
     monkeypatch.setattr(Output, "step", failing)
     flags = ["--path", FIXTURES / "post_norm.pt", "--fp16"]

@@ -21,7 +21,7 @@ from pipetrain.errors import UserError
 from pipetrain.inference.beam import BeamSearch
 from pipetrain.models.custom.family import CustomFamily
 from pipetrain.models.pairs import Pairs
-from pipetrain.objectives.smoothed import SmoothedCrossEntropy
+from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
 from pipetrain.planning.placement import parse_place
 from pipetrain.planning.plan import make_plan
 from pipetrain.runtime.building import build_modules

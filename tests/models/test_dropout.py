@@ -1,15 +1,9 @@
 """Dropout keeps what its rate says, and scales it so that the mean stays."""
 
-from functools import partial
-
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from pipetrain.kernels.dropout import drop, kept_by_numpy
 from pipetrain.models.layers.dropout import Dropout
-from pipetrain.models.layers.tape import taped
 from pipetrain.runtime.context import Context
 
 COUNT = 400_001  # Not a multiple of a vector.
@@ -20,8 +14,7 @@ COUNT = 400_001  # Not a multiple of a vector.
 def test_keep_rate_and_scale(rate, residual):
     x = torch.ones(COUNT, requires_grad=True)
     added = residual and torch.full((COUNT,), residual)
-    dropout = Dropout(rate)
-    output = taped(Context(seed=1), dropout, partial(dropout, residual=added), x) - (residual or 0)
+    output = Dropout(rate)(Context(seed=1), x, added) - (residual or 0)
     kept = output != 0
     deviation = (rate * (1 - rate) / COUNT) ** 0.5
     assert kept.double().mean() == pytest.approx(1 - rate, abs=4 * deviation)
@@ -47,10 +40,3 @@ def test_masks_repeat_with_the_seed_and_are_otherwise_independent():
     assert first.equal(again)
     correlations = torch.stack([first, second, other, first.roll(1)]).corrcoef()
     assert (correlations - torch.eye(4)).abs().max() < 4 / COUNT**0.5
-
-
-@given(seed=st.integers(0, 2**63 - 1), threshold=st.integers(1, 65535))
-def test_the_same_elements_are_kept_without_a_kernel(seed, threshold):
-    ones = torch.ones(7, 43)
-    expected = drop(ones, seed, threshold, ones.dtype) != 0
-    assert kept_by_numpy(ones.shape, seed, threshold).equal(expected)

@@ -9,9 +9,9 @@ import torch
 from torch.nn import functional as F
 
 from pipetrain.backends.streams.engine import StreamsEngine
-from pipetrain.models.pairs import Pairs, hide
-from pipetrain.objectives.objective import NO_LABEL
-from pipetrain.objectives.smoothed import SmoothedCrossEntropy
+from pipetrain.models.pairs import Pairs, mask_token
+from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
+from pipetrain.operators.losses import NO_LABEL
 from tests import tiny
 from tests.command import in_process
 from tests.data.corpora import write_corpus
@@ -30,12 +30,14 @@ def test_in_a_source_it_changes_nothing(toy_run, tmp_path):
 
 
 def test_in_a_target_it_has_no_label_and_takes_up_no_position():
-    targets = [hide(np.array(row), PAD) for row in ([PAD, 5, PAD, PAD, 6, EOS], [7, PAD, 8, EOS])]
+    targets = [
+        mask_token(np.array(row), PAD) for row in ([PAD, 5, PAD, PAD, 6, EOS], [7, PAD, 8, EOS])
+    ]
     pairs = Pairs([np.array([EOS])] * 2, targets, EOS)
     data = pairs.to("cpu")
     assert data.target.tokens.tolist() == [EOS, PAD, 5, PAD, PAD, 6, EOS, 7, PAD, 8]
-    assert data.target.hidden.equal(data.target.tokens == PAD) and pairs.hidden_tokens == 4
-    assert data.target.positions[~data.target.hidden].tolist() == [0, 1, 2, 0, 1, 2]
+    assert data.target.masked.equal(data.target.tokens == PAD) and pairs.masked_tokens == 4
+    assert data.target.positions[~data.target.masked].tolist() == [0, 1, 2, 0, 1, 2]
     assert data.labels[data.labels != NO_LABEL].tolist() == [5, 6, EOS, 7, 8, EOS]
 
 
@@ -44,18 +46,19 @@ def test_a_position_without_a_label_adds_no_loss_and_no_gradient():
     labels = torch.tensor([[3, NO_LABEL, 0, NO_LABEL]])
     loss = F.cross_entropy(logits[0], labels[0], reduction="sum", label_smoothing=0.1)
     objective = SmoothedCrossEntropy(0.1, over_all=True)
-    sums, slopes = objective.sums_and_slopes(logits.detach().clone(), labels, 2.0)
+    grad = logits.detach().clone()
+    sums = objective.sums_and_grad(grad, labels, 2.0)
     assert [sums[0].item(), objective.sums(logits, labels)[0].item()] == pytest.approx(
         [loss.item()] * 2
     )
-    torch.testing.assert_close(slopes, torch.autograd.grad(2 * loss, logits)[0])
+    torch.testing.assert_close(grad, torch.autograd.grad(2 * loss, logits)[0])
 
 
 def test_on_both_sides_it_gives_the_loss_and_gradients_of_a_masking_model():
     sources = [np.array(row) for row in ([4, PAD, 5, EOS], [PAD, 6, 7, 8, PAD, EOS], [9, EOS])]
     targets = [np.array(row) for row in ([PAD, 5, PAD, PAD, 6, EOS], [7, PAD, EOS], [8, 9, EOS])]
     read = [tiny.VOCABULARY.source.cut(source, 99) for source in sources]
-    batch = tiny.as_batch((read, [hide(target, PAD) for target in targets]), chunks=2)
+    batch = tiny.as_batch((read, [mask_token(target, PAD) for target in targets]), chunks=2)
     config = tiny.model_config(share_all_embeddings=True)
     with closing(StreamsEngine(tiny.make_job(config))) as engine:
         tiny.curve(engine, updates=1)  # The row of <pad> is then no longer zero.

@@ -12,11 +12,26 @@ from torch.nn import functional as F
 
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.models import task
-from pipetrain.models.layers import projection
-from pipetrain.objectives.objective import Objective
-from pipetrain.objectives.smoothed import SmoothedCrossEntropy
+from pipetrain.models.pairs import Pairs
+from pipetrain.models.transformer import TransformerFamily
+from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
+from pipetrain.objectives.objective import Objective, SentenceObjective
+from pipetrain.operators import Projection, losses, projection
 from pipetrain.runtime.context import Backward, Context
-from tests.tiny import assert_matches_oracle, make_job, model_config, random_pairs
+from pipetrain.runtime.job import Chunk
+from tests.oracle import EOS, Oracle
+from tests.tiny import (
+    VOCABULARY,
+    assert_matches_oracle,
+    gradients_of,
+    job_of,
+    make_job,
+    model_config,
+    random_pairs,
+    random_split,
+    state_of,
+    use_references,
+)
 from tests.toy import history
 
 VOCAB = 11
@@ -35,14 +50,14 @@ class Agreement(Objective):
         return torch.stack([nll + gap, nll, gap])
 
 
-def torchs_own(smoothing, logits, labels):
+def torchs_cross_entropy(smoothing, logits, labels):
     loss = partial(F.cross_entropy, logits[0], labels[0], reduction="sum")
     return torch.stack([loss(label_smoothing=smoothing * VOCAB / (VOCAB - 1)), loss()])
 
 
 @pytest.fixture
 def slices_of(monkeypatch):
-    monkeypatch.setattr(projection, "_LOGITS", {"cpu": 3 * VOCAB})
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", {"cpu": 3 * VOCAB})
     return partial(monkeypatch.setattr, projection, "_MIN_ROWS")
 
 
@@ -51,8 +66,8 @@ def slices_of(monkeypatch):
 @pytest.mark.parametrize(
     ("objective", "plain"),
     [
-        (SmoothedCrossEntropy(0), partial(torchs_own, 0)),
-        (SmoothedCrossEntropy(0.2), partial(torchs_own, 0.2)),
+        (SmoothedCrossEntropy(0), partial(torchs_cross_entropy, 0)),
+        (SmoothedCrossEntropy(0.2), partial(torchs_cross_entropy, 0.2)),
         (Agreement(), Agreement().sums),
     ],
     ids=["plain", "smoothed", "two views"],
@@ -68,11 +83,11 @@ def test_any_slices_give_the_whole_loss_and_gradients(
     gradients = torch.autograd.grad(loss_weight * expected[0], [x, weight])
 
     context = Context(SimpleNamespace(labels=labels, views=views), backward=Backward(loss_weight))
-    sums = projection.projected_sums(context, x, weight, objective)
-    context.backward.run([])
+    sums = objective.compute(Projection(x, weight), context.data, context)
+    (loss_weight * sums[0]).backward(retain_graph=True)
     torch.testing.assert_close((sums, x.grad, weight.grad), (expected, *gradients))
-    with pytest.raises(RuntimeError, match="does not require grad"):
-        (0.5 * sums[0]).backward()  # Its weight was settled in the forward pass.
+    with pytest.raises(RuntimeError, match="the loss was changed"):
+        (0.3 * sums[0]).backward()  # The forward pass has already used the loss's weight.
 
 
 def test_a_split_model_with_a_loss_in_many_slices(slices_of):
@@ -92,3 +107,45 @@ def test_a_new_objective_needs_no_change_to_the_trainer(train, tmp_path, monkeyp
         assert (row["wpb"], row["bsz"]) == (usual["wpb"], usual["bsz"])
         assert row["loss"] == pytest.approx(row["nll_loss"] + row.get("gap", 0))
         assert row["event"] == "valid" or row["gap"] > 1e-6  # The views differ by dropout.
+
+
+@dataclass(frozen=True)
+class Preference(SentenceObjective):
+    """Prefers each target to the same without its first half, so the views differ in length."""
+
+    views = 2
+
+    def expand(self, sources, targets):
+        return [*sources] * 2, [*targets, *(target[len(target) // 2 :] for target in targets)]
+
+    def sentence_sums(self, log_probs, lengths):
+        means = log_probs / lengths
+        return torch.stack([-F.logsigmoid(means[0] - means[-1]).sum(), -log_probs[0].sum()])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_objective_that_scores_sentences_gets_the_unsplit_gradients(
+    seed, slices_of, monkeypatch
+):
+    slices_of(4)
+    if seed == 3:
+        use_references(monkeypatch)
+    rng, config, objective = np.random.default_rng(seed), model_config(), Preference()
+    make_blocks = partial(TransformerFamily(config, VOCABULARY).blocks, objective)
+    options = {"recompute": ["never", "always"][seed % 2], "schedule": "zero_bubble"}
+    chunks = [objective.expand(*random_pairs(rng, 3)) for _ in range(2)]
+    with closing(StreamsEngine(job_of(make_blocks, *random_split(rng, 8), **options))) as engine:
+        oracle, batch = Oracle(config, state_of(engine)), [Chunk(Pairs(*c, EOS, 2)) for c in chunks]
+        loss, gradients = engine.accumulate([batch], 2.0).results["loss"], gradients_of(engine)
+
+    def mean_log_prob(source, target):
+        log_probs = oracle.log_probs([source], [[EOS, *target[:-1]]])[0]
+        return log_probs[range(len(target)), target].mean()
+
+    means = [torch.stack(list(map(mean_log_prob, *chunk))).view(2, -1) for chunk in chunks]
+    expected = sum(-F.logsigmoid(chosen - rejected).sum() for chosen, rejected in means)
+    (2 * expected).backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(
+        gradients, oracle.gradients(), rtol=1e-4, atol=1e-5, check_dtype=False
+    )

@@ -5,10 +5,10 @@ import json
 import pytest
 import transformers
 
-from pipetrain import kernels
 from pipetrain.profiling import bench
 from pipetrain.runtime.memory import peak_so_far
 from tests.command import in_process
+from tests.tiny import without_kernels
 
 GIB = 2**30
 NLLB_3B = {
@@ -55,5 +55,5 @@ def test_an_estimate_has_the_memory_of_a_profile(flags, saved, tmp_path, monkeyp
 
     estimate, data = peaks("--sentence-length", 12), [tmp_path, "-s", "de", "-t", "en"]
     assert sum(peaks(*data)) < sum(estimate)
-    monkeypatch.setattr(kernels, "PRECISIONS", set())  # It is for a GPU, which runs none of them.
+    without_kernels(monkeypatch)  # It is for a GPU, which runs none of them.
     assert estimate == pytest.approx(peaks(*data), rel=0.15)

@@ -12,7 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.models.layers.linear import Linear
-from pipetrain.models.layers.tape import Tape, taped
 from pipetrain.models.transformer import TransformerFamily
 from pipetrain.runtime.context import Backward, Context
 from tests.oracle import Oracle
@@ -39,17 +38,16 @@ PAIRS = random_pairs(np.random.default_rng(0), 9)
 
 @pytest.mark.parametrize(("weight", "inputs"), [(True, True), (True, False), (False, True)])
 def test_a_product_is_taken_only_for_a_gradient_that_is_wanted(weight, inputs):
-    layer, context = Linear(STACK, 4, {"out": 3}), Context(tape=Tape())
+    layer, leaf = Linear(STACK, 4, {"out": 3}), torch.ones(5, 4, requires_grad=inputs)
     layer.weight.requires_grad_(weight)
-    with torch.no_grad():
-        x = torch.ones(5, 4)
-        output, held = layer(context, x, pulled=inputs), weakref.ref(x)
-        del x
-        assert (held() is not None) == weight
-        with FlopCounterMode(display=False, custom_mapping=IN_PLACE) as counter:
-            of_x = context.tape.pull(torch.ones_like(output))
+    x = leaf.clone()
+    output, held = layer(Context(), x), weakref.ref(x.untyped_storage())
+    del x
+    assert (held() is not None) == weight
+    with FlopCounterMode(display=False, custom_mapping=IN_PLACE) as counter:
+        output.backward(torch.ones_like(output))
     assert counter.get_total_flops() == 2 * 5 * 4 * 3 * (weight + inputs)
-    assert (layer.weight.grad is not None, of_x is not None) == (weight, inputs)
+    assert (layer.weight.grad is not None, leaf.grad is not None) == (weight, inputs)
 
 
 IN_PLACE = {torch.ops.aten.addmm_: lambda total, a, b, **_: 2 * a[0] * a[1] * b[1]}
@@ -88,7 +86,7 @@ def test_a_frozen_prefix_of_stages_keeps_no_graph_and_gets_no_gradient():
 
 def test_a_deferred_product_waits_until_it_is_run():
     layer, backward = Linear(STACK, 4, {"out": 3}), Backward(deferred=[])
-    taped(Context(backward=backward), layer, layer, torch.ones(5, 4)).sum().backward()
+    layer(Context(backward=backward), torch.ones(5, 4)).sum().backward()
     assert layer.weight.grad is None
     backward.run_deferred()
     assert layer.weight.grad.equal(torch.full((3, 4), 5.0)) and layer.bias.grad.tolist() == [5] * 3

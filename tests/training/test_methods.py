@@ -14,7 +14,6 @@ from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.models.pairs import Pairs
 from pipetrain.models.transformer import TransformerFamily
 from pipetrain.objectives.rdrop import RDrop
-from pipetrain.objectives.smoothed import SmoothedCrossEntropy
 from pipetrain.optimizers.adam import Adam
 from pipetrain.optimizers.averaging import Averaging
 from pipetrain.optimizers.muon import Muon
@@ -47,7 +46,7 @@ PARTS = {"qkv": 3, "key_value": 2, "query": 1, "out": 1, "expand": 1, "contract"
 def test_rdrop_is_two_losses_and_the_divergence_of_all_logits(seed, float64):
     rng, alpha = np.random.default_rng(seed), 1.5
     config = model_config(share_all_embeddings=True, dropout=0.3, attention_dropout=0.1)
-    objective = RDrop(SmoothedCrossEntropy(SMOOTHING, over_all=True), alpha)
+    objective = RDrop(SMOOTHING, over_all=True, alpha=alpha)
     make_blocks = partial(TransformerFamily(config, VOCABULARY).blocks, objective)
     chunks = [Chunk(Pairs(*objective.expand(*random_pairs(rng, 3)), EOS, 2), n) for n in range(3)]
     options = {"schedule": ["1f1b", "zero_bubble"][seed % 2], "recompute": "except_last"}

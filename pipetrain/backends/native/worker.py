@@ -15,7 +15,7 @@ from pipetrain.backends.native.team import NEVER, RankTeam
 from pipetrain.backends.native.torch_schedule import TorchSchedule, Transport
 from pipetrain.backends.watchdog import Activity
 from pipetrain.planning.schedule import FORWARD_ONLY, make_schedule
-from pipetrain.runtime.decoding import Request
+from pipetrain.runtime.decoding import DecodeRequest
 from pipetrain.runtime.groups import Groups, tie_group
 from pipetrain.runtime.job import Job
 from pipetrain.runtime.lane import Round
@@ -102,7 +102,7 @@ class RankWorker(Worker):
             self.groups[REPLICAS].sum_(self.weights.flat_gradient)
         super().sum_gradients()
 
-    def decode(self, requests: Sequence[Request], in_flight: int) -> dict[int, Any]:
+    def decode(self, requests: Sequence[DecodeRequest], in_flight: int) -> dict[int, Any]:
         with self.link.listen():
             return super().decode(requests, in_flight)
 

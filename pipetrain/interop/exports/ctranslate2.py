@@ -20,7 +20,7 @@ from pipetrain.interop.exports.model import (
 )
 from pipetrain.interop.exports.preprocessing import finalize_tokenizer_files, subword_files
 from pipetrain.interop.exports.pretrained_tokenizer import tokenizer_files
-from pipetrain.models.layers.options import Stack
+from pipetrain.models.layers.stack import Stack
 from pipetrain.system.extras import import_extra
 
 _ACTIVATIONS = {
@@ -122,7 +122,7 @@ def _fill_layer(spec: Any, stack: Stack, name: str, read: _Read) -> None:
             attention.queries_scale = 1.0
     if stack.positions == "relative":
         spec.self_attention.relative_attention_bias = read(f"{name}.attention.relative")
-        spec.self_attention.relative_attention_max_distance = np.int32(stack.max_distance)
+        spec.self_attention.relative_attention_max_distance = np.int32(stack.relative_max_distance)
     ffn = spec.ffn
     _fill_norm(ffn.layer_norm, f"{name}.feed_forward_norm", read)
     _fill_linear(ffn.linear_0, f"{name}.feed_forward.expand", read)

@@ -73,7 +73,7 @@ class ExportModel:
         for side in SIDES:
             query_rows, key_rows, _ = part_sizes[f"{side}.0.attention.qkv.weight"]
             if key_rows != query_rows:
-                heads[side] = key_rows // self.family.stack(side).head_width
+                heads[side] = key_rows // self.family.stack(side).head_dim
         return heads
 
     def positions(self, side: str) -> Tensor:

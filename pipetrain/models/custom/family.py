@@ -12,8 +12,9 @@ from pipetrain.models.custom.adapter import Adapter, Ends, adapt
 from pipetrain.models.custom.factory import find_factory
 from pipetrain.models.custom.wiring import as_blocks
 from pipetrain.models.family import Family
-from pipetrain.models.pairs import DevicePairs, Packed, Pairs
+from pipetrain.models.pairs import DevicePairs, Pairs
 from pipetrain.objectives.objective import Objective
+from pipetrain.operators import Packed
 from pipetrain.planning.blocks import Block, Shape, an_object
 from pipetrain.runtime.building import seeded
 from pipetrain.runtime.context import Context
@@ -51,28 +52,33 @@ class CustomFamily(Family):
 class UncachedDecodingWrapper(Adapter):
     """Decodes without a cache, by running the module anew on all the tokens so far."""
 
-    def start(self, context: Context, *values: Any) -> None:
-        """Keep the reads that stay the same for every token, and begin with empty targets."""
-        wiring, data = self.wiring, context.data
-        incoming = iter(values)
-        fixed = {
+    def prefill(self, context: Context, *values: Any) -> Any:
+        """Keep the reads that no token changes, and run on the prompts, which are equally long."""
+        wiring, data, incoming = self.wiring, context.data, iter(values)
+        assert not data.target.has_padding
+        reads = {
             name: self.ends.input(data, name) if name in wiring.fed else next(incoming)
             for name in wiring.reads
-            if name not in wiring.per_token_reads
         }
-        sentences = len(data.source.lengths)
-        _check_rows(fixed, sentences)
-        rows = torch.arange(sentences, device=data.labels.device)
-        context.caches[self] = fixed, rows, rows.new_empty(sentences, 0)
+        fixed = {name: value for name, value in reads.items() if name not in wiring.per_token_reads}
+        target = self.ends.input(data, "target")
+        _check_rows(fixed, len(target))
+        context.caches[self] = fixed, torch.arange(len(target), device=target.device), target
+        from_blocks = [name for name in wiring.reads if name not in wiring.fed]
+        return self._run(context, [reads[name] for name in from_blocks if name not in fixed])
 
     def step(self, context: Context, *values: Any) -> Any:
-        """Add a token to each hypothesis, and run the module on the whole prefixes."""
-        wiring, step, incoming = self.wiring, context.data, iter(values)
-        fixed, rows, target = context.caches[self]
-        rows = rows[step.parents]
+        """Append the step's tokens to their parents' targets, and run on those."""
+        step, (fixed, sentences, target) = context.data, context.caches[self]
         target = torch.cat([target[step.parents], step.tokens[:, None]], 1)
-        context.caches[self] = fixed, rows, target
-        known = map_tensors(lambda tensor: tensor[rows] if tensor.dim() else tensor, fixed)
+        context.caches[self] = fixed, sentences[step.parents], target
+        return self._run(context, values)
+
+    def _run(self, context: Context, changing: Sequence[Any]) -> Any:
+        """Call the module with a row of the cached reads for each hypothesis."""
+        wiring, incoming = self.wiring, iter(changing)
+        fixed, sentences, target = context.caches[self]
+        known = map_tensors(lambda tensor: tensor[sentences] if tensor.dim() else tensor, fixed)
         if "target" in wiring.fed:
             known["target"] = target.clone()
         arguments = [known[name] if name in known else next(incoming) for name in wiring.reads]
@@ -83,31 +89,28 @@ class UncachedDecodingWrapper(Adapter):
 def _padded_tokens(pad: int, data: DevicePairs, side: str) -> Tensor:
     """Return a chunk's source or target tokens as [sentences, length], filled up with `pad`."""
     packed: Packed = getattr(data, side)
-    padded = packed.tokens.new_full((len(packed.rows),), pad)
-    return padded.index_copy_(0, packed.slots, packed.tokens).view(-1, packed.width)
+    return packed.pad(packed.tokens, pad).clone()
 
 
 def _loss_sums(
     vocab: int, objective: Objective, data: DevicePairs, logits: Any
 ) -> tuple[Tensor, ...]:
     """Check the logits' shape, and return the objective's metrics over the target's tokens."""
-    expected = [len(data.target.lengths), data.target.width, vocab]
+    expected = [len(data.target.lengths), data.target.max_length, vocab]
     actual = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
     if actual != expected:
         raise UserError(
             f"the last block returned {actual}; expected logits of "
             f"[sentences, target length, target vocabulary], here {expected}."
         )
-    logits = data.target.unpad(logits).to(torch.promote_types(logits.dtype, torch.float32))
-    views = data.views
-    return objective.sums(logits.view(views, -1, vocab), data.labels.view(views, -1)).unbind()
+    return objective.compute(data.target.unpad(logits), data, Context(data)).unbind()
 
 
 def _declared_shapes(block: Block, pairs: Pairs) -> list[Shape]:
     """Call a user's `shapes` function with the chunk's padded sizes, and check its result."""
     shapes: Callable = block.shapes  # type: ignore[assignment]
     data = pairs.to("cpu")
-    declared = shapes(pairs.sentences, data.source.width, data.target.width)
+    declared = shapes(pairs.sentences, data.source.max_length, data.target.max_length)
     if len(declared) != len(block.writes) or not all(
         isinstance(shape, Sequence) for shape in declared
     ):

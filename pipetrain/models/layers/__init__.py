@@ -1,1 +1,1 @@
-"""The layers that the built-in families share. Activations are packed: [tokens, width]."""
+"""The layers of the built-in families: plain torch modules over `pipetrain.operators`."""

@@ -1,4 +1,4 @@
-"""Training and decoding in a process with small stacks, or without executable memory."""
+"""Training and decoding with small stacks, and wherever the kernels cannot or may not run."""
 
 import os
 import subprocess
@@ -18,13 +18,22 @@ RESTRICTIONS = {
     "small stacks": "import threading; threading.stack_size(128 << 10)",
     # This is prctl's PR_SET_MDWE, which Linux has since 6.3.
     "no executable memory": "import ctypes; ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) and exit(77)",
+    "no llvmlite": "import sys; sys.modules['llvmlite'] = None",
+    "references": "import os; os.environ['PIPETRAIN_KERNELS'] = '0'",
 }
+SCRIPT = """
+import sys
+from pipetrain.cli.main import main
+status = main()
+print("llvmlite:", "llvmlite.binding" in sys.modules)
+exit(status)
+"""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.mark.parametrize("restriction", RESTRICTIONS)
 def test_a_restricted_process_gets_the_usual_numbers(restriction, train, toy, tmp_path):
-    script = f"{RESTRICTIONS[restriction]}\nfrom pipetrain.cli.main import main\nexit(main())"
+    script = RESTRICTIONS[restriction] + SCRIPT
     arguments = ["train", toy, *TOY, *FLAGS, "--save-dir", tmp_path / "restricted"]
     done = subprocess.run(
         [sys.executable, "-c", script, *map(str, arguments)],
@@ -35,7 +44,8 @@ def test_a_restricted_process_gets_the_usual_numbers(restriction, train, toy, tm
     if done.returncode == 77:
         pytest.skip("needs Linux 6.3")
     assert done.returncode == 0, done.stderr
-    assert ("slower CPU operators" in done.stderr) == (restriction == "no executable memory")
+    assert done.stderr.count("slower CPU operators") == restriction.startswith("no ")
+    assert f"llvmlite: {restriction == 'small stacks'}" in done.stdout
     train(*FLAGS)
     rows = [metrics(tmp_path / name) for name in ("restricted", "run")]
     for row, usual in zip(*rows, strict=True):

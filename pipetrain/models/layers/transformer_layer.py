@@ -1,0 +1,81 @@
+"""The encoder layer and the decoder layer of Vaswani et al. (2017)."""
+
+import random
+
+from torch import Tensor, nn
+
+from pipetrain import operators as ops
+from pipetrain.models.layers.attention import CrossAttention, SelfAttention
+from pipetrain.models.layers.block import BlockModule
+from pipetrain.models.layers.dropout import Dropout
+from pipetrain.models.layers.linear import Linear
+from pipetrain.models.layers.norms import LayerNorm
+from pipetrain.models.layers.stack import Stack
+from pipetrain.runtime.context import Context
+
+
+class FeedForward(nn.Module):
+    """Two linear layers with an activation between them, which may be gated."""
+
+    def __init__(self, stack: Stack) -> None:
+        super().__init__()
+        self.gated, self.activation, xavier = stack.gated, stack.activation, stack.init == "xavier"
+        parts = dict.fromkeys(["ffn_gate", "ffn_in"] if stack.gated else ["ffn_in"], stack.ffn_dim)
+        self.expand = Linear(stack, stack.embed_dim, parts, xavier, zero_bias=xavier)
+        self.contract = Linear(stack, stack.ffn_dim, {"ffn_out": stack.embed_dim}, xavier, xavier)
+        self.dropout = Dropout(stack.activation_dropout)
+
+    def forward(self, context: Context, x: Tensor) -> Tensor:
+        hidden = self.expand(context, x)
+        if self.gated:
+            gate, hidden = hidden.chunk(2, 1)
+            hidden = ops.activation(gate, self.activation) * hidden
+        else:
+            hidden = ops.activation(hidden, self.activation, inplace=True)
+        return self.contract(context, self.dropout(context, hidden))
+
+
+class TransformerLayer(BlockModule):
+    """What encoder and decoder layers have in common."""
+
+    def __init__(self, stack: Stack) -> None:
+        super().__init__()
+        self.pre_norm, self.layerdrop = stack.pre_norm, stack.layerdrop
+        self.attention, self.attention_norm = SelfAttention(stack), LayerNorm(stack)
+        self.feed_forward, self.feed_forward_norm = FeedForward(stack), LayerNorm(stack)
+        self.dropout = Dropout(stack.dropout)
+
+    def is_dropped(self, context: Context) -> bool:
+        """Decide whether LayerDrop skips this layer for this chunk."""
+        if not (self.training and self.layerdrop):
+            return False
+        return random.Random(context.next_seed()).random() < self.layerdrop
+
+    def residual(
+        self, context: Context, x: Tensor, sublayer: nn.Module, norm: nn.Module, *args: object
+    ) -> Tensor:
+        """Return `x + dropout(sublayer(x))`, with the norm before the sublayer or after the sum."""
+        if self.pre_norm:
+            return self.dropout(context, sublayer(context, norm(x), *args), x)
+        return norm(self.dropout(context, sublayer(context, x, *args), x))
+
+
+class EncoderLayer(TransformerLayer):
+    def forward(self, context: Context, x: Tensor) -> Tensor:
+        if self.is_dropped(context):
+            return x
+        x = self.residual(context, x, self.attention, self.attention_norm)
+        return self.residual(context, x, self.feed_forward, self.feed_forward_norm)
+
+
+class DecoderLayer(TransformerLayer):
+    def __init__(self, stack: Stack) -> None:
+        super().__init__(stack)
+        self.cross_attention, self.cross_attention_norm = CrossAttention(stack), LayerNorm(stack)
+
+    def forward(self, context: Context, x: Tensor, encoded: Tensor | None = None) -> Tensor:
+        if self.is_dropped(context):
+            return x
+        x = self.residual(context, x, self.attention, self.attention_norm)
+        x = self.residual(context, x, self.cross_attention, self.cross_attention_norm, encoded)
+        return self.residual(context, x, self.feed_forward, self.feed_forward_norm)

@@ -1,0 +1,38 @@
+"""The operators that layers are written in. Each has a plain torch reference and faster forms.
+
+Calling an operator runs the first form in `table.py` that accepts the arguments, or else the
+reference. All forms take part in autograd, so operators and plain torch code mix freely.
+"""
+
+from pipetrain.operators import table
+from pipetrain.operators.activations import activation
+from pipetrain.operators.attentions import AttentionOptions, attention
+from pipetrain.operators.decoding import cached_attention, log_softmax, top_candidates
+from pipetrain.operators.dropouts import DropoutMask, dropout
+from pipetrain.operators.embeddings import embedding
+from pipetrain.operators.linears import linear
+from pipetrain.operators.losses import cross_entropy
+from pipetrain.operators.norms import layer_norm
+from pipetrain.operators.packing import Packed
+from pipetrain.operators.projection import Projection, label_log_probs, projected_loss
+
+table.install()
+
+__all__ = [
+    "AttentionOptions",
+    "DropoutMask",
+    "Packed",
+    "Projection",
+    "activation",
+    "attention",
+    "cached_attention",
+    "cross_entropy",
+    "dropout",
+    "embedding",
+    "label_log_probs",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "projected_loss",
+    "top_candidates",
+]

@@ -1,0 +1,160 @@
+"""Scaled dot-product attention over packed sentences. No form keeps long sentences' scores."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from pipetrain.kernels import attention as kernel
+from pipetrain.operators.dispatch import FastFunction, Operator
+from pipetrain.operators.dropouts import DropoutMask
+from pipetrain.operators.packing import Packed
+
+SHORT_SENTENCE = 128
+"""Up to so many keys, a query's scores take no more memory than its other activations."""
+_SCORES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 24}
+
+
+class AttentionOptions(NamedTuple):
+    """All of an attention call but its differentiable tensors."""
+
+    queries: Packed
+    keys: Packed
+    heads: int
+    key_heads: int
+    """With fewer than `heads`, each key head serves a group of query heads."""
+    head_dim: int
+    scale: float
+    causal: bool = False
+    dropout: DropoutMask | None = None
+
+
+@Operator
+def attention(qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions) -> Tensor:
+    """Return `dropout(softmax(scale * query @ key.T + bias)) @ value` for each sentence and head.
+
+    `qkv` is (query, key, value), each [tokens, its heads * head_dim]. Those that one product gives
+    may stay side by side, as (query, key_value) or (query_key_value,). For at most T queries and S
+    keys, `bias` is [heads, T + S - 1], and query i and key j take its column i - j + S - 1.
+    """
+    query, key, value = _padded_heads(qkv, options)
+    query = query * options.scale  # Before the product, which may otherwise overflow in float16.
+    if options.keys.max_length <= SHORT_SENTENCE:
+        return _unpad_heads(_attend(query, key, value, bias, options, 0), options)
+    # Take a block of queries at a time, and compute its scores again in the backward pass.
+    at_once = _SCORES_AT_ONCE["cpu" if query.is_cpu else "cuda"]
+    rows = max(16, at_once // key.shape[:3].numel())
+    blocks = []
+    for number, block in enumerate(query.split(rows, 2)):
+        arguments = block, key, value, bias, options, number * rows
+        if torch.is_grad_enabled():
+            blocks.append(
+                checkpoint(_attend, *arguments, use_reentrant=False, preserve_rng_state=False)
+            )
+        else:
+            blocks.append(_attend(*arguments))
+    return _unpad_heads(torch.cat(blocks, 2), options)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    options: AttentionOptions,
+    first_row: int,
+) -> Tensor:
+    """Attend with scaled queries from position `first_row` on. All are [B, heads, T or S, d]."""
+    scores = query @ key.mT
+    if (mask := _additive_mask(query, bias, options, first_row)) is not None:
+        scores = scores + mask
+    weights = scores.softmax(-1).to(value.dtype)
+    if (dropout := options.dropout) is None:
+        return weights @ value
+    kept = weights * dropout.draw(weights, first_row, options.queries.max_length)
+    return kept @ value * dropout.scale
+
+
+def _additive_mask(
+    query: Tensor, bias: Tensor | None, options: AttentionOptions, first_row: int = 0
+) -> Tensor | None:
+    """Return what is added to these queries' scores: the bias, and -inf for keys out of sight."""
+    rows, columns, visible = query.shape[2], options.keys.max_length, options.keys.key_mask
+    if options.causal:
+        earlier = torch.ones(rows, columns, dtype=torch.bool, device=query.device).tril(first_row)
+        visible = earlier if visible is None else earlier & visible
+    if bias is not None:
+        diagonals = bias[None, :, first_row : first_row + rows + columns - 1].to(query.dtype)
+        bias = diagonals.unfold(2, columns, 1).flip(3)
+    if visible is None:
+        return bias
+    return torch.where(visible, query.new_zeros(()) if bias is None else bias, -torch.inf)
+
+
+def _padded_heads(qkv: Sequence[Tensor], options: AttentionOptions) -> Sequence[Tensor]:
+    """Return the queries, keys and values as [B, heads, T or S, d], with keys for every head."""
+    layouts = [options.queries, options.keys, options.keys][: len(qkv)]
+    padded = [
+        layout.pad(x).unflatten(2, (-1, options.head_dim)).transpose(1, 2)
+        for layout, x in zip(layouts, qkv, strict=True)
+    ]
+    if len(padded) < 3:
+        sizes = [options.heads, options.key_heads, options.key_heads]
+        padded[-1:] = padded[-1].split_with_sizes(sizes[len(padded) - 1 :], 1)
+    if (group := options.heads // options.key_heads) > 1:
+        padded[1:] = [x.repeat_interleave(group, 1) for x in padded[1:]]
+    return padded
+
+
+def _unpad_heads(padded: Tensor, options: AttentionOptions) -> Tensor:
+    """Convert [B, heads, T, d] to [tokens, heads * d]."""
+    return options.queries.unpad(padded.transpose(1, 2).flatten(2))
+
+
+def sdpa_attention(qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions) -> Tensor:
+    """Compute attention without dropout by torch's fused operator."""
+    query, key, value = _padded_heads(qkv, options)
+    # Padding comes last, so being causal already hides it from every real token.
+    is_causal = options.causal and bias is None and options.keys.masked is None
+    mask = None if is_causal else _additive_mask(query, bias, options)
+    if query.is_meta and not (mask is not None and mask.requires_grad):
+        # For a memory estimate, torch would keep the scores, which no real device does.
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        output = flash(query, key, value, is_causal=is_causal, attn_mask=mask)[0]
+    else:
+        output = F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=is_causal, scale=options.scale
+        )
+    return _unpad_heads(output, options)
+
+
+def kernel_attention(
+    qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions
+) -> Tensor:
+    """Compute attention by the CPU kernel, with no padding."""
+    return _KernelAttention.run(options, bias, *qkv)
+
+
+class _KernelAttention(FastFunction):
+    @staticmethod
+    def forward(ctx: Any, options: AttentionOptions, bias: Tensor | None, *qkv: Tensor) -> Tensor:
+        queries, keys, heads, key_heads, ctx.head_dim, scale, causal, dropout = options
+        assert (qkv[0].shape[0], qkv[-1].shape[0]) == (queries.tokens.numel(), keys.tokens.numel())
+        ctx.layout = layout = kernel.Layout(
+            *(queries.starts, queries.lengths, queries.max_length),
+            *(keys.starts, keys.lengths, keys.max_length, keys.masked, keys.lengths.numel()),
+            *(heads, key_heads, float(scale), causal, *(dropout or (None, None))),
+        )
+        ctx.save_for_backward(bias, *qkv)
+        return kernel.forward(qkv, bias, layout, ctx.head_dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (bias, *qkv), needs_grad_bias = ctx.saved_tensors, ctx.needs_input_grad[1]
+        grad_qkv, grad_bias = kernel.backward(
+            grad_output, qkv, bias, ctx.layout, ctx.head_dim, needs_grad_bias
+        )
+        return None, grad_bias, *grad_qkv

@@ -1,0 +1,66 @@
+"""The operators of one decoding step. None is differentiated."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from pipetrain.operators.dispatch import Operator
+
+
+@Operator
+def cached_attention(
+    query: Tensor,
+    cache: Tensor,
+    rows: Tensor,
+    lengths: Tensor,
+    bias: Tensor | None,
+    head_dim: int,
+    scale: float,
+) -> Tensor:
+    """Attend with one query for each hypothesis to the keys and values in some rows of a cache.
+
+    Each row of `cache` is a key and then its value. The queries form equal groups, and group g sees
+    the first `lengths[g]` of the rows `rows[g]`. `bias` is [heads, columns of `rows`].
+    """
+    groups, columns = rows.shape
+    key, value = cache[rows].view(groups, columns, 2, -1, head_dim).permute(2, 0, 3, 1, 4)
+    heads = query.reshape(groups, len(query) // groups, -1, head_dim).transpose(1, 2)
+    if (repeats := heads.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    mask = torch.arange(columns, device=rows.device) < lengths.view(-1, 1, 1, 1)
+    if bias is not None:
+        mask = torch.where(mask, bias[:, None].to(query.dtype), -torch.inf)
+    output = F.scaled_dot_product_attention(heads, key, value, mask, scale=scale)
+    return output.transpose(1, 2).reshape(query.shape)
+
+
+@Operator
+def log_softmax(logits: Tensor) -> Tensor:
+    """Return log-probabilities along the last axis, in float32. The logits may be overwritten."""
+    return logits.log_softmax(-1, dtype=torch.float32)
+
+
+@Operator
+def top_candidates(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return each sentence's best sums of a hypothesis's score and a token's log-probability.
+
+    The inputs are [B, K, vocab], which may be overwritten, and [B, K]. The results are the sums
+    and their indices among K * vocab, both [B, count].
+    """
+    return (log_probs + scores[..., None]).flatten(1).topk(count)
+
+
+def grouped_top_candidates(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return grouped_topk(log_probs.add_(scores[..., None]).flatten(1), count)
+
+
+def grouped_topk(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return `values.topk(count)` sooner, by first finding the groups with the largest maxima."""
+    rows, length = values.shape
+    size = next(size for size in (64, 32, 16, 8, 1) if length % size == 0)
+    if size == 1 or length < 4 * size * count:
+        return values.topk(count)
+    groups = values.view(rows, size, -1)  # A group is a column, so the maximum is vectorised.
+    chosen = groups.amax(1).topk(count).indices
+    best, indices = groups.gather(2, chosen[:, None].expand(-1, size, -1)).flatten(1).topk(count)
+    return best, indices // count * groups.shape[2] + chosen.gather(1, indices % count)

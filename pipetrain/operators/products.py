@@ -1,0 +1,60 @@
+"""The matrix products of a linear layer's two passes. Autograd does not see these."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from pipetrain.kernels.accumulate import add_
+from pipetrain.kernels.matmul import matmul
+from pipetrain.operators.dispatch import Operator
+
+_PANEL = 1 << 20  # Weights whose gradient is converted at once on a CPU, to stay in its cache.
+
+
+@Operator
+def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `x @ weight.T + bias`."""
+    return F.linear(x, weight, bias)
+
+
+@Operator
+def linear_grad_input(grad_output: Tensor, weight: Tensor) -> Tensor:
+    """Return `grad_output @ weight`."""
+    return torch.mm(grad_output, weight)
+
+
+@Operator
+def add_grad_weight(grad_weight: Tensor, grad_output: Tensor, x: Tensor) -> None:
+    """Compute `grad_weight += grad_output.T @ x`, where `grad_weight` may be more precise."""
+    if grad_weight.dtype == x.dtype:
+        grad_weight.addmm_(grad_output.T, x)
+    else:
+        grad_weight.add_(grad_output.T @ x)
+
+
+@Operator
+def add_grad_bias(grad_bias: Tensor, grad_output: Tensor) -> None:
+    """Compute `grad_bias += grad_output.sum(0)`."""
+    grad_bias.add_(grad_output.sum(0))
+
+
+def kernel_linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output = x.new_empty(len(x), len(weight))
+    return matmul(output, x.contiguous(), weight.contiguous(), bias, transpose_right=True)
+
+
+def kernel_linear_grad_input(grad_output: Tensor, weight: Tensor) -> Tensor:
+    grad_input = grad_output.new_empty(len(grad_output), weight.shape[1])
+    return matmul(grad_input, grad_output.contiguous(), weight.contiguous())
+
+
+def kernel_add_grad_weight(grad_weight: Tensor, grad_output: Tensor, x: Tensor) -> None:
+    operands = grad_output.contiguous(), x.contiguous()
+    matmul(grad_weight, *operands, transpose_left=True, accumulate=True)
+
+
+def add_grad_weight_in_panels(grad_weight: Tensor, grad_output: Tensor, x: Tensor) -> None:
+    """Multiply in 16 bits, and add each panel of rows while it is still in the cache."""
+    rows = max(1, _PANEL // x.shape[1])
+    for panel, columns in zip(grad_weight.split(rows), grad_output.split(rows, 1), strict=True):
+        add_(panel, columns.T @ x)

@@ -1,0 +1,154 @@
+"""The one table of every operator's faster forms, and of the arguments that each form takes."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetrain.kernels import accumulate as accumulate_kernels
+from pipetrain.kernels import cross_entropy as cross_entropy_kernel
+from pipetrain.kernels import decoding as decoding_kernels
+from pipetrain.kernels.availability import kernels_can_run
+from pipetrain.operators import (
+    activations,
+    attentions,
+    decoding,
+    dropouts,
+    embeddings,
+    linears,
+    losses,
+    norms,
+    products,
+    projection,
+)
+from pipetrain.operators.dispatch import Form, Operator
+
+KERNEL_DTYPES = {torch.float32, torch.bfloat16}
+_MIN_MULTIPLICATIONS = 1 << 20  # A smaller product gains nothing from the kernel.
+
+
+def _on_kernels(x: Tensor, *_: Any) -> bool:
+    """Return whether the CPU kernels can take `x`."""
+    return x.is_cpu and x.dtype in KERNEL_DTYPES and kernels_can_run()
+
+
+def _both_on_kernels(x: Tensor, other: Tensor | None, *_: Any) -> bool:
+    """Return whether the CPU kernels can take `x` and, if there is one, a second tensor."""
+    if other is not None and not (other.is_cpu and other.dtype in KERNEL_DTYPES):
+        return False
+    return x.is_cpu and x.dtype in KERNEL_DTYPES and kernels_can_run()
+
+
+def _are_leaves(weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Return whether a form may add to these weights' `.grad`. A computed weight has none."""
+    return weight.is_leaf and (bias is None or bias.is_leaf)
+
+
+def _mkl_is_slow(x: Tensor, weight: Tensor, *_: Any) -> bool:
+    """Return whether to avoid MKL, which holds back in float32 on AMD's processors."""
+    return (
+        x.shape[0] * weight.numel() >= _MIN_MULTIPLICATIONS
+        and x.dtype == weight.dtype == torch.float32
+        and _is_amd()
+        and _both_on_kernels(x, weight)
+    )
+
+
+@cache
+def _is_amd() -> bool:
+    cpu_info = Path("/proc/cpuinfo")
+    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return has_vectors and cpu_info.exists() and "AuthenticAMD" in cpu_info.read_text()
+
+
+def _kernel_takes_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> bool:
+    return x.dim() == 2 and _both_on_kernels(x, weight) and _are_leaves(weight, bias)
+
+
+def _kernel_takes_dropout(x: Tensor, mask: Any, residual: Tensor | None) -> bool:
+    return _both_on_kernels(x, residual) and (residual is None or residual.shape == x.shape)
+
+
+def _kernel_takes_attention(qkv: Sequence[Tensor], bias: Tensor | None, _: Any) -> bool:
+    return _both_on_kernels(qkv[0], bias) and all(x.dtype == qkv[0].dtype for x in qkv[1:])
+
+
+def _sdpa_takes_attention(
+    _: Any, bias: Tensor | None, options: attentions.AttentionOptions
+) -> bool:
+    """Refuse dropout, which could not be drawn again, and long sentences' square masks."""
+    needs_square_mask = bias is not None or options.keys.masked is not None
+    is_short = options.keys.max_length <= attentions.SHORT_SENTENCE
+    return options.dropout is None and (is_short or not needs_square_mask)
+
+
+def _kernel_takes_loss(logits: Tensor, *_: Any) -> bool:
+    return len(logits) <= 2 and logits.is_contiguous() and _on_kernels(logits)
+
+
+def _has_leaf_weights(logits: Tensor | projection.Projection, *_: Any) -> bool:
+    """Return whether the logits are yet to be computed, from weights that have a `.grad`."""
+    return isinstance(logits, projection.Projection) and logits.has_plain_weights()
+
+
+FAST_FORMS: dict[Operator, list[Form]] = {
+    # What layers call.
+    activations.activation: [
+        Form(activations.relu_in_place, lambda _, name, inplace=False: inplace and name == "relu"),
+    ],
+    attentions.attention: [
+        Form(attentions.kernel_attention, _kernel_takes_attention),
+        Form(attentions.sdpa_attention, _sdpa_takes_attention),
+    ],
+    dropouts.dropout: [Form(dropouts.KernelDropout.run, _kernel_takes_dropout)],
+    embeddings.embedding: [
+        Form(embeddings.AccumulatingEmbedding.run, lambda _, table, fixed_row: table.is_leaf),
+    ],
+    linears.linear: [
+        Form(
+            linears.accumulating_linear,
+            lambda x, weight, bias, _: x.dim() == 2 and _are_leaves(weight, bias),
+        ),
+    ],
+    norms.layer_norm: [Form(norms.kernel_layer_norm, _kernel_takes_norm)],
+    # What objectives call.
+    losses.cross_entropy: [
+        Form(cross_entropy_kernel.cross_entropy, _kernel_takes_loss),
+        Form(losses.in_place_cross_entropy, lambda logits, *_: len(logits) == 1),
+    ],
+    projection.projected_loss: [Form(projection.eager_projected_loss, _has_leaf_weights)],
+    projection.label_log_probs: [Form(projection.recomputed_label_log_probs, _has_leaf_weights)],
+    # What decoding calls.
+    decoding.cached_attention: [Form(decoding_kernels.cached_attention, _both_on_kernels)],
+    decoding.log_softmax: [Form(decoding_kernels.log_softmax, _on_kernels)],
+    decoding.top_candidates: [
+        Form(decoding_kernels.top_candidates, _on_kernels),
+        Form(decoding.grouped_top_candidates, lambda *_: True),
+    ],
+    # What the forms above call, outside autograd.
+    products.linear_forward: [Form(products.kernel_linear_forward, _mkl_is_slow)],
+    products.linear_grad_input: [Form(products.kernel_linear_grad_input, _mkl_is_slow)],
+    products.add_grad_weight: [
+        Form(
+            products.kernel_add_grad_weight, lambda grad_weight, _, x: _mkl_is_slow(x, grad_weight)
+        ),
+        Form(
+            products.add_grad_weight_in_panels,
+            lambda grad_weight, _, x: (
+                x.dtype != grad_weight.dtype and _both_on_kernels(grad_weight, x)
+            ),
+        ),
+    ],
+    products.add_grad_bias: [Form(accumulate_kernels.add_column_sums_, _both_on_kernels)],
+}
+
+
+def install() -> None:
+    """Give every operator its faster forms, or with PIPETRAIN_KERNELS=0 none."""
+    references_only = os.environ.get("PIPETRAIN_KERNELS", "").strip() == "0"
+    for operator, forms in FAST_FORMS.items():
+        operator.forms = () if references_only else forms
