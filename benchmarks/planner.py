@@ -32,16 +32,16 @@ from pipetrain.loading.batches import Loader
 from pipetrain.loading.models import open_model
 from pipetrain.models.task import Task
 from pipetrain.planning.blocks import Block
-from pipetrain.planning.costs import BlockCost, Limit, Workload, format_bytes
+from pipetrain.planning.costs import BlockCost, MemoryLimit, Workload, format_bytes
 from pipetrain.planning.placement import Place, default_chunks
-from pipetrain.planning.plan import as_flag, make_plan
-from pipetrain.planning.search import Goal, best_balance, best_split
-from pipetrain.runtime.cores import use_threads
+from pipetrain.planning.plan import format_list, make_plan
+from pipetrain.planning.search import SearchGoal, best_balance, best_split
+from pipetrain.runtime.cores import set_thread_count
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.memory import TensorMemory
 from pipetrain.runtime.optimizer import OptimizerStep
-from pipetrain.training.adopting import adopt
-from pipetrain.training.dry_run import plan_run
+from pipetrain.training.base_settings import inherit_from_base_model
+from pipetrain.training.dry_run import forecast_from_profile
 from pipetrain.training.updater import Updater
 
 SPEED_ERROR, MEMORY_ERROR, BEHIND_THE_BEST = 0.15, 0.20, 0.05
@@ -78,14 +78,14 @@ class Split(NamedTuple):
         return [stage % 2 for stage in range(len(self.balance))]
 
     def flags(self) -> list[str]:
-        balance, lanes = as_flag(self.balance), as_flag(self.lanes)
+        balance, lanes = format_list(self.balance), format_list(self.lanes)
         return [
             *("--pipeline-balance", balance, "--pipeline-devices", lanes),
             *("--pipeline-chunks", str(self.chunks)),
         ]
 
     def __str__(self) -> str:
-        return f"{as_flag(self.balance)} in {self.chunks} chunks"
+        return f"{format_list(self.balance)} in {self.chunks} chunks"
 
 
 class Model:
@@ -94,7 +94,10 @@ class Model:
         tokenizer, self._given = None, args.given
         if name := self.config.checkpoint.finetune_from_model:
             stored = open_model(name, with_weights=False, data=self.config.data)
-            self.config, tokenizer = adopt(self.config, args.given, stored.config), stored.tokenizer
+            self.config, tokenizer = (
+                inherit_from_base_model(self.config, args.given, stored.config),
+                stored.tokenizer,
+            )
         corpus = open_corpus(self.config.data, ["train"], tokenizer)
         self.task = Task(self.config, corpus.tokenizer)
         self.loader = Loader(corpus.splits["train"], self.task, training=True)
@@ -112,9 +115,9 @@ class Model:
             for by in (-1, 1)
         ]
         self.config.pipeline.chunks = chunks
-        work = plan_run(self.config, self._given).prediction.work
+        work = forecast_from_profile(self.config, self._given).prediction.work
         other = [Place("cpu", stage % 2) for stage in range(3 if len(balance) == 2 else 2)]
-        balances.append(tuple(best_balance(work, other, Goal()).plan.balance))
+        balances.append(tuple(best_balance(work, other, SearchGoal()).plan.balance))
         splits = [Split(rival, chunks) for rival in balances if min(rival)]
         return [*splits, Split(balance, max(1, chunks // 2)), Split(balance, 2 * chunks)]
 
@@ -213,9 +216,9 @@ def time_a_large_plan() -> None:
         costs.append(BlockCost(seconds, 2 * seconds, resident=int(resident), kept=int(kept)))
     work = Workload(blocks, dict.fromkeys(places, costs), chunks=default_chunks(len(places)))
     start = time.perf_counter()
-    cap = 0.8 * max(best_split(work, places, Goal()).peak_bytes)
+    cap = 0.8 * max(best_split(work, places, SearchGoal()).peak_bytes)
     middle = time.perf_counter()
-    best_split(work, places, Goal([Limit(str(p), frozenset([p]), cap) for p in places]))
+    best_split(work, places, SearchGoal([MemoryLimit(str(p), frozenset([p]), cap) for p in places]))
     print(
         f"searching 100 blocks on 16 lanes in {work.chunks} chunks: {middle - start:.1f} s, "
         f"and {time.perf_counter() - middle:.1f} s under a memory cap"
@@ -231,7 +234,7 @@ def main() -> int:
     parser.add_argument("--rivals", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     print(measure.machine())
-    use_threads(2)
+    set_thread_count(2)
     met = []
     for name in args.models:
         vocabulary, flags = MODELS[name]

@@ -4,7 +4,7 @@ import difflib
 import errno
 from collections.abc import Iterable
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(ValueError):
@@ -23,7 +23,11 @@ def error_message(error: Exception) -> str | None:
     if isinstance(error, OSError):
         if not error.filename:
             return str(error.strerror or error)
-        advice = ". Make room, then run the same command again." if error.errno in NO_ROOM else ""
+        advice = (
+            ". Make room, then run the same command again."
+            if error.errno in DISK_FULL_ERRNOS
+            else ""
+        )
         return f"{error.filename}: {error.strerror or error}{advice}"
     return str(error) if isinstance(error, UserError | RunError) else None
 

@@ -8,8 +8,14 @@ import sys
 import pytest
 
 from pipetrain.errors import UserError
-from pipetrain.system.files import FILE_LIST, adding, replacing, replacing_folder, replacing_own
-from pipetrain.system.scratch import sweep
+from pipetrain.system.atomic_files import (
+    FILE_LIST,
+    add_files,
+    replace_file,
+    replace_folder,
+    replace_unchecked,
+)
+from pipetrain.system.scratch import remove_stale_scratch
 
 
 def names(folder):
@@ -17,7 +23,7 @@ def names(folder):
 
 
 def write(path, text="new", **rules):
-    with replacing(path, **rules) as partial:
+    with replace_file(path, **rules) as partial:
         partial.write_text(text)
 
 
@@ -41,7 +47,7 @@ def test_an_input_is_never_replaced_under_any_name(tmp_path):
                 write(tmp_path / output, inputs=[tmp_path / given])
     for output in [tmp_path, tmp_path / "hub", tmp_path / "other"]:
         with pytest.raises(UserError, match="which this command reads"):
-            fill(replacing_folder, output, {"model": ""}, inputs=[tmp_path / "soft"])
+            fill(replace_folder, output, {"model": ""}, inputs=[tmp_path / "soft"])
     with pytest.raises(UserError, match="not what this command writes"):
         write(model, ours=lambda path: False)
     assert model.read_text() == "weights"
@@ -53,7 +59,7 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path):
     link.symlink_to("file")
     write(link)
     assert (file.read_text(), file.stat().st_mode & 0o777) == ("new", 0o600)
-    with replacing_own(link) as partial:
+    with replace_unchecked(link) as partial:
         partial.write_text("own")
     assert (file.read_text(), link.read_text()) == ("new", "own")
 
@@ -74,20 +80,20 @@ def test_descriptors_pipes_and_devices_are_written_to(tmp_path):
 
 def test_a_folder_is_replaced_only_while_all_in_it_is_ours(tmp_path):
     folder = tmp_path / "a" / "b"
-    fill(replacing_folder, folder, {"one": "1", "two": "2"})
-    fill(replacing_folder, folder, {"one": "3", "sub/three": "3"})
+    fill(replace_folder, folder, {"one": "1", "two": "2"})
+    fill(replace_folder, folder, {"one": "3", "sub/three": "3"})
     assert names(folder) == [FILE_LIST, "one", "sub", "sub/three"]
     for name, why in [(".notes", "is not pipetrain's"), ("one", "was changed")]:
         (folder / name).write_text("mine")
         with pytest.raises(UserError, match=f"{name}, which {why}"):
-            fill(replacing_folder, folder, {"one": "4"})
+            fill(replace_folder, folder, {"one": "4"})
         assert (folder / name).read_text() == "mine"
         (folder / name).unlink()
 
 
 def test_companions_and_added_files_replace_nothing(tmp_path):
     def export(words):
-        with replacing(tmp_path / "model") as partial:
+        with replace_file(tmp_path / "model") as partial:
             partial.write_text(words)
             partial.with_name("dict").write_text(words)
 
@@ -96,11 +102,11 @@ def test_companions_and_added_files_replace_nothing(tmp_path):
     with pytest.raises(UserError, match="dict exists"):
         export("b")
     with pytest.raises(UserError, match="dict exists"):
-        fill(adding, tmp_path, {"ids": "", "dict": "b"})
+        fill(add_files, tmp_path, {"ids": "", "dict": "b"})
     assert {p.name: p.read_text() for p in tmp_path.iterdir()} == {"model": "a", "dict": "a"}
 
 
-@pytest.mark.parametrize("way", [replacing, replacing_folder, adding])
+@pytest.mark.parametrize("way", [replace_file, replace_folder, add_files])
 def test_nothing_is_left_after_an_error_or_a_signal(tmp_path, way):
     with pytest.raises(ZeroDivisionError), way(tmp_path / "out"):
         raise ZeroDivisionError
@@ -114,12 +120,12 @@ def test_nothing_is_left_after_an_error_or_a_signal(tmp_path, way):
         done = subprocess.run([sys.executable, "-c", code, tmp_path / "out", str(int(number))])
         assert done.returncode in (128 + number, -number)
     for folder in (tmp_path, tmp_path / "out"):
-        sweep(folder)
+        remove_stale_scratch(folder)
     assert names(tmp_path) in ([], ["out"])
 
 
 def test_a_sweep_leaves_what_is_being_written(tmp_path):
-    with replacing(tmp_path / "out") as partial:
+    with replace_file(tmp_path / "out") as partial:
         partial.write_text("half")
-        sweep(tmp_path)
+        remove_stale_scratch(tmp_path)
     assert (tmp_path / "out").read_text() == "half"

@@ -33,8 +33,8 @@ SMOOTHING = 0.1
 class WatchedAdam(Adam):
     """With one more slot, in which any backend's engine shows its latest gradients."""
 
-    def slots(self, weight, role):
-        return super().slots(weight, role) | {"gradient": tuple(weight.shape)}
+    def state_shapes(self, weight, role):
+        return super().state_shapes(weight, role) | {"gradient": tuple(weight.shape)}
 
     def step(self, weights, slots, step):
         for weight, own in zip(weights, slots, strict=True):
@@ -128,7 +128,7 @@ def modules_of(engine):
 
 def gradients_of(engine):
     engine.step(step(lr=0.0))
-    found = engine.read_state(lambda state: whole(state.starting("gradient/")))
+    found = engine.read_state(lambda state: whole(state.with_prefix("gradient/")))
     return {key.removeprefix("gradient/"): tensor for key, tensor in found.items()}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from pipetrain.errors import UserError
-from pipetrain.planning.blocks import an_object
+from pipetrain.planning.blocks import describe_type
 from pipetrain.runtime.values import CONTAINERS, hidden_tensors, map_tensors, tensors_in
 
 
@@ -29,7 +29,7 @@ def split_batch(batch: Any, chunks: int) -> list[Any]:
     for holder, tensor in hidden_tensors(batch) if count > 1 else ():
         if tensor.shape[:1] == (rows,):
             raise UserError(
-                f"this batch has {an_object(holder)} with a tensor of {rows} rows inside, which "
+                f"this batch has {describe_type(holder)} with a tensor of {rows} rows inside, which "
                 f"cannot be cut into chunks. Put its tensors in {CONTAINERS}."
             )
     parts = {t: t.tensor_split(count) if t.dim() else [t] * count for t in tensors_in(batch)}

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from pipetrain.errors import UserError
-from pipetrain.planning.blocks import an_object
-from pipetrain.runtime.values import CONTAINERS, parts_of, rebuild_container
+from pipetrain.planning.blocks import describe_type
+from pipetrain.runtime.values import CONTAINERS, container_items, rebuild_container
 
 
 def join_outputs(outputs: Sequence[Any], rows: Sequence[int], trial: Callable[[int], Any]) -> Any:
@@ -42,23 +42,25 @@ class _Joiner:
             raise _join_error(name, "has another type in each chunk")
         if isinstance(first, Tensor | np.ndarray):
             return self._join_arrays(name, values, trial)
-        if (parts := parts_of(first)) is None:
+        if (parts := container_items(first)) is None:
             seen = self._evidence(values, trial, isinstance(first, Number))[0]
             if not all(value is first or value == first for value in seen):
-                raise _join_error(name, f"is {an_object(first)} that differs from chunk to chunk")
+                raise _join_error(
+                    name, f"is {describe_type(first)} that differs from chunk to chunk"
+                )
             return first
         if isinstance(first, tuple | list) and not hasattr(first, "_make"):
             seen, rows = self._evidence(values, trial, len(first) % self._rows[0] == 0)
             if _grows_with_rows([len(value) for value in seen], rows):
                 return type(first)([item for value in values for item in value])
-        columns: list[Any] = [parts_of(value) for value in values]
+        columns: list[Any] = [container_items(value) for value in values]
         if any(column.keys() != parts.keys() for column in columns):
             raise _join_error(name, "has other parts in each chunk")
 
         def part(key: Any) -> Any:
             path = f"{name}[{key!r}]" if isinstance(first, tuple | list | dict) else f"{name}.{key}"
             items = [column[key] for column in columns]
-            return self.join(path, items, lambda: (parts_of(trial()) or {}).get(key))
+            return self.join(path, items, lambda: (container_items(trial()) or {}).get(key))
 
         return rebuild_container(first, {key: part(key) for key in parts})
 

@@ -13,8 +13,8 @@ from pipetrain.api.losses import Loss, chunk_losses
 from pipetrain.api.outputs import join_outputs
 from pipetrain.api.runner import ENDS, Feed, Runner, autocast_dtype
 from pipetrain.errors import UserError
-from pipetrain.models.custom.adapter import adapt
-from pipetrain.models.custom.wiring import Model, as_blocks, hooks_of, refuse_hooks
+from pipetrain.models.custom.user_blocks import UserModel, as_blocks, hook_tables, refuse_hooks
+from pipetrain.models.custom.wrapper import wrap_blocks
 from pipetrain.planning.blocks import Block, Names, as_names
 from pipetrain.planning.placement import Place, default_chunks
 from pipetrain.profiling.profiler import choose_balance
@@ -43,7 +43,7 @@ class Pipeline(nn.Module):
 
     def __init__(
         self,
-        model: Model,
+        model: UserModel,
         balance: Sequence[int] | str | None = None,
         *,
         devices: Sequence[Device] | None = None,
@@ -60,7 +60,7 @@ class Pipeline(nn.Module):
             raise UserError(f"chunks is {chunks!r}; expected a whole number above 0.")
         self._inputs = as_names(inputs, "inputs")
         blocks = as_blocks(model, self._inputs)
-        self._models_hooks = hooks_of(model)  # One may still be added.
+        self._models_hooks = hook_tables(model)  # One may still be added.
         sizes, places = resolve_split(len(blocks), balance, devices)
         self._chunks = int(chunks or default_chunks(len(set(places))))
         self._schedule, self._recompute = schedule, recompute
@@ -105,7 +105,7 @@ class Pipeline(nn.Module):
         `reduction` says whether `loss` takes the "mean" or the "sum" over a batch. By default it
         is the loss's own `reduction`, or else "mean".
         """
-        refuse_hooks(hooks_of(self), "Pipeline")
+        refuse_hooks(hook_tables(self), "Pipeline")
         with torch.enable_grad():
             chunks = split_batch((input, target), self._chunks)
         losses = chunk_losses(loss, reduction, target, chunks)
@@ -150,7 +150,7 @@ class Pipeline(nn.Module):
             )
         chunks = split_batch(map_tensors(Tensor.detach, sample), self._chunks)
         return choose_balance(
-            adapt(blocks, ENDS),
+            wrap_blocks(blocks, ENDS),
             [Chunk(Feed(self._name_inputs(chunk))) for chunk in chunks],
             places,
             schedule=self._schedule,

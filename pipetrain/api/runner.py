@@ -13,8 +13,8 @@ from pipetrain.api.copies import LaneCopies, find_owners, return_gradients
 from pipetrain.api.losses import Loss
 from pipetrain.backends.streams.threads import LaneThreads
 from pipetrain.errors import RunError
-from pipetrain.models.custom.adapter import Adapter, Ends, adapt, wire
-from pipetrain.models.custom.buffers import Statistics
+from pipetrain.models.custom.buffers import BatchNormStatistics
+from pipetrain.models.custom.wrapper import BlockWrapper, ModelIO, wire_blocks, wrap_blocks
 from pipetrain.planning.blocks import Block, derive_seed
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
@@ -47,7 +47,7 @@ class Feed:
         return output if self.loss is None else self.loss(output, self.target)
 
 
-ENDS = Ends(Feed.input, Feed.finish, (_RESULT,))
+ENDS = ModelIO(Feed.input, Feed.finish, (_RESULT,))
 
 
 class Runner:
@@ -56,9 +56,11 @@ class Runner:
     def __init__(
         self, blocks: Sequence[Block], balance: Sequence[int], places: Sequence[Place]
     ) -> None:
-        self.wirings = wire(blocks)
+        self.wirings = wire_blocks(blocks)
         # Without their builders, which would keep a replaced module alive and may not pickle.
-        self._blocks = [b._replace(module=nn.Module, shapes=None) for b in adapt(blocks, ENDS)]
+        self._blocks = [
+            b._replace(module=nn.Module, shapes=None) for b in wrap_blocks(blocks, ENDS)
+        ]
         self.plan = plan = make_plan(self._blocks, balance, places)
         self.lanes = [plan.lane_of[s] for s, stage in enumerate(plan.stages) for _ in stage]
         """The lane of each block."""
@@ -84,13 +86,13 @@ class Runner:
         plan = self.plan
         owners, sharers = find_owners(modules, self.lanes)
         copies = [LaneCopies(lane, place.device, owners) for lane, place in enumerate(plan.places)]
-        statistics = [Statistics() for _ in modules]
+        statistics = [BatchNormStatistics() for _ in modules]
         seeded = style != FORWARD_ONLY or any(module.training for module in modules)
         adapters = {}
         for index, (module, wiring) in enumerate(zip(modules, self.wirings, strict=True)):
             if index in sharers:
                 module = copies[self.lanes[index]].module(module)
-            adapters[wiring.name] = Adapter(module, wiring, ENDS, statistics[index])
+            adapters[wiring.name] = BlockWrapper(module, wiring, ENDS, statistics[index])
             adapters[wiring.name].training = seeded  # `train()` would overrule the user's modes.
 
         # From the caller's generator, so that `torch.manual_seed` repeats a run.
@@ -144,7 +146,7 @@ class Runner:
         wirings = [
             wiring for wiring, at in zip(self.wirings, self.lanes, strict=True) if at == lane
         ]
-        names = sorted({name for wiring in wirings for name in wiring.fed})
+        names = sorted({name for wiring in wirings for name in wiring.model_inputs})
         chunks = []
         for index, feed in enumerate(feeds):
             inputs = map_tensors(copies.tensor, {name: feed.inputs[name] for name in names})

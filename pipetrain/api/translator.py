@@ -12,17 +12,17 @@ import torch
 
 from pipetrain.errors import UserError, did_you_mean
 from pipetrain.inference.forced import Scorer
+from pipetrain.inference.generator import SequenceGenerator
 from pipetrain.inference.lines.translator import LineTranslator
 from pipetrain.inference.session import open_session, place_for_inference
-from pipetrain.inference.settings import TRANSLATING_LINES
+from pipetrain.inference.settings import LINE_TRANSLATION_KEYS
 from pipetrain.inference.text import PairEncoder
-from pipetrain.inference.translator import Translator as SequenceGenerator
-from pipetrain.planning.blocks import an_object
-from pipetrain.schema import KEYS, complete, from_dict, nest
+from pipetrain.planning.blocks import describe_type
+from pipetrain.schema import KEYS, complete_config, config_from_dict, nest
 
 _OPTIONS = {
     flag.removeprefix("--").replace("-", "_"): KEYS[name]
-    for name in TRANSLATING_LINES
+    for name in LINE_TRANSLATION_KEYS
     - {"data.path", "data.columns", "common.log_file", "pipeline.data_parallel"}
     for flag in KEYS[name].flags
     if flag.startswith("--")
@@ -42,10 +42,12 @@ class Translator:
 
     def __init__(self, model: str | os.PathLike[str], **decoding: Any) -> None:
         if not isinstance(model, str | os.PathLike):
-            raise UserError(f"the model is {an_object(model)}; expected a path, or 'A:B' for two.")
+            raise UserError(
+                f"the model is {describe_type(model)}; expected a path, or 'A:B' for two."
+            )
         given = dict(_parse_option(name, value) for name, value in decoding.items())
-        config = from_dict(nest(given))
-        complete(config)
+        config = config_from_dict(nest(given))
+        complete_config(config)
         placement = place_for_inference(config)
         if placement.backend == "native":
             raise UserError(
@@ -151,9 +153,11 @@ def _parse_option(name: str, value: Any) -> tuple[str, Any]:
 def _check_strings(texts: Iterable[str], what: str) -> list[str]:
     """Return the texts as a list, and refuse anything but strings. `what` names the argument."""
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        raise UserError(f"{what} is {an_object(texts)}; expected a list of strings, even for one.")
+        raise UserError(
+            f"{what} is {describe_type(texts)}; expected a list of strings, even for one."
+        )
     lines = list(texts)
     for index, line in enumerate(lines):
         if not isinstance(line, str):
-            raise UserError(f"{what}[{index}] is {an_object(line)}; expected a string.")
+            raise UserError(f"{what}[{index}] is {describe_type(line)}; expected a string.")
     return lines

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pipetrain.checkpoints.fit import check_same_direction, check_same_model
+from pipetrain.checkpoints.compatibility import check_same_direction, check_same_model
 from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
 from pipetrain.errors import UserError
-from pipetrain.models.adapting import stored_rows
+from pipetrain.models.tuned_weights import stored_new_rows
 from pipetrain.models.tuning import lora_alpha
-from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.runtime.tensors import TensorSource, TensorSpec
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
         other_words = (
             tokenizer and other.tokenizer and not tokenizer.same_vocabulary(other.tokenizer)
         )
-        other_rows = stored_rows(other.weights) != stored_rows(last.weights)
+        other_rows = stored_new_rows(other.weights) != stored_new_rows(last.weights)
         if other_words or other_rows or _weight_shapes(other) != _weight_shapes(last):
             raise UserError(f"{name} and {last_name} differ in vocabulary or tensors. {_ADVICE}")
     _warn_of_odd_sets(named)
@@ -87,9 +87,9 @@ def _concatenate_adapters(
     specs = {}
     for key, spec in mean.specs.items():
         if key.endswith(".lora.down"):
-            specs[key] = Spec((spec.shape[0] * len(sources), spec.shape[1]), spec.dtype)
+            specs[key] = TensorSpec((spec.shape[0] * len(sources), spec.shape[1]), spec.dtype)
         elif key.endswith(".lora.up"):
-            specs[key] = Spec((spec.shape[0], spec.shape[1] * len(sources)), spec.dtype)
+            specs[key] = TensorSpec((spec.shape[0], spec.shape[1] * len(sources)), spec.dtype)
 
     def read(key: str) -> Tensor:
         factors = [source.read(key) for source in sources]

@@ -35,16 +35,16 @@ def first_existing(folder: Path, names: Sequence[str]) -> Path | None:
     return next((folder / name for name in names if (folder / name).exists()), None)
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
+def list_checkpoints(folder: Path) -> list[Path]:
     """Return the files of a folder that have the names of a run's checkpoints."""
     paths = sorted(folder.glob("checkpoint*"))
     return [path for path in paths if CHECKPOINT_NAME.fullmatch(path.name) and path.exists()]
 
 
-def latest(folder: Path) -> Path | None:
+def latest_checkpoint(folder: Path) -> Path | None:
     """Return checkpoint_last, or without it the checkpoint with the most updates."""
     return first_existing(folder, [LAST]) or max(
-        checkpoints_in(folder), key=stored_update, default=None
+        list_checkpoints(folder), key=stored_update, default=None
     )
 
 

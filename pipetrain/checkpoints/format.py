@@ -27,10 +27,10 @@ from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.loading import load_tokenizer
 from pipetrain.errors import UserError
 from pipetrain.runtime.optimizer import AVERAGE
-from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.schema import Config
 from pipetrain.schema.upgrading import read_stored_config
-from pipetrain.system.files import replacing_own
+from pipetrain.system.atomic_files import replace_unchecked
 
 FORMAT_VERSION = 3
 _JSON_PARTS = ("config", "progress", "checksums")
@@ -54,12 +54,12 @@ class Checkpoint:
 
     @property
     def weights(self) -> TensorSource:
-        return self.tensors.starting("model/")
+        return self.tensors.with_prefix("model/")
 
     @property
     def without_optimizer(self) -> TensorSource:
         """The weights and their moving averages."""
-        return self.tensors.starting("model/", _EMA_PREFIX)
+        return self.tensors.with_prefix("model/", _EMA_PREFIX)
 
     def weights_to_use(self, name: str, use_ema: bool | None = None) -> TensorSource:
         """Return the moving averages or the raw weights; by default, those that the run validated.
@@ -68,7 +68,7 @@ class Checkpoint:
         """
         if not (self.config.generation.use_ema if use_ema is None else use_ema):
             return self.weights
-        averages = self.tensors.renamed(_EMA_PREFIX, "model/")
+        averages = self.tensors.replace_prefix(_EMA_PREFIX, "model/")
         if not averages.specs:
             raise UserError(
                 f"{name} has no moving average of its weights, since it was not trained with "
@@ -85,7 +85,7 @@ class Checkpoint:
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     """Write a checkpoint atomically, and record its absolute paths beside it."""
-    with replacing_own(path) as file:
+    with replace_unchecked(path) as file:
         record_paths(write_into(file, checkpoint), path.parent)
 
 
@@ -119,7 +119,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         version = _parse_version(metadata.get("format_version", ""), path)
         files = {
             key.removeprefix(_TOKENIZER_PREFIX): tensors.read(key).numpy().tobytes()
-            for key in tensors.starting(_TOKENIZER_PREFIX).specs
+            for key in tensors.with_prefix(_TOKENIZER_PREFIX).specs
         }
         parts = [metadata[name] for name in _JSON_PARTS if name in metadata]
         if metadata.get("digest") != _digest(parts, file.specs, files):
@@ -157,7 +157,7 @@ def _parse_version(text: str, path: Path) -> int:
     return int(text)
 
 
-def _digest(parts: list[str], specs: Mapping[str, Spec], files: Mapping[str, bytes]) -> str:
+def _digest(parts: list[str], specs: Mapping[str, TensorSpec], files: Mapping[str, bytes]) -> str:
     """Hash the JSON metadata, the tensors' names and shapes, and the tokenizer's files."""
     layout = [[key, str(specs[key].dtype), *specs[key].shape] for key in sorted(specs)]
     digest = hashlib.sha256(json.dumps([*parts, layout]).encode())

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, SoftFileLock, Timeout
 
 from pipetrain.errors import UserError
-from pipetrain.system.files import making, refusing
+from pipetrain.system.atomic_files import make_folder, refuse_unwritable
 from pipetrain.system.locks import LockResult, try_lock
 
 # A killed process keeps its lock until the system has taken back its memory.
@@ -22,8 +22,8 @@ def lock_run_folder(folder: Path) -> Iterator[None]:
 
     The lock is on a file, because NFS shows no other host the lock of a folder.
     """
-    with making(folder), ExitStack() as stack:
-        with refusing(folder):
+    with make_folder(folder), ExitStack() as stack:
+        with refuse_unwritable(folder):
             with tempfile.TemporaryFile(dir=folder) as probe:
                 has_locks = try_lock(probe.fileno()) is not LockResult.UNSUPPORTED
             stack.enter_context((_system_lock if has_locks else _marker_lock)(folder / ".lock"))

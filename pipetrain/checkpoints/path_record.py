@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.schema import KEYS, Tag, keys_with
-from pipetrain.schema.paths import hidden, map_text
-from pipetrain.system.files import replacing_own
+from pipetrain.schema.paths import hide_path, map_text
+from pipetrain.system.atomic_files import replace_unchecked
 
 _FILE_NAME = ".pipetrain-paths.json"
 
@@ -17,7 +17,7 @@ def hide_paths(config: dict[str, Any], progress: dict[str, Any]) -> dict[str, st
     paths = {}
 
     def hide(text: str) -> str:
-        if (stand_in := hidden(text)) != text:
+        if (stand_in := hide_path(text)) != text:
             paths[stand_in] = text
         return stand_in
 
@@ -37,7 +37,7 @@ def record_paths(paths: dict[str, str], folder: Path) -> None:
     """Add these stand-ins and their paths to the record in `folder`."""
     known = _read_record(folder)
     if not paths.keys() <= known.keys():
-        with replacing_own(folder / _FILE_NAME) as file:
+        with replace_unchecked(folder / _FILE_NAME) as file:
             file.write_text(json.dumps(known | paths, indent=2), encoding="utf-8")
 
 
@@ -45,5 +45,5 @@ def _read_record(folder: Path) -> dict[str, str]:
     """Return the recorded path of each stand-in. A missing or damaged record has none."""
     with suppress(OSError, ValueError, TypeError):
         record = dict(json.loads((folder / _FILE_NAME).read_bytes()))
-        return {stand_in: path for stand_in, path in record.items() if hidden(path) == stand_in}
+        return {stand_in: path for stand_in, path in record.items() if hide_path(path) == stand_in}
     return {}

@@ -11,7 +11,7 @@ from pipetrain.checkpoints.folder import (
     BEST,
     LAST,
     RANKED_NAME,
-    checkpoints_in,
+    list_checkpoints,
     stored_update,
     update_name,
 )
@@ -19,7 +19,7 @@ from pipetrain.checkpoints.format import Checkpoint, write_into
 from pipetrain.checkpoints.path_record import record_paths
 from pipetrain.errors import RunError
 from pipetrain.schema import CheckpointConfig
-from pipetrain.system.files import copy_file, replacing_own
+from pipetrain.system.atomic_files import copy_file, replace_unchecked
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def _names_without_last(
             return []
         names = [update_name(progress.epoch - (progress.batches_done == 0), update)]
     # After going back, the checkpoint that has come furthest is not the one to resume from.
-    stale = (path for path in checkpoints_in(folder) if path.name not in (*names, LAST))
+    stale = (path for path in list_checkpoints(folder) if path.name not in (*names, LAST))
     if names and any(stored_update(path) >= update for path in stale):
         return [*names, LAST]
     return list(names)
@@ -113,7 +113,7 @@ def _write_copies(checkpoint: Checkpoint, paths: Sequence[Path]) -> None:
 def _replace_checkpoint(path: Path) -> Iterator[Path]:
     """Yield a file that then replaces `path`, and explain a failure to write it."""
     try:
-        with replacing_own(path) as file:
+        with replace_unchecked(path) as file:
             yield file
     except OSError as error:
         raise RunError(

@@ -15,7 +15,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from pipetrain.runtime.tensors import PIECE, Spec, TensorSource
+from pipetrain.runtime.tensors import PIECE_ELEMENTS, TensorSource, TensorSpec
 
 MAX_HEADER_BYTES = 32 << 20
 
@@ -80,17 +80,17 @@ class TensorFile:
         with safe_open(path, "np"):  # The library checks the header against the file's length.
             entries = json.loads(os.pread(self._descriptor, length, 8))
         self.metadata: dict[str, str] = entries.pop("__metadata__", None) or {}
-        self.specs: dict[str, Spec] = {}
+        self.specs: dict[str, TensorSpec] = {}
         self._offsets: dict[str, int] = {}
         for key, entry in entries.items():
-            self.specs[key] = Spec(tuple(entry["shape"]), _DTYPES[entry["dtype"]])
+            self.specs[key] = TensorSpec(tuple(entry["shape"]), _DTYPES[entry["dtype"]])
             self._offsets[key] = 8 + length + entry["data_offsets"][0]
 
     def pieces(self, key: str) -> Iterator[Tensor]:
         """Yield a tensor's elements as flat pieces of bounded size."""
         spec = self.specs[key]
         for start in spec.starts:
-            piece = torch.empty(min(PIECE, spec.size - start), dtype=spec.dtype)
+            piece = torch.empty(min(PIECE_ELEMENTS, spec.size - start), dtype=spec.dtype)
             offset = self._offsets[key] + start * spec.dtype.itemsize
             if os.preadv(self._descriptor, [_bytes_of(piece)], offset) < piece.nbytes:
                 raise OSError(0, f"the file of {key} became shorter while it was read")

@@ -18,11 +18,11 @@ from typing import Any
 
 import yaml
 
-from pipetrain.checkpoints.folder import CHECKPOINT_NAME, checkpoints_in, read_metadata
+from pipetrain.checkpoints.folder import CHECKPOINT_NAME, list_checkpoints, read_metadata
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.schema import DataConfig, Tag, fields_with, flatten
-from pipetrain.schema.paths import hidden, map_text
-from pipetrain.system.files import copy_file, replacing_own
+from pipetrain.schema.paths import hide_path, map_text
+from pipetrain.system.atomic_files import copy_file, replace_unchecked
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def find_unlisted_run_files(folder: Path) -> list[Path]:
 
     They lie beside a checkpoint, and have its settings or the opening that every release wrote.
     """
-    configs = [read_metadata(path, "config") for path in checkpoints_in(folder)]
+    configs = [read_metadata(path, "config") for path in list_checkpoints(folder)]
     if not any(configs):
         return []
     paths = [folder / name for name, opening in _OPENINGS.items() if _opens(folder / name, opening)]
@@ -94,10 +94,10 @@ def find_unlisted_run_files(folder: Path) -> list[Path]:
 
 def separate_hard_links(folder: Path) -> None:
     """Give each checkpoint bytes of its own, so that copying onto one leaves the others."""
-    for path in checkpoints_in(folder):
+    for path in list_checkpoints(folder):
         if not path.is_symlink() and path.is_file() and path.stat().st_nlink > 1:
             log.info(f"{path} is a hard link, and becomes a file of its own")
-            with replacing_own(path) as copy:
+            with replace_unchecked(path) as copy:
                 copy_file(path, copy)
                 shutil.copystat(path, copy)
 
@@ -118,7 +118,7 @@ def _holds_one_of(path: Path, configs: list[dict[str, Any]]) -> bool:
     """Return whether a YAML file has all the settings of one of `configs`, and no comment."""
 
     def comparable(tree: dict[str, Any]) -> dict[str, Any]:
-        return map_text(hidden, flatten(tree)) | dict.fromkeys(_PLANNED_KEYS)
+        return map_text(hide_path, flatten(tree)) | dict.fromkeys(_PLANNED_KEYS)
 
     with suppress(OSError, ValueError, yaml.YAMLError):
         text = path.read_text(encoding="utf-8") if path.is_file() else ""

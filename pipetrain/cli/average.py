@@ -26,18 +26,18 @@ def run(args: argparse.Namespace, config: Config) -> None:
     """Write the mean of the named checkpoints to --output."""
     from pipetrain.checkpoints.average import average, is_average
     from pipetrain.checkpoints.format import write_into
-    from pipetrain.loading.models import locate, model_files, open_model
-    from pipetrain.system.files import replacing
+    from pipetrain.loading.models import model_files, open_model, resolve_checkpoint
+    from pipetrain.system.atomic_files import replace_file
 
     output, names = Path(args.output).expanduser(), args.checkpoints
     inputs = [file for name in names for file in model_files(name)]
-    with replacing(output, inputs, ours=is_average) as file:
+    with replace_file(output, inputs, ours=is_average) as file:
         if output.suffix.lower() in _TORCH_SUFFIXES:
             raise UserError(
                 f"the mean is a safetensors file, which {output.name} would hide. Name it "
                 f"{output.stem}.safetensors; pipetrain export writes fairseq's format."
             )
-        paths = [locate(name) for name in names]
+        paths = [resolve_checkpoint(name) for name in names]
         if len(names) == 1 and Path(names[0]).expanduser().is_dir():
             raise UserError(
                 f"a folder stands for one checkpoint, here {paths[0]}. Name those to average, "

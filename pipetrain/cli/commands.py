@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import dataclass
 
-from pipetrain.inference.settings import TRANSLATING_LINES, TRANSLATION_KEYS
+from pipetrain.inference.settings import LINE_TRANSLATION_KEYS, TRANSLATION_KEYS
 from pipetrain.schema import KEYS, Tag, keys_with
 
 
@@ -44,13 +44,13 @@ COMMANDS = {
                 "[DATA] --path MODEL [--split test] [--json] [FLAG ...]",
                 "--path MODEL --input FILE --reference FILE [--output FILE] [--baseline MODEL]",
             ),
-            TRANSLATING_LINES | _BAR | keys_with(Tag.BLEU) | {"data.truncate_source"},
+            LINE_TRANSLATION_KEYS | _BAR | keys_with(Tag.BLEU) | {"data.truncate_source"},
         ),
         Command(
             "translate",
             "translate text, one line out for each line in",
             ("[DATA] --path MODEL [--input FILE] [--output FILE] [--json] [FLAG ...]",),
-            TRANSLATING_LINES | _BAR | {"generation.nbest"},
+            LINE_TRANSLATION_KEYS | _BAR | {"generation.nbest"},
         ),
         Command(
             "score",
@@ -101,7 +101,7 @@ COMMANDS = {
 }
 
 
-def overview() -> str:
+def overview_help() -> str:
     """Return the text of `pipetrain --help`."""
     listing = "\n".join(f"  {name:<11}{command.summary}" for name, command in COMMANDS.items())
     return (

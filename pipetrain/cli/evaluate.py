@@ -96,7 +96,7 @@ def _evaluate(args: argparse.Namespace, session: "Session", rival: "Session | No
             for name in splits:
                 output = open_output(args.output.replace(_SPLIT, name), session, inputs())
                 writers[name] = stack.enter_context(output)
-        session.team.decide(lambda: check_redirection(inputs()))
+        session.team.run_on_leader(lambda: check_redirection(inputs()))
         if args.json:
             for subject in subjects.values():
                 log.info(f"scoring {subject}")
@@ -118,10 +118,10 @@ def _evaluate(args: argparse.Namespace, session: "Session", rival: "Session | No
 
 def _read_pairs(args: argparse.Namespace, task: "Task") -> list["Pair"]:
     """Read all pairs of --input and --reference, and refuse an empty file."""
-    from pipetrain.cli.reading import pairs_of
+    from pipetrain.cli.reading import read_pairs
 
     langs = task.tokenizer.source_lang, task.tokenizer.target_lang
-    if pairs := list(pairs_of(args.input, args.reference, langs, task.config.data.columns)):
+    if pairs := list(read_pairs(args.input, args.reference, langs, task.config.data.columns)):
         return pairs
     raise UserError(f"{args.input} is empty. Expected one sentence on each line.")
 
@@ -136,7 +136,7 @@ def _open_splits(
 
     if args.input is not None:
         task, name = session.task(), Path(args.input).name
-        pairs = pairs or session.team.decide(lambda: _read_pairs(args, task))
+        pairs = pairs or session.team.run_on_leader(lambda: _read_pairs(args, task))
         splits = {name: make_split(task, name, pairs)}
     else:
         if session.checkpoint.is_from_fairseq:
@@ -174,8 +174,8 @@ def _open_baseline(
 
 def _measure(session: "Session", task: "Task", splits: dict[str, "Split"]) -> dict[str, _Outcome]:
     """Start the model, and return its losses and translations for each split."""
-    from pipetrain.evaluation.splits import translations_of
-    from pipetrain.inference.translator import Translator
+    from pipetrain.evaluation.splits import translate_for_scoring
+    from pipetrain.inference.generator import SequenceGenerator
 
     outcomes = {}
     with session.engine(task) as engine:
@@ -184,8 +184,8 @@ def _measure(session: "Session", task: "Task", splits: dict[str, "Split"]) -> di
             with show_progress(
                 task.config.common, f"translating {name}", split.__len__
             ) as on_progress:
-                text, lost = translations_of(
-                    task, Translator(task, engine), split, on_progress, session.extends_limit
+                text, lost = translate_for_scoring(
+                    task, SequenceGenerator(task, engine), split, on_progress, session.extends_limit
                 )
             seconds = time.perf_counter() - started
             outcomes[name] = _Outcome(losses, text, seconds, len(lost.cut_sources))
@@ -198,13 +198,13 @@ def _measure_losses(
     session: "Session", task: "Task", engine: "Engine", split: "Split"
 ) -> dict[str, float]:
     """Return loss, nll_loss and ppl, or nothing if every pair is too long to score whole."""
-    from pipetrain.data.corpora.batching import too_long
+    from pipetrain.data.corpora.batching import too_long_mask
     from pipetrain.evaluation.validation import measure_loss
     from pipetrain.inference.forced import Scorer
     from pipetrain.loading.batches import Loader
 
     model, truncates = task.config.model, task.config.data.truncate_source
-    long = too_long(split, model.max_source_positions, model.max_target_positions, truncates)
+    long = too_long_mask(split, model.max_source_positions, model.max_target_positions, truncates)
     if len(split) and long.all():
         return {}
     loader = Loader(split, task, training=False)

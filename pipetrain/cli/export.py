@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.errors import UserError
 from pipetrain.schema import Config, Tag, fields_with
-from pipetrain.system.files import replacing, replacing_folder
+from pipetrain.system.atomic_files import replace_file, replace_folder
 
 if TYPE_CHECKING:
     from pipetrain.interop.exports.model import ExportModel
@@ -53,12 +53,12 @@ def run(args: argparse.Namespace, config: Config) -> None:
     has_example, example = needs_example(model, args.format), output / EXAMPLE
     if args.format == "fairseq" and output.suffix == ".pt":
         example = output.with_name(f"{output.stem}_{EXAMPLE}")
-        with replacing(output, inputs, fairseq.is_exported) as file:
+        with replace_file(output, inputs, fairseq.is_exported) as file:
             fairseq.write(model, file)
             if has_example:
                 write_example(model, args.format, file.parent, example.name)
     else:
-        with replacing_folder(output, inputs) as folder:
+        with replace_folder(output, inputs) as folder:
             match args.format:
                 case "huggingface":
                     huggingface.write(model, folder)
@@ -79,8 +79,8 @@ def _open_for_export(name: str, config: Config, given: Collection[str]) -> "Expo
     """Open the model with its stored search settings, overridden by those that the user gave."""
     from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-    from pipetrain.inference.settings import asked_for_ema
-    from pipetrain.inference.tokenizing import tokenizer_for
+    from pipetrain.inference.settings import given_use_ema
+    from pipetrain.inference.tokenizing import resolve_tokenizer
     from pipetrain.interop.exports.model import ExportModel
     from pipetrain.loading.models import open_model
     from pipetrain.models.families import family_of
@@ -94,9 +94,9 @@ def _open_for_export(name: str, config: Config, given: Collection[str]) -> "Expo
             f"{name} was built by {builder}, whose layers no other tool has. "
             "Its checkpoint is a safetensors file, with the weights under model/."
         )
-    tokenizer = tokenizer_for(checkpoint, data, name)
+    tokenizer = resolve_tokenizer(checkpoint, data, name)
     assert isinstance(tokenizer, SubwordTokenizer | PretrainedTokenizer)
     given_keys = [key for key in fields_with(Tag.SEARCH) if f"generation.{key}" in given]
     search = replace(stored.generation, **{k: getattr(config.generation, k) for k in given_keys})
-    weights = checkpoint.weights_to_use(name, asked_for_ema(config, given))
+    weights = checkpoint.weights_to_use(name, given_use_ema(config, given))
     return ExportModel(replace(stored, generation=search), tokenizer, weights)

@@ -132,7 +132,7 @@ def full_parser(
 def _drop_training_processes(config: Config, arguments: _SortedArguments) -> None:
     """Ignore the backend and replicas of a run's config, when that config is used to decode."""
     settings, pipeline = arguments.settings, config.pipeline
-    typed = [*settings.values, *map(key_of, arguments.overrides)]
+    typed = [*settings.values, *map(override_key, arguments.overrides)]
     if "pipeline.backend" not in typed:
         pipeline.backend = "auto"
     if pipeline.backend != "native":
@@ -283,7 +283,7 @@ def is_override(word: str) -> bool:
     return _OVERRIDE.match(word) is not None and not _is_folder(word)
 
 
-def key_of(override: str) -> str:
+def override_key(override: str) -> str:
     """Return the key of a `key=value` argument."""
     return override.lstrip("+").partition("=")[0]
 

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from pipetrain.data.corpora.indexed import Sentences
     from pipetrain.data.corpora.split import Split
     from pipetrain.inference.beam import Hypothesis
+    from pipetrain.inference.generator import OnProgress
     from pipetrain.inference.session import Session
-    from pipetrain.inference.translator import OnProgress
     from pipetrain.models.task import Task
     from pipetrain.runtime.engine import Engine
 
@@ -69,7 +69,7 @@ def _generate(args: argparse.Namespace, session: "Session") -> None:
     from pipetrain.evaluation.splits import scored_lines
     from pipetrain.inference.fairseq_output import FairseqFormatter
     from pipetrain.inference.text import decode_target
-    from pipetrain.system.files import making
+    from pipetrain.system.atomic_files import make_folder
 
     task, sources, split = _open_split(args, session)
     numbers = scored_lines(task.config, sources, split.target if split else None)
@@ -78,7 +78,7 @@ def _generate(args: argparse.Namespace, session: "Session") -> None:
         output = "-"
         if args.results_path:
             folder = Path(args.results_path).expanduser()
-            session.team.decide(lambda: stack.enter_context(making(folder)))
+            session.team.run_on_leader(lambda: stack.enter_context(make_folder(folder)))
             output = str(folder / f"generate-{args.gen_subset}.txt")
         write = stack.enter_context(
             open_output(output, session, input_files([session], args.config))
@@ -132,15 +132,15 @@ def _decode_blocks(
     on_progress: "OnProgress",
 ) -> Iterator[Iterator[tuple[int, "np.ndarray", list["Hypothesis"]]]]:
     """Yield blocks of (line number, source, hypotheses). Given `targets`, score those instead."""
-    from pipetrain.cli.reading import BLOCK
+    from pipetrain.cli.reading import BLOCK_LINES
     from pipetrain.inference.beam import Hypothesis
     from pipetrain.inference.forced import Scorer
+    from pipetrain.inference.generator import SequenceGenerator
     from pipetrain.inference.lost_text import LostText
-    from pipetrain.inference.translator import Translator
 
-    translator, scorer = Translator(task, engine), Scorer(task, engine)
-    for first in range(0, len(numbers), BLOCK):
-        lines = numbers[first : first + BLOCK]
+    translator, scorer = SequenceGenerator(task, engine), Scorer(task, engine)
+    for first in range(0, len(numbers), BLOCK_LINES):
+        lines = numbers[first : first + BLOCK_LINES]
         block = [sources[line] for line in lines]
         if targets is None:
             results = translator.search(block, on_progress, lines)

@@ -12,8 +12,8 @@ from pipetrain.errors import UserError
 from pipetrain.reporting.run_files import LOG, run_file
 from pipetrain.reporting.run_log import LogFile, failure_record
 from pipetrain.schema import Config
+from pipetrain.system.atomic_files import refuse_unwritable
 from pipetrain.system.environment import is_first_rank
-from pipetrain.system.files import refusing
 
 _FORMAT = "%(asctime)s | %(levelname)s | %(message)s"
 _LOG_LINE = re.compile(rb"^\d{4}-\d\d-\d\d [\d:,]+ \| [A-Z]+ \| ", re.MULTILINE)
@@ -33,7 +33,7 @@ def logging_to_file(args: argparse.Namespace, config: Config) -> Iterator[None]:
         yield
         return
     path = Path(config.common.log_file)
-    with refusing(path):
+    with refuse_unwritable(path):
         if path.is_file() or not path.exists():  # A device or a pipe holds nothing to damage.
             _check_safe_to_append(Path(os.path.realpath(path)), _named_paths(args, config))
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from logging.handlers import BufferingHandler
 
 from pipetrain import __version__
-from pipetrain.cli.commands import COMMANDS, overview
+from pipetrain.cli.commands import COMMANDS, overview_help
 from pipetrain.cli.completion import completion_script
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.cli.log_file import logging_to_file
@@ -75,7 +75,7 @@ def _dispatch(argv: list[str]) -> int:
         print(f"pipetrain {__version__}")
         return 0
     if name in ("-h", "--help"):
-        print(overview())
+        print(overview_help())
         return 0
     if name == "--completion":
         print(completion_script(argv[1:]))
@@ -86,7 +86,7 @@ def _dispatch(argv: list[str]) -> int:
         problem = (
             f"{name} is not a command.{did_you_mean(name, COMMANDS)}" if name else "no command."
         )
-        raise UserError(f"{problem}\n\n{overview()}")
+        raise UserError(f"{problem}\n\n{overview_help()}")
     module = importlib.import_module(f"pipetrain.cli.{name}")
     notes = BufferingHandler(capacity=1000)  # For train.log, which opens later.
     logging.getLogger("pipetrain").addHandler(notes)

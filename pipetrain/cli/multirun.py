@@ -11,14 +11,14 @@ from urllib.parse import quote
 
 from pipetrain.cli import train
 from pipetrain.cli.commands import COMMANDS
-from pipetrain.cli.flags import FLAGS, is_override, key_of, parse_arguments
+from pipetrain.cli.flags import FLAGS, is_override, override_key, parse_arguments
 from pipetrain.config import to_yaml
-from pipetrain.config.sweeps import MOST_RUNS, sweep_values
+from pipetrain.config.sweeps import MAX_RUNS, sweep_values
 from pipetrain.errors import UserError
 from pipetrain.reporting.run_files import METRICS, run_file
 from pipetrain.schema import Config
-from pipetrain.system.environment import launched_ranks
-from pipetrain.system.text_table import aligned
+from pipetrain.system.environment import launched_world_size
+from pipetrain.system.text_table import format_table
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def multirun(argv: Sequence[str], run_command: Callable[[list[str]], int]) -> in
 
     A run that fails leaves the others to go on. A signal stops them all.
     """
-    if launched_ranks() > 1:
+    if launched_world_size() > 1:
         raise UserError(
             "--multirun starts its own runs, so it cannot run under torchrun or srun. "
             "Submit a job for each value."
@@ -65,7 +65,7 @@ def _expand_sweep(argv: list[str]) -> list[_SweepRun]:
     for before, word in zip(["", *argv], argv, strict=False):
         is_a_value = before in FLAGS and not FLAGS[before].is_switch
         values = sweep_values(word) if is_override(word) and not is_a_value else None
-        name = key_of(word)
+        name = override_key(word)
         if values and name in sweeps:
             raise UserError(f"{name} is swept twice. Put its values in one list.")
         if values:
@@ -74,20 +74,20 @@ def _expand_sweep(argv: list[str]) -> list[_SweepRun]:
             fixed.append(word)
     if not sweeps:
         raise UserError("--multirun needs a key with several values, such as common.seed=1,2,3")
-    if math.prod(map(len, sweeps.values())) > MOST_RUNS:
-        raise UserError(f"this sweep has over {MOST_RUNS:,} runs, which is the limit.")
+    if math.prod(map(len, sweeps.values())) > MAX_RUNS:
+        raise UserError(f"this sweep has over {MAX_RUNS:,} runs, which is the limit.")
 
     runs = []
     for combination in itertools.product(*sweeps.values()):
         chosen = dict(zip(sweeps, combination, strict=True))
         arguments = [*(f"{name}={value}" for name, value in chosen.items()), *fixed]
-        if clash := [w for w in fixed if is_override(w) and key_of(w) in chosen]:
+        if clash := [w for w in fixed if is_override(w) and override_key(w) in chosen]:
             raise UserError(f"{clash[0]} would undo the sweep over that key. Keep one.")
         config, name = _parse_quietly(arguments), _folder_name(chosen)
         folders = {"checkpoint.save_dir": config.checkpoint.save_dir}
         if config.common.tensorboard_logdir:
             folders["common.tensorboard_logdir"] = config.common.tensorboard_logdir
-        arguments = [word for word in arguments if key_of(word) not in folders]
+        arguments = [word for word in arguments if override_key(word) not in folders]
         arguments[:0] = [f"{key}={Path(folder, name)}" for key, folder in folders.items()]
         runs.append(_SweepRun(chosen, arguments, _parse_quietly(arguments)))
     return runs
@@ -123,7 +123,7 @@ def _results_table(runs: Sequence[_SweepRun], statuses: Sequence[int]) -> str:
         update = f"{result['num_updates']:.0f}" if result else state
         shown = [format(result[key], _SCORES[key]) if key in result else "-" for key in scores]
         rows.append([*run.values.values(), update, *shown, run.config.checkpoint.save_dir])
-    return aligned(titles, "<" * len(titles), rows)
+    return format_table(titles, "<" * len(titles), rows)
 
 
 def _best_scores(config: Config) -> dict[str, float]:

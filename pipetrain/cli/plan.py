@@ -38,8 +38,8 @@ def run(args: argparse.Namespace, config: Config) -> int:
 
     from pipetrain.cli.plan_text import advice, as_json, as_text
     from pipetrain.loading.models import model_files
-    from pipetrain.system.files import replacing
-    from pipetrain.training.dry_run import estimate_run, plan_run
+    from pipetrain.system.atomic_files import replace_file
+    from pipetrain.training.dry_run import forecast_from_profile, forecast_from_shapes
 
     length = args.sentence_length
     if length is not None and (config.data.path or config.data.corpora or length < 1):
@@ -50,10 +50,10 @@ def run(args: argparse.Namespace, config: Config) -> int:
         if args.settings.problem:
             raise args.settings.problem
         args.settings.announce()
-        forecast = plan_run(config, args.given)
+        forecast = forecast_from_profile(config, args.given)
     else:
         replace(args.settings, problem=None).announce()
-        forecast = estimate_run(config, args.given, length or _LENGTH)
+        forecast = forecast_from_shapes(config, args.given, length or _LENGTH)
     try:
         forecast.check_memory()
     except UserError as error:
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace, config: Config) -> int:
         log.warning(error)
     if picture:
         named = filter(None, [args.config, config.checkpoint.finetune_from_model])
-        with replacing(picture, [file for name in named for file in model_files(name)]) as file:
+        with replace_file(picture, [file for name in named for file in model_files(name)]) as file:
             draw(forecast, file, picture.suffix)
     if args.json:
         log.info("\n".join([forecast.assumption, *advice(forecast)]))

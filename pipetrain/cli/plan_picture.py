@@ -5,8 +5,8 @@ from textwrap import fill
 from typing import TYPE_CHECKING
 
 from pipetrain.errors import UserError
-from pipetrain.planning.blocks import describe
-from pipetrain.planning.plan import as_flag
+from pipetrain.planning.blocks import describe_blocks
+from pipetrain.planning.plan import format_list
 from pipetrain.planning.schedule import PassKind
 from pipetrain.planning.timeline import duration, optimizer_span
 from pipetrain.system.extras import import_extra
@@ -63,13 +63,13 @@ def draw(forecast: "Forecast", path: Path, suffix: str) -> None:
     names = [f"{plan.devices[stage]}, stage {stage}" for stage in rows]
     axes.set_yticks(list(rows.values()), names, fontsize=9)
     blocks = [[prediction.work.blocks[index] for index in plan.stages[stage]] for stage in rows]
-    held = [fill(describe(run), 44, max_lines=3, placeholder=" …") for run in blocks]
+    held = [fill(describe_blocks(run), 44, max_lines=3, placeholder=" …") for run in blocks]
     beside = axes.secondary_yaxis("right")
     beside.set_yticks(list(rows.values()), held, fontsize=7, parse_math=False)
     axes.set(xlim=(0, total), ylim=(max(rows.values()) + 0.7, -0.7))
     axes.set_xlabel("milliseconds (numbers are chunks)")
     axes.set_title(
-        f"Prediction for balance {as_flag(plan.balance)}, {forecast.chunks} chunk(s), "
+        f"Prediction for balance {format_list(plan.balance)}, {forecast.chunks} chunk(s), "
         f"{prediction.work.schedule}: {forecast.wps:,.0f} wps, bubble {prediction.bubble:.0%}",
         loc="left",
         fontsize=11,

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from pipetrain.planning.blocks import describe
-from pipetrain.planning.choice import as_flags
+from pipetrain.planning.blocks import describe_blocks
+from pipetrain.planning.choice import format_split_flags
 from pipetrain.planning.costs import format_bytes
 from pipetrain.planning.simulation import Prediction
 from pipetrain.planning.timeline import duration, legend, timeline
 from pipetrain.profiling.forecast import Forecast
-from pipetrain.system.text_table import aligned
+from pipetrain.system.text_table import format_table
 
 
 def as_json(forecast: Forecast) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def as_text(forecast: Forecast, optimizer: str, width: int) -> str:
         f"takes {_format_time(prediction.seconds)}), with a bubble of {prediction.bubble:.0%}"
     )
     summary = "\n".join([summary, *advice(forecast)])
-    flags = as_flags(plan.balance, plan.devices, forecast.chunks)
+    flags = format_split_flags(plan.balance, plan.devices, forecast.chunks)
     tables = (
         _stage_table(prediction),
         _lane_table(prediction, optimizer),
@@ -48,7 +48,7 @@ def advice(forecast: Forecast) -> list[str]:
     lines = []
     for alternative in forecast.rivals:
         plan, replicas = alternative.prediction.plan, alternative.config.pipeline.data_parallel
-        flags = as_flags(plan.balance, plan.devices, alternative.chunks)
+        flags = format_split_flags(plan.balance, plan.devices, alternative.chunks)
         if replicas > 1:
             flags += f" --data-parallel {replicas}"
         times = replicas // forecast.config.pipeline.data_parallel
@@ -68,11 +68,11 @@ def _stage_table(prediction: Prediction) -> str:
             plan.devices[stage],
             _format_time(cost.forward),
             _format_time(cost.backward + cost.weights),
-            describe([blocks[index] for index in plan.stages[stage]]),
+            describe_blocks([blocks[index] for index in plan.stages[stage]]),
         )
         for stage, cost in enumerate(prediction.stages)
     ]
-    return aligned(("stage", "lane", "forward", "backward", "blocks"), "><>><", rows)
+    return format_table(("stage", "lane", "forward", "backward", "blocks"), "><>><", rows)
 
 
 def _lane_table(prediction: Prediction, optimizer: str) -> str:
@@ -85,7 +85,7 @@ def _lane_table(prediction: Prediction, optimizer: str) -> str:
         rows.append((place, stages, f"{prediction.busy[lane]:.0%}", *sizes))
     held = f"weights and {optimizer.capitalize()}"
     titles = "lane", "stages", "busy", held, "activations", "peak memory"
-    return aligned(titles, "<<>>>>", rows)
+    return format_table(titles, "<<>>>>", rows)
 
 
 def _traffic_table(prediction: Prediction) -> str:
@@ -108,7 +108,7 @@ def _traffic_table(prediction: Prediction) -> str:
             lanes = " + ".join(str(plan.places[lane]) for lane in tie.lanes)
             rows.append((f"tied {tie.name}", "", lanes, format_bytes(size)))
     titles = "route", "stages", "lanes", "traffic per update"
-    return aligned(titles, "<<<>", rows) if rows else ""
+    return format_table(titles, "<<<>", rows) if rows else ""
 
 
 def _timeline_chart(prediction: Prediction, width: int) -> str:

@@ -89,7 +89,7 @@ def _add_cleaning_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, config: Config) -> None:
     """Prepare a corpus that is known by name, or the text that the prefix flags point to."""
     from pipetrain.data.corpora.bitext import check_languages
-    from pipetrain.data.known.named import NAMES, prepare_known
+    from pipetrain.data.datasets.registry import CORPUS_NAMES, prepare_named_corpus
     from pipetrain.data.preparing.folder import prepare_text
     from pipetrain.data.preparing.inputs import choose_segmenter, find_texts
     from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
@@ -103,7 +103,7 @@ def run(args: argparse.Namespace, config: Config) -> None:
         DictionaryRule(args.tgtdict and _path(args.tgtdict), args.thresholdtgt, args.nwordstgt),
     )
     prefixes = {split: prefix for split in _SPLITS if (prefix := getattr(args, f"{split}pref"))}
-    is_known = name in NAMES and not prefixes
+    is_known = name in CORPUS_NAMES and not prefixes
     if args.path and set(rules) != {DictionaryRule()}:
         raise UserError(
             "--path brings the model's dictionaries. Leave out --srcdict, --tgtdict, "
@@ -116,14 +116,14 @@ def run(args: argparse.Namespace, config: Config) -> None:
         if args.only_source:
             raise UserError(f"--only-source is for your own text, not for {name}. Leave it out.")
         cleaning = _cleaning_from_flags(args, _SPLITS)
-        prepare_known(str(name), data, destdir, rules, args.workers, cleaning, given)
+        prepare_named_corpus(str(name), data, destdir, rules, args.workers, cleaning, given)
         return
     if args.name or not (prefixes and source and target):
         fault = "found text, but not both -s and -t" if prefixes else "nothing to prepare"
         if args.name:
             fault = f"found the corpus {args.name!r}"
         raise UserError(
-            f"{fault}. Expected either one of {', '.join(NAMES)}, or your own text:\n"
+            f"{fault}. Expected either one of {', '.join(CORPUS_NAMES)}, or your own text:\n"
             "  pipetrain prepare -s de -t en --trainpref train --validpref valid --destdir DIR"
         )
     if data.archive:

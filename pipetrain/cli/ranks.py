@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pipetrain.schema import Config
 
 if TYPE_CHECKING:
-    from pipetrain.backends.placing import Placement
+    from pipetrain.backends.selection import Placement
 
 
 def launch_ranks(

@@ -10,7 +10,11 @@ from pathlib import Path
 from queue import Empty, Queue
 from typing import TypeVar
 
-from pipetrain.data.corpora.bitext import TABLES, UNSUPPORTED_TABLES, unsupported_format_error
+from pipetrain.data.corpora.bitext import (
+    TABLE_ENDINGS,
+    UNSUPPORTED_TABLES,
+    unsupported_format_error,
+)
 from pipetrain.data.corpora.split import check_aligned
 from pipetrain.data.tables.log import mute_table_log
 from pipetrain.data.tables.request import SOURCE
@@ -23,7 +27,7 @@ T = TypeVar("T", str, tuple[str, str])
 Columns = Sequence[str] | None
 """The value of --columns."""
 
-BLOCK = 2000
+BLOCK_LINES = 2000
 """So many lines are decoded together: enough to sort by length, and few enough to stream."""
 _LINE_CHARACTERS = 1000  # A long line counts as one line more for each so many characters.
 _PAUSE_SECONDS = 0.1  # After this much silence, whoever is typing or piping gets an answer.
@@ -39,13 +43,13 @@ def _read_plain(name: str) -> Iterator[str]:
         yield from stream_lines(stdin, "standard input")
 
 
-def sources_of(name: str, langs: Direction, columns: Columns) -> Iterator[str]:
+def read_sources(name: str, langs: Direction, columns: Columns) -> Iterator[str]:
     """Yield the lines of --input, or the source in each row of a table."""
     _check_columns(columns, name)
     return _read_side(name, langs, columns, SOURCE)
 
 
-def pairs_of(
+def read_pairs(
     source: str, target: str | None, langs: Direction = ("", ""), columns: Columns = None
 ) -> Iterator[tuple[str, str]]:
     """Yield the pairs of --input and --reference. A table may hold both, or either.
@@ -81,16 +85,16 @@ def count_pairs(source: str, target: str | None, langs: Direction, columns: Colu
     """Count the pairs of --input and --reference, or return None if they can be read only once."""
     if is_table(source) and (target is None or is_table(target)):
         with mute_table_log():
-            return sum(1 for _ in pairs_of(source, target, langs, columns))
+            return sum(1 for _ in read_pairs(source, target, langs, columns))
     return count_lines(source, langs, columns)
 
 
 def is_table(name: str) -> bool:
     """Tell by its name whether a file is a table, readable or not."""
-    return name != "-" and name_and_ending(_path(name))[1].lower() in TABLES
+    return name != "-" and name_and_ending(_path(name))[1].lower() in TABLE_ENDINGS
 
 
-def is_file(name: str) -> bool:
+def is_regular_file(name: str) -> bool:
     """Tell a regular file from a pipe or a terminal."""
     with suppress(OSError):
         status = os.fstat(0) if name == "-" else Path(name).expanduser().stat()
@@ -102,16 +106,16 @@ def count_lines(
     name: str, langs: Direction = ("", ""), columns: Columns = None, side: int = SOURCE
 ) -> int | None:
     """Count a file's lines or a table's rows. Return None for what can be read only once."""
-    if name == "-" or not is_file(name):
+    if name == "-" or not is_regular_file(name):
         return None
     with mute_table_log():
         return sum(1 for _ in _read_side(name, langs, columns, side))
 
 
-def in_blocks(items: Iterator[T]) -> Iterator[list[T]]:
+def read_in_blocks(items: Iterator[T]) -> Iterator[list[T]]:
     """Yield full blocks from a file, and whatever has arrived from a slow source."""
     queue: Queue[T | Exception] = Queue()
-    room = threading.Semaphore(BLOCK)
+    room = threading.Semaphore(BLOCK_LINES)
 
     def read() -> None:
         try:
@@ -128,7 +132,7 @@ def in_blocks(items: Iterator[T]) -> Iterator[list[T]]:
         block: list[T] = []
         end, taken = None, 0
         with suppress(Empty):
-            while taken < BLOCK and not end:
+            while taken < BLOCK_LINES and not end:
                 item = queue.get(timeout=_PAUSE_SECONDS if block else None)
                 if isinstance(item, Exception):
                     end = item
@@ -147,7 +151,7 @@ def in_blocks(items: Iterator[T]) -> Iterator[list[T]]:
 def _weight(item: str | tuple[str, str]) -> int:
     """Return how many lines an item counts as in a block."""
     characters = len(item) if isinstance(item, str) else sum(map(len, item))
-    return min(BLOCK, 1 + characters // _LINE_CHARACTERS)
+    return min(BLOCK_LINES, 1 + characters // _LINE_CHARACTERS)
 
 
 def _read_side(name: str, langs: Direction, columns: Columns, side: int) -> Iterator[str]:

@@ -28,7 +28,7 @@ from pipetrain.schema import (
     flatten_config,
     keys_with,
 )
-from pipetrain.system.environment import is_first_rank, launched_ranks
+from pipetrain.system.environment import is_first_rank, launched_world_size
 
 if TYPE_CHECKING:
     from pipetrain.checkpoints.format import Checkpoint
@@ -125,14 +125,14 @@ def _fairseq_replicas(
     asked: Config, given: Collection[str], fairseq_flags: Collection[str]
 ) -> dict[str, Any]:
     """Return the --data-parallel at which every GPU or rank trains, as is fairseq's default."""
-    from pipetrain.backends.placing import count_gpus
+    from pipetrain.backends.selection import count_gpus
 
     pipeline = asked.pipeline
     is_split = pipeline.devices or pipeline.balance or pipeline.backend not in ("auto", "native")
     is_fairseq_split = "--pipeline-model-parallel" in fairseq_flags and pipeline.devices
     if "pipeline.data_parallel" in given or (is_split and not is_fairseq_split):
         return {}
-    replicas = (launched_ranks() or count_gpus(asked)) // len(set(pipeline.devices or ["0"]))
+    replicas = (launched_world_size() or count_gpus(asked)) // len(set(pipeline.devices or ["0"]))
     if replicas > 1 and pipeline.backend not in ("auto", "native"):
         update_freq = [count * replicas for count in asked.optimization.update_freq]
         raise UserError(
@@ -148,9 +148,9 @@ def _latest_checkpoint(asked: Config) -> "Checkpoint | None":
     folder = Path(asked.checkpoint.save_dir)
     if not any(folder.glob("checkpoint*.safetensors")):  # Torch takes seconds to import.
         return None
-    from pipetrain.checkpoints.folder import latest
+    from pipetrain.checkpoints.folder import latest_checkpoint
 
-    path = latest(folder)
+    path = latest_checkpoint(folder)
     return _try_open(str(path)) if path else None
 
 
@@ -185,7 +185,7 @@ def _settings_for_resuming(
     placement = _stored_placement(request, stored.config, settings)
     for key, count in fairseq_replicas.items():
         placement[key] = (
-            count if launched_ranks() else min(count, stored.config.pipeline.data_parallel)
+            count if launched_world_size() else min(count, stored.config.pipeline.data_parallel)
         )
     replicas = request.draft(placement).pipeline.data_parallel
     config = request.config(
@@ -209,7 +209,7 @@ def _stored_placement(
     request: ConfigRequest, stored: Config, settings: dict[str, Any]
 ) -> dict[str, Any]:
     """Return the run's placement, unless the command has its own or this machine is too small."""
-    from pipetrain.backends.placing import count_gpus
+    from pipetrain.backends.selection import count_gpus
     from pipetrain.planning.placement import parse_place
 
     values, asked = flatten_config(stored), flatten_config(request.draft())
@@ -219,7 +219,7 @@ def _stored_placement(
     placement = {key: values[key] for key in untyped if values[key] != KEYS[key].default}
     pipeline = stored.pipeline
     places = {parse_place(text) for text in pipeline.devices or ["0"]}
-    if ranks := launched_ranks():  # Ranks on other hosts may not see the checkpoint.
+    if ranks := launched_world_size():  # Ranks on other hosts may not see the checkpoint.
         return {} if ranks > 1 else placement
     gpus = count_gpus(request.draft(settings))
     needed = (max(place.index for place in places) + 1) * pipeline.data_parallel
@@ -230,7 +230,7 @@ def _stored_placement(
 
 def _settings_from_recipe(request: ConfigRequest, asked: Config) -> RunSettings:
     """Complete `request` with the default recipe for its corpus, device and base model."""
-    from pipetrain.training.adopting import adopt
+    from pipetrain.training.base_settings import inherit_from_base_model
     from pipetrain.training.precision import training_device
 
     data, base, problem = asked.data, None, None
@@ -244,7 +244,7 @@ def _settings_from_recipe(request: ConfigRequest, asked: Config) -> RunSettings:
     summary = f"default recipe {recipe.name}, for {size.pairs:,} pairs: {_as_flags(settings)}"
     config = request.config(settings)
     if base:
-        config = adopt(config, request.given, base)
+        config = inherit_from_base_model(config, request.given, base)
     return RunSettings(config, summary, problem=problem or corpus_problem)
 
 

@@ -28,14 +28,14 @@ def run(args: argparse.Namespace, config: Config) -> int:
 
 def _score(args: argparse.Namespace, session: "Session") -> None:
     """Write a line of JSON for each pair. An over-long target's log-probability is null."""
-    from pipetrain.cli.reading import count_pairs, in_blocks, pairs_of
+    from pipetrain.cli.reading import count_pairs, read_in_blocks, read_pairs
     from pipetrain.cli.writing import input_files, open_output
     from pipetrain.inference.forced import Scorer
     from pipetrain.inference.text import PairEncoder
 
     task, files = session.task(), (args.input, args.reference)
     table = (task.tokenizer.source_lang, task.tokenizer.target_lang), task.config.data.columns
-    blocks, reader = in_blocks(pairs_of(*files, *table)), PairEncoder(task)
+    blocks, reader = read_in_blocks(read_pairs(*files, *table)), PairEncoder(task)
     bar = show_progress(task.config.common, "scoring", partial(count_pairs, *files, *table))
     with (
         open_output(args.output, session, input_files([session], args.config, *files)) as write,
@@ -43,7 +43,7 @@ def _score(args: argparse.Namespace, session: "Session") -> None:
         bar as on_progress,
     ):
         scorer = Scorer(task, engine)
-        while (block := session.team.decide(lambda: reader.encode(next(blocks, []))))[0]:
+        while (block := session.team.run_on_leader(lambda: reader.encode(next(blocks, []))))[0]:
             write(
                 json.dumps({"logprob": scores and sum(scores), "tokens": len(scores or target)})
                 for scores, target in zip(scorer.score(*block, on_progress), block[1], strict=True)

@@ -12,7 +12,7 @@ from pipetrain.cli.ranks import launch_ranks
 from pipetrain.schema import CommonConfig, Config
 
 if TYPE_CHECKING:
-    from pipetrain.inference.translator import OnProgress
+    from pipetrain.inference.generator import OnProgress
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pipetrain.cli.ranks import launch_ranks
 from pipetrain.config import to_yaml
 from pipetrain.errors import RunError
 from pipetrain.schema import Config
-from pipetrain.system.environment import launched_ranks
+from pipetrain.system.environment import launched_world_size
 
 MULTIRUN = ("-m", "--multirun")
 
@@ -19,12 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, config: Config) -> int:
     """Train in this process, or launch the ranks that do. Return the exit status."""
-    from pipetrain.backends.placing import place_training
+    from pipetrain.backends.selection import place_training
     from pipetrain.models.task import check_balance
     from pipetrain.reporting.run_log import append_failure
     from pipetrain.training.run import TrainCommand, train
 
-    settings, is_rank = args.settings, bool(launched_ranks())
+    settings, is_rank = args.settings, bool(launched_world_size())
     placement = place_training(config)
     if not is_rank:  # Ranks meet first, so that all of them learn of an error.
         if not config.checkpoint.finetune_from_model:  # A base model decides the blocks.

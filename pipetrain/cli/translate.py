@@ -38,22 +38,22 @@ def run(args: argparse.Namespace, config: Config) -> int:
 
 def _translate(args: argparse.Namespace, session: "Session") -> None:
     """Translate the input block by block. Only the leader reads and writes."""
-    from pipetrain.cli.reading import count_lines, in_blocks, is_file, sources_of
+    from pipetrain.cli.reading import count_lines, is_regular_file, read_in_blocks, read_sources
     from pipetrain.cli.writing import input_files, open_output
+    from pipetrain.inference.generator import SequenceGenerator, ignore_progress
     from pipetrain.inference.lines.translator import LineTranslator
-    from pipetrain.inference.translator import Translator, unwatched
 
     task = session.task()
     table = (task.tokenizer.source_lang, task.tokenizer.target_lang), task.config.data.columns
-    blocks = in_blocks(sources_of(args.input, *table))
+    blocks = read_in_blocks(read_sources(args.input, *table))
     bar = show_progress(task.config.common, "translating", partial(count_lines, args.input, *table))
     with (
         open_output(args.output, session, input_files([session], args.config, args.input)) as write,
         session.engine(task) as engine,
-        bar if is_file(args.input) else nullcontext(unwatched) as on_progress,
+        bar if is_regular_file(args.input) else nullcontext(ignore_progress) as on_progress,
     ):
-        translator = LineTranslator(task, Translator(task, engine), session.extends_limit)
-        while lines := session.team.decide(lambda: next(blocks, list[str]())):
+        translator = LineTranslator(task, SequenceGenerator(task, engine), session.extends_limit)
+        while lines := session.team.run_on_leader(lambda: next(blocks, list[str]())):
             results = translator.translate(lines, on_progress)
             write(_format_line(hypotheses, args.json) for hypotheses in results)
             if session.team.is_leader:

@@ -14,13 +14,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pipetrain.data.corpora.bitext import TABLES
+from pipetrain.data.corpora.bitext import TABLE_ENDINGS
 from pipetrain.data.text import name_and_ending
-from pipetrain.data.training_data import folders
+from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
 from pipetrain.inference.session import Session
 from pipetrain.loading.models import model_files
-from pipetrain.system.files import streaming
+from pipetrain.system.atomic_files import stream_to_file
 
 _USUAL_SPLIT = re.compile(r"(train|valid|validation|val|dev|test)\d*")
 
@@ -33,10 +33,12 @@ def open_output(name: str, session: Session, inputs: Iterable[Path]) -> Iterator
     sinks: list[Callable[[str], None]] = []
 
     def write(lines: Iterable[str]) -> None:
-        session.team.decide(lambda: sinks[0]("".join(f"{line}\n" for line in lines)))
+        session.team.run_on_leader(lambda: sinks[0]("".join(f"{line}\n" for line in lines)))
 
     with ExitStack() as stack:
-        session.team.decide(lambda: sinks.append(stack.enter_context(_open_sink(name, inputs))))
+        session.team.run_on_leader(
+            lambda: sinks.append(stack.enter_context(_open_sink(name, inputs)))
+        )
         yield write
 
 
@@ -76,7 +78,7 @@ def _session_corpus_files(session: Session) -> Iterator[Path]:
     for member in session.members:
         trained = member.checkpoint.config.data
         settings += [trained, replace(trained, path=session.training_data(member), corpora=None)]
-    corpora = [corpus for data in settings for corpus in folders(data)]
+    corpora = [corpus for data in settings for corpus in folder_configs(data)]
     directions = [(data.source_lang, data.target_lang) for data in corpora]
     for tokenizer in filter(None, (member.checkpoint.tokenizer for member in session.members)):
         directions.append((tokenizer.source_lang, tokenizer.target_lang))
@@ -97,7 +99,7 @@ def _corpus_files(folder: Path, langs: Collection[str]) -> Iterator[Path]:
             if lang in endings
         )
         is_side = _USUAL_SPLIT.fullmatch(stem) and name_and_ending(file)[1] in langs
-        is_table = name_and_ending(file)[1].lower() in TABLES
+        is_table = name_and_ending(file)[1].lower() in TABLE_ENDINGS
         is_kept_text = len(endings) == 3 and endings[1] in endings[0].split("-")  # By `prepare`.
         if is_side or is_table or is_kept_text or any(twin in files for twin in twins):
             yield file
@@ -112,7 +114,7 @@ def _open_sink(name: str, inputs: Iterable[Path]) -> Iterator[Callable[[str], No
         return
     path = Path(name).expanduser()
     with ExitStack() as stack:
-        file: Any = stack.enter_context(streaming(path, list(inputs), ours=_is_text))
+        file: Any = stack.enter_context(stream_to_file(path, list(inputs), ours=_is_text))
         if path.suffix.lower() == ".gz":
             file = stack.enter_context(gzip.GzipFile("", "wb", fileobj=file))
 

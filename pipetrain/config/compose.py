@@ -19,9 +19,9 @@ from pipetrain.schema import (
     KEYS,
     SECTIONS,
     Config,
-    complete,
+    complete_config,
+    config_from_dict,
     find_key,
-    from_dict,
     nest,
     with_settings,
 )
@@ -83,8 +83,8 @@ class ConfigRequest:
 
     def config(self, beneath: Mapping[str, Any] | None = None) -> Config:
         """Return the complete config, and refuse settings that contradict each other."""
-        config = from_dict(asdict(self.draft(beneath)))
-        complete(config)
+        config = config_from_dict(asdict(self.draft(beneath)))
+        complete_config(config)
         return config
 
     def _names_other_data(self, untyped: Layer) -> bool:

@@ -197,7 +197,7 @@ def _fit_run_length(
         least = math.ceil(2 * (limits.warmup_updates or 0) / _updates_per_epoch(config, size))
         settings["optimization.max_epoch"] = max(settings["optimization.max_epoch"], least)
 
-    if limits.steps_relatively:
+    if limits.uses_relative_step:
         del settings["optimization.lr_scheduler"]
     stops_otherwise = config.validation.patience > 0 or limits.stop_time_hours
     decays = replace(limits, max_update=0, max_epoch=0).schedule_lacks_end

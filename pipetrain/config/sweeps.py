@@ -7,7 +7,7 @@ import re
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS
 
-MOST_RUNS = 1000
+MAX_RUNS = 1000
 
 _LEFT_ALONE = r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\$\{[^}]*\}|range\([^)]*\)"""
 _NOT_TEXT_TO_HYDRA = r"[-+]?[\d.][\d_.e+-]*|[-+]?inf|nan|true|false|null"
@@ -27,7 +27,7 @@ def sweep_values(override: str) -> list[str] | None:
         parsed = OverridesParser.create().parse_override(f"key={text}")
         if not parsed.is_sweep_override():
             return None
-        values = list(itertools.islice(parsed.sweep_iterator(), MOST_RUNS + 1))
+        values = list(itertools.islice(parsed.sweep_iterator(), MAX_RUNS + 1))
     except HydraException:
         if "," not in text:
             return None

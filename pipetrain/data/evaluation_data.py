@@ -6,9 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipetrain.data.corpora.split import Corpus
-from pipetrain.data.opening import direction_of, folder_of, has_split, is_raw, open_corpus
+from pipetrain.data.opening import (
+    find_direction,
+    has_split,
+    is_raw,
+    open_corpus,
+    resolve_data_folder,
+)
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
-from pipetrain.data.training_data import can_hold_out, folders, shard_names
+from pipetrain.data.training_data import can_hold_out, folder_configs, shard_names
 from pipetrain.errors import UserError
 from pipetrain.schema import Config, DataConfig
 
@@ -26,8 +32,8 @@ def open_as_trained(
     """
     if not (data.path and is_raw(data)):
         return open_corpus(data, splits, model)
-    direction, here = direction_of(data, model), folder_of(data).resolve()
-    entries = folders(replace(trained.data, path=trained_path, corpus=None))
+    direction, here = find_direction(data, model), resolve_data_folder(data).resolve()
+    entries = folder_configs(replace(trained.data, path=trained_path, corpus=None))
     entries = [e for e in entries if e.path and Path(e.path).expanduser().resolve() == here]
     if entries and not data.columns:
         data = replace(data, columns=_columns_in_training(entries, direction))
@@ -58,6 +64,6 @@ def _holds_out_valid(trained: Config) -> bool:
     if trained.validation.disable_validation or data.valid_subsets != ["valid"]:
         return False
     with suppress(UserError):  # The run's other corpora may be gone.
-        corpora = folders(data) if data.corpora else []
-        return not any(has_split(entry, "valid", direction_of(entry, None)) for entry in corpora)
+        corpora = folder_configs(data) if data.corpora else []
+        return not any(has_split(entry, "valid", find_direction(entry, None)) for entry in corpora)
     return False

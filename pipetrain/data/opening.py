@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
-from pipetrain.data.corpora.finding import find_languages, find_split, languages_of
+from pipetrain.data.corpora.discovery import find_languages, find_split, split_endings
 from pipetrain.data.corpora.prepared import (
     dictionary_languages,
     find_prefix,
+    load_folder_tokenizer,
     open_prepared,
-    stored_tokenizer,
 )
 from pipetrain.data.corpora.split import Corpus, MissingSplit
-from pipetrain.data.known.named import prepare_known
-from pipetrain.data.preparing.cache import open_raw
-from pipetrain.data.text import unreadable
+from pipetrain.data.datasets.registry import prepare_named_corpus
+from pipetrain.data.preparing.raw import open_raw
+from pipetrain.data.text import unreadable_error
 from pipetrain.data.tokenizers.dictionary import SIZE_MULTIPLE, Dictionary
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
@@ -43,7 +43,7 @@ def open_corpus(
 
     With `hold_out_of`, the names of a raw folder's training shards, valid is taken out of those.
     """
-    folder = folder_of(data)
+    folder = resolve_data_folder(data)
     if is_raw(data):
         corpus = open_raw(folder, data, splits, tokenizer, hold_out_of)
     else:
@@ -86,34 +86,34 @@ def _check_joined(source: Dictionary, target: Dictionary) -> None:
 
 def read_tokenizer(data: DataConfig) -> Tokenizer:
     """Return the tokenizer of a prepared folder, with the steps that the flags add."""
-    return stored_tokenizer(folder_of(data), data).with_flags(data)
+    return load_folder_tokenizer(resolve_data_folder(data), data).with_flags(data)
 
 
-def stored_vocabulary(data: DataConfig, model: Tokenizer | None) -> SubwordTokenizer | None:
+def prepared_tokenizer(data: DataConfig, model: Tokenizer | None) -> SubwordTokenizer | None:
     """Return a prepared folder's tokenizer, or None for raw text, which has none."""
-    folder = folder_of(data)
-    return stored_tokenizer(folder, data, model) if _is_prepared(folder) else None
+    folder = resolve_data_folder(data)
+    return load_folder_tokenizer(folder, data, model) if _is_prepared(folder) else None
 
 
-def direction_of(data: DataConfig, model: Tokenizer | None) -> Direction:
+def find_direction(data: DataConfig, model: Tokenizer | None) -> Direction:
     """Return DATA's source and target language, from the flags, the files or the model."""
-    if stored := stored_vocabulary(data, model):
+    if stored := prepared_tokenizer(data, model):
         return stored.source_lang, stored.target_lang
-    return find_languages(folder_of(data), data, model)
+    return find_languages(resolve_data_folder(data), data, model)
 
 
-def text_of(data: DataConfig, name: str, direction: Direction) -> Bitext:
+def find_split_text(data: DataConfig, name: str, direction: Direction) -> Bitext:
     """Find a split's text in a raw folder, with the columns that `data` names."""
-    return find_split(folder_of(data), name, *direction, data.columns)
+    return find_split(resolve_data_folder(data), name, *direction, data.columns)
 
 
 def is_raw(data: DataConfig) -> bool:
     """Return whether DATA is text that has yet to be tokenised."""
-    return not _is_prepared(folder_of(data))
+    return not _is_prepared(resolve_data_folder(data))
 
 
 def has_split(data: DataConfig, name: str, direction: Direction) -> bool:
-    folder = folder_of(data)
+    folder = resolve_data_folder(data)
     try:
         if _is_prepared(folder):
             find_prefix(folder, name, *direction)
@@ -124,21 +124,23 @@ def has_split(data: DataConfig, name: str, direction: Direction) -> bool:
     return True
 
 
-def paths_in(path: str) -> list[str]:
+def split_data_paths(path: str) -> list[str]:
     """Split fairseq's `a:b`, which names a folder for each epoch, unless that folder exists."""
     is_one = os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 (Path may raise)
     return [path] if is_one else [part for part in path.split(":") if part] or [path]
 
 
-def folder_of(data: DataConfig) -> Path:
+def resolve_data_folder(data: DataConfig) -> Path:
     """Return DATA's folder, or the first of several. A --corpus is prepared there if need be."""
     if not data.path:
         raise UserError("found no DATA. Name a folder of parallel text or of prepared data.")
-    folder = Path(data.path if data.corpus else paths_in(data.path)[0]).expanduser().absolute()
+    folder = (
+        Path(data.path if data.corpus else split_data_paths(data.path)[0]).expanduser().absolute()
+    )
     try:
         if data.corpus and not _holds_data(folder, data):
             _check_holds_no_other_text(folder, data)
-            prepare_known(data.corpus, data, folder)
+            prepare_named_corpus(data.corpus, data, folder)
         next(folder.iterdir(), None)
     except (FileNotFoundError, NotADirectoryError):
         names_several = Path(re.split("[,;]", data.path)[0] or data.path).expanduser().is_dir()
@@ -147,14 +149,14 @@ def folder_of(data: DataConfig) -> Path:
             message += " Put a colon between folders to take turns with, or mix data.corpora."
         raise UserError(message) from None
     except OSError as error:
-        raise unreadable(folder, error) from None
+        raise unreadable_error(folder, error) from None
     return folder
 
 
 def _holds_data(folder: Path, data: DataConfig) -> bool:
     """Return whether the folder has prepared dictionaries or training text."""
     return folder.is_dir() and (
-        len(dictionary_languages(folder)) > 1 or bool(languages_of(folder, data.train_subset))
+        len(dictionary_languages(folder)) > 1 or bool(split_endings(folder, data.train_subset))
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.indexed import read_sizes
 from pipetrain.data.corpora.prepared import find_prefix
-from pipetrain.data.opening import folder_of, stored_vocabulary
+from pipetrain.data.opening import prepared_tokenizer, resolve_data_folder
 from pipetrain.data.preparing.inputs import raw_segmenter
 from pipetrain.data.scripts import HAN, KANA
 from pipetrain.data.text import read_lines
@@ -39,11 +39,11 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
     pairs = characters = 0
     stored, texts, alphabet = None, [], set[str]()
     for folder in training_folders(data, model):
-        vocabulary = stored_vocabulary(folder.settings, model)
+        vocabulary = prepared_tokenizer(folder.settings, model)
         stored = stored or vocabulary
         for name in folder.shards:
             if vocabulary:
-                prefix = find_prefix(folder_of(folder.settings), name, *folder.direction)
+                prefix = find_prefix(resolve_data_folder(folder.settings), name, *folder.direction)
                 size = _prepared_size(prefix, folder.direction)
             else:
                 texts.append(folder.text(name))

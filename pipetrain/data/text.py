@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pipetrain.errors import UserError
-from pipetrain.system.files import sha256
+from pipetrain.system.atomic_files import file_sha256
 
 MAX_LINE_BYTES = 1_000_000
 
@@ -42,7 +42,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield file
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, OSError) and error.errno:  # gzip and bz2 raise it without a number.
-            raise unreadable(path, error) from None
+            raise unreadable_error(path, error) from None
         raise UserError(f"{path} is not a whole {kind} file ({error}). Copy it again.") from None
 
 
@@ -97,7 +97,7 @@ def _size_and_date(path: Path) -> tuple[int, int]:
     try:
         return (status := path.stat()).st_size, status.st_mtime_ns
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise unreadable_error(path, error) from None
 
 
 def checksum(path: Path) -> str:
@@ -106,20 +106,20 @@ def checksum(path: Path) -> str:
         status = path.stat()
         # A second change within one tick of the file system's clock would leave the same dates.
         if time.time() - status.st_ctime < _SETTLED_SECONDS or status.st_size < _LARGE_BYTES:
-            return sha256(path)
+            return file_sha256(path)
         stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return _remembered_checksum(path.absolute(), stamp)
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise unreadable_error(path, error) from None
 
 
 @functools.lru_cache(1024)
 def _remembered_checksum(path: Path, stamp: tuple[int, ...]) -> str:
     """Hash a file once for each `stamp`. A command asks several times, and a corpus is large."""
-    return sha256(path)
+    return file_sha256(path)
 
 
-def unreadable(path: Path, error: OSError) -> UserError:
+def unreadable_error(path: Path, error: OSError) -> UserError:
     """Make the error for a file that the system cannot read."""
     remedy = "Check the path and its permissions."
     if error.errno == errno.EMFILE:

@@ -9,19 +9,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
-from pipetrain.data.corpora.mixture import Mixture, Shards, WeightedMixture
+from pipetrain.data.corpora.mixture import Mixture, ShardMixture, WeightedMixture
 from pipetrain.data.corpora.split import Corpus, Split
 from pipetrain.data.opening import (
-    direction_of,
+    find_direction,
+    find_split_text,
     has_split,
     is_raw,
     open_corpus,
-    paths_in,
-    stored_vocabulary,
-    text_of,
+    prepared_tokenizer,
+    split_data_paths,
 )
-from pipetrain.data.preparing.cache import learn_cached_tokenizer
 from pipetrain.data.preparing.holdout import MIN_PAIRS
+from pipetrain.data.preparing.raw import learn_cached_tokenizer
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.errors import UserError
@@ -35,7 +35,7 @@ class ValidationSet:
     split: Split
     tokenizer: Tokenizer
     """The tokenizer for this set's two languages."""
-    decides: bool
+    picks_best: bool
     """Whether the set's score is in the mean that picks the best model."""
 
 
@@ -65,13 +65,13 @@ class TrainingFolder:
 
     def text(self, name: str) -> Bitext:
         """Find a split's text. The folder must be raw."""
-        return text_of(self.settings, name, self.direction)
+        return find_split_text(self.settings, name, self.direction)
 
 
-def folders(data: DataConfig) -> list[DataConfig]:
+def folder_configs(data: DataConfig) -> list[DataConfig]:
     """Return a copy of the settings for each folder that `data` names."""
     if not data.corpora:
-        paths = paths_in(data.path) if data.path and not data.corpus else [data.path]
+        paths = split_data_paths(data.path) if data.path and not data.corpus else [data.path]
         return [replace(data, path=path) for path in paths]
     return [
         replace(
@@ -89,9 +89,9 @@ def folders(data: DataConfig) -> list[DataConfig]:
 def training_folders(data: DataConfig, model: Tokenizer | None) -> list[TrainingFolder]:
     """Find each folder's languages and shards. `model` supplies languages that are not given."""
     entries = []
-    for settings in folders(data):
+    for settings in folder_configs(data):
         # A list of corpora means the same languages whichever model it is read for.
-        direction = direction_of(settings, None if data.corpora else model)
+        direction = find_direction(settings, None if data.corpora else model)
         entries.append(TrainingFolder(settings, direction, shard_names(settings, direction)))
     return entries
 
@@ -122,8 +122,8 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
     for entry, corpus, names in zip(entries, corpora, subsets, strict=True):
         train.append([corpus.splits[name] for name in entry.shards])
         for name in names:
-            decides = name == data.valid_subsets[0]
-            valid.append(ValidationSet(corpus.splits[name], corpus.tokenizer, decides))
+            picks_best = name == data.valid_subsets[0]
+            valid.append(ValidationSet(corpus.splits[name], corpus.tokenizer, picks_best))
     return TrainingData(corpora, _build_mixture(data, train), valid)
 
 
@@ -141,7 +141,7 @@ def can_hold_out(data: DataConfig, direction: Direction) -> bool:
     """Tell whether a folder is raw text with enough training pairs to give some up as valid."""
     if not (is_raw(data) and has_split(data, data.train_subset, direction)):
         return False
-    lines = read_lines(text_of(data, data.train_subset, direction).source)
+    lines = read_lines(find_split_text(data, data.train_subset, direction).source)
     return len(list(itertools.islice(lines, MIN_PAIRS))) == MIN_PAIRS
 
 
@@ -191,7 +191,7 @@ def _shared_tokenizer(
     directions = [entry.direction for entry in entries]
     if not data.corpora and len(set(directions)) > 1:
         raise UserError(f"the folders of {data.path} differ in their languages. Use data.corpora.")
-    stored = [(entry.settings.path, stored_vocabulary(entry.settings, model)) for entry in entries]
+    stored = [(entry.settings.path, prepared_tokenizer(entry.settings, model)) for entry in entries]
     prepared = [(path, tokenizer) for path, tokenizer in stored if tokenizer]
     for path, other in prepared[1:]:
         if not other.same_vocabulary(prepared[0][1]):
@@ -247,7 +247,9 @@ def _build_mixture(data: DataConfig, train: Sequence[list[Split]]) -> Mixture:
     if data.corpora and len(train) > 1:
         weights = [entry.get("weight", 1.0) for entry in data.corpora]
         has_weights = any("weight" in entry for entry in data.corpora)
-        corpora = [Shards(shards, [counts]) for shards, counts in zip(train, repeats, strict=True)]
+        corpora = [
+            ShardMixture(shards, [counts]) for shards, counts in zip(train, repeats, strict=True)
+        ]
         return WeightedMixture(corpora, weights if has_weights else None, data.sampling_temperature)
     if data.sampling_temperature != 1:
         log.warning("--sampling-temperature has no effect: it is for several data.corpora")
@@ -255,4 +257,4 @@ def _build_mixture(data: DataConfig, train: Sequence[list[Split]]) -> Mixture:
         [count if index == turn else 0 for index, counts in enumerate(repeats) for count in counts]
         for turn in range(len(train))
     ]
-    return Shards([split for shards in train for split in shards], turns)
+    return ShardMixture([split for shards in train for split in shards], turns)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from pipetrain.errors import RunError
-from pipetrain.system.orphans import end_with_pool_owner
+from pipetrain.system.parent_process import exit_with_pool_owner
 
 Result = TypeVar("Result")
 
@@ -85,7 +85,7 @@ def _start_worker(function: Callable[[list[str]], Any]) -> None:
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
-    end_with_pool_owner()
+    exit_with_pool_owner()
 
 
 def _run_block(block: list[str]) -> Any:

@@ -11,10 +11,10 @@ from pipetrain.evaluation.scores import (
     read_references,
     unknown_word,
 )
+from pipetrain.inference.generator import OnProgress, SequenceGenerator
 from pipetrain.inference.lines.translator import LineTranslator
 from pipetrain.inference.lost_text import LostText
-from pipetrain.inference.text import decode_target, source_as_text
-from pipetrain.inference.translator import OnProgress, Translator
+from pipetrain.inference.text import decode_source_without_prefix, decode_target
 from pipetrain.models.task import Task
 from pipetrain.schema import Config
 
@@ -37,9 +37,9 @@ def scored_lines(config: Config, sources: Sentences, targets: Sentences | None) 
     return np.flatnonzero(keep).tolist()
 
 
-def translations_of(
+def translate_for_scoring(
     task: Task,
-    translator: Translator,
+    translator: SequenceGenerator,
     split: Split,
     on_progress: OnProgress,
     extends_limit: bool = False,
@@ -63,7 +63,10 @@ def translations_of(
     hypotheses, lost = {}, LostText()
     if in_text:
         texts = split.sources()
-        lines = [texts[n] if texts else source_as_text(tokenizer, split.source[n]) for n in in_text]
+        lines = [
+            texts[n] if texts else decode_source_without_prefix(tokenizer, split.source[n])
+            for n in in_text
+        ]
         line_translator = LineTranslator(task, translator, extends_limit, unknown)
         results = line_translator.translate(lines, on_progress, in_text)
         hypotheses = {line: best.text for line, (best, *_) in zip(in_text, results, strict=True)}

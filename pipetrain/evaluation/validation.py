@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pipetrain.checkpoints.progress import Meter
 from pipetrain.data.corpora.split import Split
 from pipetrain.evaluation.scores import Translations
-from pipetrain.evaluation.splits import translations_of
-from pipetrain.inference.translator import Translator
+from pipetrain.evaluation.splits import translate_for_scoring
+from pipetrain.inference.generator import SequenceGenerator
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Objective
@@ -32,14 +32,17 @@ def measure_loss(
 
 
 def translate_split(
-    task: Task, translator: Translator, split: Split, check: Callable[[], object] = lambda: None
+    task: Task,
+    translator: SequenceGenerator,
+    split: Split,
+    check: Callable[[], object] = lambda: None,
 ) -> Translations:
     """Translate a validation set. A run without stored text facts, or fairseq's, reads its ids."""
     generation = task.config.generation
     facts = TextFacts.parse(generation.training_text)
     as_ids = (not facts or facts.validates_as_fairseq) and generation.split_sentences is not True
     with progress_bar(task.config.common, f"translating {split.name}", len(split)) as bar:
-        translations, _ = translations_of(
+        translations, _ = translate_for_scoring(
             task, translator, split, lambda done: (check(), bar.update(done)), as_ids=as_ids
         )
     return translations

@@ -16,7 +16,7 @@ _MOST_ROWS = {"cpu": 512, "cuda": 4096}
 _ROUNDS = 6  # Rounds of batches in one call of the engine. Between calls a run can stop.
 
 
-class Batches:
+class DecodingBatcher:
     """Batches sentences by their cached tokens: a source's, and those its beam is likely to try."""
 
     def __init__(

@@ -11,9 +11,9 @@ import torch
 from pipetrain.checkpoints.progress import Meter
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.errors import UserError
-from pipetrain.inference.batches import Batches
+from pipetrain.inference.batches import DecodingBatcher
+from pipetrain.inference.generator import OnProgress, ignore_progress, nonfinite_scores_message
 from pipetrain.inference.probabilities import sliced_log_probs
-from pipetrain.inference.translator import OnProgress, not_finite, unwatched
 from pipetrain.models.pairs import Pairs
 from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Objective, Rows
@@ -79,10 +79,10 @@ class Scorer:
     """Scores given translations with a model on its lanes."""
 
     def __init__(self, task: Task, engine: Engine) -> None:
-        self._task, self._batches = task, Batches(task.config.data, engine, beam=1)
+        self._task, self._batches = task, DecodingBatcher(task.config.data, engine, beam=1)
 
     def score(
-        self, sources: Rows, targets: Rows, on_progress: OnProgress = unwatched
+        self, sources: Rows, targets: Rows, on_progress: OnProgress = ignore_progress
     ) -> list[list[float] | None]:
         """Return each token's log-probability, or None for a target that is too long.
 
@@ -93,7 +93,7 @@ class Scorer:
     def loss(self, sources: Rows, targets: Rows) -> Meter:
         """Measure the objective by decoding, for an ensemble, which has no forward pass."""
         started = time.perf_counter()
-        meter = self._run(sources, targets, self._task.objective, unwatched)[1]
+        meter = self._run(sources, targets, self._task.objective, ignore_progress)[1]
         meter.seconds = time.perf_counter() - started
         return meter
 
@@ -102,8 +102,10 @@ class Scorer:
     ) -> tuple[list[list[float] | None], Meter]:
         """Decode the targets in batches, and return their log-probabilities and the sums."""
         config, vocabulary = self._task.config, self._task.family.vocabulary
-        sources = [vocabulary.source.cut(s, config.model.max_source_positions) for s in sources]
-        targets = [vocabulary.target.cut(target, len(target)) for target in targets]
+        sources = [
+            vocabulary.source.truncate(s, config.model.max_source_positions) for s in sources
+        ]
+        targets = [vocabulary.target.truncate(target, len(target)) for target in targets]
         lengths = np.array([len(target) for target in targets])
         costs = lengths + [len(source) for source in sources]
 
@@ -120,7 +122,7 @@ class Scorer:
         for results in self._batches.decode(costs, fits, request):
             for batch, scored in results:
                 if broken := sum(not math.isfinite(sum(row)) for row in scored.log_probs):
-                    raise UserError(not_finite(config, broken))
+                    raise UserError(nonfinite_scores_message(config, broken))
                 for index, log_probs in zip(longest_first(batch), scored.log_probs, strict=True):
                     scores[index] = log_probs
                 meter.add(Meter(1, scored.sums, int(lengths[batch].sum()), len(batch)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.inference.beam import BeamSearch
 from pipetrain.schema import GenerationConfig
-from pipetrain.schema.pretrained import Pretrained
+from pipetrain.schema.origin import HuggingFaceDetails
 
 
 class PretrainedSearch(BeamSearch):
@@ -21,7 +21,7 @@ class PretrainedSearch(BeamSearch):
 
     def __init__(
         self,
-        rules: Pretrained,
+        rules: HuggingFaceDetails,
         config: GenerationConfig,
         vocabulary: Vocabulary,
         limits: Sequence[int],

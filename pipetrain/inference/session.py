@@ -9,26 +9,30 @@ from itertools import chain
 from pathlib import Path
 
 from pipetrain.backends import load_backend
-from pipetrain.backends.placing import Placement, place_stages
-from pipetrain.checkpoints.fit import check_dictionaries, check_factory, check_same_direction
+from pipetrain.backends.selection import Placement, place_stages
+from pipetrain.checkpoints.compatibility import (
+    check_dictionaries,
+    check_factory,
+    check_same_direction,
+)
 from pipetrain.checkpoints.format import Checkpoint
-from pipetrain.data.corpora.report import report
+from pipetrain.data.corpora.report import log_corpus_stats
 from pipetrain.data.corpora.split import Corpus
 from pipetrain.data.evaluation_data import open_as_trained
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
-from pipetrain.inference.settings import asked_for_ema, may_extend_limit, with_stored
-from pipetrain.inference.tokenizing import check_languages, tokenizer_for
-from pipetrain.loading.models import locate, member_names, open_model
-from pipetrain.models.adapting import merged
+from pipetrain.inference.settings import decoding_config, given_use_ema, may_extend_length_limit
+from pipetrain.inference.tokenizing import check_languages, resolve_tokenizer
+from pipetrain.loading.models import ensemble_member_names, open_model, resolve_checkpoint
 from pipetrain.models.ensemble import ensemble_weights
 from pipetrain.models.task import Task, ensemble_job
+from pipetrain.models.tuned_weights import merge_adapters
 from pipetrain.models.tuning import without_tuning
 from pipetrain.planning.plan import make_plan
 from pipetrain.planning.search import decoding_balance
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Job
-from pipetrain.runtime.team import Team, leader_first
+from pipetrain.runtime.team import Team, run_leader_first
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Config, DataConfig, ModelConfig
 
@@ -80,7 +84,7 @@ class Session:
     @property
     def extends_limit(self) -> bool:
         """Whether a translation that reaches the length limit is tried with a longer one."""
-        return may_extend_limit(self.config.generation, self.given)
+        return may_extend_length_limit(self.config.generation, self.given)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -99,8 +103,8 @@ class Session:
     def task(self) -> Task:
         """Return the task for plain text, with the model's own tokenizer."""
         primary = self._primary
-        find = partial(tokenizer_for, primary.checkpoint, self.config.data, primary.name)
-        return self.task_with_tokenizer(self.team.decide(find))
+        find = partial(resolve_tokenizer, primary.checkpoint, self.config.data, primary.name)
+        return self.task_with_tokenizer(self.team.run_on_leader(find))
 
     def task_with_tokenizer(self, tokenizer: Tokenizer) -> Task:
         """Return the task for a given tokenizer, whose ids every member must read and write."""
@@ -112,7 +116,7 @@ class Session:
             if member.checkpoint.is_from_fairseq:
                 check_dictionaries(member.checkpoint, tokenizer, member.name)
             elif member is not primary:
-                member_tokenizer = tokenizer_for(member.checkpoint, data, member.name)
+                member_tokenizer = resolve_tokenizer(member.checkpoint, data, member.name)
                 if not _are_interchangeable(member_tokenizer, tokenizer):
                     raise UserError(
                         f"{member.name} and {primary.name} differ in their vocabulary or source "
@@ -137,11 +141,11 @@ class Session:
         if tokenizer:
             check_languages(tokenizer, data, self._primary.name)
         trained, trained_path = self.checkpoint.config, self.training_data()
-        corpus = leader_first(
+        corpus = run_leader_first(
             self.team, lambda: open_as_trained(data, splits, tokenizer, trained, trained_path)
         )
         limits = model.max_source_positions, model.max_target_positions
-        report(corpus, "", *limits, data.truncate_source)
+        log_corpus_stats(corpus, "", *limits, data.truncate_source)
         return corpus
 
     def training_data(self, member: Member | None = None) -> str | None:
@@ -169,7 +173,7 @@ class Session:
             trained = replace(member_task.family, config=member.checkpoint.config.model)
             tasks.append(member_task)
             weights.append(
-                merged(member.checkpoint.weights_to_use(member.name, self.use_ema), trained)
+                merge_adapters(member.checkpoint.weights_to_use(member.name, self.use_ema), trained)
             )
         backend = load_backend(self.placement.backend)
         with closing(backend.start(self._job(tasks), self.team)) as engine:
@@ -197,16 +201,16 @@ def open_sessions(
 ) -> Iterator[list[Session]]:
     """Yield a session for each MODEL, in one team. inference/settings.py explains the rest."""
     with load_backend(placement.backend).join(config.pipeline.timeout) as team:
-        models = [team.decide(partial(_open_members, name, config.data)) for name in names]
+        models = [team.run_on_leader(partial(_open_members, name, config.data)) for name in names]
         everyone, factory = list(chain.from_iterable(models)), config.model.origin.factory
         custom = [member for member in everyone if member.checkpoint.config.model.origin.is_custom]
         for member in custom or everyone:
             stored = member.checkpoint.config.model
             check_factory(stored, config.model, member.name, "Leave --model-factory out.")
-        sessions, use_ema = [], asked_for_ema(config, given)
+        sessions, use_ema = [], given_use_ema(config, given)
         for members in models:
             configs = [replace(m.checkpoint.config, model=m.model(factory)) for m in members]
-            settings = with_stored(config, given, configs, as_trained)
+            settings = decoding_config(config, given, configs, as_trained)
             data, stored_data = settings.data, configs[0].data
             are_from_fairseq = all(member.checkpoint.is_from_fairseq for member in members)
             if are_from_fairseq and not (data.source_lang or data.target_lang):
@@ -229,7 +233,7 @@ def open_session(
 
 def _open_members(name: str, data: DataConfig) -> list[Member]:
     """Open each model that `A:B` names."""
-    paths = [(member, locate(member)) for member in member_names(name)]
+    paths = [(member, resolve_checkpoint(member)) for member in ensemble_member_names(name)]
     return [Member(member, path, open_model(path, data=data)) for member, path in paths]
 
 

@@ -23,14 +23,14 @@ TRANSLATION_KEYS = keys_with(Tag.TEXT | Tag.INFERENCE | Tag.SEARCH | Tag.SAMPLIN
     "generation.detok",
 }
 """The keys that every way of translating takes."""
-TRANSLATING_LINES = TRANSLATION_KEYS | {"generation.split_sentences"}
+LINE_TRANSLATION_KEYS = TRANSLATION_KEYS | {"generation.split_sentences"}
 """The keys for translating raw lines, which may hold several sentences."""
 _LENGTH_LIMIT = keys_with(Tag.OUTPUT_LENGTH)
 _SUMMARY_SIDES = {"summary", "summaries", "sum", "abstract", "highlights", "title", "headline"}
 _LONG_MINIMUM = 10  # No translator needs so high a --min-len.
 
 
-def with_stored(
+def decoding_config(
     config: Config, given: Collection[str], members: Sequence[Config], as_trained: bool = True
 ) -> Config:
     """Return the config for decoding with these stored models, which form an ensemble if several.
@@ -66,14 +66,14 @@ def with_stored(
     return config
 
 
-def may_extend_limit(generation: GenerationConfig, given: Collection[str]) -> bool:
+def may_extend_length_limit(generation: GenerationConfig, given: Collection[str]) -> bool:
     """Return whether the length limit was neither chosen for this model nor measured."""
     keys = [KEYS[name] for name in _LENGTH_LIMIT]
     is_default = all(getattr(generation, key.field) == key.default for key in keys)
     return _LENGTH_LIMIT.isdisjoint(given) and (is_default or generation.training_text is None)
 
 
-def asked_for_ema(config: Config, given: Collection[str]) -> bool | None:
+def given_use_ema(config: Config, given: Collection[str]) -> bool | None:
     """Return the value of --use-ema, or None if the command leaves the choice to the model."""
     return config.generation.use_ema if "generation.use_ema" in given else None
 

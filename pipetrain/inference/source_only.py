@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pipetrain.data.corpora.indexed import Sentences
-from pipetrain.data.corpora.report import describe
+from pipetrain.data.corpora.report import log_token_stats
 from pipetrain.data.tokenizers.dictionary import Dictionary
 from pipetrain.data.tokenizers.manifest import dictionary_name
 from pipetrain.errors import UserError
@@ -35,5 +35,5 @@ def open_source_only(session: Session, name: str) -> tuple[Task, Sentences] | No
             "again, with --srcdict from the data that the model was trained on."
         )
     sources = Sentences(prefix, tokenizer.vocabulary.source)
-    describe(f"{name} {lang}", sources, tokenizer.vocabulary)
+    log_token_stats(f"{name} {lang}", sources, tokenizer.vocabulary)
     return task, sources

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from pipetrain.data.corpora.indexed import Sentences, write_sentences
-from pipetrain.data.corpora.report import report, warn_of_unknown
+from pipetrain.data.corpora.report import log_corpus_stats, warn_of_unknown
 from pipetrain.data.corpora.split import Corpus, Split
-from pipetrain.data.tokenizers.interface import Side, Tokenizer
+from pipetrain.data.tokenizers.interface import SideVocabulary, Tokenizer
 from pipetrain.inference.lost_text import LostText
 from pipetrain.models.task import Task
 
@@ -65,7 +65,7 @@ def decode_target(task: Task, ids: Iterable[int], unknown: str = "<unk>") -> str
     return task.tokenizer.decode(ids, remove_bpe=remove_bpe, detok=detok, unknown=unknown)
 
 
-def source_as_text(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
+def decode_source_without_prefix(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
     """Return the line that these ids encode, without the prefix that the tokenizer adds."""
     prefix = tokenizer.source_prefix.strip()
     return tokenizer.decode_source(ids).removeprefix(prefix).lstrip()
@@ -100,15 +100,17 @@ def make_split(task: Task, name: str, pairs: Sequence[Pair]) -> Split:
         target_lines=list(targets),
     )
     limits = task.config.model.max_source_positions, task.config.model.max_target_positions
-    report(Corpus(tokenizer, {name: split}), "", *limits, task.config.data.truncate_source)
+    log_corpus_stats(
+        Corpus(tokenizer, {name: split}), "", *limits, task.config.data.truncate_source
+    )
     return split
 
 
-def _in_memory_sentences(rows: Sequence[np.ndarray], side: Side) -> Sentences:
+def _in_memory_sentences(rows: Sequence[np.ndarray], side: SideVocabulary) -> Sentences:
     """Return rows of ids as `Sentences` that need no file."""
     with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
         prefix, sizes = Path(folder, "ids"), np.array([len(row) for row in rows])
         write_sentences(prefix, side.size, [(np.concatenate(rows), sizes)])
         sentences = Sentences(prefix, side)
-        sentences.hold()
+        sentences.load_into_memory()
     return sentences

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pipetrain.checkpoints.fit import check_dictionaries, check_direction
+from pipetrain.checkpoints.compatibility import check_dictionaries, check_direction
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.opening import read_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer
@@ -12,7 +12,7 @@ from pipetrain.inference.settings import source_language
 from pipetrain.schema import DataConfig
 
 
-def tokenizer_for(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokenizer:
+def resolve_tokenizer(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokenizer:
     """Return the model's tokenizer, as the flags set it up. A fairseq model's is that of DATA."""
     if checkpoint.is_from_fairseq:
         return _fairseq_tokenizer(checkpoint, data, name)

@@ -6,7 +6,7 @@ from itertools import accumulate
 from torch import Tensor
 
 from pipetrain.models.family import Family, PartSizes, WeightNames
-from pipetrain.runtime.tensors import Spec, TensorSource, as_pieces
+from pipetrain.runtime.tensors import TensorSource, TensorSpec, split_into_pieces
 
 
 def stack_weights(theirs: TensorSource, family: Family, group: str = "model") -> TensorSource:
@@ -34,14 +34,14 @@ def stack_weights(theirs: TensorSource, family: Family, group: str = "model") ->
     def pieces(key: str) -> Iterator[Tensor]:
         name = key.removeprefix(f"{group}/")
         flat = (piece for part in names[name] for piece in theirs.pieces(part))
-        return as_pieces(piece.to(outline[name].dtype) for piece in flat)
+        return split_into_pieces(piece.to(outline[name].dtype) for piece in flat)
 
     return TensorSource({f"{group}/{name}": spec for name, spec in outline.items()}, pieces)
 
 
 def unstack_weights(ours: TensorSource, names: WeightNames, part_sizes: PartSizes) -> TensorSource:
     """Return our `model/NAME` tensors as another tool's. Only a stacked one is ever held whole."""
-    specs, places = dict[str, Spec](), dict[str, tuple[str, int]]()
+    specs, places = dict[str, TensorSpec](), dict[str, tuple[str, int]]()
     for key, spec in ours.specs.items():
         parts = _part_specs(key.removeprefix("model/"), spec, names, part_sizes)
         specs |= parts
@@ -52,7 +52,7 @@ def unstack_weights(ours: TensorSource, names: WeightNames, part_sizes: PartSize
         key, start = places[part]
         if specs[part] == ours.specs[key]:
             return ours.pieces(key)
-        return as_pieces([ours.read(key).flatten().narrow(0, start, specs[part].size)])
+        return split_into_pieces([ours.read(key).flatten().narrow(0, start, specs[part].size)])
 
     return TensorSource(specs, pieces)
 
@@ -64,10 +64,10 @@ def select_tensors(source: TensorSource, old_keys: Mapping[str, str]) -> TensorS
 
 
 def _part_specs(
-    name: str, spec: Spec, names: WeightNames, part_sizes: PartSizes
-) -> dict[str, Spec]:
+    name: str, spec: TensorSpec, names: WeightNames, part_sizes: PartSizes
+) -> dict[str, TensorSpec]:
     """Return the specs of the other tool's tensors that our weight `name` stacks."""
     if len(names[name]) == 1:
         return {names[name][0]: spec}
     parts = zip(names[name], part_sizes[name], strict=True)
-    return {part: Spec((rows, *spec.shape[1:]), spec.dtype) for part, rows in parts}
+    return {part: TensorSpec((rows, *spec.shape[1:]), spec.dtype) for part, rows in parts}

@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 import numpy as np
 
 from pipetrain.checkpoints.progress import Meter
-from pipetrain.data.corpora.batching import epoch_order, make_batches, too_long, usable
-from pipetrain.data.corpora.mixture import Mixture, Shards
+from pipetrain.data.corpora.batching import epoch_order, make_batches, too_long_mask, usable_mask
+from pipetrain.data.corpora.mixture import Mixture, ShardMixture
 from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
 from pipetrain.models.pairs import Pairs, mask_token
@@ -31,12 +31,12 @@ class Loader:
     def __init__(
         self, data: Split | Mixture, task: Task, *, training: bool, pin: bool = False
     ) -> None:
-        self.mixture = Shards([data]) if isinstance(data, Split) else data
+        self.mixture = ShardMixture([data]) if isinstance(data, Split) else data
         self.task, self._training, self._pin = task, training, pin
         self._max_source_length, parts = task.config.model.max_source_positions, self.mixture.parts
         self._usable = [self._usable_pairs(split) for split in parts]
         if not training:
-            self.split.hold()
+            self.split.load_into_memory()
         self._starts = np.cumsum([0, *map(len, parts)])
         self._source_sizes = np.concatenate([split.source.sizes for split in parts])
         self._target_sizes = np.concatenate([split.target.sizes for split in parts])
@@ -96,7 +96,9 @@ class Loader:
         )
         unusual = np.abs(counts / counts.mean(0) - 1) @ [0.2, 1, 1]
         picks = [*unusual.argsort()[:2], counts[:, 1:].sum(1).argmax()]
-        return [partial(self.task.cut, *self._read_batch(batches[index])) for index in picks]
+        return [
+            partial(self.task.make_chunks, *self._read_batch(batches[index])) for index in picks
+        ]
 
     def _usable_pairs(self, split: Split) -> np.ndarray:
         """Return a mask of the pairs to keep, and refuse a split without any."""
@@ -106,7 +108,7 @@ class Loader:
             config.model.max_target_positions,
             config.data.truncate_source,
         )
-        keep = usable(split, *limits) if self._training else ~too_long(split, *limits)
+        keep = usable_mask(split, *limits) if self._training else ~too_long_mask(split, *limits)
         if not keep.any():
             raise UserError(
                 f"{split.name} has no usable pair among its {len(split):,}. Expected text on both "
@@ -139,14 +141,15 @@ class Loader:
         parts = self._starts.searchsorted(batch, side="right") - 1
         for part, line in zip(parts.tolist(), (batch - self._starts[parts]).tolist(), strict=True):
             split = self.mixture.parts[part]
-            sources.append(split.source.side.cut(split.source[line], self._max_source_length))
+            sources.append(split.source.side.truncate(split.source[line], self._max_source_length))
             targets.append(mask_token(split.target[line], split.target.side.masked))
         return sources, targets
 
     def _load_group(self, batches: Sequence[np.ndarray], chunks: int) -> Batches:
         """Read batches and cut them into chunks, in pinned memory if that was asked for."""
         group = [
-            self.task.cut(*self._read_batch(batch), chunks, self._training) for batch in batches
+            self.task.make_chunks(*self._read_batch(batch), chunks, self._training)
+            for batch in batches
         ]
         if self._pin:
             for batch in group:

@@ -5,10 +5,16 @@ import os
 import re
 from pathlib import Path
 
-from pipetrain.checkpoints.fit import embedding_rows
-from pipetrain.checkpoints.folder import BEST, LAST, checkpoints_in, first_existing, latest
+from pipetrain.checkpoints.compatibility import vocabulary_sizes
+from pipetrain.checkpoints.folder import (
+    BEST,
+    LAST,
+    first_existing,
+    latest_checkpoint,
+    list_checkpoints,
+)
 from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
-from pipetrain.data.text import unreadable
+from pipetrain.data.text import unreadable_error
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
@@ -26,7 +32,7 @@ _MODEL_FILE = re.compile(
 )
 
 
-def member_names(name: str) -> list[str]:
+def ensemble_member_names(name: str) -> list[str]:
     """Split an ensemble `A:B` into its models. A colon in hf:// or in an existing path stays."""
     parts, names = re.split(":(?!//)", name), []
     while parts:
@@ -43,7 +49,7 @@ def member_names(name: str) -> list[str]:
     return names
 
 
-def locate(name: str | Path) -> str:
+def resolve_checkpoint(name: str | Path) -> str:
     """Return the checkpoint file that MODEL names. A Hugging Face model's name stays as it is."""
     path = Path(name).expanduser()
     try:
@@ -51,14 +57,18 @@ def locate(name: str | Path) -> str:
             return str(name)
         if path.is_dir():
             from_fairseq = first_existing(path, ["checkpoint_best.pt", "checkpoint_last.pt"])
-            if checkpoint := first_existing(path, [BEST]) or latest(path) or from_fairseq:
+            if (
+                checkpoint := first_existing(path, [BEST])
+                or latest_checkpoint(path)
+                or from_fairseq
+            ):
                 return str(checkpoint)
             raise UserError(f"{name} holds no {BEST} or {LAST}. Name a run's folder or a file.")
         if ours := _safetensors_for_pt(path):
             log.info(f"{name} does not exist, so {ours} is used")
         return str(ours or path)
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise unreadable_error(path, error) from None
 
 
 def open_model(
@@ -70,7 +80,7 @@ def open_model(
     """
     if _is_pretrained(name):
         return open_pretrained(str(name), with_weights, data)
-    path = Path(locate(name))
+    path = Path(resolve_checkpoint(name))
     try:
         with path.open("rb") as file:
             start = file.read(9)
@@ -82,7 +92,7 @@ def open_model(
             advice += f" For a model on the hub, write {HUB}{name}"
         raise UserError(f"{name} does not exist. {advice}") from None
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise unreadable_error(path, error) from None
     if path.suffix == ".safetensors" or start.endswith(b"{"):
         return read_checkpoint(path)
     return read_fairseq(path)
@@ -95,7 +105,7 @@ def open_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Voc
     checkpoint = open_model(name)
     if checkpoint.tokenizer:
         return checkpoint.config, checkpoint.tokenizer.vocabulary
-    return checkpoint.config, dictionary_vocabulary(*embedding_rows(checkpoint))
+    return checkpoint.config, dictionary_vocabulary(*vocabulary_sizes(checkpoint))
 
 
 def model_files(name: str | Path) -> list[Path]:
@@ -119,7 +129,7 @@ def _exists(name: str) -> bool:
 
 def _is_pretrained(name: str | Path) -> bool:
     """Return whether the name is a Hugging Face model, and not the folder of a run."""
-    return is_huggingface(str(name)) and not checkpoints_in(Path(name).expanduser())
+    return is_huggingface(str(name)) and not list_checkpoints(Path(name).expanduser())
 
 
 def _safetensors_for_pt(path: Path) -> Path | None:

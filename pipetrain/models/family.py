@@ -14,8 +14,8 @@ from pipetrain.objectives.objective import Objective, Rows
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
-from pipetrain.runtime.building import named_tensors, outline_modules
-from pipetrain.runtime.tensors import Spec
+from pipetrain.runtime.building import build_meta_modules, named_tensors
+from pipetrain.runtime.tensors import TensorSpec
 from pipetrain.schema import ModelConfig
 
 WeightNames = dict[str, tuple[str, ...]]
@@ -66,16 +66,16 @@ class Family(ABC):
             chunks.append(Pairs(*rows, self.vocabulary.start, views))
         return chunks
 
-    def outline(self) -> dict[str, Spec]:
+    def outline(self) -> dict[str, TensorSpec]:
         """Return each tensor's shape and dtype by its checkpoint name, without allocating any."""
         blocks = self.blocks(SmoothedCrossEntropy(0))
         plan = make_plan(blocks, [len(blocks)], [Place("cpu")])
-        tensors = named_tensors(outline_modules(blocks), plan)
-        return {name: Spec.of(tensor) for name, tensor in tensors.items()}
+        tensors = named_tensors(build_meta_modules(blocks), plan)
+        return {name: TensorSpec.of(tensor) for name, tensor in tensors.items()}
 
     def part_sizes(self) -> PartSizes:
         """Return how the weights of `outline` divide into parts, such as q, k and v."""
-        return part_sizes_in(outline_modules(self.blocks(SmoothedCrossEntropy(0))))
+        return part_sizes_in(build_meta_modules(self.blocks(SmoothedCrossEntropy(0))))
 
     def weight_names(self) -> WeightNames:
         """Map our weights to those of the family's home tool. Extra entries are allowed."""

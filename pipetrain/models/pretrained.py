@@ -5,14 +5,14 @@ from dataclasses import replace
 from pipetrain.models.family import WeightNames
 from pipetrain.models.layers.stack import Stack
 from pipetrain.models.transformer import TransformerFamily, weights_and_biases
-from pipetrain.schema.pretrained import Pretrained
+from pipetrain.schema.origin import HuggingFaceDetails
 
 
 class _PretrainedFamily(TransformerFamily):
     """What the families from Hugging Face have in common."""
 
     @property
-    def details(self) -> Pretrained:
+    def details(self) -> HuggingFaceDetails:
         """What the Hugging Face config says beyond our own keys."""
         details = self.config.origin.huggingface
         assert details is not None

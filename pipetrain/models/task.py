@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-from pipetrain.data.tokenizers.interface import Side, Tokenizer, Vocabulary
+from pipetrain.data.tokenizers.interface import SideVocabulary, Tokenizer, Vocabulary
 from pipetrain.models.ensemble import ensemble_balance, ensemble_blocks
 from pipetrain.models.families import family_of
 from pipetrain.models.family import Family
@@ -46,7 +46,9 @@ class Task:
         in_bf16 = self.config.common.frozen_bf16
         return partial(tuned_blocks, self.family, self.objective, in_bf16, self.trained_rows)
 
-    def cut(self, sources: Rows, targets: Rows, chunks: int, training: bool = True) -> list[Pairs]:
+    def make_chunks(
+        self, sources: Rows, targets: Rows, chunks: int, training: bool = True
+    ) -> list[Pairs]:
         """Split a batch into the family's chunks. Only training has the objective's views."""
         objective = self.objective if training else None
         return self.family.make_chunks(sources, targets, chunks, objective)
@@ -89,6 +91,6 @@ def check_balance(config: Config, stages: int) -> None:
     """Refuse a wrong --pipeline-balance before any data is read, if the family has an outline."""
     family, balance = family_of(config.model), config.pipeline.balance
     if family.has_outline and isinstance(balance, list):
-        side = Side(0, (), ())
+        side = SideVocabulary(0, (), ())
         unsized = family(config.model, Vocabulary(side, side, 0, 0, 0, 0))
         check_split(unsized.blocks(make_objective(config)), balance, stages)

@@ -16,7 +16,7 @@ from pipetrain.models.layers.new_rows import NewRows
 from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
 from pipetrain.objectives.objective import Objective
 from pipetrain.planning.blocks import Block
-from pipetrain.runtime.building import outline_modules
+from pipetrain.runtime.building import build_meta_modules
 from pipetrain.schema import LORA_TARGETS, ModelConfig
 
 TABLE_BLOCKS = ("source_embedding", "target_embedding", "output")
@@ -42,7 +42,7 @@ def tuned_blocks(
     if not (config.freeze or config.lora_rank or trained_rows):
         return family.blocks(objective)
     blocks = _add_new_rows(adapted_blocks(family, objective), trained_rows or {})
-    frozen = _frozen_paths(outline_modules(blocks), config)
+    frozen = _frozen_paths(build_meta_modules(blocks), config)
     if all(all_frozen for _, all_frozen in frozen.values()):
         raise UserError(f"--freeze {','.join(config.freeze or [])} leaves no weight to train.")
     return [
@@ -68,7 +68,7 @@ def adapted_blocks(family: Family, objective: Objective) -> list[Block]:
 
 def frozen_tables(family: Family) -> set[str]:
     """Return the blocks whose table of tokens is not trained."""
-    modules = outline_modules(adapted_blocks(family, SmoothedCrossEntropy(0)))
+    modules = build_meta_modules(adapted_blocks(family, SmoothedCrossEntropy(0)))
     frozen = _frozen_paths(modules, family.config)
     return {table for table in TABLE_BLOCKS if "weight" in frozen[table][0]}
 

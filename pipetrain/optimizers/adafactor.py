@@ -14,7 +14,7 @@ from torch.linalg import vector_norm
 
 from pipetrain.optimizers.parts import PartGroup, group_state_shapes, split_into_groups
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import OptimizerState, OptimizerStep, Role
+from pipetrain.runtime.optimizer import OptimizerState, OptimizerStep, WeightRole
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Adafactor:
     """The rate follows the count of the weight's steps, and not the schedule."""
     warmup_init: bool = False
 
-    def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
+    def state_shapes(self, weight: Tensor, role: WeightRole) -> dict[str, Shape]:
         return group_state_shapes(weight, role, self._state_shapes)
 
     def step(

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import OptimizerState, OptimizerStep, Role
+from pipetrain.runtime.optimizer import OptimizerState, OptimizerStep, WeightRole
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -23,7 +23,7 @@ class Adam:
     eps: float = 1e-8
     weight_decay: float = 0.0
 
-    def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
+    def state_shapes(self, weight: Tensor, role: WeightRole) -> dict[str, Shape]:
         return dict.fromkeys(MOMENTS, tuple(weight.shape))
 
     def step(

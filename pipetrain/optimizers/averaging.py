@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import AVERAGE, Optimizer, OptimizerState, OptimizerStep, Role
+from pipetrain.runtime.optimizer import (
+    AVERAGE,
+    Optimizer,
+    OptimizerState,
+    OptimizerStep,
+    WeightRole,
+)
 
 
 @dataclass(frozen=True)
@@ -23,8 +29,8 @@ class Averaging:
     warms_up: bool = False
     """The decay starts low, so that an early average covers about the last tenth of the updates."""
 
-    def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
-        return {**self.inner.slots(weight, role), AVERAGE: tuple(weight.shape)}
+    def state_shapes(self, weight: Tensor, role: WeightRole) -> dict[str, Shape]:
+        return {**self.inner.state_shapes(weight, role), AVERAGE: tuple(weight.shape)}
 
     def step(
         self, weights: Sequence[Tensor], states: Sequence[OptimizerState], step: OptimizerStep

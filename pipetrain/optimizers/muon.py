@@ -15,7 +15,7 @@ from torch import Tensor
 from pipetrain.optimizers.adam import Adam
 from pipetrain.optimizers.parts import PartGroup, group_state_shapes, split_into_groups
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import OptimizerState, OptimizerStep, Role
+from pipetrain.runtime.optimizer import OptimizerState, OptimizerStep, WeightRole
 
 _MOMENTUM = "momentum"
 _POLYNOMIAL = 3.4445, -4.7750, 2.0315
@@ -32,9 +32,9 @@ class Muon:
     """Steps all but the layers' matrices. Its weight decay holds for those too."""
     momentum: float = 0.95
 
-    def slots(self, weight: Tensor, role: Role) -> dict[str, Shape]:
+    def state_shapes(self, weight: Tensor, role: WeightRole) -> dict[str, Shape]:
         if not role.is_matrix:
-            return self.adam.slots(weight, role)
+            return self.adam.state_shapes(weight, role)
         return group_state_shapes(weight, role, lambda shape: {_MOMENTUM: shape})
 
     def step(

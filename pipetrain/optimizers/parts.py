@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pipetrain.planning.blocks import Shape
-from pipetrain.runtime.optimizer import OptimizerState, Role
+from pipetrain.runtime.optimizer import OptimizerState, WeightRole
 
 
 class PartGroup(NamedTuple):
@@ -25,7 +25,7 @@ class PartGroup(NamedTuple):
 
 
 def group_state_shapes(
-    weight: Tensor, role: Role, shapes_for: Callable[[Shape], Mapping[str, Shape]]
+    weight: Tensor, role: WeightRole, shapes_for: Callable[[Shape], Mapping[str, Shape]]
 ) -> dict[str, Shape]:
     """Return the state of all groups. `shapes_for` names one's, given its [parts, rows, ...].
 

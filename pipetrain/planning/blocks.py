@@ -53,7 +53,7 @@ class Block:
     ) -> None:
         if not callable(module):
             raise UserError(
-                f"a block needs a module or a function that builds one, not {an_object(module)}."
+                f"a block needs a module or a function that builds one, not {describe_type(module)}."
             )
         if name is not None and (not isinstance(name, str) or not name or "." in name):
             raise UserError(f"a block is named {name!r}. Use some text without dots.")
@@ -71,7 +71,9 @@ class Block:
             error.add_note(f"in building block {self.name}")
             raise
         if not _is_module(module):
-            raise UserError(f"block {self.name} built {an_object(module)}; expected an nn.Module.")
+            raise UserError(
+                f"block {self.name} built {describe_type(module)}; expected an nn.Module."
+            )
         known = dict(module.named_parameters(remove_duplicate=False))
         for path in self.shares:
             if path not in known:
@@ -101,12 +103,12 @@ def as_names(names: Names, what: str) -> tuple[str, ...]:
     return tuple(map(str, listed))
 
 
-def an_object(thing: object) -> str:
+def describe_type(thing: object) -> str:
     """Return words such as `an object of type int`, for an error message."""
     return f"an object of type {type(thing).__name__}"
 
 
-def describe(blocks: Sequence[Block]) -> str:
+def describe_blocks(blocks: Sequence[Block]) -> str:
     """Summarise blocks, as in `source embedding, 6 encoder layers, encoder norm`."""
     runs = [(kind, len(list(run))) for kind, run in groupby(b.kind or b.name for b in blocks)]
     return ", ".join(kind if count == 1 else f"{count} {kind}s" for kind, count in runs)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.placement import Place, default_chunks
-from pipetrain.planning.plan import as_flag
+from pipetrain.planning.plan import format_list
 from pipetrain.schema import Config, PipelineConfig
 
 # With fewer tokens than this, a chunk costs more in overhead than it saves of the bubble.
@@ -57,9 +57,9 @@ def given_chunks(config: Config, places: Sequence[Place]) -> int | None:
     return pipeline.chunks if isinstance(pipeline.chunks, int) else None
 
 
-def as_flags(balance: Sequence[int], places: Sequence[object], chunks: int) -> str:
+def format_split_flags(balance: Sequence[int], places: Sequence[object], chunks: int) -> str:
     """Return the command-line flags that ask for this split."""
     return (
-        f"--pipeline-balance '{as_flag(balance)}' --pipeline-devices '{as_flag(places)}' "
+        f"--pipeline-balance '{format_list(balance)}' --pipeline-devices '{format_list(places)}' "
         f"--pipeline-chunks {chunks}"
     )

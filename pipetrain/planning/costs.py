@@ -74,7 +74,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Limit:
+class MemoryLimit:
     """Memory that some lanes have between them."""
 
     name: str

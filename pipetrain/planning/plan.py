@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from pipetrain.errors import UserError, did_you_mean
-from pipetrain.planning.blocks import Block, describe
+from pipetrain.planning.blocks import Block, describe_blocks
 from pipetrain.planning.placement import Place
 
 
@@ -64,7 +64,7 @@ class Plan:
         return [route for route in self.routes if route.source == stage]
 
 
-def as_flag(values: Sequence[object]) -> str:
+def format_list(values: Sequence[object]) -> str:
     """Format a list as a flag's value, such as `[1,3,2]`."""
     return f"[{','.join(map(str, values))}]"
 
@@ -88,13 +88,13 @@ def make_plan(blocks: Sequence[Block], balance: Sequence[int], places: Sequence[
 
 def check_split(blocks: Sequence[Block], balance: Sequence[int], places: int) -> None:
     """Refuse a balance that does not cover the blocks, or has not one stage for each place."""
-    flag = f"--pipeline-balance {as_flag(balance)}"
+    flag = f"--pipeline-balance {format_list(balance)}"
     if any(size < 1 for size in balance):
         raise UserError(f"{flag} has an empty stage. Give every stage at least 1 block.")
     if sum(balance) != len(blocks):
         raise UserError(
             f"{flag} covers {sum(balance)} blocks, but this model has {len(blocks)}:\n"
-            f"  {describe(blocks)}.\n  Try --pipeline-balance auto."
+            f"  {describe_blocks(blocks)}.\n  Try --pipeline-balance auto."
         )
     if places != len(balance):
         raise UserError(

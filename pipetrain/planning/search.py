@@ -9,9 +9,9 @@ from itertools import accumulate, combinations, cycle, pairwise, permutations
 
 from pipetrain.errors import UserError
 from pipetrain.planning.blocks import Block
-from pipetrain.planning.costs import BlockCost, Limit, Workload, format_bytes
+from pipetrain.planning.costs import BlockCost, MemoryLimit, Workload, format_bytes
 from pipetrain.planning.placement import Place
-from pipetrain.planning.plan import as_flag, make_plan
+from pipetrain.planning.plan import format_list, make_plan
 from pipetrain.planning.schedule import ZERO_BUBBLE, chunks_in_flight, is_bounded
 from pipetrain.planning.simulation import Prediction
 
@@ -25,10 +25,10 @@ _HOPELESS: Score = (math.inf, math.inf)
 
 
 @dataclass(frozen=True)
-class Goal:
+class SearchGoal:
     """What the search minimises, within which memory limits."""
 
-    limits: Sequence[Limit] = ()
+    limits: Sequence[MemoryLimit] = ()
     by_memory: bool = False
     """Make the fullest lane as small as can be, whatever the time."""
 
@@ -66,7 +66,7 @@ class Goal:
         remedies += ["more devices", "a higher --pipeline-memory-cap"]
         raise UserError(
             f"{'this split' if fixed_balance else 'even the best split'} does not fit in memory.\n"
-            f"  {as_flag(plan.balance)} in {work.chunks} chunk(s) needs {format_bytes(need)} on "
+            f"  {format_list(plan.balance)} in {work.chunks} chunk(s) needs {format_bytes(need)} on "
             f"{limit.name}, which is {format_bytes(need - limit.size)} over the cap of "
             f"{format_bytes(limit.size)}.\n  Weights, gradients and optimiser state take "
             f"{format_bytes(weights)} of that.\n  Try {', '.join(remedies)} or a smaller model."
@@ -91,7 +91,7 @@ def best_chunks(score: Callable[[int], Score], start: int, most: int) -> int:
     return best
 
 
-def best_split(work: Workload, places: Sequence[Place], goal: Goal) -> Prediction:
+def best_split(work: Workload, places: Sequence[Place], goal: SearchGoal) -> Prediction:
     """Find the best balance, also trying layouts that put several stages on a lane.
 
     A repeated place shows that `places` already lists the stages, and then they are kept.
@@ -111,7 +111,7 @@ def best_split(work: Workload, places: Sequence[Place], goal: Goal) -> Predictio
 
 
 def best_balance(
-    work: Workload, places: Sequence[Place], goal: Goal, effort: int = _EFFORT
+    work: Workload, places: Sequence[Place], goal: SearchGoal, effort: int = _EFFORT
 ) -> Prediction:
     """Find the best balance with one stage at each of `places`."""
     blocks, stages = len(work.blocks), len(places)
@@ -152,7 +152,9 @@ class _Search:
 
     best: Prediction
 
-    def __init__(self, work: Workload, places: Sequence[Place], goal: Goal, effort: int) -> None:
+    def __init__(
+        self, work: Workload, places: Sequence[Place], goal: SearchGoal, effort: int
+    ) -> None:
         self._work, self._places, self._goal = work, places, goal
         self.best_score = _HOPELESS
         self._scores: dict[Balance, Score] = {}
@@ -197,7 +199,7 @@ class _Search:
                 balance, score, failures = moved, moved_score, 0
 
 
-def _bytes_used(prediction: Prediction, limit: Limit) -> int:
+def _bytes_used(prediction: Prediction, limit: MemoryLimit) -> int:
     """Return the peak bytes of the lanes that share a memory limit."""
     peaks = zip(prediction.plan.places, prediction.peak_bytes, strict=True)
     return sum(peak for place, peak in peaks if place in limit.places)

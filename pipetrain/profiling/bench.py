@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from pipetrain.planning.placement import Place
-from pipetrain.runtime.cores import set_up_lane_thread, use_threads
+from pipetrain.runtime.cores import set_thread_count, set_up_lane_thread
 
 T = TypeVar("T")
 TimedWork = Callable[[], Iterator[None]]
@@ -43,7 +43,9 @@ class Bench:
             with ThreadPoolExecutor(len(tasks)) as pool:
                 return list(pool.map(as_lane, tasks))
         finally:
-            use_threads(before)  # A new thread starts from the last setting that any thread made.
+            set_thread_count(
+                before
+            )  # A new thread starts from the last setting that any thread made.
 
     def time(self, tasks: Sequence[TimedWork]) -> tuple[list[float], list[float]]:
         """Return each part's median time, and the host's share of it. Each task gets a thread."""

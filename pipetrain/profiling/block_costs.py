@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.costs import BlockCost
 from pipetrain.profiling.bench import Bench
-from pipetrain.runtime.building import seeded
+from pipetrain.runtime.building import call_with_seed
 from pipetrain.runtime.context import Backward, Context
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.memory import TensorMemory, bytes_in
-from pipetrain.runtime.optimizer import Optimizer, roles_in
+from pipetrain.runtime.optimizer import Optimizer, weight_roles
 from pipetrain.runtime.stage import Values, annotate_errors, run_block
 from pipetrain.runtime.values import is_differentiable, map_tensors, tensors_in
 
@@ -161,7 +161,7 @@ class BlockTrial:
             deferred = waiting - memory.held
         weights = self._weight_bytes(optimizer)
         resident, trained = weights.pop(None)
-        roles = roles_in(self.block, self.module, is_last=False)
+        roles = weight_roles(self.block, self.module, is_last=False)
         return BlockCost(
             forward=0.0,
             backward=0.0,
@@ -181,11 +181,11 @@ class BlockTrial:
             self.module.get_parameter(p): tie for p, tie in self.block.shares.items()
         }
         sizes: dict[str | None, tuple[int, int]] = {None: (bytes_in([*self.module.buffers()]), 0)}
-        for weight, role in roles_in(self.block, self.module, is_last=False).items():
+        for weight, role in weight_roles(self.block, self.module, is_last=False).items():
             resident, trained = weight.nbytes, 0
             if weight.requires_grad:
                 trained = weight.nbytes
-                state_elements = sum(map(math.prod, optimizer.slots(weight, role).values()))
+                state_elements = sum(map(math.prod, optimizer.state_shapes(weight, role).values()))
                 resident += trained + state_elements * weight.itemsize  # Gradient and state.
             cast = self.casts.get(weight, weight)
             if cast.dtype != weight.dtype:
@@ -206,7 +206,7 @@ def _profile_block(
 ) -> tuple[BlockCost, list[Values]]:
     """Measure one block's memory and times, and return its cost and each chunk's writes."""
     copy_of = partial(BlockTrial, block, device=bench.place.device, deferring=deferring)
-    trial = copy_of(seeded(block.build, 0, block.name))
+    trial = copy_of(call_with_seed(block.build, 0, block.name))
     (written,) = bench.run(partial(trial.warm_up, contexts, flows))
     (sizes,) = bench.run(partial(trial.sizes, contexts[0], flows[0], written[0], optimizer))
     trials = [trial, *(copy_of(trial.module) for _ in range(bench.at_once - 1))]

@@ -11,7 +11,7 @@ from pipetrain.planning.costs import Workload
 from pipetrain.profiling.block_costs import Sample
 from pipetrain.profiling.profiler import Profiler
 from pipetrain.runtime.job import configure_torch
-from pipetrain.system.orphans import end_with_pool_owner
+from pipetrain.system.parent_process import exit_with_pool_owner
 
 _profilers: list[Profiler] = []
 """In the child process, its one profiler."""
@@ -29,7 +29,7 @@ def profile_in_subprocess(
 
 def _start(profiler: Profiler, make_blocks: Callable[[], Sequence[Block]], tf32: bool) -> None:
     """Set the child process up, and build its blocks."""
-    end_with_pool_owner()
+    exit_with_pool_owner()
     configure_torch(tf32)
     _profilers.append(replace(profiler, blocks=make_blocks()))
 

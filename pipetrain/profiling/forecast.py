@@ -9,13 +9,13 @@ from functools import cache
 from statistics import fmean
 from typing import Any
 
-from pipetrain.backends.placing import count_gpus, training_backend
+from pipetrain.backends.selection import count_gpus, training_backend
 from pipetrain.optimizers import make_optimizer
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.choice import given_balance, given_chunks
 from pipetrain.planning.placement import Place, default_chunks
 from pipetrain.planning.plan import check_split, make_plan
-from pipetrain.planning.search import Goal, best_chunks, best_split
+from pipetrain.planning.search import SearchGoal, best_chunks, best_split
 from pipetrain.planning.simulation import Prediction
 from pipetrain.profiling.block_costs import Sample
 from pipetrain.profiling.child_process import profile_in_subprocess
@@ -37,7 +37,7 @@ class Forecast:
 
     config: Config
     prediction: Prediction
-    goal: Goal
+    goal: SearchGoal
     chunks: int
     """The value for --pipeline-chunks. A batch of fewer sentences has fewer chunks."""
     tokens: float
@@ -105,7 +105,7 @@ def forecast(
     profiler = _make_profiler(config, blocks, places, backend)
     profiler.estimating = estimating
     cap = pipeline.memory_cap and pipeline.memory_cap * 2**30
-    goal = Goal(profiler.limits(cap), by_memory=pipeline.balance == "memory")
+    goal = SearchGoal(profiler.limits(cap), by_memory=pipeline.balance == "memory")
 
     @cache
     def forecast_with(chunks: int) -> Forecast:

@@ -16,7 +16,7 @@ from pipetrain.planning.plan import make_plan
 from pipetrain.profiling.bench import Bench, TimedWork
 from pipetrain.runtime.building import build_modules, named_tensors
 from pipetrain.runtime.link import Mailbox
-from pipetrain.runtime.optimizer import Optimizer, OptimizerStep, Role
+from pipetrain.runtime.optimizer import Optimizer, OptimizerStep, WeightRole
 from pipetrain.runtime.weights import Weights
 
 _MOST_BYTES = 1 << 24  # With gradients and moments, more than caches hold.
@@ -41,10 +41,10 @@ def measure_overheads(
     tensors = max(1, _TENSORS_IN_A_BLOCK * len(costs) * size // trained)
     work = optimizer, size, tensors
     update = matrix_update = {
-        bench: _time_update(bench, *work, Role()) for bench in set(benches.values())
+        bench: _time_update(bench, *work, WeightRole()) for bench in set(benches.values())
     }
-    matrix, role = torch.empty(2, 2), Role(is_matrix=True)
-    if optimizer.slots(matrix, role) != optimizer.slots(matrix, Role()):
+    matrix, role = torch.empty(2, 2), WeightRole(is_matrix=True)
+    if optimizer.state_shapes(matrix, role) != optimizer.state_shapes(matrix, WeightRole()):
         matrix_update = {bench: _time_update(bench, *work, role) for bench in update}
 
     first = min(benches.values(), key=lambda bench: bench.place.kind == "cpu")
@@ -72,7 +72,9 @@ def _device_exists(device: str) -> bool:
     return device == "cpu" or torch.device(device).index < torch.cuda.device_count()
 
 
-def _time_update(bench: Bench, optimizer: Optimizer, size: int, tensors: int, role: Role) -> float:
+def _time_update(
+    bench: Bench, optimizer: Optimizer, size: int, tensors: int, role: WeightRole
+) -> float:
     """Return the seconds of an optimizer update for each byte, on `size` bytes of matrices."""
     side = max(1, math.isqrt(size // 4 // tensors))
     blocks = [Block(lambda: nn.ParameterList(torch.ones(tensors, side, side).unbind()), reads=())]

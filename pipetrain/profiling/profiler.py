@@ -7,11 +7,11 @@ import torch
 
 from pipetrain.optimizers.adam import Adam
 from pipetrain.planning.blocks import Block
-from pipetrain.planning.costs import BlockCost, Limit, Overheads, Workload
+from pipetrain.planning.costs import BlockCost, MemoryLimit, Overheads, Workload
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import make_plan
 from pipetrain.planning.schedule import ZERO_BUBBLE
-from pipetrain.planning.search import Goal, best_balance
+from pipetrain.planning.search import SearchGoal, best_balance
 from pipetrain.profiling.bench import Bench
 from pipetrain.profiling.block_costs import Sample, profile_blocks
 from pipetrain.profiling.estimates import estimate_blocks
@@ -38,7 +38,7 @@ def choose_balance(
         return [len(blocks)]
     profiler = Profiler(blocks, places, schedule, recompute, dtype)
     work = profiler.measure(Sample([sample[len(sample) // 2]], sample[0]), len(sample))
-    goal = Goal(profiler.limits(None))
+    goal = SearchGoal(profiler.limits(None))
     best = best_balance(work, places, goal)
     goal.check(best)
     return best.plan.balance
@@ -88,7 +88,7 @@ class Profiler:
             self.relayed,
         )
 
-    def limits(self, cap: float | None) -> list[Limit]:
+    def limits(self, cap: float | None) -> list[MemoryLimit]:
         """Return the memory limit of each device. With a `cap`, each CPU lane counts as one."""
         sharing: dict[str, set[Place]] = {}
         for place in self.places:
@@ -100,7 +100,7 @@ class Profiler:
             size = cap or device_capacity(_stand_in(place).device)
             if not cap and place.kind == "cpu" and self.processes:
                 size *= len(places) / self.processes  # Other replicas are here, or lanes elsewhere.
-            limits.append(Limit(name, frozenset(places), size))
+            limits.append(MemoryLimit(name, frozenset(places), size))
         return limits
 
     def _costs(self, sample: Sample, bench: Bench) -> list[BlockCost]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pipetrain.checkpoints.upgrading import find_unlisted_run_files
-from pipetrain.system.files import replacing_own
+from pipetrain.system.atomic_files import replace_unchecked
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def write_run_file(folder: Path, name: str, text: str) -> Path:
     path = run_file_to_write(folder, name)
     if not _holds(path, text):
         list_run_file(path, text.encode())
-        with replacing_own(path) as file:
+        with replace_unchecked(path) as file:
             file.write_bytes(text.encode())
     return path
 
@@ -99,7 +99,7 @@ def _read_list(folder: Path) -> dict[str, list[str]]:
 
 def _write_list(folder: Path, checksums: dict[str, list[str]]) -> None:
     folder.mkdir(parents=True, exist_ok=True)  # The folder may have been removed meanwhile.
-    with replacing_own(folder / FILE_LIST) as file:
+    with replace_unchecked(folder / FILE_LIST) as file:
         file.write_text(json.dumps(checksums, indent=2), encoding="utf-8")
 
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _generator_lock = threading.Lock()
 
 
-def seeded(make: Callable[[], T], seed: int, name: str) -> T:
+def call_with_seed(make: Callable[[], T], seed: int, name: str) -> T:
     """Call `make` with torch's CPU generator seeded from `seed` and `name`, and restore it."""
     with _generator_lock, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, name))
@@ -26,11 +26,11 @@ def seeded(make: Callable[[], T], seed: int, name: str) -> T:
 def build_modules(blocks: Iterable[Block], seed: int, device: str) -> dict[str, nn.Module]:
     """Build modules with initial weights, drawn on the CPU so that no device changes them."""
     return tie_weights(
-        (block, seeded(block.build, seed, block.name).to(device)) for block in blocks
+        (block, call_with_seed(block.build, seed, block.name).to(device)) for block in blocks
     )
 
 
-def outline_modules(blocks: Iterable[Block]) -> dict[str, nn.Module]:
+def build_meta_modules(blocks: Iterable[Block]) -> dict[str, nn.Module]:
     """Build modules on the meta device, where weights have shapes and take no memory."""
     with torch.device("meta"):
         return tie_weights((block, block.build()) for block in blocks)
@@ -38,7 +38,7 @@ def outline_modules(blocks: Iterable[Block]) -> dict[str, nn.Module]:
 
 def allocate_modules(blocks: Iterable[Block], device: str) -> dict[str, nn.Module]:
     """Build modules with uninitialised weights, for a checkpoint to fill."""
-    modules = outline_modules(blocks)
+    modules = build_meta_modules(blocks)
     # `to_empty` would undo the ties.
     for weight in nn.ModuleList(modules.values()).parameters():
         real = torch.empty(weight.shape, dtype=weight.dtype, device=device)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pipetrain.planning.placement import Place
-from pipetrain.runtime.memory import peak_so_far
+from pipetrain.runtime.memory import peak_memory_bytes
 
 
 class TraceSpan(NamedTuple):
@@ -84,7 +84,7 @@ class LaneClock:
         return LaneReport(
             str(self._place),
             sum(span.end - span.start for span in spans),
-            peak_so_far(self._place.device),
+            peak_memory_bytes(self._place.device),
             self._pool,
             spans if with_spans else (),
         )

@@ -30,7 +30,7 @@ def lane_cores(places: Sequence[Place]) -> list[int]:
     return [core_share(cores, len(on_cpu), on_cpu.index(p)) if p in on_cpu else 1 for p in places]
 
 
-def use_threads(count: int) -> None:
+def set_thread_count(count: int) -> None:
     """Set the intra-op threads of the calling thread alone."""
     torch.get_num_threads()  # Until a thread has asked, it follows any thread's setting.
     torch.set_num_threads(count)
@@ -40,23 +40,23 @@ def use_threads(count: int) -> None:
 def borrow_cores(cores: int) -> Iterator[None]:
     """Raise the calling thread's intra-op threads to at least `cores` for the `with` block."""
     before = torch.get_num_threads()
-    use_threads(max(before, cores))
+    set_thread_count(max(before, cores))
     try:
         yield
     finally:
-        use_threads(before)
+        set_thread_count(before)
 
 
 def set_up_lane_thread(cores: int, device: str = "cpu") -> None:
     """Set the calling thread up to do a lane's work."""
-    use_threads(cores)
+    set_thread_count(cores)
     # Otherwise torch runs the backward passes of all lanes on one GPU in one thread of its own.
     torch.autograd.set_multithreading_enabled(False)
     if device != "cpu":
         torch.cuda.set_device(device)
 
 
-def side_by_side(tasks: Sequence[Callable[[], object]], on_failure: Callable[[], object]) -> None:
+def run_in_threads(tasks: Sequence[Callable[[], object]], on_failure: Callable[[], object]) -> None:
     """Run each task in a thread with a share of the caller's cores, and raise the first failure.
 
     `on_failure` must wake the tasks that are waiting for something.
@@ -68,7 +68,7 @@ def side_by_side(tasks: Sequence[Callable[[], object]], on_failure: Callable[[],
 
     def attempt(task: Callable[[], object]) -> None:
         try:
-            use_threads(max(1, cores // len(tasks)))
+            set_thread_count(max(1, cores // len(tasks)))
             task()
         except BaseException as error:
             errors.append(error)
@@ -80,6 +80,6 @@ def side_by_side(tasks: Sequence[Callable[[], object]], on_failure: Callable[[],
         thread.start()
     for thread in threads:
         thread.join()
-    use_threads(cores)  # A new thread starts from the last setting that any thread made.
+    set_thread_count(cores)  # A new thread starts from the last setting that any thread made.
     if errors:
         raise errors[0]

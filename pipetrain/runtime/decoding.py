@@ -21,7 +21,7 @@ from torch import Tensor
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.plan import make_plan
 from pipetrain.runtime.context import Context
-from pipetrain.runtime.cores import side_by_side
+from pipetrain.runtime.cores import run_in_threads
 from pipetrain.runtime.lane import Lane
 from pipetrain.runtime.stage import Stage, Values
 
@@ -101,7 +101,7 @@ class LaneDecoder:
         streams = [self._serve(stream) for stream in range(min(in_flight, len(self._requests)))]
         threads = min(threads, len(streams))
         shares = [partial(self._interleave, streams[first::threads]) for first in range(threads)]
-        side_by_side(shares, on_failure=self._lane.link.mailbox.abort)
+        run_in_threads(shares, on_failure=self._lane.link.mailbox.abort)
         return self._results
 
     @torch.no_grad()
@@ -137,7 +137,7 @@ class LaneDecoder:
         search = request.search(lane.device) if self._has_search else None
         for number in count():
             if search:
-                with lane.working(self._step_stages[-1], "the search"):
+                with lane.track_pass(self._step_stages[-1], "the search"):
                     step = search.advance(outputs["logits"])
                 self._results[batch] = search.result
                 self._send_to(self._stepping_lanes, ("step", batch, number), step)
@@ -153,7 +153,7 @@ class LaneDecoder:
             inputs = {}
             for route in stage.incoming:
                 inputs[route.name] = yield route, tag
-            with self._lane.working(stage, "decoding"):
+            with self._lane.track_pass(stage, "decoding"):
                 outputs = stage.infer(context, inputs)
             for route in stage.outgoing:
                 self._lane.send(route.target, (route, tag), outputs[route.name])

@@ -13,7 +13,7 @@ from pipetrain.errors import UserError
 from pipetrain.runtime.decoding import Capacity, DecodeRequest
 from pipetrain.runtime.job import Batch, Job, Totals
 from pipetrain.runtime.optimizer import AVERAGE, FIRST_STEP, OptimizerStep
-from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.runtime.weights import Inventory, weight_name
 from pipetrain.runtime.worker import Worker, WorkerCall
 
@@ -93,7 +93,7 @@ class Engine(ABC):
     def read_state(self, use: Callable[[TensorSource], T], optimizer: bool = True) -> T:
         """Call `use` on the state in the leader. Pieces are fetched from lanes as it reads them."""
         owners: dict[str, int] = {}
-        specs: dict[str, Spec] = {}
+        specs: dict[str, TensorSpec] = {}
         late_starts: dict[str, Tensor] = {}
         for lane, inventory in enumerate(self._inventories()):
             held = inventory.existing() if optimizer else inventory.model
@@ -113,7 +113,9 @@ class Engine(ABC):
     def load(self, source: TensorSource) -> bool:
         """Load every weight from the leader's `source`. Return whether it had optimizer state."""
         lanes = self._inventories()
-        source = source.renamed("model/", f"{AVERAGE}/") | source  # A new average starts there.
+        source = (
+            source.replace_prefix("model/", f"{AVERAGE}/") | source
+        )  # A new average starts there.
         self.run_on_leader(lambda: _check_fit(source, lanes))
         first_steps = self.run_on_leader(lambda: _first_steps(source, lanes))
         self.call(Worker.reset_optimizer_state, first_steps)
@@ -159,5 +161,5 @@ def _first_steps(source: TensorSource, lanes: Sequence[Inventory]) -> dict[str, 
     """Return the first optimizer step of each weight that has optimizer state in `source`."""
     keys = {key for lane in lanes for key in lane.optimizer_state}
     names = {weight_name(key) for key in keys if key in source.specs}
-    late_starts = source.renamed(f"{FIRST_STEP}/", "")
+    late_starts = source.replace_prefix(f"{FIRST_STEP}/", "")
     return {name: int(late_starts.read(name)) if name in late_starts.specs else 1 for name in names}

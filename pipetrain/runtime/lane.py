@@ -89,7 +89,7 @@ class Lane:
 
     def forward(self, round: Round, stage: Stage, chunk: int, inputs: Values) -> Values:
         """Run a stage's forward pass, keeping a graph only if a backward pass is scheduled."""
-        with self.working(stage, f"the forward pass of chunk {chunk}"):
+        with self.track_pass(stage, f"the forward pass of chunk {chunk}"):
             if chunk not in round.contexts:
                 data, seed = round.chunks[chunk]
                 data = data.to(self.device, non_blocking=True)
@@ -109,12 +109,12 @@ class Lane:
         self, round: Round, stage: Stage, chunk: int, received: Sequence[tuple[str, Gradients]]
     ) -> dict[str, Gradients]:
         """Run a stage's backward pass, and return the gradients of its inputs."""
-        with self.working(stage, f"the backward pass of chunk {chunk}"):
+        with self.track_pass(stage, f"the backward pass of chunk {chunk}"):
             return stage.backward(chunk, received, defer=round.has(PassKind.WEIGHTS, stage, chunk))
 
     def local_pass(self, kind: PassKind, stage: Stage, chunk: int) -> None:
         """Run a recompute or weights pass, which neither receives nor sends anything."""
-        with self.working(stage, f"the {kind} pass of chunk {chunk}"):
+        with self.track_pass(stage, f"the {kind} pass of chunk {chunk}"):
             (stage.recompute if kind is PassKind.RECOMPUTE else stage.backward_weights)(chunk)
 
     def send(self, stage: int, key: tuple, value: Any) -> None:
@@ -122,7 +122,7 @@ class Lane:
         self.link.put(self.plan.lane_of[stage], key, value)
 
     @contextmanager
-    def working(self, stage: Stage, doing: str) -> Iterator[None]:
+    def track_pass(self, stage: Stage, doing: str) -> Iterator[None]:
         """Count the `with` block as a pass for the watchdog, and name the stage in its errors."""
         self.active_stages.append(stage)
         try:

@@ -89,7 +89,7 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def peak_so_far(device: str) -> int:
+def peak_memory_bytes(device: str) -> int:
     """Return this process's peak bytes: of tensors on a GPU, or all resident memory on a CPU."""
     if device.startswith("cuda"):
         return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"]

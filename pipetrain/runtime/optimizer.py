@@ -18,7 +18,7 @@ FIRST_STEP = "first_step"
 _TORCH_PROJECTIONS = nn.Linear, nn.MultiheadAttention
 
 
-class Role(NamedTuple):
+class WeightRole(NamedTuple):
     """What an optimiser may know of a weight besides its shape."""
 
     part_sizes: tuple[int, ...] = ()
@@ -43,7 +43,7 @@ class OptimizerStep:
 class Optimizer(Protocol):
     """An update rule and its settings. Picklable: each lane keeps the state of its own weights."""
 
-    def slots(self, weight: Tensor, role: Role) -> Mapping[str, Shape]:
+    def state_shapes(self, weight: Tensor, role: WeightRole) -> Mapping[str, Shape]:
         """Name the weight's state tensors, which start as zeros and are saved as `STATE/WEIGHT`."""
 
     def step(
@@ -52,13 +52,13 @@ class Optimizer(Protocol):
         """Update the weights and their states in place. Each `.grad` may be overwritten."""
 
 
-def roles_in(block: Block, module: nn.Module, is_last: bool) -> dict[Tensor, Role]:
+def weight_roles(block: Block, module: nn.Module, is_last: bool) -> dict[Tensor, WeightRole]:
     """Return the role of each weight in a block's module.
 
     A layer of ours declares its projections in `part_sizes`, by the names of its parameters.
     """
     tied = {module.get_parameter(path) for path in block.shares}
-    roles: dict[Tensor, Role] = {}
+    roles: dict[Tensor, WeightRole] = {}
     for layer in module.modules():
         part_sizes = _part_sizes(layer)
         for name, weight in layer.named_parameters(recurse=False):
@@ -66,7 +66,7 @@ def roles_in(block: Block, module: nn.Module, is_last: bool) -> dict[Tensor, Rol
             # In a user's model, the output layer and a tied embedding may be an nn.Linear too.
             is_inner = not is_last and weight not in tied
             is_matrix = is_projection and is_inner and weight.dim() == 2
-            roles[weight] = Role(part_sizes.get(name, ()), is_matrix)
+            roles[weight] = WeightRole(part_sizes.get(name, ()), is_matrix)
     return roles
 
 

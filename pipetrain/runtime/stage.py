@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.errors import RunError, UserError
-from pipetrain.planning.blocks import Block, an_object
+from pipetrain.planning.blocks import Block, describe_type
 from pipetrain.planning.plan import Plan
 from pipetrain.planning.schedule import PassKind
 from pipetrain.runtime.clock import LaneClock
@@ -160,7 +160,7 @@ def _check_transferable(name: str, value: Any) -> None:
     for holder, tensor in hidden_tensors(value):
         if tensor.is_cuda or (tensor.requires_grad and not isinstance(tensor, nn.Parameter)):
             raise UserError(
-                f"{name!r} goes to another stage, but has {an_object(holder)} with a tensor "
+                f"{name!r} goes to another stage, but has {describe_type(holder)} with a tensor "
                 f"inside, which cannot travel. Put its tensors in {CONTAINERS}, or choose a "
                 "balance that keeps its writer and readers in one stage."
             )

@@ -11,30 +11,30 @@ class Team(Protocol):
 
     is_leader: bool
 
-    def decide(self, function: Callable[[], T]) -> T:
+    def run_on_leader(self, function: Callable[[], T]) -> T:
         """Run `function` in the leader, and give every process its result or its error."""
 
     def highest(self, value: int) -> int:
         """Return the largest value that any process passed."""
 
 
-class Solo:
+class SoloTeam:
     """The team of a backend in which one process runs the command."""
 
     is_leader = True
 
-    def decide(self, function: Callable[[], T]) -> T:
+    def run_on_leader(self, function: Callable[[], T]) -> T:
         return function()
 
     def highest(self, value: int) -> int:
         return value
 
 
-def leader_first(team: Team, function: Callable[[], T]) -> T:
+def run_leader_first(team: Team, function: Callable[[], T]) -> T:
     """Call `function` in the leader, then in the others, and return each process's result.
 
     So the leader alone fills a cache, or reports what is wrong.
     """
     results: list[T] = []
-    team.decide(lambda: results.append(function()))
+    team.run_on_leader(lambda: results.append(function()))
     return results[0] if results else function()

@@ -10,19 +10,19 @@ from torch import Tensor
 
 from pipetrain.planning.blocks import Shape
 
-PIECE = 1 << 19
+PIECE_ELEMENTS = 1 << 19
 """Elements in every piece of a tensor but its last."""
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor's shape and type."""
 
     shape: Shape
     dtype: torch.dtype
 
     @staticmethod
-    def of(tensor: Tensor) -> "Spec":
-        return Spec(tuple(tensor.shape), tensor.dtype)
+    def of(tensor: Tensor) -> "TensorSpec":
+        return TensorSpec(tuple(tensor.shape), tensor.dtype)
 
     @property
     def size(self) -> int:
@@ -36,49 +36,51 @@ class Spec(NamedTuple):
     @property
     def starts(self) -> range:
         """The offset of each piece, in elements."""
-        return range(0, self.size, PIECE)
+        return range(0, self.size, PIECE_ELEMENTS)
 
 
 @dataclass(frozen=True)
 class TensorSource:
     """Named tensors from a file, an engine's lanes or another tool's model, read piece by piece."""
 
-    specs: Mapping[str, Spec]
+    specs: Mapping[str, TensorSpec]
     pieces: Callable[[str], Iterator[Tensor]]
     """Yields a tensor's elements in order, as flat tensors on the CPU that must not be changed."""
 
     @staticmethod
-    def lazy(specs: Mapping[str, Spec], read: Callable[[str], Tensor]) -> "TensorSource":
+    def lazy(specs: Mapping[str, TensorSpec], read: Callable[[str], Tensor]) -> "TensorSource":
         """Make a source from a function that returns one whole tensor."""
 
         def pieces(key: str) -> Iterator[Tensor]:
             flat = read(key).detach().flatten()
             for start in specs[key].starts:
-                yield flat[start : start + PIECE].to("cpu", specs[key].dtype)
+                yield flat[start : start + PIECE_ELEMENTS].to("cpu", specs[key].dtype)
 
         return TensorSource(specs, pieces)
 
     @staticmethod
     def of(tensors: Mapping[str, Tensor]) -> "TensorSource":
         """Make a source from tensors that are in memory."""
-        return TensorSource.lazy({k: Spec.of(t) for k, t in tensors.items()}, tensors.__getitem__)
+        return TensorSource.lazy(
+            {k: TensorSpec.of(t) for k, t in tensors.items()}, tensors.__getitem__
+        )
 
     def read(self, key: str) -> Tensor:
         """Return one whole tensor, on the CPU."""
         spec = self.specs[key]
         flat = torch.empty(spec.size, dtype=spec.dtype)
         for start, piece in zip(spec.starts, self.pieces(key), strict=True):
-            flat[start : start + PIECE] = piece
+            flat[start : start + PIECE_ELEMENTS] = piece
         return flat.view(spec.shape)
 
-    def starting(self, *prefixes: str) -> "TensorSource":
+    def with_prefix(self, *prefixes: str) -> "TensorSource":
         """Select the tensors whose keys start with one of the prefixes."""
         specs = {key: spec for key, spec in self.specs.items() if key.startswith(prefixes)}
         return TensorSource(specs, self.pieces)
 
-    def renamed(self, old: str, new: str) -> "TensorSource":
+    def replace_prefix(self, old: str, new: str) -> "TensorSource":
         """Select the tensors whose keys start with `old`, and replace that prefix by `new`."""
-        specs = {new + k.removeprefix(old): spec for k, spec in self.starting(old).specs.items()}
+        specs = {new + k.removeprefix(old): spec for k, spec in self.with_prefix(old).specs.items()}
         return TensorSource(specs, lambda key: self.pieces(old + key.removeprefix(new)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,7 +95,7 @@ class TensorSource:
         )
 
 
-def as_pieces(parts: Iterable[Tensor], size: int = PIECE) -> Iterator[Tensor]:
+def split_into_pieces(parts: Iterable[Tensor], size: int = PIECE_ELEMENTS) -> Iterator[Tensor]:
     """Concatenate flat tensors, and yield pieces of `size` elements. The last may be shorter."""
     rest = torch.empty(0)
     for part in parts:

@@ -16,7 +16,7 @@ def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def parts_of(value: Any) -> Mapping[Any, Any] | None:
+def container_items(value: Any) -> Mapping[Any, Any] | None:
     """Return a container's items by position, key or attribute, or None for anything else."""
     if isinstance(value, dict):
         return value
@@ -47,7 +47,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """Return a copy of a nested value with `function` applied to each tensor."""
     if isinstance(value, Tensor):
         return function(value)
-    if (parts := parts_of(value)) is None:
+    if (parts := container_items(value)) is None:
         return value
     return rebuild_container(
         value, {key: map_tensors(function, part) for key, part in parts.items()}
@@ -56,7 +56,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def leaves(value: Any) -> Iterator[Any]:
     """Yield everything in a nested value that is not a container."""
-    if isinstance(value, Tensor) or (parts := parts_of(value)) is None:
+    if isinstance(value, Tensor) or (parts := container_items(value)) is None:
         yield value
     else:
         for part in parts.values():

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from pipetrain.planning.plan import Plan
 from pipetrain.runtime.building import named_tensors
-from pipetrain.runtime.optimizer import AVERAGE, Optimizer, OptimizerStep, Role
-from pipetrain.runtime.tensors import PIECE, Spec
+from pipetrain.runtime.optimizer import AVERAGE, Optimizer, OptimizerStep, WeightRole
+from pipetrain.runtime.tensors import PIECE_ELEMENTS, TensorSpec
 
 _ALIGNMENT = 64  # Elements; vector kernels want each gradient to start on a boundary.
 
@@ -21,14 +21,14 @@ _ALIGNMENT = 64  # Elements; vector kernels want each gradient to start on a bou
 class Inventory(NamedTuple):
     """A lane's tensors by their keys in a checkpoint, such as `model/NAME` and `exp_avg/NAME`."""
 
-    model: dict[str, Spec]
+    model: dict[str, TensorSpec]
     """Parameters, buffers and the weights' moving averages, if they have any."""
-    optimizer_state: dict[str, Spec]
+    optimizer_state: dict[str, TensorSpec]
     """Every state tensor that the optimizer wants, whether or not it has been made yet."""
     first_steps: dict[str, int]
     """The first step of each weight whose state has been made, by that step or by loading."""
 
-    def existing(self) -> dict[str, Spec]:
+    def existing(self) -> dict[str, TensorSpec]:
         """Return the model's tensors, and the optimizer state that has been made."""
         state = self.optimizer_state
         return self.model | {
@@ -54,7 +54,7 @@ class Weights:
         plan: Plan,
         lane: int,
         optimizer: Optimizer,
-        roles: Mapping[Tensor, Role] | None = None,
+        roles: Mapping[Tensor, WeightRole] | None = None,
     ) -> None:
         self.modules, self._optimizer = modules, optimizer
         self.device = plan.places[lane].device
@@ -65,7 +65,7 @@ class Weights:
         names = {t: name for name, t in reversed(self.tensors.items()) if t.requires_grad}
         self.trained = {name: tensor for tensor, name in reversed(names.items())}
         self._state_shapes = {
-            name: dict(optimizer.slots(weight, (roles or {}).get(weight, Role())))
+            name: dict(optimizer.state_shapes(weight, (roles or {}).get(weight, WeightRole())))
             for name, weight in self.trained.items()
         }
         self._averages = {
@@ -156,12 +156,12 @@ class Weights:
     def inventory(self) -> Inventory:
         """List the keys, shapes and types of this lane's tensors."""
         state = {
-            f"{entry}/{name}": Spec(shape, weight.dtype)
+            f"{entry}/{name}": TensorSpec(shape, weight.dtype)
             for name, weight in self.trained.items()
             for entry, shape in self._state_shapes[name].items()
         }
-        model = {f"model/{name}": Spec.of(tensor) for name, tensor in self.tensors.items()}
-        model |= {f"{AVERAGE}/{name}": Spec.of(mean) for name, mean in self._averages.items()}
+        model = {f"model/{name}": TensorSpec.of(tensor) for name, tensor in self.tensors.items()}
+        model |= {f"{AVERAGE}/{name}": TensorSpec.of(mean) for name, mean in self._averages.items()}
         return Inventory(model, state, dict(self._first_steps))
 
     def non_finite_weights(self) -> list[str]:
@@ -187,13 +187,13 @@ class Weights:
     def read(self, key: str, start: int) -> Tensor:
         """Return the piece of a flattened tensor that begins at element `start`, on the CPU."""
         # A copy, since a view would take its whole storage to another process.
-        return self.lookup(key).flatten()[start : start + PIECE].to("cpu", copy=True)
+        return self.lookup(key).flatten()[start : start + PIECE_ELEMENTS].to("cpu", copy=True)
 
     def write(self, key: str, start: int, piece: Tensor) -> None:
         """Overwrite the piece of a flattened tensor that begins at element `start`."""
         tensor = self.lookup(key)
         dense = tensor.contiguous()
-        dense.view(-1)[start : start + PIECE] = piece
+        dense.view(-1)[start : start + PIECE_ELEMENTS] = piece
         if dense is not tensor:
             tensor.copy_(dense)
 

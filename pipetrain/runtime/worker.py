@@ -19,7 +19,7 @@ from pipetrain.runtime.job import Batch, Job, Totals, configure_torch
 from pipetrain.runtime.lane import Lane, Round
 from pipetrain.runtime.link import Link
 from pipetrain.runtime.memory import keep_freed_memory, return_freed_memory, spare_bytes
-from pipetrain.runtime.optimizer import OptimizerStep, roles_in
+from pipetrain.runtime.optimizer import OptimizerStep, weight_roles
 from pipetrain.runtime.stage import Values, annotate_errors
 from pipetrain.runtime.weights import Inventory, Weights
 
@@ -49,7 +49,7 @@ class Worker:
                 modules = allocate_modules(self._blocks, place.device)
             else:
                 modules = build_modules(self._blocks, job.seed, place.device)
-        roles = ChainMap(*(roles_in(b, modules[b.name], b is blocks[-1]) for b in self._blocks))
+        roles = ChainMap(*(weight_roles(b, modules[b.name], b is blocks[-1]) for b in self._blocks))
         self.weights = Weights(modules, plan, lane, job.optimizer, roles)
         self.lane = Lane(plan, lane, blocks, modules, link)
         self.lane.clock.enabled, self._updates = True, 0

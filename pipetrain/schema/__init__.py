@@ -16,8 +16,8 @@ from pipetrain.schema.keys import (
 )
 from pipetrain.schema.model import LORA_TARGETS, ModelConfig
 from pipetrain.schema.option import Tag
-from pipetrain.schema.pretrained import Origin
-from pipetrain.schema.rules import complete, from_dict
+from pipetrain.schema.origin import Origin
+from pipetrain.schema.rules import complete_config, config_from_dict
 from pipetrain.schema.sections import (
     MAX_CHUNKS,
     CheckpointConfig,
@@ -45,12 +45,12 @@ __all__ = [
     "PipelineConfig",
     "Tag",
     "ValidationConfig",
-    "complete",
+    "complete_config",
+    "config_from_dict",
     "fields_with",
     "find_key",
     "flatten",
     "flatten_config",
-    "from_dict",
     "keys_with",
     "nest",
     "with_settings",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipetrain.schema.option import Tag, option
-from pipetrain.schema.pretrained import Origin, Pretrained
+from pipetrain.schema.origin import HuggingFaceDetails, Origin
 
 MAX_LAYERS = 4096
 MAX_WIDTH = 2**20
@@ -104,5 +104,5 @@ class ModelConfig:
     @property
     def origin(self) -> Origin:
         """Return `pretrained` and `factory` in typed form. Other code asks this, and not them."""
-        details = Pretrained.parse(self.pretrained) if self.pretrained else None
+        details = HuggingFaceDetails.parse(self.pretrained) if self.pretrained else None
         return Origin(details, self.factory or None)

@@ -10,7 +10,7 @@ _STAND_IN = re.compile(r"<hidden path [0-9a-f]{16}>")
 _ABSOLUTE = re.compile(r"(?:^|[:'\"])/(?!/)")
 
 
-def hidden(text: str) -> str:
+def hide_path(text: str) -> str:
     """Return the stand-in for text that has an absolute path, and other text as it is."""
     if not _ABSOLUTE.search(text):
         return text

@@ -9,7 +9,7 @@ from pipetrain.schema.option import Tag
 from pipetrain.schema.sections import Config, OptimizationConfig
 
 
-def from_dict(tree: Any) -> Config:
+def config_from_dict(tree: Any) -> Config:
     """Build a Config from the result of `dataclasses.asdict`, which may be damaged.
 
     Missing keys take their defaults. An unknown key, a wrong type or range, or a model that cannot
@@ -25,7 +25,7 @@ def from_dict(tree: Any) -> Config:
     return config
 
 
-def complete(config: Config) -> None:
+def complete_config(config: Config) -> None:
     """Fill in the defaults that depend on other keys, and refuse settings that contradict."""
     data, optimization = config.data, config.optimization
     if data.max_tokens is None and data.batch_size is None:
@@ -83,7 +83,7 @@ def unused_keys(optimization: OptimizationConfig) -> dict[str, list[Key]]:
             key for key in keys if key.optimizers and optimizer not in key.optimizers
         ]
     }
-    if optimization.steps_relatively:
+    if optimization.uses_relative_step:
         unused["--relative-step"] = [key for key in keys if key.schedules]
     else:
         unused[f"--lr-scheduler {schedule}"] = [
@@ -159,7 +159,7 @@ def _check_schedule(optimization: OptimizationConfig) -> None:
             "--warmup-init is the warm-up of Adafactor's --relative-step. Add that, or warm --lr "
             "up with --warmup-updates."
         )
-    if optimization.steps_relatively and optimization.lr_scheduler != "fixed":
+    if optimization.uses_relative_step and optimization.lr_scheduler != "fixed":
         raise UserError(
             f"--relative-step and --lr-scheduler {optimization.lr_scheduler} both set the rate. "
             "Drop --relative-step, or give --lr-scheduler fixed."

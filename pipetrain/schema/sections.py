@@ -260,7 +260,7 @@ class OptimizationConfig:
     ema_update_freq: int = option(1, "update the average every N updates", Tag.EMA, low=1)
 
     @property
-    def steps_relatively(self) -> bool:
+    def uses_relative_step(self) -> bool:
         """Return whether Adafactor sets the rate, and no schedule does."""
         return self.optimizer == "adafactor" and self.relative_step
 

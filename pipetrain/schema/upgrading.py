@@ -3,13 +3,13 @@
 from typing import Any
 
 from pipetrain.schema.keys import flatten, nest
-from pipetrain.schema.rules import from_dict
+from pipetrain.schema.rules import config_from_dict
 from pipetrain.schema.sections import Config
 
 
 def read_stored_config(tree: Any) -> Config:
     """Return today's Config for the `{section: {field: value}}` that any release stored."""
-    return from_dict(nest(upgrade_settings(flatten(tree))))
+    return config_from_dict(nest(upgrade_settings(flatten(tree))))
 
 
 def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
 
 
-def launched_ranks() -> int:
+def launched_world_size() -> int:
     """Return how many processes torchrun or srun started for this command; 0 without either."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["WORLD_SIZE"])

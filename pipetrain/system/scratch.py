@@ -7,21 +7,21 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pipetrain.system.locks import LockResult, try_lock
-from pipetrain.system.signals import uninterrupted, unwinding
+from pipetrain.system.signals import defer_signals, exit_on_signal
 
 SCRATCH_PREFIX = ".pipetrain-partial-"
 _IN_USE = ".in-use"
 
 
 @contextmanager
-def scratch_in(folder: Path) -> Iterator[Path]:
+def scratch_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty temporary folder inside `folder`.
 
     While it exists, a signal that would kill raises SystemExit instead.
     """
-    sweep(folder)
-    with unwinding(), ExitStack() as stack:
-        with uninterrupted():
+    remove_stale_scratch(folder)
+    with exit_on_signal(), ExitStack() as stack:
+        with defer_signals():
             work = None
             while not work:  # Another process can remove a new folder before it is locked.
                 scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=folder))
@@ -33,7 +33,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
         yield work
 
 
-def sweep(folder: Path) -> None:
+def remove_stale_scratch(folder: Path) -> None:
     """Remove the scratch folders of killed processes. Without locks to tell, remove none."""
     for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
         if not scratch.is_symlink():
@@ -43,5 +43,5 @@ def sweep(folder: Path) -> None:
 
 
 def _remove(scratch: Path) -> None:
-    with uninterrupted():
+    with defer_signals():
         shutil.rmtree(scratch, ignore_errors=True)

@@ -9,13 +9,13 @@ from typing import Any
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
-def unwinding() -> AbstractContextManager[None]:
+def exit_on_signal() -> AbstractContextManager[None]:
     """Return a context in which a signal that would kill raises SystemExit, so clean-ups run."""
     return _handle_stop_signals(_raise_exit)
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
+def defer_signals() -> Iterator[None]:
     """Hold a stop signal back until the block ends, for a few quick steps that belong together."""
     arrived: list[int] = []
     try:

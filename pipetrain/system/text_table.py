@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-def aligned(titles: Sequence[str], alignments: str, rows: Sequence[Sequence[object]]) -> str:
+def format_table(titles: Sequence[str], alignments: str, rows: Sequence[Sequence[object]]) -> str:
     """Return the rows as a table under `titles`. `alignments` has `<` or `>` for each column."""
     lines = [[str(cell) for cell in row] for row in [titles, *rows]]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

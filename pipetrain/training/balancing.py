@@ -6,13 +6,13 @@ from textwrap import indent
 
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
-from pipetrain.planning.blocks import Block, describe
-from pipetrain.planning.choice import SplitChoice, as_flags, given_balance, given_chunks
+from pipetrain.planning.blocks import Block, describe_blocks
+from pipetrain.planning.choice import SplitChoice, format_split_flags, given_balance, given_chunks
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import Plan
 from pipetrain.profiling.forecast import forecast
 from pipetrain.schema import Config
-from pipetrain.system.text_table import aligned
+from pipetrain.system.text_table import format_table
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def choose_split(
         devices = [places.index(plan.places[lane]) for lane in plan.lane_of]
         choice, verb = SplitChoice(plan.balance, devices, chunks, request), "chose"
     chosen = [places[index] for index in choice.devices]
-    log.info(f"{verb} {as_flags(choice.balance, chosen, choice.chunks)}")
+    log.info(f"{verb} {format_split_flags(choice.balance, chosen, choice.chunks)}")
     return choice
 
 
@@ -80,8 +80,8 @@ def stage_table(plan: Plan, blocks: Sequence[Block], parameters: Sequence[int]) 
             stage,
             plan.devices[stage],
             f"{parameters[stage]:,}",
-            describe(blocks[indices.start : indices.stop]),
+            describe_blocks(blocks[indices.start : indices.stop]),
         )
         for stage, indices in enumerate(plan.stages)
     ]
-    return indent(aligned(("stage", "place", "parameters", "blocks"), "><><", rows), "  ")
+    return indent(format_table(("stage", "place", "parameters", "blocks"), "><><", rows), "  ")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.backends.placing import place_stages
-from pipetrain.checkpoints.fit import check_same_model
-from pipetrain.data.finetuning import for_finetuning
+from pipetrain.backends.selection import place_stages
+from pipetrain.checkpoints.compatibility import check_same_model
+from pipetrain.data.finetuning import adapt_tokenizer
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.data.training_data import open_training_data
@@ -20,20 +20,20 @@ from pipetrain.loading.models import open_model, open_outline
 from pipetrain.models.families import family_of
 from pipetrain.models.task import Task, check_balance
 from pipetrain.planning.placement import Place
+from pipetrain.profiling.alternatives import find_faster_alternatives
 from pipetrain.profiling.forecast import Forecast, forecast
-from pipetrain.profiling.rivals import faster_unsplit
 from pipetrain.schema import Config
-from pipetrain.training.adopting import adopt
+from pipetrain.training.base_settings import inherit_from_base_model
 from pipetrain.training.initial_weights import trained_rows
 
 
-def plan_run(config: Config, given: Collection[str] = ()) -> Forecast:
+def forecast_from_profile(config: Config, given: Collection[str] = ()) -> Forecast:
     """Forecast a run from a profile of its model on real batches."""
     tokenizer = None
     if name := config.checkpoint.finetune_from_model:
         stored = open_model(name, with_weights=False, data=config.data)
         config, tokenizer = _with_base_model(config, given, stored.config), stored.tokenizer
-        tokenizer = for_finetuning(tokenizer, config.data)
+        tokenizer = adapt_tokenizer(tokenizer, config.data)
     places, data = _planning_places(config), config.data
     training_data = open_training_data(data, False, tokenizer)
     task = Task(config, training_data.tokenizer)
@@ -41,10 +41,10 @@ def plan_run(config: Config, given: Collection[str] = ()) -> Forecast:
         task = replace(task, trained_rows=trained_rows(stored, task, is_new_run=True))
     sample = Loader(training_data.mixture, task, training=True).sample()
     chosen = forecast(config, task.blocks(), places, sample)
-    return replace(chosen, rivals=faster_unsplit(chosen, sample))
+    return replace(chosen, rivals=find_faster_alternatives(chosen, sample))
 
 
-def estimate_run(config: Config, given: Collection[str], length: int) -> Forecast:
+def forecast_from_shapes(config: Config, given: Collection[str], length: int) -> Forecast:
     """Forecast a run from the model's shapes alone, for sentences of `length` tokens."""
     vocabulary: Vocabulary | None = None
     if name := config.checkpoint.finetune_from_model:
@@ -66,13 +66,20 @@ def estimate_run(config: Config, given: Collection[str], length: int) -> Forecas
     )
     rows = [np.zeros(length, dtype=np.int64)] * count
     return forecast(
-        config, task.blocks(), _planning_places(config), [partial(task.cut, rows, rows)], True
+        config,
+        task.blocks(),
+        _planning_places(config),
+        [partial(task.make_chunks, rows, rows)],
+        True,
     )
 
 
 def _with_base_model(config: Config, given: Collection[str], stored: Config) -> Config:
     """Return the config with the settings of --finetune-from-model, which no flag may change."""
-    config, name = adopt(config, given, stored), config.checkpoint.finetune_from_model
+    config, name = (
+        inherit_from_base_model(config, given, stored),
+        config.checkpoint.finetune_from_model,
+    )
     check_same_model(stored.model, config.model, name, "Leave those flags out.", tuning=False)
     return config
 

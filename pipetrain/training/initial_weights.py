@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from pipetrain.checkpoints.format import Checkpoint
-from pipetrain.models.adapting import (
-    merged,
-    stored_rows,
-    with_new_adapters,
-    with_rows_apart,
-    with_rows_merged,
-)
-from pipetrain.models.tables import resized, with_new_tokens
 from pipetrain.models.task import Task
+from pipetrain.models.token_tables import add_token_rows, resize_table
+from pipetrain.models.tuned_weights import (
+    add_adapters,
+    add_trained_rows,
+    merge_adapters,
+    merge_trained_rows,
+    stored_new_rows,
+)
 from pipetrain.models.tuning import TrainedRows, adapter_settings, frozen_tables
 from pipetrain.runtime.tensors import TensorSource
 
@@ -22,17 +22,17 @@ def initial_weights(base: Checkpoint, task: Task) -> TensorSource:
     if not family.can_be_tuned:
         return base.tensors
     if _keeps_adapters(base, task):
-        weights = with_rows_merged(base.weights)
+        weights = merge_trained_rows(base.weights)
     else:
         before = replace(family, config=base.config.model)
-        weights = with_new_adapters(merged(base.weights, before), family)
+        weights = add_adapters(merge_adapters(base.weights, before), family)
     outline = family.outline()
     for table, ids in _new_ids(base, task).items():
         size = outline[f"{table}.weight"].shape[0]
-        weights = with_new_tokens(weights, f"model/{table}.weight", size, ids, family.seed)
+        weights = add_token_rows(weights, f"model/{table}.weight", size, ids, family.seed)
     if bias := outline.get("output.bias"):
-        weights = resized(weights, "model/output.bias", bias.size)
-    return with_rows_apart(weights, task.trained_rows)
+        weights = resize_table(weights, "model/output.bias", bias.size)
+    return add_trained_rows(weights, task.trained_rows)
 
 
 def trained_rows(start: Checkpoint, task: Task, is_new_run: bool) -> TrainedRows:
@@ -43,8 +43,8 @@ def trained_rows(start: Checkpoint, task: Task, is_new_run: bool) -> TrainedRows
     if not task.family.can_be_tuned:
         return {}
     if not is_new_run:
-        return stored_rows(start.weights)
-    earlier = stored_rows(start.weights) if _keeps_adapters(start, task) else {}
+        return stored_new_rows(start.weights)
+    earlier = stored_new_rows(start.weights) if _keeps_adapters(start, task) else {}
     frozen, rows = frozen_tables(task.family), {}
     for table, ids in _new_ids(start, task).items():
         if table in frozen and (ids or table in earlier):

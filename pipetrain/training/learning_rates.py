@@ -31,7 +31,7 @@ def plan_updates(config: Config, progress: Progress) -> None:
 
 def next_rate(config: OptimizationConfig, progress: Progress) -> float:
     """Return the learning rate of the run's next update."""
-    if config.steps_relatively:
+    if config.uses_relative_step:
         return relative_rate(progress.optimizer_steps + 1, config.warmup_init)
     if not config.max_update and progress.planned_updates:
         config = replace(config, max_update=progress.planned_updates)

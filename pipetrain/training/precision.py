@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import torch
 
-from pipetrain.backends.placing import count_gpus
+from pipetrain.backends.selection import count_gpus
 from pipetrain.models.families import family_of
 from pipetrain.planning.placement import Place, parse_place
 from pipetrain.schema import Config

@@ -5,20 +5,24 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipetrain.checkpoints.fit import check_dictionaries, check_direction, check_same_model
-from pipetrain.checkpoints.folder import LAST, first_existing, latest
+from pipetrain.checkpoints.compatibility import (
+    check_dictionaries,
+    check_direction,
+    check_same_model,
+)
+from pipetrain.checkpoints.folder import LAST, first_existing, latest_checkpoint
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
-from pipetrain.data.opening import stored_vocabulary
-from pipetrain.data.tokenizers.interface import Tokenizer, asked_tokens
-from pipetrain.data.training_data import folders
+from pipetrain.data.opening import prepared_tokenizer
+from pipetrain.data.tokenizers.interface import Tokenizer, requested_tokens
+from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
-from pipetrain.loading.models import locate, open_model
+from pipetrain.loading.models import open_model, resolve_checkpoint
 from pipetrain.models.task import Task
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import CheckpointConfig, Config, DataConfig
-from pipetrain.schema.paths import hidden
-from pipetrain.training.adopting import adopt
+from pipetrain.schema.paths import hide_path
+from pipetrain.training.base_settings import inherit_from_base_model
 from pipetrain.training.initial_weights import initial_weights
 from pipetrain.training.run_identity import check_base_model, check_restore_file, check_single_run
 
@@ -57,14 +61,14 @@ class StartingPoint:
     def check_vocabulary(self, tokenizer: Tokenizer) -> None:
         """Refuse data whose token ids would mean something else than the checkpoint's."""
         stored, data = self.checkpoint.tokenizer, self.config.data
-        if asked_tokens(data) and not self.is_new_run and not tokenizer.same_vocabulary(stored):
+        if requested_tokens(data) and not self.is_new_run and not tokenizer.same_vocabulary(stored):
             raise UserError(f"{self.path} lacks some of --add-tokens. {NEW_TOKENS_ADVICE}")
         if stored is None:
             _refuse_new_subwords(tokenizer, data, self.path)
             check_dictionaries(self.checkpoint, tokenizer, self.path)
         elif not all(
-            stored.same_vocabulary(stored_vocabulary(corpus, stored) or stored)
-            for corpus in folders(data)
+            stored.same_vocabulary(prepared_tokenizer(corpus, stored) or stored)
+            for corpus in folder_configs(data)
         ):
             raise UserError(
                 f"{self.path} was trained with another vocabulary than DATA's.\n  {self.advice}"
@@ -84,14 +88,14 @@ def find_starting_point(
     origin = repr([restore, resets]) if restore or resets else ""
 
     start = _start_from_folder(config, given)
-    if start and hidden(origin) in ("", hidden(start.checkpoint.progress.origin)):
+    if start and hide_path(origin) in ("", hide_path(start.checkpoint.progress.origin)):
         log.info(f"resuming from {start.path} after update {start.checkpoint.progress.num_updates}")
         if origin:
             _warn_applied_before(restore, resets)
         return start
     if name := restore or flags.finetune_from_model:
         advice = "Give the flags that it was trained with." if restore else "Leave those flags out."
-        name, existing = locate(name), start.existing if start else None
+        name, existing = resolve_checkpoint(name), start.existing if start else None
         checkpoint = open_model(name, data=config.data)
         start = _start_from(name, checkpoint, config, given, advice, is_new_run=not restore)
         if existing and restore:
@@ -108,7 +112,7 @@ def find_starting_point(
 def _start_from_folder(config: Config, given: Collection[str]) -> StartingPoint | None:
     """Open the latest checkpoint in --save-dir, and refuse a command that does not continue it."""
     folder, data = Path(config.checkpoint.save_dir), config.data
-    path = latest(folder) or first_existing(folder, [_FAIRSEQ_LAST])
+    path = latest_checkpoint(folder) or first_existing(folder, [_FAIRSEQ_LAST])
     stored = open_model(path) if path else None
     check_base_model(stored, config)
     if not (path and stored):
@@ -136,7 +140,7 @@ def _start_from(
     is_new_run: bool = False,
 ) -> StartingPoint:
     """Take the model's settings from a checkpoint, and refuse flags that contradict them."""
-    config = adopt(config, given, checkpoint.config)
+    config = inherit_from_base_model(config, given, checkpoint.config)
     check_same_model(checkpoint.config.model, config.model, name, advice, tuning=not is_new_run)
     return StartingPoint(name, checkpoint, advice, config, is_new_run)
 
@@ -155,7 +159,7 @@ def _warn_applied_before(restore: str | None, resets: list[str]) -> None:
 
 def _refuse_new_subwords(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
     """Refuse to learn subwords for a fairseq model: they could match its own only in number."""
-    is_raw = not any(stored_vocabulary(folder, None) for folder in folders(data))
+    is_raw = not any(prepared_tokenizer(folder, None) for folder in folder_configs(data))
     learns = tokenizer.subword_method == "sentencepiece"
     if is_raw and learns and not data.sentencepiece_model:
         raise UserError(

@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 
 from pipetrain.backends import load_backend
-from pipetrain.backends.placing import Placement
+from pipetrain.backends.selection import Placement
 from pipetrain.checkpoints.folder import BEST
 from pipetrain.checkpoints.lock import lock_run_folder
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.upgrading import separate_hard_links
-from pipetrain.data.corpora.report import report
-from pipetrain.data.finetuning import for_finetuning
-from pipetrain.data.tokenizers.interface import asked_tokens
+from pipetrain.data.corpora.report import log_corpus_stats
+from pipetrain.data.finetuning import adapt_tokenizer
+from pipetrain.data.tokenizers.interface import requested_tokens
 from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.errors import UserError
 from pipetrain.evaluation.scores import prepare_to_score
@@ -28,7 +28,7 @@ from pipetrain.reporting.reporter import FolderReporter, Reporter
 from pipetrain.reporting.run_files import begin_new_run, begin_resumed_run
 from pipetrain.reporting.run_log import RunLog, append_failure, capture_run_log, open_log_on_failure
 from pipetrain.runtime.engine import Engine
-from pipetrain.runtime.team import Team, leader_first
+from pipetrain.runtime.team import Team, run_leader_first
 from pipetrain.schema import Config
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
 from pipetrain.training.initial_weights import trained_rows
@@ -82,21 +82,27 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
     with ExitStack() as stack:
         log.info(f"backend: {placement.backend}, because {placement.reason}")
         team = stack.enter_context(backend.join(config.pipeline.timeout))
-        team.decide(lambda: stack.enter_context(lock_run_folder(folder)))
+        team.run_on_leader(lambda: stack.enter_context(lock_run_folder(folder)))
         if team.is_leader:
             stack.enter_context(open_log_on_failure(run_log, folder))
 
-        config = team.decide(lambda: command.config)  # Only the leader has measured the corpus.
-        start = team.decide(partial(find_starting_point, config, command.given, command.as_fairseq))
+        config = team.run_on_leader(
+            lambda: command.config
+        )  # Only the leader has measured the corpus.
+        start = team.run_on_leader(
+            partial(find_starting_point, config, command.given, command.as_fairseq)
+        )
         config = start.config if start else config
         check_balance(config, len(placement.places))
-        data = leader_first(team, partial(_open_data, config, start, team.is_leader))
+        data = run_leader_first(team, partial(_open_data, config, start, team.is_leader))
         if not start or start.is_new_run:
             config = with_text_settings(config, command.given, data, command.as_fairseq)
-        team.decide(command.announce)
+        team.run_on_leader(command.announce)
         task = Task(config, data.tokenizer)
         if start:
-            rows = team.decide(partial(trained_rows, start.checkpoint, task, start.is_new_run))
+            rows = team.run_on_leader(
+                partial(trained_rows, start.checkpoint, task, start.is_new_run)
+            )
             task = replace(task, trained_rows=rows)
         has_gpu = any(place.kind == "cuda" for place in placement.places)
         pin = has_gpu and placement.backend == "streams"
@@ -105,7 +111,7 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         for valid_set in data.valid:
             valid_task = Task(config, valid_set.tokenizer)
             valid_loader = Loader(valid_set.split, valid_task, training=False, pin=pin)
-            valid.append((valid_loader, valid_set.decides))
+            valid.append((valid_loader, valid_set.picks_best))
             if config.validation.eval_bleu:
                 prepare_to_score(valid_set.split, valid_set.tokenizer, config.generation)
         _log_mixture(loader)
@@ -113,7 +119,7 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         progress, saved_best = _initial_progress(team, start, config, loader, data)
 
         blocks, offered = task.blocks(), placement.places
-        choice = progress.split = team.decide(
+        choice = progress.split = team.run_on_leader(
             lambda: choose_split(task, offered, loader, progress.split)
         )
         plan = make_plan(blocks, choice.balance, [offered[index] for index in choice.devices])
@@ -129,7 +135,7 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         advise_on_chunks(choice.chunks, loader.tokens_per_batch)
         advise_on_precision(config, plan.places)
 
-        team.decide(partial(separate_hard_links, folder))
+        team.run_on_leader(partial(separate_hard_links, folder))
         stop, reporter = stack.enter_context(StopRequest(team)), Reporter()
         if team.is_leader:
             config_text = command.to_yaml(_with_chosen_split(config, choice, plan))
@@ -159,9 +165,9 @@ def _initial_progress(
     """Return the progress to train on from, and the folder's best checkpoint if it still counts."""
     stored = start.checkpoint.progress if start else Progress()
     existing = start.existing if start else None
-    deciding = [valid_set.split for valid_set in data.valid if valid_set.decides]
+    deciding = [valid_set.split for valid_set in data.valid if valid_set.picks_best]
     identify = partial(identify_run, replace(stored), existing, config, loader, deciding)
-    progress = team.decide(identify)
+    progress = team.run_on_leader(identify)
     _fit_epoch_position(progress, loader)
     plan_updates(config, progress)
     if not (start and deciding):
@@ -170,7 +176,7 @@ def _initial_progress(
         forget_scores(progress)
     if not existing or config.checkpoint.reset_meters or config.checkpoint.reset_optimizer:
         return progress, None
-    return progress, team.decide(partial(read_saved_best, config, progress.valid_checksum))
+    return progress, team.run_on_leader(partial(read_saved_best, config, progress.valid_checksum))
 
 
 def _score_to_beat(saved_best: SavedBest, trainer: Trainer, start: StartingPoint) -> float | None:
@@ -193,12 +199,12 @@ def _score_to_beat(saved_best: SavedBest, trainer: Trainer, start: StartingPoint
 def _open_data(config: Config, start: StartingPoint | None, describe: bool) -> TrainingData:
     """Open the corpora with the starting point's tokenizer. `describe` logs their statistics."""
     data, model = config.data, config.model
-    if asked_tokens(data) and not (start and start.checkpoint.tokenizer):
+    if requested_tokens(data) and not (start and start.checkpoint.tokenizer):
         raise UserError(f"--add-tokens needs a model with its own tokeniser. {NEW_TOKENS_ADVICE}")
     validates = not config.validation.disable_validation
     tokenizer = start.checkpoint.tokenizer if start else None
     if start and start.is_new_run:
-        tokenizer = for_finetuning(tokenizer, data)
+        tokenizer = adapt_tokenizer(tokenizer, data)
     opened = open_training_data(data, validates, tokenizer)
     if start:
         start.check_vocabulary(opened.tokenizer)
@@ -209,7 +215,7 @@ def _open_data(config: Config, start: StartingPoint | None, describe: bool) -> T
     if describe:
         limits = model.max_source_positions, model.max_target_positions
         for corpus in opened.corpora:
-            report(corpus, data.train_subset, *limits, data.truncate_source)
+            log_corpus_stats(corpus, data.train_subset, *limits, data.truncate_source)
     return opened
 
 
@@ -227,7 +233,7 @@ def _log_mixture(loader: Loader) -> None:
 def _check_same_data_on_all_ranks(team: Team, loader: Loader) -> None:
     """Refuse hosts whose copies of DATA differ, which would train on unnoticed, or hang."""
     here = f"{len(loader.batches_of(1)):,} batches of {loader.tokens_per_batch:,.3f} target tokens"
-    on_leader = team.decide(lambda: here)
+    on_leader = team.run_on_leader(lambda: here)
     if here != on_leader:
         raise UserError(
             f"rank 0 finds {on_leader}, but a rank on {socket.gethostname()} finds {here}.\n"

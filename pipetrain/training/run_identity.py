@@ -12,16 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from pipetrain.checkpoints.folder import checkpoints_in, read_metadata
+from pipetrain.checkpoints.folder import list_checkpoints, read_metadata
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.upgrading import upgrade_train_checksum
 from pipetrain.data.corpora.split import Split
-from pipetrain.data.training_data import folders
+from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
 from pipetrain.loading.batches import Loader
 from pipetrain.schema import Config, DataConfig
-from pipetrain.schema.paths import hidden
+from pipetrain.schema.paths import hide_path
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _ADVICE = "Choose another --save-dir."
 
 def check_single_run(folder: Path, existing: Checkpoint) -> None:
     """Refuse a folder in which saving could replace or remove a file of another origin."""
-    for path in checkpoints_in(folder):
+    for path in list_checkpoints(folder):
         # A link is itself replaced, and its target stays.
         if not path.is_symlink() and not _may_be_of_run(path, existing.run_id):
             raise UserError(
@@ -55,7 +55,7 @@ def check_base_model(existing: Checkpoint | None, config: Config) -> None:
     if not existing.is_from_fairseq:
         spellings = existing.progress.base
         spellings = [*spellings, *map(_resolve, spellings[:1])]  # Both folders may have moved.
-        if {hidden(name), hidden(_resolve(name))} & set(map(hidden, spellings)):
+        if {hide_path(name), hide_path(_resolve(name))} & set(map(hide_path, spellings)):
             return
     elif not _lies_in(name, folder):  # fairseq would resume, too.
         log.warning(f"{folder} holds a run of fairseq's, so --finetune-from-model does not apply")
@@ -104,7 +104,7 @@ def _check_same_data(existing: Checkpoint, config: Config, train: Loader, checks
     batches = len(train.batches_of(1))
     if upgrade_train_checksum(progress, stored, data, batches, checksum) == checksum:
         return
-    is_same_path = hidden(progress.data_path) == hidden(_data_paths(data))
+    is_same_path = hide_path(progress.data_path) == hide_path(_data_paths(data))
     if not is_same_path or stored.train_subset != data.train_subset:
         folder = config.checkpoint.save_dir
         raise UserError(
@@ -141,7 +141,7 @@ def _resolve(name: str) -> str:
 
 def _data_paths(data: DataConfig) -> str:
     """Return the absolute paths of all corpora, with colons between them."""
-    return ":".join(_resolve(corpus.path or "") for corpus in folders(data))
+    return ":".join(_resolve(corpus.path or "") for corpus in folder_configs(data))
 
 
 def _checksums(splits: Sequence[Split]) -> str:

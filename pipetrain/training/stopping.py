@@ -76,7 +76,7 @@ class StopRequest:
             if self._failure:
                 raise self._failure
 
-        self._team.decide(fail)
+        self._team.run_on_leader(fail)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         """Note the first signal, and stop at once on a second Ctrl-C."""

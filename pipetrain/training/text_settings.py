@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipetrain.data.corpora.batching import usable
+from pipetrain.data.corpora.batching import usable_mask
 from pipetrain.data.training_data import TrainingData
 from pipetrain.inference.lines.markup import find_markup
 from pipetrain.inference.lines.sentences import sentence_starts
-from pipetrain.inference.text import source_as_text
+from pipetrain.inference.text import decode_source_without_prefix
 from pipetrain.schema import Config, GenerationConfig, Tag, keys_with
 from pipetrain.schema.training_text import TextFacts
 
@@ -84,14 +84,14 @@ def _sample_pairs(
     pairs, source_sizes, target_sizes, longest = [], [], [], 0
     for split in data.mixture.parts:
         tokenizer, share = tokenizers[id(split)], len(split) / max(total, 1)
-        lines = np.flatnonzero(usable(split, *limits, config.data.truncate_source))
+        lines = np.flatnonzero(usable_mask(split, *limits, config.data.truncate_source))
         longest = max(longest, int(split.source.sizes[lines].max(initial=0)))
         count = min(len(lines), math.ceil(share * _MOST_LENGTHS))
         lines = random.choice(lines, count, replace=False)
         source_sizes.append(split.source.sizes[lines].clip(max=limits[0]))
         target_sizes.append(split.target.sizes[lines])
         for line in lines[: math.ceil(share * _SAMPLE_SIZE)]:
-            source = source_as_text(tokenizer, split.source[line])
+            source = decode_source_without_prefix(tokenizer, split.source[line])
             sentences = 1 + len(sentence_starts(source, tokenizer.source_lang))
             pairs.append(_TextPair(source, tokenizer.decode(split.target[line]), sentences))
     return pairs, np.concatenate(source_sizes), np.concatenate(target_sizes), longest

@@ -12,12 +12,12 @@ from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.checkpoints.saving import SaveReason, save_checkpoint
 from pipetrain.evaluation.splits import scored_lines
 from pipetrain.evaluation.validation import measure_loss, translate_split
-from pipetrain.inference.translator import Translator
+from pipetrain.inference.generator import SequenceGenerator
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
 from pipetrain.reporting.reporter import Reporter
 from pipetrain.runtime.engine import Engine
-from pipetrain.runtime.team import Solo, Team
+from pipetrain.runtime.team import SoloTeam, Team
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.training.model_selection import metric_sign, record_validation
 from pipetrain.training.stopping import StoppedByFailure, StoppedBySignal, StopRequest
@@ -68,7 +68,7 @@ class Trainer:
         except StoppedByFailure:
             self._save_after_failure()
         except Exception:
-            if isinstance(self.team, Solo):  # Other processes would not know to take part.
+            if isinstance(self.team, SoloTeam):  # Other processes would not know to take part.
                 self._save_after_failure()
             raise
         self.stop.raise_failure()
@@ -80,7 +80,7 @@ class Trainer:
     def rescore_best(self, update: int) -> None:
         """Validate the model on the lanes, the best checkpoint from `update`, as the best."""
         progress = self.progress
-        scores = [self._score_valid_set(loader) for loader, decides in self.valid if decides]
+        scores = [self._score_valid_set(loader) for loader, picks_best in self.valid if picks_best]
         record_validation(self.config, progress, scores, scheduled=False, epoch_over=False)
         progress.best_update, progress.ranking = update, []
         if progress.best is not None:
@@ -195,15 +195,17 @@ class Trainer:
 
     def _validate(self, scheduled: bool, epoch_over: bool) -> list[str]:
         """Score and report every validation set, and return the checkpoint names earned."""
-        rows = [(self._score_valid_set(loader), loader, decides) for loader, decides in self.valid]
-        deciding = [scores for scores, _, decides in rows if decides]
+        rows = [
+            (self._score_valid_set(loader), loader, picks_best) for loader, picks_best in self.valid
+        ]
+        deciding = [scores for scores, _, picks_best in rows if picks_best]
         names = record_validation(self.config, self.progress, deciding, scheduled, epoch_over)
         best, to_beat = self.progress.best, self.score_to_beat
         sign = metric_sign(self.config)
         if best is not None and to_beat is not None and sign * best < sign * to_beat:
             names = [name for name in names if name != BEST]
-        for scores, loader, decides in rows:
-            if decides and self.progress.best is not None:
+        for scores, loader, picks_best in rows:
+            if picks_best and self.progress.best is not None:
                 scores[f"best_{self.progress.best_metric}"] = self.progress.best
             self._report("valid", self._subset_field(loader) | scores)
         return names
@@ -218,7 +220,7 @@ class Trainer:
         if not self.config.validation.eval_bleu:
             return scores
         task, split = loader.task, loader.split
-        translator = Translator(task, self.engine, self.train.tokens_per_batch / self.chunks)
+        translator = SequenceGenerator(task, self.engine, self.train.tokens_per_batch / self.chunks)
         text = translate_split(task, translator, split, self.stop.check)
         lines = scored_lines(task.config, split.source, split.target)[:_SAMPLES]
         sources = [task.tokenizer.decode_source(split.source[line]) for line in lines]
@@ -233,7 +235,7 @@ class Trainer:
                 return values
             return {}
 
-        scores |= self.team.decide(text_scores)
+        scores |= self.team.run_on_leader(text_scores)
         self.stop.check()
         return scores
 

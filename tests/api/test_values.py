@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from pipetrain import Block, Pipeline
-from pipetrain.models.custom.adapter import wire
-from pipetrain.models.custom.wiring import as_blocks
+from pipetrain.models.custom.user_blocks import as_blocks
+from pipetrain.models.custom.wrapper import wire_blocks
 from tests.api.models import EXACT, WIDTH, Apply, assert_same_step, batch, lanes, linear
 
 
@@ -179,7 +179,7 @@ def test_a_hook_that_would_not_run_is_refused(kind):
 def test_a_block_without_weights_gets_its_values_on_its_own_device():
     blocks = as_blocks([Block(Apply(torch.add), reads=("x", "skip"))], ("x", "skip"))
     values = {"x": torch.ones(2), "skip": torch.ones(2, device="meta")}
-    wire(blocks)[0].run(blocks[0].module, values, "meta")
+    wire_blocks(blocks)[0].run(blocks[0].module, values, "meta")
     assert values["x"].is_meta
 
 

@@ -18,5 +18,5 @@ if __name__ == "__main__":
         assert ask(engine, 0, lambda: 3, chunks=2) == 6
         if sys.argv[1] == "sticks":
             team.monitor.watchdog.timeout = 5  # Starting may take longer.
-            team.decide(lambda: time.sleep(7))  # Saving may take any time.
+            team.run_on_leader(lambda: time.sleep(7))  # Saving may take any time.
         ask(engine, 1, {"raises": the_faulty_line, "sticks": nap(600)}[sys.argv[1]])

@@ -284,10 +284,10 @@ def impossible_jobs_are_refused_in_every_rank(harness):
 @scenario(FOR_NATIVE)
 def the_team_shares_decisions_errors_and_the_highest_value(harness):
     team = harness.team
-    assert team.gather(team.decide(lambda: time.sleep(0.1) or team.rank + 7)) == [7] * RANKS
+    assert team.gather(team.run_on_leader(lambda: time.sleep(0.1) or team.rank + 7)) == [7] * RANKS
     assert team.highest(team.rank % 3) == 2
     with pytest.raises(ZeroDivisionError):
-        team.decide(lambda: 1 / 0)
+        team.run_on_leader(lambda: 1 / 0)
 
 
 def run_scenarios(backend_name, folder, *names):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from pipetrain import Pipeline
-from pipetrain.system.environment import launched_ranks
+from pipetrain.system.environment import launched_world_size
 from tests.command import in_process
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version {}). Please update it."
@@ -68,7 +68,7 @@ def test_a_command_typed_in_sruns_shell_waits_for_no_other_task(task, rank, rank
     for name, value in step.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     monkeypatch.setattr(psutil.Process, "cmdline", lambda process: task.split())
-    assert launched_ranks() == ranks
+    assert launched_world_size() == ranks
 
 
 def test_the_slurm_script_passes_on_its_cores_and_requeues(tmp_path):

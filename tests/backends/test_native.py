@@ -13,7 +13,7 @@ from pipetrain.backends.native.launcher import run_ranks
 from pipetrain.backends.native.rendezvous import master_address
 from pipetrain.errors import RunError, UserError
 from pipetrain.planning.placement import parse_place
-from pipetrain.system.environment import launched_ranks
+from pipetrain.system.environment import launched_world_size
 from tests.backends.runs import running, wait_for
 
 TORCHRUN = {"RANK": "0", "WORLD_SIZE": "2"}
@@ -46,7 +46,7 @@ def test_auto_chooses_the_backend_that_can_serve(
     environment, devices, replicas, variables, backend
 ):
     environment(variables)
-    assert choose_backend("auto", places(devices), replicas, launched_ranks())[0] == backend
+    assert choose_backend("auto", places(devices), replicas, launched_world_size())[0] == backend
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_auto_chooses_the_backend_that_can_serve(
 def test_a_backend_that_cannot_is_refused(environment, wanted, devices, replicas, variables, why):
     environment(variables)
     with pytest.raises(UserError, match=f"but .*{why}"):
-        choose_backend(wanted, places(devices), replicas, launched_ranks())
+        choose_backend(wanted, places(devices), replicas, launched_world_size())
 
 
 def test_a_build_of_torch_without_gloo_is_refused(monkeypatch):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipetrain.checkpoints.folder import BEST, LAST, latest
+from pipetrain.checkpoints.folder import BEST, LAST, latest_checkpoint
 from pipetrain.checkpoints.format import read_checkpoint
 from pipetrain.checkpoints.saving import SaveReason, save_checkpoint
 from pipetrain.checkpoints.upgrading import separate_hard_links
@@ -101,7 +101,7 @@ def test_what_stands_in_for_the_last_checkpoint(reason, has_best, new, toy_run, 
 
     checkpoint.progress.num_updates += 1
     save_checkpoint(checkpoint, [BEST], config)
-    assert latest(tmp_path) == tmp_path / BEST
+    assert latest_checkpoint(tmp_path) == tmp_path / BEST
 
 
 def test_a_run_that_went_back_resumes_from_there(train, tmp_path):

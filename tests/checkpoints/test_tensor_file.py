@@ -14,12 +14,12 @@ from pipetrain.checkpoints.format import Checkpoint, read_checkpoint, write_chec
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.tensor_file import TensorFile, write_tensors
 from pipetrain.runtime.memory import TensorMemory
-from pipetrain.runtime.tensors import PIECE, TensorSource
+from pipetrain.runtime.tensors import PIECE_ELEMENTS, TensorSource
 from pipetrain.schema import Config
 from tests.tiny import make_job, model_config, state_of, whole
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool]
-SHAPES = [(), (0, 3), (5,), (3, 7), (PIECE,), (3, PIECE // 2 + 1)]
+SHAPES = [(), (0, 3), (5,), (3, 7), (PIECE_ELEMENTS,), (3, PIECE_ELEMENTS // 2 + 1)]
 
 
 @settings(max_examples=25)
@@ -42,7 +42,7 @@ def test_the_library_and_we_read_each_others_files(tmp_path_factory, kinds):
 
 
 def test_saving_averaging_and_loading_hold_only_a_few_pieces(tmp_path):
-    config, paths = model_config(layers=1, encoder_ffn_embed_dim=PIECE // 2), []
+    config, paths = model_config(layers=1, encoder_ffn_embed_dim=PIECE_ELEMENTS // 2), []
     for seed in (1, 2):
         paths.append(tmp_path / str(seed))
         with closing(StreamsEngine(make_job(config, [2, 4], [0, 1], seed=seed))) as engine:
@@ -58,7 +58,7 @@ def test_saving_averaging_and_loading_hold_only_a_few_pieces(tmp_path):
         mean = state_of(engine)
     first, second = map(load_file, paths)
     torch.testing.assert_close(mean, {key: (first[key] + second[key]) / 2 for key in first})
-    assert memory.peak <= 10 * 4 * PIECE < sum(t.nbytes for t in mean.values()) / 1.5
+    assert memory.peak <= 10 * 4 * PIECE_ELEMENTS < sum(t.nbytes for t in mean.values()) / 1.5
 
 
 def test_a_file_that_is_replaced_meanwhile_is_read_as_it_was(tmp_path):

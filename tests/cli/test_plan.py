@@ -183,7 +183,7 @@ def test_a_resumed_run_chooses_again_for_other_batches_or_devices(train):
 
 
 def test_the_config_names_the_default_lanes_that_stages_shared(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipetrain.backends.placing.usable_cores", lambda: 2)
+    monkeypatch.setattr("pipetrain.backends.selection.usable_cores", lambda: 2)
     train("--pipeline-balance", "2,1,2,1", "--pipeline-chunks", "auto", "--no-save", updates=1)
     pipeline = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["pipeline"]
     assert pipeline["devices"] == ["cpu:0", "cpu:0", "cpu:1", "cpu:1"]
@@ -225,7 +225,7 @@ def test_each_lanes_busy_share_and_peak_memory_reach_the_log_and_tensorboard(tra
 @pytest.fixture
 def any_rival_wins(monkeypatch):
     """So that no test depends on the clock."""
-    monkeypatch.setattr("pipetrain.profiling.rivals._MARGIN", 0)
+    monkeypatch.setattr("pipetrain.profiling.alternatives._MARGIN", 0)
 
 
 def test_it_says_when_no_pipeline_would_be_faster(plan, train, any_rival_wins):

@@ -64,7 +64,7 @@ def test_a_sentence_alone_in_a_batch_or_on_another_split(translate, toy, monkeyp
     assert len(set(together.splitlines())) > 6
     assert translate(text, "--batch-size", 1).stdout == together
     assert translate(text, "--pipeline-devices", "0,1,0", "--cpu").stdout == together
-    monkeypatch.setattr(reading, "BLOCK", 5)
+    monkeypatch.setattr(reading, "BLOCK_LINES", 5)
     assert translate(text).stdout == together
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pipetrain.cli.run_settings import run_settings
 from pipetrain.config import ConfigRequest, architectures, compose, packaged_configs, to_yaml
 from pipetrain.errors import UserError
-from pipetrain.schema import Config, ModelConfig, from_dict
+from pipetrain.schema import Config, ModelConfig, config_from_dict
 
 
 @pytest.fixture(autouse=True)
@@ -125,7 +125,7 @@ def test_packaged_configs_compose_and_repeat(name):
     model, balance = config.model, config.pipeline.balance
     assert balance is None or sum(balance) == model.encoder_layers + model.decoder_layers + 4
     assert load(to_yaml(config), name="config.yaml") == config
-    assert from_dict(dataclasses.asdict(config)) == config
+    assert config_from_dict(dataclasses.asdict(config)) == config
 
 
 def test_the_working_folder_comes_before_the_packaged_configs():
@@ -247,5 +247,5 @@ def test_text_stays_text_through_flags_and_the_saved_config(text):
 
 
 def test_from_dict_fills_in_missing_keys_and_changes_nothing_else():
-    assert from_dict({}) == from_dict(dataclasses.asdict(Config())) == Config()
-    assert from_dict({"model": {"dropout": 0}}) == Config(model=ModelConfig(dropout=0.0))
+    assert config_from_dict({}) == config_from_dict(dataclasses.asdict(Config())) == Config()
+    assert config_from_dict({"model": {"dropout": 0}}) == Config(model=ModelConfig(dropout=0.0))

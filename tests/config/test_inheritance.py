@@ -6,12 +6,12 @@ import pytest
 
 from pipetrain.schema import Config, flatten, nest, with_settings
 from pipetrain.schema.inheritance import Purpose, inherited_settings
-from pipetrain.schema.paths import hidden
-from pipetrain.schema.pretrained import Pretrained
+from pipetrain.schema.origin import HuggingFaceDetails
+from pipetrain.schema.paths import hide_path
 from pipetrain.schema.upgrading import read_stored_config
 
 RESUME, FINETUNE, DECODE, GENERATE = Purpose
-MARIAN = with_settings(Config(), {"model.pretrained": Pretrained("marian").to_json()})
+MARIAN = with_settings(Config(), {"model.pretrained": HuggingFaceDetails("marian").to_json()})
 
 
 def purposes_that_inherit(name, stored):
@@ -54,7 +54,7 @@ def test_learned_positions_keep_their_number_in_finetuning():
 
 
 def test_the_stand_in_for_a_path_is_not_inherited():
-    stored = with_settings(Config(), {"data.path": hidden("/home/me/text")})
+    stored = with_settings(Config(), {"data.path": hide_path("/home/me/text")})
     assert not purposes_that_inherit("data.path", stored)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pipetrain.config import parse_value
 from pipetrain.errors import UserError
-from pipetrain.schema import KEYS, Tag, fields_with, from_dict, keys_with, nest
+from pipetrain.schema import KEYS, Tag, config_from_dict, fields_with, keys_with, nest
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
@@ -46,7 +46,7 @@ def test_each_flag_belongs_to_one_key():
 )
 def test_a_damaged_header_is_refused(tree):
     with pytest.raises(UserError):
-        from_dict(tree)
+        config_from_dict(tree)
 
 
 @settings(max_examples=150)
@@ -54,7 +54,7 @@ def test_a_damaged_header_is_refused(tree):
 def test_any_value_is_refused_or_survives_a_checkpoint_header(key, value):
     for read in (key.check, lambda raw: parse_value(key, raw)):
         with contextlib.suppress(UserError):
-            stored = json.dumps(dataclasses.asdict(from_dict(nest({key.name: read(value)}))))
+            stored = json.dumps(dataclasses.asdict(config_from_dict(nest({key.name: read(value)}))))
             assert "NaN" not in stored and "Infinity" not in stored
             assert json.loads(stored)[key.section][key.field] == read(value)
 

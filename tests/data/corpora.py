@@ -4,7 +4,7 @@ import io
 import tarfile
 from pathlib import Path
 
-from pipetrain.data.known.synthetic import generate
+from pipetrain.data.datasets.synthetic import generate
 from pipetrain.schema import DataConfig
 
 PAIRS = generate(80, seed=3)

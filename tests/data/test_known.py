@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from pipetrain.data.known import download, iwslt14, multi30k
+from pipetrain.data.datasets import download, iwslt14, multi30k
 from pipetrain.data.opening import open_corpus
 from pipetrain.data.text import read_lines
 from pipetrain.errors import UserError

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from pipetrain.data.caching.entries import cache_folder
-from pipetrain.data.corpora.batching import usable
+from pipetrain.data.corpora.batching import usable_mask
 from pipetrain.data.opening import open_corpus
 from pipetrain.data.preparing import vocabulary
 from pipetrain.data.tokenizers.dictionary import EOS
@@ -88,7 +88,7 @@ def test_odd_lines_keep_their_place(tmp_path, settings):
     corpus = open_corpus(de_en(write_corpus(tmp_path, train=pairs), **settings), ["train"])
     train = corpus.splits["train"]
     assert train.source[6].tolist() == train.target[7].tolist() == [EOS]
-    assert usable(train, 1024, 1024).tolist() == [True] * 6 + [False] * 4 + [True] * 9
+    assert usable_mask(train, 1024, 1024).tolist() == [True] * 6 + [False] * 4 + [True] * 9
     assert corpus.tokenizer.decode_source(train.source[18]) == pairs[18][0]
     assert corpus.tokenizer.decode(train.target[18]) == train.references()[18] == pairs[18][1]
 

@@ -1,4 +1,4 @@
-from pipetrain.data.corpora.report import report
+from pipetrain.data.corpora.report import log_corpus_stats
 from pipetrain.data.opening import open_corpus
 from tests.data.corpora import de_en, write_corpus
 
@@ -8,7 +8,7 @@ LONG = "a " * 2000
 def reported(folder, log, truncate=False, **splits):
     corpus = open_corpus(de_en(write_corpus(folder, **splits), bpe="none"), list(splits))
     log.clear()
-    report(corpus, "train", 1024, 1024, truncate)
+    log_corpus_stats(corpus, "train", 1024, 1024, truncate)
     warnings = [record.message for record in log.records if record.levelname == "WARNING"]
     return log.text, warnings
 

@@ -1,6 +1,6 @@
 import re
 
-from pipetrain.data.known.synthetic import generate, splits
+from pipetrain.data.datasets.synthetic import generate, splits
 
 
 def test_a_seed_fixes_the_pairs():

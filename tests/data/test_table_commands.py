@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pipetrain.cli.reading import pairs_of, sources_of
+from pipetrain.cli.reading import read_pairs, read_sources
 from pipetrain.data.opening import open_corpus
 from pipetrain.data.training_data import open_training_data
 from pipetrain.errors import UserError
@@ -80,9 +80,9 @@ def test_a_known_corpus_is_not_fetched_among_a_users_files(tmp_path):
 def test_a_table_is_an_input_a_reference_or_both(tmp_path, ending):
     table = written(tmp_path / f"a.{ending}", WRITERS[ending](FEW))
     text = written(tmp_path / "a.de", "\n".join(SOURCES))
-    assert list(sources_of(table, LANGS, None)) == SOURCES
+    assert list(read_sources(table, LANGS, None)) == SOURCES
     for names in ((table, None), (table, table), (text, table)):
-        assert list(pairs_of(*names, LANGS, None)) == FEW
+        assert list(read_pairs(*names, LANGS, None)) == FEW
 
 
 def test_an_input_keeps_a_line_for_each_row(tmp_path):
@@ -93,9 +93,9 @@ def test_an_input_keeps_a_line_for_each_row(tmp_path):
         {"de": "Kuh", "translation": None},
     ]
     path = written(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)))
-    assert list(sources_of(path, LANGS, None)) == ["Hund", "", "", "Kuh"]
+    assert list(read_sources(path, LANGS, None)) == ["Hund", "", "", "Kuh"]
     path = written(tmp_path / "a.csv", sheet([["text"], ["Ja, gern"], ["Nein"]]))
-    assert list(sources_of(path, LANGS, None)) == ["Ja, gern", "Nein"]
+    assert list(read_sources(path, LANGS, None)) == ["Ja, gern", "Nein"]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_an_input_keeps_a_line_for_each_row(tmp_path):
 )
 def test_an_input_that_is_not_plain_is_refused(tmp_path, name, content, columns, message):
     with pytest.raises(UserError, match=message):
-        list(sources_of(written(tmp_path / name, content), LANGS, columns))
+        list(read_sources(written(tmp_path / name, content), LANGS, columns))
 
 
 def test_translate_and_evaluate_read_the_named_columns(train, toy, tmp_path):

@@ -16,7 +16,7 @@ from subword_nmt.learn_bpe import learn_bpe
 
 from pipetrain.checkpoints.format import Checkpoint, write_checkpoint
 from pipetrain.checkpoints.progress import Progress
-from pipetrain.data.known.synthetic import generate
+from pipetrain.data.datasets.synthetic import generate
 from pipetrain.data.tokenizers.dictionary import Dictionary
 from pipetrain.data.tokenizers.pieces import sentencepiece_dictionary
 from pipetrain.data.tokenizers.segmenter import Segmenter

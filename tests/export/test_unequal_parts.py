@@ -16,12 +16,12 @@ from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from pipetrain.interop.fairseq.parameter_names import parameter_names
 from pipetrain.loading.models import open_model
-from pipetrain.models.adapting import merged, with_new_adapters
 from pipetrain.models.families import FAMILIES
 from pipetrain.models.layers.linear import Linear
 from pipetrain.models.pretrained import T5Family
 from pipetrain.models.task import Task
 from pipetrain.models.transformer import TransformerFamily
+from pipetrain.models.tuned_weights import add_adapters, merge_adapters
 from pipetrain.runtime.tensors import TensorSource
 from tests.export.models import SCORED, both, export, log_probability, save_own, subwords
 from tests.fairseq.test_checkpoint import FIXTURES, load
@@ -161,11 +161,11 @@ def test_adapters_are_merged_and_exported_part_by_part(letters, grouped_t5, tmp_
     config = base.config.model
     config.lora_rank, config.lora_alpha, config.lora_targets = 2, 6.0, [*letters]
     family = Task(base.config, base.tokenizer).family
-    tensors = whole(with_new_adapters(base.weights, family))
+    tensors = whole(add_adapters(base.weights, family))
     for name, parts in zip(("down", "up"), zip(*factors.values(), strict=True), strict=True):
         assert tensors[f"{T5_QKV}.lora.{name}"].shape == torch.cat(parts).shape
         tensors[f"{T5_QKV}.lora.{name}"] = torch.cat(parts)
-    weights = merged(TensorSource.of(tensors), family)
+    weights = merge_adapters(TensorSource.of(tensors), family)
     assert_close(weights.read(f"{T5_QKV}.weight"), merged_separately(grouped_t5, factors, 3))
 
     folder = export(

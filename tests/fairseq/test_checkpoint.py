@@ -306,7 +306,7 @@ def test_a_parameter_that_missed_steps_keeps_its_own_count(reread):
         if key.startswith("encoder.layers.1.self_attn."):  # As LayerDrop leaves them.
             states[number]["step"] = steps - 2
     checkpoint = reread(state)
-    late = whole(checkpoint.tensors.renamed("first_step/encoder.1.attention.", ""))
+    late = whole(checkpoint.tensors.replace_prefix("first_step/encoder.1.attention.", ""))
     assert late == dict.fromkeys(["qkv.weight", "qkv.bias", "out.weight", "out.bias"], 3)
-    assert len(checkpoint.tensors.starting("first_step/").specs) == 4
+    assert len(checkpoint.tensors.with_prefix("first_step/").specs) == 4
     assert checkpoint.progress.optimizer_steps == steps

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pipetrain.data.known import iwslt14
+from pipetrain.data.datasets import iwslt14
 from tests.command import in_process, metrics, pipetrain
 from tests.data.corpora import PAIRS, iwslt_archive, write_corpus
 from tests.fairseq.parity import FIXTURES

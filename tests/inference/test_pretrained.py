@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pipetrain import Translator
-from pipetrain.loading.models import member_names
+from pipetrain.loading.models import ensemble_member_names
 from tests.command import in_process
 from tests.pretrained.made_up import KINDS, Original, lines, save_model
 
@@ -32,6 +32,6 @@ def test_lists_scores_samples_and_ensembles(kind, tmp_path):
 
 
 def test_the_hubs_colon_separates_nothing(tmp_path):
-    assert member_names("hf://a/b") == ["hf://a/b"]
+    assert ensemble_member_names("hf://a/b") == ["hf://a/b"]
     names = ["hf://a/b@main", str(tmp_path), "hf://c/d"]
-    assert member_names(":".join(names)) == names
+    assert ensemble_member_names(":".join(names)) == names

@@ -13,8 +13,8 @@ from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.cli import reading
 from pipetrain.data.tokenizers.dictionary import Dictionary
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.inference.generator import SequenceGenerator
 from pipetrain.inference.sampling import Sampler
-from pipetrain.inference.translator import Translator
 from pipetrain.models.task import Task
 from pipetrain.schema import Config, GenerationConfig
 from tests.command import in_process
@@ -60,7 +60,7 @@ def test_whole_translations_come_as_often_as_the_plain_model_says(temperature, t
     )
     with closing(StreamsEngine(make_job(model))) as engine:
         oracle = Oracle(model, state_of(engine))
-        found = Translator(task, engine).translate([source] * DRAWS)
+        found = SequenceGenerator(task, engine).translate([source] * DRAWS)
 
     def following(prefix, banned):
         log_probs = oracle.log_probs([source], [[EOS, *prefix]])[0, -1]
@@ -81,7 +81,7 @@ def test_a_nucleus_of_any_size_in_a_large_vocabulary(topk, topp):
     logits = torch.randn(1001, generator=torch.Generator().manual_seed(0))
     rows = torch.stack([logits, 3 * logits]).log_softmax(1)
     sampler = Sampler(GenerationConfig(sampling_topk=topk, sampling_topp=topp), range(2 * DRAWS))
-    drawn = sampler.draw(rows.repeat(DRAWS, 1), range(2 * DRAWS)).view(DRAWS, 2)
+    drawn = sampler.sample(rows.repeat(DRAWS, 1), range(2 * DRAWS)).view(DRAWS, 2)
     for row, tokens in zip(rows, drawn.T.tolist(), strict=True):
         assert_frequencies(Counter(tokens), narrowed(row.double().exp().numpy(), topk, topp))
 
@@ -98,7 +98,7 @@ def test_a_sample_depends_on_its_seed_and_its_line_and_on_nothing_else(
     first = sample()
     assert len(set(first.splitlines()[:20])) > 15 and sample("--seed", 2) != first
     assert sample("--batch-size", 1) == sample("--pipeline-devices", "0,1,0", "--cpu") == first
-    monkeypatch.setattr(reading, "BLOCK", 7)
+    monkeypatch.setattr(reading, "BLOCK_LINES", 7)
     assert sample("--seed", 1) == first
     printed = in_process("generate", tmp_path, *command).stdout.splitlines()
     assert [line.split("\t")[2] for line in printed if line[0] == "D"] == first.splitlines()

@@ -7,9 +7,9 @@ import unicodedata
 import pytest
 import sacrebleu
 
-from pipetrain.data.corpora.report import report
+from pipetrain.data.corpora.report import log_corpus_stats
 from pipetrain.data.opening import open_corpus
-from pipetrain.data.tokenizers.pieces import sentencepiece_model
+from pipetrain.data.tokenizers.pieces import sentencepiece_processor
 from pipetrain.evaluation import word_breaks
 from pipetrain.evaluation.scores import Translations, read_references, unknown_word
 from pipetrain.loading.models import open_model
@@ -70,7 +70,7 @@ def test_random_text_comes_back_and_scores_100(tmp_path, lang, first, last, spac
     text, tokenizer, outputs = perfect(tmp_path, lines, lang, train=lines[:10])
     assert text.hypotheses == list(map(nfc, lines))
     assert [text.bleu("auto")[0], text.chrf()] == pytest.approx([100, 100])
-    alone = sentencepiece_model(tokenizer.to_files()["sentencepiece.model"])
+    alone = sentencepiece_processor(tokenizer.to_files()["sentencepiece.model"])
     assert [alone.decode(ids[:-1].tolist()) for ids in outputs] == text.hypotheses
     assert alone.encode("Vo\u0308gel \u1100\u1161 \u09dc") == alone.encode(nfc("Vögel 가 \u09dc"))
 
@@ -85,7 +85,7 @@ def test_whatever_a_model_writes_is_one_line(tmp_path):
 
 def test_text_that_is_spelled_in_bytes_counts_as_unknown(tmp_path, caplog):
     folder = write_corpus(tmp_path, train=PAIRS[:20], valid=[("Привет, мир", PAIRS[0][1])])
-    report(open_corpus(de_en(folder), ["valid"]), "", 99, 99)
+    log_corpus_stats(open_corpus(de_en(folder), ["valid"]), "", 99, 99)
     assert caplog.text.count("of the tokens are unknown") == 1 and "valid de" in caplog.text
 
 

@@ -41,15 +41,15 @@ def prose_run(trained_on):
 def script(monkeypatch):
     """Makes the model write a function of its source's text. Returns the list of what it reads."""
     from pipetrain.inference.beam import Hypothesis
-    from pipetrain.inference.translator import Translator
+    from pipetrain.inference.generator import SequenceGenerator
 
-    construct = Translator.__init__
+    construct = SequenceGenerator.__init__
 
     def remember_tokenizer(self, task, *arguments):
         construct(self, task, *arguments)
         self.tokenizer = task.tokenizer
 
-    monkeypatch.setattr(Translator, "__init__", remember_tokenizer)
+    monkeypatch.setattr(SequenceGenerator, "__init__", remember_tokenizer)
 
     def install(write=lambda source: source):
         read = []
@@ -60,7 +60,7 @@ def script(monkeypatch):
             outputs = [self.tokenizer.encode_target(write(text)).tolist() for text in texts]
             return [[Hypothesis(ids, -1.0, [0.0] * len(ids))] for ids in outputs]
 
-        monkeypatch.setattr(Translator, "search", search)
+        monkeypatch.setattr(SequenceGenerator, "search", search)
         return read
 
     return install

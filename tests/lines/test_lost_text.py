@@ -113,7 +113,7 @@ def test_a_line_past_the_positions_is_divided_at_clauses(prose_run, script, tran
 def test_memory_does_not_grow_with_the_number_of_long_lines(
     prose_run, script, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("pipetrain.cli.reading.BLOCK", 20)
+    monkeypatch.setattr("pipetrain.cli.reading.BLOCK_LINES", 20)
     script(lambda source: "a")
 
     def peak(lines):

@@ -85,13 +85,12 @@ def test_the_example_has_the_unsplit_loss_and_gradients(recompute):
 
 def alone(modules, source, limit, config):
     """The oracle for decoding: the whole model, anew for each token, on one sentence."""
-    beam, target = BeamSearch(config, VOCABULARY, [limit], np.inf, "cpu"), padded([[]]).long()
-    step = beam.first()
-    while step:
-        target = torch.cat([target[step.parents], step.tokens[:, None]], dim=1)
+    beam, target = BeamSearch(config, VOCABULARY, [limit], np.inf, "cpu"), padded([[EOS]]).long()
+    while True:
         logits = unsplit_logits(modules, padded([source] * len(target)), target)[:, -1]
-        step = beam.advance(logits.__getitem__)
-    return beam.result[0][0]
+        if not (step := beam.advance(logits.__getitem__)):
+            return beam.result[0][0]
+        target = torch.cat([target[step.parents], step.tokens[:, None]], dim=1)
 
 
 @pytest.mark.parametrize(("balance", "devices"), [([5], [0]), ([1, 2, 1, 1], [0, 1, 2, 1])])

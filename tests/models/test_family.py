@@ -35,8 +35,8 @@ def task_of(arch):
 
 def test_a_family_packs_its_own_chunks(task_with):
     task = task_with(make_chunks=lambda self, *arguments: [arguments])
-    assert task.cut("sources", "targets", 3) == [("sources", "targets", 3, task.objective)]
-    assert task.cut("sources", "targets", 3, False) == [("sources", "targets", 3, None)]
+    assert task.make_chunks("sources", "targets", 3) == [("sources", "targets", 3, task.objective)]
+    assert task.make_chunks("sources", "targets", 3, False) == [("sources", "targets", 3, None)]
 
 
 def test_only_training_chunks_hold_the_objectives_views():
@@ -44,7 +44,7 @@ def test_only_training_chunks_hold_the_objectives_views():
     task.config.optimization.rdrop_alpha = 1.0
     pairs = tiny.random_pairs(np.random.default_rng(0), 6)
     for training, views in [(True, 2), (False, 1)]:
-        chunks = task.cut(*pairs, 3, training)
+        chunks = task.make_chunks(*pairs, 3, training)
         assert [chunk.views for chunk in chunks] == [views] * 3
         assert sum(chunk.sentences for chunk in chunks) == 6 * views
 

@@ -57,7 +57,7 @@ def test_a_position_without_a_label_adds_no_loss_and_no_gradient():
 def test_on_both_sides_it_gives_the_loss_and_gradients_of_a_masking_model():
     sources = [np.array(row) for row in ([4, PAD, 5, EOS], [PAD, 6, 7, 8, PAD, EOS], [9, EOS])]
     targets = [np.array(row) for row in ([PAD, 5, PAD, PAD, 6, EOS], [7, PAD, EOS], [8, 9, EOS])]
-    read = [tiny.VOCABULARY.source.cut(source, 99) for source in sources]
+    read = [tiny.VOCABULARY.source.truncate(source, 99) for source in sources]
     batch = tiny.as_batch((read, [mask_token(target, PAD) for target in targets]), chunks=2)
     config = tiny.model_config(share_all_embeddings=True)
     with closing(StreamsEngine(tiny.make_job(config))) as engine:

@@ -13,7 +13,7 @@ from pipetrain.kernels.arrays import vector_loop
 from pipetrain.kernels.compiler import Kernel
 from pipetrain.kernels.functions import exp
 from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
-from pipetrain.runtime.cores import use_threads
+from pipetrain.runtime.cores import set_thread_count
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +59,7 @@ def test_products_of_any_size_on_any_number_of_threads(use, tile, monkeypatch):
     rng, sizes = np.random.default_rng(0), [1, 5, 16, 47, 49, 256, 257, 530]
 
     def multiply(threads, left, right, start):
-        use_threads(threads)
+        set_thread_count(threads)
         room = torch.full((start.numel() + 99,), math.nan)
         out = room[: start.numel()].view_as(start)
         if use == "forward":
@@ -83,7 +83,7 @@ def test_products_of_any_size_on_any_number_of_threads(use, tile, monkeypatch):
             added = {"forward": start[0], "backward": 0, "weights": start}[use]
             assert_close(one.double(), left.double() @ right.double() + added, rtol=1e-5, atol=1e-4)
             assert one.equal(three)
-    use_threads(threads)
+    set_thread_count(threads)
 
 
 @pytest.mark.parametrize("odd", [math.nan, math.inf])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipetrain.backends.placing import place_training
+from pipetrain.backends.selection import place_training
 from pipetrain.cli.commands import COMMANDS
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.cli.train import add_arguments
@@ -51,8 +51,8 @@ WIDE = "--arch transformer_vaswani_wmt_en_de_big --max-tokens 16384 --pipeline-c
     ],
 )
 def test_auto_takes_a_process_for_each_gpu_that_threads_would_starve(flags, backend, monkeypatch):
-    monkeypatch.setattr("pipetrain.backends.placing.usable_gpus", lambda: 4)
-    monkeypatch.setattr("pipetrain.backends.placing.check_gpus_usable", lambda advice: None)
+    monkeypatch.setattr("pipetrain.backends.selection.usable_gpus", lambda: 4)
+    monkeypatch.setattr("pipetrain.backends.selection.check_gpus_usable", lambda advice: None)
     monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: True)
     placement = place_training(config_of(*flags.split()))
     assert placement.backend == backend

@@ -7,8 +7,8 @@ import pytest
 
 from pipetrain.errors import UserError
 from pipetrain.planning import search
-from pipetrain.planning.costs import BlockCost, Limit, Overheads
-from pipetrain.planning.search import Goal, best_balance, best_chunks, best_split
+from pipetrain.planning.costs import BlockCost, MemoryLimit, Overheads
+from pipetrain.planning.search import SearchGoal, best_balance, best_chunks, best_split
 from tests.planning.synthetic import chain, lanes, predict, random_costs, workload
 
 FOUR = lanes(range(4))
@@ -21,7 +21,7 @@ def every_balance(work, places):
 
 
 def capped(places, size):
-    return Goal([Limit(str(place), frozenset([place]), size) for place in set(places)])
+    return SearchGoal([MemoryLimit(str(place), frozenset([place]), size) for place in set(places)])
 
 
 def random_work(seed, places):
@@ -41,17 +41,17 @@ def test_up_to_16_blocks_get_the_best_balance_and_the_wider_search_nearly(seed, 
     places = FOUR if seed % 3 else lanes([0, 1, 2, 0])
     work = random_work(seed, places)
     every = list(every_balance(work, places))
-    assert best_balance(work, places, Goal()).seconds == min(p.seconds for p in every)
+    assert best_balance(work, places, SearchGoal()).seconds == min(p.seconds for p in every)
 
     least = min(max(p.peak_bytes) for p in every)
-    assert max(best_balance(work, places, Goal(by_memory=True)).peak_bytes) == least
+    assert max(best_balance(work, places, SearchGoal(by_memory=True)).peak_bytes) == least
 
     chosen = best_balance(work, places, capped(places, 1.1 * least))
     assert max(chosen.peak_bytes) <= 1.1 * least
     assert chosen.seconds == min(p.seconds for p in every if max(p.peak_bytes) <= 1.1 * least)
 
     monkeypatch.setattr(search, "_EXHAUSTIVE", 0)
-    assert best_balance(work, places, Goal()).seconds <= 1.02 * min(p.seconds for p in every)
+    assert best_balance(work, places, SearchGoal()).seconds <= 1.02 * min(p.seconds for p in every)
 
 
 def test_100_blocks_on_16_lanes_beat_an_even_split_and_keep_to_the_cap():
@@ -68,7 +68,7 @@ def test_a_faster_lane_gets_more_blocks():
     slow, fast = places = lanes(range(2))
     costs = {slow: [BlockCost(3, 6)] * 8, fast: [BlockCost(1, 2)] * 8}
     work = replace(workload(costs[slow], places, 16), costs=costs)
-    assert best_balance(work, places, Goal()).plan.balance == [2, 6]
+    assert best_balance(work, places, SearchGoal()).plan.balance == [2, 6]
 
 
 def test_the_stages_return_to_the_first_lane_only_when_that_is_faster():
@@ -82,15 +82,15 @@ def test_the_stages_return_to_the_first_lane_only_when_that_is_faster():
     cheap, dear = (
         workload(costs, two, 32, blocks, overheads=Overheads(summing=s)) for s in (0, 99)
     )
-    assert best_split(cheap, two, Goal()).plan.devices == ["cpu:0", "cpu:1"]
-    assert best_split(dear, two, Goal()).plan.devices == ["cpu:0", "cpu:1", "cpu:0"]
-    assert best_split(dear, lanes([0, 1, 1]), Goal()).plan.lane_of == (0, 1, 1)
+    assert best_split(cheap, two, SearchGoal()).plan.devices == ["cpu:0", "cpu:1"]
+    assert best_split(dear, two, SearchGoal()).plan.devices == ["cpu:0", "cpu:1", "cpu:0"]
+    assert best_split(dear, lanes([0, 1, 1]), SearchGoal()).plan.lane_of == (0, 1, 1)
 
 
 def test_stages_are_interleaved_when_only_that_shares_the_work_evenly():
     two = lanes(range(2))
     costs = [BlockCost(n, 2 * n) for n in (4, 7, 5, 2)]
-    assert best_split(workload(costs, two, 32), two, Goal()).plan.lane_of == (0, 1, 0, 1)
+    assert best_split(workload(costs, two, 32), two, SearchGoal()).plan.lane_of == (0, 1, 0, 1)
 
 
 def test_when_nothing_fits_the_error_says_by_how_much_and_what_helps():
@@ -99,7 +99,7 @@ def test_when_nothing_fits_the_error_says_by_how_much_and_what_helps():
     for goal, size, helps in [
         (capped(two, 10 * mib), "2.0 MiB over", True),
         (capped(two, 7 * mib), "5.0 MiB over", False),
-        (Goal([Limit("cpu", frozenset(two), 20 * mib)]), "1.0 MiB over", True),
+        (SearchGoal([MemoryLimit("cpu", frozenset(two), 20 * mib)]), "1.0 MiB over", True),
     ]:
         with pytest.raises(UserError, match=size) as refusal:
             goal.check(best_balance(work, two, goal))
@@ -108,7 +108,7 @@ def test_when_nothing_fits_the_error_says_by_how_much_and_what_helps():
 
 def test_more_places_than_blocks_are_refused():
     with pytest.raises(UserError, match=r"4 places.*3 blocks"):
-        best_balance(workload([BlockCost(1, 2)] * 3, FOUR, 4), FOUR, Goal())
+        best_balance(workload([BlockCost(1, 2)] * 3, FOUR, 4), FOUR, SearchGoal())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pipetrain.planning.costs import BlockCost, Overheads
 from pipetrain.planning.placement import Place
 from pipetrain.planning.schedule import make_schedule
-from pipetrain.planning.search import Goal, best_split
+from pipetrain.planning.search import SearchGoal, best_split
 from pipetrain.planning.timeline import lane_spans, timeline
 from tests.planning.synthetic import (
     RECOMPUTE,
@@ -51,7 +51,7 @@ def test_a_v_on_four_lanes_waits_only_for_the_first_chunk_and_is_chosen():
     v = predict(work, [1] * 8, four + four[::-1])
     assert (plain.bubble, v.bubble) == pytest.approx((18 / 114, 3 / 99))
     assert max(v.peak_bytes) <= plain.peak_bytes[0] == 800
-    assert best_split(replace(work, chunks=8), four, Goal()).plan == v.plan
+    assert best_split(replace(work, chunks=8), four, SearchGoal()).plan == v.plan
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=6), st.integers(1, 9), STYLES, RECOMPUTE)

@@ -45,7 +45,7 @@ def tokenizer_of(saved):
 
 
 def adapted(tokenizer, sources, targets):
-    return tokenizer.adapted_to([TrainingText(("de", "en"), sources, targets)], DataConfig())
+    return tokenizer.adapt_to_texts([TrainingText(("de", "en"), sources, targets)], DataConfig())
 
 
 def write_corpus(folder):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pipetrain.backends.streams.engine import StreamsEngine
-from pipetrain.inference.translator import Translator
+from pipetrain.inference.generator import SequenceGenerator
 from pipetrain.loading.models import open_model
 from pipetrain.models.task import Task
 from pipetrain.runtime.job import Chunk
@@ -38,7 +38,7 @@ def batch_of(task, sources, targets, chunks=3):
         [*map(task.tokenizer.encode_source, sources)],
         [*map(task.tokenizer.encode_target, targets)],
     ]
-    return [Chunk(pairs) for pairs in task.cut(*ids, chunks)]
+    return [Chunk(pairs) for pairs in task.make_chunks(*ids, chunks)]
 
 
 @every_kind
@@ -111,7 +111,9 @@ def test_gradients_in_the_kernels_precisions(kind, dtype, loss_tolerance, tolera
 
 
 def assert_generates(original, task, engine, sources, **search):
-    found = Translator(task, engine).translate([task.tokenizer.encode_source(s) for s in sources])
+    found = SequenceGenerator(task, engine).translate(
+        [task.tokenizer.encode_source(s) for s in sources]
+    )
     expected, end = original.generate(sources, **search)[:, 1:].tolist(), task.family.vocabulary.end
     assert found == [row[: row.index(end) + 1] if end in row else row for row in expected]
     return found

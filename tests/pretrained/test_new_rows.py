@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipetrain.loading.models import open_model
-from pipetrain.models.tables import with_new_tokens
+from pipetrain.models.token_tables import add_token_rows
 from pipetrain.runtime.tensors import TensorSource
 from tests.command import in_process
 from tests.export.models import export
@@ -52,7 +52,7 @@ def new_ids(run, base):
 def test_only_the_rows_of_new_tokens_change(rows, more, picks):
     table, ids = torch.randn(rows, 5), sorted({pick % (rows + more) for pick in picks})
     first, again, other = (
-        with_new_tokens(TensorSource.of({"t": table}), "t", rows + more, ids, seed).read("t")
+        add_token_rows(TensorSource.of({"t": table}), "t", rows + more, ids, seed).read("t")
         for seed in (1, 1, 2)
     )
     changed = (first != other).any(1).nonzero().flatten().tolist()
@@ -64,7 +64,7 @@ def test_new_rows_have_the_spread_of_each_column():
     generator = torch.Generator().manual_seed(0)
     mean, deviation = torch.tensor([5.0, 0, -40]), torch.tensor([0.01, 1, 30])
     table = TensorSource.of({"t": mean + deviation * torch.randn(9000, 3, generator=generator)})
-    drawn = with_new_tokens(table, "t", 12000, range(9000, 12000), 1).read("t")[9000:]
+    drawn = add_token_rows(table, "t", 12000, range(9000, 12000), 1).read("t")[9000:]
     assert ((drawn.mean(0) - mean).abs() < 0.1 * deviation).all()
     torch.testing.assert_close(drawn.std(0), deviation, rtol=0.1, atol=0)
 

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from pipetrain.profiling import bench
-from pipetrain.runtime.memory import peak_so_far
+from pipetrain.runtime.memory import peak_memory_bytes
 from tests.command import in_process
 from tests.tiny import without_kernels
 
@@ -31,7 +31,7 @@ def test_whether_and_how_nllb_3b_fits(tmp_path):
     transformers.M2M100Config(**NLLB_3B).save_pretrained(tmp_path)
     plan = ["plan", "--finetune-from-model", tmp_path, "--cpu", "--bf16", "--pipeline-chunks", 16]
     plan += ["--pipeline-memory-cap", 24, "--json", "--pipeline-devices"]
-    before = peak_so_far("cpu")
+    before = peak_memory_bytes("cpu")
     peaks = [
         lane["peak_bytes"] for lane in json.loads(in_process(*plan, "0,1,2,3").stdout)["lanes"]
     ]
@@ -40,7 +40,7 @@ def test_whether_and_how_nllb_3b_fits(tmp_path):
     assert "does not fit" in in_process(*plan, "0,1", status=2).stderr
     (lane,) = json.loads(in_process(*plan, "0", "--lora-rank", 8, "--frozen-bf16").stdout)["lanes"]
     assert 2 * 3.34e9 < lane["peak_bytes"] < 10 * GIB
-    assert peak_so_far("cpu") - before < GIB
+    assert peak_memory_bytes("cpu") - before < GIB
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora-rank", 2], ["--bf16", "--freeze", "encoder"]])

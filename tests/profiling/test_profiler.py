@@ -12,7 +12,7 @@ from pipetrain.errors import UserError
 from pipetrain.optimizers.adam import Adam
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.placement import Place
-from pipetrain.planning.search import Goal, best_balance
+from pipetrain.planning.search import SearchGoal, best_balance
 from pipetrain.planning.simulation import Prediction
 from pipetrain.profiling import bench
 from pipetrain.profiling.bench import Bench
@@ -71,9 +71,9 @@ def test_the_balance_follows_time_or_memory(monkeypatch):
     assert choose_balance(blocks, CHUNKS, TWO, schedule="gpipe") == [1, 3]
     profiler = Profiler(blocks, TWO)
     work = profiler.measure(Sample(CHUNKS[:1], CHUNKS[0]), len(CHUNKS))
-    for goal in Goal(by_memory=True), Goal(profiler.limits(250_000)):
+    for goal in SearchGoal(by_memory=True), SearchGoal(profiler.limits(250_000)):
         assert best_balance(work, TWO, goal).plan.balance == [3, 1]
-    tight = Goal(profiler.limits(100_000))
+    tight = SearchGoal(profiler.limits(100_000))
     with pytest.raises(UserError, match="over the cap"):
         tight.check(best_balance(work, TWO, tight))
 

@@ -80,7 +80,7 @@ def test_log_probabilities(name):
             found = []
             for source, target in zip(sources, targets, strict=True):
                 ids = tokenizer.encode_source(MODELS[name][0] + source)
-                [chunk] = task.cut([ids], [tokenizer.encode_target(target)], 1)
+                [chunk] = task.make_chunks([ids], [tokenizer.encode_target(target)], 1)
                 found.append(engine.evaluate([[Chunk(chunk)]])["nll_loss"])
     errors = [abs(a / b - 1) for a, b in zip(found, expected, strict=True)]
     print(f"{name}: the largest relative error is {max(errors):.1e}")

@@ -36,7 +36,7 @@ def test_an_ordinary_test_set_has_the_ids_of_transformers(tokenizer):
 
 def test_russian_can_be_written_after_fine_tuning(tokenizer):
     sources, targets = (text(f"ntrex/newstest2019.{lang}")[:300] for lang in ("en", "ru"))
-    adapted = tokenizer.adapted_to([TrainingText(("en", "ru"), sources, targets)], DataConfig())
+    adapted = tokenizer.adapt_to_texts([TrainingText(("en", "ru"), sources, targets)], DataConfig())
     normalize = adapted.library.backend_tokenizer.normalizer.normalize_str
     assert adapted.source_prefix == "translate English to Russian: "
     for line in targets:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pipetrain.optimizers.adafactor import Adafactor
-from pipetrain.runtime.optimizer import OptimizerStep, Role
+from pipetrain.runtime.optimizer import OptimizerStep, WeightRole
 
 
 @pytest.mark.parametrize("beta1", [None, 0.9])
@@ -28,7 +28,10 @@ def test_each_part_steps_as_in_transformers(shape, part_sizes, beta1):
     parts = split(weight)
     theirs = optimization.Adafactor(parts, 0.05, relative_step=False, **settings)
     ours = Adafactor(scale_parameter=True, **settings)
-    state = {name: torch.zeros(size) for name, size in ours.slots(weight, Role(part_sizes)).items()}
+    state = {
+        name: torch.zeros(size)
+        for name, size in ours.state_shapes(weight, WeightRole(part_sizes)).items()
+    }
     for number in range(1, 6):
         gradient = torch.randn(shape) * number**2  # Growing gradients get clipped.
         for part, part_gradient in zip(parts, split(gradient), strict=True):
@@ -40,6 +43,6 @@ def test_each_part_steps_as_in_transformers(shape, part_sizes, beta1):
 
 
 def test_equal_parts_have_the_state_that_checkpoints_store():
-    shapes = Adafactor(beta1=0.9).slots(torch.empty(6, 4), Role((2, 2, 2)))
+    shapes = Adafactor(beta1=0.9).state_shapes(torch.empty(6, 4), WeightRole((2, 2, 2)))
     assert shapes == {"exp_avg_sq_row": (3, 2), "exp_avg_sq_col": (3, 4), "exp_avg": (3, 2, 4)}
-    assert Adafactor().slots(torch.empty(6), Role((2, 2, 2))) == {"exp_avg_sq": (3, 2)}
+    assert Adafactor().state_shapes(torch.empty(6), WeightRole((2, 2, 2))) == {"exp_avg_sq": (3, 2)}

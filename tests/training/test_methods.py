@@ -20,7 +20,7 @@ from pipetrain.optimizers.muon import Muon
 from pipetrain.runtime.building import build_modules, named_tensors
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.job import Chunk
-from pipetrain.runtime.optimizer import OptimizerStep, Role
+from pipetrain.runtime.optimizer import OptimizerStep, WeightRole
 from pipetrain.runtime.stage import run_block
 from tests.command import in_process
 from tests.oracle import EOS, Oracle
@@ -123,7 +123,10 @@ def test_muon_steps_as_torchs_does_in_bfloat16(shape):
     start, muon = torch.randn(shape), Muon(Adam(weight_decay=0.1))
     weight, twin = start.clone(), start.clone()
     theirs = torch.optim.Muon([twin], 0.05, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    state = {name: torch.zeros(size) for name, size in muon.slots(weight, Role((), True)).items()}
+    state = {
+        name: torch.zeros(size)
+        for name, size in muon.state_shapes(weight, WeightRole((), True)).items()
+    }
     for number in range(1, 6):
         twin.grad = torch.randn(shape)
         weight.grad = twin.grad.clone()
@@ -139,7 +142,7 @@ def test_muon_steps_each_part_as_a_matrix_of_its_own(part_sizes):
     parts = [part.clone() for part in stacked.split(part_sizes)]
 
     def zero_state(weight, sizes=()):
-        shapes = muon.slots(weight, Role(sizes, is_matrix=True))
+        shapes = muon.state_shapes(weight, WeightRole(sizes, is_matrix=True))
         return {name: torch.zeros(shape) for name, shape in shapes.items()}
 
     state, part_states = zero_state(stacked, part_sizes), [*map(zero_state, parts)]

@@ -13,7 +13,7 @@ from pipetrain.backends.native.team import RankTeam
 from pipetrain.backends.native.worker import RankWorker
 from pipetrain.backends.watchdog import Activity
 from pipetrain.errors import UserError
-from pipetrain.runtime.cores import use_threads
+from pipetrain.runtime.cores import set_thread_count
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Job
 from pipetrain.runtime.link import Aborted
@@ -74,7 +74,7 @@ class NativeEngine(Engine):
             elif team.rank < lanes:
                 while call := link.take("call"):
                     link.put(0, "reply", call.run(self.worker))
-        return team.decide(outcome.result)
+        return team.run_on_leader(outcome.result)
 
     def close(self) -> None:
         self._team.monitor.lane = None
@@ -87,7 +87,7 @@ def _claim_hardware(job: Job, team: RankTeam) -> Job:
     """Take this rank's cores and GPU, and return the job with its lane on that GPU."""
     places = list(job.plan.places)
     hardware = team.gather(Hardware.detect(any(place.kind == "cuda" for place in places)))
-    use_threads(count_rank_threads(team.rank, hardware, team.cores))
+    set_thread_count(count_rank_threads(team.rank, hardware, team.cores))
     gpu = assign_gpus(places, hardware)[team.rank]
     if gpu is not None:
         lane = team.rank % len(places)

@@ -18,7 +18,7 @@ from pipetrain.backends.native.monitor import GRACE
 from pipetrain.backends.native.rendezvous import FOLDER
 from pipetrain.backends.watchdog import Activity, Heartbeat, Watchdog
 from pipetrain.errors import RunError
-from pipetrain.system.orphans import end_with_parent, lifeline
+from pipetrain.system.parent_process import exit_with_parent, parent_pipe
 from pipetrain.system.signals import STOP_SIGNALS
 
 _LIFELINE = "PIPETRAIN_LIFELINE"
@@ -42,7 +42,7 @@ def run_ranks(command: Sequence[str], count: int, timeout: float, with_input: bo
     with (
         tempfile.TemporaryDirectory(prefix="pipetrain-") as folder,
         _forward_signals(ranks) as signals,
-        lifeline() as watched,
+        parent_pipe() as watched,
     ):
         shared = {**os.environ, "WORLD_SIZE": str(count), FOLDER: folder, _LIFELINE: str(watched)}
         try:
@@ -70,7 +70,7 @@ def end_with_launcher() -> None:
     """In a rank that our launcher started, arrange to be killed when the launcher dies."""
     if FOLDER in os.environ and os.getpgrp() == os.getpid():
         folder, watched = Path(os.environ[FOLDER]), int(os.environ[_LIFELINE])
-        end_with_parent(watched, folder, lambda: os.killpg(0, signal.SIGKILL))
+        exit_with_parent(watched, folder, lambda: os.killpg(0, signal.SIGKILL))
 
 
 def _pipe_stdin() -> int:

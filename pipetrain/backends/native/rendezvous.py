@@ -13,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from pipetrain.errors import RunError, UserError
-from pipetrain.system.environment import launched_ranks
+from pipetrain.system.environment import launched_world_size
 
 FOLDER = "PIPETRAIN_LAUNCH_FOLDER"
 """Set by our launcher to a private folder for the store."""
@@ -32,7 +32,7 @@ class Rendezvous:
 
 def meet_ranks(timeout: float) -> Rendezvous:
     """Connect to the ranks' store: a file under our launcher, or TCP under torchrun or srun."""
-    size, folder = launched_ranks(), os.environ.get(FOLDER)
+    size, folder = launched_world_size(), os.environ.get(FOLDER)
     if folder or not size:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)

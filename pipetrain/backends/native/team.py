@@ -19,7 +19,7 @@ from pipetrain.backends.native.rendezvous import meet_ranks
 from pipetrain.backends.native.self_test import check_hooks
 from pipetrain.backends.watchdog import Activity
 from pipetrain.errors import RunError, UserError
-from pipetrain.runtime.cores import usable_cores, use_threads
+from pipetrain.runtime.cores import set_thread_count, usable_cores
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class RankTeam:
         self.failed = False
         self.leaders_error: BaseException | None = None
 
-    def decide(self, function: Callable[[], T]) -> T:
+    def run_on_leader(self, function: Callable[[], T]) -> T:
         """Run `function` in the leader, and give every rank its result or its error."""
         if self.monitor.activity is Activity.LEADER_WORK:
             return function()
@@ -79,12 +79,12 @@ class RankTeam:
     def _leader_work(self) -> Iterator[None]:
         """Let the leader take any time in the `with` block, on the cores of the waiting ranks."""
         before = torch.get_num_threads()
-        use_threads(self.cores)
+        set_thread_count(self.cores)
         try:
             with self.monitor.report_activity(Activity.LEADER_WORK):
                 yield
         finally:
-            use_threads(before)
+            set_thread_count(before)
 
     @contextlib.contextmanager
     def communicate(self) -> Iterator[None]:
@@ -137,7 +137,7 @@ def join(timeout: float) -> Iterator[RankTeam]:
         raise
     finally:
         monitor.stop()
-        use_threads(team.cores)
+        set_thread_count(team.cores)
         if dist.is_initialized() and not team.failed:
             dist.destroy_process_group()
 

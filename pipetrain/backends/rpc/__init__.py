@@ -8,7 +8,7 @@ import torch
 from pipetrain.errors import UserError
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Job
-from pipetrain.runtime.team import Solo, Team
+from pipetrain.runtime.team import SoloTeam, Team
 
 _NEEDED = ("TensorPipeAgent", "TensorPipeRpcBackendOptions", "init_rpc", "_init_counter")
 
@@ -22,7 +22,7 @@ def join(timeout: float) -> AbstractContextManager[Team]:
             "--pipeline-devices, and use --pipeline-backend native for a process on each device, "
             "or --pipeline-backend streams."
         )
-    return nullcontext(Solo())
+    return nullcontext(SoloTeam())
 
 
 def start(job: Job, team: Team) -> Engine:

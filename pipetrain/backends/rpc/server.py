@@ -18,7 +18,7 @@ from pipetrain.backends.watchdog import Heartbeat
 from pipetrain.runtime.cores import set_up_lane_thread
 from pipetrain.runtime.job import Job
 from pipetrain.runtime.worker import Worker, WorkerCall
-from pipetrain.system.orphans import end_with_parent
+from pipetrain.system.parent_process import exit_with_parent
 
 _threads: dict[int, ThreadPoolExecutor] = {}
 _workers: dict[int, Worker] = {}
@@ -34,7 +34,7 @@ class Failure:
 def main() -> None:
     """Join the driver's group, and serve its calls until it ends."""
     group, rank, announce = pickle.load(sys.stdin.buffer)
-    watch = end_with_parent(sys.stdin.fileno(), group.folder, lambda: os._exit(1))
+    watch = exit_with_parent(sys.stdin.fileno(), group.folder, lambda: os._exit(1))
     try:
         group.join(rank)
         rpc.rpc_sync(DRIVER, announce, (rank,))

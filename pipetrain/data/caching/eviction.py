@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pipetrain.data.caching.leases import leased_entries
 from pipetrain.errors import UserError
-from pipetrain.system.scratch import SCRATCH_PREFIX, sweep
+from pipetrain.system.scratch import SCRATCH_PREFIX, remove_stale_scratch
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def evict(cache: Path) -> None:
 
 def _remove_entry(entry: _Entry) -> None:
     with suppress(OSError):
-        sweep(entry.folder)  # A killed process may have left a scratch folder.
+        remove_stale_scratch(entry.folder)  # A killed process may have left a scratch folder.
         # The checksums go last, so that an entry that is half removed is still known as one.
         for file in sorted(entry.files, key=lambda file: file.name == CHECKSUMS_FILE):
             file.unlink()

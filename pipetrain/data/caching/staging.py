@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from pipetrain.errors import NO_ROOM, RunError, UserError
-from pipetrain.system.files import adding, making
+from pipetrain.errors import DISK_FULL_ERRNOS, RunError, UserError
+from pipetrain.system.atomic_files import add_files, make_folder
 from pipetrain.system.locks import lock_folder
 
 log = logging.getLogger(__name__)
@@ -31,14 +31,14 @@ def build_once(folder: Path, last: Sequence[str], write: Callable[[Path], None])
             return False
         with ExitStack() as stack:
             try:
-                stack.enter_context(making(folder))
+                stack.enter_context(make_folder(folder))
             except UserError as error:
                 raise UserError(f"{error} {_WHERE}") from None
             waiting = partial(log.info, f"waiting for another process that is preparing {folder}")
             stack.enter_context(lock_folder(folder, on_wait=waiting))
             if is_done():
                 return False
-            with adding(folder, last) as staging:
+            with add_files(folder, last) as staging:
                 write(staging)
             return True
     except OSError as error:
@@ -52,7 +52,7 @@ def fingerprint(*parts: object) -> str:
 
 def unwritable_error(folder: Path, error: OSError) -> Exception:
     """Make the error for a folder that cannot be written. A full disk is no wrong input."""
-    kind = RunError if error.errno in NO_ROOM else UserError
+    kind = RunError if error.errno in DISK_FULL_ERRNOS else UserError
     return kind(
         f"cannot write {folder}: {error.strerror}. Expected a writable folder with room. {_WHERE}"
     )

@@ -8,18 +8,22 @@ from pipetrain.data.corpora.split import Split
 def blank_mask(split: Split) -> np.ndarray:
     """Return a mask of the pairs that have a side without any text."""
     source, target = split.source, split.target
-    return (source.sizes == source.side.blank) | (target.sizes == target.side.blank)
+    return (source.sizes == source.side.empty_length) | (target.sizes == target.side.empty_length)
 
 
-def too_long(split: Split, max_source: int, max_target: int, truncate: bool = False) -> np.ndarray:
+def too_long_mask(
+    split: Split, max_source: int, max_target: int, truncate: bool = False
+) -> np.ndarray:
     """Return a mask of the pairs over the limits. With `truncate`, no source is too long."""
     long = split.target.sizes > max_target
     return long if truncate else long | (split.source.sizes > max_source)
 
 
-def usable(split: Split, max_source: int, max_target: int, truncate: bool = False) -> np.ndarray:
+def usable_mask(
+    split: Split, max_source: int, max_target: int, truncate: bool = False
+) -> np.ndarray:
     """Return a mask of the pairs to train on: those that are neither blank nor too long."""
-    return ~(blank_mask(split) | too_long(split, max_source, max_target, truncate))
+    return ~(blank_mask(split) | too_long_mask(split, max_source, max_target, truncate))
 
 
 def make_batches(

@@ -17,7 +17,7 @@ from pipetrain.errors import UserError
 
 UNSUPPORTED_TABLES = ("arrow", "xlf", "xliff", "sdlxliff", "xlsx", "xls", "ods")
 """The endings of tables that are not read."""
-TABLES = (*READERS, *UNSUPPORTED_TABLES)
+TABLE_ENDINGS = (*READERS, *UNSUPPORTED_TABLES)
 """The endings of files that hold both languages, whether or not they can be read."""
 OTHER_FORMATS = ("po", "xml", "sgm", "srt", "docx", "pdf", "zip", "tar", "tgz")
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from pipetrain.data.corpora.token_file import TokenFile
-from pipetrain.data.text import unreadable
-from pipetrain.data.tokenizers.interface import Side
+from pipetrain.data.text import unreadable_error
+from pipetrain.data.tokenizers.interface import SideVocabulary
 from pipetrain.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQ")  # magic, version, code of the ids' type, sentences
@@ -27,7 +27,9 @@ class Sentences:
     `renumber` maps the stored ids to those of another dictionary.
     """
 
-    def __init__(self, prefix: Path, side: Side, renumber: np.ndarray | None = None) -> None:
+    def __init__(
+        self, prefix: Path, side: SideVocabulary, renumber: np.ndarray | None = None
+    ) -> None:
         self._prefix, self.side, self._renumber = prefix, side, renumber
         index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
         dtype, self.sizes, offsets = _read_index(index)
@@ -61,9 +63,9 @@ class Sentences:
         # Another process reads the files itself instead of receiving a copy.
         return Sentences, (self._prefix, self.side, self._renumber)
 
-    def hold(self) -> None:
+    def load_into_memory(self) -> None:
         """Copy the ids into memory, where a change to the file cannot reach them."""
-        self._file.hold()
+        self._file.load_into_memory()
 
     def blocks(self) -> Iterator[np.ndarray]:
         """Yield all ids in order, a few million at a time."""
@@ -115,7 +117,7 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
     try:
         raw = np.frombuffer(path.read_bytes(), np.uint8)
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise unreadable_error(path, error) from None
     header = raw[: _HEADER.size].tobytes()
     if header.startswith(b"TNTIDX"):
         raise UserError(

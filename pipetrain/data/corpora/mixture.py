@@ -10,7 +10,7 @@ from pipetrain.data.corpora.split import Split
 
 
 @dataclass(frozen=True)
-class Shards:
+class ShardMixture:
     """A mixture of whole splits, joined as fairseq joins them."""
 
     parts: Sequence[Split]
@@ -35,7 +35,7 @@ class WeightedMixture:
     before all have been.
     """
 
-    corpora: Sequence[Shards]
+    corpora: Sequence[ShardMixture]
     weights: Sequence[float] | None
     """None weights the corpora by their sizes."""
     temperature: float
@@ -68,7 +68,7 @@ class WeightedMixture:
         return indices
 
 
-Mixture = Shards | WeightedMixture
+Mixture = ShardMixture | WeightedMixture
 """A rule for drawing each epoch's pairs from several splits, its `parts`."""
 
 

@@ -12,7 +12,7 @@ from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.report import unknown_share
 from pipetrain.data.corpora.split import Corpus, MissingSplit, Split, check_aligned
 from pipetrain.data.corpora.stale_text import check_not_edited
-from pipetrain.data.text import read_text, unreadable
+from pipetrain.data.text import read_text, unreadable_error
 from pipetrain.data.tokenizers.dictionary import SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.manifest import (
@@ -41,18 +41,18 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return parse_manifest(read_text(path), str(path)) if path.exists() else None
 
 
-def stored_segmenter(folder: Path) -> Segmenter:
+def load_folder_segmenter(folder: Path) -> Segmenter:
     """Load the segmenter that made a folder. For one of fairseq's, it only splits at spaces."""
     if not (manifest := read_manifest(folder)):
         return Segmenter()
     return Segmenter.from_manifest(manifest, _read_subword_model(folder, manifest["bpe"]))
 
 
-def stored_tokenizer(
+def load_folder_tokenizer(
     folder: Path, data: DataConfig, model: Tokenizer | None = None
 ) -> SubwordTokenizer:
     """Load a folder's tokenizer, in the direction that the flags, `model` or the files give."""
-    segmenter, langs = stored_segmenter(folder), _choose_direction(folder, data, model)
+    segmenter, langs = load_folder_segmenter(folder), _choose_direction(folder, data, model)
     source, target = (Dictionary.load(folder / dictionary_name(lang)) for lang in langs)
     tokenizer = SubwordTokenizer(*langs, source, target, segmenter)
     manifest = read_manifest(folder)
@@ -68,7 +68,7 @@ def open_prepared(
     folder: Path, data: DataConfig, names: Sequence[str], model: Tokenizer | None
 ) -> Corpus:
     """Open the named splits, in the ids of `model` or else of the folder's own dictionaries."""
-    stored, manifest = stored_tokenizer(folder, data, model), read_manifest(folder)
+    stored, manifest = load_folder_tokenizer(folder, data, model), read_manifest(folder)
     if model and not model.dictionaries:
         raise UserError(
             f"{folder} holds token ids of its own vocabulary, but a pretrained model brings "
@@ -130,7 +130,7 @@ def _read_subword_model(folder: Path, bpe: str) -> bytes:
     try:
         return read_merges(path) if bpe == "subword_nmt" else path.read_bytes()
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise unreadable_error(path, error) from None
 
 
 def _choose_direction(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple[str, str]:

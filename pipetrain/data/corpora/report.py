@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from pipetrain.data.corpora.batching import blank_mask, too_long, usable
+from pipetrain.data.corpora.batching import blank_mask, too_long_mask, usable_mask
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.split import Corpus, Split, is_shard
 from pipetrain.data.tokenizers.interface import Vocabulary
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 HIGH_UNKNOWN_RATE = 0.05
 
 
-def report(
+def log_corpus_stats(
     corpus: Corpus, train: str, max_source: int, max_target: int, truncate: bool = False
 ) -> None:
     """Log each split's pairs and tokens. `train` names the split that drops unusable pairs."""
@@ -26,9 +26,9 @@ def report(
     shards = [split for key, split in corpus.splits.items() if train and is_shard(key, train)]
     for split in corpus.splits.values():
         name = split.name
-        blanks, long = blank_mask(split), too_long(split, max_source, max_target, truncate)
+        blanks, long = blank_mask(split), too_long_mask(split, max_source, max_target, truncate)
         if split in shards:
-            kept = usable(split, max_source, max_target, truncate)
+            kept = usable_mask(split, max_source, max_target, truncate)
             log.info(
                 f"{name}: kept {kept.sum():,} of {len(split):,} pairs; "
                 f"dropped {blanks.sum():,} blank and {(long & ~blanks).sum():,} too long"
@@ -43,8 +43,8 @@ def report(
                 f"{max_target} target tokens, the first on line {long.argmax() + 1}. "
                 "--max-source-positions and --max-target-positions set the limits."
             )
-        describe(f"{name} {tokenizer.source_lang}", split.source, vocabulary)
-        describe(f"{name} {tokenizer.target_lang}", split.target, vocabulary)
+        log_token_stats(f"{name} {tokenizer.source_lang}", split.source, vocabulary)
+        log_token_stats(f"{name} {tokenizer.target_lang}", split.target, vocabulary)
         if split not in shards:
             for shard in shards:
                 _warn_of_overlap(split, shard)
@@ -56,7 +56,7 @@ def unknown_share(vocabulary: Vocabulary, sentences: Sentences) -> float:
     return unknown / max(int(sentences.sizes.sum()), 1)
 
 
-def describe(name: str, sentences: Sentences, vocabulary: Vocabulary) -> None:
+def log_token_stats(name: str, sentences: Sentences, vocabulary: Vocabulary) -> None:
     """Log one side's token count, lengths and share of unknown tokens."""
     if not len(sentences):
         return
@@ -82,7 +82,7 @@ def _warn_of_overlap(split: Split, train: Split) -> None:
     # Only the few training sentences whose sketch matches are compared in full.
     suspects = np.flatnonzero(np.isin(_sketch(train.source), _sketch(split.source)))
     known = {train.source[index].tobytes() for index in suspects}
-    not_blank = np.flatnonzero(split.source.sizes > split.source.side.blank)
+    not_blank = np.flatnonzero(split.source.sizes > split.source.side.empty_length)
     if shared := [index for index in not_blank if split.source[index].tobytes() in known]:
         log.warning(
             f"{split.name}: {len(shared):,} of {len(split):,} source sentences also occur in "

@@ -32,10 +32,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.source)
 
-    def hold(self) -> None:
+    def load_into_memory(self) -> None:
         """Read the ids and the sources now, so that a later change to a file does not matter."""
-        self.source.hold()
-        self.target.hold()
+        self.source.load_into_memory()
+        self.target.load_into_memory()
         self.sources()
 
     def references(self) -> list[str] | None:

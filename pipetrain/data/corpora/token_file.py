@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipetrain.data.text import unreadable
+from pipetrain.data.text import unreadable_error
 from pipetrain.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class TokenFile:
             self._close = weakref.finalize(self, os.close, self._descriptor)
             self._stamp = _stamp(os.fstat(self._descriptor))
         except OSError as error:
-            raise unreadable(path, error) from None
+            raise unreadable_error(path, error) from None
         self.bytes = self._stamp[0]
         if self.bytes <= MAX_IN_MEMORY_BYTES:
             self._load()
@@ -64,7 +64,7 @@ class TokenFile:
         if is_first_pass:
             self._crc = crc
 
-    def hold(self) -> None:
+    def load_into_memory(self) -> None:
         """Keep the ids in memory, whatever becomes of the file."""
         if self._in_memory is None:
             self._load()

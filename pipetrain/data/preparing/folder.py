@@ -11,7 +11,7 @@ from pipetrain.data.caching.staging import build_once, fingerprint
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import read_manifest
-from pipetrain.data.corpora.report import describe
+from pipetrain.data.corpora.report import log_token_stats
 from pipetrain.data.preparing.cleaning import Cleaning, clean_splits
 from pipetrain.data.preparing.recipe import Recipe
 from pipetrain.data.preparing.vocabulary import learn_tokenizer
@@ -121,7 +121,7 @@ def _write_folder(
         text.binarize(tokenizer, prefixes[0], None if recipe.only_source else prefixes[1], workers)
         for side, path in enumerate(recipe.sides(text)):
             ids = Sentences(prefixes[side], (vocabulary.source, vocabulary.target)[side])
-            describe(f"{name} {langs[side]}", ids, vocabulary)
+            log_token_stats(f"{name} {langs[side]}", ids, vocabulary)
             if name != "train":  # Ids cannot give back a reference's unknown words.
                 write_lines(Path(f"{prefixes[side]}.txt"), read_lines(path))
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipetrain.data.corpora.bitext import TABLES, Bitext, find_text_files, only_file
-from pipetrain.data.corpora.finding import find_text
-from pipetrain.data.corpora.prepared import stored_segmenter
+from pipetrain.data.corpora.bitext import TABLE_ENDINGS, Bitext, find_text_files, only_file
+from pipetrain.data.corpora.discovery import find_text
+from pipetrain.data.corpora.prepared import load_folder_segmenter
 from pipetrain.data.preparing.recipe import DictionaryRule
 from pipetrain.data.preparing.vocabulary import is_segmented
 from pipetrain.data.tables.request import SOURCE
@@ -33,7 +33,7 @@ def find_texts(
         path = Path(prefix).expanduser()
         if only_source and (paths := find_text_files(path, langs[0])):
             return Bitext(only_file(paths), paths[0])
-        is_table = columns or name_and_ending(path)[1].lower() in TABLES
+        is_table = columns or name_and_ending(path)[1].lower() in TABLE_ENDINGS
         if only_source and path.is_file() and not is_table:
             return Bitext(path, path)
         text = find_text(path, langs, columns)
@@ -66,11 +66,11 @@ def choose_segmenter(
 
     Without --bpe, which fairseq-preprocess lacks, the dictionary flags and the text decide.
     """
-    asked = Segmenter.requested(data, default="sentencepiece")
+    asked = Segmenter.from_flags(data, default="sentencepiece")
     if data.bpe or asked.model:
         return asked
     for file in filter(None, (rule.file for rule in rules)):
-        if (stored := stored_segmenter(file.parent)) != Segmenter():
+        if (stored := load_folder_segmenter(file.parent)) != Segmenter():
             log.info(f"the text is tokenised as it was for {file}; --bpe none takes it as it is")
             words = tuple(dict.fromkeys([*stored.whole_words, *asked.whole_words]))
             return replace(stored, moses=stored.moses or asked.moses, whole_words=words)
@@ -86,7 +86,7 @@ def choose_segmenter(
 
 def raw_segmenter(data: DataConfig, train: Bitext) -> Segmenter:
     """Choose how a raw folder's text is segmented: as the flags say, or not again if it is."""
-    asked = Segmenter.requested(data, default="sentencepiece")
+    asked = Segmenter.from_flags(data, default="sentencepiece")
     if data.bpe or asked.model or asked.moses or not _is_segmented(train):
         return asked
     return replace(asked, bpe="none")

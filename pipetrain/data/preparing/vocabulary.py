@@ -21,9 +21,9 @@ from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.pieces import (
     BYTE_IDS,
+    move_user_symbols_last,
     sentencepiece_dictionary,
-    sentencepiece_model,
-    with_symbols_last,
+    sentencepiece_processor,
 )
 from pipetrain.data.tokenizers.segmenter import Segmenter, require_merges
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
@@ -50,7 +50,7 @@ def learn_tokenizer(recipe: Recipe, train: Bitext | None, workers: int | None) -
     if recipe.given:
         return recipe.given
     require_merges(segmenter)
-    segmenter = segmenter.settled()
+    segmenter = segmenter.with_words_as_pieces()
     if segmenter.bpe == "sentencepiece" and not recipe.has_rules:
         joint = sentencepiece_dictionary(segmenter.model)
         return SubwordTokenizer(*langs, joint, joint, segmenter)
@@ -175,7 +175,7 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
         raise UserError(
             f"sentencepiece could learn nothing from {train.name} ({error}). Expected sentences."
         ) from None
-    if (size := len(sentencepiece_model(model.getvalue()))) > recipe.vocab_size:
+    if (size := len(sentencepiece_processor(model.getvalue()))) > recipe.vocab_size:
         log.info(
             f"--vocab-size {recipe.vocab_size} has no room for the {len(BYTE_IDS)} bytes that "
             f"spell unseen characters, so they come on top: the vocabulary has {size}"
@@ -185,7 +185,7 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
             f"the text is too small for --vocab-size {recipe.vocab_size}: "
             f"the vocabulary shrinks to {size}"
         )
-    return with_symbols_last(without_table_path(model.getvalue()))
+    return move_user_symbols_last(without_table_path(model.getvalue()))
 
 
 def _sample_lines(

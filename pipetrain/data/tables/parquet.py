@@ -14,7 +14,7 @@ from pipetrain.data.tables.records import (
     pairs_from_records,
 )
 from pipetrain.data.tables.request import NumberedPair, TableRequest
-from pipetrain.data.text import MAX_LINE_BYTES, is_compressed, unreadable
+from pipetrain.data.text import MAX_LINE_BYTES, is_compressed, unreadable_error
 from pipetrain.errors import UserError
 from pipetrain.system.extras import import_extra
 
@@ -108,5 +108,5 @@ def _open_parquet(path: Path) -> Iterator[Any]:
             yield file
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.errno:
-            raise unreadable(path, error) from None
+            raise unreadable_error(path, error) from None
         raise UserError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from None

@@ -11,7 +11,7 @@ from pipetrain.data.tokenizers.interface import TrainingText
 from pipetrain.data.tokenizers.pieces import (
     BYTES,
     sentencepiece_dictionary,
-    sentencepiece_model,
+    sentencepiece_processor,
     with_pieces,
 )
 from pipetrain.data.tokenizers.segmenter import Segmenter
@@ -63,7 +63,7 @@ def _missing_symbols(
 ) -> tuple[set[str], set[str]]:
     """Return the symbols that the lines' unknown characters need, and those characters."""
     alphabet, unknown = make_alphabet(segmenter, dictionary, lang), set[str]()
-    pieces = sentencepiece_model(segmenter.model) if segmenter.bpe == "sentencepiece" else None
+    pieces = sentencepiece_processor(segmenter.model) if segmenter.bpe == "sentencepiece" else None
     for line in filter(alphabet.may_lack, lines):
         for symbol in set(segmenter.split(line, lang)).difference(dictionary.ids):
             # sentencepiece gives a run of unknown characters as one symbol.

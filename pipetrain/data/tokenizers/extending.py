@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING
 from pipetrain.data.tokenizers.added_tokens import sentencepiece_processors
 from pipetrain.data.tokenizers.characters import distinct_characters, log_added_characters
 from pipetrain.data.tokenizers.directions import is_other_direction
-from pipetrain.data.tokenizers.interface import TrainingText
-from pipetrain.data.tokenizers.languages import is_language, matching_codes
-from pipetrain.data.tokenizers.library import (
+from pipetrain.data.tokenizers.hf_library import (
     LANGUAGE_CODE,
     SOURCE,
     TARGET,
@@ -18,6 +16,8 @@ from pipetrain.data.tokenizers.library import (
     missing_pieces,
     token_ids,
 )
+from pipetrain.data.tokenizers.interface import TrainingText
+from pipetrain.data.tokenizers.languages import is_language, matching_codes
 from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, make_task_prefix
 from pipetrain.errors import UserError
 

@@ -28,13 +28,13 @@ def may_add_characters(data: DataConfig) -> bool:
     return "none" not in (data.add_tokens or ())
 
 
-def asked_tokens(data: DataConfig) -> list[str]:
+def requested_tokens(data: DataConfig) -> list[str]:
     """Return the tokens of --add-tokens, once each. `none` is a switch, not a token."""
     return [token for token in dict.fromkeys(data.add_tokens or ()) if token != "none"]
 
 
 @dataclass(frozen=True)
-class Side:
+class SideVocabulary:
     """The ids of one language: how many there are, and which stand around every sentence."""
 
     size: int
@@ -44,7 +44,7 @@ class Side:
     """An id that a model does not see in a sentence, as fairseq's do not see a literal <pad>."""
 
     @property
-    def blank(self) -> int:
+    def empty_length(self) -> int:
         """The number of ids in a sentence without text."""
         return len(self.before) + len(self.after)
 
@@ -52,7 +52,7 @@ class Side:
         """Return the ids of a text with those that stand before and after every sentence."""
         return np.array([*self.before, *ids, *self.after], dtype=np.int64)
 
-    def cut(self, sentence: np.ndarray, limit: int) -> np.ndarray:
+    def truncate(self, sentence: np.ndarray, limit: int) -> np.ndarray:
         """Return what a model reads of a source: at most `limit` ids, with the same ending."""
         if len(sentence) > limit:
             sentence = np.append(sentence[: limit - len(self.after)], self.after)
@@ -63,8 +63,8 @@ class Side:
 class Vocabulary:
     """All that a model or a search needs to know of the tokens."""
 
-    source: Side
-    target: Side
+    source: SideVocabulary
+    target: SideVocabulary
     start: int
     """The decoder's first input."""
     end: int
@@ -243,7 +243,7 @@ class Tokenizer(Protocol):
     def with_flags(self, data: DataConfig) -> Self:
         """Return a copy with what the flags add. Flags that contradict it are refused."""
 
-    def adapted_to(self, texts: Sequence[TrainingText], data: DataConfig) -> Self:
+    def adapt_to_texts(self, texts: Sequence[TrainingText], data: DataConfig) -> Self:
         """Add what a new fine-tuning run needs: the texts' characters, and a prefix or tag."""
 
     def to_files(self) -> dict[str, bytes]:

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.text import unreadable
+from pipetrain.data.text import unreadable_error
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, SPECIALS, UNK, Dictionary
 from pipetrain.errors import UserError
 
@@ -22,9 +22,9 @@ def read_sentencepiece(path: Path) -> bytes:
         with path.open("rb") as file:
             model = file.read(MAX_MODEL_BYTES + 1)
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise unreadable_error(path, error) from None
     try:
-        if 0 < len(model) <= MAX_MODEL_BYTES and len(sentencepiece_model(model)):
+        if 0 < len(model) <= MAX_MODEL_BYTES and len(sentencepiece_processor(model)):
             return model
     except UserError:
         pass
@@ -35,7 +35,7 @@ def read_sentencepiece(path: Path) -> bytes:
 
 
 @functools.lru_cache(maxsize=4)
-def sentencepiece_model(model: bytes) -> Any:
+def sentencepiece_processor(model: bytes) -> Any:
     """Return the processor for a serialised model."""
     import sentencepiece
 
@@ -55,7 +55,7 @@ def sentencepiece_dictionary(model: bytes) -> Dictionary:
 
     A model that pipetrain learned so keeps its ids.
     """
-    pieces = sentencepiece_model(model)
+    pieces = sentencepiece_processor(model)
     special = {pieces.bos_id(), pieces.pad_id(), pieces.eos_id(), pieces.unk_id()}
     symbols = (pieces.id_to_piece(index) for index in range(len(pieces)) if index not in special)
     # No line of text holds a line end, and no line of a dictionary could.
@@ -66,7 +66,7 @@ def sentencepiece_dictionary(model: bytes) -> Dictionary:
 @functools.lru_cache(maxsize=4)
 def is_foreign(model: bytes) -> bool:
     """Return whether the model is set up otherwise than those that pipetrain learns."""
-    pieces, parsed = sentencepiece_model(model), parse_model(model)
+    pieces, parsed = sentencepiece_processor(model), parse_model(model)
     trainer, normalizer = parsed.trainer_spec, parsed.normalizer_spec
     special = pieces.bos_id(), pieces.pad_id(), pieces.eos_id(), pieces.unk_id()
     return not (
@@ -110,7 +110,7 @@ def restrict_pieces(model: bytes, vocabulary: Container[str]) -> bytes:
     return parsed.SerializeToString()
 
 
-def with_symbols_last(model: bytes) -> bytes:
+def move_user_symbols_last(model: bytes) -> bytes:
     """Move the user's symbols to the end. The trainer puts them before the bytes' fixed ids."""
     parsed = parse_model(model)
     parsed.pieces.sort(key=lambda piece: piece.type == piece.USER_DEFINED)

@@ -23,17 +23,7 @@ from pipetrain.data.tokenizers.extending import (
     add_missing_tokens,
     add_text_characters,
 )
-from pipetrain.data.tokenizers.interface import (
-    Direction,
-    Side,
-    TrainingText,
-    UnicodeForm,
-    Vocabulary,
-    asked_tokens,
-    may_add_characters,
-)
-from pipetrain.data.tokenizers.languages import contradicts, parse_codes
-from pipetrain.data.tokenizers.library import (
+from pipetrain.data.tokenizers.hf_library import (
     SOURCE,
     TARGET,
     decode_source_ids,
@@ -43,6 +33,16 @@ from pipetrain.data.tokenizers.library import (
     token_ids,
     token_list,
 )
+from pipetrain.data.tokenizers.interface import (
+    Direction,
+    SideVocabulary,
+    TrainingText,
+    UnicodeForm,
+    Vocabulary,
+    may_add_characters,
+    requested_tokens,
+)
+from pipetrain.data.tokenizers.languages import contradicts, parse_codes
 from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, Prefixes, read_prefixes
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -50,7 +50,7 @@ from pipetrain.schema import DataConfig
 log = logging.getLogger(__name__)
 
 MANIFEST = "pretrained.json"
-FILES = (
+TOKENIZER_FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "target_vocab.json"),
     *("merges.txt", "spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
@@ -131,7 +131,7 @@ class PretrainedTokenizer:
         for side, size in enumerate(self.sizes):
             ids = [t if t == model.end or not languages else languages[side] for t in frame]
             cut = ids.index(model.end)
-            sides.append(Side(size, tuple(ids[:cut]), tuple(ids[cut:])))
+            sides.append(SideVocabulary(size, tuple(ids[:cut]), tuple(ids[cut:])))
         source, target = sides
         start = target.after[-1] if model.start is None else model.start
         first = languages[1] if languages and start != languages[1] else model.first
@@ -297,7 +297,9 @@ class PretrainedTokenizer:
             log.info(f"each source gets the prefix {tokenizer.source_prefix!r}")
         return tokenizer
 
-    def adapted_to(self, texts: Sequence[TrainingText], data: DataConfig) -> "PretrainedTokenizer":
+    def adapt_to_texts(
+        self, texts: Sequence[TrainingText], data: DataConfig
+    ) -> "PretrainedTokenizer":
         """Return a copy for fine-tuning, with the tokens, prefixes and characters that it needs."""
         directions = list(dict.fromkeys(text.direction for text in texts))
         # A --source-prefix of an earlier run may name another language.
@@ -321,7 +323,9 @@ class PretrainedTokenizer:
         }
         stored["model"] = ModelTokens(**manifest["model"])
         stored["learned"] = ()
-        tokenizer = cls(tuple((name, files[name]) for name in FILES if name in files), **stored)
+        tokenizer = cls(
+            tuple((name, files[name]) for name in TOKENIZER_FILES if name in files), **stored
+        )
         return replace(tokenizer, learned=_upgrade_learned(manifest, tokenizer))
 
     def _encode_text(self, side: int, text: str) -> list[int]:
@@ -380,7 +384,7 @@ class PretrainedTokenizer:
             codes=tuple(f"{lang}={code}" for lang, code in named.items()),
             prefix=self.prefix if data.source_prefix is None else data.source_prefix,
         )
-        return add_missing_tokens(tokenizer, asked_tokens(data))
+        return add_missing_tokens(tokenizer, requested_tokens(data))
 
     @property
     def direction(self) -> Direction:

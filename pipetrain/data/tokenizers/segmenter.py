@@ -18,7 +18,7 @@ from pipetrain.data.tokenizers.pieces import (
     is_foreign,
     pieces_of_type,
     read_sentencepiece,
-    sentencepiece_model,
+    sentencepiece_processor,
     with_pieces,
 )
 from pipetrain.errors import UserError
@@ -40,7 +40,7 @@ class Segmenter:
     whole_words: tuple[str, ...] = ()  # words that are never split
 
     @classmethod
-    def requested(cls, data: DataConfig, default: str) -> "Segmenter":
+    def from_flags(cls, data: DataConfig, default: str) -> "Segmenter":
         """Return the segmenter that the flags ask for, with the method `default` if they name none.
 
         If it has sentencepiece and no model, the model has yet to be learned.
@@ -82,9 +82,9 @@ class Segmenter:
         """Whether it keeps spaces as they are, and spells in bytes what it has no piece for."""
         if self.bpe != "sentencepiece" or self.is_foreign:
             return False
-        return not self.model or sentencepiece_model(self.model).is_byte(BYTE_IDS[0])
+        return not self.model or sentencepiece_processor(self.model).is_byte(BYTE_IDS[0])
 
-    def settled(self) -> "Segmenter":
+    def with_words_as_pieces(self) -> "Segmenter":
         """Return a copy whose sentencepiece model, if it has one, holds `whole_words` itself."""
         if self.bpe != "sentencepiece" or not self.whole_words:
             return self
@@ -140,7 +140,7 @@ class Segmenter:
     def split(self, line: str, lang: str) -> list[str]:
         """Return the symbols of a line."""
         if self.bpe == "sentencepiece":
-            return sentencepiece_model(self.model).encode(self.text(line, lang), out_type=str)
+            return sentencepiece_processor(self.model).encode(self.text(line, lang), out_type=str)
         words = self.words(line, lang)
         if self.bpe == "subword_nmt":
             merges = _load_merges(self.model)
@@ -180,11 +180,13 @@ def require_merges(segmenter: Segmenter) -> None:
 
 def apply_segmenter_flags(stored: Segmenter, data: DataConfig) -> Segmenter:
     """Add the steps that the flags name and `stored` lacks, and refuse contradicting flags."""
-    asked = Segmenter.requested(data, default=stored.bpe)
+    asked = Segmenter.from_flags(data, default=stored.bpe)
     if stored.bpe == "none" and (asked.model or asked.bpe == "subword_nmt"):
         require_merges(asked)
         words = tuple(dict.fromkeys([*stored.whole_words, *asked.whole_words]))
-        completed = replace(stored, bpe=asked.bpe, model=asked.model, whole_words=words).settled()
+        completed = replace(
+            stored, bpe=asked.bpe, model=asked.model, whole_words=words
+        ).with_words_as_pieces()
         return replace(completed, moses=stored.moses or asked.moses)
     if asked.bpe != stored.bpe:
         alternative = ", or add the --sentencepiece-model that split its text"

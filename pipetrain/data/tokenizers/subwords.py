@@ -18,12 +18,12 @@ from pipetrain.data.tokenizers.coverage import (
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import (
     Direction,
-    Side,
+    SideVocabulary,
     TrainingText,
     UnicodeForm,
     Vocabulary,
-    asked_tokens,
     may_add_characters,
+    requested_tokens,
 )
 from pipetrain.data.tokenizers.languages import contradicts
 from pipetrain.data.tokenizers.manifest import (
@@ -288,7 +288,7 @@ class SubwordTokenizer:
             )
         prefix = self.source_prefix if data.source_prefix is None else data.source_prefix
         tokenizer = replace(self, segmenter=segmenter, source_prefix=prefix)
-        if tokens := asked_tokens(data):
+        if tokens := requested_tokens(data):
             tokenizer = tokenizer._with_tokens(tokens)
         for symbol in data.user_defined_symbols or ():
             known = (
@@ -303,7 +303,7 @@ class SubwordTokenizer:
                 )
         return tokenizer
 
-    def adapted_to(self, texts: Sequence[TrainingText], data: DataConfig) -> "SubwordTokenizer":
+    def adapt_to_texts(self, texts: Sequence[TrainingText], data: DataConfig) -> "SubwordTokenizer":
         """Return a copy for fine-tuning, with the flags' tokens and the texts' characters."""
         tokenizer = self.with_flags(data)
         if tokenizer._byte_ids:
@@ -385,7 +385,7 @@ class SubwordTokenizer:
 
 def dictionary_vocabulary(source_size: int, target_size: int) -> Vocabulary:
     """Return the vocabulary of fairseq's dictionaries: EOS ends both sides and starts decoding."""
-    source, target = (Side(size, (), (EOS,), PAD) for size in (source_size, target_size))
+    source, target = (SideVocabulary(size, (), (EOS,), PAD) for size in (source_size, target_size))
     return Vocabulary(source, target, start=EOS, end=EOS, pad=PAD, unknown=UNK)
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pipetrain.data.corpora.report import warn_of_unknown
+from pipetrain.inference.generator import OnProgress, SequenceGenerator, ignore_progress
 from pipetrain.inference.lines.parts import LineLayout, Part, divide_line
 from pipetrain.inference.lines.restoring import find_readings, join, restore, tagged_phrases
 from pipetrain.inference.lines.rules import LineRules
 from pipetrain.inference.lost_text import LostText
 from pipetrain.inference.text import decode_target
-from pipetrain.inference.translator import OnProgress, Translator, unwatched
 from pipetrain.models.task import Task
 
 _MOST_SOURCES = 4000  # One search holds the ids and scores of all its sources.
@@ -84,7 +84,7 @@ class LineTranslator:
     def __init__(
         self,
         task: Task,
-        generator: Translator,
+        generator: SequenceGenerator,
         extends_limit: bool = False,
         unknown: str = "<unk>",
     ) -> None:
@@ -105,7 +105,7 @@ class LineTranslator:
     def translate(
         self,
         lines: Sequence[str],
-        on_progress: OnProgress = unwatched,
+        on_progress: OnProgress = ignore_progress,
         numbers: Sequence[int] | None = None,
     ) -> list[list[Translation]]:
         """Return each line's hypotheses, best first. `numbers` are the lines', counted from 0."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipetrain.interop.exports.model import ExportModel
-from pipetrain.schema.pretrained import Pretrained
+from pipetrain.schema.origin import HuggingFaceDetails
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +61,10 @@ def ctranslate2_options(model: ExportModel, tokens: Sequence[str]) -> dict[str, 
     }
 
 
-def _search_rules(model: ExportModel) -> Pretrained:
+def _search_rules(model: ExportModel) -> HuggingFaceDetails:
     """Return the rules of the model's search. Our own models follow fairseq's."""
     banned = [model.family.vocabulary.pad]
-    fairseq_rules = Pretrained("", early_stopping="true", forces_end=True, banned=banned)
+    fairseq_rules = HuggingFaceDetails("", early_stopping="true", forces_end=True, banned=banned)
     return model.config.model.origin.huggingface or fairseq_rules
 
 

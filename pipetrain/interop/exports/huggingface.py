@@ -16,7 +16,7 @@ from pipetrain.interop.exports.subword_tokenizer import ConvertedTokenizer, conv
 from pipetrain.interop.huggingface.source_prefix import with_tasks
 from pipetrain.interop.weight_mapping import select_tensors, unstack_weights
 from pipetrain.models.family import WeightNames
-from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.schema import Tag, fields_with
 from pipetrain.system.extras import import_extra
 
@@ -113,5 +113,5 @@ def _exported_tensors(
                 del keys[name]
     theirs = select_tensors(theirs, keys)
     if bias := theirs.specs.get(_BIAS):
-        return theirs | TensorSource({_BIAS: Spec((1, bias.size), bias.dtype)}, theirs.pieces)
+        return theirs | TensorSource({_BIAS: TensorSpec((1, bias.size), bias.dtype)}, theirs.pieces)
     return theirs

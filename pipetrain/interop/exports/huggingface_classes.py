@@ -104,7 +104,7 @@ def _reorder_rows(weights: TensorSource, key: str, rows: list[int]) -> TensorSou
     """Return one table with the given rows of ours, in that order."""
     spec = weights.specs[key]
     if rows == list(range(spec.shape[0])):
-        return weights.starting(key)
+        return weights.with_prefix(key)
     spec = spec._replace(shape=(len(rows), *spec.shape[1:]))
     return TensorSource.lazy({key: spec}, lambda _: weights.read(key)[rows])
 

@@ -13,10 +13,10 @@ from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.interop.weight_mapping import select_tensors
-from pipetrain.models.adapting import merged, with_rows_merged
 from pipetrain.models.families import family_of
 from pipetrain.models.layers.positions import sinusoids
 from pipetrain.models.transformer import TransformerFamily
+from pipetrain.models.tuned_weights import merge_adapters, merge_trained_rows
 from pipetrain.models.tuning import without_tuning
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Config
@@ -55,13 +55,13 @@ class ExportModel:
     @cached_property
     def weights(self) -> TensorSource:
         """Return the weights with adapters merged, and with all three token tables even if tied."""
-        weights = merged(self.stored, self.family)
+        weights = merge_adapters(self.stored, self.family)
         copies = {f"model/{name}": f"model/{self.tie_owners.get(name, name)}" for name in TABLES}
         return weights | select_tensors(weights, copies)
 
     def without_adapters(self) -> "ExportModel":
         """Return the model that the adapters adapt. It has the trained rows of new tokens."""
-        weights = with_rows_merged(self.stored)
+        weights = merge_trained_rows(self.stored)
         plain = {key: key for key in weights.specs if ".lora." not in key}
         config = replace(self.config, model=without_tuning(self.config.model))
         return ExportModel(config, self.tokenizer, select_tensors(weights, plain))

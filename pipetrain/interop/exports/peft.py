@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from pipetrain.checkpoints.fit import check_same_model
+from pipetrain.checkpoints.compatibility import check_same_model
 from pipetrain.errors import UserError
 from pipetrain.interop.exports import huggingface
 from pipetrain.interop.exports.model import ExportModel, as_json, write_files
@@ -20,8 +20,8 @@ from pipetrain.interop.huggingface.repository import (
     open_repository,
 )
 from pipetrain.interop.weight_mapping import unstack_weights
-from pipetrain.models.adapting import adapter_outlines
 from pipetrain.models.family import part_sizes_in
+from pipetrain.models.tuned_weights import adapter_outlines
 from pipetrain.models.tuning import lora_alpha
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Config, ModelConfig
@@ -72,7 +72,7 @@ def write(model: ExportModel, folder: Path, destination: Path) -> None:
         },
     }
     write_files(folder, {ADAPTER_CONFIG: as_json(adapter_config)})
-    weights = model.stored.starting(*(f"model/{name}" for name in names))
+    weights = model.stored.with_prefix(*(f"model/{name}" for name in names))
     part_sizes = part_sizes_in({f"{layer}.lora": lora for layer, lora in loras.items()})
     factors = unstack_weights(weights, names, part_sizes)
     huggingface.write_safetensors(folder / ADAPTER_WEIGHTS[0], factors)

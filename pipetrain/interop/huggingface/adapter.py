@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.tokenizers.pretrained import FILES
+from pipetrain.data.tokenizers.pretrained import TOKENIZER_FILES
 from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.adapter_weights import merge_peft_adapter, needed_table_sizes
 from pipetrain.interop.huggingface.checkpoint import read_huggingface
@@ -28,7 +28,9 @@ BASE = "base"
 """The folder in which an exported adapter carries its base."""
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # The hub's oldest models have no owner.
-_TOKENIZER_FILES = [file for file in FILES if file not in ("config.json", "generation_config.json")]
+_TOKENIZER_FILES = [
+    file for file in TOKENIZER_FILES if file not in ("config.json", "generation_config.json")
+]
 _SETTINGS_ONLY = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 # A known field is applied, or shows in the adapter's tensors, or only guides training.

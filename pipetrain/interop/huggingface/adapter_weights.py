@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pipetrain.checkpoints.fit import embedding_rows
+from pipetrain.checkpoints.compatibility import vocabulary_sizes
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.interop.weight_mapping import select_tensors, unstack_weights
 from pipetrain.models.families import family_of
-from pipetrain.models.tables import replace_rows, resized
+from pipetrain.models.token_tables import replace_rows, resize_table
 from pipetrain.models.transformer import TransformerFamily
 from pipetrain.models.tuning import TABLE_BLOCKS
-from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.runtime.tensors import TensorSource, TensorSpec
 
 _DEFAULT_ALPHA = 8
 _SIZE_FIELDS = ("vocab_size", "decoder_vocab_size")
@@ -118,7 +118,7 @@ def _base_tensors(
 ) -> tuple[TensorSource, dict[str, list[str]]]:
     """Return the base's tensors with three resized tables, and the modules of each table's tie."""
     config = base.config.model
-    family = family_of(config)(config, dictionary_vocabulary(*embedding_rows(base)))
+    family = family_of(config)(config, dictionary_vocabulary(*vocabulary_sizes(base)))
     assert isinstance(family, TransformerFamily)
     names, tables = family.weight_names(), [f"{table}.weight" for table in TABLE_BLOCKS]
     tie = list(compress(tables, family.ties()))
@@ -129,7 +129,7 @@ def _base_tensors(
     source, target = (sizes.get(field) for field in _SIZE_FIELDS)
     for table, size in zip(tables, [source, target, target], strict=True):
         if size:
-            weights = resized(weights, names[table][0], size)
+            weights = resize_table(weights, names[table][0], size)
     if target and "model/output.bias" in base.weights.specs:  # transformers adds zeros to it.
         bias = base.weights.read("model/output.bias")
         weights |= TensorSource.of({names["output.bias"][0]: F.pad(bias, (0, target - len(bias)))})
@@ -193,10 +193,10 @@ def _merge_lora(
             matrix *= (read(_MAGNITUDE) / torch.linalg.vector_norm(matrix, dim=1))[:, None]
         return matrix
 
-    specs = {name: Spec(shape, torch.float32)}
+    specs = {name: TensorSpec(shape, torch.float32)}
     if _BIAS in parts:
         _check_shape(weights, f"{module}.bias", (outputs,))
-        specs[f"{module}.bias"] = Spec((outputs,), torch.float32)
+        specs[f"{module}.bias"] = TensorSpec((outputs,), torch.float32)
     return weights | TensorSource.lazy(specs, read_merged)
 
 

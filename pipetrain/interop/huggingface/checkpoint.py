@@ -8,15 +8,15 @@ import torch
 
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Progress
-from pipetrain.data.tokenizers.interface import Side, Vocabulary
-from pipetrain.data.tokenizers.pretrained import FILES, ModelTokens, PretrainedTokenizer
+from pipetrain.data.tokenizers.interface import SideVocabulary, Vocabulary
+from pipetrain.data.tokenizers.pretrained import TOKENIZER_FILES, ModelTokens, PretrainedTokenizer
 from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.repository import Repository
 from pipetrain.interop.huggingface.settings import read_settings
 from pipetrain.interop.huggingface.weights import tensors_equal
 from pipetrain.interop.weight_mapping import stack_weights
 from pipetrain.models.families import family_of
-from pipetrain.runtime.tensors import Spec, TensorSource
+from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.schema import Config, DataConfig, ModelConfig
 
 _BIAS = "final_logits_bias"
@@ -46,7 +46,7 @@ def read_huggingface(
     """
     name = repository.name
     config, tokens = _read_configs(repository, data)
-    files = tuple((file, content) for file in FILES if (content := repository.read(file)))
+    files = tuple((file, content) for file in TOKENIZER_FILES if (content := repository.read(file)))
     if _VOCABULARIES.isdisjoint(dict(files)) and not _reads_bytes(repository):
         raise UserError(
             f"{name} has no tokeniser. Save the model's tokeniser into the same folder."
@@ -80,7 +80,9 @@ def _read_configs(repository: Repository, data: DataConfig | None) -> tuple[Conf
 
 def _outline_vocabulary(tokens: ModelTokens) -> Vocabulary:
     """Return a vocabulary with the model's sizes and special tokens, made without a tokenizer."""
-    source, target = (Side(n, (), (tokens.end,)) for n in (tokens.source_rows, tokens.target_rows))
+    source, target = (
+        SideVocabulary(n, (), (tokens.end,)) for n in (tokens.source_rows, tokens.target_rows)
+    )
     start = tokens.end if tokens.start is None else tokens.start
     return Vocabulary(source, target, start, tokens.end, tokens.pad, tokens.pad)
 
@@ -130,7 +132,7 @@ def _convert_weights(
 
     specs = {name: stored.specs[key] for name, key in keys.items()}
     if _BIAS in specs:
-        specs[_BIAS] = Spec((specs[_BIAS].size,), specs[_BIAS].dtype)
+        specs[_BIAS] = TensorSpec((specs[_BIAS].size,), specs[_BIAS].dtype)
     theirs = TensorSource(specs, lambda name: stored.pieces(keys[name]))
     if "output.bias" in outline:
         theirs = TensorSource.of({_BIAS: torch.zeros(tokens.target_rows)}) | theirs

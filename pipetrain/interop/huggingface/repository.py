@@ -7,7 +7,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.text import unreadable
+from pipetrain.data.text import unreadable_error
 from pipetrain.errors import UserError
 from pipetrain.system.extras import import_extra
 
@@ -56,7 +56,7 @@ class Repository:
             content = path.read_bytes()
             return content.decode("utf-8-sig").encode() if file.endswith(_TEXT_FILES) else content
         except OSError as error:
-            raise unreadable(path, error) from None
+            raise unreadable_error(path, error) from None
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise UserError(

@@ -7,8 +7,8 @@ from pipetrain.data.tokenizers.languages import parse_codes
 from pipetrain.data.tokenizers.prefixes import find_task, translation_tasks
 from pipetrain.data.tokenizers.pretrained import ModelTokens
 from pipetrain.errors import UserError
-from pipetrain.schema import Config, DataConfig, GenerationConfig, ModelConfig, from_dict
-from pipetrain.schema.pretrained import TYPES, Pretrained
+from pipetrain.schema import Config, DataConfig, GenerationConfig, ModelConfig, config_from_dict
+from pipetrain.schema.origin import MODEL_TYPES, HuggingFaceDetails
 from pipetrain.system.extras import import_extra
 
 ACTIVATIONS = {
@@ -48,10 +48,10 @@ def read_settings(
 ) -> tuple[Config, ModelTokens]:
     """Return the model's Config and special tokens. Its ties are as the config claims them."""
     kind = raw.get("model_type")
-    if kind not in TYPES:
+    if kind not in MODEL_TYPES:
         raise UserError(
             f"{name} has the model_type {kind}, which pipetrain does not implement. "
-            f"It reads {', '.join(TYPES)}."
+            f"It reads {', '.join(MODEL_TYPES)}."
         )
     # Marian's configs have static positions, as its class does.
     fields = raw | {"static_position_embeddings": False} if kind == "marian" else raw
@@ -73,17 +73,19 @@ def read_settings(
         generation = generation | _task_search(raw, data)
     search = {key: value for key, value in generation.items() if value is not None}
 
-    model, details = (_convert_t5 if Pretrained(kind).is_t5 else _convert_bart)(name, theirs)
+    model, details = (_convert_t5 if HuggingFaceDetails(kind).is_t5 else _convert_bart)(
+        name, theirs
+    )
     tokens = _model_tokens(name, theirs, search)
     decoding, details = _convert_search(name, search, details, tokens)
     config = Config(model=replace(model, pretrained=details.to_json()), generation=decoding)
     try:
-        return from_dict(asdict(config)), tokens
+        return config_from_dict(asdict(config)), tokens
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
 
 
-def _convert_t5(name: str, theirs: Any) -> tuple[ModelConfig, Pretrained]:
+def _convert_t5(name: str, theirs: Any) -> tuple[ModelConfig, HuggingFaceDetails]:
     """Convert the config of a T5 or an mT5."""
     scaled = getattr(theirs, "scale_decoder_outputs", False) and theirs.model_type == "t5"
     rate, width, heads = theirs.dropout_rate, theirs.d_model, theirs.num_heads
@@ -100,7 +102,7 @@ def _convert_t5(name: str, theirs: Any) -> tuple[ModelConfig, Pretrained]:
         activation_dropout=rate,
         share_all_embeddings=scaled,
     )
-    return model, Pretrained(
+    return model, HuggingFaceDetails(
         theirs.model_type,
         tied_inputs=True,
         head_width=theirs.d_kv,
@@ -112,7 +114,7 @@ def _convert_t5(name: str, theirs: Any) -> tuple[ModelConfig, Pretrained]:
     )
 
 
-def _convert_bart(name: str, theirs: Any) -> tuple[ModelConfig, Pretrained]:
+def _convert_bart(name: str, theirs: Any) -> tuple[ModelConfig, HuggingFaceDetails]:
     """Convert the config of a BART, mBART, Marian or M2M-100."""
     kind, longest = theirs.model_type, theirs.max_position_embeddings
     learned, tied = kind in ("bart", "mbart"), theirs.tie_word_embeddings
@@ -145,7 +147,7 @@ def _convert_bart(name: str, theirs: Any) -> tuple[ModelConfig, Pretrained]:
         max_source_positions=longest,
         max_target_positions=longest,
     )
-    return model, Pretrained(kind, positions=0 if kind == "m2m_100" else longest)
+    return model, HuggingFaceDetails(kind, positions=0 if kind == "m2m_100" else longest)
 
 
 def _for_both_sides(**values: Any) -> dict[str, Any]:
@@ -196,8 +198,8 @@ def _task_search(raw: dict[str, Any], data: DataConfig) -> dict[str, Any]:
 
 
 def _convert_search(
-    name: str, search: dict[str, Any], details: Pretrained, tokens: ModelTokens
-) -> tuple[GenerationConfig, Pretrained]:
+    name: str, search: dict[str, Any], details: HuggingFaceDetails, tokens: ModelTokens
+) -> tuple[GenerationConfig, HuggingFaceDetails]:
     """Convert a generation config. The rules that no flag of ours sets go into `details`."""
     other = search.keys() - _SEARCH_READ - _SEARCH_IDLE
     unsupported = {

@@ -36,7 +36,7 @@ class Moments(NamedTuple):
     size: int
 
 
-class Statistics:
+class BatchNormStatistics:
     """Collects what a block's batch norms see in the chunks of a mini-batch, for one update."""
 
     def __init__(self) -> None:

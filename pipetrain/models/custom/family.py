@@ -8,17 +8,23 @@ import torch
 from torch import Tensor
 
 from pipetrain.errors import UserError
-from pipetrain.models.custom.adapter import Adapter, Ends, adapt
 from pipetrain.models.custom.factory import find_factory
-from pipetrain.models.custom.wiring import as_blocks
+from pipetrain.models.custom.user_blocks import as_blocks
+from pipetrain.models.custom.wrapper import BlockWrapper, ModelIO, wrap_blocks
 from pipetrain.models.family import Family
 from pipetrain.models.pairs import DevicePairs, Pairs
 from pipetrain.objectives.objective import Objective
 from pipetrain.operators import Packed
-from pipetrain.planning.blocks import Block, Shape, an_object
-from pipetrain.runtime.building import seeded
+from pipetrain.planning.blocks import Block, Shape, describe_type
+from pipetrain.runtime.building import call_with_seed
 from pipetrain.runtime.context import Context
-from pipetrain.runtime.values import CONTAINERS, hidden_tensors, map_tensors, parts_of, tensors_in
+from pipetrain.runtime.values import (
+    CONTAINERS,
+    container_items,
+    hidden_tensors,
+    map_tensors,
+    tensors_in,
+)
 
 
 class CustomFamily(Family):
@@ -35,7 +41,7 @@ class CustomFamily(Family):
         sizes = self.vocabulary.source.size, self.vocabulary.target.size
         factory = partial(find_factory(self.config.factory), self.config, *sizes)
         # Seeded as a block is: modules that the function builds at once must match in all lanes.
-        blocks = as_blocks(seeded(factory, self.seed, "factory"), ("source", "target"))
+        blocks = as_blocks(call_with_seed(factory, self.seed, "factory"), ("source", "target"))
         if len(blocks[-1].writes) > 1:
             raise UserError(
                 f"the last block writes {', '.join(blocks[-1].writes)}; expected the logits alone."
@@ -45,11 +51,11 @@ class CustomFamily(Family):
             for block in blocks
         ]
         finish = partial(_loss_sums, sizes[1], objective)
-        ends = Ends(partial(_padded_tokens, self.vocabulary.pad), finish, objective.metrics)
-        return adapt(blocks, ends, UncachedDecodingWrapper)
+        ends = ModelIO(partial(_padded_tokens, self.vocabulary.pad), finish, objective.metrics)
+        return wrap_blocks(blocks, ends, UncachedDecodingWrapper)
 
 
-class UncachedDecodingWrapper(Adapter):
+class UncachedDecodingWrapper(BlockWrapper):
     """Decodes without a cache, by running the module anew on all the tokens so far."""
 
     def prefill(self, context: Context, *values: Any) -> Any:
@@ -57,14 +63,14 @@ class UncachedDecodingWrapper(Adapter):
         wiring, data, incoming = self.wiring, context.data, iter(values)
         assert not data.target.has_padding
         reads = {
-            name: self.ends.input(data, name) if name in wiring.fed else next(incoming)
+            name: self.ends.input(data, name) if name in wiring.model_inputs else next(incoming)
             for name in wiring.reads
         }
         fixed = {name: value for name, value in reads.items() if name not in wiring.per_token_reads}
         target = self.ends.input(data, "target")
         _check_rows(fixed, len(target))
         context.caches[self] = fixed, torch.arange(len(target), device=target.device), target
-        from_blocks = [name for name in wiring.reads if name not in wiring.fed]
+        from_blocks = [name for name in wiring.reads if name not in wiring.model_inputs]
         return self._run(context, [reads[name] for name in from_blocks if name not in fixed])
 
     def step(self, context: Context, *values: Any) -> Any:
@@ -79,7 +85,7 @@ class UncachedDecodingWrapper(Adapter):
         wiring, incoming = self.wiring, iter(changing)
         fixed, sentences, target = context.caches[self]
         known = map_tensors(lambda tensor: tensor[sentences] if tensor.dim() else tensor, fixed)
-        if "target" in wiring.fed:
+        if "target" in wiring.model_inputs:
             known["target"] = target.clone()
         arguments = [known[name] if name in known else next(incoming) for name in wiring.reads]
         result = wiring.call(self.module, arguments)
@@ -127,7 +133,7 @@ def _check_rows(values: dict[str, Any], sentences: int) -> None:
         holders = [holder for holder, t in hidden_tensors(value) if t.shape[:1] == (sentences,)]
         if holders := holders + _per_sentence_lists(value, sentences):
             raise UserError(
-                f"{name!r} has {an_object(holders[0])} with an entry for each sentence. To "
+                f"{name!r} has {describe_type(holders[0])} with an entry for each sentence. To "
                 f"translate, what the target side reads must be tensors, alone or in "
                 f"{CONTAINERS}."
             )
@@ -143,5 +149,5 @@ def _per_sentence_lists(value: Any, sentences: int) -> list[list]:
     """Find the lists within a value that seem to have one plain entry for each sentence."""
     if isinstance(value, list) and len(value) == sentences > 1 and not tensors_in(value):
         return [value]
-    parts = (parts_of(value) or {}).values()
+    parts = (container_items(value) or {}).values()
     return [entries for part in parts for entries in _per_sentence_lists(part, sentences)]

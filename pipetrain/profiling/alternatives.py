@@ -11,7 +11,7 @@ from pipetrain.profiling.forecast import Cutter, Forecast, forecast
 _MARGIN = 1.1  # Less is within a profile's noise.
 
 
-def faster_unsplit(pipelined: Forecast, sample: Sequence[Cutter]) -> list[Forecast]:
+def find_faster_alternatives(pipelined: Forecast, sample: Sequence[Cutter]) -> list[Forecast]:
     """Forecast one device, and a replica on each. Return those that fit and win, best first."""
     work, places = pipelined.prediction.work, pipelined.prediction.plan.places
     lanes, pipeline = len(places), pipelined.config.pipeline

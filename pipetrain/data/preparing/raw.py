@@ -9,9 +9,9 @@ from pathlib import Path
 from pipetrain.data.caching.entries import cache_entry, cache_folder
 from pipetrain.data.caching.staging import fingerprint
 from pipetrain.data.corpora.bitext import Bitext
-from pipetrain.data.corpora.finding import find_languages, find_split
+from pipetrain.data.corpora.discovery import find_languages, find_split
 from pipetrain.data.corpora.indexed import Sentences
-from pipetrain.data.corpora.prepared import stored_tokenizer
+from pipetrain.data.corpora.prepared import load_folder_tokenizer
 from pipetrain.data.corpora.split import Corpus, Split, is_shard
 from pipetrain.data.preparing.holdout import hold_out
 from pipetrain.data.preparing.inputs import raw_segmenter
@@ -82,7 +82,7 @@ def learn_cached_tokenizer(
 
     further = [(text.checksums, direction) for text, direction in texts[1:]]
     entry = cache_entry((FORMAT_VERSION, recipe.key(), texts[0][0].checksums, *further), write)
-    return stored_tokenizer(entry, DataConfig(source_lang=source, target_lang=target))
+    return load_folder_tokenizer(entry, DataConfig(source_lang=source, target_lang=target))
 
 
 def _learn_joint(

@@ -10,7 +10,7 @@ from pathlib import Path
 from pipetrain.data.caching.entries import cache_entry
 from pipetrain.data.corpora.bitext import (
     OTHER_FORMATS,
-    TABLES,
+    TABLE_ENDINGS,
     UNSUPPORTED_TABLES,
     Bitext,
     check_languages,
@@ -19,14 +19,14 @@ from pipetrain.data.corpora.bitext import (
 )
 from pipetrain.data.corpora.split import MissingSplit
 from pipetrain.data.tables.table import READERS, Table
-from pipetrain.data.text import name_and_ending, unreadable
+from pipetrain.data.text import name_and_ending, unreadable_error
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
 
-_NOT_LANGUAGES = (*TABLES, "txt", "zip", "log", "sh", "py", "yaml", "bak")
+_NOT_LANGUAGES = (*TABLE_ENDINGS, "txt", "zip", "log", "sh", "py", "yaml", "bak")
 _VALID_ALIASES = ("val", "dev", "validation")
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(-[0-9a-f]+)?")
 
@@ -41,7 +41,7 @@ class _SplitFiles:
     """Whether the files' names have the language pair, as news.de-en.de has."""
 
 
-def languages_of(folder: Path, split: str) -> list[str]:
+def split_endings(folder: Path, split: str) -> list[str]:
     """List the endings of a split's files, which are languages or table formats."""
     files = [name_and_ending(path) for path in folder.iterdir()]
     if endings := {ending for name, ending in files if _without_part(name) == split}:
@@ -62,7 +62,7 @@ def find_languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> t
     if model:
         source, target = source or model.source_lang, target or model.target_lang
     split = data.train_subset
-    endings = languages_of(folder, split)
+    endings = split_endings(folder, split)
     langs = [end for end in endings if end.lower() not in _NOT_LANGUAGES]
     others = [lang for lang in langs if lang not in (source, target)]
     if len(others) == 1 and (source or target):
@@ -141,7 +141,7 @@ def _list_splits(folder: Path, langs: Direction) -> dict[str, _SplitFiles]:
     try:
         paths = sorted(path for path in folder.iterdir() if path.is_file())
     except OSError as error:
-        raise unreadable(folder, error) from None
+        raise unreadable_error(folder, error) from None
     pairs = "-".join(langs), "-".join(reversed(langs))
     splits: dict[str, _SplitFiles] = {}
     for path in paths:

@@ -7,29 +7,29 @@ from typing import Any
 from torch import nn
 
 from pipetrain.errors import UserError, did_you_mean
-from pipetrain.planning.blocks import Block, an_object
+from pipetrain.planning.blocks import Block, describe_type
 
-Model = nn.Sequential | Iterable[Block | nn.Module]
+UserModel = nn.Sequential | Iterable[Block | nn.Module]
 
 
-def as_blocks(model: Model, inputs: Sequence[str]) -> list[Block]:
+def as_blocks(model: UserModel, inputs: Sequence[str]) -> list[Block]:
     """Turn a Sequential or a list into named blocks, and check their wiring. Nothing is built."""
     items: Iterable[tuple[str, object]]
     if isinstance(model, nn.Sequential) and _only_runs_its_layers(model):
-        refuse_hooks(hooks_of(model), "nn.Sequential")
+        refuse_hooks(hook_tables(model), "nn.Sequential")
         items = model._modules.items()  # `named_children` would leave out a reused layer.
     elif isinstance(model, list | tuple | nn.ModuleList):
         items = ((str(index), item) for index, item in enumerate(model))
     else:
         raise UserError(
-            f"the model is {an_object(model)}, whose order of layers is not known. "
+            f"the model is {describe_type(model)}, whose order of layers is not known. "
             "Give a plain nn.Sequential, or a list of modules and pipetrain.Block."
         )
     blocks = []
     for name, item in items:
         if not isinstance(item, Block | nn.Module):
             raise UserError(
-                f"item {name} of the model is {an_object(item)}; expected a module or a "
+                f"item {name} of the model is {describe_type(item)}; expected a module or a "
                 "pipetrain.Block. A function that builds a module goes inside a Block."
             )
         block = item if isinstance(item, Block) else Block(item)
@@ -50,7 +50,7 @@ def _only_runs_its_layers(model: nn.Sequential) -> bool:
     return not replaced and "forward" not in vars(model)
 
 
-def hooks_of(model: object) -> list[Mapping[int, Any]]:
+def hook_tables(model: object) -> list[Mapping[int, Any]]:
     """Return the tables of the hooks that a call of the whole model would run."""
     kinds = ("forward_pre", "forward", "backward_pre", "backward")
     return [getattr(model, f"_{kind}_hooks", {}) for kind in kinds]

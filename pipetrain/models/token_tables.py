@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from pipetrain.planning.blocks import derive_seed
-from pipetrain.runtime.tensors import Spec, TensorSource, as_pieces
+from pipetrain.runtime.tensors import TensorSource, TensorSpec, split_into_pieces
 
 _ROWS_AT_ONCE = 256
 _SAMPLED_ROWS = 4096  # Enough to show how a table's rows are spread.
 
 
-def resized(weights: TensorSource, key: str, size: int) -> TensorSource:
+def resize_table(weights: TensorSource, key: str, size: int) -> TensorSource:
     """Return the weights with a table of `size` rows. Added rows are the mean row."""
     stored = weights.specs[key]
-    spec = Spec((size, *stored.shape[1:]), stored.dtype)
+    spec = TensorSpec((size, *stored.shape[1:]), stored.dtype)
     if size == stored.shape[0]:
         return weights
     if size < stored.shape[0]:
@@ -29,7 +29,7 @@ def resized(weights: TensorSource, key: str, size: int) -> TensorSource:
     def pieces(_: str) -> Iterator[Tensor]:
         total = sum(rows.sum(0, dtype=torch.float64) for rows in _row_blocks(weights, key))
         mean = torch.as_tensor(total / stored.shape[0]).to(stored.dtype)
-        return as_pieces(chain(weights.pieces(key), [mean.repeat(size - stored.shape[0])]))
+        return split_into_pieces(chain(weights.pieces(key), [mean.repeat(size - stored.shape[0])]))
 
     return weights | TensorSource({key: spec}, pieces)
 
@@ -48,7 +48,9 @@ def replace_rows(
             yield rows.to(dtype).index_copy(0, places[inside], values[inside]).flatten()
             places = places - len(rows)
 
-    return weights | TensorSource({key: Spec(spec.shape, dtype)}, lambda _: as_pieces(blocks()))
+    return weights | TensorSource(
+        {key: TensorSpec(spec.shape, dtype)}, lambda _: split_into_pieces(blocks())
+    )
 
 
 def read_rows(weights: TensorSource, key: str, ids: Sequence[int]) -> Tensor:
@@ -60,11 +62,11 @@ def read_rows(weights: TensorSource, key: str, ids: Sequence[int]) -> Tensor:
     return torch.cat(picked)
 
 
-def with_new_tokens(
+def add_token_rows(
     weights: TensorSource, key: str, size: int, ids: Sequence[int], seed: int
 ) -> TensorSource:
     """Return the weights with a table of `size` rows, whose rows `ids` are drawn from the seed."""
-    larger = resized(weights, key, size)
+    larger = resize_table(weights, key, size)
     if not ids:
         return larger
     return replace_rows(larger, key, ids, partial(_draw_rows, weights, key, len(ids), seed))
@@ -87,4 +89,7 @@ def _row_blocks(weights: TensorSource, key: str) -> Iterator[Tensor]:
     """Yield a table as matrices of a few rows each."""
     spec = weights.specs[key]
     width = spec.size // spec.shape[0]
-    return (part.view(-1, width) for part in as_pieces(weights.pieces(key), _ROWS_AT_ONCE * width))
+    return (
+        part.view(-1, width)
+        for part in split_into_pieces(weights.pieces(key), _ROWS_AT_ONCE * width)
+    )

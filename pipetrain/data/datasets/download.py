@@ -14,7 +14,7 @@ from typing import IO
 
 from tqdm import tqdm
 
-from pipetrain.data.text import unreadable, write_lines
+from pipetrain.data.text import unreadable_error, write_lines
 from pipetrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def extract_files(copy: Path, names: Collection[str], folder: Path, remedy: str)
     try:
         copy.stat()
     except OSError as error:
-        raise unreadable(copy, error) from None
+        raise unreadable_error(copy, error) from None
     try:
         for name, size, source in _find_members(copy, names, skip=folder):
             if size > MAX_FILE_BYTES:

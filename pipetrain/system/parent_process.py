@@ -12,7 +12,7 @@ from threading import Thread
 
 
 @contextmanager
-def lifeline() -> Iterator[int]:
+def parent_pipe() -> Iterator[int]:
     """Yield the read end of a pipe for children to inherit, which closes when this process ends."""
     watched, held = os.pipe()
     os.set_inheritable(watched, True)
@@ -23,7 +23,7 @@ def lifeline() -> Iterator[int]:
         os.close(held)
 
 
-def end_with_parent(pipe: int, folder: Path, end: Callable[[], object]) -> Thread:
+def exit_with_parent(pipe: int, folder: Path, end: Callable[[], object]) -> Thread:
     """When the pipe from the parent closes, remove the parent's `folder` and call `end`.
 
     Once the folder is gone, torch's file store waits for it and holds the interpreter's lock, so
@@ -43,7 +43,7 @@ def end_with_parent(pipe: int, folder: Path, end: Callable[[], object]) -> Threa
     return thread
 
 
-def end_with_pool_owner() -> None:
+def exit_with_pool_owner() -> None:
     """Make a pool's worker exit when its parent dies, or it would wait for work for ever."""
     parent = multiprocessing.parent_process()
     assert parent

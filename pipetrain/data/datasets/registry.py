@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
-from pipetrain.data.known import iwslt14, multi30k, synthetic
-from pipetrain.data.known.download import write_splits
+from pipetrain.data.datasets import iwslt14, multi30k, synthetic
+from pipetrain.data.datasets.download import write_splits
 from pipetrain.data.preparing.cleaning import Cleaning
 from pipetrain.data.preparing.folder import prepare
 from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
@@ -18,10 +18,10 @@ from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
 
-NAMES = ("multi30k", "iwslt14", "synthetic")
+CORPUS_NAMES = ("multi30k", "iwslt14", "synthetic")
 
 
-def prepare_known(
+def prepare_named_corpus(
     name: str,
     data: DataConfig,
     destdir: Path,
@@ -41,9 +41,9 @@ def prepare_known(
     if given:
         segmenter = given.segmenter
     elif name == "iwslt14":  # Its text is tokenised before it is split, and scored as such.
-        segmenter = replace(Segmenter.requested(data, "subword_nmt"), moses=False, lowercase=True)
+        segmenter = replace(Segmenter.from_flags(data, "subword_nmt"), moses=False, lowercase=True)
     else:
-        segmenter = Segmenter.requested(data, "sentencepiece")
+        segmenter = Segmenter.from_flags(data, "sentencepiece")
     size, joined = data.vocab_size, data.joined_dictionary
     recipe = Recipe(source, target, segmenter, size, joined, rules, given=given)
 

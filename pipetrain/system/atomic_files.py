@@ -26,9 +26,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from pipetrain.errors import NO_ROOM, UserError
-from pipetrain.system.scratch import SCRATCH_PREFIX, scratch_in
-from pipetrain.system.signals import uninterrupted
+from pipetrain.errors import DISK_FULL_ERRNOS, UserError
+from pipetrain.system.scratch import SCRATCH_PREFIX, scratch_folder
+from pipetrain.system.signals import defer_signals
 
 FILE_LIST = ".pipetrain-files.json"
 """The file in which `replace_folder` lists what it wrote, with checksums."""
@@ -40,14 +40,17 @@ IsReplaceable = Callable[[Path], bool] | None
 
 
 @contextmanager
-def replacing(path: Path, inputs: Inputs = (), ours: IsReplaceable = None) -> Iterator[Path]:
+def replace_file(path: Path, inputs: Inputs = (), ours: IsReplaceable = None) -> Iterator[Path]:
     """Yield a path to write, which takes the place and the mode of `path` when the block ends.
 
     Files written beside it arrive beside `path`, as by `add_files`. A link is followed. A device, a
     pipe or /dev/fd/N is sent the finished file.
     """
     if _is_stream(path):
-        with streaming(path, inputs) as stream, scratch_in(Path(tempfile.gettempdir())) as work:
+        with (
+            stream_to_file(path, inputs) as stream,
+            scratch_folder(Path(tempfile.gettempdir())) as work,
+        ):
             yield work / path.name
             if len(list(work.iterdir())) > 1:
                 raise UserError(f"{path} cannot take several files. Name a file in a folder.")
@@ -55,12 +58,14 @@ def replacing(path: Path, inputs: Inputs = (), ours: IsReplaceable = None) -> It
                 shutil.copyfileobj(finished, stream)
         return
     _check_replaceable_file(path, inputs, ours)
-    with replacing_own(Path(os.path.realpath(path))) as partial:
+    with replace_unchecked(Path(os.path.realpath(path))) as partial:
         yield partial
 
 
 @contextmanager
-def streaming(path: Path, inputs: Inputs = (), ours: IsReplaceable = None) -> Iterator[BinaryIO]:
+def stream_to_file(
+    path: Path, inputs: Inputs = (), ours: IsReplaceable = None
+) -> Iterator[BinaryIO]:
     """Yield an open file that replaces `path` when the block ends. Do not close it.
 
     A device, a pipe or /dev/fd/N gets each write at once.
@@ -68,16 +73,16 @@ def streaming(path: Path, inputs: Inputs = (), ours: IsReplaceable = None) -> It
     with _name_in_disk_full_error(path), ExitStack() as stack:
         if not _is_stream(path):
             _check_replaceable_file(path, inputs, ours)
-            with refusing(path):  # A file without a name is gone even after SIGKILL.
+            with refuse_unwritable(path):  # A file without a name is gone even after SIGKILL.
                 folder = Path(os.path.realpath(path)).parent
                 nameless = stack.enter_context(tempfile.TemporaryFile(dir=folder))
             yield nameless
             nameless.seek(0)
-            with replacing(path, inputs, ours) as partial, partial.open("wb") as file:
+            with replace_file(path, inputs, ours) as partial, partial.open("wb") as file:
                 shutil.copyfileobj(nameless, file)
             return
         _check_not_an_input(path, inputs)
-        with refusing(path):
+        with refuse_unwritable(path):
             # Opened anew, a file behind a descriptor would lose what the shell has put there.
             number = _descriptor_number(path)
             stream = path.open("wb") if number is None else os.fdopen(os.dup(number), "wb")
@@ -85,21 +90,21 @@ def streaming(path: Path, inputs: Inputs = (), ours: IsReplaceable = None) -> It
 
 
 @contextmanager
-def replacing_folder(folder: Path, inputs: Inputs = ()) -> Iterator[Path]:
+def replace_folder(folder: Path, inputs: Inputs = ()) -> Iterator[Path]:
     """Yield an empty folder to fill, whose files then take the place of those in `folder`.
 
     `folder` must be missing, empty, or hold only what this function put there, unchanged.
     """
-    with refusing(folder):
+    with refuse_unwritable(folder):
         _check_replaceable_folder(folder, inputs)
-    with making(folder), _scratch_for(folder, folder) as work:
+    with make_folder(folder), _scratch_for(folder, folder) as work:
         yield work
-        listed = {name: sha256(work / name) for name in _list_files(work)}
+        listed = {name: file_sha256(work / name) for name in _list_files(work)}
         (work / FILE_LIST).write_text(json.dumps(listed, indent=2), encoding="utf-8")
         for name in [*listed, FILE_LIST]:
             _sync_and_copy_mode(work / name, folder / name)
         old = _check_replaceable_folder(folder, inputs)
-        with uninterrupted():
+        with defer_signals():
             for name in old:
                 (folder / name).unlink()
             for name in [FILE_LIST, *listed]:
@@ -109,23 +114,23 @@ def replacing_folder(folder: Path, inputs: Inputs = ()) -> Iterator[Path]:
 
 
 @contextmanager
-def adding(folder: Path, last: Collection[str] = ()) -> Iterator[Path]:
+def add_files(folder: Path, last: Collection[str] = ()) -> Iterator[Path]:
     """Yield an empty folder whose files then move into `folder`, those named in `last` last.
 
     Subfolders do not move. Nothing is replaced: an equal file stays, and one that differs is
     refused before any moves.
     """
-    with making(folder), _scratch_for(folder, folder) as work:
+    with make_folder(folder), _scratch_for(folder, folder) as work:
         yield work
         new = _new_files(list(work.iterdir()), folder)
-        with uninterrupted():
+        with defer_signals():
             for file in sorted(new, key=lambda file: file.name in last):
                 file.replace(folder / file.name)
     _fsync(folder)
 
 
 @contextmanager
-def replacing_own(path: Path) -> Iterator[Path]:
+def replace_unchecked(path: Path) -> Iterator[Path]:
     """Yield a path to write, which then replaces `path` whatever that held, even a link."""
     if path.is_dir() and not path.is_symlink():
         raise UserError(f"cannot write {path}: it is a folder. Move it away.")
@@ -137,7 +142,7 @@ def replacing_own(path: Path) -> Iterator[Path]:
         partial.chmod(mode)  # A writer that uses a temporary file of its own leaves it private.
         _sync_and_copy_mode(partial, path)
         companions = _new_files([file for file in work.iterdir() if file != partial], path.parent)
-        with uninterrupted():
+        with defer_signals():
             for file in [*companions, partial]:
                 file.replace(path.parent / file.name)
     _fsync(path.parent)
@@ -171,7 +176,7 @@ def _descriptor_number(path: Path) -> int | None:
 
 def _is_stream(path: Path) -> bool:
     """Return whether `path` is a device, a pipe or an open descriptor."""
-    with refusing(path):
+    with refuse_unwritable(path):
         special = path.exists() and not (path.is_file() or path.is_dir())
         return special or _descriptor_number(path) is not None
 
@@ -212,7 +217,7 @@ def _check_replaceable_folder(folder: Path, inputs: Inputs) -> list[str]:
     for name in names:
         file = folder / name
         _check_not_an_input(file, inputs)
-        if name not in listed or not file.is_file() or listed[name] != sha256(file):
+        if name not in listed or not file.is_file() or listed[name] != file_sha256(file):
             why = "was changed since pipetrain wrote it" if name in listed else "is not pipetrain's"
             raise UserError(f"{folder} holds {name}, which {why}. Name a new or empty folder.")
     return names
@@ -239,11 +244,11 @@ def _new_files(files: list[Path], folder: Path) -> list[Path]:
 
 
 @contextmanager
-def making(folder: Path) -> Iterator[None]:
+def make_folder(folder: Path) -> Iterator[None]:
     """Make a folder and its parents, and take them back if an error leaves them empty."""
     missing = [path for path in [folder, *folder.parents] if not os.path.lexists(path)]
     try:
-        with refusing(folder):
+        with refuse_unwritable(folder):
             folder.mkdir(parents=True, exist_ok=True)
         yield
     except BaseException:
@@ -257,8 +262,8 @@ def making(folder: Path) -> Iterator[None]:
 def _scratch_for(path: Path, folder: Path) -> Iterator[Path]:
     """Yield a scratch folder inside `folder`, and name `path` in any error."""
     with _name_in_disk_full_error(path), ExitStack() as stack:
-        with refusing(path):
-            work = stack.enter_context(scratch_in(folder))
+        with refuse_unwritable(path):
+            work = stack.enter_context(scratch_folder(folder))
         yield work
 
 
@@ -268,18 +273,18 @@ def _name_in_disk_full_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in NO_ROOM:  # The system names no file, or one that is gone by now.
+        if error.errno in DISK_FULL_ERRNOS:  # The system names no file, or one that is gone by now.
             error.filename = str(path)
         raise
 
 
 @contextmanager
-def refusing(path: Path) -> Iterator[None]:
+def refuse_unwritable(path: Path) -> Iterator[None]:
     """Turn a failure to write `path` into a UserError, unless the disk is full."""
     try:
         yield
     except OSError as error:
-        if error.errno in NO_ROOM:
+        if error.errno in DISK_FULL_ERRNOS:
             raise
         raise UserError(f"cannot write {path}: {error.strerror}. Name another place.") from None
 
@@ -291,7 +296,7 @@ def _sync_and_copy_mode(partial: Path, path: Path) -> None:
         shutil.copymode(path, partial)
 
 
-def sha256(path: Path) -> str:
+def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -7,12 +7,12 @@ from typing import Self
 from pipetrain.errors import UserError
 from pipetrain.schema.json_values import changed_fields_as_json, parse_fields
 
-TYPES = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")
+MODEL_TYPES = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")
 """The values of transformers' `model_type` that pipetrain can build."""
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class HuggingFaceDetails:
     """The facts of a Hugging Face model that have no key. `model.pretrained` holds them as JSON."""
 
     type: str
@@ -42,13 +42,13 @@ class Pretrained:
 
     def to_json(self) -> str:
         """Return the value for `model.pretrained`, which leaves out the defaults."""
-        return changed_fields_as_json(self, Pretrained(""))
+        return changed_fields_as_json(self, HuggingFaceDetails(""))
 
     @classmethod
     @cache
     def parse(cls, text: str) -> Self:
         """Read what `to_json` wrote, and refuse anything else."""
-        if details := parse_fields(text, cls(""), lambda parsed: parsed.type in TYPES):
+        if details := parse_fields(text, cls(""), lambda parsed: parsed.type in MODEL_TYPES):
             return details
         raise UserError(
             f"model.pretrained is {text}, which pipetrain did not write. Leave the key out: "
@@ -60,7 +60,7 @@ class Pretrained:
 class Origin:
     """The source of a model's architecture. With neither field set, that is pipetrain itself."""
 
-    huggingface: Pretrained | None = None
+    huggingface: HuggingFaceDetails | None = None
     factory: str | None = None
     """The `module:function` that returns a user's own blocks."""
 

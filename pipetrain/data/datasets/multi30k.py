@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pipetrain.data.known.download import download, extract_files
+from pipetrain.data.datasets.download import download, extract_files
 from pipetrain.data.text import checksum
 from pipetrain.errors import UserError
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.errors import UserError
-from pipetrain.models.custom.buffers import Statistics, scratch_buffers
+from pipetrain.models.custom.buffers import BatchNormStatistics, scratch_buffers
 from pipetrain.models.custom.randomness import may_be_random, refuse_unrepeatable, seeded_operators
-from pipetrain.models.custom.wiring import is_read
+from pipetrain.models.custom.user_blocks import is_read
 from pipetrain.planning.blocks import Block
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.values import is_differentiable, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
-class Ends:
+class ModelIO:
     """Says how a model takes its inputs from a chunk, and turns its output into results."""
 
     input: Callable[[Any, str], Any]
@@ -38,7 +38,7 @@ class Wiring:
     name: str
     reads: tuple[str, ...]
     writes: tuple[str, ...]
-    fed: frozenset[str]
+    model_inputs: frozenset[str]
     """The reads that are model inputs, which come with the chunk's data and do not travel."""
     needed_later: frozenset[str]
     """The reads that a later block makes too."""
@@ -83,7 +83,7 @@ class Wiring:
         values.update(zip(self.writes, result if self.writes[1:] else [result], strict=True))
 
 
-def wire(blocks: Sequence[Block]) -> list[Wiring]:
+def wire_blocks(blocks: Sequence[Block]) -> list[Wiring]:
     """Work out each block's wiring from the names that the blocks read and write."""
     wirings, written, per_token_values = [], set[str](), {"target"}
     for index, block in enumerate(blocks):
@@ -108,11 +108,15 @@ def wire(blocks: Sequence[Block]) -> list[Wiring]:
     return wirings
 
 
-class Adapter(nn.Module):
+class BlockWrapper(nn.Module):
     """Calls a user's module as a block, so that recomputation repeats its masks and buffers."""
 
     def __init__(
-        self, module: nn.Module, wiring: Wiring, ends: Ends, statistics: Statistics | None = None
+        self,
+        module: nn.Module,
+        wiring: Wiring,
+        ends: ModelIO,
+        statistics: BatchNormStatistics | None = None,
     ) -> None:
         super().__init__()
         self.module, self.wiring, self.ends, self._statistics = module, wiring, ends, statistics
@@ -130,7 +134,7 @@ class Adapter(nn.Module):
         wiring, modules, incoming = self.wiring, list(self.module.modules()), iter(values)
         arguments = [
             map_tensors(Tensor.clone, self.ends.input(context.data, name))
-            if name in wiring.fed
+            if name in wiring.model_inputs
             else map_tensors(_clone_if_input, next(incoming))
             for name in wiring.reads
         ]
@@ -156,21 +160,27 @@ def _clone_if_input(tensor: Tensor) -> Tensor:
     return tensor.clone() if may_be_input else tensor
 
 
-def adapt(blocks: Sequence[Block], ends: Ends, wrapper: type[Adapter] = Adapter) -> list[Block]:
+def wrap_blocks(
+    blocks: Sequence[Block], ends: ModelIO, wrapper: type[BlockWrapper] = BlockWrapper
+) -> list[Block]:
     """Return the blocks as lanes run them: wrapped, tied, and without reads of model inputs."""
     return [
         block._replace(
             module=partial(_build_wrapper, wrapper, block, wiring, ends),
-            reads=tuple(name for name in block.reads if name not in wiring.fed),
+            reads=tuple(name for name in block.reads if name not in wiring.model_inputs),
             writes=ends.results if wiring.is_last else block.writes,
             shares={f"module.{path}": tie for path, tie in shares.items()},
             per_token=wiring.per_token,
         )
-        for block, wiring, shares in zip(blocks, wire(blocks), _find_ties(blocks), strict=True)
+        for block, wiring, shares in zip(
+            blocks, wire_blocks(blocks), _find_ties(blocks), strict=True
+        )
     ]
 
 
-def _build_wrapper(wrapper: type[Adapter], block: Block, wiring: Wiring, ends: Ends) -> Adapter:
+def _build_wrapper(
+    wrapper: type[BlockWrapper], block: Block, wiring: Wiring, ends: ModelIO
+) -> BlockWrapper:
     return wrapper(block.build(), wiring, ends)
 
 

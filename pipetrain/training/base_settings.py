@@ -4,11 +4,19 @@ import copy
 from collections.abc import Collection
 from dataclasses import asdict, replace
 
-from pipetrain.schema import Config, Origin, Tag, complete, from_dict, keys_with, with_settings
+from pipetrain.schema import (
+    Config,
+    Origin,
+    Tag,
+    complete_config,
+    config_from_dict,
+    keys_with,
+    with_settings,
+)
 from pipetrain.schema.inheritance import Purpose, inherited_settings
 
 
-def adopt(config: Config, given: Collection[str], stored: Config) -> Config:
+def inherit_from_base_model(config: Config, given: Collection[str], stored: Config) -> Config:
     """Return `config` with what it inherits from the model to fine-tune, for keys not `given`.
 
     If a given key contradicts that model, `check_same_model` says so later.
@@ -21,8 +29,8 @@ def adopt(config: Config, given: Collection[str], stored: Config) -> Config:
     if _is_same_huggingface_model(asked, base):  # The config came from --print-config.
         given = set(given) - keys_with(Tag.FROM_WEIGHTS)
     config = with_settings(config, inherited_settings(stored, given, Purpose.FINETUNE))
-    config = from_dict(asdict(config))
-    complete(config)
+    config = config_from_dict(asdict(config))
+    complete_config(config)
     return config
 
 

@@ -83,7 +83,7 @@ def check_factory(stored: ModelConfig, wanted: ModelConfig, name: object, advice
         )
 
 
-def embedding_rows(checkpoint: Checkpoint) -> tuple[int, int]:
+def vocabulary_sizes(checkpoint: Checkpoint) -> tuple[int, int]:
     """Return the sizes of the source and target vocabularies, as the weights show them."""
     specs = checkpoint.tensors.specs
     source = specs["model/source_embedding.weight"]
@@ -92,7 +92,7 @@ def embedding_rows(checkpoint: Checkpoint) -> tuple[int, int]:
 
 def check_dictionaries(checkpoint: Checkpoint, tokenizer: Tokenizer, name: object) -> None:
     """Refuse dictionaries of other sizes than a fairseq model's embeddings."""
-    sizes = embedding_rows(checkpoint)
+    sizes = vocabulary_sizes(checkpoint)
     in_data = tokenizer.vocabulary.source.size, tokenizer.vocabulary.target.size
     if in_data != sizes:
         raise UserError(

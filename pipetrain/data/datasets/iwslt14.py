@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from pipetrain.data.corpora.split import check_aligned
-from pipetrain.data.known.download import download, extract_files, write_splits
+from pipetrain.data.datasets.download import download, extract_files, write_splits
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.segmenter import moses_tokenize
 from pipetrain.data.workers import map_lines

@@ -11,7 +11,7 @@ from pipetrain.planning.host import is_launch_bound
 from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
 from pipetrain.runtime.cores import usable_cores, usable_gpus
 from pipetrain.schema import Config
-from pipetrain.system.environment import launched_ranks
+from pipetrain.system.environment import launched_world_size
 
 _CPU_LANES = 4  # For an automatic split; more threads than this mostly wait for the interpreter.
 
@@ -32,7 +32,7 @@ class Placement:
     @property
     def needs_launch(self) -> bool:
         """Whether native ranks have yet to be started."""
-        return self.backend == "native" and not launched_ranks()
+        return self.backend == "native" and not launched_world_size()
 
 
 def count_gpus(config: Config) -> int:
@@ -43,7 +43,7 @@ def count_gpus(config: Config) -> int:
 def place_stages(config: Config, alone: bool = False, cpu_lanes: int = _CPU_LANES) -> Placement:
     """Choose the backend and places. With `alone`, other tasks of torchrun or srun are ignored."""
     pipeline, gpus = config.pipeline, count_gpus(config)
-    ranks = 0 if alone else launched_ranks()
+    ranks = 0 if alone else launched_world_size()
     named = [parse_place(text) for text in pipeline.devices or []]
     if not config.common.cpu and (not named or any(place.kind == "cuda" for place in named)):
         check_gpus_usable("add --cpu")
@@ -67,7 +67,7 @@ def training_backend(config: Config, places: Sequence[Place]) -> tuple[str, str]
     """Choose as `choose_backend` does, but let `auto` take a process for each GPU if faster."""
     pipeline = config.pipeline
     name, reason = choose_backend(
-        pipeline.backend, places, pipeline.data_parallel, launched_ranks()
+        pipeline.backend, places, pipeline.data_parallel, launched_world_size()
     )
     free = pipeline.backend == "auto" and name != "rpc" and pipeline.data_parallel == 1
     # A factory's blocks may not declare the shapes that ranks need.

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from pipetrain.errors import UserError
-from pipetrain.inference.batches import Batches
+from pipetrain.inference.batches import DecodingBatcher
 from pipetrain.inference.beam import BeamSearch, Hypothesis
 from pipetrain.inference.pretrained_search import PretrainedSearch
 from pipetrain.models.pairs import Pairs
@@ -27,11 +27,11 @@ OnProgress = Callable[[int], object]
 """A callback that takes the number of sentences done since its last call."""
 
 
-def unwatched(sentences: int) -> None:
+def ignore_progress(sentences: int) -> None:
     """Ignore progress. This is the default `OnProgress`."""
 
 
-class Translator:
+class SequenceGenerator:
     """Runs searches on an engine, from source ids to hypotheses, within the length limits."""
 
     def __init__(self, task: Task, engine: Engine, chunk_tokens: float | None = None) -> None:
@@ -45,10 +45,12 @@ class Translator:
         self._pretrained = task.config.model.origin.huggingface
         if self._pretrained:
             self._make_search = partial(PretrainedSearch, self._pretrained)
-        self._batches = Batches(task.config.data, engine, self._generation.beam, chunk_tokens)
+        self._batches = DecodingBatcher(
+            task.config.data, engine, self._generation.beam, chunk_tokens
+        )
 
     def translate(
-        self, sources: Sequence[np.ndarray], on_progress: OnProgress = unwatched
+        self, sources: Sequence[np.ndarray], on_progress: OnProgress = ignore_progress
     ) -> list[list[int]]:
         """Return the token ids of each source's best hypothesis."""
         return [ranked[0].tokens if ranked else [] for ranked in self.search(sources, on_progress)]
@@ -56,7 +58,7 @@ class Translator:
     def search(
         self,
         sources: Sequence[np.ndarray],
-        on_progress: OnProgress = unwatched,
+        on_progress: OnProgress = ignore_progress,
         places: Sequence[int | str] | None = None,
         ranked: bool = True,
         extended: bool = False,
@@ -107,7 +109,7 @@ class Translator:
 
     def _truncate(self, source: np.ndarray) -> np.ndarray:
         """Return the ids of a source that the model reads."""
-        return self._vocabulary.source.cut(source, self._config.model.max_source_positions)
+        return self._vocabulary.source.truncate(source, self._config.model.max_source_positions)
 
     def _length_limits(self, sizes: np.ndarray | int, extended: bool) -> np.ndarray:
         """Return the most target tokens for sources of these sizes."""
@@ -129,7 +131,7 @@ class Translator:
         limits = self._length_limits(sizes, extended)
         likely = np.minimum(limits, generation.min_len + 8 + 3 * sizes // 2)
         outputs = [[Hypothesis([], 0.0, [])] for _ in sources]
-        pending, nonfinite, reported = sizes > self._vocabulary.source.blank, 0, 0
+        pending, nonfinite, reported = sizes > self._vocabulary.source.empty_length, 0, 0
         # A search that outgrows its room gives sentences up. The second has room for any.
         for lengths in (likely, limits):
             request = partial(self._request, sources, seeds, limits, lengths)
@@ -142,12 +144,12 @@ class Translator:
                             outputs[index], pending[index] = hypotheses, False
                             nonfinite += not hypotheses
                 if nonfinite and not self._in_training:
-                    raise UserError(not_finite(self._config, nonfinite))
+                    raise UserError(nonfinite_scores_message(self._config, nonfinite))
                 done = int((~pending).sum()) // copies
                 on_progress(done - reported)
                 reported = done
         if nonfinite:  # The run has yet to be saved, and may recover.
-            log.warning(not_finite(self._config, nonfinite))
+            log.warning(nonfinite_scores_message(self._config, nonfinite))
         return outputs
 
     def _request(
@@ -172,7 +174,7 @@ class Translator:
         return DecodeRequest(Pairs.from_prompts(selected, prompts), search)
 
 
-def not_finite(config: Config, sentences: int) -> str:
+def nonfinite_scores_message(config: Config, sentences: int) -> str:
     """Return the message for sentences whose scores are not finite."""
     remedy = "It has probably diverged; use an earlier checkpoint."
     if config.common.fp16:
