@@ -29,8 +29,8 @@ def split_batch(batch: Any, chunks: int) -> list[Any]:
     for holder, tensor in hidden_tensors(batch) if count > 1 else ():
         if tensor.shape[:1] == (rows,):
             raise UserError(
-                f"this batch has {describe_type(holder)} with a tensor of {rows} rows inside, which "
-                f"cannot be cut into chunks. Put its tensors in {CONTAINERS}."
+                f"this batch has {describe_type(holder)} with a tensor of {rows} rows inside, "
+                f"which cannot be cut into chunks. Put its tensors in {CONTAINERS}."
             )
     parts = {t: t.tensor_split(count) if t.dim() else [t] * count for t in tensors_in(batch)}
     return [map_tensors(partial(_part, parts, index), batch) for index in range(count)]

@@ -62,6 +62,11 @@ def stream_lines(file: IO[bytes], name: str) -> Iterator[str]:
             line = content.decode("utf-8")
         except UnicodeDecodeError as error:
             raise not_utf8_error(f"{name}, line {number},", error) from None
+        # Without its mark, UTF-16 can be valid UTF-8. Its line feed then has a zero byte beside it.
+        if number <= 2 and line != line.strip("\0"):
+            raise UserError(
+                f"{name}, line {number}, is not UTF-8: found byte 0x00. Save it as UTF-8 text."
+            )
         if number == 1 and "\r" in line and not raw.endswith(b"\n"):
             raise UserError(
                 f"{name}, line 1, has carriage returns (CR) and no line feed, so it could be one "

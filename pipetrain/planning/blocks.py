@@ -52,9 +52,8 @@ class Block:
         shapes: Callable[..., Sequence[Sequence[int]]] | None = None,
     ) -> None:
         if not callable(module):
-            raise UserError(
-                f"a block needs a module or a function that builds one, not {describe_type(module)}."
-            )
+            given = describe_type(module)
+            raise UserError(f"a block needs a module or a function that builds one, not {given}.")
         if name is not None and (not isinstance(name, str) or not name or "." in name):
             raise UserError(f"a block is named {name!r}. Use some text without dots.")
         self.module, self.name, self.shapes = module, name or "", shapes

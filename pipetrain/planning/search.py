@@ -66,8 +66,8 @@ class SearchGoal:
         remedies += ["more devices", "a higher --pipeline-memory-cap"]
         raise UserError(
             f"{'this split' if fixed_balance else 'even the best split'} does not fit in memory.\n"
-            f"  {format_list(plan.balance)} in {work.chunks} chunk(s) needs {format_bytes(need)} on "
-            f"{limit.name}, which is {format_bytes(need - limit.size)} over the cap of "
+            f"  {format_list(plan.balance)} in {work.chunks} chunk(s) needs {format_bytes(need)} "
+            f"on {limit.name}, which is {format_bytes(need - limit.size)} over the cap of "
             f"{format_bytes(limit.size)}.\n  Weights, gradients and optimiser state take "
             f"{format_bytes(weights)} of that.\n  Try {', '.join(remedies)} or a smaller model."
         )

@@ -45,11 +45,13 @@ def test_any_bytes_give_their_own_lines_or_a_line_number(content):
     [
         "a\r\nb\r\nc".encode("utf-16"),
         "\ufeff猫\r犬\r鳥".encode("utf-16-be"),
+        "ab\ncd\n".encode("utf-16-le"),
+        "ab\ncd\n".encode("utf-16-be"),
         "a".encode("utf-32"),
         gzip.compress(b"a"),
         lzma.compress(b"a"),
     ],
-    ids=["utf-16", "utf-16-be", "utf-32", "gzip", "xz"],
+    ids=["utf-16", "utf-16-be", "unmarked-le", "unmarked-be", "utf-32", "gzip", "xz"],
 )
 def test_other_encodings_and_compressed_bytes_are_refused(content):
     with pytest.raises(UserError, match=r"input, line 1, is not UTF-8.*Save it as UTF-8"):
