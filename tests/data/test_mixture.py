@@ -27,7 +27,7 @@ def epochs(count, seed=1, **data):
     config.common.seed = seed
     opened = open_training_data(config.data, False, None)
     loader = Loader(opened.mixture, Task(config, opened.tokenizer), training=True)
-    loader.task.__dict__["cut"] = lambda sources, *_: sources
+    loader.task.__dict__["make_chunks"] = lambda sources, *_: sources
     return [
         [
             opened.tokenizer.decode_source(source)
