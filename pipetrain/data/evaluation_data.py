@@ -6,15 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipetrain.data.corpora.split import Corpus
-from pipetrain.data.opening import (
-    find_direction,
-    has_split,
-    is_raw,
-    open_corpus,
-    resolve_data_folder,
-)
+from pipetrain.data.opening import find_direction, is_raw, open_corpus, resolve_data_folder
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
-from pipetrain.data.training_data import can_hold_out, folder_configs, shard_names
+from pipetrain.data.training_data import DataFolder, folder_configs, training_folders
 from pipetrain.errors import UserError
 from pipetrain.schema import Config, DataConfig
 
@@ -37,14 +31,12 @@ def open_as_trained(
     entries = [e for e in entries if e.path and Path(e.path).expanduser().resolve() == here]
     if entries and not data.columns:
         data = replace(data, columns=_columns_in_training(entries, direction))
-    if (
-        "valid" not in splits
-        or has_split(data, "valid", direction)
-        or not _holds_out_valid(trained)
-    ):
-        return open_corpus(data, splits, model)
-    data = replace(data, train_subset=trained.data.train_subset)
-    hold_out_of = shard_names(data, direction) if can_hold_out(data, direction) else []
+    hold_out_of = []
+    lacks_valid = "valid" in splits and not DataFolder(data, direction).has_split("valid")
+    if lacks_valid and _holds_out_valid(trained):
+        data = replace(data, train_subset=trained.data.train_subset)
+        if (folder := DataFolder(data, direction)).can_hold_out():
+            hold_out_of = folder.shards
     return open_corpus(data, splits, model, hold_out_of)
 
 
@@ -64,6 +56,6 @@ def _holds_out_valid(trained: Config) -> bool:
     if trained.validation.disable_validation or data.valid_subsets != ["valid"]:
         return False
     with suppress(UserError):  # The run's other corpora may be gone.
-        corpora = folder_configs(data) if data.corpora else []
-        return not any(has_split(entry, "valid", find_direction(entry, None)) for entry in corpora)
+        folders = training_folders(data, None) if data.corpora else []
+        return not any(folder.has_split("valid") for folder in folders)
     return False

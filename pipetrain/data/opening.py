@@ -6,15 +6,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipetrain.data.corpora.bitext import Bitext
-from pipetrain.data.corpora.discovery import find_languages, find_split, split_endings
+from pipetrain.data.corpora.discovery import find_languages, split_endings
 from pipetrain.data.corpora.prepared import (
     dictionary_languages,
-    find_prefix,
     load_folder_tokenizer,
     open_prepared,
 )
-from pipetrain.data.corpora.split import Corpus, MissingSplit
+from pipetrain.data.corpora.split import Corpus
 from pipetrain.data.datasets.registry import prepare_named_corpus
 from pipetrain.data.preparing.raw import open_raw
 from pipetrain.data.text import unreadable_error
@@ -102,26 +100,9 @@ def find_direction(data: DataConfig, model: Tokenizer | None) -> Direction:
     return find_languages(resolve_data_folder(data), data, model)
 
 
-def find_split_text(data: DataConfig, name: str, direction: Direction) -> Bitext:
-    """Find a split's text in a raw folder, with the columns that `data` names."""
-    return find_split(resolve_data_folder(data), name, *direction, data.columns)
-
-
 def is_raw(data: DataConfig) -> bool:
     """Return whether DATA is text that has yet to be tokenised."""
     return not _is_prepared(resolve_data_folder(data))
-
-
-def has_split(data: DataConfig, name: str, direction: Direction) -> bool:
-    folder = resolve_data_folder(data)
-    try:
-        if _is_prepared(folder):
-            find_prefix(folder, name, *direction)
-        else:
-            find_split(folder, name, *direction, data.columns)
-    except MissingSplit:
-        return False
-    return True
 
 
 def split_data_paths(path: str) -> list[str]:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.indexed import read_sizes
-from pipetrain.data.corpora.prepared import find_prefix
-from pipetrain.data.opening import prepared_tokenizer, resolve_data_folder
+from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.preparing.inputs import raw_segmenter
 from pipetrain.data.scripts import HAN, KANA
 from pipetrain.data.text import read_lines
@@ -43,8 +42,7 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
         stored = stored or vocabulary
         for name in folder.shards:
             if vocabulary:
-                prefix = find_prefix(resolve_data_folder(folder.settings), name, *folder.direction)
-                size = _prepared_size(prefix, folder.direction)
+                size = _prepared_size(folder.prefix(name), folder.direction)
             else:
                 texts.append(folder.text(name))
                 size = _raw_size(texts[-1], alphabet)

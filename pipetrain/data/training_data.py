@@ -6,18 +6,20 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
+from pipetrain.data.corpora.discovery import find_split
 from pipetrain.data.corpora.mixture import Mixture, ShardMixture, WeightedMixture
-from pipetrain.data.corpora.split import Corpus, Split
+from pipetrain.data.corpora.prepared import find_prefix
+from pipetrain.data.corpora.split import Corpus, MissingSplit, Split
 from pipetrain.data.opening import (
     find_direction,
-    find_split_text,
-    has_split,
     is_raw,
     open_corpus,
     prepared_tokenizer,
+    resolve_data_folder,
     split_data_paths,
 )
 from pipetrain.data.preparing.holdout import MIN_PAIRS
@@ -53,19 +55,44 @@ class TrainingData:
 
 
 @dataclass(frozen=True, eq=False)  # DATA may name one folder twice.
-class TrainingFolder:
-    """One of the folders that a run trains on, with its languages and its training shards."""
+class DataFolder:
+    """One folder of raw text or of prepared data, read in one direction."""
 
     settings: DataConfig
     direction: Direction
-    shards: list[str]
 
-    def has_split(self, name: str) -> bool:
-        return has_split(self.settings, name, self.direction)
+    @cached_property
+    def shards(self) -> list[str]:
+        """The splits train, train1, train2 and so on up to the first missing one, as in fairseq."""
+        train, valid = self.settings.train_subset, self.settings.valid_subsets
+        further = (f"{train}{number}" for number in itertools.count(1))
+        present = itertools.takewhile(self.has_split, further)
+        return [train, *(name for name in present if name not in valid)]
 
     def text(self, name: str) -> Bitext:
         """Find a split's text. The folder must be raw."""
-        return find_split_text(self.settings, name, self.direction)
+        path = resolve_data_folder(self.settings)
+        return find_split(path, name, *self.direction, self.settings.columns)
+
+    def prefix(self, name: str) -> Path:
+        """Find the prefix of a split's token files. The folder must be prepared."""
+        return find_prefix(resolve_data_folder(self.settings), name, *self.direction)
+
+    def has_split(self, name: str) -> bool:
+        find = self.text if is_raw(self.settings) else self.prefix
+        try:
+            find(name)
+        except MissingSplit:
+            return False
+        return True
+
+    def can_hold_out(self) -> bool:
+        """Tell whether this is raw text with enough training pairs to give some up as valid."""
+        train = self.settings.train_subset
+        if not (is_raw(self.settings) and self.has_split(train)):
+            return False
+        lines = read_lines(self.text(train).source)
+        return len(list(itertools.islice(lines, MIN_PAIRS))) == MIN_PAIRS
 
 
 def folder_configs(data: DataConfig) -> list[DataConfig]:
@@ -86,71 +113,58 @@ def folder_configs(data: DataConfig) -> list[DataConfig]:
     ]
 
 
-def training_folders(data: DataConfig, model: Tokenizer | None) -> list[TrainingFolder]:
-    """Find each folder's languages and shards. `model` supplies languages that are not given."""
-    entries = []
-    for settings in folder_configs(data):
-        # A list of corpora means the same languages whichever model it is read for.
-        direction = find_direction(settings, None if data.corpora else model)
-        entries.append(TrainingFolder(settings, direction, shard_names(settings, direction)))
-    return entries
+def training_folders(data: DataConfig, model: Tokenizer | None) -> list[DataFolder]:
+    """Find the folders that a run trains on. `model` supplies languages that are not given."""
+    if data.corpora:  # A list of corpora means the same languages whichever model it is read for.
+        model = None
+    return [DataFolder(config, find_direction(config, model)) for config in folder_configs(data)]
 
 
 def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | None) -> TrainingData:
     """Open the training and validation splits, in the ids of `model` if there is one."""
-    entries = training_folders(data, model)
-    holding_out = _folders_to_hold_out_of(data, entries) if validates else []
-    subsets = [["valid"] if entry in holding_out else [] for entry in entries]
+    folders = training_folders(data, model)
+    holding_out = _folders_to_hold_out_of(data, folders) if validates else []
+    subsets = [["valid"] if folder in holding_out else [] for folder in folders]
     if validates and not holding_out:
-        subsets = _validation_subsets(data, entries)
+        subsets = _validation_subsets(data, folders)
     if data.corpora or data.columns:
-        _check_tables(entries, subsets)
-    if len(entries) > 1:
-        model = _shared_tokenizer(data, entries, model)
+        _check_tables(folders, subsets)
+    if len(folders) > 1:
+        model = _shared_tokenizer(data, folders, model)
     corpora = []
-    for entry, names in zip(entries, subsets, strict=True):
-        source, target = entry.direction
-        settings = replace(entry.settings, source_lang=source, target_lang=target)
-        if len(entries) > 1:  # Or each folder would log that the size does not apply to it.
+    for folder, names in zip(folders, subsets, strict=True):
+        source, target = folder.direction
+        settings = replace(folder.settings, source_lang=source, target_lang=target)
+        if len(folders) > 1:  # Keep each folder from logging that --vocab-size is unused.
             settings.vocab_size = DataConfig.vocab_size
-        hold_out_of = entry.shards if entry in holding_out else []
-        corpora.append(open_corpus(settings, [*entry.shards, *names], model, hold_out_of))
-    if len(entries) > 1:
-        corpora = list(map(_prefix_split_names, corpora, _corpus_names(data, entries)))
+        hold_out_of = folder.shards if folder in holding_out else []
+        corpora.append(open_corpus(settings, [*folder.shards, *names], model, hold_out_of))
+    if len(folders) > 1:
+        corpora = list(map(_prefix_split_names, corpora, _corpus_names(data, folders)))
 
     train, valid = [], []
-    for entry, corpus, names in zip(entries, corpora, subsets, strict=True):
-        train.append([corpus.splits[name] for name in entry.shards])
+    for folder, corpus, names in zip(folders, corpora, subsets, strict=True):
+        train.append([corpus.splits[name] for name in folder.shards])
         for name in names:
             picks_best = name == data.valid_subsets[0]
             valid.append(ValidationSet(corpus.splits[name], corpus.tokenizer, picks_best))
     return TrainingData(corpora, _build_mixture(data, train), valid)
 
 
-def _folders_to_hold_out_of(
-    data: DataConfig, entries: Sequence[TrainingFolder]
-) -> list[TrainingFolder]:
+def _folders_to_hold_out_of(data: DataConfig, folders: Sequence[DataFolder]) -> list[DataFolder]:
     """List the folders that give up training pairs, because no folder has a valid split."""
-    validated = entries if data.corpora else entries[:1]
-    if data.valid_subsets != ["valid"] or any(entry.has_split("valid") for entry in validated):
+    validated = folders if data.corpora else folders[:1]
+    if data.valid_subsets != ["valid"] or any(folder.has_split("valid") for folder in validated):
         return []
-    return [entry for entry in validated if can_hold_out(entry.settings, entry.direction)]
+    return [folder for folder in validated if folder.can_hold_out()]
 
 
-def can_hold_out(data: DataConfig, direction: Direction) -> bool:
-    """Tell whether a folder is raw text with enough training pairs to give some up as valid."""
-    if not (is_raw(data) and has_split(data, data.train_subset, direction)):
-        return False
-    lines = read_lines(find_split_text(data, data.train_subset, direction).source)
-    return len(list(itertools.islice(lines, MIN_PAIRS))) == MIN_PAIRS
-
-
-def _check_tables(entries: Sequence[TrainingFolder], subsets: Sequence[list[str]]) -> None:
+def _check_tables(folders: Sequence[DataFolder], subsets: Sequence[list[str]]) -> None:
     """Refuse a table that gives the same pairs for two directions. Warn of an unused --columns."""
     seen: dict[tuple[str, str], Direction] = {}
-    for entry, names in zip(entries, subsets, strict=True):
-        direction, present = entry.direction, filter(entry.has_split, [*entry.shards, *names])
-        texts = list(map(entry.text, present)) if is_raw(entry.settings) else []
+    for folder, names in zip(folders, subsets, strict=True):
+        direction, present = folder.direction, filter(folder.has_split, [*folder.shards, *names])
+        texts = list(map(folder.text, present)) if is_raw(folder.settings) else []
         for table in (text for text in texts if text.origin):
             earlier = seen.setdefault(table.checksums, direction)
             if earlier != direction and len(set(table.checksums)) > 1:
@@ -160,22 +174,15 @@ def _check_tables(entries: Sequence[TrainingFolder], subsets: Sequence[list[str]
                     "language. Give each entry its source's and its target's column, as in "
                     "columns: [2, 1], or put a header with the languages above the table."
                 )
-    if not seen and any(entry.settings.columns for entry in entries):
+    if not seen and any(folder.settings.columns for folder in folders):
         log.warning("--columns has no effect: it picks from a table, and DATA has none")
 
 
-def shard_names(data: DataConfig, direction: Direction) -> list[str]:
-    """List train, train1, train2 and so on up to the first that is missing, as fairseq does."""
-    further = (f"{data.train_subset}{number}" for number in itertools.count(1))
-    present = itertools.takewhile(lambda name: has_split(data, name, direction), further)
-    return [data.train_subset, *(name for name in present if name not in data.valid_subsets)]
-
-
-def _validation_subsets(data: DataConfig, entries: Sequence[TrainingFolder]) -> list[list[str]]:
+def _validation_subsets(data: DataConfig, folders: Sequence[DataFolder]) -> list[list[str]]:
     """Name each folder's validation sets. A listed corpus may lack one that another has."""
     if not data.corpora:
-        return [data.valid_subsets, *([] for _ in entries[1:])]
-    subsets = [list(filter(entry.has_split, data.valid_subsets)) for entry in entries]
+        return [data.valid_subsets, *([] for _ in folders[1:])]
+    subsets = [list(filter(folder.has_split, data.valid_subsets)) for folder in folders]
     for name in data.valid_subsets:
         if not any(name in names for names in subsets):
             raise UserError(
@@ -185,13 +192,15 @@ def _validation_subsets(data: DataConfig, entries: Sequence[TrainingFolder]) -> 
 
 
 def _shared_tokenizer(
-    data: DataConfig, entries: Sequence[TrainingFolder], model: Tokenizer | None
+    data: DataConfig, folders: Sequence[DataFolder], model: Tokenizer | None
 ) -> Tokenizer:
     """Return one tokenizer for all folders: the model's, a prepared folder's, or a learned one."""
-    directions = [entry.direction for entry in entries]
+    directions = [folder.direction for folder in folders]
     if not data.corpora and len(set(directions)) > 1:
         raise UserError(f"the folders of {data.path} differ in their languages. Use data.corpora.")
-    stored = [(entry.settings.path, prepared_tokenizer(entry.settings, model)) for entry in entries]
+    stored = [
+        (folder.settings.path, prepared_tokenizer(folder.settings, model)) for folder in folders
+    ]
     prepared = [(path, tokenizer) for path, tokenizer in stored if tokenizer]
     for path, other in prepared[1:]:
         if not other.same_vocabulary(prepared[0][1]):
@@ -202,24 +211,26 @@ def _shared_tokenizer(
     if model is None and prepared:
         model = prepared[0][1]
     elif model is None:
-        texts = [(entry.text(name), entry.direction) for entry in entries for name in entry.shards]
+        texts = [
+            (folder.text(name), folder.direction) for folder in folders for name in folder.shards
+        ]
         model = learn_cached_tokenizer(data, texts, [text for text, _ in texts])
     if data.lang_codes:  # A pretrained model needs them to know the languages.
         model = model.with_languages(*directions[0]).with_flags(data)
     return model.with_directions(directions)
 
 
-def _corpus_names(data: DataConfig, entries: Sequence[TrainingFolder]) -> list[str]:
+def _corpus_names(data: DataConfig, folders: Sequence[DataFolder]) -> list[str]:
     """Return each folder's given name, or else the shortest that tells the folders apart."""
-    paths = [entry.settings.path or "" for entry in entries]
+    paths = [folder.settings.path or "" for folder in folders]
     short = [Path(path).absolute().name for path in paths]
-    pairs = ["-".join(entry.direction) for entry in entries]
+    pairs = ["-".join(folder.direction) for folder in folders]
     choices = [
         short,
         [f"{name}.{pair}" for name, pair in zip(short, pairs, strict=True)],
         [f"{path}.{pair}" for path, pair in zip(paths, pairs, strict=True)],
     ]
-    given = [corpus.get("name") for corpus in data.corpora or [{}] * len(entries)]
+    given = [corpus.get("name") for corpus in data.corpora or [{}] * len(folders)]
     for choice in choices:
         names = [name or default for name, default in zip(given, choice, strict=True)]
         name, count = Counter(names).most_common(1)[0]
