@@ -87,35 +87,35 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 
 class Snapshot:
-    """A file's checksum, size and date, taken before the file is read."""
+    """The checksums, sizes and dates of files, taken before the files are read."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._stamp, self.checksum = path, _size_and_date(path), checksum(path)
+    def __init__(self, *paths: Path) -> None:
+        self._paths = paths
+        self._stamps = list(map(_size_and_date, paths))
+        self.checksums = tuple(map(checksum, paths))
 
     def check_unchanged(self) -> None:
         """Refuse a file that has changed. The date gives away a change that was undone again."""
-        if _size_and_date(self._path) != self._stamp or checksum(self._path) != self.checksum:
-            raise changed_error(self._path)
+        for path, stamp, digest in zip(self._paths, self._stamps, self.checksums, strict=True):
+            if _size_and_date(path) != stamp or checksum(path) != digest:
+                raise changed_error(path)
 
 
 def _size_and_date(path: Path) -> tuple[int, int]:
-    try:
-        return (status := path.stat()).st_size, status.st_mtime_ns
-    except OSError as error:
-        raise unreadable_error(path, error) from None
+    with refuse_unreadable(path):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def checksum(path: Path) -> str:
     """Return a file's SHA-256. The result is remembered for a large file that has not changed."""
-    try:
+    with refuse_unreadable(path):
         status = path.stat()
         # A second change within one tick of the file system's clock would leave the same dates.
         if time.time() - status.st_ctime < _SETTLED_SECONDS or status.st_size < _LARGE_BYTES:
             return file_sha256(path)
         stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return _remembered_checksum(path.absolute(), stamp)
-    except OSError as error:
-        raise unreadable_error(path, error) from None
 
 
 @functools.lru_cache(1024)
@@ -124,8 +124,16 @@ def _remembered_checksum(path: Path, stamp: tuple[int, ...]) -> str:
     return file_sha256(path)
 
 
+@contextmanager
+def refuse_unreadable(path: Path) -> Iterator[None]:
+    """Turn the system's failure to read `path` into a UserError."""
+    try:
+        yield
+    except OSError as error:
+        raise unreadable_error(path, error) from None
+
+
 def unreadable_error(path: Path, error: OSError) -> UserError:
-    """Make the error for a file that the system cannot read."""
     remedy = "Check the path and its permissions."
     if error.errno == errno.EMFILE:
         remedy = "Raise the limit of open files, as with ulimit -n 8192."
@@ -138,7 +146,6 @@ def not_utf8_error(where: str, error: UnicodeDecodeError) -> UserError:
 
 
 def changed_error(path: Path) -> UserError:
-    """Make the error for a file that changed while it was being read."""
     return UserError(
         f"{path} changed while it was being read, so nothing made from it is kept. "
         "Run the command again once the file is complete."

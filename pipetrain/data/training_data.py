@@ -161,7 +161,7 @@ def _folders_to_hold_out_of(data: DataConfig, folders: Sequence[DataFolder]) -> 
 
 def _check_tables(folders: Sequence[DataFolder], subsets: Sequence[list[str]]) -> None:
     """Refuse a table that gives the same pairs for two directions. Warn of an unused --columns."""
-    seen: dict[tuple[str, str], Direction] = {}
+    seen: dict[tuple[str, ...], Direction] = {}
     for folder, names in zip(folders, subsets, strict=True):
         direction, present = folder.direction, filter(folder.has_split, [*folder.shards, *names])
         texts = list(map(folder.text, present)) if is_raw(folder.settings) else []

@@ -14,7 +14,7 @@ from pipetrain.checkpoints.folder import (
     list_checkpoints,
 )
 from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
-from pipetrain.data.text import unreadable_error
+from pipetrain.data.text import refuse_unreadable, unreadable_error
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.errors import UserError
@@ -52,23 +52,17 @@ def ensemble_member_names(name: str) -> list[str]:
 def resolve_checkpoint(name: str | Path) -> str:
     """Return the checkpoint file that MODEL names. A Hugging Face model's name stays as it is."""
     path = Path(name).expanduser()
-    try:
+    with refuse_unreadable(path):
         if _is_pretrained(name):
             return str(name)
         if path.is_dir():
-            from_fairseq = first_existing(path, ["checkpoint_best.pt", "checkpoint_last.pt"])
-            if (
-                checkpoint := first_existing(path, [BEST])
-                or latest_checkpoint(path)
-                or from_fairseq
-            ):
+            fairseqs = first_existing(path, ["checkpoint_best.pt", "checkpoint_last.pt"])
+            if checkpoint := first_existing(path, [BEST]) or latest_checkpoint(path) or fairseqs:
                 return str(checkpoint)
             raise UserError(f"{name} holds no {BEST} or {LAST}. Name a run's folder or a file.")
         if ours := _safetensors_for_pt(path):
             log.info(f"{name} does not exist, so {ours} is used")
         return str(ours or path)
-    except OSError as error:
-        raise unreadable_error(path, error) from None
 
 
 def open_model(

@@ -55,13 +55,13 @@ class Bitext:
         return self.origin or " and ".join(map(str, dict.fromkeys((self.source, self.target))))
 
     @cached_property
-    def _snapshots(self) -> tuple[Snapshot, Snapshot]:
-        return Snapshot(self.source), Snapshot(self.target)
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.source, self.target)
 
     @property
-    def checksums(self) -> tuple[str, str]:
-        """The files' checksums, as they were when this was first asked for."""
-        return self._snapshots[0].checksum, self._snapshots[1].checksum
+    def checksums(self) -> tuple[str, ...]:
+        """The two files' checksums, as they were when this was first asked for."""
+        return self._snapshot.checksums
 
     @cached_property
     def size(self) -> tuple[int, int]:
@@ -78,8 +78,7 @@ class Bitext:
 
     def check_unchanged(self) -> None:
         """Refuse files that changed since `checksums` was taken."""
-        for snapshot in self._snapshots:
-            snapshot.check_unchanged()
+        self._snapshot.check_unchanged()
 
     def binarize(
         self, tokenizer: Tokenizer, source: Path, target: Path | None, workers: int | None

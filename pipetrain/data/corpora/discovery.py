@@ -19,7 +19,7 @@ from pipetrain.data.corpora.bitext import (
 )
 from pipetrain.data.corpora.split import MissingSplit
 from pipetrain.data.tables.table import READERS, Table
-from pipetrain.data.text import name_and_ending, unreadable_error
+from pipetrain.data.text import name_and_ending, refuse_unreadable
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -138,10 +138,8 @@ def find_text(
 
 def _list_splits(folder: Path, langs: Direction) -> dict[str, _SplitFiles]:
     """Group a folder's files by split. OPUS's news.de-en.de counts for news.de-en and for news."""
-    try:
+    with refuse_unreadable(folder):
         paths = sorted(path for path in folder.iterdir() if path.is_file())
-    except OSError as error:
-        raise unreadable_error(folder, error) from None
     pairs = "-".join(langs), "-".join(reversed(langs))
     splits: dict[str, _SplitFiles] = {}
     for path in paths:

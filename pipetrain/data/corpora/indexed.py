@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pipetrain.data.corpora.token_file import TokenFile
-from pipetrain.data.text import unreadable_error
+from pipetrain.data.text import refuse_unreadable
 from pipetrain.data.tokenizers.interface import SideVocabulary
 from pipetrain.errors import UserError
 
@@ -114,10 +114,8 @@ def read_sizes(index: Path) -> np.ndarray:
 
 def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
     """Return the ids' type, and each sentence's length and offset, from a `.idx` file."""
-    try:
+    with refuse_unreadable(path):
         raw = np.frombuffer(path.read_bytes(), np.uint8)
-    except OSError as error:
-        raise unreadable_error(path, error) from None
     header = raw[: _HEADER.size].tobytes()
     if header.startswith(b"TNTIDX"):
         raise UserError(

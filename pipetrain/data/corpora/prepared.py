@@ -12,7 +12,7 @@ from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.report import unknown_share
 from pipetrain.data.corpora.split import Corpus, MissingSplit, Split, check_aligned
 from pipetrain.data.corpora.stale_text import check_not_edited
-from pipetrain.data.text import read_text, unreadable_error
+from pipetrain.data.text import read_text, refuse_unreadable
 from pipetrain.data.tokenizers.dictionary import SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.manifest import (
@@ -127,10 +127,8 @@ def _read_subword_model(folder: Path, bpe: str) -> bytes:
     if bpe == "none":
         return b""
     path = folder / MODEL_FILES[bpe]
-    try:
+    with refuse_unreadable(path):
         return read_merges(path) if bpe == "subword_nmt" else path.read_bytes()
-    except OSError as error:
-        raise unreadable_error(path, error) from None
 
 
 def _choose_direction(folder: Path, data: DataConfig, model: Tokenizer | None) -> tuple[str, str]:

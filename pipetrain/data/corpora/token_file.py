@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipetrain.data.text import unreadable_error
+from pipetrain.data.text import refuse_unreadable
 from pipetrain.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -32,12 +32,10 @@ class TokenFile:
         self._in_memory: np.ndarray | None = None
         self._crc: int | None = None
         self._is_watched, self._reads = True, 0
-        try:
+        with refuse_unreadable(path):
             self._descriptor = os.open(path, os.O_RDONLY)
             self._close = weakref.finalize(self, os.close, self._descriptor)
             self._stamp = _stamp(os.fstat(self._descriptor))
-        except OSError as error:
-            raise unreadable_error(path, error) from None
         self.bytes = self._stamp[0]
         if self.bytes <= MAX_IN_MEMORY_BYTES:
             self._load()

@@ -14,7 +14,7 @@ from typing import IO
 
 from tqdm import tqdm
 
-from pipetrain.data.text import unreadable_error, write_lines
+from pipetrain.data.text import refuse_unreadable, write_lines
 from pipetrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -53,10 +53,8 @@ def extract_files(copy: Path, names: Collection[str], folder: Path, remedy: str)
 
     An archive's own paths are only compared, never written to, and its links are ignored.
     """
-    try:
+    with refuse_unreadable(copy):
         copy.stat()
-    except OSError as error:
-        raise unreadable_error(copy, error) from None
     try:
         for name, size, source in _find_members(copy, names, skip=folder):
             if size > MAX_FILE_BYTES:

@@ -45,12 +45,12 @@ class Table:
     """The sides to read. With only one, the other is empty and every row is kept."""
 
     @cached_property
-    def _snapshots(self) -> list[Snapshot]:
-        return list(map(Snapshot, self.paths))
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(*self.paths)
 
     @property
     def checksums(self) -> tuple[str, ...]:
-        return tuple(snapshot.checksum for snapshot in self._snapshots)
+        return self._snapshot.checksums
 
     @property
     def name(self) -> str:
@@ -73,7 +73,7 @@ class Table:
 
     def write(self, source: Path, target: Path) -> None:
         """Write the two sides as plain files. A table that changes meanwhile is refused."""
-        snapshots, sizes = self._snapshots, [0, 0]
+        snapshot, sizes = self._snapshot, [0, 0]
         with source.open("wb") as sources, target.open("wb") as targets:
             label = f"reading {self.paths[0].name}"
             for pair in tqdm(self.pairs(), label, leave=False, unit=" pairs", disable=None):
@@ -81,8 +81,7 @@ class Table:
                 targets.write(pair[1] + b"\n")
                 sizes[SOURCE] += len(pair[0])
                 sizes[TARGET] += len(pair[1])
-        for snapshot in snapshots:
-            snapshot.check_unchanged()
+        snapshot.check_unchanged()
         self.check_filled(sizes)
 
     def check_filled(self, sizes: Sequence[int]) -> None:
