@@ -59,7 +59,7 @@ def clean_splits(
         kept[mask] = False
 
     if cleaning.remove_duplicates:
-        remove(~first_occurrences(pairs), "duplicates")
+        remove(~_first_occurrences(pairs), "duplicates")
     if ratio := cleaning.max_length_ratio:
         shorter, longer = np.sort(pairs["words"].astype(float), axis=0)
         remove(shorter == 0, "pairs with a blank side")
@@ -106,7 +106,7 @@ def _draw_held_out(
     valid, test = cleaning.hold_out_valid, cleaning.hold_out_test
     if not valid + test:
         return {}
-    eligible = np.flatnonzero(kept & first_occurrences(pairs) & (pairs["words"] > 0).all(axis=0))
+    eligible = np.flatnonzero(kept & may_be_held_out(pairs))
     if valid + test >= len(eligible):
         raise UserError(
             f"{train.name} has {len(eligible):,} different pairs to draw from, too few to hold out "
@@ -159,8 +159,13 @@ def _pair_hashes(pairs: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pairs["hash"].T).view("S16").ravel()
 
 
-def first_occurrences(pairs: np.ndarray) -> np.ndarray:
-    """Return a mask of the pairs that are the first of their kind."""
+def may_be_held_out(pairs: np.ndarray) -> np.ndarray:
+    """Return a mask of the pairs that have text on both sides and repeat no earlier pair."""
+    return _first_occurrences(pairs) & (pairs["words"] > 0).all(axis=0)
+
+
+def _first_occurrences(pairs: np.ndarray) -> np.ndarray:
+    """Return a mask of the pairs that repeat no earlier pair."""
     first = np.zeros(pairs.shape[1], bool)
     first[np.unique(_pair_hashes(pairs), return_index=True)[1]] = True
     return first

@@ -60,7 +60,7 @@ def prepare(
     recipe: Recipe,
     destdir: Path,
     workers: int | None,
-    cleaning: Cleaning | None = None,
+    cleaning: Cleaning | None,
     texts_in_destdir: Checksums | None = None,
 ) -> None:
     """Fill `destdir`, unless it holds the same already.
@@ -107,7 +107,7 @@ def _write_folder(
     tokenizer = learn_tokenizer(recipe, texts.get("train"), workers)
     langs, files = (tokenizer.source_lang, tokenizer.target_lang), tokenizer.to_files()
     manifest = json.loads(files[MANIFEST]) | dict(notes)
-    if recipe.segmenter.bpe == "sentencepiece" and not recipe.segmenter.model:
+    if recipe.learns_sentencepiece:
         manifest["vocab_size"] = recipe.vocab_size
     files[MANIFEST] = f"{json.dumps(manifest, indent=2)}\n".encode()
     if not recipe.knows_target:

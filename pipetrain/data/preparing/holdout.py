@@ -8,7 +8,7 @@ import numpy as np
 
 from pipetrain.data.caching.entries import cache_entry
 from pipetrain.data.corpora.bitext import Bitext
-from pipetrain.data.preparing.cleaning import first_occurrences, measure_pairs, write_pairs
+from pipetrain.data.preparing.cleaning import may_be_held_out, measure_pairs, write_pairs
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
@@ -18,7 +18,7 @@ MIN_PAIRS = 2
 """Holding out needs one pair to validate on, and one to train on."""
 
 
-def held_out_count(pairs: int) -> int:
+def _held_out_count(pairs: int) -> int:
     """Return 5% of the pairs and at most 1,000. A small corpus gives 10%, up to 50."""
     return min(1000, max(pairs // 20, min(50, pairs // 10), 1))
 
@@ -55,8 +55,7 @@ def _choose_held_out(shards: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Return masks of the first shard's pairs that stay, and of those that are held out."""
     pairs, everything = shards[0], np.concatenate(shards, axis=1)
     count, hashes = pairs.shape[1], pairs["hash"]
-    eligible = first_occurrences(pairs) & (pairs["words"] > 0).all(axis=0)
-    eligible &= ~np.isin(hashes[0], everything["hash"][0, count:])
+    eligible = may_be_held_out(pairs) & ~np.isin(hashes[0], everything["hash"][0, count:])
     # Sentences that occur once come first. They take no other pair with them, and are the same
     # in both directions.
     repeated = np.zeros(count, bool)
@@ -65,5 +64,5 @@ def _choose_held_out(shards: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         repeated |= counts[inverse[:count]] > 1
     order = np.lexsort((hashes[0] + hashes[1], repeated))
     held = np.zeros(count, bool)
-    held[order[eligible[order]][: held_out_count(int(eligible.sum()))]] = True
+    held[order[eligible[order]][: _held_out_count(int(eligible.sum()))]] = True
     return ~np.isin(hashes[0], hashes[0][held]), held

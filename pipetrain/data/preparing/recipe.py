@@ -21,7 +21,7 @@ class DictionaryRule:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that a vocabulary depends on besides the text."""
+    """The settings that a vocabulary depends on, besides the text."""
 
     source_lang: str
     target_lang: str
@@ -36,13 +36,17 @@ class Recipe:
 
     def __post_init__(self) -> None:
         source, target = self.rules
-        if self.segmenter.bpe == "sentencepiece" and not self.segmenter.model and self.has_rules:
+        if self.learns_sentencepiece and self.has_rules:
             raise UserError(
                 "sentencepiece, the default, makes its own dictionary of --vocab-size entries. Add "
                 "--bpe none to use --srcdict, --tgtdict, --threshold* or --nwords*."
             )
         if self.joined and source.file and target.file and source.file != target.file:
             raise UserError("--joined-dictionary takes --srcdict or --tgtdict, but found both.")
+
+    @property
+    def learns_sentencepiece(self) -> bool:
+        return self.segmenter.bpe == "sentencepiece" and not self.segmenter.model
 
     @property
     def has_rules(self) -> bool:
@@ -71,8 +75,7 @@ class Recipe:
             (rule.file and checksum(rule.file), rule.threshold, rule.max_size)
             for rule in self.rules
         ]
-        learns = self.segmenter.bpe == "sentencepiece" and not self.segmenter.model
-        shape = self.vocab_size if learns else (self.joined, rules)
+        shape = self.vocab_size if self.learns_sentencepiece else (self.joined, rules)
         # Prepared folders store the key's hash, so a setting that is not used adds nothing to it.
         further = filter(None, [self.only_source, self.given and self.given.to_files()])
         return self.source_lang, self.target_lang, self.segmenter, shape, *further

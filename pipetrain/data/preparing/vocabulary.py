@@ -42,7 +42,7 @@ _SPLIT_WORD = re.compile(r"\S@@ ")
 def learn_tokenizer(recipe: Recipe, train: Bitext | None, workers: int | None) -> SubwordTokenizer:
     """Build the recipe's tokenizer, learning from `train` whatever the recipe does not give."""
     segmenter, langs = recipe.segmenter, (recipe.source_lang, recipe.target_lang)
-    if segmenter.bpe == "sentencepiece" and not segmenter.model:
+    if recipe.learns_sentencepiece:
         model = _learn_sentencepiece(recipe, _require_text(train), workers)
         segmenter = replace(segmenter, model=model, whole_words=())
     elif segmenter.bpe == "sentencepiece" and recipe.vocab_size != DataConfig.vocab_size:
