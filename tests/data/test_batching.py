@@ -20,7 +20,7 @@ def test_the_batches_are_fairseqs(reference_data, name):
     batches = make_batches(
         train.source.sizes,
         train.target.sizes,
-        keep=None,
+        keep=np.ones(len(train), bool),
         max_tokens=expected["max_tokens"],
         batch_size=expected["batch_size"],
         multiple=expected["required_batch_size_multiple"],

@@ -30,17 +30,16 @@ def make_batches(
     source_sizes: np.ndarray,
     target_sizes: np.ndarray,
     *,
-    keep: np.ndarray | None,
+    keep: np.ndarray,
     max_tokens: int | None,
     batch_size: int | None,
     multiple: int,
     seed: int,
 ) -> list[np.ndarray]:
-    """Group the indices of pairs of like length. A pair over `max_tokens` gets its own batch."""
+    """Group the indices of the pairs to `keep` by length. One over `max_tokens` is alone."""
     order = np.random.RandomState(seed).permutation(len(source_sizes))
     order = order[np.lexsort((target_sizes[order], source_sizes[order]))]
-    if keep is not None:
-        order = order[keep[order]]
+    order = order[keep[order]]
     lengths = np.maximum(source_sizes, target_sizes)[order].astype(np.int64)
     batches, start = [], 0
     while start < len(order):

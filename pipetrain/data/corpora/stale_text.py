@@ -6,7 +6,6 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +73,6 @@ def _copying_seconds(folder: Path) -> float:
 
 
 def _edited_error(path: Path, name: str) -> UserError:
-    """Make the error for text that was edited after its split was prepared."""
     return UserError(
         f"{path} changed after {name} was prepared, so the folder's token ids hold other text. To "
         "use the new text, prepare it into another --destdir, or copy the text into a folder of "
@@ -82,27 +80,20 @@ def _edited_error(path: Path, name: str) -> UserError:
     )
 
 
-@dataclass
 class _Comparison:
-    """A comparison of a text file with one side's ids."""
+    """A comparison of a text file with one side's ids, whose files start with `prefix`."""
 
-    path: Path
-    prefix: Path
-    tokenizer: SubwordTokenizer
-    side: int
-
-    def __post_init__(self) -> None:
-        tokenizer = self.tokenizer
-        self._encode = (tokenizer.encode_source, tokenizer.encode_target)[self.side]
-        dictionary = (tokenizer.source_dictionary, tokenizer.target_dictionary)[self.side]
-        self._symbols = dictionary.symbols
-        vocabulary = (tokenizer.vocabulary.source, tokenizer.vocabulary.target)[self.side]
-        self._sentences = Sentences(self.prefix, vocabulary)
+    def __init__(self, path: Path, prefix: Path, tokenizer: SubwordTokenizer, side: int) -> None:
+        self._path = path
+        self._encode = (tokenizer.encode_source, tokenizer.encode_target)[side]
+        self._symbols = (tokenizer.source_dictionary, tokenizer.target_dictionary)[side].symbols
+        vocabulary = (tokenizer.vocabulary.source, tokenizer.vocabulary.target)[side]
+        self._sentences = Sentences(prefix, vocabulary)
 
     def agrees(self) -> bool:
         """Tell whether the text is still what the ids were made from."""
         if self._is_exact_input():
-            lines, count = read_lines(self.path), len(self._sentences)
+            lines, count = read_lines(self._path), len(self._sentences)
             return sum(self._matches(lines)) == count and next(lines, None) is None
         return self._has_same_letters()
 
@@ -119,7 +110,7 @@ class _Comparison:
 
     def _is_exact_input(self) -> bool:
         """Tell whether the ids were made from this very form of the text, by its first lines."""
-        lines = list(itertools.islice(read_lines(self.path), _FIRST_LINES))
+        lines = list(itertools.islice(read_lines(self._path), _FIRST_LINES))
         stored = [self._sentences[row] for row in range(min(_FIRST_LINES, len(self._sentences)))]
         spellings = {self._encode(line).tobytes() for line in lines}
         letters = set(map(_letters, lines))
@@ -133,7 +124,7 @@ class _Comparison:
 
     def _has_same_letters(self) -> bool:
         """Tell whether the ids spell the text's letters, which tokenising and cleaning keep."""
-        lines, skipped = map(_letters, read_lines(self.path)), 0
+        lines, skipped = map(_letters, read_lines(self._path)), 0
         for index in range(len(self._sentences)):
             ids = self._sentences[index]
             wanted = self._letters_of(ids)

@@ -31,7 +31,7 @@ def open_raw(
     data: DataConfig,
     names: Sequence[str],
     model: Tokenizer | None,
-    hold_out_of: Sequence[str] = (),
+    hold_out_of: Sequence[str],
 ) -> Corpus:
     """Open the named splits, in the ids of `model` or else of a vocabulary learned from them.
 

@@ -6,12 +6,11 @@ for a comma, and some programs for every cell. In a published corpus, all quotes
 
 import re
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pipetrain.data.tables.columns import columns_by_name
-from pipetrain.data.tables.delimited import QuotingError, RowReader, split_rows
+from pipetrain.data.tables.delimited import QuotingError, split_rows
 from pipetrain.data.tables.log import log
 from pipetrain.data.tables.request import TableRequest
 from pipetrain.data.text import read_lines
@@ -21,12 +20,7 @@ _CELL = re.compile(r'"((?:[^"]|"")*+)"|([^"\t]*)')
 _IN_QUOTES = re.compile(r'"((?:[^"]|"")*+)"')
 
 
-def tsv_row_reader(path: Path, request: TableRequest) -> RowReader:
-    """Return a reader of a TSV file's rows, which drops quotes only if a spreadsheet added them."""
-    return partial(split_rows, path, "\t", _has_quoting(path, request))
-
-
-def _has_quoting(path: Path, request: TableRequest) -> bool:
+def has_quoting(path: Path, request: TableRequest) -> bool:
     """Tell whether a spreadsheet added the file's quotes. A file that leaves it open is refused."""
     first_line = next((number for number, line in enumerate(read_lines(path), 1) if '"' in line), 0)
     if not first_line:

@@ -3,20 +3,22 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from pipetrain.data.tables.columns import order_by_codes
 from pipetrain.data.tables.contents import Content, classify_cell
-from pipetrain.data.tables.delimited import FIRST_ROWS, Row, RowReader, csv_row_reader
+from pipetrain.data.tables.delimited import FIRST_ROWS, Row, RowReader, csv_row_reader, split_rows
 from pipetrain.data.tables.layout import Layout, find_layout
 from pipetrain.data.tables.log import log
-from pipetrain.data.tables.quoting import tsv_row_reader
+from pipetrain.data.tables.quoting import has_quoting
 from pipetrain.data.tables.request import NumberedPair, TableRequest
 from pipetrain.errors import UserError
 
 
 def read_tsv(path: Path, request: TableRequest) -> Iterator[NumberedPair]:
-    return _read_pairs(path, tsv_row_reader(path, request), request, is_csv=False)
+    rows = partial(split_rows, path, "\t", quoted=has_quoting(path, request))
+    return _read_pairs(path, rows, request, is_csv=False)
 
 
 def read_csv(path: Path, request: TableRequest) -> Iterator[NumberedPair]:
