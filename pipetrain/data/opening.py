@@ -24,7 +24,7 @@ from pipetrain.schema import DataConfig
 
 log = logging.getLogger(__name__)
 
-# Notes, configs, and what another process that prepares the same corpus has moved in so far.
+# Files that are not a user's text: notes, configs, and a corpus that another process is preparing.
 _NO_CORPUS = re.compile(
     r"README.*|.*\.(md|log|ya?ml|sh)|pipetrain\.json|sentencepiece\.model|bpe\.codes"
     r"|dict\..+\.txt|\w+\.\w+-\w+\.\w+\.(bin|idx|txt)"
@@ -59,7 +59,7 @@ def _log_unused_vocab_size(data: DataConfig, tokenizer: Tokenizer, is_stored: bo
         return
     method, size = tokenizer.subword_method, tokenizer.vocabulary.target.size
     if is_stored:
-        # A run that resumes as it began has made no mistake. Its text may not have filled the size.
+        # A run that resumes with its first flags gets no warning, even if its vocabulary shrank.
         fits = method == "sentencepiece" and size - asked < SIZE_MULTIPLE
         log.log(
             logging.INFO if fits else logging.WARNING,

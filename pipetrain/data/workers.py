@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 MAX_DEFAULT_WORKERS = 8  # One process reads for all of them, and each holds the dictionaries.
 _BLOCK_CHARACTERS = 1 << 18
-# So many blocks are about a second's work, which is what it takes to gain from starting processes.
+# Starting processes pays from about a second's work, which is this many blocks.
 _BLOCKS_FOR_A_POOL, _SLOW_BLOCKS_FOR_A_POOL = 24, 4
 
 _function: Callable[[list[str]], Any]  # A worker process runs this.

@@ -70,7 +70,7 @@ def open_model(
 ) -> Checkpoint:
     """Open any kind of model as a checkpoint.
 
-    Without `with_weights`, none need be downloaded. `data` picks a pretrained model's task.
+    Without `with_weights`, the weights may be missing. `data` picks a pretrained model's task.
     """
     if _is_pretrained(name):
         return open_pretrained(str(name), with_weights, data)
@@ -116,7 +116,7 @@ def model_files(name: str | Path) -> list[Path]:
 def _exists(name: str) -> bool:
     """Return whether the path exists, or for a `.pt` name, our file of the same stem."""
     path = Path(name).expanduser()
-    # Unlike Path's, this `exists` takes a name that is too long for one.
+    # Path.exists would raise for a name that is too long to be a path.
     places = [path, path.with_suffix(".safetensors")] if path.suffix == ".pt" else [path]
     return bool(name) and any(map(os.path.exists, places))
 

@@ -83,7 +83,7 @@ class Bitext:
     def binarize(
         self, tokenizer: Tokenizer, source: Path, target: Path | None, workers: int | None
     ) -> None:
-        """Write `.bin` and `.idx` files with these prefixes."""
+        """Write each side's `.bin` and `.idx` files under its prefix. None skips the target."""
         for text, prefix, encode, side in (
             (self.source, source, tokenizer.encode_source, tokenizer.vocabulary.source),
             (self.target, target, tokenizer.encode_target, tokenizer.vocabulary.target),

@@ -52,7 +52,8 @@ def split_endings(folder: Path, split: str) -> list[str]:
         for (stem, _, pair), ending in paired
         if "-" in pair and (ending in pair.split("-") or ending.lower() in READERS)
     ]
-    split = _resolve_split_name(split, {stem for stem, _ in sides}, {stem for stem, _ in sides})
+    stems = {stem for stem, _ in sides}
+    split = _resolve_split_name(split, stems, paired=stems)
     return sorted({ending for stem, ending in sides if stem == split})
 
 
@@ -221,5 +222,5 @@ def _refuse_unsupported(folder: Path, split: str, langs: Collection[str]) -> Non
         stem = re.sub(r"[._-]([^._-]+)$", lambda end: "" if end[1] in langs else end[0], name)
         if stem == split and ending.lower() in UNSUPPORTED_TABLES:
             raise unsupported_format_error(path)
-        if stem == split and ending.lower() in (*OTHER_FORMATS, "txt"):  # It may be anything.
+        if stem == split and ending.lower() in (*OTHER_FORMATS, "txt"):  # Perhaps no corpus.
             raise MissingSplit(str(unsupported_format_error(path)))

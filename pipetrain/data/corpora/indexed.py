@@ -135,5 +135,4 @@ def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
 
 
 def _corrupt(path: Path, reason: str) -> UserError:
-    """Make the error for a damaged file."""
     return UserError(f"{path} is damaged: {reason}. Copy it again, or prepare the data again.")

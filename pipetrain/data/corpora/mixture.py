@@ -15,7 +15,7 @@ class ShardMixture:
 
     parts: Sequence[Split]
     repeats: Sequence[Sequence[int]] = ((1,),)
-    """How often each turn has each part."""
+    """How often each part occurs, as [turn][part]. The epochs cycle through the turns."""
 
     def turn(self, epoch: int) -> int:
         """Return a number that is equal for epochs with the same pairs."""

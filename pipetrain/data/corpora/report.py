@@ -69,7 +69,6 @@ def log_token_stats(name: str, sentences: Sentences, vocabulary: Vocabulary) -> 
 
 
 def warn_of_unknown(name: str, rate: float) -> None:
-    """Warn if the share of unknown tokens is high."""
     if rate > HIGH_UNKNOWN_RATE:
         log.warning(
             f"{name}: {rate:.1%} of the tokens are unknown. "

@@ -104,7 +104,7 @@ class TokenFile:
         return crc
 
     def _warn_if_changed(self) -> None:
-        with suppress(OSError):  # A file that was moved or removed is no news.
+        with suppress(OSError):  # A file that was moved or removed needs no warning.
             if _stamp(self.path.stat()) != self._stamp:
                 self._is_watched = False
                 log.warning(f"{self.path} has changed. This run keeps the ids that it began with.")

@@ -83,7 +83,7 @@ def columns_from_flag(labels: Sequence[str], request: TableRequest) -> Columns:
 
 
 def columns_by_name(labels: Sequence[str], request: TableRequest, where: str) -> Columns:
-    """Pick the columns by their names alone. Where that fails, return those of a language."""
+    """Pick the columns by their names alone. A side that no name fits may be None."""
     first = match_language(labels, request.langs, where)
     for columns in (
         first,
@@ -109,7 +109,7 @@ def language_code_columns(
     codes = [col for col in others if classify(col) == Content.CODES]
     if len(codes) != 2:
         return []
-    # They stand in the order of the sentences: source_lang, target_lang, source, target.
+    # Codes stand in the order of the sentences: source_lang, target_lang, source, target.
     roles = match_role(
         [labels[col].lower().replace("language", "").replace("lang", "") for col in codes]
     )

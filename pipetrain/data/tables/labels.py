@@ -30,7 +30,7 @@ _CODE = re.compile(r"([a-z]{2,3})([-_][A-Za-z0-9]{2,4}){0,2}|([A-Z]{2,3})([-_][A
 _CAMEL_HUMP = re.compile("(?<=[a-z]{2})(?=[A-Z][a-z])")
 _SENTENCE_END = re.compile("[.!?…。！？؟।][\"'”“’»«」) ]*$")
 _MAX_LABEL_WORDS = 6
-# These rank how well a label names a language.
+# How well a label names a language, from worst to best.
 _NO_MATCH, _REGIONAL, _EXACT = range(3)
 
 

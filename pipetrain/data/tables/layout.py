@@ -130,10 +130,10 @@ def _find_header(path: Path, rows: list[Row], top: int, request: TableRequest) -
 
 
 def _names_both_sides(row: Row, others: list[Row], langs: Direction) -> bool:
-    """Tell a header from a row that gives its own languages, as its neighbours do."""
+    """Tell whether a row is a header with both sides' names, and not a pair with its codes."""
     try:
         columns = match_language(row.cells, langs, "")
-    except UserError:  # Two cells name one language. If they are all, one translates the other.
+    except UserError:  # Two cells name one language. Without a third, they are a pair.
         return len(_nonblank(row)) > 2 and all(map(may_be_label, _nonblank(row)))
     if None in columns:
         return None not in match_source_target(row.cells)

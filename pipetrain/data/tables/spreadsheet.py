@@ -36,7 +36,9 @@ def _read_pairs(
         return
     source, target = layout.columns
     needed = 1 + max(col for col in (source, target, *layout.codes) if col is not None)
-    width, is_split = _split_row_test(first[layout.start :], layout, needed, is_csv)
+    width, has_stray_separator = _stray_separator_test(
+        first[layout.start :], layout, needed, is_csv
+    )
     left_out = first_left_out = 0
     for line, cells, _ in itertools.islice(rows(), layout.start, None):
         if len(cells) < needed:
@@ -45,10 +47,10 @@ def _read_pairs(
                 f"{cells[0][:40]!r}. Expected {'commas or semicolons' if is_csv else 'tabs'} "
                 "between the cells. Complete the row, or remove it."
             )
-        if cells == layout.header:  # Joined files repeat it.
+        if cells == layout.header:  # Joined files repeat the header.
             continue
-        if len(cells) > width and is_split(cells):
-            # One side is read by itself for a result that must have a line for every row.
+        if len(cells) > width and has_stray_separator(cells):
+            # A caller that reads only one side needs a line for every row, so none is left out.
             if is_csv or not request.is_pair:
                 remedy = "Put a sentence that holds the separator in quotes."
                 raise UserError(
@@ -69,7 +71,7 @@ def _read_pairs(
         )
 
 
-def _split_row_test(
+def _stray_separator_test(
     rows: list[Row], layout: Layout, needed: int, is_csv: bool
 ) -> tuple[int, Callable[[list[str]], bool]]:
     """Return the table's width, and a test of whether a wider row has a separator in a sentence."""
@@ -85,13 +87,13 @@ def _split_row_test(
     def is_note(cell: str) -> bool:
         return marks[cell] > 2 or classify_cell(cell) != Content.SENTENCES
 
-    def is_split(cells: list[str]) -> bool:
+    def has_stray_separator(cells: list[str]) -> bool:
         further = [cell.strip() for cell in cells[filled:] if cell.strip()]
         if filled == needed and not is_csv:
             return not all(map(is_note, further))
         return any(map(str.strip, cells[width:])) if is_csv else bool(further)
 
-    return width, is_split
+    return width, has_stray_separator
 
 
 def _most_common_width(widths: list[int]) -> int:
