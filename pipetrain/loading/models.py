@@ -56,8 +56,9 @@ def resolve_checkpoint(name: str | Path) -> str:
         if _is_pretrained(name):
             return str(name)
         if path.is_dir():
-            fairseqs = first_existing(path, ["checkpoint_best.pt", "checkpoint_last.pt"])
-            if checkpoint := first_existing(path, [BEST]) or latest_checkpoint(path) or fairseqs:
+            ours = first_existing(path, [BEST]) or latest_checkpoint(path)
+            from_fairseq = first_existing(path, ["checkpoint_best.pt", "checkpoint_last.pt"])
+            if checkpoint := ours or from_fairseq:
                 return str(checkpoint)
             raise UserError(f"{name} holds no {BEST} or {LAST}. Name a run's folder or a file.")
         if ours := _safetensors_for_pt(path):
