@@ -114,6 +114,16 @@ def test_a_copy_may_be_a_folder_a_tar_or_a_zip(tmp_path, captions):
         assert contents(tmp_path / f"from {name}") == contents(tmp_path / "from copy")
 
 
+@pytest.mark.parametrize(("field", "value"), [("flag_bits", 1), ("compress_type", 9)])
+def test_a_zip_that_python_cannot_unpack_is_refused(tmp_path, field, value):
+    with zipfile.ZipFile(tmp_path / "copy.zip", "w") as zipped:
+        zipped.writestr("train.de.gz", b"text")
+        setattr(zipped.getinfo("train.de.gz"), field, value)  # A password, or Deflate64.
+    with pytest.raises(UserError, match=r"copy\.zip has a password, or a compression"):
+        first_use("multi30k", tmp_path / "bin", tmp_path / "copy.zip")
+    assert not (tmp_path / "bin").exists()
+
+
 def test_the_pinned_checksums_are_the_real_files(reference_data, tmp_path):
     prefixes = multi30k.fetch(reference_data / "corpora/multi30k", tmp_path)
     assert len(list(read_lines(f"{prefixes['valid']}.de.gz"))) == 1014

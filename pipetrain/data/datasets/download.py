@@ -71,6 +71,11 @@ def extract_files(copy: Path, names: Collection[str], folder: Path, remedy: str)
         raise UserError(
             f"{copy.name} is damaged, cut short or not an archive.\n  {remedy}"
         ) from None
+    except RuntimeError:  # From zipfile.
+        raise UserError(
+            f"{copy} has a password, or a compression that Python cannot read. Unpack it with "
+            "another tool, and give that folder to --from."
+        ) from None
     if missing := [name for name in names if not (folder / name).exists()]:
         raise UserError(f"{copy} lacks {', '.join(missing)}.\n  {remedy}")
 
