@@ -119,7 +119,7 @@ class Tokenizer(Protocol):
     def postprocess(
         self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
     ) -> str:
-        """Put a reference into the form that `decode` writes, so that the two can be compared."""
+        """Undo a reference's tokenising as `decode` does, so that the two can be compared."""
 
     def readable(self, line: str) -> ReadableLine:
         """Return a source line with stand-ins for unknown letters, and what is still unknown."""

@@ -75,7 +75,7 @@ class ModelTokens:
 
 @dataclass(frozen=True)
 class PretrainedTokenizer:
-    """A `Tokenizer` made of a published model's files and what fine-tuning has added to them."""
+    """A published model's files, and what fine-tuning has added to them. See `Tokenizer`."""
 
     files: tuple[tuple[str, bytes], ...] = field(repr=False)
     model: ModelTokens
@@ -143,7 +143,6 @@ class PretrainedTokenizer:
 
     @property
     def target_code(self) -> str:
-        """The model's code for the target, such as `deu_Latn`, or else `target_lang`."""
         return self.language_codes[TARGET] if self.language_codes else self.target_lang
 
     @property
@@ -153,7 +152,6 @@ class PretrainedTokenizer:
 
     @property
     def task_prefixes(self) -> dict[Direction, str]:
-        """The prefixes of the present direction and of those that fine-tuning has taught it."""
         prefixes = {(s, t): prefix for s, t, prefix in self.learned if s != ANY_SOURCE}
         has_task = bool(self.prefixes.tasks) and self.needed_prefix is not None
         if all(self.direction) and (self.source_prefix or has_task):
@@ -162,7 +160,6 @@ class PretrainedTokenizer:
 
     @property
     def has_other_tasks(self) -> bool:
-        """Whether the model's config has prefixes for tasks such as summarising."""
         return bool(self.prefixes.other_tasks)
 
     def check_serves(self, direction: Direction, name: str) -> None:
@@ -186,7 +183,6 @@ class PretrainedTokenizer:
         return "NFC" if encodes_alike("e\u0301", "\xe9") else None
 
     def token_lists(self) -> tuple[list[str | None], list[str | None]]:
-        """Return the token of each source id and of each target id. An unused row has None."""
         source, target = (token_list(self.library, s, size) for s, size in enumerate(self.sizes))
         return source, target
 
@@ -194,19 +190,15 @@ class PretrainedTokenizer:
         return self.library.convert_tokens_to_ids(token) not in (None, self.vocabulary.unknown)
 
     def can_spell(self, text: str) -> bool:
-        """Return whether the target vocabulary has tokens for the text."""
         return not self.vocabulary.count_unknown(self.encode_target(text))
 
     def without_detokenizing(self, joins_subwords: bool) -> "PretrainedTokenizer":
-        """Return it unchanged, because a pretrained tokenizer decodes only to plain text."""
-        return self
+        return self  # transformers decodes only to plain text.
 
     def readable(self, line: str) -> ReadableLine:
-        """Return a source line with stand-ins for unknown letters, and what is still unknown."""
         return self.alphabets[SOURCE].readable(line)
 
     def split_prefix(self, line: str) -> tuple[str, str]:
-        """Return the language tag or task that a source line begins with, if any, and the rest."""
         carried = self.prefixes.prefix_of_line(line, any_task=not self.needed_prefix)
         if self.prefix and carried != self.prefix:  # --source-prefix outranks the line.
             carried = ""
@@ -223,9 +215,8 @@ class PretrainedTokenizer:
         return side.add_special_ids(self._encode_text(SOURCE, prefix + self.readable(text).text))
 
     def encode_target(self, line: str) -> np.ndarray:
-        return self.vocabulary.target.add_special_ids(
-            self._encode_text(TARGET, line) if line.strip() else []
-        )
+        ids = self._encode_text(TARGET, line) if line.strip() else []
+        return self.vocabulary.target.add_special_ids(ids)
 
     def decode(
         self,
@@ -253,7 +244,6 @@ class PretrainedTokenizer:
         return " ".join(line.split())
 
     def same_vocabulary(self, other: object) -> bool:
-        """Return whether `other` has the same files and the same added tokens."""
         return isinstance(other, PretrainedTokenizer) and (
             (self.files, self._additions) == (other.files, other._additions)
         )
@@ -266,7 +256,6 @@ class PretrainedTokenizer:
         )
 
     def new_ids(self, earlier: "PretrainedTokenizer") -> tuple[list[int], list[int]]:
-        """Return the source ids and the target ids of the tokens that `earlier` lacks, sorted."""
         if self.same_vocabulary(earlier):
             return [], []
 
@@ -300,7 +289,6 @@ class PretrainedTokenizer:
     def adapt_to_texts(
         self, texts: Sequence[TrainingText], data: DataConfig
     ) -> "PretrainedTokenizer":
-        """Return a copy for fine-tuning, with the tokens, prefixes and characters that it needs."""
         directions = list(dict.fromkeys(text.direction for text in texts))
         # A --source-prefix of an earlier run may name another language.
         is_stale = any(contradicts(target, self.target_lang) for _, target in directions)
@@ -321,11 +309,9 @@ class PretrainedTokenizer:
         stored: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in manifest.items()
         }
-        stored["model"] = ModelTokens(**manifest["model"])
-        stored["learned"] = ()
-        tokenizer = cls(
-            tuple((name, files[name]) for name in TOKENIZER_FILES if name in files), **stored
-        )
+        stored |= {"model": ModelTokens(**manifest["model"]), "learned": ()}
+        published = tuple((name, files[name]) for name in TOKENIZER_FILES if name in files)
+        tokenizer = cls(published, **stored)
         return replace(tokenizer, learned=_upgrade_learned(manifest, tokenizer))
 
     def _encode_text(self, side: int, text: str) -> list[int]:
@@ -359,9 +345,8 @@ class PretrainedTokenizer:
 
     def _has_unknown(self, side: int, text: str) -> bool:
         """Return whether encoding the text gives <unk> or loses a byte."""
-        return self.library.unk_token_id in self._encode_text(side, text) or drops_bytes(
-            self.library, text
-        )
+        ids = self._encode_text(side, text)
+        return self.library.unk_token_id in ids or drops_bytes(self.library, text)
 
     def _apply_flags(self, data: DataConfig) -> "PretrainedTokenizer":
         """Apply --lang-codes, --source-prefix and --add-tokens, and refuse flags for subwords."""

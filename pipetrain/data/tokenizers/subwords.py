@@ -46,7 +46,7 @@ from pipetrain.schema import DataConfig
 
 @dataclass(frozen=True)
 class SubwordTokenizer:
-    """A `Tokenizer` whose segmenter splits text into symbols, which the dictionaries number."""
+    """A segmenter splits text into symbols, which the dictionaries number. See `Tokenizer`."""
 
     source_lang: str
     target_lang: str
@@ -74,7 +74,6 @@ class SubwordTokenizer:
 
     @property
     def task_prefixes(self) -> dict[Direction, str]:
-        """The source prefix, if there is one, by its direction."""
         direction = self.source_lang, self.target_lang
         return {direction: self.source_prefix} if self.source_prefix and all(direction) else {}
 
@@ -93,7 +92,6 @@ class SubwordTokenizer:
 
     @property
     def tag(self) -> str:
-        """The token before each source that tells the model which of its languages to write."""
         return f"<2{self.target_lang}>" if len(self._target_langs) > 1 else ""
 
     @property
@@ -140,12 +138,10 @@ class SubwordTokenizer:
 
     @property
     def unicode_form(self) -> UnicodeForm | None:
-        """The form to which encoding normalises text, if any."""
         return "NFC" if self.segmenter.bpe == "sentencepiece" else None
 
     @property
     def subword_mark(self) -> str | None:
-        """The value of --remove-bpe that joins the output, if the text came segmented."""
         return self.target_dictionary.subword_mark() if self.segmenter.bpe == "none" else None
 
     @property
@@ -154,36 +150,31 @@ class SubwordTokenizer:
 
     @property
     def reads_letters(self) -> bool:
-        """False for a source vocabulary that is mostly numbers and signs."""
         symbols = self.source_dictionary.common_symbols()
         return 2 * sum(any(map(str.isalpha, symbol)) for symbol in symbols) >= len(symbols)
 
     @property
     def reads_moses_escapes(self) -> bool:
-        """Whether the training text came escaped by Moses, which writes `'` as `&apos;`."""
         stems = (symbol.strip("\u2581&@") for symbol in self.source_dictionary.common_symbols())
         return not self.uses_moses and any(stem.startswith(("apos;", "quot;")) for stem in stems)
 
     def token_lists(self) -> tuple[list[str], list[str]]:
-        """Return the symbol of each source id and of each target id."""
         return self.source_dictionary.symbols, self.target_dictionary.symbols
 
     def has_source_token(self, token: str) -> bool:
         return token in self.source_dictionary.ids
 
     def can_spell(self, text: str) -> bool:
-        """Return whether both dictionaries have tokens for the text."""
         sides = self.encode_source(text), self.encode_target(text)
         return not any(map(self.vocabulary.count_unknown, sides))
 
     def without_detokenizing(self, joins_subwords: bool) -> "SubwordTokenizer":
         """Return a copy whose `decode` writes subwords, or with `joins_subwords` Moses's words."""
         if joins_subwords and self.segmenter.bpe != "none":
-            return replace(self, segmenter=replace(self.segmenter, moses=False))
+            return self._with_steps(moses=False, lowercase=self.lowercases)
         return replace(self, segmenter=Segmenter())
 
     def readable(self, line: str) -> ReadableLine:
-        """Return a source line with stand-ins for unknown letters, and what is still unknown."""
         return self._source_alphabet.readable(line)
 
     @cached_property
@@ -191,8 +182,7 @@ class SubwordTokenizer:
         return make_alphabet(self.segmenter, self.source_dictionary, self.source_lang, self.spelled)
 
     def split_prefix(self, line: str) -> tuple[str, str]:
-        """Return no prefix and the whole line, as a line cannot choose this model's task."""
-        return "", line
+        return "", line  # A line cannot choose this model's task.
 
     def encode_source(self, line: str) -> np.ndarray:
         if self.tag and line.strip():  # Moses would split the tag.
@@ -213,7 +203,6 @@ class SubwordTokenizer:
         detok: str | None = None,
         unknown: str = "<unk>",
     ) -> str:
-        """Return target ids as one line of text, with the word `unknown` for each unknown token."""
         symbols = _to_symbols(ids, self.target_dictionary, unknown)
         if remove_bpe and self.segmenter.bpe == "none":  # Subwords are joined before words are.
             symbols = join_subwords(" ".join(symbols), remove_bpe).split()
@@ -226,10 +215,6 @@ class SubwordTokenizer:
     def postprocess(
         self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
     ) -> str:
-        """Undo what was done to target text before this tokenizer saw it, as `decode` does.
-
-        A line of `Split.references()` goes through here before it is compared with `decode`'s.
-        """
         if remove_bpe and self.segmenter.bpe == "none":
             line = join_subwords(line, remove_bpe)
         if detok == "moses" and not self.segmenter.moses:
@@ -237,13 +222,11 @@ class SubwordTokenizer:
         return self.segmenter.to_one_line(line)
 
     def same_vocabulary(self, other: object) -> bool:
-        """Return whether `other` has the same two dictionaries."""
         return isinstance(other, SubwordTokenizer) and self.dictionaries == other.dictionaries
 
     same_tokens = same_vocabulary
 
     def new_ids(self, earlier: "SubwordTokenizer") -> tuple[list[int], list[int]]:
-        """Return the source ids and the target ids of the symbols that `earlier` lacks."""
         return (
             self.source_dictionary.new_ids(earlier.source_dictionary),
             self.target_dictionary.new_ids(earlier.target_dictionary),
@@ -266,14 +249,9 @@ class SubwordTokenizer:
         if tokenizer.tag:
             tags = [tokenizer.with_languages(*direction)._tag_symbol for direction in known]
             # The tags pass neither through Moses nor into lower case.
-            bare = replace(
-                tokenizer, segmenter=replace(self.segmenter, moses=False, lowercase=False)
-            )
-            tokenizer = bare._with_tokens(list(dict.fromkeys(tags)))
-            segmenter = replace(
-                tokenizer.segmenter, moses=self.uses_moses, lowercase=self.lowercases
-            )
-            tokenizer = replace(tokenizer, segmenter=segmenter)
+            bare = tokenizer._with_steps(moses=False, lowercase=False)
+            tagged = bare._with_tokens(list(dict.fromkeys(tags)))
+            tokenizer = tagged._with_steps(moses=self.uses_moses, lowercase=self.lowercases)
         return tokenizer.with_languages(*directions[0])
 
     def with_flags(self, data: DataConfig) -> "SubwordTokenizer":
@@ -291,10 +269,7 @@ class SubwordTokenizer:
         if tokens := requested_tokens(data):
             tokenizer = tokenizer._with_tokens(tokens)
         for symbol in data.user_defined_symbols or ():
-            known = (
-                symbol in tokenizer.source_dictionary.ids
-                or symbol in tokenizer.target_dictionary.ids
-            )
+            known = any(symbol in dictionary.ids for dictionary in tokenizer.dictionaries)
             if tokenizer.segmenter.splits(symbol) or not known:
                 raise UserError(
                     f"--user-defined-symbols has {symbol!r}, but this vocabulary was made without "
@@ -308,10 +283,8 @@ class SubwordTokenizer:
         tokenizer = self.with_flags(data)
         if tokenizer._byte_ids:
             sources = (line for text in texts for line in text.sources)
-            spelled = find_missing_characters(tokenizer._source_alphabet, sources).union(
-                self.spelled
-            )
-            return replace(tokenizer, spelled="".join(sorted(spelled)))
+            missing = find_missing_characters(tokenizer._source_alphabet, sources)
+            return replace(tokenizer, spelled="".join(sorted(missing.union(self.spelled))))
         # A dictionary of whole words cannot spell, whatever letters it gets.
         if tokenizer.segmenter.bpe == "none" or not may_add_characters(data):
             return tokenizer
@@ -321,6 +294,9 @@ class SubwordTokenizer:
         return replace(
             tokenizer, segmenter=segmenter, source_dictionary=source, target_dictionary=target
         )
+
+    def _with_steps(self, *, moses: bool, lowercase: bool) -> "SubwordTokenizer":
+        return replace(self, segmenter=replace(self.segmenter, moses=moses, lowercase=lowercase))
 
     def _with_tokens(self, tokens: Sequence[str]) -> "SubwordTokenizer":
         """Return a copy with new tokens. Every id keeps its meaning, except those of filler."""
@@ -334,7 +310,6 @@ class SubwordTokenizer:
         )
 
     def to_files(self) -> dict[str, bytes]:
-        """Return the contents, by name, of its files in a prepared folder or a checkpoint."""
         manifest = {
             "format_version": FORMAT_VERSION,
             "source_lang": self.source_lang,
