@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -27,19 +27,24 @@ _UNASSIGNED = "\U0010ffff"
 
 @lru_cache(maxsize=4)
 def load_library(files: tuple[tuple[str, bytes], ...], additions: Additions) -> Any:
-    """Load a tokenizer from its files' names and contents, with the tokens of fine-tuning."""
-    transformers = import_extra("transformers", "huggingface")
-    with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
-        for name, content in files:
-            Path(folder, name).write_bytes(content)
-        try:
-            library = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # Damaged files raise errors of almost any type.
-            reason = str(error).strip().partition("\n")[0]
-            raise UserError(f"transformers cannot load the model's tokeniser: {reason}") from None
+    """Load a tokenizer as pipetrain uses it: repaired, and with the tokens of fine-tuning."""
+    library = open_tokenizer_files(dict(files))
     _repair_unknown_id(library)
     add_tokens(library, additions)
     return library
+
+
+def open_tokenizer_files(files: Mapping[str, bytes]) -> Any:
+    """Return what `AutoTokenizer` makes of these files' contents, which are given by name."""
+    transformers = import_extra("transformers", "huggingface")
+    with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        try:
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # Damaged files raise errors of almost any type.
+            reason = str(error).strip().partition("\n")[0]
+            raise UserError(f"transformers cannot load the model's tokeniser: {reason}") from None
 
 
 @lru_cache(maxsize=8)

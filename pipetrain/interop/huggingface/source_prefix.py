@@ -6,13 +6,11 @@ reads the export, since it adds the prefix itself, and to sources only.
 
 import json
 import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from pipetrain.data.tokenizers.hf_library import open_tokenizer_files
 from pipetrain.interop.huggingface.repository import Overlay, Repository
-from pipetrain.system.extras import import_extra
 
 _SETTINGS, _STATE, _NOTE = "tokenizer_config.json", "tokenizer.json", "pipetrain_source_prefix"
 _PROBES = ("A dog runs.", "ein Hund", "12, a-b", "¿Да 犬?")
@@ -41,7 +39,7 @@ def build_in_prefix(
     A text that starts with the prefix, or with one of the model's `others`, gets no second one.
     Each way to do that is tried out, also on texts with the `added` tokens.
     """
-    plain = _load_tokenizer(files)
+    plain = open_tokenizer_files(files)
     # The general class, which alone keeps a changed pipeline, knows no language tokens.
     if not hasattr(plain, "backend_tokenizer") or hasattr(plain, "src_lang"):
         return None
@@ -66,7 +64,7 @@ def build_in_prefix(
             _STATE: _as_json(changed),
             _SETTINGS: _as_json(settings | general | {_NOTE: note}),
         }
-        theirs = _load_tokenizer(candidate)
+        theirs = open_tokenizer_files(candidate)
         same_text = theirs.batch_decode(expected) == plain.batch_decode(expected)
         if same_text and theirs(list(intended))["input_ids"] == expected:
             return candidate
@@ -143,15 +141,6 @@ def _normalizers(state: _Json) -> list[_Json]:
     """Return the steps of a tokenizer.json's normalizer as a list."""
     normalizer = state.get("normalizer")
     return normalizer.get("normalizers", [normalizer]) if normalizer else []
-
-
-def _load_tokenizer(files: Mapping[str, bytes]) -> Any:
-    """Open a tokenizer of transformers from its files' contents."""
-    transformers = import_extra("transformers", "huggingface")
-    with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
-        for name, content in files.items():
-            Path(folder, name).write_bytes(content)
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _as_json(content: _Json) -> bytes:
