@@ -163,6 +163,10 @@ class Tokenizer(Protocol):
     def reads_moses_escapes(self) -> bool:
         """Whether the training text came escaped by Moses, which writes `'` as `&apos;`."""
 
+    @property
+    def added_tokens(self) -> Sequence[str]:
+        """The tokens that fine-tuning has added to a tokenizer of `transformers`."""
+
     def token_lists(self) -> tuple[Sequence[str | None], Sequence[str | None]]:
         """Return the token of each source id and of each target id. An unused row has None."""
 
@@ -223,6 +227,12 @@ class Tokenizer(Protocol):
     @property
     def has_other_tasks(self) -> bool:
         """Whether the model has prefixes for other tasks than translation, as T5 has."""
+
+    def usable_prefixes(self, is_fine_tuned: bool) -> set[str]:
+        """Return the tags and tasks with which a source can ask for a language or a task.
+
+        A model that was fine-tuned on one task is taken to have lost the others.
+        """
 
     def split_prefix(self, line: str) -> tuple[str, str]:
         """Return the language tag or task that a source line begins with, if any, and the rest.

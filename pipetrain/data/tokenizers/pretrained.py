@@ -198,6 +198,12 @@ class PretrainedTokenizer:
     def readable(self, line: str) -> ReadableLine:
         return self.alphabets[SOURCE].readable(line)
 
+    def usable_prefixes(self, is_fine_tuned: bool) -> set[str]:
+        prefixes = {f"{tag} " for tag in self.prefixes.tags.values()}
+        if self.serves_several or not is_fine_tuned:
+            prefixes |= {*self.prefixes.tasks.values(), *self.prefixes.other_tasks}
+        return prefixes
+
     def split_prefix(self, line: str) -> tuple[str, str]:
         carried = self.prefixes.prefix_of_line(line, any_task=not self.needed_prefix)
         if self.prefix and carried != self.prefix:  # --source-prefix outranks the line.

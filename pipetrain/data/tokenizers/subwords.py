@@ -61,6 +61,7 @@ class SubwordTokenizer:
 
     prefix_chooses_direction = False
     has_other_tasks = False
+    added_tokens = ()
 
     @property
     def target_code(self) -> str:
@@ -180,6 +181,9 @@ class SubwordTokenizer:
     @cached_property
     def _source_alphabet(self) -> Alphabet:
         return make_alphabet(self.segmenter, self.source_dictionary, self.source_lang, self.spelled)
+
+    def usable_prefixes(self, is_fine_tuned: bool) -> set[str]:
+        return {self.with_languages(*direction).source_prefix for direction in self.directions}
 
     def split_prefix(self, line: str) -> tuple[str, str]:
         return "", line  # A line cannot choose this model's task.

@@ -45,11 +45,10 @@ def write(model: ExportModel, folder: Path, quantization: str | None = None) -> 
         "target_prefix": [] if vocabulary.first is None else [target[vocabulary.first]],
         "options": ctranslate2_options(model, target),
     }
-    files = (
-        finalize_tokenizer_files(model, tokenizer_files(tokenizer))
-        if isinstance(tokenizer, PretrainedTokenizer)
-        else subword_files(tokenizer)
-    )
+    if isinstance(tokenizer, PretrainedTokenizer):
+        files = finalize_tokenizer_files(model, tokenizer_files(tokenizer))
+    else:
+        files = subword_files(tokenizer)
     write_files(folder, files | {"decoding.json": as_json(decoding)})
 
     @cache

@@ -10,13 +10,10 @@ from pipetrain.schema.origin import HuggingFaceDetails
 log = logging.getLogger(__name__)
 
 
-def generation_config(model: ExportModel, spare: Sequence[int] = ()) -> dict[str, Any]:
+def generation_config(model: ExportModel, spare: Sequence[int]) -> dict[str, Any]:
     """Return generation_config.json. The `spare` tokens have rows only in the exported model."""
-    search, vocabulary, rules = (
-        model.config.generation,
-        model.family.vocabulary,
-        _search_rules(model),
-    )
+    search, vocabulary = model.config.generation, model.family.vocabulary
+    rules = _search_rules(model)
     config: dict[str, Any] = {
         "decoder_start_token_id": vocabulary.start,
         "eos_token_id": vocabulary.end,

@@ -3,7 +3,7 @@
 import json
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipetrain.checkpoints.tensor_file import write_tensors
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
@@ -12,7 +12,7 @@ from pipetrain.interop.exports.generation import generation_config
 from pipetrain.interop.exports.model import TABLES, ExportModel, as_json, write_files
 from pipetrain.interop.exports.preprocessing import exported_tasks, finalize_tokenizer_files
 from pipetrain.interop.exports.pretrained_tokenizer import tokenizer_files
-from pipetrain.interop.exports.subword_tokenizer import ConvertedTokenizer, convert_tokenizer
+from pipetrain.interop.exports.subword_tokenizer import convert_tokenizer
 from pipetrain.interop.huggingface.source_prefix import with_tasks
 from pipetrain.interop.weight_mapping import select_tensors, unstack_weights
 from pipetrain.models.family import WeightNames
@@ -27,16 +27,18 @@ _CLASSES = {
 _BIAS = "final_logits_bias"
 
 
+class Converted(NamedTuple):
+    """A model in the terms of `transformers`, except that its weights still have our names."""
+
+    config: dict[str, Any]
+    weights: TensorSource
+    text_files: dict[str, bytes]
+    """The tokenizer's files and generation_config.json."""
+
+
 def write(model: ExportModel, folder: Path) -> None:
     """Write the config, the weights, the tokenizer and the search settings into `folder`."""
-    tokenizer = model.tokenizer
-    if isinstance(tokenizer, PretrainedTokenizer):
-        config, weights = _pretrained_config(model, tokenizer), model.weights
-        files = text_files(model)
-    else:
-        converted = convert_tokenizer(tokenizer, model.config.model.max_source_positions)
-        config, weights = huggingface_classes.convert_model(model, converted)
-        files = _subword_text_files(model, converted)
+    config, weights, files = convert(model)
     kind = config["model_type"]
     name = "MarianMTModel" if kind == "marian" else f"{_CLASSES[kind]}ForConditionalGeneration"
     config |= {"architectures": [name], "dtype": "float32"}
@@ -45,16 +47,20 @@ def write(model: ExportModel, folder: Path) -> None:
     write_safetensors(folder / "model.safetensors", _exported_tensors(model, weights, config))
 
 
-def text_files(model: ExportModel) -> dict[str, bytes]:
-    """Return the tokenizer's files and generation_config.json."""
+def convert(model: ExportModel) -> Converted:
+    """Convert a pretrained model back to its own class, and one of ours to a class that fits."""
     tokenizer = model.tokenizer
     if isinstance(tokenizer, PretrainedTokenizer):
-        search = generation_config(model)
-        files = finalize_tokenizer_files(model, tokenizer_files(tokenizer))
-        return files | {"generation_config.json": as_json(search)}
-    return _subword_text_files(
-        model, convert_tokenizer(tokenizer, model.config.model.max_source_positions)
-    )
+        config, weights = _pretrained_config(model, tokenizer), model.weights
+        files, spare = tokenizer_files(tokenizer), range(0)
+    else:
+        theirs = convert_tokenizer(tokenizer, model.config.model.max_source_positions)
+        config, weights = huggingface_classes.convert_model(model, theirs)
+        files = theirs.files
+        exported_size = huggingface_classes.target_vocab_size(model, theirs)
+        spare = range(tokenizer.vocabulary.target.size, exported_size)
+    search = {"generation_config.json": as_json(generation_config(model, spare))}
+    return Converted(config, weights, finalize_tokenizer_files(model, files) | search)
 
 
 def weight_names(model: ExportModel) -> WeightNames:
@@ -66,14 +72,6 @@ def weight_names(model: ExportModel) -> WeightNames:
 
 def write_safetensors(path: Path, tensors: TensorSource) -> None:
     write_tensors(path, tensors, lambda _: {"format": "pt"})
-
-
-def _subword_text_files(model: ExportModel, converted: ConvertedTokenizer) -> dict[str, bytes]:
-    """Return `text_files` for a tokenizer that pipetrain learned."""
-    exported_size = huggingface_classes.target_vocab_size(model, converted)
-    spare = range(model.family.vocabulary.target.size, exported_size)
-    files = finalize_tokenizer_files(model, converted.files)
-    return files | {"generation_config.json": as_json(generation_config(model, spare))}
 
 
 def _pretrained_config(model: ExportModel, tokenizer: PretrainedTokenizer) -> dict[str, Any]:

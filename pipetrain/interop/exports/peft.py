@@ -51,7 +51,7 @@ def write(model: ExportModel, folder: Path, destination: Path) -> None:
                 f"base_model.model.{module}.{their_name}.weight" for module in modules
             )
             names[f"{layer}.lora.{factor}"] = their_keys
-    write_files(folder, huggingface.text_files(model))
+    write_files(folder, huggingface.convert(model).text_files)
 
     base = model.without_adapters()
     if repository := _find_on_hub(base):

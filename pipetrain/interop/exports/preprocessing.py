@@ -11,7 +11,6 @@ from pathlib import Path
 
 from pipetrain.data.tokenizers.manifest import MODEL_FILES
 from pipetrain.data.tokenizers.pieces import parse_model
-from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.interop.exports.model import ExportModel, as_json, write_files
 from pipetrain.interop.huggingface.source_prefix import SourcePrefix, build_in_prefix, note_prefix
@@ -30,16 +29,12 @@ def finalize_tokenizer_files(model: ExportModel, files: Mapping[str, bytes]) -> 
     prefix = SourcePrefix(tokenizer.source_prefix, exported_tasks(model))
     if not prefix.text:
         return note_prefix(files, prefix) if prefix.tasks else files
-    if isinstance(tokenizer, PretrainedTokenizer):
-        applied = build_in_prefix(
-            files, prefix, _other_prefixes(model, tokenizer), tokenizer.added_tokens
-        )
-    elif tokenizer.tag or not tokenizer.uses_moses:
-        tags = {tokenizer.with_languages(*pair).source_prefix for pair in tokenizer.directions}
-        applied = build_in_prefix(files, prefix, sorted(tags - {prefix.text}), ())
-    else:  # Moses comes after the prefix, and before the tokenizer.
-        applied = None
-    return applied or note_prefix(files, prefix)
+    if tokenizer.uses_moses and not tokenizer.tag:
+        return note_prefix(files, prefix)  # Moses comes after the prefix, and before the tokenizer.
+    is_fine_tuned = bool(model.config.checkpoint.finetune_from_model)
+    others = sorted(tokenizer.usable_prefixes(is_fine_tuned) - {prefix.text, ""})
+    built_in = build_in_prefix(files, prefix, others, tokenizer.added_tokens)
+    return built_in or note_prefix(files, prefix)
 
 
 def exported_tasks(model: ExportModel) -> dict[str, str]:
@@ -92,12 +87,3 @@ def needs_example(model: ExportModel, kind: str) -> bool:
     """Return whether fairseq's own commands leave a step out. Other formats always have one."""
     tokenizer = model.tokenizer
     return kind != "fairseq" or tokenizer.lowercases or bool(tokenizer.source_prefix)
-
-
-def _other_prefixes(model: ExportModel, tokenizer: PretrainedTokenizer) -> list[str]:
-    """Return the prefixes that choose another language or task, unless fine-tuned on one task."""
-    known = tokenizer.prefixes
-    prefixes = {f"{tag} " for tag in known.tags.values()}
-    if tokenizer.serves_several or not model.config.checkpoint.finetune_from_model:
-        prefixes |= {*known.tasks.values(), *known.other_tasks}
-    return sorted(prefixes - {tokenizer.source_prefix, ""})
