@@ -20,10 +20,6 @@ from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.schema import Tag, fields_with
 from pipetrain.system.extras import import_extra
 
-_CLASSES = {
-    **{"t5": "T5", "mt5": "MT5", "bart": "Bart", "mbart": "MBart", "m2m_100": "M2M100"},
-    **{"fsmt": "FSMT", "blenderbot": "Blenderbot"},
-}
 _BIAS = "final_logits_bias"
 
 
@@ -39,8 +35,8 @@ class Converted(NamedTuple):
 def write(model: ExportModel, folder: Path) -> None:
     """Write the config, the weights, the tokenizer and the search settings into `folder`."""
     config, weights, files = convert(model)
-    kind = config["model_type"]
-    name = "MarianMTModel" if kind == "marian" else f"{_CLASSES[kind]}ForConditionalGeneration"
+    auto = import_extra("transformers.models.auto.modeling_auto", "huggingface")
+    name = auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]
     config |= {"architectures": [name], "dtype": "float32"}
     config = with_tasks(config, exported_tasks(model))
     write_files(folder, files | {"config.json": as_json(config)})
