@@ -134,6 +134,7 @@ def log_probability(model, folder):
 def opened(folder):
     model, report = tf.AutoModelForSeq2SeqLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
+    assert model.config.architectures == [type(model).__name__]
     return model
 
 
