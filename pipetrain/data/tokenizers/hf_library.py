@@ -64,10 +64,10 @@ def token_list(library: Any, side: int, size: int) -> list[str | None]:
 
 
 def language_ids(library: Any, named: Collection[str]) -> dict[str, int]:
-    """Return the id for each language code of NLLB, mBART or M2M-100. `named` may be more codes.
+    """Return the id for each language code of NLLB, mBART or M2M-100.
 
     A language that was added in transformers can be any kind of added token, and adding it can
-    strike the others off the list of special tokens.
+    strike the others off the list of special tokens. An added token in `named` counts as a code.
     """
     if not hasattr(library, "src_lang"):
         return {}

@@ -17,13 +17,12 @@ def read_merges(path: Path) -> bytes:
     numbered = enumerate((line.strip("\r \t") for line in read_lines(path)), 1)
     lines = [(number, line) for number, line in numbered if line]
     header = _VERSION.fullmatch(lines[0][1]) if lines else None
-    if not (lines := lines[bool(header) :]):
+    if header:
+        del lines[0]
+    if not lines:
         raise UserError(f"{path} holds no merges. {_ADVICE}")
-    version, pattern, expected = (
-        header and header[1],
-        _MERGE,
-        "two symbols with a space between them",
-    )
+    version = header[1] if header else None
+    pattern, expected = _MERGE, "two symbols with a space between them"
     if _FASTBPE_MERGE.fullmatch(lines[0][1]):
         # fastBPE joins the end of a word to its last letter, as version 0.2 does.
         version, pattern, expected = version or "0.2", _FASTBPE_MERGE, "two symbols and a count"

@@ -53,7 +53,7 @@ def sentencepiece_processor(model: bytes) -> Any:
 def sentencepiece_dictionary(model: bytes) -> Dictionary:
     """Return a dictionary of our four specials, then the model's other pieces in their order.
 
-    A model that pipetrain learned so keeps its ids.
+    pipetrain learns its models in that order, so their pieces keep their ids.
     """
     pieces = sentencepiece_processor(model)
     special = {pieces.bos_id(), pieces.pad_id(), pieces.eos_id(), pieces.unk_id()}

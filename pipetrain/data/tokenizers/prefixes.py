@@ -70,7 +70,7 @@ class Prefixes:
         )
 
     def prefix_of_line(self, line: str, any_task: bool) -> str:
-        """Return the tag or translation task that the line begins with, or with `any_task` any."""
+        """Return the line's leading tag or translation task. `any_task` admits other tasks too."""
         if tag := self._tag_before(line):
             return tag
         if any(self.tasks.values()) and (task := _INSTRUCTION.match(line)):

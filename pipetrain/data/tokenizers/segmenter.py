@@ -45,12 +45,19 @@ class Segmenter:
 
         If it has sentencepiece and no model, the model has yet to be learned.
         """
-        given = data.sentencepiece_model
-        implied = "subword_nmt" if data.bpe_codes else given and "sentencepiece"
-        bpe, model = data.bpe or implied or default, b""
+        if data.bpe_codes:
+            default = "subword_nmt"
+        elif data.sentencepiece_model:
+            default = "sentencepiece"
+        bpe, model = data.bpe or default, b""
         for flag, file, method, read in (
             ("--bpe-codes", data.bpe_codes, "subword_nmt", read_merges),
-            ("--sentencepiece-model", given, "sentencepiece", read_sentencepiece),
+            (
+                "--sentencepiece-model",
+                data.sentencepiece_model,
+                "sentencepiece",
+                read_sentencepiece,
+            ),
         ):
             if file and bpe != method:
                 raise UserError(f"{flag} needs --bpe {method}, but found --bpe {bpe}.")
@@ -148,15 +155,12 @@ class Segmenter:
                 merges.cache.clear()
             if len(line) > _LONGEST_WORD:
                 words = [word if len(word) <= _LONGEST_WORD else "<unk>" for word in words]
-            if self.whole_words:
-                return [
-                    symbol
-                    for word in words
-                    for symbol in (
-                        [word] if word in self.whole_words else merges.segment_tokens([word])
-                    )
-                ]
-            return merges.segment_tokens(words)
+            if not self.whole_words:
+                return merges.segment_tokens(words)
+            symbols: list[str] = []
+            for word in words:
+                symbols += [word] if word in self.whole_words else merges.segment_tokens([word])
+            return symbols
         return words
 
     def join(self, symbols: list[str], lang: str) -> str:
@@ -184,10 +188,8 @@ def apply_segmenter_flags(stored: Segmenter, data: DataConfig) -> Segmenter:
     if stored.bpe == "none" and (asked.model or asked.bpe == "subword_nmt"):
         require_merges(asked)
         words = tuple(dict.fromkeys([*stored.whole_words, *asked.whole_words]))
-        completed = replace(
-            stored, bpe=asked.bpe, model=asked.model, whole_words=words
-        ).with_words_as_pieces()
-        return replace(completed, moses=stored.moses or asked.moses)
+        completed = replace(stored, bpe=asked.bpe, model=asked.model, whole_words=words)
+        return replace(completed.with_words_as_pieces(), moses=stored.moses or asked.moses)
     if asked.bpe != stored.bpe:
         alternative = ", or add the --sentencepiece-model that split its text"
         raise UserError(

@@ -89,8 +89,8 @@ def convert_model(
     else:
         config["vocab_size"] = source_size
 
-    rows = [tokenizer.source_rows, *[tokenizer.target_rows[:target_size]] * 2]
-    weights = model.weights
+    weights, target_rows = model.weights, tokenizer.target_rows[:target_size]
+    rows = tokenizer.source_rows, target_rows, target_rows
     for table, table_rows in zip(TABLES, rows, strict=True):
         weights |= _reorder_rows(model.weights, f"model/{table}", table_rows)
     if kind != "m2m_100":

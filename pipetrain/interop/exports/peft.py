@@ -47,10 +47,8 @@ def write(model: ExportModel, folder: Path, destination: Path) -> None:
         modules = [part.removesuffix(".weight") for part, adapted in parts if adapted]
         targets |= {module.rpartition(".")[2] for module in modules}
         for factor, their_name in (("down", "lora_A"), ("up", "lora_B")):
-            their_keys = tuple(
-                f"base_model.model.{module}.{their_name}.weight" for module in modules
-            )
-            names[f"{layer}.lora.{factor}"] = their_keys
+            keys = (f"base_model.model.{module}.{their_name}.weight" for module in modules)
+            names[f"{layer}.lora.{factor}"] = tuple(keys)
     write_files(folder, huggingface.convert(model).text_files)
 
     base = model.without_adapters()
@@ -63,13 +61,14 @@ def write(model: ExportModel, folder: Path, destination: Path) -> None:
         huggingface.write(base, folder / BASE)
         log.info(f"the weights that it adapts were not found on the hub, so they go to {name}")
     adapter_config = {
-        **{"peft_type": "LORA", "task_type": "SEQ_2_SEQ_LM", "inference_mode": True},
-        **{"base_model_name_or_path": name, "revision": revision},
-        **{
-            "r": config.lora_rank,
-            "lora_alpha": lora_alpha(config),
-            "target_modules": sorted(targets),
-        },
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM",
+        "inference_mode": True,
+        "base_model_name_or_path": name,
+        "revision": revision,
+        "r": config.lora_rank,
+        "lora_alpha": lora_alpha(config),
+        "target_modules": sorted(targets),
     }
     write_files(folder, {ADAPTER_CONFIG: as_json(adapter_config)})
     weights = model.stored.with_prefix(*(f"model/{name}" for name in names))

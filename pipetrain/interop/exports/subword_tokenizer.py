@@ -59,9 +59,8 @@ def convert_tokenizer(ours: SubwordTokenizer, longest: int) -> ConvertedTokenize
     }
     files = {"tokenizer.json": theirs.to_str().encode(), "tokenizer_config.json": as_json(settings)}
     rows = ({token: row for row, token in enumerate(side)} for side in (source, target))
-    return ConvertedTokenizer(
-        files, *([row_of.get(token, UNK) for token in ids] for row_of in rows)
-    )
+    source_rows, target_rows = ([row_of.get(token, UNK) for token in ids] for row_of in rows)
+    return ConvertedTokenizer(files, source_rows, target_rows)
 
 
 def _build_tokenizer(
@@ -91,14 +90,8 @@ def _build_tokenizer(
             ignore_merges=bool(added),
         )
         decoders = library.decoders
-        decoder = decoders.Sequence(
-            [
-                decoders.Replace(_SPACE, " "),
-                decoders.ByteFallback(),
-                decoders.Fuse(),
-                decoders.Strip(" ", 1),
-            ]
-        )
+        joining = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        decoder = decoders.Sequence([*joining, decoders.Strip(" ", 1)])
     elif segmenter.bpe == "subword_nmt":
         model = library.models.BPE(ids, merges, unk_token=unknown, end_of_word_suffix=_WORD_END)
         decoder = library.decoders.BPEDecoder(_WORD_END)

@@ -41,7 +41,10 @@ def convert_parameters(
 def first_steps(
     steps: dict[str, int], parameters: dict[str, Tensor], model: ModelConfig
 ) -> TensorSource:
-    """Return the first step of each weight whose count lags: fairseq skips one with no gradient."""
+    """Return the optimiser step at which each lagging weight counts as having started.
+
+    A weight's count lags because fairseq's Adam skips a weight that has no gradient.
+    """
     most = max(steps.values(), default=0)
     lags = {name: most - count for name, count in steps.items() if count < most}
     if not lags:

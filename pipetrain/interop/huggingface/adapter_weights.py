@@ -137,9 +137,8 @@ def _base_tensors(
     modules = {table: names[table][0].removesuffix(".weight") for table in tables}
     tied = {modules[t]: [modules[other] for other in (tie if t in tie else [t])] for t in tables}
     inputs = modules[tables[0]]
-    tied[inputs.replace("encoder.embed_tokens", "shared")] = (
-        tied[inputs] if tables[0] in tie else []
-    )
+    shared = inputs.replace("encoder.embed_tokens", "shared")
+    tied[shared] = tied[inputs] if tables[0] in tie else []
     return weights, tied
 
 
@@ -172,7 +171,8 @@ def _merge_lora(
     is_embedding = "lora_embedding_A" in parts
     factors = _EMBEDDING_FACTORS if is_embedding else _FACTORS
     optional = () if is_embedding else (_MAGNITUDE, _BIAS)
-    for part in sorted((parts.keys() ^ set(factors)) - set(optional)):
+    if misfits := (parts.keys() ^ set(factors)) - set(optional):
+        part = min(misfits)
         problem = "lacks" if part in factors else "has, in a form that is not implemented,"
         raise LookupError(f"{problem} {module}.{part}")
     (rank, inputs), (outputs, _) = (adapter.specs[parts[factor]].shape for factor in factors)

@@ -73,9 +73,8 @@ def read_settings(
         generation = generation | _task_search(raw, data)
     search = {key: value for key, value in generation.items() if value is not None}
 
-    model, details = (_convert_t5 if HuggingFaceDetails(kind).is_t5 else _convert_bart)(
-        name, theirs
-    )
+    convert = _convert_t5 if HuggingFaceDetails(kind).is_t5 else _convert_bart
+    model, details = convert(name, theirs)
     tokens = _model_tokens(name, theirs, search)
     decoding, details = _convert_search(name, search, details, tokens)
     config = Config(model=replace(model, pretrained=details.to_json()), generation=decoding)
@@ -213,13 +212,11 @@ def _convert_search(
     _refuse_fields(name, unsupported)
     banned = {word[0] for word in words} - {tokens.end} | set(search.get("suppress_tokens") or [])
     # transformers counts the start token in a length.
-    longest = search.get(
-        "max_new_tokens", search.get("max_length", GenerationConfig.max_len_b + 1) - 1
-    )
+    max_length = search.get("max_length", GenerationConfig.max_len_b + 1)
     decoding = GenerationConfig(
         beam=search.get("num_beams", 1),
         lenpen=search.get("length_penalty", 1.0),
-        max_len_b=longest,
+        max_len_b=search.get("max_new_tokens", max_length - 1),
         min_len=search.get("min_new_tokens", max(0, search.get("min_length", 0) - 1)),
         no_repeat_ngram_size=search.get("no_repeat_ngram_size", 0),
     )

@@ -79,8 +79,10 @@ def remove_prefix(repository: Repository) -> tuple[Repository, SourcePrefix | No
     prefix, files = SourcePrefix(note["text"], note["tasks"]), {}
     if "steps" in note and (state := repository.read_json(_STATE)):
         steps = _normalizers(state)[note["steps"] :]
-        normalizer = {"type": "Sequence", "normalizers": steps} if steps[1:] else None
-        state["normalizer"] = steps[0] if len(steps) == 1 else normalizer
+        if len(steps) > 1:
+            state["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        else:
+            state["normalizer"] = steps[0] if steps else None
         files[_STATE] = _as_json(state | {"post_processor": note["post_processor"]})
         settings["tokenizer_class"] = note["tokenizer_class"]
     files[_SETTINGS] = _as_json(settings)

@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import reduce
-from operator import or_
 from pathlib import Path
 
 import torch
@@ -24,9 +22,10 @@ def open_weights(repository: Repository, files: Sequence[str] = MODEL_WEIGHTS) -
             return _open_file(path)
         if index := repository.read_json(f"{whole}.index.json"):
             names = sorted(set(map(str, index.get("weight_map", {}).values())))
-            return reduce(
-                or_, (_open_file(_find_shard(repository, n)) for n in names), TensorSource.of({})
-            )
+            tensors = TensorSource.of({})
+            for name in names:
+                tensors |= _open_file(_find_shard(repository, name))
+            return tensors
     raise UserError(f"{repository.name} has no {' or '.join(files)}, whole or in shards.")
 
 
@@ -59,7 +58,6 @@ def _open_file(path: Path) -> TensorSource:
 
 def tensors_equal(source: TensorSource, first: str, second: str) -> bool:
     """Return whether two of the source's tensors have the same shape, dtype and values."""
-    return first == second or (
-        source.specs[first] == source.specs[second]
-        and all(map(torch.equal, source.pieces(first), source.pieces(second)))
-    )
+    if source.specs[first] != source.specs[second]:
+        return False
+    return all(map(torch.equal, source.pieces(first), source.pieces(second)))
