@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from pipetrain.checkpoints.path_record import hide_paths, record_paths, reveal_paths
+from pipetrain.checkpoints.path_record import hide_paths, reveal_paths
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.tensor_file import Checksums, TensorFile, write_tensors
 from pipetrain.checkpoints.upgrading import upgrade_progress
@@ -30,7 +30,6 @@ from pipetrain.runtime.optimizer import AVERAGE
 from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.schema import Config
 from pipetrain.schema.upgrading import read_stored_config
-from pipetrain.system.atomic_files import replace_unchecked
 
 FORMAT_VERSION = 3
 _JSON_PARTS = ("config", "progress", "checksums")
@@ -81,12 +80,6 @@ class Checkpoint:
         """The id of the checkpoint's run, or a hash of its settings if none is stored."""
         settings = self.config.checkpoint.save_dir, self.config.data.path, self.config.common.seed
         return self.progress.run or hashlib.sha256(ascii(settings).encode()).hexdigest()[:32]
-
-
-def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    """Write a checkpoint atomically, and record its absolute paths beside it."""
-    with replace_unchecked(path) as file:
-        record_paths(write_into(file, checkpoint), path.parent)
 
 
 def write_into(path: Path, checkpoint: Checkpoint) -> dict[str, str]:

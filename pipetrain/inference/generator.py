@@ -49,12 +49,6 @@ class SequenceGenerator:
             task.config.data, engine, self._generation.beam, chunk_tokens
         )
 
-    def translate(
-        self, sources: Sequence[np.ndarray], on_progress: OnProgress = ignore_progress
-    ) -> list[list[int]]:
-        """Return the token ids of each source's best hypothesis."""
-        return [ranked[0].tokens if ranked else [] for ranked in self.search(sources, on_progress)]
-
     def search(
         self,
         sources: Sequence[np.ndarray],

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.checkpoints.average import average
-from pipetrain.checkpoints.format import Checkpoint, read_checkpoint, write_checkpoint
+from pipetrain.checkpoints.format import Checkpoint, read_checkpoint, write_into
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.tensor_file import TensorFile, write_tensors
 from pipetrain.runtime.memory import TensorMemory
@@ -47,13 +47,11 @@ def test_saving_averaging_and_loading_hold_only_a_few_pieces(tmp_path):
         paths.append(tmp_path / str(seed))
         with closing(StreamsEngine(make_job(config, [2, 4], [0, 1], seed=seed))) as engine:
             engine.read_state(
-                lambda state: write_checkpoint(
-                    Checkpoint(Config(), None, Progress(), state), paths[-1]
-                )
+                lambda state: write_into(paths[-1], Checkpoint(Config(), None, Progress(), state))
             )
     with closing(StreamsEngine(make_job(config, starts_empty=True))) as engine:
         with TensorMemory() as memory:
-            write_checkpoint(average([(p, read_checkpoint(p)) for p in paths]), tmp_path / "mean")
+            write_into(tmp_path / "mean", average([(p, read_checkpoint(p)) for p in paths]))
             engine.load(read_checkpoint(tmp_path / "mean").tensors)
         mean = state_of(engine)
     first, second = map(load_file, paths)

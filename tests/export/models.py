@@ -14,7 +14,7 @@ import torch
 import transformers as tf
 from subword_nmt.learn_bpe import learn_bpe
 
-from pipetrain.checkpoints.format import Checkpoint, write_checkpoint
+from pipetrain.checkpoints.format import Checkpoint, write_into
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.data.datasets.synthetic import generate
 from pipetrain.data.tokenizers.dictionary import Dictionary
@@ -101,7 +101,7 @@ def save_own(path, tokenizer, options):
         weights[f"model/{name}"] = torch.empty(spec.shape).normal_(
             mean, 0.1 if "embedding" in name else 0.5, generator=generator
         )
-    write_checkpoint(Checkpoint(config, tokenizer, Progress(), TensorSource.of(weights)), path)
+    write_into(path, Checkpoint(config, tokenizer, Progress(), TensorSource.of(weights)))
     return path
 
 

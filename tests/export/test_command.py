@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pipetrain.checkpoints.format import write_checkpoint
+from pipetrain.checkpoints.format import write_into
 from pipetrain.loading.models import open_model
 from tests.export.models import export, save_own, subwords
 from tests.export.test_fairseq import FIXTURES
@@ -50,7 +50,7 @@ def test_wrong_flags(kind, flags, reason, toy_run, tmp_path):
 def test_a_users_own_layers_are_refused(toy_run, tmp_path):
     checkpoint = open_model(toy_run)
     checkpoint.config.model.factory = "mine:blocks"
-    write_checkpoint(checkpoint, path := tmp_path / "model.safetensors")
+    write_into(path := tmp_path / "model.safetensors", checkpoint)
     assert "mine:blocks" in export(path, "fairseq", tmp_path / "out", status=2)
 
 

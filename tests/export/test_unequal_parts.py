@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from pipetrain.checkpoints.format import Checkpoint, write_checkpoint
+from pipetrain.checkpoints.format import Checkpoint, write_into
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
@@ -57,7 +57,7 @@ def grouped(base, heads):
 
 def save_tensors(path, like, tensors):
     source = TensorSource.of(tensors)
-    write_checkpoint(Checkpoint(like.config, like.tokenizer, Progress(), source), path)
+    write_into(path, Checkpoint(like.config, like.tokenizer, Progress(), source))
     return path
 
 

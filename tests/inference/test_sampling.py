@@ -60,7 +60,8 @@ def test_whole_translations_come_as_often_as_the_plain_model_says(temperature, t
     )
     with closing(StreamsEngine(make_job(model))) as engine:
         oracle = Oracle(model, state_of(engine))
-        found = SequenceGenerator(task, engine).translate([source] * DRAWS)
+        outputs = SequenceGenerator(task, engine).search([source] * DRAWS)
+    found = [ranked[0].tokens for ranked in outputs]
 
     def following(prefix, banned):
         log_probs = oracle.log_probs([source], [[EOS, *prefix]])[0, -1]

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from pipetrain import Translator
-from pipetrain.checkpoints.format import write_checkpoint
+from pipetrain.checkpoints.format import write_into
 from pipetrain.loading.models import open_model
 from tests.command import in_process, metrics
 from tests.pretrained.conftest import saved  # noqa: F401
@@ -145,7 +145,7 @@ def test_the_length_limit_follows_the_training_pairs(trained_on, translate):
 def test_the_limit_of_an_older_model_is_extended(toy, toy_run, translate, tmp_path):
     checkpoint, older = open_model(toy_run), tmp_path / "older.safetensors"
     vars(checkpoint.config.generation).update(max_len_b=2, training_text=None)
-    write_checkpoint(checkpoint, older)
+    write_into(older, checkpoint)
     lines = (toy / "test.de").read_text().splitlines()
     short, log = translate(older, lines, "--max-len-b", 2)
     assert "lines 1-12: the output was cut" in log

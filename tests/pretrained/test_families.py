@@ -111,9 +111,8 @@ def test_gradients_in_the_kernels_precisions(kind, dtype, loss_tolerance, tolera
 
 
 def assert_generates(original, task, engine, sources, **search):
-    found = SequenceGenerator(task, engine).translate(
-        [task.tokenizer.encode_source(s) for s in sources]
-    )
+    ids = [task.tokenizer.encode_source(s) for s in sources]
+    found = [ranked[0].tokens for ranked in SequenceGenerator(task, engine).search(ids)]
     expected, end = original.generate(sources, **search)[:, 1:].tolist(), task.family.vocabulary.end
     assert found == [row[: row.index(end) + 1] if end in row else row for row in expected]
     return found
