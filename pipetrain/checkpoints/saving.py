@@ -18,7 +18,6 @@ from pipetrain.checkpoints.folder import (
 from pipetrain.checkpoints.format import Checkpoint, write_into
 from pipetrain.checkpoints.path_record import record_paths
 from pipetrain.errors import RunError
-from pipetrain.schema import CheckpointConfig
 from pipetrain.system.atomic_files import copy_file, replace_unchecked
 
 log = logging.getLogger(__name__)
@@ -33,17 +32,13 @@ class SaveReason(Enum):
     """A signal or a failure ends the run."""
 
 
-def save_checkpoint(
-    checkpoint: Checkpoint,
-    names: Sequence[str],
-    config: CheckpointConfig,
-    reason: SaveReason = SaveReason.SCHEDULED,
-) -> bool:
+def save_checkpoint(checkpoint: Checkpoint, names: Sequence[str], reason: SaveReason) -> bool:
     """Save under `names` and as checkpoint_last. Return False if the flags leave nothing to write.
 
     checkpoint_last is written last: until it is, a resumed run writes the others again.
     """
-    folder, progress = Path(config.save_dir), checkpoint.progress
+    config, progress = checkpoint.config.checkpoint, checkpoint.progress
+    folder = Path(config.save_dir)
     folder.mkdir(parents=True, exist_ok=True)  # The folder may have been removed meanwhile.
     if config.no_last_checkpoints:
         names = _names_without_last(checkpoint, names, reason)

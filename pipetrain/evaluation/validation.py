@@ -32,10 +32,7 @@ def measure_loss(
 
 
 def translate_split(
-    task: Task,
-    translator: SequenceGenerator,
-    split: Split,
-    check: Callable[[], object] = lambda: None,
+    task: Task, translator: SequenceGenerator, split: Split, check: Callable[[], object]
 ) -> Translations:
     """Translate a validation set. A run without stored text facts, or fairseq's, reads its ids."""
     generation = task.config.generation

@@ -74,7 +74,7 @@ class SequenceGenerator:
             for sample in range(count)
         ]
         repeated = [source for source in sources for _ in range(count)]
-        outputs = self._run(repeated, seeds, on_progress, extended, count)
+        outputs = self._run(repeated, seeds, on_progress, extended)
         samples = [
             [sample for hypotheses in outputs[first : first + count] for sample in hypotheses]
             for first in range(0, len(outputs), count)
@@ -118,9 +118,8 @@ class SequenceGenerator:
         seeds: Sequence[int] | None,
         on_progress: OnProgress,
         extended: bool,
-        copies: int = 1,
     ) -> list[list[Hypothesis]]:
-        """Search for each source's hypotheses. Progress counts `copies` sources as one sentence."""
+        """Search for each source's hypotheses. Progress counts a sentence's samples as one."""
         generation, sizes = self._generation, np.array([len(source) for source in sources])
         limits = self._length_limits(sizes, extended)
         likely = np.minimum(limits, generation.min_len + 8 + 3 * sizes // 2)
@@ -139,7 +138,7 @@ class SequenceGenerator:
                             nonfinite += not hypotheses
                 if nonfinite and not self._in_training:
                     raise UserError(nonfinite_scores_message(self._config, nonfinite))
-                done = int((~pending).sum()) // copies
+                done = int((~pending).sum()) // max(1, self._samples)
                 on_progress(done - reported)
                 reported = done
         if nonfinite:  # The run has yet to be saved, and may recover.

@@ -72,13 +72,13 @@ class Session:
     members: Sequence[Member]
     team: Team
     placement: Placement
-    factory: str | None = None
+    factory: str | None
     """The value of --model-factory, which is the only code that may be run."""
-    use_ema: bool | None = None
+    use_ema: bool | None
     """Whether to take the moving averages. None leaves that to each member."""
-    given: Collection[str] = ()
+    given: Collection[str]
     """The keys that the user has set."""
-    as_trained: bool = True
+    as_trained: bool
     """Whether decoding defaults to the run's settings, and not to fairseq-generate's."""
 
     @property

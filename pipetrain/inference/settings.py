@@ -31,7 +31,7 @@ _LONG_MINIMUM = 10  # No translator needs so high a --min-len.
 
 
 def decoding_config(
-    config: Config, given: Collection[str], members: Sequence[Config], as_trained: bool = True
+    config: Config, given: Collection[str], members: Sequence[Config], as_trained: bool
 ) -> Config:
     """Return the config for decoding with these stored models, which form an ensemble if several.
 

@@ -62,19 +62,12 @@ class Reporter:
 
     def log_event(self, event: str, epoch: int, values: Mapping[str, Any]) -> None:
         """Report the metrics of a `train_inner`, `train` or `valid` event."""
-        pass
 
     def log_samples(self, samples: Sequence[Example], update: int, subset: str = "valid") -> None:
         """Report some translations of a validation set."""
-        pass
 
     def log_lanes(self, reports: Sequence[LaneReport], seconds: float, update: int) -> None:
         """Note what the lanes did in an update that took `seconds`."""
-        pass
-
-    def epoch_bar(self, title: str, total: int, done: int) -> tqdm:
-        """Return the progress bar of an epoch, of which `done` batches are behind."""
-        return tqdm(disable=True)
 
     def sync(self) -> int:
         """Put everything on the disk, and return the length of metrics.jsonl."""
@@ -102,9 +95,7 @@ class FolderReporter(Reporter):
             self._metrics.truncate(min(progress.metrics_bytes, self._metrics.tell()))
         logdir = self._common.tensorboard_logdir or self._folder / "tensorboard"
         self._tensorboard = TensorBoardWriter(Path(logdir), progress.num_updates + 1)
-        self._wandb = None
-        if self._common.wandb_project:
-            self._wandb = WandbRun(config, progress.run)
+        self._wandb = WandbRun(config, progress.run) if self._common.wandb_project else None
         self._trace = Trace(self._folder)
         self._usage = {"train_inner": LaneUsage(), "train": LaneUsage()}
         self._usage_logged = False
@@ -144,9 +135,6 @@ class FolderReporter(Reporter):
         self._tensorboard.text(f"{subset}/samples", f"<pre>{html.escape(text)}</pre>", update)
         if self._prints_samples:
             log.info(f"sample translations:\n{text}")
-
-    def epoch_bar(self, title: str, total: int, done: int) -> tqdm:
-        return progress_bar(self._common, title, total, done)
 
     def sync(self) -> int:
         os.fsync(self._metrics.fileno())

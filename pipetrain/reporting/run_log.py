@@ -59,7 +59,7 @@ class RunLog(MemoryHandler):
 
 
 @contextmanager
-def capture_run_log(earlier: Sequence[logging.LogRecord] = ()) -> Iterator[RunLog]:
+def capture_run_log(earlier: Sequence[logging.LogRecord]) -> Iterator[RunLog]:
     """Yield a handler that gets the `earlier` records, and all that are logged in the block."""
     handler = RunLog()
     handler.buffer += earlier

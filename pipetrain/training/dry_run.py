@@ -27,7 +27,7 @@ from pipetrain.training.base_settings import inherit_from_base_model
 from pipetrain.training.initial_weights import trained_rows
 
 
-def forecast_from_profile(config: Config, given: Collection[str] = ()) -> Forecast:
+def forecast_from_profile(config: Config, given: Collection[str]) -> Forecast:
     """Forecast a run from a profile of its model on real batches."""
     tokenizer = None
     if name := config.checkpoint.finetune_from_model:

@@ -59,9 +59,7 @@ class TrainCommand:
     to_yaml: Callable[[Config], str]
 
 
-def train(
-    command: TrainCommand, placement: Placement, notes: Sequence[logging.LogRecord] = ()
-) -> int:
+def train(command: TrainCommand, placement: Placement, notes: Sequence[logging.LogRecord]) -> int:
     """Train, and return the exit status. Every process of a team calls this.
 
     `notes` are the records that were logged before, which train.log gets too.

@@ -33,7 +33,7 @@ class _TextPair(NamedTuple):
 
 
 def with_text_settings(
-    config: Config, fixed: Collection[str], data: TrainingData, as_fairseq: bool = False
+    config: Config, fixed: Collection[str], data: TrainingData, as_fairseq: bool
 ) -> Config:
     """Return the config of a new run. The keys in `fixed` keep their values.
 

@@ -15,7 +15,7 @@ from pipetrain.evaluation.validation import measure_loss, translate_split
 from pipetrain.inference.generator import SequenceGenerator
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
-from pipetrain.reporting.reporter import Reporter
+from pipetrain.reporting.reporter import Reporter, progress_bar
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import SoloTeam, Team
 from pipetrain.runtime.tensors import TensorSource
@@ -105,7 +105,9 @@ class Trainer:
         size *= self.config.pipeline.data_parallel
         groups = self.train.epoch(progress.epoch, progress.batches_done, size, self.chunks)
         title = f"epoch {progress.epoch:03d}"
-        bar = self.reporter.epoch_bar(title, progress.batches_per_epoch, progress.batches_done)
+        bar = progress_bar(
+            self.config.common, title, progress.batches_per_epoch, progress.batches_done
+        )
         with closing(groups), bar:
             started = time.perf_counter()
             for group in groups:
@@ -265,7 +267,7 @@ class Trainer:
             self.progress.wall_seconds = time.monotonic() - self._began
             self.progress.metrics_bytes = self.reporter.sync()
             checkpoint = Checkpoint(self.config, self.task.tokenizer, self.progress, state)
-            if saved := save_checkpoint(checkpoint, names, saving, reason):
+            if saved := save_checkpoint(checkpoint, names, reason):
                 self.reporter.on_save()
             return saved
 
