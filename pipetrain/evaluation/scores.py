@@ -2,11 +2,12 @@
 
 import logging
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.metrics.base import Score
 from sacrebleu.significance import PairedTest, Result
 
 from pipetrain.data.corpora.split import Split
@@ -47,15 +48,14 @@ class Translations:
         hypotheses: list[str], references: list[str], tokenizer: Tokenizer, config: GenerationConfig
     ) -> "Translations":
         """Pair the lines, with the language and the Unicode form of the model's tokenizer."""
-        details = tokenizer.target_code, tokenizer.unicode_form, config.sacrebleu_lowercase
-        return Translations(hypotheses, references, *details)
+        language, form = tokenizer.target_code, tokenizer.unicode_form
+        return Translations(hypotheses, references, language, form, config.sacrebleu_lowercase)
 
     def bleu(self, tokenizer: str) -> tuple[float, str]:
         """Return the BLEU score and its signature."""
         metric = self._bleu_metric(tokenizer)
-        hypotheses, references = self._normalised_sides()
-        score = metric.corpus_score(hypotheses, [references]).score
-        if (hypotheses, references) != (self.hypotheses, self.references):
+        score = self._score(metric).score
+        if any(self._normalise(side) != side for side in (self.hypotheses, self.references)):
             plain = metric.corpus_score(self.hypotheses, [self.references]).score
             log.log(
                 logging.INFO if plain == score else logging.WARNING,
@@ -65,23 +65,18 @@ class Translations:
         return score, str(metric.get_signature())
 
     def chrf(self) -> float:
-        hypotheses, references = self._normalised_sides()
-        return CHRF().corpus_score(hypotheses, [references]).score
+        return self._score(CHRF()).score
 
     def summary(self, metric: str, tokenizer: str) -> str:
         """Return sacreBLEU's own line for `chrf`, or else for BLEU."""
-        hypotheses, references = self._normalised_sides()
-        scorer = CHRF() if metric == "chrf" else self._bleu_metric(tokenizer)
-        return scorer.corpus_score(hypotheses, [references]).format()
+        return self._score(CHRF() if metric == "chrf" else self._bleu_metric(tokenizer)).format()
 
     def compare(self, baseline: list[str], tokenizer: str) -> Comparison:
         """Test the scores against a baseline's hypotheses, by sacreBLEU's paired bootstrap."""
-        hypotheses, references = self._normalised_sides()
-        normalised_baseline = replace(self, hypotheses=baseline)._normalised_sides()[0]
+        systems = [("baseline", baseline), ("model", self.hypotheses)]
+        systems = [(name, self._normalise(lines)) for name, lines in systems]
         metrics = {"bleu": self._bleu_metric(tokenizer), "chrf": CHRF()}
-        test = PairedTest(
-            [("baseline", normalised_baseline), ("model", hypotheses)], metrics, [references], "bs"
-        )
+        test = PairedTest(systems, metrics, [self._normalise(self.references)], "bs")
         signatures, results = test()
 
         def outcome(name: str) -> tuple[float, float]:
@@ -97,12 +92,13 @@ class Translations:
     def _bleu_metric(self, tokenizer: str) -> BLEU:
         return BLEU(self.lowercase, force=True, tokenize=self._choose_tokenizer(tokenizer))
 
-    def _normalised_sides(self) -> tuple[list[str], list[str]]:
-        """Return the hypotheses and the references in the Unicode form that is scored."""
-        if self.form is None:
-            return self.hypotheses, self.references
-        normalise = partial(unicodedata.normalize, self.form)
-        return list(map(normalise, self.hypotheses)), list(map(normalise, self.references))
+    def _score(self, metric: BLEU | CHRF) -> Score:
+        hypotheses, references = self._normalise(self.hypotheses), self._normalise(self.references)
+        return metric.corpus_score(hypotheses, [references])
+
+    def _normalise(self, lines: list[str]) -> list[str]:
+        """Return the lines in the Unicode form that is scored."""
+        return [unicodedata.normalize(self.form, line) for line in lines] if self.form else lines
 
     def _choose_tokenizer(self, asked: str) -> str:
         """Return the tokenizer that BLEU uses, and warn if it cannot find the text's words."""

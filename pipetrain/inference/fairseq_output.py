@@ -26,30 +26,28 @@ class FairseqFormatter:
 
     def reference(self, split: Split, line: int) -> str:
         """Return a line's reference. If it is read from ids, an unknown token matches nothing."""
-        remove_bpe, detok = self._generation.remove_bpe, self._generation.detok
         if not self._came_segmented and (lines := split.references()):
-            return self._tokenizer.postprocess(lines[line], remove_bpe=remove_bpe, detok=detok)
-        ids = split.target[line]
-        return self._tokenizer.decode(ids, remove_bpe=remove_bpe, detok=detok, unknown="<<unk>>")
+            return self._postprocess(lines[line])
+        return decode_target(self._task, split.target[line], unknown="<<unk>>")
 
     def lines(
         self, line: int, source: np.ndarray, reference: str | None, hypotheses: Sequence[Hypothesis]
     ) -> Iterator[str]:
         """Yield the S-, T-, H-, D- and P- lines of one sentence."""
-        remove_bpe, text = self._generation.remove_bpe, self._tokenizer.decode_source(source)
-        text = self._tokenizer.postprocess(
-            text, remove_bpe=remove_bpe, detok=self._generation.detok
-        )
-        yield _join_fields(f"S-{line}", text)
+        yield _join_fields(f"S-{line}", self._postprocess(self._tokenizer.decode_source(source)))
         if reference is not None:
             yield _join_fields(f"T-{line}", reference)
         for tokens, score, log_probs in hypotheses:
-            bits = score / math.log(2)
-            yield _join_fields(
-                f"H-{line}", str(bits), self._token_writer.decode(tokens, remove_bpe=remove_bpe)
-            )
-            yield _join_fields(f"D-{line}", str(bits), decode_target(self._task, tokens))
+            bits = str(score / math.log(2))
+            as_tokens = self._token_writer.decode(tokens, remove_bpe=self._generation.remove_bpe)
+            yield _join_fields(f"H-{line}", bits, as_tokens)
+            yield _join_fields(f"D-{line}", bits, decode_target(self._task, tokens))
             yield f"P-{line}\t{' '.join(f'{nats / math.log(2):.4f}' for nats in log_probs)}"
+
+    def _postprocess(self, text: str) -> str:
+        """Apply --remove-bpe and --detok."""
+        remove_bpe, detok = self._generation.remove_bpe, self._generation.detok
+        return self._tokenizer.postprocess(text, remove_bpe=remove_bpe, detok=detok)
 
 
 def _join_fields(*fields: str) -> str:

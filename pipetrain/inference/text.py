@@ -88,21 +88,18 @@ class _InMemorySplit(Split):
 def make_split(task: Task, name: str, pairs: Sequence[Pair]) -> Split:
     """Encode pairs of text as a split in memory, so that they may come from a pipe."""
     tokenizer, (sources, targets) = task.tokenizer, zip(*pairs, strict=True)
+    source_ids = [tokenizer.encode_source(line) for line in sources]
+    target_ids = [tokenizer.encode_target(line) for line in targets]
     split = _InMemorySplit(
         name,
-        _in_memory_sentences(
-            list(map(tokenizer.encode_source, sources)), tokenizer.vocabulary.source
-        ),
-        _in_memory_sentences(
-            list(map(tokenizer.encode_target, targets)), tokenizer.vocabulary.target
-        ),
+        _in_memory_sentences(source_ids, tokenizer.vocabulary.source),
+        _in_memory_sentences(target_ids, tokenizer.vocabulary.target),
         source_lines=list(sources),
         target_lines=list(targets),
     )
     limits = task.config.model.max_source_positions, task.config.model.max_target_positions
-    log_corpus_stats(
-        Corpus(tokenizer, {name: split}), "", *limits, task.config.data.truncate_source
-    )
+    corpus = Corpus(tokenizer, {name: split})
+    log_corpus_stats(corpus, "", *limits, task.config.data.truncate_source)
     return split
 
 
