@@ -46,9 +46,8 @@ def check_direction(tokenizer: Tokenizer, data: DataConfig, name: object, advice
     """Refuse -s and -t if the model translates between other languages."""
     source, target = tokenizer.source_lang, tokenizer.target_lang
     asked = data.source_lang or source, data.target_lang or target
-    if asked != (source, target) and (
-        source or target
-    ):  # A model from the hub has no direction yet.
+    has_direction = source or target  # A model from the hub has none yet.
+    if has_direction and asked != (source, target):
         raise UserError(
             f"found -s {asked[0]} -t {asked[1]}, but {name} translates {source} to {target}. "
             + advice

@@ -13,7 +13,7 @@ _FILE_NAME = ".pipetrain-paths.json"
 
 
 def hide_paths(config: dict[str, Any], progress: dict[str, Any]) -> dict[str, str]:
-    """Replace the absolute paths in both by stand-ins, and return the path of each stand-in."""
+    """Replace absolute paths by stand-ins, in place, and return the path of each stand-in."""
     paths = {}
 
     def hide(text: str) -> str:

@@ -80,7 +80,7 @@ class Progress:
     metrics_bytes: int = 0
     """The length of metrics.jsonl. What follows it is repeated by a resumed run, and so cut."""
     origin: str = ""
-    """The --restore-file and --reset-* that have been applied, so that a restart does not again."""
+    """The --restore-file and --reset-* that have been applied, and that a restart must skip."""
     split: SplitChoice | None = None
     run: str = ""
     """An id that all checkpoints of one run share. Empty if unknown."""

@@ -44,8 +44,9 @@ def write_tensors(
     entries, offset = {}, 0
     for key in keys:
         spec = source.specs[key]
-        ends = [offset, offset := offset + spec.nbytes]
+        ends = [offset, offset + spec.nbytes]
         entries[key] = {"dtype": _NAMES[spec.dtype], "shape": spec.shape, "data_offsets": ends}
+        offset += spec.nbytes
     checksums = dict.fromkeys(keys, "0" * 8)
 
     def header() -> bytes:

@@ -3,7 +3,7 @@
 No other module knows an earlier format, except `schema/upgrading.py` for the settings.
 
     Checkpoint format 1   No checksums of tensors or of the data, no run id, other progress keys
-    Checkpoint format 2   Absolute paths, which read like the ones that format 3 has put back
+    Checkpoint format 2   Absolute paths in place of stand-ins, which need no upgrade
     Run folders           No list of the run's files; hard links between checkpoints
 """
 
@@ -81,12 +81,12 @@ def upgrade_train_checksum(
 def find_unlisted_run_files(folder: Path) -> list[Path]:
     """Return the text files that a run wrote in a folder without a list of them.
 
-    They lie beside a checkpoint, and have its settings or the opening that every release wrote.
+    Such files lie beside a checkpoint, and have its settings or every release's first line.
     """
     configs = [read_metadata(path, "config") for path in list_checkpoints(folder)]
     if not any(configs):
         return []
-    paths = [folder / name for name, opening in _OPENINGS.items() if _opens(folder / name, opening)]
+    paths = [folder / name for name in _OPENINGS if _starts_with(folder / name, _OPENINGS[name])]
     if _holds_one_of(folder / "config.yaml", configs):
         paths.append(folder / "config.yaml")
     return paths
@@ -106,7 +106,7 @@ def _absolute(name: str) -> str:
     return os.path.realpath(Path(name).expanduser())
 
 
-def _opens(path: Path, opening: re.Pattern[bytes]) -> bool:
+def _starts_with(path: Path, opening: re.Pattern[bytes]) -> bool:
     """Return whether `path` is a file whose first line starts with `opening`."""
     if path.is_file():
         with suppress(OSError), path.open("rb") as file:

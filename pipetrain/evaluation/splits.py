@@ -39,7 +39,7 @@ def scored_lines(config: Config, sources: Sentences, targets: Sentences | None) 
 
 def translate_for_scoring(
     task: Task,
-    translator: SequenceGenerator,
+    generator: SequenceGenerator,
     split: Split,
     on_progress: OnProgress,
     extends_limit: bool = False,
@@ -67,16 +67,16 @@ def translate_for_scoring(
             texts[n] if texts else decode_source_without_prefix(tokenizer, split.source[n])
             for n in in_text
         ]
-        line_translator = LineTranslator(task, translator, extends_limit, unknown)
+        line_translator = LineTranslator(task, generator, extends_limit, unknown)
         results = line_translator.translate(lines, on_progress, in_text)
         hypotheses = {line: best.text for line, (best, *_) in zip(in_text, results, strict=True)}
         lost = line_translator.lost
 
     in_ids = [line for line in numbers if line not in hypotheses]
-    outputs = translator.search([split.source[line] for line in in_ids], on_progress, in_ids)
+    outputs = generator.search([split.source[line] for line in in_ids], on_progress, in_ids)
     for line, output in zip(in_ids, outputs, strict=True):
         hypotheses[line] = decode_target(task, output[0].tokens if output else [], unknown)
-        if translator.is_cut(split.source[line], output):
+        if generator.is_cut(split.source[line], output):
             lost.cut_translations.add(line + 1)
 
     references = read_references(split, tokenizer, generation)

@@ -32,14 +32,20 @@ def measure_loss(
 
 
 def translate_split(
-    task: Task, translator: SequenceGenerator, split: Split, check: Callable[[], object]
+    task: Task, generator: SequenceGenerator, split: Split, check: Callable[[], object]
 ) -> Translations:
-    """Translate a validation set. A run without stored text facts, or fairseq's, reads its ids."""
+    """Translate a validation set. `check` is called between batches, and may raise.
+
+    The sources are read as ids, not as text, if the run validates as fairseq or has no `TextFacts`.
+    """
     generation = task.config.generation
     facts = TextFacts.parse(generation.training_text)
     as_ids = (not facts or facts.validates_as_fairseq) and generation.split_sentences is not True
     with progress_bar(task.config.common, f"translating {split.name}", len(split)) as bar:
-        translations, _ = translate_for_scoring(
-            task, translator, split, lambda done: (check(), bar.update(done)), as_ids=as_ids
-        )
+
+        def on_progress(sentences: int) -> None:
+            check()
+            bar.update(sentences)
+
+        translations, _ = translate_for_scoring(task, generator, split, on_progress, as_ids=as_ids)
     return translations

@@ -43,9 +43,8 @@ class DecodingBatcher:
         """
         concurrent, size = self._in_flight * self._engine.job.replicas, self._max_size
         if concurrent > 1:  # With one batch each, all would wait for the longest sentences.
-            size = min(
-                size, max(self._min_size, math.ceil(np.count_nonzero(keep) / (2 * concurrent)))
-            )
+            for_two_each = math.ceil(np.count_nonzero(keep) / (2 * concurrent))
+            size = min(size, max(self._min_size, for_two_each))
         batches = make_batches(
             costs,
             costs,

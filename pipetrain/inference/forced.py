@@ -79,7 +79,7 @@ class Scorer:
     """Scores given translations with a model on its lanes."""
 
     def __init__(self, task: Task, engine: Engine) -> None:
-        self._task, self._batches = task, DecodingBatcher(task.config.data, engine, beam=1)
+        self._task, self._batcher = task, DecodingBatcher(task.config.data, engine, beam=1)
 
     def score(
         self, sources: Rows, targets: Rows, on_progress: OnProgress = ignore_progress
@@ -105,6 +105,7 @@ class Scorer:
         sources = [
             vocabulary.source.truncate(s, config.model.max_source_positions) for s in sources
         ]
+        # No target is cut: this only drops the masked token.
         targets = [vocabulary.target.truncate(target, len(target)) for target in targets]
         lengths = np.array([len(target) for target in targets])
         costs = lengths + [len(source) for source in sources]
@@ -119,7 +120,7 @@ class Scorer:
 
         scores: list[list[float] | None] = [None] * len(targets)
         meter, fits = Meter(), lengths <= config.model.max_target_positions
-        for results in self._batches.decode(costs, fits, request):
+        for results in self._batcher.decode(costs, fits, request):
             for batch, scored in results:
                 if broken := sum(not math.isfinite(sum(row)) for row in scored.log_probs):
                     raise UserError(nonfinite_scores_message(config, broken))

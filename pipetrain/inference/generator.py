@@ -45,9 +45,8 @@ class SequenceGenerator:
         self._pretrained = task.config.model.origin.huggingface
         if self._pretrained:
             self._make_search = partial(PretrainedSearch, self._pretrained)
-        self._batches = DecodingBatcher(
-            task.config.data, engine, self._generation.beam, chunk_tokens
-        )
+        beam = self._generation.beam
+        self._batcher = DecodingBatcher(task.config.data, engine, beam, chunk_tokens)
 
     def search(
         self,
@@ -97,9 +96,8 @@ class SequenceGenerator:
     def can_extend(self, source: np.ndarray) -> bool:
         """Return whether an `extended` search would have a longer limit for this source."""
         size = len(self._truncate(source))
-        return bool(
-            self._length_limits(size, extended=True) > self._length_limits(size, extended=False)
-        )
+        usual = self._length_limits(size, extended=False)
+        return bool(self._length_limits(size, extended=True) > usual)
 
     def _truncate(self, source: np.ndarray) -> np.ndarray:
         """Return the ids of a source that the model reads."""
@@ -125,12 +123,11 @@ class SequenceGenerator:
         likely = np.minimum(limits, generation.min_len + 8 + 3 * sizes // 2)
         outputs = [[Hypothesis([], 0.0, [])] for _ in sources]
         pending, nonfinite, reported = sizes > self._vocabulary.source.empty_length, 0, 0
-        # A search that outgrows its room gives sentences up. The second has room for any.
+        # The first pass has cache room for likely lengths. The second takes those that outgrew it.
         for lengths in (likely, limits):
             request = partial(self._request, sources, seeds, limits, lengths)
-            for results in self._batches.decode(
-                sizes + generation.beam * (lengths + 1), pending, request
-            ):
+            costs = sizes + generation.beam * (lengths + 1)
+            for results in self._batcher.decode(costs, pending, request):
                 for batch, searched in results:
                     for index, hypotheses in zip(batch, searched, strict=True):
                         if hypotheses is not None:
@@ -154,14 +151,14 @@ class SequenceGenerator:
         batch: np.ndarray,
     ) -> DecodeRequest:
         """Return the request for one batch of indices, with cache room for the `lengths`."""
-        selected, budget = [sources[index] for index in batch], self._batches.budget
+        selected, budget = [sources[index] for index in batch], self._batcher.budget
         room: float = len(selected) * self._generation.beam * (int(lengths[batch].max()) + 1)
         if np.isfinite(budget):
             room = max(room, budget - len(selected) * max(map(len, selected)))
+        seeds = [seeds[index] for index in batch] if seeds else None
+        max_lengths = limits[batch].tolist()
         search = partial(
-            self._make_search,
-            *(self._generation, self._vocabulary, limits[batch].tolist(), room),
-            seeds=seeds and [seeds[index] for index in batch],
+            self._make_search, self._generation, self._vocabulary, max_lengths, room, seeds=seeds
         )
         prompts = [[self._vocabulary.start]] * len(batch)
         return DecodeRequest(Pairs.from_prompts(selected, prompts), search)

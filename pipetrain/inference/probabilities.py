@@ -9,7 +9,8 @@ from pipetrain import operators as ops
 from pipetrain.operators.losses import LOGITS_AT_ONCE
 from pipetrain.runtime.decoding import Logits
 
-# A large vocabulary's product is slow with few rows. It gets as many of these as fit in so much.
+# A large vocabulary's output product is slow with few rows. A slice therefore gets as many rows as
+# fit in _MAX_LOGITS, between _MIN_ROWS and _ENOUGH_ROWS.
 _MIN_ROWS, _ENOUGH_ROWS, _MAX_LOGITS = 64, 256, 1 << 23
 
 

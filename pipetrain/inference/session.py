@@ -65,7 +65,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Session:
-    """An opened MODEL with the command's settings. It makes the task, corpus and engine."""
+    """An opened MODEL with the command's settings, which makes the task, corpus and engine."""
 
     config: Config
     """The user's settings, over the first member's model and its way of decoding."""
@@ -167,14 +167,11 @@ class Session:
         """Start the lanes, load the weights, and yield the engine."""
         tasks, weights = [], list[TensorSource]()
         for member in self.members:
-            member_task = Task(
-                replace(task.config, model=member.model(self.factory)), task.tokenizer
-            )
-            trained = replace(member_task.family, config=member.checkpoint.config.model)
-            tasks.append(member_task)
-            weights.append(
-                merge_adapters(member.checkpoint.weights_to_use(member.name, self.use_ema), trained)
-            )
+            config = replace(task.config, model=member.model(self.factory))
+            tasks.append(Task(config, task.tokenizer))
+            trained = replace(tasks[-1].family, config=member.checkpoint.config.model)
+            stored = member.checkpoint.weights_to_use(member.name, self.use_ema)
+            weights.append(merge_adapters(stored, trained))
         backend = load_backend(self.placement.backend)
         with closing(backend.start(self._job(tasks), self.team)) as engine:
             engine.load(ensemble_weights(weights) if len(weights) > 1 else weights[0])
@@ -199,7 +196,7 @@ def open_sessions(
     placement: Placement,
     as_trained: bool = True,
 ) -> Iterator[list[Session]]:
-    """Yield a session for each MODEL, in one team. inference/settings.py explains the rest."""
+    """Yield a session for each MODEL, all in one team, with the settings of `decoding_config`."""
     with load_backend(placement.backend).join(config.pipeline.timeout) as team:
         models = [team.run_on_leader(partial(_open_members, name, config.data)) for name in names]
         everyone, factory = list(chain.from_iterable(models)), config.model.origin.factory

@@ -57,29 +57,19 @@ def forecast_from_shapes(config: Config, given: Collection[str], length: int) ->
         raise UserError(
             f"--sentence-length is {length}, but this model takes at most {limit} tokens."
         )
-    sizes: Any = SimpleNamespace(
-        vocabulary=vocabulary or dictionary_vocabulary(*[data.vocab_size] * 2)
-    )
-    task = Task(config, sizes)
-    count = min(
-        filter(None, [data.batch_size, data.max_tokens and max(1, data.max_tokens // length)])
-    )
-    rows = [np.zeros(length, dtype=np.int64)] * count
-    return forecast(
-        config,
-        task.blocks(),
-        _planning_places(config),
-        [partial(task.make_chunks, rows, rows)],
-        True,
-    )
+    vocabulary = vocabulary or dictionary_vocabulary(data.vocab_size, data.vocab_size)
+    tokenizer: Any = SimpleNamespace(vocabulary=vocabulary)  # Blocks and chunks need no more.
+    task = Task(config, tokenizer)
+    by_tokens = max(1, data.max_tokens // length) if data.max_tokens else None
+    rows = [np.zeros(length, dtype=np.int64)] * min(filter(None, [data.batch_size, by_tokens]))
+    sample = [partial(task.make_chunks, rows, rows)]
+    return forecast(config, task.blocks(), _planning_places(config), sample, estimating=True)
 
 
 def _with_base_model(config: Config, given: Collection[str], stored: Config) -> Config:
     """Return the config with the settings of --finetune-from-model, which no flag may change."""
-    config, name = (
-        inherit_from_base_model(config, given, stored),
-        config.checkpoint.finetune_from_model,
-    )
+    name = config.checkpoint.finetune_from_model
+    config = inherit_from_base_model(config, given, stored)
     check_same_model(stored.model, config.model, name, "Leave those flags out.", tuning=False)
     return config
 

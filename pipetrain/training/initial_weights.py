@@ -38,7 +38,7 @@ def initial_weights(base: Checkpoint, task: Task) -> TensorSource:
 def trained_rows(start: Checkpoint, task: Task, is_new_run: bool) -> TrainedRows:
     """Return the rows that are trained although their table is frozen: those of new tokens.
 
-    A resumed run goes on with those that it has, and so do adapters that are trained further.
+    A resumed run keeps the rows of its checkpoint. So does a run that trains its adapters further.
     """
     if not task.family.can_be_tuned:
         return {}

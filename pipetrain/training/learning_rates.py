@@ -42,7 +42,7 @@ def next_rate(config: OptimizationConfig, progress: Progress) -> float:
 def step_plateau_schedule(
     config: OptimizationConfig, progress: Progress, score: float, sign: int
 ) -> None:
-    """Show reduce_lr_on_plateau an epoch's last score. `sign` is 1 if higher is better, else -1."""
+    """Step reduce_lr_on_plateau with an epoch's score. `sign` is 1 if higher is better, else -1."""
     warming_up = progress.num_updates - progress.schedule_start <= (config.warmup_updates or 0)
     if config.lr_scheduler != "reduce_lr_on_plateau" or warming_up:
         return

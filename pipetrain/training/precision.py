@@ -23,7 +23,7 @@ def has_bf16_units() -> bool:
 
 
 def training_device(config: Config) -> tuple[bool, float]:
-    """Return whether the run trains on GPUs, and the narrowest model that gains from bf16."""
+    """Return whether the run trains on GPUs, and the least model width at which bf16 pays."""
     places = [parse_place(text) for text in config.pipeline.devices or ["0"]]
     if not count_gpus(config) or all(place.kind == "cpu" for place in places):
         return False, _MIN_WIDTH if has_bf16_units() else math.inf

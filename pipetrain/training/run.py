@@ -84,9 +84,8 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         if team.is_leader:
             stack.enter_context(open_log_on_failure(run_log, folder))
 
-        config = team.run_on_leader(
-            lambda: command.config
-        )  # Only the leader has measured the corpus.
+        # Only the leader has measured the corpus, so its config is the one that counts.
+        config = team.run_on_leader(lambda: command.config)
         start = team.run_on_leader(
             partial(find_starting_point, config, command.given, command.as_fairseq)
         )
@@ -98,10 +97,8 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         team.run_on_leader(command.announce)
         task = Task(config, data.tokenizer)
         if start:
-            rows = team.run_on_leader(
-                partial(trained_rows, start.checkpoint, task, start.is_new_run)
-            )
-            task = replace(task, trained_rows=rows)
+            find_rows = partial(trained_rows, start.checkpoint, task, start.is_new_run)
+            task = replace(task, trained_rows=team.run_on_leader(find_rows))
         has_gpu = any(place.kind == "cuda" for place in placement.places)
         pin = has_gpu and placement.backend == "streams"
         loader = Loader(data.mixture, task, training=True, pin=pin)
@@ -229,7 +226,7 @@ def _log_mixture(loader: Loader) -> None:
 
 
 def _check_same_data_on_all_ranks(team: Team, loader: Loader) -> None:
-    """Refuse hosts whose copies of DATA differ, which would train on unnoticed, or hang."""
+    """Refuse hosts whose copies of DATA differ. The run would hang, or go wrong unnoticed."""
     here = f"{len(loader.batches_of(1)):,} batches of {loader.tokens_per_batch:,.3f} target tokens"
     on_leader = team.run_on_leader(lambda: here)
     if here != on_leader:

@@ -11,7 +11,8 @@ from pipetrain.runtime.team import Team
 from pipetrain.system.signals import STOP_SIGNALS
 
 _ECHO_SECONDS = 1.0  # A second Ctrl-C this soon is the first one, passed on by a launcher.
-_FAILED = 1000  # A code above every signal's number.
+# What a process reports in `check`, unless it is a signal's number. The highest wins.
+_NOTHING, _FLAGGED, _FAILED = -1, 0, 1000
 
 
 class StoppedByFailure(Exception):
@@ -52,12 +53,13 @@ class StopRequest:
 
         Return whether any process passed a true `flag`, which thus costs no message of its own.
         """
-        number = self._team.highest(_FAILED if self._failure else self._signal or int(flag) - 1)
-        if number == _FAILED:
+        local = self._signal or (_FLAGGED if flag else _NOTHING)
+        code = self._team.highest(_FAILED if self._failure else local)
+        if code == _FAILED:
             raise StoppedByFailure
-        if number > 0:
-            raise StoppedBySignal(number)
-        return number == 0
+        if code > _FLAGGED:
+            raise StoppedBySignal(code)
+        return code == _FLAGGED
 
     @contextmanager
     def defer_failure(self) -> Iterator[None]:

@@ -98,7 +98,7 @@ def _sample_pairs(
 
 
 def _length_limit(source_sizes: np.ndarray, target_sizes: np.ndarray) -> tuple[float, int]:
-    """Return `a` and `b` of a limit that all but misaligned targets stay well within."""
+    """Return a --max-len-a and --max-len-b that only misaligned targets come near."""
     slope = math.ceil(13 * target_sizes.sum() / source_sizes.sum()) / 10
     excess = np.quantile(target_sizes - slope * source_sizes, 0.998)
     return slope, 10 + max(0, math.ceil(excess))

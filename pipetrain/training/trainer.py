@@ -78,7 +78,7 @@ class Trainer:
         return 0
 
     def rescore_best(self, update: int) -> None:
-        """Validate the model on the lanes, the best checkpoint from `update`, as the best."""
+        """Validate the best checkpoint, saved after `update` and now loaded, and note its score."""
         progress = self.progress
         scores = [self._score_valid_set(loader) for loader, picks_best in self.valid if picks_best]
         record_validation(self.config, progress, scores, scheduled=False, epoch_over=False)
@@ -222,8 +222,8 @@ class Trainer:
         if not self.config.validation.eval_bleu:
             return scores
         task, split = loader.task, loader.split
-        translator = SequenceGenerator(task, self.engine, self.train.tokens_per_batch / self.chunks)
-        text = translate_split(task, translator, split, self.stop.check)
+        generator = SequenceGenerator(task, self.engine, self.train.tokens_per_batch / self.chunks)
+        text = translate_split(task, generator, split, self.stop.check)
         lines = scored_lines(task.config, split.source, split.target)[:_SAMPLES]
         sources = [task.tokenizer.decode_source(split.source[line]) for line in lines]
         samples = list(zip(sources, text.hypotheses, text.references, strict=False))
@@ -243,10 +243,8 @@ class Trainer:
 
     def _report_training(self, event: str, meter: Meter) -> None:
         """Report the sums of some updates as a `train_inner` or `train` event."""
-        values = meter.summary() | {
-            "lr": self.updater.learning_rate,
-            "gnorm": meter.gnorm / meter.steps,
-        }
+        values = meter.summary()
+        values |= {"lr": self.updater.learning_rate, "gnorm": meter.gnorm / meter.steps}
         if self.config.common.fp16:
             values["loss_scale"] = self.updater.loss_scale
         self._report(event, values | {"train_wall": meter.seconds})
