@@ -73,10 +73,9 @@ class Translations:
 
     def compare(self, baseline: list[str], tokenizer: str) -> Comparison:
         """Test the scores against a baseline's hypotheses, by sacreBLEU's paired bootstrap."""
-        systems = [("baseline", baseline), ("model", self.hypotheses)]
-        systems = [(name, self._normalise(lines)) for name, lines in systems]
+        systems = {"baseline": self._normalise(baseline), "model": self._normalise(self.hypotheses)}
         metrics = {"bleu": self._bleu_metric(tokenizer), "chrf": CHRF()}
-        test = PairedTest(systems, metrics, [self._normalise(self.references)], "bs")
+        test = PairedTest(list(systems.items()), metrics, [self._normalise(self.references)], "bs")
         signatures, results = test()
 
         def outcome(name: str) -> tuple[float, float]:
