@@ -50,7 +50,7 @@ def read_sources(name: str, langs: Direction, columns: Columns) -> Iterator[str]
 
 
 def read_pairs(
-    source: str, target: str | None, langs: Direction = ("", ""), columns: Columns = None
+    source: str, target: str | None, langs: Direction, columns: Columns
 ) -> Iterator[tuple[str, str]]:
     """Yield the pairs of --input and --reference. A table may hold both, or either.
 
@@ -102,9 +102,7 @@ def is_regular_file(name: str) -> bool:
     return False
 
 
-def count_lines(
-    name: str, langs: Direction = ("", ""), columns: Columns = None, side: int = SOURCE
-) -> int | None:
+def count_lines(name: str, langs: Direction, columns: Columns, side: int = SOURCE) -> int | None:
     """Count a file's lines or a table's rows. Return None for what can be read only once."""
     if name == "-" or not is_regular_file(name):
         return None

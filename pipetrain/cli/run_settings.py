@@ -19,15 +19,7 @@ from pipetrain.config.recipe import DeviceTraits, default_max_update, default_re
 from pipetrain.config.resuming import resumed_settings, update_freq_for_replicas
 from pipetrain.data.size import CorpusSize, training_size
 from pipetrain.errors import UserError
-from pipetrain.schema import (
-    KEYS,
-    CheckpointConfig,
-    Config,
-    DataConfig,
-    Tag,
-    flatten_config,
-    keys_with,
-)
+from pipetrain.schema import KEYS, CheckpointConfig, Config, DataConfig, Tag, keys_with
 from pipetrain.system.environment import is_first_rank, launched_world_size
 
 if TYPE_CHECKING:
@@ -212,10 +204,11 @@ def _stored_placement(
     from pipetrain.backends.selection import count_gpus
     from pipetrain.planning.placement import parse_place
 
-    values, asked = flatten_config(stored), flatten_config(request.draft())
-    if any(asked[key] != values[key] for key in request.given & keys_with(Tag.PLACEMENT)):
+    values = {key: KEYS[key].get(stored) for key in keys_with(Tag.PLACEMENT)}
+    asked = request.draft()
+    if any(KEYS[key].get(asked) != values[key] for key in request.given & values.keys()):
         return {}
-    untyped = sorted(keys_with(Tag.PLACEMENT) - request.given)
+    untyped = sorted(values.keys() - request.given)
     placement = {key: values[key] for key in untyped if values[key] != KEYS[key].default}
     pipeline = stored.pipeline
     places = {parse_place(text) for text in pipeline.devices or ["0"]}

@@ -95,14 +95,6 @@ class ConfigRequest:
         return Path(typed["data.path"]) != Path(untyped.get("data.path") or "")
 
 
-def compose(
-    file: str | None = None, flags: Mapping[str, Any] | None = None, overrides: Sequence[str] = ()
-) -> tuple[Config, set[str]]:
-    """Return the checked config, and the keys that the arguments set."""
-    request = ConfigRequest.read(file, flags, overrides)
-    return request.config(), request.given
-
-
 def _merge(layers: Sequence[Layer]) -> Layer:
     """Merge the layers into one, in which the last value of each key wins."""
     merged: Layer = {}

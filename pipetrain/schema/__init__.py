@@ -9,7 +9,6 @@ from pipetrain.schema.keys import (
     fields_with,
     find_key,
     flatten,
-    flatten_config,
     keys_with,
     nest,
     with_settings,
@@ -25,7 +24,6 @@ from pipetrain.schema.sections import (
     Config,
     OptimizationConfig,
     PipelineConfig,
-    ValidationConfig,
 )
 
 __all__ = [
@@ -44,13 +42,11 @@ __all__ = [
     "Origin",
     "PipelineConfig",
     "Tag",
-    "ValidationConfig",
     "complete_config",
     "config_from_dict",
     "fields_with",
     "find_key",
     "flatten",
-    "flatten_config",
     "keys_with",
     "nest",
     "with_settings",

@@ -212,11 +212,6 @@ def flatten(tree: Any) -> dict[str, Any]:
     return flat
 
 
-def flatten_config(config: Config) -> dict[str, Any]:
-    """Return every key's value under its dotted name."""
-    return flatten(dataclasses.asdict(config))
-
-
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     """Return a copy of `config` in which these dotted keys have these values, unchecked."""
     config = copy.deepcopy(config)

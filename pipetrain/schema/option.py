@@ -1,6 +1,5 @@
 """Declaring a setting once, for the config, the command line and the docs."""
 
-import copy
 import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
@@ -94,5 +93,5 @@ def option(
         "schedules": tuple(schedules),
     }
     if isinstance(default, list):
-        return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipetrain.cli import fairseq_flags
 from pipetrain.cli.commands import COMMANDS
-from pipetrain.config import architectures, compose
+from pipetrain.config import ConfigRequest, architectures
 from pipetrain.schema import KEYS, SECTIONS
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -43,7 +43,7 @@ def keys():
 def models():
     rows = [["`--arch`", "Layers", "Width", "Feed-forward", "Heads", "Norm", "Dropouts"]]
     for name in architectures():
-        model = compose(flags={"model.arch": name})[0].model
+        model = ConfigRequest.read(flags={"model.arch": name}).config().model
         rows.append(
             [
                 f"`{name}`",

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pipetrain.cli.run_settings import run_settings
-from pipetrain.config import ConfigRequest, architectures, compose, packaged_configs, to_yaml
+from pipetrain.config import ConfigRequest, architectures, packaged_configs, to_yaml
 from pipetrain.errors import UserError
 from pipetrain.schema import Config, ModelConfig, config_from_dict
 
@@ -17,9 +17,13 @@ def empty_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def compose(file=None, flags=None, overrides=()):
+    return ConfigRequest.read(file, flags, overrides).config()
+
+
 def load(text, flags=None, overrides=(), name="mine.yaml"):
     Path(name).write_bytes(text.encode() if isinstance(text, str) else text)
-    return compose(name, flags, overrides)[0]
+    return compose(name, flags, overrides)
 
 
 def test_later_wins():
@@ -48,7 +52,7 @@ def test_only_the_last_named_architecture_counts():
 
 def test_given_holds_what_the_user_set_and_no_default():
     Path("mine.yaml").write_text("generation: {beam: 5}")
-    _, given = compose("mine", {"generation.lenpen": 1.0}, ["generation.min_len=1"])
+    given = ConfigRequest.read("mine", {"generation.lenpen": 1.0}, ["generation.min_len=1"]).given
     assert given == {"generation.beam", "generation.lenpen", "generation.min_len"}
 
 
@@ -74,7 +78,7 @@ FAIRSEQ = {
 
 @pytest.mark.parametrize("arch", architectures())
 def test_architectures_are_fairseqs(arch):
-    model = vars(compose(flags={"model.arch": arch})[0].model)
+    model = vars(compose(flags={"model.arch": arch}).model)
     assert model["arch"] == arch
     for side in ("encoder", "decoder"):
         sizes = ["layers", "embed_dim", "ffn_embed_dim", "attention_heads", "normalize_before"]
@@ -93,7 +97,7 @@ def test_architectures_are_fairseqs(arch):
 )
 def test_barts_have_the_switches_of_their_base_models(arch, like, normed):
     """Those two are compared with fairseq in tests/fairseq."""
-    model, base = (vars(compose(flags={"model.arch": name})[0].model) for name in (arch, like))
+    model, base = (vars(compose(flags={"model.arch": name}).model) for name in (arch, like))
     expected = base | {"layernorm_embedding": normed}
     switches = [key for key, value in base.items() if isinstance(value, bool)] + ["activation_fn"]
     assert {key: model[key] for key in switches} == {key: expected[key] for key in switches}
@@ -101,14 +105,14 @@ def test_barts_have_the_switches_of_their_base_models(arch, like, normed):
 
 def test_the_decoder_follows_the_encoder_only_where_fairseqs_does():
     flags = {"model.encoder_embed_dim": 64, "model.encoder_ffn_embed_dim": 96}
-    model = compose(flags=flags)[0].model
+    model = compose(flags=flags).model
     assert (model.decoder_embed_dim, model.decoder_ffn_embed_dim) == (64, 96)
-    model = compose(flags=flags | {"model.arch": "transformer_iwslt_de_en"})[0].model
+    model = compose(flags=flags | {"model.arch": "transformer_iwslt_de_en"}).model
     assert (model.decoder_embed_dim, model.decoder_ffn_embed_dim) == (512, 1024)
 
 
 def test_defaults_that_depend_on_other_keys():
-    plain = compose()[0]
+    plain = compose()
     assert (plain.data.max_tokens, plain.optimization.warmup_updates) == (4096, 0)
     assert plain.model == ModelConfig()
     config = load(
@@ -130,7 +134,7 @@ def test_packaged_configs_compose_and_repeat(name):
 
 def test_the_working_folder_comes_before_the_packaged_configs():
     Path("demo").mkdir()
-    assert compose("demo")[0].data.corpus == "synthetic"
+    assert compose("demo").data.corpus == "synthetic"
     assert load("common: {seed: 7}", name="demo.yaml").data.corpus is None
 
 
@@ -156,13 +160,13 @@ def test_files_as_people_save_them(text):
 
 @pytest.mark.parametrize("text", ["", "\n", "# nothing yet\n", "{}"])
 def test_an_empty_file_changes_nothing(text):
-    assert load(text) == compose()[0]
+    assert load(text) == compose()
 
 
 def test_home_is_expanded(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     Path("mine.yml").write_text("data: {path: ~/text/}\ncheckpoint: {save_dir: a~b}")
-    config, _ = compose("~/mine")
+    config = compose("~/mine")
     assert (config.data.path, config.checkpoint.save_dir) == (f"{tmp_path}/text/", "a~b")
 
 
@@ -239,7 +243,7 @@ PIECES = [*"\\${}:#'\"[], \n\t?é数\x85\u2028\udcff\0", "${", "no", "null", "1e
 @example("null")
 @example("???")
 def test_text_stays_text_through_flags_and_the_saved_config(text):
-    config, _ = compose(flags={"data.source_lang": text, "checkpoint.save_dir": text})
+    config = compose(flags={"data.source_lang": text, "checkpoint.save_dir": text})
     assert config.data.source_lang == config.checkpoint.save_dir == text
     saved = to_yaml(config)
     assert load(saved) == config

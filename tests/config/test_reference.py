@@ -3,7 +3,7 @@ import re
 import pytest
 
 from pipetrain.cli import fairseq_flags
-from pipetrain.config import compose, packaged_configs
+from pipetrain.config import ConfigRequest, packaged_configs
 from tests.config.reference import PAGES, refreshed
 
 CONFIGURATION, MIGRATION = PAGES
@@ -25,6 +25,6 @@ def test_every_fairseq_flag_and_packaged_config_is_documented():
 def test_the_example_file_works(tmp_path):
     example = re.search(r"```yaml\n(.*?)```", CONFIGURATION.read_text(encoding="utf-8"), re.DOTALL)
     (tmp_path / "example.yaml").write_text(example[1])
-    config, _ = compose(str(tmp_path / "example.yaml"))
+    config = ConfigRequest.read(str(tmp_path / "example.yaml")).config()
     assert config.checkpoint.save_dir == "runs/lr-0.0007"
     assert config.model.arch == "transformer_iwslt_de_en"

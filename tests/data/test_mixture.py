@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from pipetrain.config import compose
+from pipetrain.config import ConfigRequest
 from pipetrain.data.training_data import open_training_data
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
@@ -23,7 +23,8 @@ def write(folder, count, split="train"):
 def epochs(count, seed=1, **data):
     """The sources of each epoch, in order."""
     data |= {"source_lang": "de", "target_lang": "en", "bpe": "none", "batch_size": 16}
-    config = compose(flags={f"data.{key}": value for key, value in data.items()})[0]
+    flags = {f"data.{key}": value for key, value in data.items()}
+    config = ConfigRequest.read(flags=flags).config()
     config.common.seed = seed
     opened = open_training_data(config.data, False, None)
     loader = Loader(opened.mixture, Task(config, opened.tokenizer), training=True)
