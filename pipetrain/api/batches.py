@@ -1,9 +1,6 @@
 """Cuts a mini-batch into chunks."""
 
-from functools import partial
 from typing import Any
-
-from torch import Tensor
 
 from pipetrain.errors import UserError
 from pipetrain.planning.blocks import describe_type
@@ -23,24 +20,24 @@ def count_rows(batch: Any) -> int:
 
 
 def split_batch(batch: Any, chunks: int) -> list[Any]:
-    """Cut a batch into at most `chunks`, none empty. What has no rows goes to each whole."""
+    """Cut a batch into at most `chunks`, none empty. All share the values without rows."""
     rows = count_rows(batch)
     count = min(chunks, rows)
-    for holder, tensor in hidden_tensors(batch) if count > 1 else ():
-        if tensor.shape[:1] == (rows,):
-            raise UserError(
-                f"this batch has {describe_type(holder)} with a tensor of {rows} rows inside, "
-                f"which cannot be cut into chunks. Put its tensors in {CONTAINERS}."
-            )
+    if count > 1:
+        for holder, tensor in hidden_tensors(batch):
+            if tensor.shape[:1] == (rows,):
+                raise UserError(
+                    f"this batch has {describe_type(holder)} with a tensor of {rows} rows inside, "
+                    f"which cannot be cut into chunks. Put its tensors in {CONTAINERS}."
+                )
     parts = {t: t.tensor_split(count) if t.dim() else [t] * count for t in tensors_in(batch)}
-    return [map_tensors(partial(_part, parts, index), batch) for index in range(count)]
+
+    def chunk(index: int) -> Any:
+        return map_tensors(lambda tensor: parts[tensor][index], batch)
+
+    return [chunk(index) for index in range(count)]
 
 
 def first_rows(batch: Any, count: int) -> Any:
     """Return the batch with only its first `count` rows."""
     return map_tensors(lambda tensor: tensor[:count] if tensor.dim() else tensor, batch)
-
-
-def _part(parts: dict[Tensor, Any], index: int, tensor: Tensor) -> Tensor:
-    """Return a tensor's part for the chunk `index`."""
-    return parts[tensor][index]

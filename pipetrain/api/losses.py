@@ -108,9 +108,7 @@ class _WholeBatchMeans(TorchFunctionMode):
         self.seen, used = True, given["target"]
         count = partial(_mean_denominator, ignored=given["ignore_index"], weight=given["weight"])
         for chunk_labels, batch_labels in self._labels:
-            if chunk_labels.numel() == used.numel() and _sort_labels(chunk_labels).equal(
-                _sort_labels(used)
-            ):
+            if _are_same_labels(chunk_labels, used):
                 summed = func(**dict(given, reduction="sum"))
                 return summed / (count(batch_labels).item() * self._share)
         if count(used) != used.numel():
@@ -121,6 +119,8 @@ class _WholeBatchMeans(TorchFunctionMode):
         return func(**given)
 
 
-def _sort_labels(labels: Tensor) -> Tensor:
-    """Flatten and sort labels, so that reshaped or permuted ones compare equal."""
-    return labels.flatten().long().sort().values
+def _are_same_labels(one: Tensor, other: Tensor) -> bool:
+    """Return whether two tensors hold the same labels, in any shape and order."""
+    if one.numel() != other.numel():
+        return False
+    return one.flatten().long().sort().values.equal(other.flatten().long().sort().values)

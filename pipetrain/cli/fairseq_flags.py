@@ -108,11 +108,9 @@ def _parse_listing(listing: str) -> dict[str, list[str] | None]:
     }
 
 
-TRANSLATED, IDLE, ONE_WAY = (
-    _parse_listing(_TRANSLATED),
-    _parse_listing(_IDLE),
-    _parse_listing(_ONE_WAY),
-)
+TRANSLATED = _parse_listing(_TRANSLATED)
+IDLE = _parse_listing(_IDLE)
+ONE_WAY = _parse_listing(_ONE_WAY)
 _ACCEPTED = TRANSLATED | IDLE | ONE_WAY
 TAKES_VALUE = dict.fromkeys(sorted(REFUSED), False)
 TAKES_VALUE |= {flag: values is not None for flag, values in _ACCEPTED.items()}

@@ -31,7 +31,7 @@ from pipetrain.schema import KEYS, SECTIONS, Config, Key, Tag, find_key
 log = logging.getLogger(__name__)
 
 FLAGS = {flag: key for key in KEYS.values() for flag in key.flags}
-_OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=")
+_OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -137,7 +137,8 @@ def _drop_training_processes(config: Config, arguments: _SortedArguments) -> Non
         pipeline.backend = "auto"
     if pipeline.backend != "native":
         pipeline.data_parallel = 1
-        settings.idle += filter(None, [settings.flags.get("pipeline.data_parallel")])
+        if flag := settings.flags.get("pipeline.data_parallel"):
+            settings.idle.append(flag)
 
 
 def _parser(command: Command, add_arguments: Callable[[argparse.ArgumentParser], None]) -> _Parser:
@@ -221,11 +222,12 @@ def _sort_arguments(
         try:
             if _is_flag(word):
                 _sort_flag(word, rest, command, actions, arguments)
-            elif command.keys and (match := _OVERRIDE.match(word)) and not _is_folder(word):
-                if match[1] not in SECTIONS and find_key(match[1]).name not in command.keys:
-                    _refuse_for(command, match[1], match[1])
+            elif command.keys and is_override(word):
+                name = override_key(word)
+                if name not in SECTIONS and find_key(name).name not in command.keys:
+                    _refuse_for(command, name, name)
                 arguments.overrides.append(word)
-                arguments.record(match[1], match[1], word[match.end() :])
+                arguments.record(name, name, word.partition("=")[2])
             else:
                 arguments.for_argparse.append(word)
         except UserError as error:

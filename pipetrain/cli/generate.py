@@ -57,8 +57,9 @@ def run(args: argparse.Namespace, config: Config) -> int:
             f"{args.scoring}. Leave them out."
         )
     if args.score_reference:
-        for key in (KEYS[name] for name in sorted(keys_with(Tag.SAMPLING))):
-            if getattr(generation, key.field) != key.default:
+        for name in sorted(keys_with(Tag.SAMPLING)):
+            key = KEYS[name]
+            if key.get(config) != key.default:
                 raise UserError(f"--score-reference does not search. Leave out {key.flags[0]}.")
     return run_with_models(_generate, [args.path], args, config)
 
@@ -149,11 +150,10 @@ def _decode_blocks(
             LostText(cut_translations=cut).warn(task.config)
         else:
             given = [targets[line] for line in lines]
+            log_probs = scorer.score(block, given, on_progress)
             results = [
                 [Hypothesis(target.tolist(), sum(scores) / len(scores), scores)] if scores else []
-                for target, scores in zip(
-                    given, scorer.score(block, given, on_progress), strict=True
-                )
+                for target, scores in zip(given, log_probs, strict=True)
             ]
         yield zip(lines, block, results, strict=True)
 

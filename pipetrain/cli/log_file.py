@@ -27,12 +27,10 @@ _PLAIN_SUFFIXES = ("", ".txt", ".out", ".err")
 @contextmanager
 def logging_to_file(args: argparse.Namespace, config: Config) -> Iterator[None]:
     """Append what the block logs, and any error that ends it, to --log-file."""
-    if not config.common.log_file or _is_written_already(
-        Path(config.common.log_file), args, config
-    ):
+    path = Path(config.common.log_file) if config.common.log_file else None
+    if path is None or _is_written_already(path, args, config):
         yield
         return
-    path = Path(config.common.log_file)
     with refuse_unwritable(path):
         if path.is_file() or not path.exists():  # A device or a pipe holds nothing to damage.
             _check_safe_to_append(Path(os.path.realpath(path)), _named_paths(args, config))
@@ -59,14 +57,12 @@ def _is_written_already(path: Path, args: argparse.Namespace, config: Config) ->
     """Return whether the file is standard error or a run's log, which need no second writer."""
     if _is_open_as(2, path):
         return True
-    if args.argv[0] == "train" and _is_same_file(
-        path, run_file(Path(config.checkpoint.save_dir), LOG)
-    ):
+    save_dir = Path(config.checkpoint.save_dir)
+    if args.argv[0] == "train" and _is_same_file(path, run_file(save_dir, LOG)):
         return True
     path = Path(os.path.realpath(path))
-    if not (
-        _is_same_file(path, run_file(path.parent, LOG)) and path.is_file() and path.stat().st_size
-    ):
+    is_run_log = _is_same_file(path, run_file(path.parent, LOG))
+    if not (is_run_log and path.is_file() and path.stat().st_size):
         return False
     if any(word.startswith(("--log-file", "common.log_file=")) for word in args.argv):
         raise _refusal(path, "is the log of another run")

@@ -56,7 +56,9 @@ def multirun(argv: Sequence[str], run_command: Callable[[list[str]], int]) -> in
         if statuses[-1] > 128:
             break
     print(_results_table(runs, statuses))
-    return max(statuses) if max(statuses) > 128 or min(statuses) == 2 else int(any(statuses))
+    if statuses[-1] > 128 or set(statuses) == {2}:  # A signal came, or every run was refused.
+        return statuses[-1]
+    return 1 if any(statuses) else 0
 
 
 def _expand_sweep(argv: list[str]) -> list[_SweepRun]:
@@ -76,13 +78,14 @@ def _expand_sweep(argv: list[str]) -> list[_SweepRun]:
         raise UserError("--multirun needs a key with several values, such as common.seed=1,2,3")
     if math.prod(map(len, sweeps.values())) > MAX_RUNS:
         raise UserError(f"this sweep has over {MAX_RUNS:,} runs, which is the limit.")
+    for word in fixed:
+        if is_override(word) and override_key(word) in sweeps:
+            raise UserError(f"{word} would undo the sweep over that key. Keep one.")
 
     runs = []
     for combination in itertools.product(*sweeps.values()):
         chosen = dict(zip(sweeps, combination, strict=True))
         arguments = [*(f"{name}={value}" for name, value in chosen.items()), *fixed]
-        if clash := [w for w in fixed if is_override(w) and override_key(w) in chosen]:
-            raise UserError(f"{clash[0]} would undo the sweep over that key. Keep one.")
         config, name = _parse_quietly(arguments), _folder_name(chosen)
         folders = {"checkpoint.save_dir": config.checkpoint.save_dir}
         if config.common.tensorboard_logdir:

@@ -12,7 +12,7 @@ from pipetrain.schema import Config
 
 log = logging.getLogger(__name__)
 
-_LENGTH = 32
+_SENTENCE_LENGTH = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--sentence-length",
         type=int,
         metavar="N",
-        help=f"without DATA: the tokens of each source and target ({_LENGTH})",
+        help=f"without DATA: the tokens of each source and target ({_SENTENCE_LENGTH})",
     )
     parser.add_argument(
         "--plot", metavar="FILE", help="draw the timeline as a .png, .svg or .pdf; needs matplotlib"
@@ -41,19 +41,19 @@ def run(args: argparse.Namespace, config: Config) -> int:
     from pipetrain.system.atomic_files import replace_file
     from pipetrain.training.dry_run import forecast_from_profile, forecast_from_shapes
 
-    length = args.sentence_length
-    if length is not None and (config.data.path or config.data.corpora or length < 1):
+    length, has_data = args.sentence_length, config.data.path or config.data.corpora
+    if length is not None and (has_data or length < 1):
         raise UserError(
             "--sentence-length takes a number above 0, and stands in the place of DATA."
         )
-    if config.data.path or config.data.corpora:
+    if has_data:
         if args.settings.problem:
             raise args.settings.problem
         args.settings.announce()
         forecast = forecast_from_profile(config, args.given)
     else:
         replace(args.settings, problem=None).announce()
-        forecast = forecast_from_shapes(config, args.given, length or _LENGTH)
+        forecast = forecast_from_shapes(config, args.given, length or _SENTENCE_LENGTH)
     try:
         forecast.check_memory()
     except UserError as error:

@@ -45,7 +45,7 @@ class RunSettings:
     summary: str = ""
     """A line for the log that says what was chosen."""
     placement: dict[str, Any] = field(default_factory=dict)
-    """The placement keys that were chosen. Each rank needs it before the ranks meet."""
+    """The placement keys that were chosen, which each rank needs before the ranks meet."""
     problem: UserError | None = None
     """The error that kept the corpus or the base model unread, and made the choice a guess."""
     as_fairseq: bool = False
@@ -176,9 +176,9 @@ def _settings_for_resuming(
 
     placement = _stored_placement(request, stored.config, settings)
     for key, count in fairseq_replicas.items():
-        placement[key] = (
-            count if launched_world_size() else min(count, stored.config.pipeline.data_parallel)
-        )
+        if not launched_world_size():
+            count = min(count, stored.config.pipeline.data_parallel)
+        placement[key] = count
     replicas = request.draft(placement).pipeline.data_parallel
     config = request.config(
         settings | placement | update_freq_for_replicas(stored.config, replicas)
@@ -245,8 +245,10 @@ def _base_config(name: str, data: DataConfig) -> tuple[Config | None, UserError 
     """Return the config of the model to fine-tune, or why it cannot be read."""
     from pipetrain.loading.models import open_outline
 
+    if not is_first_rank():
+        return None, None
     try:
-        return open_outline(name, data)[0] if is_first_rank() else None, None
+        return open_outline(name, data)[0], None
     except UserError as error:
         return None, error
 

@@ -34,18 +34,23 @@ def _score(args: argparse.Namespace, session: "Session") -> None:
     from pipetrain.inference.text import PairEncoder
 
     task, files = session.task(), (args.input, args.reference)
-    table = (task.tokenizer.source_lang, task.tokenizer.target_lang), task.config.data.columns
-    blocks, reader = read_in_blocks(read_pairs(*files, *table)), PairEncoder(task)
-    bar = show_progress(task.config.common, "scoring", partial(count_pairs, *files, *table))
+    langs = task.tokenizer.source_lang, task.tokenizer.target_lang
+    columns, common = task.config.data.columns, task.config.common
+    blocks, encoder = read_in_blocks(read_pairs(*files, langs, columns)), PairEncoder(task)
+    bar = show_progress(common, "scoring", partial(count_pairs, *files, langs, columns))
     with (
         open_output(args.output, session, input_files([session], args.config, *files)) as write,
         session.engine(task) as engine,
         bar as on_progress,
     ):
         scorer = Scorer(task, engine)
-        while (block := session.team.run_on_leader(lambda: reader.encode(next(blocks, []))))[0]:
+        while True:
+            sources, targets = session.team.run_on_leader(lambda: encoder.encode(next(blocks, [])))
+            if not sources:
+                break
+            log_probs = scorer.score(sources, targets, on_progress)
             write(
                 json.dumps({"logprob": scores and sum(scores), "tokens": len(scores or target)})
-                for scores, target in zip(scorer.score(*block, on_progress), block[1], strict=True)
+                for scores, target in zip(log_probs, targets, strict=True)
             )
-    reader.finish()
+    encoder.finish()

@@ -44,9 +44,10 @@ def _translate(args: argparse.Namespace, session: "Session") -> None:
     from pipetrain.inference.lines.translator import LineTranslator
 
     task = session.task()
-    table = (task.tokenizer.source_lang, task.tokenizer.target_lang), task.config.data.columns
-    blocks = read_in_blocks(read_sources(args.input, *table))
-    bar = show_progress(task.config.common, "translating", partial(count_lines, args.input, *table))
+    langs = task.tokenizer.source_lang, task.tokenizer.target_lang
+    columns, common = task.config.data.columns, task.config.common
+    blocks = read_in_blocks(read_sources(args.input, langs, columns))
+    bar = show_progress(common, "translating", partial(count_lines, args.input, langs, columns))
     with (
         open_output(args.output, session, input_files([session], args.config, args.input)) as write,
         session.engine(task) as engine,

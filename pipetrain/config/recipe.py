@@ -203,8 +203,9 @@ def _fit_run_length(
     decays = replace(limits, max_update=0, max_epoch=0).schedule_lacks_end
     if "optimization.max_update" in given or (stops_otherwise and not decays):
         del settings["optimization.max_epoch"]
-    max_epoch = limits.max_epoch if "optimization.max_epoch" in given else None
-    if max_epoch is None:
+    if "optimization.max_epoch" in given:
+        max_epoch = limits.max_epoch
+    else:
         max_epoch = settings.get("optimization.max_epoch", 0)
 
     updates = limits.max_update or max_epoch * _updates_per_epoch(config, size)

@@ -83,7 +83,6 @@ class Key:
         return bool(self.tags & tags)
 
     def get(self, config: Config) -> Any:
-        """Return the key's value in `config`."""
         return getattr(getattr(config, self.section), self.field)
 
     def as_flag(self, value: Any) -> str:
@@ -155,9 +154,8 @@ def _declared_keys() -> Iterator[Key]:
 
 
 KEYS = {key.name: key for key in _declared_keys()}
-SECTIONS = {
-    name: str(section.__doc__) for name, section in vars(Config()).items()
-}  # The values are titles.
+SECTIONS = {name: str(section.__doc__) for name, section in vars(Config()).items()}
+"""Each section's title in --help, by the section's name."""
 
 
 def keys_with(tags: Tag) -> frozenset[str]:

@@ -103,6 +103,6 @@ class ModelConfig:
 
     @property
     def origin(self) -> Origin:
-        """Return `pretrained` and `factory` in typed form. Other code asks this, and not them."""
+        """Return where the architecture comes from: `pretrained` and `factory` in typed form."""
         details = HuggingFaceDetails.parse(self.pretrained) if self.pretrained else None
         return Origin(details, self.factory or None)

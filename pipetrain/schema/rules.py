@@ -105,27 +105,27 @@ def _check_model(model: ModelConfig) -> None:
         )
     if unknown := [target for target in model.lora_targets if target not in LORA_TARGETS]:
         raise UserError(f"--lora-targets has {unknown[0]}, but takes {', '.join(LORA_TARGETS)}.")
-    for side, width, heads in [
-        ("encoder", model.encoder_embed_dim, model.encoder_attention_heads),
-        ("decoder", model.decoder_embed_dim, model.decoder_attention_heads),
-    ]:
-        if model.origin.is_t5:  # T5 has relative positions, and heads of any width.
-            break
-        if width % 2:
-            raise UserError(
-                f"--{side}-embed-dim is {width}, but must be even: positions are half sines "
-                "and half cosines."
-            )
-        if width % heads:
-            raise UserError(
-                f"--{side}-embed-dim {width} is not a multiple of --{side}-attention-heads "
-                f"{heads}. Change one, so that the heads are equally wide."
-            )
+    if not model.origin.is_t5:  # T5 has relative positions, and heads of any width.
+        _check_width("encoder", model.encoder_embed_dim, model.encoder_attention_heads)
+        _check_width("decoder", model.decoder_embed_dim, model.decoder_attention_heads)
     if model.share_all_embeddings and model.encoder_embed_dim != model.decoder_embed_dim:
         raise UserError(
             f"--share-all-embeddings needs one width, but --encoder-embed-dim is "
             f"{model.encoder_embed_dim} and --decoder-embed-dim is {model.decoder_embed_dim}. "
             "Make them equal, or use --share-decoder-input-output-embed."
+        )
+
+
+def _check_width(side: str, width: int, heads: int) -> None:
+    if width % 2:
+        raise UserError(
+            f"--{side}-embed-dim is {width}, but must be even: positions are half sines "
+            "and half cosines."
+        )
+    if width % heads:
+        raise UserError(
+            f"--{side}-embed-dim {width} is not a multiple of --{side}-attention-heads "
+            f"{heads}. Change one, so that the heads are equally wide."
         )
 
 
