@@ -12,9 +12,9 @@ Owners = dict[nn.Module | Tensor, int]
 
 
 def find_owners(modules: Sequence[nn.Module], lanes: Sequence[int]) -> tuple[Owners, set[int]]:
-    """Find the first lane to use each weight or module with buffers, and who shares them.
+    """Give each weight, and each module with buffers, to the first lane that uses it.
 
-    The second result has the index of each block that uses something of another lane's.
+    Also return the indices of the blocks that use something which another lane owns.
     """
     owners: Owners = {}
     sharers = set()
@@ -78,7 +78,7 @@ class LaneCopies:
 def return_gradients(copies: Sequence[LaneCopies]) -> None:
     """Pass the copies' gradients to their originals.
 
-    It takes one backward pass, since the inputs of all chunks may come from one graph.
+    One backward pass serves all of them, since the inputs of all chunks may come from one graph.
     """
     if pairs := [pair for lane in copies for pair in lane.gradients()]:
         torch.autograd.backward([pair[0] for pair in pairs], [pair[1] for pair in pairs])

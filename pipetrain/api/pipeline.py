@@ -11,7 +11,7 @@ from pipetrain.api.arguments import Device, check_choice, is_count, resolve_spli
 from pipetrain.api.batches import count_rows, first_rows, split_batch
 from pipetrain.api.losses import Loss, chunk_losses
 from pipetrain.api.outputs import join_outputs
-from pipetrain.api.runner import ENDS, Feed, Runner, autocast_dtype
+from pipetrain.api.runner import FEED_IO, Feed, Runner, autocast_dtype
 from pipetrain.errors import UserError
 from pipetrain.models.custom.user_blocks import UserModel, as_blocks, hook_tables, refuse_hooks
 from pipetrain.models.custom.wrapper import wrap_blocks
@@ -60,7 +60,7 @@ class Pipeline(nn.Module):
             raise UserError(f"chunks is {chunks!r}; expected a whole number above 0.")
         self._inputs = as_names(inputs, "inputs")
         blocks = as_blocks(model, self._inputs)
-        self._models_hooks = hook_tables(model)  # One may still be added.
+        self._models_hooks = hook_tables(model)  # Checked at each call: hooks may come later.
         sizes, places = resolve_split(len(blocks), balance, devices)
         self._chunks = int(chunks or default_chunks(len(set(places))))
         self._schedule, self._recompute = schedule, recompute
@@ -150,7 +150,7 @@ class Pipeline(nn.Module):
             )
         chunks = split_batch(map_tensors(Tensor.detach, sample), self._chunks)
         return choose_balance(
-            wrap_blocks(blocks, ENDS),
+            wrap_blocks(blocks, FEED_IO),
             [Chunk(Feed(self._name_inputs(chunk))) for chunk in chunks],
             places,
             schedule=self._schedule,
@@ -168,11 +168,10 @@ class Pipeline(nn.Module):
             module.to(device)
 
     def _block_modules(self) -> list[Any]:
-        """Return the blocks' modules, in order."""
         return [self._modules[wiring.name] for wiring in self._runner.wirings]
 
     def _initialize_modules(self, feed: Feed) -> list[nn.Module]:
-        """Return the blocks' modules, first showing an input to any such as nn.LazyLinear."""
+        """Return the blocks' modules, after running `feed` through them if any is still lazy."""
         refuse_hooks(self._models_hooks, "nn.Sequential")
         modules, runner = self._block_modules(), self._runner
         modes = {module: module.training for module in self.modules()}

@@ -47,7 +47,7 @@ class Feed:
         return output if self.loss is None else self.loss(output, self.target)
 
 
-ENDS = ModelIO(Feed.input, Feed.finish, (_RESULT,))
+FEED_IO = ModelIO(Feed.input, Feed.finish, (_RESULT,))
 
 
 class Runner:
@@ -59,7 +59,7 @@ class Runner:
         self.wirings = wire_blocks(blocks)
         # Without their builders, which would keep a replaced module alive and may not pickle.
         self._blocks = [
-            b._replace(module=nn.Module, shapes=None) for b in wrap_blocks(blocks, ENDS)
+            b._replace(module=nn.Module, shapes=None) for b in wrap_blocks(blocks, FEED_IO)
         ]
         self.plan = plan = make_plan(self._blocks, balance, places)
         self.lanes = [plan.lane_of[s] for s, stage in enumerate(plan.stages) for _ in stage]
@@ -81,19 +81,19 @@ class Runner:
     ) -> list[Any]:
         """Return each chunk's result. Unless `style` is FORWARD_ONLY, add gradients to `.grad`.
 
-        A `trial` changes neither buffers nor the caller's generator.
+        `style` names the schedule. A `trial` changes neither buffers nor the caller's generator.
         """
         plan = self.plan
         owners, sharers = find_owners(modules, self.lanes)
         copies = [LaneCopies(lane, place.device, owners) for lane, place in enumerate(plan.places)]
         statistics = [BatchNormStatistics() for _ in modules]
         seeded = style != FORWARD_ONLY or any(module.training for module in modules)
-        adapters = {}
+        wrappers = {}
         for index, (module, wiring) in enumerate(zip(modules, self.wirings, strict=True)):
             if index in sharers:
                 module = copies[self.lanes[index]].module(module)
-            adapters[wiring.name] = BlockWrapper(module, wiring, ENDS, statistics[index])
-            adapters[wiring.name].training = seeded  # `train()` would overrule the user's modes.
+            wrappers[wiring.name] = BlockWrapper(module, wiring, FEED_IO, statistics[index])
+            wrappers[wiring.name].training = seeded  # `train()` would overrule the user's modes.
 
         # From the caller's generator, so that `torch.manual_seed` repeats a run.
         seed = int(torch.randint(1 << 62, (), device="cpu")) if seeded and not trial else 0
@@ -107,7 +107,7 @@ class Runner:
 
         def work(index: int) -> list[Any]:
             """Run one lane's part of the schedule, in its thread."""
-            lane = Lane(plan, index, self._blocks, adapters, threads.links[index])
+            lane = Lane(plan, index, self._blocks, wrappers, threads.links[index])
             round = Round(schedule[index], chunks[index], context)
             if index != plan.lane_of[0] or len(round.actions) < 2:
                 return lane.run(round)

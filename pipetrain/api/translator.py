@@ -88,10 +88,10 @@ class Translator:
                 f"found {len(sources):,} sources and {len(targets):,} targets; expected one target "
                 "for each source."
             )
-        reader = PairEncoder(self._task)
+        encoder = PairEncoder(self._task)
         with self._exclusive_use():
-            scores = self._scorer.score(*reader.encode(list(zip(sources, targets, strict=True))))
-        reader.finish()
+            scores = self._scorer.score(*encoder.encode(list(zip(sources, targets, strict=True))))
+        encoder.finish()
         return [sum(log_probs) if log_probs else math.nan for log_probs in scores]
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""`pipetrain average`."""
+"""`pipetrain average`, which writes the mean of several checkpoints."""
 
 import argparse
 import logging
@@ -23,7 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
-    """Write the mean of the named checkpoints to --output."""
     from pipetrain.checkpoints.average import average, is_average
     from pipetrain.checkpoints.format import write_into
     from pipetrain.loading.models import model_files, open_model, resolve_checkpoint

@@ -81,16 +81,18 @@ def run(args: argparse.Namespace, config: Config) -> int:
     return run_with_models(_evaluate, models, args, config, [args.input, args.reference])
 
 
-def _evaluate(args: argparse.Namespace, session: "Session", rival: "Session | None" = None) -> None:
-    """Score each split, compare with the baseline `rival` if there is one, and print."""
+def _evaluate(
+    args: argparse.Namespace, session: "Session", baseline: "Session | None" = None
+) -> None:
+    """Score each split, compare with the `baseline` if there is one, and print."""
     from pipetrain.cli.writing import check_redirection, input_files, open_output
 
     task, splits, pairs = _open_splits(args, session)
-    baseline = rival and _open_baseline(args, rival, pairs, task, splits)
+    baseline_inputs = baseline and _open_baseline(args, baseline, pairs, task, splits)
     subjects = {name: _describe_scoring(args, session, name) for name in splits}
     with ExitStack() as stack:
         writers = {}
-        sessions = [session, rival] if rival else [session]
+        sessions = [session, baseline] if baseline else [session]
         inputs = partial(input_files, sessions, args.config, args.input, args.reference)
         if args.output:
             for name in splits:
@@ -103,16 +105,17 @@ def _evaluate(args: argparse.Namespace, session: "Session", rival: "Session | No
         outcomes = _measure(session, task, splits)
         for name, write in writers.items():
             write(outcomes[name].text.hypotheses)
-    baseline_outcomes = _measure(rival, *baseline) if rival and baseline else {}
+    baseline_outcomes = {}
+    if baseline and baseline_inputs:
+        baseline_outcomes = _measure(baseline, *baseline_inputs)
     if not session.team.is_leader:
         return
+    bleu_tokenizer = task.config.generation.sacrebleu_tokenizer
     for name, outcome in outcomes.items():
-        row = _score_row(
-            outcome, baseline_outcomes.get(name), task.config.generation.sacrebleu_tokenizer
-        )
+        row = _score_row(outcome, baseline_outcomes.get(name), bleu_tokenizer)
         if len(args.splits) > 1:
             row["subset"] = name
-        baseline_subject = _describe_scoring(args, rival, name) if rival else None
+        baseline_subject = _describe_scoring(args, baseline, name) if baseline else None
         _print_row(row, name, subjects[name], baseline_subject, args.json)
 
 
@@ -150,7 +153,7 @@ def _open_splits(
 
 def _open_baseline(
     args: argparse.Namespace,
-    rival: "Session",
+    baseline: "Session",
     pairs: list["Pair"] | None,
     task: "Task",
     splits: dict[str, "Split"],
@@ -164,12 +167,12 @@ def _open_baseline(
                 f"{name} has {len(split):,} sentences, but --baseline takes at most "
                 f"{MOST_COMPARED:,}. Compare the models on a part of it."
             )
-    data, tokenizer = rival.config.data, task.tokenizer
+    data, tokenizer = baseline.config.data, task.tokenizer
     data.path = task.config.data.path
     data.source_lang, data.target_lang = tokenizer.source_lang, tokenizer.target_lang
-    for member in rival.members:
+    for member in baseline.members:
         member.check_direction(tokenizer, args.path)
-    return _open_splits(args, rival, pairs)[:2]
+    return _open_splits(args, baseline, pairs)[:2]
 
 
 def _measure(session: "Session", task: "Task", splits: dict[str, "Split"]) -> dict[str, _Outcome]:
@@ -177,13 +180,11 @@ def _measure(session: "Session", task: "Task", splits: dict[str, "Split"]) -> di
     from pipetrain.evaluation.splits import translate_for_scoring
     from pipetrain.inference.generator import SequenceGenerator
 
-    outcomes = {}
+    outcomes, common = {}, task.config.common
     with session.engine(task) as engine:
         for name, split in splits.items():
             losses, started = _measure_losses(session, task, engine, split), time.perf_counter()
-            with show_progress(
-                task.config.common, f"translating {name}", split.__len__
-            ) as on_progress:
+            with show_progress(common, f"translating {name}", split.__len__) as on_progress:
                 text, lost = translate_for_scoring(
                     task, SequenceGenerator(task, engine), split, on_progress, session.extends_limit
                 )
@@ -243,9 +244,9 @@ def _score_row(outcome: _Outcome, baseline: _Outcome | None, tokenizer: str) -> 
 
 
 def _print_row(
-    row: dict[str, Any], name: str, subject: str, rival: str | None, as_json: bool
+    row: dict[str, Any], name: str, subject: str, baseline: str | None, as_json: bool
 ) -> None:
-    """Print a split's row. `subject` and `rival` describe the model and the baseline."""
+    """Print a split's row. `subject` and `baseline` describe the two models."""
     from pipetrain.reporting.reporter import format_values, to_json
 
     if as_json:
@@ -257,13 +258,13 @@ def _print_row(
     print(f"{name} | {scores} | {speed}")
     print(f"BLEU signature: {row['signature']}")
     print(f"Scored: {subject}")
-    if rival:
+    if baseline:
         print(
             f"baseline | bleu {row['baseline_bleu']:.2f}, p = {row['p_value']:.4f} | "
             f"chrf {row['baseline_chrf']:.3f}, p = {row['chrf_p_value']:.4f}"
         )
         print(f"Paired bootstrap signature: {row['paired_signature']}")
-        print(f"Baseline: {rival}")
+        print(f"Baseline: {baseline}")
 
 
 def _describe_scoring(args: argparse.Namespace, session: "Session", name: str) -> str:

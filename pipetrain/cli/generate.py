@@ -74,7 +74,7 @@ def _generate(args: argparse.Namespace, session: "Session") -> None:
 
     task, sources, split = _open_split(args, session)
     numbers = scored_lines(task.config, sources, split.target if split else None)
-    printer, hypotheses, references = FairseqFormatter(task), list[str](), list[str]()
+    formatter, hypotheses, references = FairseqFormatter(task), list[str](), list[str]()
     with ExitStack() as stack:
         output = "-"
         if args.results_path:
@@ -91,12 +91,12 @@ def _generate(args: argparse.Namespace, session: "Session") -> None:
             lines: list[str] = []
             if session.team.is_leader:
                 for line, source, ranked in block:
-                    reference = printer.reference(split, line) if split else None
+                    reference = formatter.reference(split, line) if split else None
                     if reference is not None and ranked:
                         hypotheses.append(decode_target(task, ranked[0].tokens))
                         references.append(reference)
                     if not args.quiet:
-                        lines += printer.lines(line, source, reference, ranked)
+                        lines += formatter.lines(line, source, reference, ranked)
             write(lines)
         seconds = time.perf_counter() - started
         log.info(f"translated {len(numbers):,} sentences in {seconds:.1f} s; scores are in base 2")
@@ -139,14 +139,14 @@ def _decode_blocks(
     from pipetrain.inference.generator import SequenceGenerator
     from pipetrain.inference.lost_text import LostText
 
-    translator, scorer = SequenceGenerator(task, engine), Scorer(task, engine)
+    generator, scorer = SequenceGenerator(task, engine), Scorer(task, engine)
     for first in range(0, len(numbers), BLOCK_LINES):
         lines = numbers[first : first + BLOCK_LINES]
         block = [sources[line] for line in lines]
         if targets is None:
-            results = translator.search(block, on_progress, lines)
+            results = generator.search(block, on_progress, lines)
             outputs = zip(lines, block, results, strict=True)
-            cut = {line + 1 for line, ids, best in outputs if translator.is_cut(ids, best)}
+            cut = {line + 1 for line, ids, best in outputs if generator.is_cut(ids, best)}
             LostText(cut_translations=cut).warn(task.config)
         else:
             given = [targets[line] for line in lines]

@@ -105,7 +105,6 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _fail(message: object, status: int) -> int:
-    """Print an error message, and return `status`."""
     sys.stderr.write(f"error: {message}\n")  # One write, since several ranks may fail at once.
     return status
 

@@ -1,4 +1,4 @@
-"""`pipetrain plan`."""
+"""`pipetrain plan`, which predicts the speed and memory of a split."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""What the commands that use a trained model share: their ranks, their models and their bar."""
+"""What the commands that use a trained model share: launching, opening it, showing progress."""
 
 import argparse
 import logging

@@ -26,8 +26,8 @@ def parent_pipe() -> Iterator[int]:
 def exit_with_parent(pipe: int, folder: Path, end: Callable[[], object]) -> Thread:
     """When the pipe from the parent closes, remove the parent's `folder` and call `end`.
 
-    Once the folder is gone, torch's file store waits for it and holds the interpreter's lock, so
-    that no Python code could end the process any more.
+    An alarm ends the process if `end` cannot: once the folder is gone, torch's file store may wait
+    for it while holding the interpreter's lock.
     """
 
     def watch() -> None:
