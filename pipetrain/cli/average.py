@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pipetrain.errors import UserError
 from pipetrain.schema import Config
+from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace, config: Config) -> None:
     from pipetrain.loading.models import model_files, open_model, resolve_checkpoint
     from pipetrain.system.atomic_files import replace_file
 
-    output, names = Path(args.output).expanduser(), args.checkpoints
+    output, names = expand_home(args.output), args.checkpoints
     inputs = [file for name in names for file in model_files(name)]
     with replace_file(output, inputs, ours=is_average) as file:
         if output.suffix.lower() in _TORCH_SUFFIXES:
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace, config: Config) -> None:
                 f"{output.stem}.safetensors; pipetrain export writes fairseq's format."
             )
         paths = [resolve_checkpoint(name) for name in names]
-        if len(names) == 1 and Path(names[0]).expanduser().is_dir():
+        if len(names) == 1 and expand_home(names[0]).is_dir():
             raise UserError(
                 f"a folder stands for one checkpoint, here {paths[0]}. Name those to average, "
                 f"such as {Path(names[0], 'checkpoint[0-9]*.safetensors')}"

@@ -4,13 +4,13 @@ import argparse
 import logging
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.errors import UserError
 from pipetrain.schema import Config, Tag, fields_with
 from pipetrain.system.atomic_files import replace_file, replace_folder
+from pipetrain.system.home import expand_home
 
 if TYPE_CHECKING:
     from pipetrain.interop.exports.model import ExportModel
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace, config: Config) -> None:
     if args.quantization and args.format != "ctranslate2":
         raise UserError(f"--quantization is for --format ctranslate2, not for {args.format}.")
     model = _open_for_export(args.path, config, args.given)
-    output, inputs = Path(args.output).expanduser(), model_files(args.path)
+    output, inputs = expand_home(args.output), model_files(args.path)
     has_example, example = needs_example(model, args.format), output / EXAMPLE
     if args.format == "fairseq" and output.suffix == ".pt":
         example = output.with_name(f"{output.stem}_{EXAMPLE}")

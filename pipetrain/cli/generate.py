@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.cli.sessions import run_with_models, show_progress
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, Config, Tag, keys_with
+from pipetrain.system.home import expand_home
 
 if TYPE_CHECKING:
     import numpy as np
@@ -78,7 +78,7 @@ def _generate(args: argparse.Namespace, session: "Session") -> None:
     with ExitStack() as stack:
         output = "-"
         if args.results_path:
-            folder = Path(args.results_path).expanduser()
+            folder = expand_home(args.results_path)
             session.team.run_on_leader(lambda: stack.enter_context(make_folder(folder)))
             output = str(folder / f"generate-{args.gen_subset}.txt")
         write = stack.enter_context(

@@ -5,10 +5,10 @@ import json
 import logging
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 from pipetrain.errors import UserError
 from pipetrain.schema import Config
+from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace, config: Config) -> int:
     """Predict the split's speed and memory, from DATA or else from shapes, and print it."""
     from pipetrain.cli.plan_picture import check_target, draw
 
-    picture = None if args.plot is None else Path(args.plot).expanduser()
+    picture = None if args.plot is None else expand_home(args.plot)
     if picture:
         check_target(picture)
 

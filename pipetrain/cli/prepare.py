@@ -5,11 +5,11 @@ import logging
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipetrain.errors import UserError
 from pipetrain.schema import Config, DataConfig
+from pipetrain.system.home import expand_home
 
 if TYPE_CHECKING:
     from pipetrain.data.preparing.cleaning import Cleaning
@@ -95,12 +95,13 @@ def run(args: argparse.Namespace, config: Config) -> None:
     from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
 
     data, name = config.data, args.name or config.data.corpus
-    destdir = _path(args.destdir or data.path or "data-bin")
+    destdir = expand_home(args.destdir or data.path or "data-bin")
     if args.workers is not None and args.workers < 1:
         raise UserError(f"--workers must be at least 1, but found {args.workers}.")
+    srcdict, tgtdict = (file and expand_home(file) for file in (args.srcdict, args.tgtdict))
     rules = (
-        DictionaryRule(args.srcdict and _path(args.srcdict), args.thresholdsrc, args.nwordssrc),
-        DictionaryRule(args.tgtdict and _path(args.tgtdict), args.thresholdtgt, args.nwordstgt),
+        DictionaryRule(srcdict, args.thresholdsrc, args.nwordssrc),
+        DictionaryRule(tgtdict, args.thresholdtgt, args.nwordstgt),
     )
     prefixes = {split: prefix for split in _SPLITS if (prefix := getattr(args, f"{split}pref"))}
     is_known = name in CORPUS_NAMES and not prefixes
@@ -193,8 +194,3 @@ def _load_tokenizer(name: str, data: DataConfig) -> "SubwordTokenizer":
         raise UserError(f"{name} has two dictionaries. Leave out --joined-dictionary.")
     langs = data.source_lang or tokenizer.source_lang, data.target_lang or tokenizer.target_lang
     return replace(tokenizer, directions=()).with_languages(*langs).with_flags(data)
-
-
-def _path(text: str) -> Path:
-    """Make a path of a flag's value, with ~ expanded."""
-    return Path(text).expanduser()

@@ -22,6 +22,7 @@ from pipetrain.data.tables.table import Table
 from pipetrain.data.text import name_and_ending, read_lines, stream_lines
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
+from pipetrain.system.home import expand_home
 
 T = TypeVar("T", str, tuple[str, str])
 Columns = Sequence[str] | None
@@ -36,7 +37,7 @@ _PAUSE_SECONDS = 0.1  # After this much silence, whoever is typing or piping get
 def _read_plain(name: str) -> Iterator[str]:
     """Yield the lines of a file, or of standard input for `-`."""
     if name != "-":
-        yield from read_lines(Path(name).expanduser())
+        yield from read_lines(expand_home(name))
         return
     # Not sys.stdin, whose lock Python needs at exit even while a thread is waiting on it.
     with open(0, "rb", closefd=False) as stdin:
@@ -59,8 +60,9 @@ def read_pairs(
     if source == target == "-":
         raise UserError("--input and --reference are both standard input. Name a file for one.")
     _check_columns(columns, source, target or source)
-    if is_table(source) and (target is None or _path(source).resolve() == _path(target).resolve()):
-        yield from _table_pairs(Table((_path(source),), langs, tuple(columns or ())))
+    path = expand_home(source)
+    if is_table(source) and (target is None or path.resolve() == expand_home(target).resolve()):
+        yield from _table_pairs(Table((path,), langs, tuple(columns or ())))
         return
     if target is None:
         raise UserError(
@@ -91,13 +93,13 @@ def count_pairs(source: str, target: str | None, langs: Direction, columns: Colu
 
 def is_table(name: str) -> bool:
     """Tell by its name whether a file is a table, readable or not."""
-    return name != "-" and name_and_ending(_path(name))[1].lower() in TABLE_ENDINGS
+    return name != "-" and name_and_ending(expand_home(name))[1].lower() in TABLE_ENDINGS
 
 
 def is_regular_file(name: str) -> bool:
     """Tell a regular file from a pipe or a terminal."""
     with suppress(OSError):
-        status = os.fstat(0) if name == "-" else Path(name).expanduser().stat()
+        status = os.fstat(0) if name == "-" else expand_home(name).stat()
         return stat.S_ISREG(status.st_mode)
     return False
 
@@ -156,7 +158,7 @@ def _read_side(name: str, langs: Direction, columns: Columns, side: int) -> Iter
     """Yield the lines of a plain file, or one side of a table."""
     if not is_table(name):
         return _read_plain(name)
-    table = Table((_path(name),), langs, tuple(columns or ()), (side,))
+    table = Table((expand_home(name),), langs, tuple(columns or ()), (side,))
     return (pair[side] for pair in _table_pairs(table))
 
 
@@ -187,8 +189,3 @@ def _check_columns(columns: Columns, *names: str) -> None:
             f"--columns picks from a table, but {name} is read as plain text. Give --input a "
             "file whose name ends in .tsv, .csv, .jsonl, .parquet or .tmx."
         )
-
-
-def _path(name: str) -> Path:
-    """Make a path of a flag's value, with ~ expanded."""
-    return Path(name).expanduser()

@@ -21,6 +21,7 @@ from pipetrain.errors import UserError
 from pipetrain.inference.session import Session
 from pipetrain.loading.models import model_files
 from pipetrain.system.atomic_files import stream_to_file
+from pipetrain.system.home import expand_home
 
 _USUAL_SPLIT = re.compile(r"(train|valid|validation|val|dev|test)\d*")
 
@@ -83,7 +84,7 @@ def _session_corpus_files(session: Session) -> Iterator[Path]:
     for tokenizer in filter(None, (member.checkpoint.tokenizer for member in session.members)):
         directions.append((tokenizer.source_lang, tokenizer.target_lang))
     langs = {lang for direction in directions for lang in direction if lang}
-    for folder in {Path(data.path).expanduser() for data in corpora if data.path}:
+    for folder in {expand_home(data.path) for data in corpora if data.path}:
         with suppress(OSError):  # The run may come from another machine.
             yield from _corpus_files(folder, langs)
 
@@ -112,7 +113,7 @@ def _open_sink(name: str, inputs: Iterable[Path]) -> Iterator[Callable[[str], No
         check_redirection(inputs)
         yield _print
         return
-    path = Path(name).expanduser()
+    path = expand_home(name)
     with ExitStack() as stack:
         file: Any = stack.enter_context(stream_to_file(path, list(inputs), ours=_is_text))
         if path.suffix.lower() == ".gz":

@@ -177,3 +177,9 @@ def test_nor_through_a_redirection(toy, toy_run, tmp_path, refused):
     finally:
         os.dup2(stdin, 0)
         os.close(stdin)
+
+
+def test_an_output_may_start_with_a_tilde(toy, toy_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    in_process("translate", "--path", toy_run, "--input", toy / "test.de", "--output", "~draft.en")
+    assert len((tmp_path / "~draft.en").read_text().splitlines()) == 12
