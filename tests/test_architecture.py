@@ -45,9 +45,9 @@ def test_the_family_trains_its_layer_and_decodes_as_it_trains(examples, train, t
     # `score` decodes with the caches, and validation takes one forward pass.
     sides = [(toy / f"valid.{language}").read_text().splitlines() for language in ("de", "en")]
     with Translator(tmp_path / "run/checkpoint_last.safetensors", cpu=True) as translator:
-        means = translator.score(*sides)
+        log_probs = translator.score(*sides)
     lengths = [len(target.split()) + 1 for target in sides[1]]
-    nats = -sum(mean * length for mean, length in zip(means, lengths, strict=True)) / sum(lengths)
+    nats = -sum(log_probs) / sum(lengths)
     bits = metrics(tmp_path / "run", "valid")[-1]["nll_loss"]
     assert nats == pytest.approx(bits * torch.tensor(2).log().item(), rel=1e-3)
     output = in_process("translate", "--path", tmp_path / "run", "--input", toy / "valid.de").stdout
