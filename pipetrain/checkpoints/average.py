@@ -16,6 +16,7 @@ from pipetrain.errors import UserError
 from pipetrain.models.tuned_weights import stored_new_rows
 from pipetrain.models.tuning import lora_alpha
 from pipetrain.runtime.tensors import TensorSource, TensorSpec
+from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -127,5 +128,5 @@ def _warn_of_odd_sets(named: Sequence[tuple[str, Checkpoint]]) -> None:
 
 def _model_folder(name: str) -> Path:
     """Return the folder that a model is, or lies in."""
-    path = Path(name).expanduser().absolute()
+    path = expand_home(name).absolute()
     return path.parent if path.is_file() else path

@@ -23,6 +23,7 @@ from pipetrain.checkpoints.progress import Progress
 from pipetrain.schema import DataConfig, Tag, fields_with, flatten
 from pipetrain.schema.paths import hide_path, map_text
 from pipetrain.system.atomic_files import copy_file, replace_unchecked
+from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ def separate_hard_links(folder: Path) -> None:
 
 
 def _absolute(name: str) -> str:
-    return os.path.realpath(Path(name).expanduser())
+    return os.path.realpath(expand_home(name))
 
 
 def _starts_with(path: Path, opening: re.Pattern[bytes]) -> bool:

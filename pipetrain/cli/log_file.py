@@ -14,6 +14,7 @@ from pipetrain.reporting.run_log import LogFile, failure_record
 from pipetrain.schema import Config
 from pipetrain.system.atomic_files import refuse_unwritable
 from pipetrain.system.environment import is_first_rank
+from pipetrain.system.home import expand_home
 
 _FORMAT = "%(asctime)s | %(levelname)s | %(message)s"
 _LOG_LINE = re.compile(rb"^\d{4}-\d\d-\d\d [\d:,]+ \| [A-Z]+ \| ", re.MULTILINE)
@@ -99,7 +100,7 @@ def _named_paths(args: argparse.Namespace, config: Config) -> list[Path]:
     values += [corpus.get("path") for corpus in config.data.corpora or ()]
     texts = [value for value in values if isinstance(value, str)]
     texts += [part for text in texts for part in re.split("[:,]", text)]  # A:B, file.py:function
-    return [Path(os.path.realpath(os.path.expanduser(text))) for text in texts if text]  # noqa: PTH111
+    return [Path(os.path.realpath(expand_home(text))) for text in texts if text]
 
 
 def _is_same_file(path: Path, other: Path) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from pipetrain.data.corpora.split import Corpus
 from pipetrain.data.opening import find_direction, is_raw, open_corpus, resolve_data_folder
@@ -11,6 +10,7 @@ from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.training_data import DataFolder, folder_configs, training_folders
 from pipetrain.errors import UserError
 from pipetrain.schema import Config, DataConfig
+from pipetrain.system.home import expand_home
 
 
 def open_as_trained(
@@ -28,7 +28,7 @@ def open_as_trained(
         return open_corpus(data, splits, model)
     direction, here = find_direction(data, model), resolve_data_folder(data).resolve()
     entries = folder_configs(replace(trained.data, path=trained_path, corpus=None))
-    entries = [e for e in entries if e.path and Path(e.path).expanduser().resolve() == here]
+    entries = [e for e in entries if e.path and expand_home(e.path).resolve() == here]
     if entries and not data.columns:
         data = replace(data, columns=_columns_in_training(entries, direction))
     hold_out_of = []

@@ -21,6 +21,7 @@ from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
+from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -115,16 +116,14 @@ def resolve_data_folder(data: DataConfig) -> Path:
     """Return DATA's folder, or the first of several. A --corpus is prepared there if need be."""
     if not data.path:
         raise UserError("found no DATA. Name a folder of parallel text or of prepared data.")
-    folder = (
-        Path(data.path if data.corpus else split_data_paths(data.path)[0]).expanduser().absolute()
-    )
+    folder = expand_home(data.path if data.corpus else split_data_paths(data.path)[0]).absolute()
     try:
         if data.corpus and not _holds_data(folder, data):
             _check_holds_no_other_text(folder, data)
             prepare_named_corpus(data.corpus, data, folder)
         next(folder.iterdir(), None)
     except (FileNotFoundError, NotADirectoryError):
-        names_several = Path(re.split("[,;]", data.path)[0] or data.path).expanduser().is_dir()
+        names_several = expand_home(re.split("[,;]", data.path)[0] or data.path).is_dir()
         message = f"{data.path} is not a folder. Expected one of parallel text or of prepared data."
         if names_several:
             message += " Put a colon between folders to take turns with, or mix data.corpora."
@@ -143,7 +142,7 @@ def _holds_data(folder: Path, data: DataConfig) -> bool:
 
 def _check_holds_no_other_text(folder: Path, data: DataConfig) -> None:
     """Refuse to put a known corpus among files that may be the text that the user means."""
-    archive = Path(data.archive).expanduser().absolute() if data.archive else None
+    archive = expand_home(data.archive).absolute() if data.archive else None
     if archive and archive.resolve() == folder.resolve():
         return
     for path in sorted(folder.glob("[!.]*")):

@@ -22,6 +22,7 @@ from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from pipetrain.interop.huggingface.loading import base_folder, open_pretrained, pretrained_outline
 from pipetrain.interop.huggingface.repository import HUB, HUB_NAME, is_huggingface
 from pipetrain.schema import Config, DataConfig
+from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def ensemble_member_names(name: str) -> list[str]:
 
 def resolve_checkpoint(name: str | Path) -> str:
     """Return the checkpoint file that MODEL names. A Hugging Face model's name stays as it is."""
-    path = Path(name).expanduser()
+    path = expand_home(name)
     with refuse_unreadable(path):
         if _is_pretrained(name):
             return str(name)
@@ -105,7 +106,7 @@ def open_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Voc
 
 def model_files(name: str | Path) -> list[Path]:
     """List MODEL's own files, which no output may replace. Its folder may hold others."""
-    path = Path(name).expanduser()
+    path = expand_home(name)
     if not path.is_dir():
         return [_safetensors_for_pt(path) or path]
     folders = filter(None, [path, base_folder(path)])
@@ -116,7 +117,7 @@ def model_files(name: str | Path) -> list[Path]:
 
 def _exists(name: str) -> bool:
     """Return whether the path exists, or for a `.pt` name, our file of the same stem."""
-    path = Path(name).expanduser()
+    path = expand_home(name)
     # Path.exists would raise for a name that is too long to be a path.
     places = [path, path.with_suffix(".safetensors")] if path.suffix == ".pt" else [path]
     return bool(name) and any(map(os.path.exists, places))
@@ -124,7 +125,7 @@ def _exists(name: str) -> bool:
 
 def _is_pretrained(name: str | Path) -> bool:
     """Return whether the name is a Hugging Face model, and not the folder of a run."""
-    return is_huggingface(str(name)) and not list_checkpoints(Path(name).expanduser())
+    return is_huggingface(str(name)) and not list_checkpoints(expand_home(name))
 
 
 def _safetensors_for_pt(path: Path) -> Path | None:

@@ -22,6 +22,7 @@ from pipetrain.errors import UserError
 from pipetrain.loading.batches import Loader
 from pipetrain.schema import Config, DataConfig
 from pipetrain.schema.paths import hide_path
+from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ def _lies_in(name: str, folder: str | Path) -> bool:
 
 def _resolve(name: str) -> str:
     """Return a path as an absolute one without links, and an address such as hf://A/B as it is."""
-    return name if "://" in name else os.path.realpath(Path(name).expanduser())
+    return name if "://" in name else os.path.realpath(expand_home(name))
 
 
 def _data_paths(data: DataConfig) -> str:

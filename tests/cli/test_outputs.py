@@ -179,7 +179,11 @@ def test_nor_through_a_redirection(toy, toy_run, tmp_path, refused):
         os.close(stdin)
 
 
-def test_an_output_may_start_with_a_tilde(toy, toy_run, tmp_path, monkeypatch):
+def test_a_name_may_start_with_a_tilde(toy, toy_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    in_process("translate", "--path", toy_run, "--input", toy / "test.de", "--output", "~draft.en")
+    shutil.copytree(toy_run, "~run")
+    shutil.copy(toy / "test.de", "~draft.de")
+    in_process("translate", "--path", "~run", "--input", "~draft.de", "--output", "~draft.en")
     assert len((tmp_path / "~draft.en").read_text().splitlines()) == 12
+    in_process("prepare", "synthetic", "--destdir", "~data")
+    assert (tmp_path / "~data/pipetrain.json").is_file()

@@ -12,6 +12,7 @@ from pipetrain.data.caching.eviction import CHECKSUMS_FILE, evict, size_limit
 from pipetrain.data.caching.leases import lease_entry
 from pipetrain.data.caching.staging import build_once, fingerprint, unwritable_error
 from pipetrain.data.text import checksum
+from pipetrain.system.home import expand_home
 from pipetrain.system.locks import lock_folder
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,8 @@ _bytes_since_eviction: dict[Path, float] = {}
 
 def cache_folder() -> Path:
     if folder := os.environ.get("PIPETRAIN_CACHE"):
-        return Path(folder).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pipetrain"
+        return expand_home(folder).absolute()
+    return expand_home(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "pipetrain"
 
 
 def cache_entry(key: tuple[object, ...], write: Callable[[Path], None]) -> Path:

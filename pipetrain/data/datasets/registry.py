@@ -15,6 +15,7 @@ from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
+from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def prepare_named_corpus(
     target = data.target_lang or ("de" if source == "en" else "en")
     if {source, target} != {"de", "en"}:
         raise UserError(f"{name} holds de and en, but found -s {source} -t {target}.")
-    copy = Path(data.archive).expanduser() if data.archive else None
+    copy = expand_home(data.archive) if data.archive else None
     if name == "synthetic" and copy:
         raise UserError("the synthetic corpus is generated, so it has no copy. Leave out --from.")
     if given:

@@ -4,7 +4,6 @@ import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from pipetrain.data.corpora.bitext import TABLE_ENDINGS, Bitext, find_text_files, only_file
 from pipetrain.data.corpora.discovery import find_text
@@ -18,6 +17,7 @@ from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.data.tokenizers.segmenter import Segmenter
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
+from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def find_texts(
     """Return each split's text. As in fairseq, the prefixes P,Q give valid and valid1."""
 
     def find(prefix: str) -> Bitext | Table | None:
-        path = Path(prefix).expanduser()
+        path = expand_home(prefix)
         if only_source and (paths := find_text_files(path, langs[0])):
             return Bitext(only_file(paths), paths[0])
         is_table = columns or name_and_ending(path)[1].lower() in TABLE_ENDINGS

@@ -6,7 +6,6 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from pipetrain.data.tokenizers.dictionary import SPECIALS
@@ -23,6 +22,7 @@ from pipetrain.data.tokenizers.pieces import (
 )
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
+from pipetrain.system.home import expand_home
 
 _LONGEST_WORD = 1000  # subword-nmt's time grows faster than a word's length.
 _MOST_CACHED_WORDS = 200_000
@@ -62,7 +62,7 @@ class Segmenter:
             if file and bpe != method:
                 raise UserError(f"{flag} needs --bpe {method}, but found --bpe {bpe}.")
             if file:
-                model = read(Path(file).expanduser())
+                model = read(expand_home(file))
         symbols = tuple(dict.fromkeys(data.user_defined_symbols or ()))
         if reserved := [symbol for symbol in symbols if symbol in SPECIALS or symbol in BYTES]:
             raise UserError(

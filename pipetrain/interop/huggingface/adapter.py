@@ -23,6 +23,7 @@ from pipetrain.interop.huggingface.repository import (
 )
 from pipetrain.interop.huggingface.weights import open_weights
 from pipetrain.runtime.tensors import TensorSource
+from pipetrain.system.home import expand_home
 
 BASE = "base"
 """The folder in which an exported adapter carries its base."""
@@ -120,7 +121,7 @@ def find_base(adapter: Repository, config: dict[str, Any]) -> Repository:
     name = name if isinstance(name, str) else ""
     if Path(name).name == BASE and adapter.find(f"{BASE}/config.json"):
         return Subfolder(adapter, BASE)  # Wherever the export has been moved.
-    if name and Path(name).expanduser().is_dir():
+    if name and expand_home(name).is_dir():
         return Repository(name)
     if _REPO_ID.fullmatch(name):
         return HubRepository(name, config.get("revision"))

@@ -13,6 +13,7 @@ from pipetrain.interop.huggingface.repository import ADAPTER_CONFIG, Repository,
 from pipetrain.interop.huggingface.source_prefix import remove_prefix
 from pipetrain.interop.huggingface.weights import open_weights
 from pipetrain.schema import Config, DataConfig
+from pipetrain.system.home import expand_home
 
 
 def open_pretrained(name: str, with_weights: bool, data: DataConfig | None) -> Checkpoint:
@@ -45,7 +46,7 @@ def base_folder(folder: Path) -> Path | None:
     repository = Repository(str(folder))
     if (config := repository.read_json(ADAPTER_CONFIG)) is None:
         return None
-    base = Path(find_base(repository, config).name).expanduser()
+    base = expand_home(find_base(repository, config).name)
     return base if base.is_dir() else None
 
 

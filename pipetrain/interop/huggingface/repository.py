@@ -10,6 +10,7 @@ from typing import Any
 from pipetrain.data.text import unreadable_error
 from pipetrain.errors import UserError
 from pipetrain.system.extras import import_extra
+from pipetrain.system.home import expand_home
 
 HUB = "hf://"
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
@@ -21,7 +22,7 @@ _TEXT_FILES = (".json", ".txt")
 
 def is_huggingface(name: str) -> bool:
     """Return whether the name is on the hub, or is a folder with a model's or adapter's config."""
-    folder = Path(name).expanduser()
+    folder = expand_home(name)
     configs = ("config.json", ADAPTER_CONFIG)
     return name.startswith(HUB) or any((folder / file).is_file() for file in configs)
 
@@ -45,7 +46,7 @@ class Repository:
 
     def find(self, file: str) -> Path | None:
         """Return the file's path, or None if the model has no such file."""
-        path = Path(self.name).expanduser() / file
+        path = expand_home(self.name) / file
         return path if path.is_file() else None
 
     def read(self, file: str) -> bytes | None:
