@@ -79,6 +79,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function, self._compiled = function, dict[tuple, tuple]()
+        self._compiling = threading.Lock()
 
     def __call__(self, tasks: int, *arguments: Any, scratch: int = 0, **constants: Any) -> None:
         types: list[Any] = []
@@ -92,11 +93,7 @@ class Kernel:
                 types.append(argument.dtype)
                 words.append(argument.data_ptr())
         key = (*types, *constants.items())
-        if (compiled := self._compiled.get(key)) is None:
-            layout = "q" * _ARGUMENTS + "".join("d" if kind is float else "q" for kind in types)
-            entry, engine = _compile(_trace(self._function, types, constants))
-            compiled = self._compiled.setdefault(key, (entry, struct.Struct(layout).pack, engine))
-        entry, pack, _ = compiled
+        entry, pack, _ = self._compiled.get(key) or self._compile_once(key, types, constants)
         threads = torch.get_num_threads() if tasks > 1 else 1
         scratch_bytes = -(-4 * scratch // ALIGNMENT) * ALIGNMENT
         address = _scratch_memory.reserve(threads * scratch_bytes) if scratch else 0
@@ -105,6 +102,15 @@ class Kernel:
             run_in_parallel(entry, call, threads, 0)
         else:
             entry(call)
+
+    def _compile_once(self, key: tuple, types: list[Any], constants: dict[str, Any]) -> tuple:
+        """Return the entry point, the function that packs a call, and the owner of the code."""
+        with self._compiling:  # Several threads reach a new kernel at the same time.
+            if key not in self._compiled:
+                layout = "q" * _ARGUMENTS + "".join("d" if t is float else "q" for t in types)
+                entry, engine = _compile(_trace(self._function, types, constants))
+                self._compiled[key] = entry, struct.Struct(layout).pack, engine
+        return self._compiled[key]
 
 
 def _trace(function: Callable[..., None], types: list[Any], constants: dict[str, Any]) -> str:

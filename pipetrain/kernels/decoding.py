@@ -136,7 +136,8 @@ def _top_candidates(
             row = log_probs + (sentence * beam + hypothesis) * vocab
             score = scores[sentence * beam + hypothesis]
             for index in vector_loop(vocab):
-                with when(any_true(_outranks(row[index] + score, ranked[count - 1]))):
+                is_beaten = ranked[count - 1] >= row[index] + score  # Never true of NaN.
+                with when(any_true(is_beaten ^ 1)):
                     for token in loop(index.start, minimum(vocab, index.start + VECTOR_WIDTH)):
                         flat_index = hypothesis * vocab + token
                         _insert_sorted(
@@ -146,7 +147,7 @@ def _top_candidates(
 
 def _outranks(new: Value, old: Value) -> Value:
     """Compare as `torch.topk` does, for which NaN is above every number."""
-    return ((old >= new) ^ 1) & old.equals(old).broadcast(new.width)
+    return ((old >= new) ^ 1) & old.equals(old)
 
 
 def _insert_sorted(values: Array, indices: Array, count: Value, value: Value, index: Value) -> None:

@@ -1,7 +1,7 @@
 """What a model expects of a source, going by its training text or else by its kind."""
 
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from pipetrain.inference.lines.markup import Mark
@@ -42,7 +42,8 @@ class LineRules:
         self.sentences_at_once = self.facts.sentences if is_automatic else 1
         self._is_escaped = task.tokenizer.reads_moses_escapes
         self.treatment = lru_cache(256)(self._treatment)
-        self.fits = lru_cache(16)(self._fits)
+        self.encode = cache(task.tokenizer.encode_source)
+        """A text's ids, which both `fits` and the search need. Clear it after a block of lines."""
         self.can_spell = lru_cache(4096)(task.tokenizer.can_spell)
 
     def split_prefix(self, line: str) -> tuple[str, str]:
@@ -52,7 +53,7 @@ class LineRules:
             prefix, rest = prefix + tag[0], rest[tag.end() :]
         return prefix, rest
 
-    def _fits(self, source: str, is_part: bool, is_sentence: bool) -> bool:
+    def fits(self, source: str, is_part: bool, is_sentence: bool) -> bool:
         """Return whether the model can be trusted with a text of this length.
 
         A part of a text that has been divided must be shorter than a text that is left whole.
@@ -68,7 +69,7 @@ class LineRules:
             most = min(most, slack * _LONG_TOKENS)
         if len(source) > 100 * most or len(source.split()) > most:  # Spares encoding a huge text.
             return False
-        return len(self._tokenizer.encode_source(source)) <= most
+        return len(self.encode(source)) <= most
 
     def is_text(self, mark: Mark) -> bool:
         """Return whether the model reads this as it reads a word, and owes no copy of it."""

@@ -115,6 +115,7 @@ class LineTranslator:
         results = []
         for block in _blocks(lines):
             results += self._translate_block(lines[block], numbers[block], on_progress)
+            self._rules.encode.cache_clear()
         return results
 
     def warn_of_losses(self) -> None:
@@ -188,7 +189,7 @@ class LineTranslator:
         """Yield each request's result. An output that is cut may get a longer limit."""
         tokenizer, generator = self._task.tokenizer, self._generator
         readables = [tokenizer.readable(request.source) for request in requests]
-        sources = [tokenizer.encode_source(readable.text) for readable in readables]
+        sources = [self._rules.encode(readable.text) for readable in readables]
         self._tokens += sum(map(len, sources))
         self._unknown_tokens += sum(map(tokenizer.vocabulary.count_unknown, sources))
         places = [request.place for request in requests]
