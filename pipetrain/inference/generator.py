@@ -87,11 +87,13 @@ class SequenceGenerator:
         if not (hypotheses and hypotheses[0].tokens):
             return False
         tokens, _, log_probs = hypotheses[0]
+        if not self._pretrained and log_probs[-1] >= _END_IS_LIKELY:
+            return False
         limit = self._length_limits(len(self._truncate(source)), extended)
         if self._pretrained:  # A pretrained model's limit counts the end token.
             was_forced = self._pretrained.forces_end or tokens[-1] != self._vocabulary.end
             return bool(len(tokens) >= limit and was_forced)
-        return bool(len(tokens) > limit and log_probs[-1] < _END_IS_LIKELY)
+        return bool(len(tokens) > limit)
 
     def can_extend(self, source: np.ndarray) -> bool:
         """Return whether an `extended` search would have a longer limit for this source."""

@@ -27,9 +27,10 @@ def cached_attention(
     output, stride = query.new_empty(count, dim), query.stride(0)
     assert query.stride(1) == 1  # Its rows may be those of a wider matrix.
     tensors = output, query[0], cache, rows, lengths, None if bias is None else bias.contiguous()
-    sizes = stride, groups, count // groups, max_length, key_heads, heads // key_heads
+    sizes = stride, groups, count // groups, max_length, key_heads
     tasks, scratch = task_count(count * max_length * dim, groups), heads * max_length
-    _cached_attention(tasks, *tensors, *sizes, float(scale), scratch=scratch, head_dim=head_dim)
+    constants = {"head_dim": head_dim, "heads_per_key": heads // key_heads}
+    _cached_attention(tasks, *tensors, *sizes, float(scale), scratch=scratch, **constants)
     return output
 
 
@@ -69,10 +70,13 @@ def _cached_attention(
     group_size: Value,
     max_length: Value,
     key_heads: Value,
-    heads_per_key: Value,
     scale: Value,
     head_dim: int,
+    heads_per_key: int,
 ) -> None:
+    def heads_of(key_head: Value) -> list[Value]:
+        return [key_head * heads_per_key + n for n in range(heads_per_key)]
+
     key_dim, scores = key_heads * head_dim, task.scratch
     first_group, last_group = task.range_of(groups)
     for number in loop(first_group * group_size, last_group * group_size):
@@ -80,7 +84,7 @@ def _cached_attention(
         for column in loop(0, length):  # A key's heads lie together in memory.
             for key_head in loop(0, key_heads):
                 key = cache + 2 * key_dim * visible[column] + key_head * head_dim
-                for head in loop(key_head * heads_per_key, (key_head + 1) * heads_per_key):
+                for head in heads_of(key_head):
                     query_head = query + number * query_stride + head * head_dim
                     dot = Variable(0.0, VECTOR_WIDTH)
                     for index in unrolled_vectors(head_dim):
@@ -89,7 +93,7 @@ def _cached_attention(
                     scores[head * max_length + column] = fma(reduce_vector(dot.value), scale, added)
         for key_head in loop(0, key_heads):
             values = cache + key_dim + key_head * head_dim
-            for head in loop(key_head * heads_per_key, (key_head + 1) * heads_per_key):
+            for head in heads_of(key_head):
                 weights, exp_sums = scores + head * max_length, Variable(0.0, VECTOR_WIDTH)
                 largest = row_max(weights, length)
                 for index in vector_loop(length):

@@ -191,7 +191,7 @@ class LineTranslator:
         readables = [tokenizer.readable(request.source) for request in requests]
         sources = [self._rules.encode(readable.text) for readable in readables]
         self._tokens += sum(map(len, sources))
-        self._unknown_tokens += sum(map(tokenizer.vocabulary.count_unknown, sources))
+        self._unknown_tokens += tokenizer.vocabulary.count_unknown(np.concatenate(sources))
         places = [request.place for request in requests]
         outputs = generator.search(sources, on_progress, places, ranked=False)
         is_cut = [generator.is_cut(*pair) for pair in zip(sources, outputs, strict=True)]
