@@ -28,7 +28,7 @@ def main() -> None:
     print(measure.machine(), end="\n\n")
     print("| Operators | Peak MiB | With attention dropout | Ratio | Seconds | With dropout |")
     print("| --- " * 6 + "|")
-    missed = []
+    missed, peaks = [], []
     with tempfile.TemporaryDirectory(prefix="pipetrain-benchmark-") as folder:
         for language in ("de", "en"):
             words = random.Random(language).choices(range(500), k=tokens - 1)
@@ -45,6 +45,9 @@ def main() -> None:
             print(f"| {name} | {without:,} | {dropping:,} | {ratio:.2f} | {seconds} |", flush=True)
             if ratio > MOST_GROWTH:
                 missed.append(name)
+            peaks.append(without)
+    if peaks[1] > MOST_GROWTH * peaks[0]:
+        sys.exit("the references take far more memory than the fast forms")
     if missed:
         sys.exit(f"dropout takes too much memory: {', '.join(missed)}")
 

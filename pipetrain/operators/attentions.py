@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from pipetrain.kernels import attention as kernel
 from pipetrain.operators.dispatch import FastFunction, Operator
@@ -44,19 +43,48 @@ def attention(qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOpti
     query = query * options.scale  # Before the product, which may otherwise overflow in float16.
     if options.keys.max_length <= SHORT_SENTENCE:
         return _unpad_heads(_attend(query, key, value, bias, options, 0), options)
-    # Take a block of queries at a time, and compute its scores again in the backward pass.
+    return _unpad_heads(_BlockwiseAttention.apply(options, query, key, value, bias), options)
+
+
+class _BlockwiseAttention(torch.autograd.Function):
+    """`_attend` for a block of queries at a time. The backward pass computes the scores again.
+
+    Nothing that a block allocates outlives it. With torch's `checkpoint`, each block's output and
+    graph would lodge in the freed scores, and the CPU's heap would grow as if all were kept.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, options: AttentionOptions, *inputs: Any) -> Tensor:
+        query, key, value, bias = inputs
+        ctx.save_for_backward(*inputs)
+        ctx.options, output = options, torch.empty_like(query)
+        for rows in _query_blocks(query, options):
+            output[:, :, rows] = _attend(query[:, :, rows], key, value, bias, options, rows.start)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, *others = ctx.saved_tensors
+        grad_query = torch.empty_like(query)
+        # The gradients of the keys, the values and the bias are sums over the blocks.
+        dtype = torch.promote_types(query.dtype, torch.float32)
+        leaves = [x if x is None else x.detach().to(dtype).requires_grad_() for x in others]
+        for rows in _query_blocks(query, ctx.options):
+            block = query[:, :, rows].detach().requires_grad_()
+            with torch.enable_grad():
+                key, value, bias = (x if x is None else x.to(query.dtype) for x in leaves)
+                output = _attend(block, key, value, bias, ctx.options, rows.start)
+            output.backward(grad_output[:, :, rows])
+            grad_query[:, :, rows] = block.grad
+        return None, grad_query, *(x if x is None else x.grad for x in leaves)
+
+
+def _query_blocks(query: Tensor, options: AttentionOptions) -> list[slice]:
+    """Return the blocks of positions whose scores are computed together."""
+    sentences, heads, length, _ = query.shape
     at_once = _SCORES_AT_ONCE["cpu" if query.is_cpu else "cuda"]
-    rows = max(16, at_once // key.shape[:3].numel())
-    blocks = []
-    for number, block in enumerate(query.split(rows, 2)):
-        arguments = block, key, value, bias, options, number * rows
-        if torch.is_grad_enabled():
-            blocks.append(
-                checkpoint(_attend, *arguments, use_reentrant=False, preserve_rng_state=False)
-            )
-        else:
-            blocks.append(_attend(*arguments))
-    return _unpad_heads(torch.cat(blocks, 2), options)
+    rows = max(16, at_once // (sentences * heads * options.keys.max_length))
+    return [slice(first, first + rows) for first in range(0, length, rows)]
 
 
 def _attend(
