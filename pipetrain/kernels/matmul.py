@@ -31,10 +31,13 @@ def matmul(
     transpose_right: bool = False,
     accumulate: bool = False,
 ) -> Tensor:
-    """Compute `out = left @ right + bias`, or with `accumulate` `out += left @ right`."""
+    """Compute `out = left @ right + bias`, or with `accumulate` `out += left @ right`.
+
+    `out` is float32, and the others may be bfloat16.
+    """
     rows, columns = out.shape
     depth = left.shape[not transpose_left]
-    assert depth and left.shape[transpose_left] == rows
+    assert out.dtype == torch.float32 and depth and left.shape[transpose_left] == rows
     assert right.shape == ((columns, depth) if transpose_right else (depth, columns))
     assert bias is None or bias.shape == (columns,)
     threads, column_blocks = torch.get_num_threads(), -(-columns // _BLOCK_COLUMNS)

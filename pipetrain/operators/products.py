@@ -39,13 +39,14 @@ def add_grad_bias(grad_bias: Tensor, grad_output: Tensor) -> None:
 
 
 def kernel_linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    output = x.new_empty(len(x), len(weight))
-    return matmul(output, x.contiguous(), weight.contiguous(), bias, transpose_right=True)
+    output = x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
+    matmul(output, x.contiguous(), weight.contiguous(), bias, transpose_right=True)
+    return output.to(x.dtype)
 
 
 def kernel_linear_grad_input(grad_output: Tensor, weight: Tensor) -> Tensor:
-    grad_input = grad_output.new_empty(len(grad_output), weight.shape[1])
-    return matmul(grad_input, grad_output.contiguous(), weight.contiguous())
+    grad_input = weight.new_empty((grad_output.shape[0], weight.shape[1]), dtype=torch.float32)
+    return matmul(grad_input, grad_output.contiguous(), weight.contiguous()).to(grad_output.dtype)
 
 
 def kernel_add_grad_weight(grad_weight: Tensor, grad_output: Tensor, x: Tensor) -> None:

@@ -48,21 +48,26 @@ def _are_leaves(weight: Tensor, bias: Tensor | None = None) -> bool:
     return weight.is_leaf and (bias is None or bias.is_leaf)
 
 
-def _mkl_is_slow(x: Tensor, weight: Tensor, *_: Any) -> bool:
-    """Return whether to avoid MKL, which holds back in float32 on AMD's processors."""
+def _kernel_takes_product(x: Tensor, weight: Tensor, *_: Any) -> bool:
     return (
         x.shape[0] * weight.numel() >= _MIN_MULTIPLICATIONS
-        and x.dtype == weight.dtype == torch.float32
-        and _is_amd()
+        and _torch_multiplies_slowly(x.dtype)
         and _both_on_kernels(x, weight)
     )
 
 
+def _kernel_takes_grad_weight(grad_weight: Tensor, _: Tensor, x: Tensor) -> bool:
+    return grad_weight.dtype == torch.float32 and _kernel_takes_product(x, grad_weight)
+
+
 @cache
-def _is_amd() -> bool:
-    cpu_info = Path("/proc/cpuinfo")
-    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return has_vectors and cpu_info.exists() and "AuthenticAMD" in cpu_info.read_text()
+def _torch_multiplies_slowly(dtype: torch.dtype) -> bool:
+    """Return whether torch emulates this type on this CPU, or its MKL holds back, as on AMD's."""
+    vectors, cpu_info = torch.backends.cpu.get_cpu_capability(), Path("/proc/cpuinfo")
+    if dtype == torch.bfloat16:
+        return vectors == "AVX2"
+    is_amd = cpu_info.exists() and "AuthenticAMD" in cpu_info.read_text()
+    return is_amd and vectors in ("AVX2", "AVX512")
 
 
 def _kernel_takes_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> bool:
@@ -130,12 +135,10 @@ FAST_FORMS: dict[Operator, list[Form]] = {
         Form(decoding.grouped_top_candidates, lambda *_: True),
     ],
     # What the forms above call, outside autograd.
-    products.linear_forward: [Form(products.kernel_linear_forward, _mkl_is_slow)],
-    products.linear_grad_input: [Form(products.kernel_linear_grad_input, _mkl_is_slow)],
+    products.linear_forward: [Form(products.kernel_linear_forward, _kernel_takes_product)],
+    products.linear_grad_input: [Form(products.kernel_linear_grad_input, _kernel_takes_product)],
     products.add_grad_weight: [
-        Form(
-            products.kernel_add_grad_weight, lambda grad_weight, _, x: _mkl_is_slow(x, grad_weight)
-        ),
+        Form(products.kernel_add_grad_weight, _kernel_takes_grad_weight),
         Form(
             products.add_grad_weight_in_panels,
             lambda grad_weight, _, x: (

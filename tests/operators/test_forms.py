@@ -245,7 +245,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(attentions, "_SCORES_AT_ONCE", {"cpu": 40_000, "cuda": 40_000})
     monkeypatch.setattr(projection, "_MIN_ROWS", 5)
     monkeypatch.setattr(products, "_PANEL", 999)
-    monkeypatch.setattr(table, "_is_amd", lambda: True)
+    monkeypatch.setattr(table, "_torch_multiplies_slowly", lambda dtype: True)
 
 
 def results_of(operator, function, case, dtype, device):
