@@ -12,6 +12,8 @@ from pipetrain.operators.losses import Coefficients, cross_entropy_terms
 
 @dataclass(frozen=True)
 class SmoothedCrossEntropy(Objective):
+    """The default objective. Its metrics are the smoothed loss and the plain one."""
+
     smoothing: float
     over_all: bool = False
     """Spread the smoothing over every token, as torch does. fairseq leaves out the right one."""
