@@ -53,6 +53,8 @@ def flags_of(model, folder):
     return [
         *("--finetune-from-model", base, "--cpu", "-s", "de", "-t", "en", "--dropout", 0.1),
         *("--lr", 0.003, "--batch-size", 8, "--log-interval", 1, "--max-len-b", 6),
+        # The default recipe would derive these from --max-update, which the killed runs lack.
+        *("--validate-interval", 1, "--save-interval", 1),
         *(*FLAGS, "--pipeline-balance", "4,5", *["--lora-rank", 2] * (model == "lora")),
     ]
 
@@ -126,7 +128,8 @@ def soak(folder, model, backends, moments, rng):
     assert all(re.fullmatch(r"\.lock|(metrics|config)\.\d+\.\w+", name) for name in odd), odd
     for name in (path.stem for path in run.glob("*.safetensors")):
         torch.testing.assert_close(tensors(run, name), tensors(unbroken, name), rtol=0, atol=0)
-    assert history(run) == history(unbroken)
+    for row, expected in itertools.zip_longest(history(run), history(unbroken)):
+        assert row == expected, f"the run logged {row}, and the unbroken one {expected}"
     return inside
 
 
