@@ -22,7 +22,8 @@ def cross_entropy(
     terms = torch.zeros(rows, 3, dtype=torch.float32)
     tensors = logits, labels.contiguous(), None if scales is None else scales.float(), terms
     tasks = task_count(logits.numel(), rows)
-    _cross_entropy(tasks, *tensors, rows, vocab, *map(float, coefficients), views=views)
+    numbers = rows, vocab, *map(float, coefficients)
+    _cross_entropy(tasks, *tensors, *numbers, scratch=views * vocab, views=views)
     return terms.sum(0, dtype=torch.float64)
 
 
@@ -41,6 +42,7 @@ def _cross_entropy(
     views: int,
 ) -> None:
     each_view = range(views)
+    exps_of = [task.scratch + view * vocab for view in each_view]  # Kept for the gradient.
     for row in loop(*task.range_of(rows)):
         label = [labels[view * rows + row] for view in each_view]
         has_label = [(label[view] >= 0) & (label[view] < vocab) for view in each_view]
@@ -54,7 +56,7 @@ def _cross_entropy(
         for index in vector_loop(vocab):
             shifted = [index.fill_masked(row_of[v][index] - maxima[v], 0.0) for v in each_view]
             for view in each_view:
-                exps = index.fill_masked(exp(shifted[view]), 0.0)
+                exps_of[view][index] = exps = index.fill_masked(exp(shifted[view]), 0.0)
                 logit_sums[view].value += shifted[view]
                 exp_sums[view].value += exps
                 if views > 1:
@@ -77,7 +79,7 @@ def _cross_entropy(
         inverse = [1 / exp_sum[view] for view in each_view]
         for index in vector_loop(vocab):
             shifted = [row_of[view][index] - maxima[view] for view in each_view]
-            probs = [exp(shifted[view]) * inverse[view] for view in each_view]
+            probs = [exps_of[view][index] * inverse[view] for view in each_view]
             for view in each_view:
                 is_label = index.offsets.equals(int32(label[view]))
                 target = where(is_label, nll_weight + smoothing_weight, smoothing_weight)
