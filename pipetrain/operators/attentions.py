@@ -64,19 +64,20 @@ class _BlockwiseAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, *others = ctx.saved_tensors
+        query, key, value, bias = ctx.saved_tensors
         grad_query = torch.empty_like(query)
         # The gradients of the keys, the values and the bias are sums over the blocks.
         dtype = torch.promote_types(query.dtype, torch.float32)
-        leaves = [x if x is None else x.detach().to(dtype).requires_grad_() for x in others]
+        key, value = (x.detach().to(dtype).requires_grad_() for x in (key, value))
+        bias = None if bias is None else bias.detach().to(dtype).requires_grad_()
         for rows in _query_blocks(query, ctx.options):
             block = query[:, :, rows].detach().requires_grad_()
             with torch.enable_grad():
-                key, value, bias = (x if x is None else x.to(query.dtype) for x in leaves)
-                output = _attend(block, key, value, bias, ctx.options, rows.start)
+                key_value = key.to(query.dtype), value.to(query.dtype)
+                output = _attend(block, *key_value, bias, ctx.options, rows.start)
             output.backward(grad_output[:, :, rows])
             grad_query[:, :, rows] = block.grad
-        return None, grad_query, *(x if x is None else x.grad for x in leaves)
+        return None, grad_query, key.grad, value.grad, None if bias is None else bias.grad
 
 
 def _query_blocks(query: Tensor, options: AttentionOptions) -> list[slice]:
