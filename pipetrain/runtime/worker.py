@@ -20,6 +20,7 @@ from pipetrain.runtime.lane import Lane, Round
 from pipetrain.runtime.link import Link
 from pipetrain.runtime.memory import keep_freed_memory, return_freed_memory, spare_bytes
 from pipetrain.runtime.optimizer import OptimizerStep, weight_roles
+from pipetrain.runtime.saving import SaveRequest
 from pipetrain.runtime.stage import Values, annotate_errors
 from pipetrain.runtime.weights import Inventory, Weights
 
@@ -156,6 +157,10 @@ class Worker:
     def read(self, key: str, start: int) -> Tensor:
         """Return the piece of a tensor that begins at element `start`."""
         return self.weights.read(key, start)
+
+    def save(self, request: SaveRequest) -> Any:
+        """Do this lane's part in writing a checkpoint."""
+        return request.run(self.weights, self.lane.index, self._replica)
 
     def reset_optimizer_state(self, first_steps: Mapping[str, int]) -> None:
         """Drop all optimizer state, and allocate it anew for the weights in `first_steps`."""
