@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests import simulator
 from tests.command import in_process
 from tests.toy import TOY, write_toy
 
@@ -71,9 +72,18 @@ def train(toy, tmp_path):
     return run
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_gpu(reason): a `gpu` test that cannot be simulated")
+    config.addinivalue_line("markers", "simulated: a `gpu` test that needs the simulator")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    if (marker := item.get_closest_marker("real_gpu")) and simulator.is_active():
+        pytest.skip(f"needs a real GPU: {marker.args[0]}")
+    if item.get_closest_marker("simulated") and not simulator.is_active():
+        pytest.skip("needs the simulated GPU")
