@@ -1,4 +1,4 @@
-"""The arithmetic that both of CUDA's fused attentions do, on [batch, heads, tokens, width] in fp32."""
+"""The arithmetic of both fused attentions, on [batch, heads, tokens, width] in fp32."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class Sentences:
         self._rows = (starts[:-1, None] + positions)[self._real]
 
     def pad(self, tensor):
-        """Return [batch, heads, tokens, ...] in fp32, from the operator's [batch, tokens, heads, ...]."""
+        """Turn the operator's [batch, tokens, heads, ...] into [batch, heads, tokens, ...]."""
         if self._packed:
             padded = tensor.new_zeros(*self._real.shape, *tensor.shape[2:])
             padded[self._real] = tensor[0, self._rows]

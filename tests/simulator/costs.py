@@ -1,4 +1,4 @@
-"""What one call of an operator costs on CUDA: the bytes that it moves, and whether the host waits."""
+"""What an operator's call costs on CUDA: the bytes that it moves, and whether the host waits."""
 
 import math
 

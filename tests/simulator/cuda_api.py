@@ -50,6 +50,13 @@ def set_sync_debug_mode(mode):
     counts.sync_debug_mode = ("default", "warn", "error")[mode] if isinstance(mode, int) else mode
 
 
+def new_storage(cls, *args, **kwargs):
+    """Copying and loading a tensor make a bare storage, which torch's own code refuses for CUDA."""
+    if torch.device(kwargs.get("device") or "cpu").type != "cuda":
+        return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+    return torch.empty(args or 0, dtype=torch.uint8, device=kwargs["device"]).untyped_storage()
+
+
 def _usage(device):
     return shim.USAGES[shim.device_index(device)]
 
@@ -82,5 +89,6 @@ def install():
                 setattr(module, name, replacement)
     torch.cuda.synchronize = torch.accelerator.synchronize = streams.synchronize
     torch.Tensor.record_stream = streams.record_stream
+    torch.UntypedStorage.__new__ = staticmethod(new_storage)
     torch._C._cuda_getDevice = shim.current_device
     torch.version.cuda = CARD.cuda

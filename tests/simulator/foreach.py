@@ -34,7 +34,7 @@ class ForeachKernel(Kernel):
         lists = _tensor_lists(arguments)
         tensors = sum(tensor.numel() > 0 for tensor in lists[0])
         if self.name in _REDUCTIONS:
-            # It zeroes a buffer, reduces pieces into it, and reduces those for 400 tensors a launch.
+            # It zeroes a buffer, reduces pieces into it, and finishes 400 tensors a launch.
             return 1 + math.ceil(tensors / _TENSORS_IN_A_LAUNCH[1]) + math.ceil(tensors / 400)
         limit = _TENSORS_IN_A_LAUNCH[len(lists) + (not self.name.endswith("_"))]
         return math.ceil(tensors / (min(limit, 96) if "scalars" in arguments else limit))

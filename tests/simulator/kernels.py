@@ -1,5 +1,7 @@
 """Runs an operator on a simulated GPU: checks its devices, has the CPU do it, and counts it."""
 
+from numbers import Number
+
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
@@ -80,7 +82,7 @@ class Kernel:
         return 1
 
     def _common_device(self, arguments):
-        """Return the index of the device to work on. A scalar that is only read may be the host's."""
+        """Return the index of the device. A scalar that is only read may be on the host."""
         exempt = _MAY_BE_ON_HOST.get(self.name, ())
         devices = set()
         for name, value in arguments.items():
@@ -104,16 +106,8 @@ class Kernel:
             raise RuntimeError(
                 "CUDA error: no kernel image is available for execution on the device"
             )
-        hosts = {}  # By the id of the device's tensor, so that an argument given twice stays one.
-
-        def to_host(value):
-            if isinstance(value, Tensor) and value.is_cuda:
-                if id(value) not in hosts:
-                    hosts[id(value)] = shim.on_host(value)
-                return hosts[id(value)]
-            return [to_host(item) for item in value] if isinstance(value, list) else value
-
-        on_host = {name: to_host(value) for name, value in arguments.items()}
+        hosts = {}
+        on_host = {name: _to_host(value, hosts) for name, value in arguments.items()}
         if "device" in on_host:
             on_host["device"] = torch.device("cpu")
         if "generator" in self._names:
@@ -127,29 +121,13 @@ class Kernel:
             written[id(host)] = tensor
             if tensor.is_cuda:
                 shim.follow_resize(tensor, host)
-
-        def to_device(value):
-            if isinstance(value, Tensor):
-                if id(value) in written:
-                    return written[id(value)]
-                return shim.on_device(value, shim.current_device())
-            if isinstance(value, list | tuple):
-                return (
-                    [*map(to_device, value)]
-                    if isinstance(value, list)
-                    else (*map(to_device, value),)
-                )
-            return value.tensor if isinstance(value, HostTensor) else value
-
-        return to_device(result)
+        return _to_device(result, written)
 
     def _function(self, arguments):
         if self.body:
             return self.body
-        # A scalar that torch had wrapped in a tensor arrives as a number, which fits another overload.
-        if any(
-            isinstance(arguments.get(name), int | float | complex) for name in self._tensor_names
-        ):
+        # A scalar that torch had wrapped in a tensor arrives as a number, so the overload differs.
+        if any(isinstance(arguments.get(name), Number) for name in self._tensor_names):
             return self.operator.overloadpacket
         return self.operator
 
@@ -165,6 +143,26 @@ class Kernel:
     @staticmethod
     def _tensors(arguments, names):
         return tensors_in(arguments.get(name) for name in names)
+
+
+def _to_host(value, hosts):
+    """`hosts` keeps each result by its tensor's id, so that an argument given twice stays one."""
+    if isinstance(value, Tensor) and value.is_cuda:
+        if id(value) not in hosts:
+            hosts[id(value)] = shim.on_host(value)
+        return hosts[id(value)]
+    return [_to_host(item, hosts) for item in value] if isinstance(value, list) else value
+
+
+def _to_device(value, written):
+    """`written` has the arguments that may be returned, by the ids of their CPU tensors."""
+    if isinstance(value, Tensor):
+        if id(value) in written:
+            return written[id(value)]
+        return shim.on_device(value, shim.current_device())
+    if isinstance(value, list | tuple):
+        return tuple(_to_device(item, written) for item in value)
+    return value.tensor if isinstance(value, HostTensor) else value
 
 
 def operator_names():

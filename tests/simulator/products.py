@@ -92,8 +92,9 @@ def _is_aligned(matrix):
     return matrix.numel() == 0 or all(n * matrix.itemsize % 16 == 0 for n in lengths)
 
 
+_PLAIN = {"mm": _product(2), "bmm": _product(3), "addmm": _sum(2), "baddbmm": _sum(3)}
 BODIES = {"addmm_": _sum(2, in_place=True), "baddbmm_": _sum(3, in_place=True)} | {
     name + overload: body
-    for name, body in dict(mm=_product(2), bmm=_product(3), addmm=_sum(2), baddbmm=_sum(3)).items()
+    for name, body in _PLAIN.items()
     for overload in ("", ".out", ".dtype", ".dtype_out")
 }

@@ -1,4 +1,4 @@
-"""Random numbers that follow from a seed and an offset, as CUDA's do. They are not CUDA's numbers."""
+"""Random numbers that follow from a seed and an offset, as CUDA's do, but are other numbers."""
 
 import threading
 
