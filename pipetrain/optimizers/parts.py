@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from pipetrain.planning.blocks import Shape
@@ -41,8 +40,13 @@ def group_state_shapes(
 
 
 def split_into_groups(weight: Tensor, state: OptimizerState) -> Iterator[PartGroup]:
-    """Yield the groups of a weight whose state has the shapes of `group_state_shapes`."""
+    """Yield the groups of a weight whose state has the shapes of `group_state_shapes`.
+
+    A weight without elements has none.
+    """
     assert weight.grad is not None
+    if not weight.numel():
+        return
     by_group: dict[str, dict[str, Tensor]] = {}
     for key, tensor in state.items():
         name, _, number = key.partition(".")
@@ -50,9 +54,11 @@ def split_into_groups(weight: Tensor, state: OptimizerState) -> Iterator[PartGro
     start = 0
     for group_state in by_group.values():
         parts, rows = next(iter(group_state.values())).shape[:2]
-        weight_view, gradient_view = (
-            torch.atleast_1d(tensor).narrow(0, start, parts * rows).unflatten(0, (parts, rows))
-            for tensor in (weight, weight.grad)
-        )
-        yield PartGroup(weight_view, gradient_view, group_state)
+        values, gradient = weight, weight.grad
+        if len(by_group) > 1:
+            values, gradient = (
+                tensor[start : start + parts * rows] for tensor in (values, gradient)
+            )
+        shape = parts, rows, *weight.shape[1:]
+        yield PartGroup(values.view(shape), gradient.view(shape), group_state)
         start += parts * rows

@@ -7,6 +7,7 @@ from pipetrain.optimizers.adafactor import Adafactor
 from pipetrain.runtime.optimizer import OptimizerStep, WeightRole
 
 
+@pytest.mark.parametrize("scale_parameter", [False, True])
 @pytest.mark.parametrize("beta1", [None, 0.9])
 @pytest.mark.parametrize(
     ("shape", "part_sizes"),
@@ -14,12 +15,15 @@ from pipetrain.runtime.optimizer import OptimizerStep, WeightRole
         *[((), ()), ((5, 4), ()), ((2, 3, 5, 4), ())],
         *[((6,), (2, 2, 2)), ((6, 4), (3, 3))],
         *[((10,), (6, 2, 2)), ((10, 4), (6, 2, 2)), ((7, 4), (2, 3, 2))],
+        # These are too large to be copied into a stack, but for the last one's second group.
+        *[((20_000,), ()), ((3, 90, 70), ()), ((300, 70), (100,) * 3), ((340, 70), (300, 20, 20))],
     ],
 )
-def test_each_part_steps_as_in_transformers(shape, part_sizes, beta1):
+def test_each_part_steps_as_in_transformers(shape, part_sizes, beta1, scale_parameter):
     optimization = pytest.importorskip("transformers.optimization")
     torch.manual_seed(0)
-    weight, settings = torch.randn(shape), {"beta1": beta1, "weight_decay": 0.1}
+    weight = torch.randn(shape)
+    settings = {"beta1": beta1, "weight_decay": 0.1, "scale_parameter": scale_parameter}
 
     def split(tensor):
         tensor = torch.atleast_1d(tensor)
@@ -27,7 +31,7 @@ def test_each_part_steps_as_in_transformers(shape, part_sizes, beta1):
 
     parts = split(weight)
     theirs = optimization.Adafactor(parts, 0.05, relative_step=False, **settings)
-    ours = Adafactor(scale_parameter=True, **settings)
+    ours = Adafactor(**settings)
     state = {
         name: torch.zeros(size)
         for name, size in ours.state_shapes(weight, WeightRole(part_sizes)).items()
