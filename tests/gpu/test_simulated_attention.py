@@ -1,4 +1,4 @@
-"""CUDA's attention operators against plain torch. On a real GPU, these test the simulator's rules."""
+"""CUDA's attention operators against plain torch. A real GPU so tests the simulator's rules."""
 
 from itertools import accumulate, pairwise
 
@@ -91,7 +91,7 @@ def padded_with_bias(query, key, value, p):
 
 
 def masks_of_both_passes(kernel):
-    """The dropped weights are the output if the values are one-hot, and likewise on the way back."""
+    """With one-hot values the output shows the dropped weights, and so does the way back."""
     query, key = random(sum(QUERIES), 2, 16), random(sum(KEYS), 2, 16)
     one_hot = torch.eye(16, dtype=torch.float16, device="cuda")[:, None].repeat(1, 2, 1)
     value = one_hot[: len(key)].requires_grad_()

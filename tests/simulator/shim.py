@@ -20,14 +20,20 @@ _library.usage.restype = ctypes.POINTER(Usage)
 _library.configure(len(CARD.visible), ctypes.c_int64(CARD.memory))
 
 USAGES = [_library.usage(index).contents for index in range(len(CARD.visible))]
-current_device = _library.current_device
-set_device = _library.set_device
 
 on_host = torch.ops.simulator.on_host.default
 """Returns a CPU tensor over a device's tensor's memory."""
 on_device = torch.ops.simulator.on_device.default
 """Returns a tensor on the device with this index, over a CPU tensor's memory."""
 follow_resize = torch.ops.simulator.follow_resize.default
+
+
+def current_device():
+    return _library.current_device()
+
+
+def set_device(index):
+    _library.set_device(index)
 
 
 def device_index(device=None):
