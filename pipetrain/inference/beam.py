@@ -1,9 +1,14 @@
-"""Beam search by fairseq's rules, for a batch of sentences."""
+"""Beam search by fairseq's rules, for a batch of sentences.
+
+The device finds each sentence's best candidates, and the host keeps the hypotheses. Fetching those
+candidates is a step's only wait for the device.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +16,8 @@ from pipetrain import operators as ops
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.inference.probabilities import sliced_log_probs
 from pipetrain.inference.sampling import Sampler
-from pipetrain.runtime.decoding import Logits, Step
+from pipetrain.runtime.decoding import Choice, Logits
+from pipetrain.runtime.transfers import to_device, to_host
 from pipetrain.schema import GenerationConfig
 
 _MAX_EXPONENT = 700.0  # The largest power of e that a float holds.
@@ -53,87 +59,92 @@ class BeamSearch:
         seeds: Sequence[int] | None = None,
         prompts: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        self._config, self._vocabulary = config, vocabulary
+        self._config, self._vocabulary, self._device = config, vocabulary, device
         self._limits, self._max_cached, count = limits, max_cached, len(limits)
         self._sampler = None if seeds is None else Sampler(config, seeds)
         self.result: list[list[Hypothesis] | None] = [[] for _ in limits]
         self._finished_ranks: list[list[Rank]] = [[] for _ in limits]
         self._active = list(range(count))
-        self._active_on_device = torch.arange(count, device=device)
         self._generated = 0
         """How many tokens every hypothesis has after its prompt."""
 
         prompts = prompts or [[vocabulary.start]] * count
         self._prompt_width = max(map(len, prompts))
         left_padded = [[*[-1] * (self._prompt_width - len(p)), *p] for p in prompts]
-        self._history = torch.tensor(left_padded, device=device)  # [B * K, T], prompt and tokens
-        self._positions = torch.tensor([len(p) - 1 for p in prompts], device=device)  # [B * K]
-        self._scores = torch.zeros(count, 1, device=device)  # [B, K]
-        self._cumulative = torch.zeros(count, 1, device=device)  # [B * K, T], up to each token
+        self._history = np.array(left_padded, np.int64)  # [B * K, T], the prompt and the tokens
+        self._positions = np.array([len(prompt) - 1 for prompt in prompts], np.int64)  # [B * K]
+        self._scores = np.zeros((count, 1), np.float32)  # [B, K]
+        self._cumulative = np.zeros((count, 1), np.float32)  # [B * K, T], up to each token
 
-    def advance(self, logits: Logits) -> Step | None:
-        """Extend the hypotheses by one token. Return their step, or None if all have finished."""
+    def advance(self, logits: Logits) -> Choice | None:
+        """Extend the hypotheses by one token. Return those tokens, or None if all have finished."""
         beam = self._config.beam
         # Each hypothesis may end with any end token here, and a beam of others must remain.
         count = (1 + len(self._vocabulary.ends)) * beam
         scores, parents, tokens = self._candidates(logits, count)
         is_end = self._is_end(tokens)
-        ended = (is_end & scores.isfinite())[:, :beam].nonzero().unbind(1)
+        ended = (is_end & np.isfinite(scores))[:, :beam].nonzero()
         self._finish(ended[0], scores[ended], parents[ended], tokens[ended])
-        scores = scores.masked_fill(is_end & ~scores.isnan(), -torch.inf)
-        if not (rows := self._unfinished_rows(scores.amax(1).tolist())):
+        scores[is_end & ~np.isnan(scores)] = -np.inf
+        if not (rows := self._unfinished_rows(scores.max(1).tolist())):
             return None
-        best = is_end.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam]
-        return self._extend(rows, *(t.gather(1, best) for t in (scores, parents, tokens)))
+        self._active = [self._active[row] for row in rows]
+        best = np.array(rows)[:, None], is_end[rows].argsort(axis=1, kind="stable")[:, :beam]
+        return self._extend(scores[best], parents[best].ravel(), tokens[best].ravel())
 
-    def _candidates(self, logits: Logits, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _candidates(self, logits: Logits, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the best continuations' scores, parents and tokens, each [B, count]."""
-        (sentences, beam), device = self._scores.shape, self._scores.device
-        vocab, temperature, best = self._vocabulary.target.size, self._config.temperature, []
-        for rows, log_probs in sliced_log_probs(logits, self._scores, vocab, temperature):
+        (sentences, beam), so_far = self._scores.shape, to_device(self._scores, self._device)
+        vocab, temperature = self._vocabulary.target.size, self._config.temperature
+        best: list[Tensor] = []
+        for rows, log_probs in sliced_log_probs(logits, so_far, vocab, temperature):
             self._constrain(log_probs, rows)
             if self._sampler:
                 sampled = self._sampler.sample(log_probs[:, 0], self._active[rows])
-                best.append((log_probs[:, 0].gather(1, sampled) + self._scores[rows], sampled))
+                best += log_probs[:, 0].gather(1, sampled) + so_far[rows], sampled
             else:
-                top = min(count, beam * vocab)
-                best.append(ops.top_candidates(log_probs, self._scores[rows], top))
-        scores, indices = map(torch.cat, zip(*best, strict=True))
-        first_parents = torch.arange(sentences, device=device)[:, None] * beam
-        return scores, first_parents + indices // vocab, indices % vocab
+                best += ops.top_candidates(log_probs, so_far[rows], min(count, beam * vocab))
+        arrays = to_host(*best)
+        scores, indices = np.concatenate(arrays[::2]), np.concatenate(arrays[1::2])
+        return scores, np.arange(sentences)[:, None] * beam + indices // vocab, indices % vocab
 
     def _constrain(self, log_probs: Tensor, rows: slice) -> None:
         """Rule out the tokens that may not come next. `log_probs` is [rows, K, vocab]."""
-        ends, at_limit = list(self._vocabulary.ends), self._rows_at_limit(rows)
-        log_probs[:, :, self._vocabulary.pad] = -torch.inf
-        if at_limit:
-            only_ends = torch.full_like(log_probs[at_limit], -torch.inf)
-            only_ends[:, :, ends] = log_probs[at_limit][:, :, ends]
+        log_probs[:, :, self._vocabulary.pad].fill_(-torch.inf)
+        if not (at_limit := self._rows_at_limit(rows)):
+            self._apply_penalties(log_probs, rows)
+            return
+        sentences, ends = self._indices(at_limit), self._indices(self._vocabulary.ends)
+        only_ends = log_probs[sentences[:, None], :, ends]
         self._apply_penalties(log_probs, rows)
-        if at_limit:
-            log_probs[at_limit] = only_ends
+        log_probs.index_fill_(0, sentences, -torch.inf)
+        log_probs[sentences[:, None], :, ends] = only_ends
 
     def _apply_penalties(self, log_probs: Tensor, rows: slice) -> None:
         """Apply --unkpen, --min-len and --no-repeat-ngram-size."""
         if self._config.unkpen:
-            log_probs[:, :, self._vocabulary.unknown] -= self._config.unkpen
+            log_probs[:, :, self._vocabulary.unknown].sub_(self._config.unkpen)
         if self._generated < self._config.min_len:
             for end in self._vocabulary.ends:
-                log_probs[:, :, end] = -torch.inf
+                log_probs[:, :, end].fill_(-torch.inf)
         size, beam = self._config.no_repeat_ngram_size, log_probs.shape[1]
-        if 0 < size <= (length := self._history.shape[1]):
+        if 0 < size <= self._history.shape[1]:
             history = self._history[rows.start * beam : rows.stop * beam]
-            ngrams, latest = history.unfold(1, size, 1), history[:, length + 1 - size :]
-            repeats = (ngrams[:, :, :-1] == latest[:, None]).all(2) & (ngrams[:, :, 0] >= 0)
-            hypotheses, starts = repeats.nonzero().unbind(1)
-            log_probs.flatten(0, 1)[hypotheses, ngrams[hypotheses, starts, -1]] = -torch.inf
+            hypotheses, tokens = _repeating_tokens(history, size)
+            if len(tokens):
+                banned = self._indices(hypotheses * log_probs.shape[2] + tokens)
+                log_probs.view(-1).index_fill_(0, banned, -torch.inf)
+
+    def _indices(self, numbers: Sequence[int] | np.ndarray) -> Tensor:
+        """Return indices on the device. To index with a list would make the host wait."""
+        return to_device(np.asarray(numbers, np.int64), self._device)
 
     def _rows_at_limit(self, rows: slice) -> list[int]:
         """Return the sentences that have reached their length limit, counted within `rows`."""
         sentences = enumerate(self._active[rows])
         return [row for row, sentence in sentences if self._generated >= self._limits[sentence]]
 
-    def _is_end(self, tokens: Tensor) -> Tensor:
+    def _is_end(self, tokens: np.ndarray) -> np.ndarray:
         """Return which candidates finish their hypothesis."""
         first, *others = self._vocabulary.ends
         is_end = tokens == first
@@ -149,15 +160,17 @@ class BeamSearch:
         """Return whether another finished hypothesis counts. In fairseq only the first few do."""
         return len(self._finished_ranks[sentence]) < self._config.beam
 
-    def _finish(self, rows: Tensor, scores: Tensor, parents: Tensor, tokens: Tensor) -> None:
+    def _finish(
+        self, rows: np.ndarray, scores: np.ndarray, parents: np.ndarray, tokens: np.ndarray
+    ) -> None:
         """Put the candidates that have ended into their sentences' results."""
         if not len(rows):
             return
         for row, total, hypothesis, log_probs in zip(
             rows.tolist(),
             scores.tolist(),
-            torch.cat([self._history[parents, self._prompt_width :], tokens[:, None]], 1).tolist(),
-            self._cumulative[parents].diff(append=scores[:, None]).tolist(),
+            np.column_stack([self._history[parents, self._prompt_width :], tokens]).tolist(),
+            np.diff(self._cumulative[parents], append=scores[:, None]).tolist(),
             strict=True,
         ):
             sentence, rank = self._active[row], self._rank(total, self._generated + 1)
@@ -191,18 +204,20 @@ class BeamSearch:
             return rows[: len(rows) // 2]
         return rows
 
-    def _extend(self, rows: list[int], scores: Tensor, parents: Tensor, tokens: Tensor) -> Step:
-        """Make the chosen candidates, [B, K] each, the hypotheses of the sentences in `rows`."""
-        if len(rows) < len(self._active):
-            kept = torch.tensor(rows, device=scores.device)
-            self._active = [self._active[row] for row in rows]
-            self._active_on_device = self._active_on_device[kept]
-            scores, parents, tokens = scores[kept], parents[kept], tokens[kept]
-        parents, tokens = parents.flatten(), tokens.flatten()
-        self._history = torch.cat([self._history[parents], tokens[:, None]], dim=1)
-        self._cumulative = torch.cat([self._cumulative[parents], scores.view(-1, 1)], dim=1)
+    def _extend(self, scores: np.ndarray, parents: np.ndarray, tokens: np.ndarray) -> Choice:
+        """Make the chosen candidates the hypotheses. `scores` is [B, K], and the others [B * K]."""
+        self._history = np.column_stack([self._history[parents], tokens])
+        self._cumulative = np.column_stack([self._cumulative[parents], scores.ravel()])
         self._scores, self._positions = scores, self._positions[parents] + 1
         self._generated += 1
-        return Step(
-            tokens, parents, self._positions, self._active_on_device, self._history.shape[1]
-        )
+        return Choice(tokens, parents, self._positions, np.array(self._active, np.int64))
+
+
+def _repeating_tokens(history: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each hypothesis and next token that would repeat an n-gram. -1 is padding."""
+    ngrams = history.shape[1] - size + 1
+    repeats = history[:, :ngrams] >= 0
+    for offset in range(size - 1):
+        repeats &= history[:, offset : offset + ngrams] == history[:, ngrams + offset, None]
+    hypotheses, starts = repeats.nonzero()
+    return hypotheses, history[hypotheses, starts + size - 1]

@@ -17,8 +17,9 @@ from pipetrain.inference.probabilities import sliced_log_probs
 from pipetrain.models.pairs import Pairs
 from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Objective, Rows
-from pipetrain.runtime.decoding import DecodeRequest, Logits, Step
+from pipetrain.runtime.decoding import Choice, DecodeRequest, Logits
 from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.transfers import to_device, to_host
 
 
 class Scored(NamedTuple):
@@ -41,15 +42,15 @@ class ForcedSearch:
         padded = np.zeros((self._lengths[0], len(targets)), np.int64)
         for column, target in enumerate(targets):
             padded[: len(target), column] = target
-        self._labels = torch.from_numpy(padded).to(device)  # [T, B]
+        self._targets, self._labels = padded, to_device(padded, device)  # [T, B]
         self._log_probs = torch.zeros(self._labels.shape, device=device)
         self._metrics = objective.metrics if objective else ()
         self._sums = torch.zeros(len(self._metrics), dtype=torch.float64, device=device)
         self._position, self._unfinished = 0, len(targets)
         self.result: Scored | None = None
 
-    def advance(self, logits: Logits) -> Step | None:
-        """Note the probability of each target's next token, and return the step that reads it."""
+    def advance(self, logits: Logits) -> Choice | None:
+        """Note the probability of each target's next token, and choose that token."""
         labels = self._labels[self._position, : self._unfinished, None]
         of_labels = self._log_probs[self._position, : self._unfinished, None]
         for rows, log_probs in sliced_log_probs(logits, labels, self._vocabulary.target.size):
@@ -61,17 +62,18 @@ class ForcedSearch:
         if not self._unfinished:
             self._finish()
             return None
-        sentences = torch.arange(self._unfinished, device=labels.device)
-        tokens, positions = labels[sentences, 0], torch.full_like(sentences, self._position)
-        return Step(tokens, sentences, positions, sentences, self._position + 1)
+        sentences = np.arange(self._unfinished)
+        tokens = self._targets[self._position - 1, : self._unfinished]
+        return Choice(tokens, sentences, np.full_like(sentences, self._position), sentences)
 
     def _finish(self) -> None:
         """Add what the objective makes of whole sentences, and set the result."""
         if self._objective:
-            lengths = torch.tensor([self._lengths], device=self._sums.device)
+            lengths = to_device(np.array([self._lengths]), self._sums.device)
             self._sums += self._objective.sentence_sums(self._log_probs.sum(0)[None], lengths)
-        columns = zip(self._log_probs.T.tolist(), self._lengths, strict=True)
-        sums = dict(zip(self._metrics, self._sums.tolist(), strict=True))
+        log_probs, totals = to_host(self._log_probs, self._sums)
+        columns = zip(log_probs.T.tolist(), self._lengths, strict=True)
+        sums = dict(zip(self._metrics, totals.tolist(), strict=True))
         self.result = Scored([column[:length] for column, length in columns], sums)
 
 

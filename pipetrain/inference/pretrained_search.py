@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,22 +32,24 @@ class PretrainedSearch(BeamSearch):
         limits = [max(0, limit - 1) for limit in limits]
         super().__init__(config, vocabulary, limits, *args, **kwargs)
         self._rules = rules
+        self._banned = self._indices(rules.banned) if rules.banned else None
 
     def _constrain(self, log_probs: Tensor, rows: slice) -> None:
         """Also ban the model's banned tokens, and force its first and last token."""
         rules, vocabulary = self._rules, self._vocabulary
         self._apply_penalties(log_probs, rows)
-        if rules.banned:
-            log_probs[:, :, rules.banned] = -torch.inf
+        if self._banned is not None:
+            log_probs.index_fill_(2, self._banned, -torch.inf)
         if self._generated == 0 and vocabulary.first is not None:
-            log_probs.fill_(-torch.inf)[:, :, vocabulary.first] = 0
+            log_probs.fill_(-torch.inf)[:, :, vocabulary.first].zero_()
         if rules.forces_end and (at_limit := self._rows_at_limit(rows)):
-            log_probs[at_limit] = -torch.inf
-            log_probs[at_limit, :, vocabulary.end] = 0
+            sentences = self._indices(at_limit)
+            log_probs.index_fill_(0, sentences, -torch.inf)
+            log_probs[:, :, vocabulary.end].index_fill_(0, sentences, 0)
         if rules.renormalizes:
             log_probs.sub_(log_probs.logsumexp(2, keepdim=True))
 
-    def _is_end(self, tokens: Tensor) -> Tensor:
+    def _is_end(self, tokens: np.ndarray) -> np.ndarray:
         """Count any token as the end of a hypothesis that has reached its limit."""
         is_end = super()._is_end(tokens)
         if at_limit := self._rows_at_limit(slice(None)):

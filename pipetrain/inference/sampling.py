@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pipetrain.operators.decoding import grouped_topk
+from pipetrain.runtime.transfers import to_device
 from pipetrain.schema import GenerationConfig
 
 _USUAL_NUCLEUS = 32  # Tokens. Sorting a whole vocabulary takes longer than the model's step.
+_SORTED_AT_ONCE = 1 << 23  # On a GPU. Sorting takes several times the memory of the logits.
 
 
 class Sampler:
@@ -31,16 +33,26 @@ class Sampler:
         rows, vocab = log_probs.shape
         top_k = min(self._top_k, vocab) if self._top_k > 0 else vocab
         if 0 < self._top_p < 1:
-            log_probs = _keep_likeliest(log_probs, min(_USUAL_NUCLEUS, top_k), top_k, self._top_p)
+            log_probs = _keep_nucleus(log_probs, top_k, self._top_p)
         elif top_k < vocab:
             log_probs = _keep_likeliest(log_probs, top_k, top_k, math.inf)
         side = math.isqrt(vocab - 1) + 1
         square = F.pad(log_probs.softmax(1), (0, side * side - vocab)).view(rows, side, side)
         noise = np.stack([self._generators[s].standard_exponential((2, side)) for s in sentences])
-        times = torch.from_numpy(noise).to(square).clamp_(min=torch.finfo(square.dtype).tiny)
+        noise = noise.astype(np.float32).clip(min=np.finfo(np.float32).tiny)
+        times = to_device(noise, square.device)
         group = (square.sum(2) / times[:, 0]).argmax(1)
-        within = (square[torch.arange(rows), group] / times[:, 1]).argmax(1)
-        return (group * side + within)[:, None]
+        within = (square[torch.arange(rows, device=group.device), group] / times[:, 1]).argmax(1)
+        return within.add_(group, alpha=side)[:, None]
+
+
+def _keep_nucleus(log_probs: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Keep each row's nucleus. A GPU sorts all `top_k`, since asking for more would be a wait."""
+    if log_probs.is_cpu:
+        return _keep_likeliest(log_probs, min(_USUAL_NUCLEUS, top_k), top_k, top_p)
+    parts = log_probs.split(max(1, _SORTED_AT_ONCE // top_k))
+    kept = [_keep_likeliest(part, top_k, top_k, top_p) for part in parts]
+    return torch.cat(kept) if len(kept) > 1 else kept[0]
 
 
 def _keep_likeliest(log_probs: Tensor, count: int, top_k: int, top_p: float) -> Tensor:

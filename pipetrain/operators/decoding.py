@@ -1,18 +1,22 @@
 """The operators of one decoding step. None is differentiated."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from pipetrain.operators.dispatch import Operator
 
+_MASK_ALIGNMENT = 8  # torch's fused attention copies a mask whose strides are no multiples of this.
+
 
 @Operator
 def cached_attention(
     query: Tensor,
     cache: Tensor,
-    rows: Tensor,
-    lengths: Tensor,
+    rows: Tensor | None,
+    lengths: Tensor | None,
     bias: Tensor | None,
     head_dim: int,
     scale: float,
@@ -21,17 +25,37 @@ def cached_attention(
 
     Each row of `cache` is a key and then its value. The queries form equal groups, and group g sees
     the first `lengths[g]` of the rows `rows[g]`. `bias` is [heads, columns of `rows`].
+
+    Off the CPU, a caller may prepare these once for many calls. `lengths` may be their
+    `length_mask`, or None if every column is seen. Without `rows`, the cache is [groups, columns,
+    width], and already has each group's rows in order.
     """
-    groups, columns = rows.shape
-    key, value = cache[rows].view(groups, columns, 2, -1, head_dim).permute(2, 0, 3, 1, 4)
+    if rows is not None:
+        cache = cache.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    groups, columns, _ = cache.shape
+    key, value = cache.view(groups, columns, 2, -1, head_dim).permute(2, 0, 3, 1, 4)
     heads = query.reshape(groups, len(query) // groups, -1, head_dim).transpose(1, 2)
     if (repeats := heads.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    mask = torch.arange(columns, device=rows.device) < lengths.view(-1, 1, 1, 1)
+    mask = lengths
+    if lengths is not None and not lengths.is_floating_point():
+        mask = length_mask(lengths, columns, query.dtype)
     if bias is not None:
-        mask = torch.where(mask, bias[:, None].to(query.dtype), -torch.inf)
+        biased = query.new_empty(1 if mask is None else groups, len(bias), 1, _aligned(columns))
+        biased = biased[..., :columns].copy_(bias[:, None])
+        mask = biased if mask is None else biased.add_(mask)
     output = F.scaled_dot_product_attention(heads, key, value, mask, scale=scale)
     return output.transpose(1, 2).reshape(query.shape)
+
+
+def length_mask(lengths: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    """Return what attention adds to its scores, [groups, 1, 1, columns]: -inf past each length."""
+    is_past = torch.arange(_aligned(columns), device=lengths.device) >= lengths.view(-1, 1, 1, 1)
+    return torch.zeros_like(is_past, dtype=dtype).masked_fill_(is_past, -torch.inf)[..., :columns]
+
+
+def _aligned(columns: int) -> int:
+    return math.ceil(columns / _MASK_ALIGNMENT) * _MASK_ALIGNMENT
 
 
 @Operator

@@ -2,19 +2,20 @@
 
 A batch's prompts first pass through all the stages, and the blocks that are `per_token` run their
 `prefill(context, *reads)`. That gives the search, in the last stage's lane, its first logits. For
-each further token the search sends a `Step` to the lanes, and those blocks run their
-`step(context, *reads)` on the reads that change from token to token.
+each further token the search sends its `Choice` to the lanes. Each makes a `Step` of it, and those
+blocks run their `step(context, *reads)` on the reads that change from token to token.
 
 One batch keeps one lane busy at a time, so several are in flight. Each is a generator that yields
 the key of the message that it needs, and a lane resumes whichever one's message has come.
 """
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,9 @@ from pipetrain.runtime.context import Context
 from pipetrain.runtime.cores import run_in_threads
 from pipetrain.runtime.lane import Lane
 from pipetrain.runtime.stage import Stage, Values
+from pipetrain.runtime.transfers import to_device
+
+CACHE_GROWTH_STEPS = 8  # A full cache gets room for so many more steps.
 
 Logits = Callable[[slice], Tensor]
 """What the last block returns in decoding: a function that gives [rows, vocab] for some of the
@@ -32,14 +36,33 @@ Coroutine = Generator[Hashable, Any, Any]
 """A generator that yields a message's key, and is sent the message."""
 
 
-class Step(NamedTuple):
-    """The newest token of K hypotheses for each of B sentences: a step's `context.data`."""
+class Choice(NamedTuple):
+    """The newest token of K hypotheses for each of B sentences, on the host. All are int64."""
 
-    tokens: Tensor  # [B * K]
-    parents: Tensor  # [B * K], the hypothesis of the step before that each continues
-    positions: Tensor  # [B * K], each token's position, counted from the start of its prompt
-    sentences: Tensor  # [B], the sentences of the batch that are not finished, in their order
+    tokens: np.ndarray  # [B * K]
+    parents: np.ndarray  # [B * K], the hypothesis of the step before that each continues
+    positions: np.ndarray  # [B * K], each token's position, counted from the start of its prompt
+    sentences: np.ndarray  # [B], the sentences of the batch that are not finished, in their order
+
+    def to(self, device: str) -> "Step":
+        """Copy the choice to a device, in one piece and without waiting."""
+        joined = to_device(np.concatenate(self), device)
+        tokens, parents, positions, sentences = joined.split_with_sizes([len(a) for a in self])
+        return Step(tokens, parents, positions, sentences, int(self.positions.max()) + 1, self)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A `Choice` on a lane's device: a step's `context.data`."""
+
+    tokens: Tensor
+    parents: Tensor
+    positions: Tensor
+    sentences: Tensor
     max_length: int  # More than any of the positions.
+    choice: Choice
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    """What the first layer that needs it makes for all the others, in this step."""
 
 
 class Search(Protocol):
@@ -47,8 +70,8 @@ class Search(Protocol):
 
     result: Any
 
-    def advance(self, logits: Logits) -> Step | None:
-        """Choose the next tokens, and return their step, or None if the search has finished."""
+    def advance(self, logits: Logits) -> Choice | None:
+        """Choose the next tokens, or return None if the search has finished."""
 
 
 class DecodeRequest(NamedTuple):
@@ -129,7 +152,7 @@ class LaneDecoder:
     def _decode(self, batch: int) -> Coroutine:
         """Run the prefill of one batch, and then its steps."""
         lane, request = self._lane, self._requests[batch]
-        data = request.data.to(lane.device)
+        data = request.data.to(lane.device, non_blocking=True)
         context = replace(self._context, data=data, is_decoding=True, caches={})
         outputs = yield from self._run_stages(self._prefill_stages, (batch, "prefill"), context)
         if not self._step_stages:
@@ -138,12 +161,12 @@ class LaneDecoder:
         for number in count():
             if search:
                 with lane.track_pass(self._step_stages[-1], "the search"):
-                    step = search.advance(outputs["logits"])
+                    choice = search.advance(outputs["logits"])
                 self._results[batch] = search.result
-                self._send_to(self._stepping_lanes, ("step", batch, number), step)
-            if (step := (yield "step", batch, number)) is None:
+                self._send_to(self._stepping_lanes, ("step", batch, number), choice)
+            if (choice := (yield "step", batch, number)) is None:
                 return
-            context = replace(context, data=step)
+            context = replace(context, data=choice.to(lane.device))
             outputs = yield from self._run_stages(self._step_stages, (batch, number), context)
 
     def _run_stages(self, stages: Sequence[Stage], tag: Hashable, context: Context) -> Coroutine:

@@ -88,8 +88,9 @@ def alone(modules, source, limit, config):
     beam, target = BeamSearch(config, VOCABULARY, [limit], np.inf, "cpu"), padded([[EOS]]).long()
     while True:
         logits = unsplit_logits(modules, padded([source] * len(target)), target)[:, -1]
-        if not (step := beam.advance(logits.__getitem__)):
+        if not (choice := beam.advance(logits.__getitem__)):
             return beam.result[0][0]
+        step = choice.to("cpu")
         target = torch.cat([target[step.parents], step.tokens[:, None]], dim=1)
 
 
