@@ -11,6 +11,7 @@ from torch import Tensor
 from pipetrain.objectives.objective import Rows
 from pipetrain.operators import Packed
 from pipetrain.operators.losses import NO_LABEL
+from pipetrain.operators.packing import as_packed, pack
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Pairs:
     _indices: np.ndarray | Tensor
 
     def __init__(self, sources: Rows, targets: Rows, start: int, views: int = 1) -> None:
-        labels, positions, *layout = _pack(targets)
+        labels, positions, *layout = pack(targets)
         inputs = np.where(positions == 0, start, np.roll(labels, 1))
         masked = inputs[:0]
         self.masked_tokens = int(np.count_nonzero(labels < 0))
@@ -40,13 +41,13 @@ class Pairs:
             inputs, skipped = np.where(masked, ~inputs, inputs), masked.cumsum()
             positions = positions - (skipped - skipped[np.arange(len(labels)) - positions])
             labels = np.where(labels < 0, NO_LABEL, labels)
-        self._store(_pack(sources), [inputs, positions, *layout], masked, labels, views)
+        self._store(pack(sources), [inputs, positions, *layout], masked, labels, views)
 
     @classmethod
     def from_prompts(cls, sources: Rows, prompts: Sequence[Sequence[int]]) -> "Pairs":
         """Return the data that decoding starts from. A prompt is the decoder's first inputs."""
         pairs, nothing = cls.__new__(cls), np.zeros(0, np.int64)
-        pairs._store(_pack(sources), _pack([np.array(p) for p in prompts]), nothing, nothing, 1)
+        pairs._store(pack(sources), pack([np.array(p) for p in prompts]), nothing, nothing, 1)
         return pairs
 
     def pin_memory(self) -> None:
@@ -56,8 +57,10 @@ class Pairs:
         """Copy the chunk to a device."""
         indices = torch.as_tensor(self._indices).to(device, non_blocking=non_blocking)
         *sides, masked, labels = indices.split_with_sizes(self._sizes)
-        source = _unpack(sides[:5], self.max_source_length, None)
-        target = _unpack(sides[5:], self.max_target_length, masked.bool() if len(masked) else None)
+        source = as_packed(sides[:5], self.max_source_length, None)
+        target = as_packed(
+            sides[5:], self.max_target_length, masked.bool() if len(masked) else None
+        )
         return DevicePairs(source, target, labels, self.views)
 
     def _store(
@@ -96,17 +99,3 @@ def even_slices(sources: Rows, targets: Rows, chunks: int) -> list[slice]:
         even = int(middles.searchsorted(sizes.sum() * chunk / chunks))
         cuts.append(min(max(even, cuts[-1] + 1), count - (chunks - chunk)))
     return [slice(start, stop) for start, stop in pairwise([*cuts, count])]
-
-
-def _pack(sentences: Rows) -> list[np.ndarray]:
-    """Return the first five fields of `Packed`."""
-    lengths = np.array([len(sentence) for sentence in sentences])
-    padded_index = np.flatnonzero(np.arange(lengths.max()) < lengths[:, None])
-    positions, starts = padded_index % lengths.max(), lengths.cumsum() - lengths
-    return [np.concatenate(sentences), positions, padded_index, starts, lengths]
-
-
-def _unpack(fields: Sequence[Tensor], max_length: int, masked: Tensor | None) -> Packed:
-    """Make a `Packed` of the arrays of `_pack`, now on a device."""
-    tokens, positions, padded_index, starts, lengths = fields
-    return Packed(tokens, positions, padded_index, starts, lengths, max_length, masked)

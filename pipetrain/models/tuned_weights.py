@@ -37,9 +37,7 @@ def merge_adapters(weights: TensorSource, family: Family) -> TensorSource:
     def read(key: str) -> Tensor:
         layer = key.removesuffix(".weight")
         lora, down, up = layers[layer], *(weights.read(f"{layer}.lora.{p}") for p in ("down", "up"))
-        return torch.addmm(
-            weights.read(key).to(up.dtype), lora.block_diagonal(up), down, alpha=lora.scale
-        )
+        return lora.merge(weights.read(key), down, up)
 
     plain = {key: spec for key, spec in weights.specs.items() if ".lora." not in key}
     sums = {

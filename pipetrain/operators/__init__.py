@@ -6,6 +6,7 @@ reference. All forms take part in autograd, so operators and plain torch code mi
 
 from pipetrain.operators import table
 from pipetrain.operators.activations import activation
+from pipetrain.operators.adapters import AdaptedPart, Adapters, adapted_linear
 from pipetrain.operators.attentions import AttentionOptions, attention
 from pipetrain.operators.decoding import cached_attention, log_softmax, top_candidates
 from pipetrain.operators.dropouts import DropoutMask, dropout
@@ -19,11 +20,14 @@ from pipetrain.operators.projection import Projection, label_log_probs, projecte
 table.install()
 
 __all__ = [
+    "AdaptedPart",
+    "Adapters",
     "AttentionOptions",
     "DropoutMask",
     "Packed",
     "Projection",
     "activation",
+    "adapted_linear",
     "attention",
     "cached_attention",
     "cross_entropy",

@@ -22,10 +22,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @Operator
-def activation(x: Tensor, name: str, *, inplace: bool = False) -> Tensor:
+def activation(x: Tensor, name: str, inplace: bool = False) -> Tensor:
     """Apply the activation that fairseq calls `name`. With `inplace`, x may be overwritten."""
     return ACTIVATIONS[name](x)
 
 
-def relu_in_place(x: Tensor, name: str, *, inplace: bool) -> Tensor:
+def relu_in_place(x: Tensor, name: str, inplace: bool) -> Tensor:
     return x.relu_()

@@ -30,6 +30,10 @@ class AttentionOptions(NamedTuple):
     causal: bool = False
     dropout: DropoutMask | None = None
 
+    def needs_square_mask(self, bias: Tensor | None) -> bool:
+        """Return whether a fused kernel needs to be given a number for each query and key."""
+        return bias is not None or (self.causal and self.keys.masked is not None)
+
 
 @Operator
 def attention(qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions) -> Tensor:
@@ -39,11 +43,11 @@ def attention(qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOpti
     may stay side by side, as (query, key_value) or (query_key_value,). For at most T queries and S
     keys, `bias` is [heads, T + S - 1], and query i and key j take its column i - j + S - 1.
     """
-    query, key, value = _padded_heads(qkv, options)
+    query, key, value = padded_heads(qkv, options)
     query = query * options.scale  # Before the product, which may otherwise overflow in float16.
     if options.keys.max_length <= SHORT_SENTENCE:
-        return _unpad_heads(_attend(query, key, value, bias, options, 0), options)
-    return _unpad_heads(_BlockwiseAttention.apply(options, query, key, value, bias), options)
+        return unpad_heads(_attend(query, key, value, bias, options, 0), options)
+    return unpad_heads(_BlockwiseAttention.apply(options, query, key, value, bias), options)
 
 
 class _BlockwiseAttention(torch.autograd.Function):
@@ -98,7 +102,7 @@ def _attend(
 ) -> Tensor:
     """Attend with scaled queries from position `first_row` on. All are [B, heads, T or S, d]."""
     scores = query @ key.mT
-    if (mask := _additive_mask(query, bias, options, first_row)) is not None:
+    if (mask := additive_mask(query, bias, options, first_row)) is not None:
         scores = scores + mask
     weights = scores.softmax(-1).to(value.dtype)
     if (dropout := options.dropout) is None:
@@ -107,7 +111,7 @@ def _attend(
     return kept @ value * dropout.scale
 
 
-def _additive_mask(
+def additive_mask(
     query: Tensor, bias: Tensor | None, options: AttentionOptions, first_row: int = 0
 ) -> Tensor | None:
     """Return what is added to these queries' scores: the bias, and -inf for keys out of sight."""
@@ -123,32 +127,38 @@ def _additive_mask(
     return torch.where(visible, query.new_zeros(()) if bias is None else bias, -torch.inf)
 
 
-def _padded_heads(qkv: Sequence[Tensor], options: AttentionOptions) -> Sequence[Tensor]:
+def padded_heads(qkv: Sequence[Tensor], options: AttentionOptions) -> Sequence[Tensor]:
     """Return the queries, keys and values as [B, heads, T or S, d], with keys for every head."""
     layouts = [options.queries, options.keys, options.keys][: len(qkv)]
     padded = [
         layout.pad(x).unflatten(2, (-1, options.head_dim)).transpose(1, 2)
         for layout, x in zip(layouts, qkv, strict=True)
     ]
-    if len(padded) < 3:
-        sizes = [options.heads, options.key_heads, options.key_heads]
-        padded[-1:] = padded[-1].split_with_sizes(sizes[len(padded) - 1 :], 1)
+    padded = split_heads(padded, options)
     if (group := options.heads // options.key_heads) > 1:
         padded[1:] = [x.repeat_interleave(group, 1) for x in padded[1:]]
     return padded
 
 
-def _unpad_heads(padded: Tensor, options: AttentionOptions) -> Tensor:
+def split_heads(qkv: list[Tensor], options: AttentionOptions) -> list[Tensor]:
+    """Return three tensors, from up to three whose second axis runs over the heads."""
+    if len(qkv) == 3:
+        return qkv
+    sizes = [options.heads, options.key_heads, options.key_heads]
+    return [*qkv[:-1], *qkv[-1].split_with_sizes(sizes[len(qkv) - 1 :], 1)]
+
+
+def unpad_heads(padded: Tensor, options: AttentionOptions) -> Tensor:
     """Convert [B, heads, T, d] to [tokens, heads * d]."""
     return options.queries.unpad(padded.transpose(1, 2).flatten(2))
 
 
 def sdpa_attention(qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions) -> Tensor:
     """Compute attention without dropout by torch's fused operator."""
-    query, key, value = _padded_heads(qkv, options)
+    query, key, value = padded_heads(qkv, options)
     # Padding comes last, so being causal already hides it from every real token.
-    is_causal = options.causal and bias is None and options.keys.masked is None
-    mask = None if is_causal else _additive_mask(query, bias, options)
+    is_causal = options.causal and not options.needs_square_mask(bias)
+    mask = None if is_causal else additive_mask(query, bias, options)
     if query.is_meta and not (mask is not None and mask.requires_grad):
         # For a memory estimate, torch would keep the scores, which no real device does.
         flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -157,7 +167,7 @@ def sdpa_attention(qkv: Sequence[Tensor], bias: Tensor | None, options: Attentio
         output = F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=is_causal, scale=options.scale
         )
-    return _unpad_heads(output, options)
+    return unpad_heads(output, options)
 
 
 def kernel_attention(

@@ -10,12 +10,20 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
+ALIGNMENT = 8
+"""A GPU's fastest 16-bit kernels need rows of a multiple of so many numbers."""
+
 
 class Form(NamedTuple):
     """A faster way to compute an operator. Both functions take the operator's arguments."""
 
     run: Callable[..., Any]
     accepts: Callable[..., bool]
+
+    @property
+    def name(self) -> str:
+        """The name of the function, or of the `FastFunction` whose `run` it is."""
+        return getattr(self.run, "__self__", self.run).__name__
 
 
 class Operator(Generic[P, R]):

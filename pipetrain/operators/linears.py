@@ -31,7 +31,7 @@ class _AccumulatingLinear(FastFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, _: Any, weights: tuple, context: Context) -> Tensor:
         weight, bias = ctx.weights = weights
-        is_trained = weight.requires_grad
+        is_trained, ctx.dtype = weight.requires_grad, x.dtype
         if context.dtype is not None:
             x, weight, bias = context.cast(x), context.cast(weight), context.cast(bias)
         if is_trained:
@@ -46,9 +46,9 @@ class _AccumulatingLinear(FastFunction):
         bias = bias if bias is not None and bias.requires_grad else None
         if x is not None or bias is not None:
             ctx.backward_pass.run_or_defer(partial(_add_grads, weight, bias, grad_output, x))
-        grad_x = (
-            linear_grad_input(grad_output, ctx.cast_weight) if ctx.needs_input_grad[0] else None
-        )
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            grad_x = linear_grad_input(grad_output, ctx.cast_weight, ctx.dtype)
         return grad_x, None, None, None
 
 

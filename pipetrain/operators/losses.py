@@ -1,10 +1,11 @@
 """Cross-entropy, and differentiating a loss so that the gradient takes the logits' place."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from pipetrain.operators.dispatch import Operator
 
@@ -12,6 +13,7 @@ NO_LABEL = -100
 """A position with this label adds nothing to any sum. torch's losses ignore it too."""
 LOGITS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
 """Few enough to stay in a CPU's cache, and enough to fill a GPU."""
+_LOG_FLOAT16_RANGE = 15 * math.log(2)  # Exponentials are scaled up so far, lest small ones vanish.
 
 Coefficients = tuple[float, float, float]
 """How much each of the three terms of `cross_entropy_terms` adds to a loss."""
@@ -60,8 +62,9 @@ def differentiate_in_place(
 
     `sums_and_loss` gets some positions' logits in full precision, and the slice that they are.
     """
-    totals = []
-    for rows, piece in _float_pieces(logits):
+    totals, dtype = [], torch.promote_types(logits.dtype, torch.float32)
+    for rows in _pieces(logits):
+        piece = logits[:, rows].detach().to(dtype)
         with torch.set_grad_enabled(needs_grad):
             sums, loss = sums_and_loss(piece.requires_grad_(needs_grad), rows)
         if needs_grad and loss is not None:
@@ -73,32 +76,68 @@ def differentiate_in_place(
 def in_place_cross_entropy(
     logits: Tensor, labels: Tensor, coefficients: Coefficients, scales: Tensor | None
 ) -> Tensor:
-    """Compute `cross_entropy` for one view in one buffer, with a single exponential."""
-    vocab, (nll_weight, smoothing_weight, _) = logits.shape[-1], coefficients
-    sums = logits.new_zeros(3, dtype=torch.float64)
-    for rows, (values,) in _float_pieces(logits):
-        has_label, label = labels[0, rows, None] != NO_LABEL, labels[0, rows, None].clamp(min=0)
-        largest = values.amax(1, keepdim=True)
-        values = values - largest if scales is None else values.sub_(largest)
-        of_label, logit_sum = values.gather(1, label), values.sum(1, keepdim=True)
-        exp_sum = values.exp_().sum(1, keepdim=True)
-        log_sum = exp_sum.log()
-        terms = torch.cat([log_sum - of_label, vocab * log_sum - logit_sum], 1)
-        sums[:2] += terms.mul_(has_label).sum(0, dtype=torch.float64)
+    """Compute `cross_entropy` for one view in six passes, with a single exponential."""
+    values, dtype = logits[0], torch.promote_types(logits.dtype, torch.float32)
+    vocab, (nll_weight, smoothing_weight, _) = values.shape[1], coefficients
+    has_label, label = labels.T != NO_LABEL, labels.T.clamp(min=0)
+    of_label, logit_sum = values.gather(1, label), values.sum(1, keepdim=True, dtype=dtype)
+    shift = values.amax(1, keepdim=True).to(dtype)
+    if values.dtype == torch.float16:
+        shift -= _LOG_FLOAT16_RANGE
+    # A 16-bit exponential is rounded far less than its logit was, so it can take the logit's place.
+    exps = torch.empty_like(values) if scales is None else values
+    for rows in _pieces(logits):
+        if values.dtype == dtype:
+            torch.sub(values[rows], shift[rows], out=exps[rows]).exp_()
+        else:
+            torch.exp(values[rows] - shift[rows], out=exps[rows])
+    exp_sum = exps.sum(1, keepdim=True, dtype=dtype)
+    log_sum = exp_sum.log().add_(shift)
+    terms = torch.cat([log_sum - of_label, vocab * log_sum - logit_sum], 1)
+    if scales is not None:
+        scale = scales[:, None] * has_label
+        factor = scale * (nll_weight + vocab * smoothing_weight) / exp_sum
+        offset = scale * -smoothing_weight
+        # The label's gradient is a difference of like numbers, so it is taken before rounding.
+        grad_label = torch.addcmul(offset - nll_weight * scale, exps.gather(1, label), factor)
+        torch.addcmul(offset, exps, factor, out=exps).scatter_(1, label, grad_label.to(exps.dtype))
+    return F.pad(terms.mul_(has_label).sum(0, dtype=torch.float64), (0, 1))
+
+
+def two_view_cross_entropy(
+    logits: Tensor, labels: Tensor, coefficients: Coefficients, scales: Tensor | None
+) -> Tensor:
+    """Compute `cross_entropy` for R-Drop's two views, with the gradient worked out by hand."""
+    dtype, vocab = torch.promote_types(logits.dtype, torch.float32), logits.shape[2]
+    nll_weight, smoothing_weight, divergence_weight = coefficients
+    has_labels, labels = labels[..., None] != NO_LABEL, labels[..., None].clamp(min=0)
+    sums = []
+    for rows in _pieces(logits):
+        has_label, label = has_labels[:, rows], labels[:, rows]
+        log_probs = logits[:, rows].log_softmax(2, dtype=dtype)
+        terms = -torch.cat([log_probs.gather(2, label), log_probs.sum(2, keepdim=True)], 2)
+        work = torch.empty_like(log_probs)
+        for view in (0, 1):
+            torch.sub(log_probs[view], log_probs[1 - view], out=work[view])
+        probs = log_probs.exp_()
+        kl = work.mul_(probs).sum(2, keepdim=True)  # Each view's divergence from the other.
+        terms = torch.cat([terms * has_label, kl / 2 * has_label[0]], 2)
+        sums.append(terms.sum((0, 1), dtype=torch.float64))
         if scales is not None:
-            scale = scales[rows, None].to(values.dtype) * has_label
-            values.mul_(scale * (nll_weight + vocab * smoothing_weight) / exp_sum)
-            values.sub_(smoothing_weight * scale).scatter_add_(1, label, -nll_weight * scale)
-            if values.dtype != logits.dtype:
-                logits[0, rows] = values
-    return sums
+            scale = scales[rows, None] * has_label
+            kl_scale = scale[0] * (divergence_weight / 2)
+            factor = scale * (nll_weight + vocab * smoothing_weight) + kl_scale * (1 - kl)
+            for view in (0, 1):
+                work[view].sub_(probs[1 - view])
+            torch.addcmul(scale * -smoothing_weight, work, kl_scale, out=work)
+            work.scatter_add_(2, label, -nll_weight * scale)
+            torch.addcmul(work, probs, factor, out=logits[:, rows])
+    return torch.stack(sums).sum(0)
 
 
-def _float_pieces(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yield slices of the positions, each with its logits in at least float32."""
-    positions, dtype = logits.shape[1], torch.promote_types(logits.dtype, torch.float32)
+def _pieces(logits: Tensor) -> list[slice]:
+    """Return slices of the positions, each with few enough logits to be held in float32."""
+    positions = logits.shape[1]
     pieces = math.ceil(logits.numel() / LOGITS_AT_ONCE["cpu" if logits.is_cpu else "cuda"])
     size = math.ceil(positions / pieces)
-    for start in range(0, positions, size):
-        rows = slice(start, start + size)
-        yield rows, logits[:, rows].detach().to(dtype)
+    return [slice(start, start + size) for start in range(0, positions, size)]

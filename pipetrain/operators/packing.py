@@ -1,10 +1,13 @@
 """Sentences whose tokens are packed end to end, and converting them to and from padded rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,11 @@ class Packed:
     @property
     def has_padding(self) -> bool:
         return len(self.tokens) < len(self.lengths) * self.max_length
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """[B + 1], the starts and then N, in the int32 that fused attention takes."""
+        return F.pad(self.starts, (0, 1), value=len(self.tokens)).int()
 
     @cached_property
     def key_mask(self) -> Tensor | None:
@@ -44,3 +52,17 @@ class Packed:
         """Convert [B, T, ...] to [N, ...]."""
         packed = padded.flatten(0, 1)
         return packed.index_select(0, self.padded_index) if self.has_padding else packed
+
+
+def pack(sentences: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Return the first five fields of `Packed`."""
+    lengths = np.array([len(sentence) for sentence in sentences])
+    padded_index = np.flatnonzero(np.arange(lengths.max()) < lengths[:, None])
+    positions, starts = padded_index % lengths.max(), lengths.cumsum() - lengths
+    return [np.concatenate(sentences), positions, padded_index, starts, lengths]
+
+
+def as_packed(fields: Sequence[Tensor], max_length: int, masked: Tensor | None) -> Packed:
+    """Make a `Packed` of the arrays of `pack`, now on a device."""
+    tokens, positions, padded_index, starts, lengths = fields
+    return Packed(tokens, positions, padded_index, starts, lengths, max_length, masked)

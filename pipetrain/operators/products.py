@@ -18,9 +18,9 @@ def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @Operator
-def linear_grad_input(grad_output: Tensor, weight: Tensor) -> Tensor:
-    """Return `grad_output @ weight`."""
-    return torch.mm(grad_output, weight)
+def linear_grad_input(grad_output: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `grad_output @ weight` in `dtype`, which may be more precise."""
+    return torch.mm(grad_output, weight).to(dtype)
 
 
 @Operator
@@ -44,9 +44,9 @@ def kernel_linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     return output.to(x.dtype)
 
 
-def kernel_linear_grad_input(grad_output: Tensor, weight: Tensor) -> Tensor:
+def kernel_linear_grad_input(grad_output: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     grad_input = weight.new_empty((grad_output.shape[0], weight.shape[1]), dtype=torch.float32)
-    return matmul(grad_input, grad_output.contiguous(), weight.contiguous()).to(grad_output.dtype)
+    return matmul(grad_input, grad_output.contiguous(), weight.contiguous()).to(dtype)
 
 
 def kernel_add_grad_weight(grad_weight: Tensor, grad_output: Tensor, x: Tensor) -> None:

@@ -54,7 +54,7 @@ class Projection(NamedTuple):
             if weight.requires_grad:
                 add_grad_weight(grad_buffer(weight), grad, hidden)
             if self.hidden.requires_grad:
-                part = linear_grad_input(grad, context.cast(weight))
+                part = linear_grad_input(grad, context.cast(weight), self.hidden.dtype)
                 grad_hidden = part if grad_hidden is None else grad_hidden.add_(part)
         return grad_hidden
 

@@ -15,20 +15,26 @@ from pipetrain.kernels import decoding as decoding_kernels
 from pipetrain.kernels.availability import kernels_can_run
 from pipetrain.operators import (
     activations,
+    adapters,
     attentions,
     decoding,
     dropouts,
     embeddings,
+    fused_attention,
+    gpu_products,
     linears,
     losses,
     norms,
     products,
     projection,
 )
-from pipetrain.operators.dispatch import Form, Operator
+from pipetrain.operators.attentions import AttentionOptions
+from pipetrain.operators.dispatch import ALIGNMENT, Form, Operator
 
 KERNEL_DTYPES = {torch.float32, torch.bfloat16}
 _MIN_MULTIPLICATIONS = 1 << 20  # A smaller product gains nothing from the kernel.
+_MAX_FLASH_HEAD_DIM = 192  # Above it, only some GPUs have a backward pass with dropout.
+_MAX_MASK_SIZE = 1 << 28  # A larger square mask gives way to the reference, which holds none.
 
 
 def _on_kernels(x: Tensor, *_: Any) -> bool:
@@ -41,6 +47,37 @@ def _both_on_kernels(x: Tensor, other: Tensor | None, *_: Any) -> bool:
     if other is not None and not (other.is_cpu and other.dtype in KERNEL_DTYPES):
         return False
     return x.is_cpu and x.dtype in KERNEL_DTYPES and kernels_can_run()
+
+
+def _on_gpu(x: Tensor) -> bool:
+    """Return whether `x` is on a GPU, or on the meta device, where memory is planned for one."""
+    return x.is_cuda or x.is_meta
+
+
+@cache
+def _is_ampere_or_newer(device: torch.device) -> bool:
+    return device.type == "meta" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _widens_on_gpu(x: Tensor, dtype: torch.dtype) -> bool:
+    """Return whether a GPU's product of 16-bit numbers such as `x` can give `dtype`."""
+    if not (dtype == torch.float32 and x.itemsize == 2 and _on_gpu(x)):
+        return False
+    return x.dtype == torch.float16 or _is_ampere_or_newer(x.device)
+
+
+def _has_unaligned_outputs(x: Tensor, weight: Tensor) -> bool:
+    """Return whether only the number of a weight's rows keeps its product from being aligned."""
+    outputs, inputs = weight.shape
+    return outputs % ALIGNMENT > 0 and inputs % ALIGNMENT == 0 and x.itemsize == 2 and _on_gpu(x)
+
+
+def _only_adapters_are_trained(
+    x: Tensor, weight: Tensor, bias: Tensor | None, lora: adapters.Adapters, _: Any
+) -> bool:
+    is_frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
+    are_trained = lora.down.requires_grad and lora.up.requires_grad
+    return x.dim() == 2 and is_frozen and are_trained and _are_leaves(lora.down, lora.up)
 
 
 def _are_leaves(weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -78,17 +115,66 @@ def _kernel_takes_dropout(x: Tensor, mask: Any, residual: Tensor | None) -> bool
     return _both_on_kernels(x, residual) and (residual is None or residual.shape == x.shape)
 
 
+def _gpu_takes_dropout(x: Tensor, mask: Any, residual: Tensor | None) -> bool:
+    return _on_gpu(x) and (residual is None or residual.shape == x.shape)
+
+
 def _kernel_takes_attention(qkv: Sequence[Tensor], bias: Tensor | None, _: Any) -> bool:
     return _both_on_kernels(qkv[0], bias) and all(x.dtype == qkv[0].dtype for x in qkv[1:])
 
 
-def _sdpa_takes_attention(
-    _: Any, bias: Tensor | None, options: attentions.AttentionOptions
+def _gpu_fuses_attention(qkv: Sequence[Tensor], options: AttentionOptions) -> bool:
+    """Return whether the arguments meet what all fused kernels ask."""
+    query = qkv[0]
+    if not _on_gpu(query) or query.itemsize > 4 or options.head_dim % ALIGNMENT:
+        return False
+    return (
+        all(x.dtype == query.dtype and _is_aligned(x) for x in qkv)
+        and (query.dtype != torch.bfloat16 or _is_ampere_or_newer(query.device))
+        and (options.dropout is None or options.dropout.keep_rate > 0)
+    )
+
+
+def _is_aligned(matrix: Tensor) -> bool:
+    row_stride, column_stride = matrix.stride()
+    return column_stride == 1 and row_stride % ALIGNMENT == matrix.storage_offset() % ALIGNMENT == 0
+
+
+def _flash_takes_attention(
+    qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions
 ) -> bool:
+    return (
+        bias is None
+        and options.keys.masked is None
+        and qkv[0].itemsize == 2
+        and options.head_dim <= _MAX_FLASH_HEAD_DIM
+        # For single queries, it regroups shared heads in a way that is meant for inference.
+        and (options.heads == options.key_heads or options.queries.max_length > 1)
+        and _gpu_fuses_attention(qkv, options)
+        and _is_ampere_or_newer(qkv[0].device)
+    )
+
+
+def _efficient_takes_packed_attention(
+    qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions
+) -> bool:
+    is_plain = bias is None and options.dropout is None and options.keys.masked is None
+    return is_plain and options.heads == options.key_heads and _gpu_fuses_attention(qkv, options)
+
+
+def _efficient_takes_padded_attention(
+    qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions
+) -> bool:
+    queries, keys = options.queries, options.keys
+    mask_size = len(keys.lengths) * options.heads * queries.max_length * keys.max_length
+    mask_fits = mask_size <= _MAX_MASK_SIZE or not options.needs_square_mask(bias)
+    return mask_fits and _gpu_fuses_attention(qkv, options)
+
+
+def _sdpa_takes_attention(_: Any, bias: Tensor | None, options: AttentionOptions) -> bool:
     """Refuse dropout, which could not be drawn again, and long sentences' square masks."""
-    needs_square_mask = bias is not None or options.keys.masked is not None
     is_short = options.keys.max_length <= attentions.SHORT_SENTENCE
-    return options.dropout is None and (is_short or not needs_square_mask)
+    return options.dropout is None and (is_short or not options.needs_square_mask(bias))
 
 
 def _kernel_takes_loss(logits: Tensor, *_: Any) -> bool:
@@ -105,11 +191,20 @@ FAST_FORMS: dict[Operator, list[Form]] = {
     activations.activation: [
         Form(activations.relu_in_place, lambda _, name, inplace=False: inplace and name == "relu"),
     ],
+    adapters.adapted_linear: [
+        Form(adapters.accumulating_adapted_linear, _only_adapters_are_trained),
+    ],
     attentions.attention: [
         Form(attentions.kernel_attention, _kernel_takes_attention),
+        Form(fused_attention.flash_attention, _flash_takes_attention),
+        Form(fused_attention.packed_efficient_attention, _efficient_takes_packed_attention),
+        Form(fused_attention.padded_efficient_attention, _efficient_takes_padded_attention),
         Form(attentions.sdpa_attention, _sdpa_takes_attention),
     ],
-    dropouts.dropout: [Form(dropouts.KernelDropout.run, _kernel_takes_dropout)],
+    dropouts.dropout: [
+        Form(dropouts.KernelDropout.run, _kernel_takes_dropout),
+        Form(dropouts.GPUDropout.run, _gpu_takes_dropout),
+    ],
     embeddings.embedding: [
         Form(embeddings.AccumulatingEmbedding.run, lambda _, table, fixed_row: table.is_leaf),
     ],
@@ -124,6 +219,7 @@ FAST_FORMS: dict[Operator, list[Form]] = {
     losses.cross_entropy: [
         Form(cross_entropy_kernel.cross_entropy, _kernel_takes_loss),
         Form(losses.in_place_cross_entropy, lambda logits, *_: len(logits) == 1),
+        Form(losses.two_view_cross_entropy, lambda logits, *_: len(logits) == 2),
     ],
     projection.projected_loss: [Form(projection.eager_projected_loss, _has_leaf_weights)],
     projection.label_log_probs: [Form(projection.recomputed_label_log_probs, _has_leaf_weights)],
@@ -135,8 +231,15 @@ FAST_FORMS: dict[Operator, list[Form]] = {
         Form(decoding.grouped_top_candidates, lambda *_: True),
     ],
     # What the forms above call, outside autograd.
-    products.linear_forward: [Form(products.kernel_linear_forward, _kernel_takes_product)],
-    products.linear_grad_input: [Form(products.kernel_linear_grad_input, _kernel_takes_product)],
+    products.linear_forward: [
+        Form(products.kernel_linear_forward, _kernel_takes_product),
+        Form(gpu_products.aligned_linear_forward, lambda x, w, _: _has_unaligned_outputs(x, w)),
+    ],
+    products.linear_grad_input: [
+        Form(products.kernel_linear_grad_input, _kernel_takes_product),
+        Form(gpu_products.aligned_linear_grad_input, lambda x, w, _: _has_unaligned_outputs(x, w)),
+        Form(gpu_products.wide_linear_grad_input, lambda x, _, dtype: _widens_on_gpu(x, dtype)),
+    ],
     products.add_grad_weight: [
         Form(products.kernel_add_grad_weight, _kernel_takes_grad_weight),
         Form(
@@ -145,8 +248,16 @@ FAST_FORMS: dict[Operator, list[Form]] = {
                 x.dtype != grad_weight.dtype and _both_on_kernels(grad_weight, x)
             ),
         ),
+        Form(gpu_products.aligned_add_grad_weight, lambda w, _, x: _has_unaligned_outputs(x, w)),
+        Form(gpu_products.wide_add_grad_weight, lambda w, _, x: _widens_on_gpu(x, w.dtype)),
     ],
-    products.add_grad_bias: [Form(accumulate_kernels.add_column_sums_, _both_on_kernels)],
+    products.add_grad_bias: [
+        Form(accumulate_kernels.add_column_sums_, _both_on_kernels),
+        Form(
+            gpu_products.wide_add_grad_bias,
+            lambda bias, grad: _widens_on_gpu(grad, bias.dtype) and len(bias) % ALIGNMENT == 0,
+        ),
+    ],
 }
 
 

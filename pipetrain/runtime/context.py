@@ -1,13 +1,15 @@
 """What a block's module is told about the call that it is in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from pipetrain.planning.blocks import derive_seed
+
+T = TypeVar("T")
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # From the golden ratio, so that a step changes all the bits.
 
@@ -59,17 +61,34 @@ class Context:
     is_decoding: bool = False
     caches: dict[Any, Any] = field(default_factory=dict)
     """In decoding, what each module keeps from token to token of one batch."""
+    shared: dict[Hashable, Any] | None = None
+    """What the blocks of one stage have in common during one pass. See `once`."""
     seeds_used: int = 0
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return `make()`, which only the first block to ask for `key` in this pass calls."""
+        if self.shared is None:
+            return make()
+        if key not in self.shared:
+            self.shared[key] = make()
+        return self.shared[key]
 
     def next_seed(self) -> int:
         """Return a new seed for each place in the block that draws random numbers."""
         self.seeds_used += 1
         return (self.seed + self.seeds_used * _SEED_STRIDE) % (1 << 63)
 
+    def for_pass(self) -> "Context":
+        """Return a copy for one pass through a stage's blocks."""
+        return self._copy(shared={})
+
     def for_block(self, name: str) -> "Context":
         """Return a copy with the seed of the block of this name."""
+        return self._copy(seed=derive_seed(self.seed, name))
+
+    def _copy(self, **changes: Any) -> "Context":
         copy = object.__new__(Context)  # A tenth of the time that `replace` takes.
-        vars(copy).update(vars(self), seed=derive_seed(self.seed, name))
+        vars(copy).update(vars(self), **changes)
         return copy
 
     def cast(self, tensor: Any) -> Any:
@@ -81,3 +100,12 @@ class Context:
         if (cast := self.casts.get(tensor)) is None:
             cast = self.casts[tensor] = tensor.detach().to(self.dtype)
         return cast
+
+    def cast_together(self, weights: Iterable[Tensor]) -> None:
+        """Convert the weights that `cast` will be asked for, which a GPU does in one launch."""
+        missing = [w for w in weights if w.dtype != self.dtype and w not in self.casts]
+        if missing:
+            with torch.no_grad():
+                casts = [torch.empty_like(weight, dtype=self.dtype) for weight in missing]
+                torch._foreach_copy_(casts, missing)
+            self.casts.update(zip(missing, casts, strict=True))

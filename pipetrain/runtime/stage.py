@@ -137,7 +137,7 @@ class Stage:
 
     def _run(self, context: Context, inputs: Values) -> Values:
         """Call the blocks in order under autocast, and return the values that leave the stage."""
-        values = dict(inputs)
+        values, context = dict(inputs), context.for_pass()
         autocasting = context.dtype is not None
         # Autocast's cache would hand a cast made without gradients to a pass that needs them.
         with torch.autocast(

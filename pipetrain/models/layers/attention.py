@@ -58,7 +58,7 @@ class SelfAttention(_Attention):
             query, key_value = qkv.split_with_sizes((self.query_dim, 2 * self.key_dim), 1)
             cache.append(data, key_value)
             rows, lengths = cache.index.rows, cache.index.lengths
-            bias = self._position_bias(0, rows.shape[1])
+            bias = self._position_bias(context, 0, rows.shape[1])
             output = ops.cached_attention(
                 query, cache.table, rows, lengths, bias, self.head_dim, self.scale
             )
@@ -66,16 +66,20 @@ class SelfAttention(_Attention):
         if context.is_decoding and is_decoder:
             caches[self] = SelfAttentionCache(context, qkv[:, self.query_dim :])
         sentences = data.target if is_decoder else data.source
-        bias = self._position_bias(1 - sentences.max_length, sentences.max_length)
+        bias = self._position_bias(context, 1 - sentences.max_length, sentences.max_length)
         options = self._options(context, sentences, sentences, causal=is_decoder)
         return self.out(context, ops.attention([qkv], bias, options))
 
-    def _position_bias(self, start: int, stop: int) -> Tensor | None:
+    def _position_bias(self, context: Context, start: int, stop: int) -> Tensor | None:
         """Return T5's bias, [heads, stop - start], for keys so many positions before the query."""
         if (table := self.relative) is None:
             return None
-        distances = torch.arange(-start, -stop, -1, device=table.device)
-        return table.T.index_select(1, relative_buckets(self.stack, distances))
+
+        def look_up() -> Tensor:
+            distances = torch.arange(-start, -stop, -1, device=table.device)
+            return table.T.index_select(1, relative_buckets(self.stack, distances))
+
+        return context.once((id(table), start, stop), look_up)  # All layers have the same table.
 
 
 class CrossAttention(_Attention):

@@ -1,12 +1,15 @@
 """The base of the built-in blocks, which refuses code that would train wrongly without a word."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipetrain.models.layers.linear import Linear
+from pipetrain.operators.dropouts import device_generator_is_seeded
 from pipetrain.runtime.context import Context
 
 
@@ -16,6 +19,8 @@ class BlockModule(nn.Module):
     _is_checked = False
 
     def __call__(self, context: Context, *inputs: Any) -> Any:
+        if context.dtype is not None:
+            context.cast_together(self._linear_weights)
         if self._is_checked or not (self.training and torch.is_grad_enabled()):
             return super().__call__(context, *inputs)
         with _RefuseGlobalGenerator():
@@ -24,6 +29,12 @@ class BlockModule(nn.Module):
             self._check_gradients(result if isinstance(result, tuple) else [result], inputs)
             self._is_checked = True
         return result
+
+    @cached_property
+    def _linear_weights(self) -> list[Tensor]:
+        """The weights that are used in the context's precision."""
+        layers = (layer for layer in self.modules() if isinstance(layer, Linear))
+        return [weight for layer in layers for weight in layer.parameters()]
 
     def prefill(self, context: Context, *inputs: Any) -> Any:
         """Run on the prompts of a batch, with `context.caches` to fill."""
@@ -60,7 +71,7 @@ class _RefuseGlobalGenerator(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if torch.Tag.nondeterministic_seeded in func.tags and not device_generator_is_seeded():
             given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
             is_attention = any(a.name == "dropout_p" for a in func._schema.arguments)
             if given.get("dropout_p") if is_attention else given.get("generator") is None:

@@ -49,5 +49,4 @@ class Linear(nn.Module):
     def forward(self, context: Context, x: Tensor) -> Tensor:
         if (lora := self.lora) is None:
             return ops.linear(x, self.weight, self.bias, context)
-        x = context.cast(x)
-        return lora(x, ops.linear(x, self.weight, self.bias, context))
+        return ops.adapted_linear(x, self.weight, self.bias, lora.adapters(), context)

@@ -1,10 +1,12 @@
 """Low-rank adaptation (Hu et al., 2021): a frozen matrix plus the product of two thin ones."""
 
 from collections.abc import Sequence
-from itertools import compress
+from itertools import accumulate, compress, pairwise
 
 import torch
 from torch import Tensor, nn
+
+from pipetrain import operators as ops
 
 
 class LoRA(nn.Module):
@@ -26,20 +28,22 @@ class LoRA(nn.Module):
         self.rank, self.scale = rank, alpha / rank
         up_sizes = tuple(compress(sizes, adapted))
         self.part_sizes = {"down": (rank,) * len(up_sizes), "up": up_sizes}
+        outputs = compress(_slices(sizes), adapted)
+        self.parts = tuple(map(ops.AdaptedPart, outputs, *map(_slices, self.part_sizes.values())))
         self.down = nn.Parameter(torch.empty(len(up_sizes) * rank, shape[1]))
         self.up = nn.Parameter(torch.empty(sum(up_sizes), rank))
 
-    def forward(self, x: Tensor, output: Tensor) -> Tensor:
-        """Add the adapters' share to the frozen layer's `output` for x, in place."""
-        down, up = self.down.to(x.dtype), self.block_diagonal(self.up).to(x.dtype)
-        return output.addmm_(x @ down.T * self.scale, up.T)
+    def adapters(self) -> ops.Adapters:
+        return ops.Adapters(self.down, self.up, self.parts, self.scale)
 
-    def block_diagonal(self, up: Tensor) -> Tensor:
-        """Lay `up` out so that its product with `down` has the shape of the whole matrix."""
-        if len(self.adapted) == 1:
-            return up
-        blocks = iter(up.split_with_sizes(self.part_sizes["up"]))
-        layout = zip(self.adapted, self.sizes, strict=True)
-        return torch.block_diag(
-            *(next(blocks) if is_adapted else up.new_zeros(rows, 0) for is_adapted, rows in layout)
-        )
+    def merge(self, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        """Return the matrix that does what `weight` does with these values of the adapters."""
+        merged = weight.to(up.dtype, copy=True)
+        for part in self.parts:
+            merged[part.outputs].addmm_(up[part.up], down[part.down], alpha=self.scale)
+        return merged
+
+
+def _slices(sizes: Sequence[int]) -> list[slice]:
+    """Return the rows of parts of these sizes that are stacked."""
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
