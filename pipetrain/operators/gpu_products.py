@@ -1,6 +1,4 @@
-"""The 16-bit products of a linear layer on a GPU: with fp32 results, and with aligned shapes."""
-
-from functools import cache
+"""The products of a linear layer on a GPU: with fp32 results, and with aligned shapes."""
 
 import torch
 from torch import Tensor
@@ -8,6 +6,7 @@ from torch.nn import functional as F
 
 from pipetrain.operators import products
 from pipetrain.operators.dispatch import ALIGNMENT
+from pipetrain.runtime.context import Backward
 
 _ROW_ALIGNMENT = 64  # A row of 16-bit numbers then starts on a line of the GPU's cache.
 
@@ -22,16 +21,9 @@ def wide_add_grad_weight(grad_weight: Tensor, grad_output: Tensor, x: Tensor) ->
     torch.addmm(grad_weight, grad_output.T, x, out_dtype=grad_weight.dtype, out=grad_weight)
 
 
-def wide_add_grad_bias(grad_bias: Tensor, grad_output: Tensor) -> None:
-    """Sum the rows and add them in one launch, as a product with a row of ones."""
-    count, total = len(grad_output), grad_bias[None]
-    ones = _ones(1 << count.bit_length(), grad_output.dtype, grad_output.device)[:, :count]
-    torch.addmm(total, ones, grad_output, out_dtype=total.dtype, out=total)
-
-
-@cache
-def _ones(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.ones(1, max(count, ALIGNMENT), dtype=dtype, device=device)
+def batched_add_grad_bias(grad_bias: Tensor, grad_output: Tensor, backward: Backward) -> None:
+    """Sum in the gradient's precision, and leave the adding to one launch for all biases."""
+    backward.add_at_end(grad_bias, grad_output.sum(0, dtype=grad_bias.dtype))
 
 
 # The fastest kernels need rows of a multiple of 8 numbers, and many a vocabulary is none. These

@@ -13,7 +13,7 @@ from pipetrain.operators.products import (
     linear_forward,
     linear_grad_input,
 )
-from pipetrain.runtime.context import Context
+from pipetrain.runtime.context import Backward, Context
 
 
 @Operator
@@ -45,16 +45,19 @@ class _AccumulatingLinear(FastFunction):
         x = ctx.saved_tensors[0] if weight.requires_grad else None
         bias = bias if bias is not None and bias.requires_grad else None
         if x is not None or bias is not None:
-            ctx.backward_pass.run_or_defer(partial(_add_grads, weight, bias, grad_output, x))
+            backward = ctx.backward_pass
+            backward.run_or_defer(partial(_add_grads, weight, bias, grad_output, x, backward))
         grad_x = None
         if ctx.needs_input_grad[0]:
             grad_x = linear_grad_input(grad_output, ctx.cast_weight, ctx.dtype)
         return grad_x, None, None, None
 
 
-def _add_grads(weight: Tensor, bias: Tensor | None, grad_output: Tensor, x: Tensor | None) -> None:
+def _add_grads(
+    weight: Tensor, bias: Tensor | None, grad_output: Tensor, x: Tensor | None, backward: Backward
+) -> None:
     """Add to the weight's gradient if x is given, and to the bias's if that is given."""
     if x is not None:
         add_grad_weight(grad_buffer(weight), grad_output, x)
     if bias is not None:
-        add_grad_bias(grad_buffer(bias), grad_output)
+        add_grad_bias(grad_buffer(bias), grad_output, backward)

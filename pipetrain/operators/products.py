@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pipetrain.kernels.accumulate import add_
+from pipetrain.kernels.accumulate import add_, add_column_sums_
 from pipetrain.kernels.matmul import matmul
 from pipetrain.operators.dispatch import Operator
+from pipetrain.runtime.context import Backward
 
 _PANEL = 1 << 20  # Weights whose gradient is converted at once on a CPU, to stay in its cache.
 
@@ -33,8 +34,8 @@ def add_grad_weight(grad_weight: Tensor, grad_output: Tensor, x: Tensor) -> None
 
 
 @Operator
-def add_grad_bias(grad_bias: Tensor, grad_output: Tensor) -> None:
-    """Compute `grad_bias += grad_output.sum(0)`."""
+def add_grad_bias(grad_bias: Tensor, grad_output: Tensor, backward: Backward) -> None:
+    """Compute `grad_bias += grad_output.sum(0)`, at the latest when the pass ends."""
     grad_bias.add_(grad_output.sum(0))
 
 
@@ -52,6 +53,10 @@ def kernel_linear_grad_input(grad_output: Tensor, weight: Tensor, dtype: torch.d
 def kernel_add_grad_weight(grad_weight: Tensor, grad_output: Tensor, x: Tensor) -> None:
     operands = grad_output.contiguous(), x.contiguous()
     matmul(grad_weight, *operands, transpose_left=True, accumulate=True)
+
+
+def kernel_add_grad_bias(grad_bias: Tensor, grad_output: Tensor, _: Backward) -> None:
+    add_column_sums_(grad_bias, grad_output)
 
 
 def add_grad_weight_in_panels(grad_weight: Tensor, grad_output: Tensor, x: Tensor) -> None:

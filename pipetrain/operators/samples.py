@@ -175,7 +175,7 @@ def product_sample(
         products.linear_forward: (x, weight, bias),
         products.linear_grad_input: (grad_output, weight, make.full),
         products.add_grad_weight: (weight.to(make.full), grad_output, x),
-        products.add_grad_bias: (bias.to(make.full), grad_output),
+        products.add_grad_bias: (bias.to(make.full), grad_output, make.context.backward),
     }[operator]
 
 

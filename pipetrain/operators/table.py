@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipetrain.kernels import accumulate as accumulate_kernels
 from pipetrain.kernels import cross_entropy as cross_entropy_kernel
 from pipetrain.kernels import decoding as decoding_kernels
 from pipetrain.kernels.availability import kernels_can_run
@@ -49,7 +48,7 @@ def _both_on_kernels(x: Tensor, other: Tensor | None, *_: Any) -> bool:
     return x.is_cpu and x.dtype in KERNEL_DTYPES and kernels_can_run()
 
 
-def _on_gpu(x: Tensor) -> bool:
+def _on_gpu(x: Tensor, *_: Any) -> bool:
     """Return whether `x` is on a GPU, or on the meta device, where memory is planned for one."""
     return x.is_cuda or x.is_meta
 
@@ -252,11 +251,8 @@ FAST_FORMS: dict[Operator, list[Form]] = {
         Form(gpu_products.wide_add_grad_weight, lambda w, _, x: _widens_on_gpu(x, w.dtype)),
     ],
     products.add_grad_bias: [
-        Form(accumulate_kernels.add_column_sums_, _both_on_kernels),
-        Form(
-            gpu_products.wide_add_grad_bias,
-            lambda bias, grad: _widens_on_gpu(grad, bias.dtype) and len(bias) % ALIGNMENT == 0,
-        ),
+        Form(products.kernel_add_grad_bias, _both_on_kernels),
+        Form(gpu_products.batched_add_grad_bias, _on_gpu),
     ],
 }
 

@@ -1,6 +1,7 @@
 """What a block's module is told about the call that it is in."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -22,12 +23,16 @@ class Backward:
     """Gradients are those of the loss times this."""
     deferred: list[Callable[[], object]] | None = None
     """Work on weights' gradients that waits for a pass of its own. None does such work at once."""
+    _additions: dict[Tensor, Tensor] | None = None
 
     def run(self, roots: list[tuple[Tensor, Tensor]]) -> None:
         """Backpropagate from pairs of an output and its gradient."""
         roots = [(output, grad) for output, grad in roots if output.requires_grad]
         if roots:
-            torch.autograd.backward([output for output, _ in roots], [grad for _, grad in roots])
+            with self._adding_together():
+                torch.autograd.backward(
+                    [output for output, _ in roots], [grad for _, grad in roots]
+                )
 
     def run_or_defer(self, work: Callable[[], object]) -> None:
         """Compute a weight's gradient now, or leave it to `run_deferred`."""
@@ -38,9 +43,26 @@ class Backward:
 
     def run_deferred(self) -> None:
         """Compute the weights' gradients that have waited, and free each one's tensors in turn."""
-        with torch.no_grad():
+        with torch.no_grad(), self._adding_together():
             while self.deferred:
                 self.deferred.pop(0)()
+
+    def add_at_end(self, grad: Tensor, addend: Tensor) -> None:
+        """Add to a small gradient by the end of this pass, in one launch with all the others."""
+        if self._additions is None or grad in self._additions:
+            grad.add_(addend)
+        else:
+            self._additions[grad] = addend
+
+    @contextmanager
+    def _adding_together(self) -> Iterator[None]:
+        additions = self._additions = {}
+        try:
+            yield
+        finally:
+            self._additions = None
+        if additions:
+            torch._foreach_add_(list(additions), list(additions.values()))
 
 
 @dataclass

@@ -51,7 +51,7 @@ def test_every_form_for_gpus_has_a_sample():
 
 CPU_FORMS = {
     *("kernel_attention", "KernelDropout", "kernel_layer_norm", "cross_entropy"),
-    *("cached_attention", "log_softmax", "top_candidates", "add_column_sums_"),
+    *("cached_attention", "log_softmax", "top_candidates", "kernel_add_grad_bias"),
     *("kernel_linear_forward", "kernel_linear_grad_input", "kernel_add_grad_weight"),
     "add_grad_weight_in_panels",
 }
