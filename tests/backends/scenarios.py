@@ -19,6 +19,7 @@ import torch
 from pipetrain.backends import load_backend
 from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.errors import UserError
+from tests.backends.ranks_without_pickle import forbid_unpickling
 from tests.oracle import Oracle
 from tests.tiny import (
     SMOOTHING,
@@ -307,4 +308,5 @@ def run_scenarios(backend_name, folder, *names):
 
 
 if __name__ == "__main__":
+    forbid_unpickling()
     run_scenarios(*sys.argv[1:])

@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 
 import torch
 
+from pipetrain.backends.failures import is_lost_connection
 from pipetrain.backends.native.hardware import Hardware, assign_gpus, count_rank_threads
 from pipetrain.backends.native.team import RankTeam
+from pipetrain.backends.native.wire import MalformedMessage
 from pipetrain.backends.native.worker import RankWorker
 from pipetrain.backends.watchdog import Activity
 from pipetrain.errors import UserError
 from pipetrain.runtime.cores import set_thread_count
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Job
-from pipetrain.runtime.link import Aborted
 from pipetrain.runtime.optimizer import OptimizerStep
-from pipetrain.runtime.values import map_tensors
-from pipetrain.runtime.worker import WorkerCall
+from pipetrain.runtime.worker import Worker, WorkerCall
 
 T = TypeVar("T")
 
@@ -53,27 +53,27 @@ class NativeEngine(Engine):
     def _dispatch_to(self, lane: int, call: WorkerCall) -> Any:
         if lane == 0:
             return call.run(self.worker)
-        self.worker.link.put(lane, "call", call)
-        return map_tensors(torch.Tensor.cpu, self.worker.link.take("reply"))
+        self.worker.link.channel.send(lane, call)
+        return self.worker.link.channel.receive(lane)
 
     def run_on_leader(self, work: Callable[[], T]) -> T:
         """Run `work` in the leader, while the first replica's other ranks serve its `call_lane`."""
-        team, link, lanes = self._team, self.worker.link, len(self.job.plan.places)
+        team, channel, lanes = self._team, self.worker.link.channel, len(self.job.plan.places)
         outcome: Future[T] = Future()
-        with team.communicate(), link.listen():
+        with team.communicate():
             if team.is_leader:
                 try:
                     with team.monitor.report_activity(Activity.LEADER_WORK):
                         outcome.set_result(work())
-                except Aborted:
-                    raise
                 except Exception as error:  # A full disk, say. The others must hear of it.
+                    if is_lost_connection(error):
+                        raise
                     outcome.set_exception(error)
                 for lane in range(1, lanes):
-                    link.put(lane, "call", None)
+                    channel.send(lane, None)
             elif team.rank < lanes:
-                while call := link.take("call"):
-                    link.put(0, "reply", call.run(self.worker))
+                while (call := channel.receive(0)) is not None:
+                    channel.send(0, _checked(call).run(self.worker))
         return team.run_on_leader(outcome.result)
 
     def close(self) -> None:
@@ -81,6 +81,13 @@ class NativeEngine(Engine):
         # After a failure, closing a group would wait for its work or hide the cause from others.
         if sys.exception() is None:
             self.worker.close()
+
+
+def _checked(call: Any) -> WorkerCall:
+    """Return the leader's call, if it is of a public method of Worker."""
+    if type(call) is not WorkerCall or call.name not in vars(Worker) or call.name.startswith("_"):
+        raise MalformedMessage("it is no call that a worker serves")
+    return call
 
 
 def _claim_hardware(job: Job, team: RankTeam) -> Job:

@@ -3,16 +3,16 @@
 import atexit
 import contextlib
 import os
-import pickle
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from pipetrain.backends.failures import is_lost_connection, picklable_error
+from pipetrain.backends.failures import is_lost_connection
+from pipetrain.backends.native import channel, wire
 from pipetrain.backends.native.launcher import end_with_launcher
 from pipetrain.backends.native.monitor import GRACE, Monitor
 from pipetrain.backends.native.rendezvous import meet_ranks
@@ -47,16 +47,16 @@ class RankTeam:
         if self.monitor.activity is Activity.LEADER_WORK:
             return function()
         if not self.is_leader:
-            result, self.leaders_error = pickle.loads(self._broadcast(b""))
+            result, self.leaders_error = wire.decode(self._broadcast(None))[0]
             if self.leaders_error:
                 raise self.leaders_error
             return result
         try:
             with self._leader_work():
                 result = function()
-                message = pickle.dumps((result, None))
+                message = wire.encode((result, None)).message
         except Exception as error:
-            self._broadcast(pickle.dumps((None, picklable_error(error))))
+            self._broadcast(wire.encode((None, error)).message)
             raise
         self._broadcast(message)
         return result
@@ -70,10 +70,9 @@ class RankTeam:
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in every rank."""
-        values: list[Any] = [None] * self.size
         with self.communicate():
-            dist.all_gather_object(values, value)
-        return values
+            messages = channel.all_gather(wire.encode(value).message)
+        return [wire.decode(message)[0] for message in messages]
 
     @contextlib.contextmanager
     def _leader_work(self) -> Iterator[None]:
@@ -98,12 +97,10 @@ class RankTeam:
                 raise LostRank(f"rank {self.rank} lost another rank: {reason}") from error
             raise
 
-    def _broadcast(self, message: bytes) -> bytes:
+    def _broadcast(self, message: bytearray | None) -> bytearray:
         """Return the leader's message, in every rank."""
-        box = [message]
         with self.communicate():
-            dist.broadcast_object_list(box, src=0)
-        return box[0]
+            return channel.broadcast(message)
 
 
 @contextlib.contextmanager

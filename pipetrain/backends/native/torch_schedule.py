@@ -20,6 +20,7 @@ from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime
 
 from pipetrain.backends.native.link import RankLink
 from pipetrain.backends.native.relay import Borders, Relay, Relayed, ValueKey
+from pipetrain.backends.native.wire import MalformedMessage
 from pipetrain.planning.schedule import PassKind, Schedule
 from pipetrain.runtime.lane import Round
 
@@ -121,7 +122,7 @@ class _Stage(PipelineStage):
         """Allocate a chunk's inputs, and return the operations that receive them."""
         border, dtypes = self._border_key(chunk, -1), self._transport.dtypes
         if border not in dtypes:
-            dtypes[border] = self._transport.link.receive(self._lane_of[self.stage_index - 1])
+            dtypes[border] = self._transport.link.channel.receive(self._peer(-1))
         return self._receive(PassKind.FORWARD, chunk, self._relay.behind, -1)
 
     def get_bwd_recv_ops(self, chunk: int) -> list[dist.P2POp]:
@@ -141,7 +142,7 @@ class _Stage(PipelineStage):
             self._transport.borders.check(value, self.round.chunks[chunk].data, tensor, dtype)
         if border not in dtypes:
             dtypes[border] = {value: tensor.dtype for value, tensor in values.items()}
-            self._transport.link.send(self._lane_of[self.stage_index + 1], dtypes[border])
+            self._transport.link.channel.send(self._peer(+1), dtypes[border])
         return [self._send(t.to(dtypes[border][value]), +1) for value, t in values.items()]
 
     def get_bwd_send_ops(self, chunk: int) -> list[dist.P2POp]:
@@ -167,6 +168,10 @@ class _Stage(PipelineStage):
     def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
         """Skip the handshake: the group is connected, and torch 2.11 has a rank greet itself."""
         return []
+
+    def _recv_meta(self, *_: Any, **__: Any) -> Any:
+        """Refuse to unpickle shapes, which torch does from 2.12 on if any rank votes for that."""
+        raise MalformedMessage("it asks for torch's inference of shapes")
 
     def _trains(self, chunk: int) -> bool:
         """Return False in evaluation, where torch still demands backward passes, left empty."""
@@ -200,8 +205,13 @@ class _Stage(PipelineStage):
 
     def _p2p_op(self, operation: Callable, tensor: Tensor, side: int) -> dist.P2POp:
         """Describe a send to, or a receive from, the neighbouring stage on this side."""
-        peer = self._lane_of[self.stage_index + side]
-        return dist.P2POp(operation, tensor, group=self._transport.group, group_peer=peer)
+        return dist.P2POp(
+            operation, tensor, group=self._transport.group, group_peer=self._peer(side)
+        )
+
+    def _peer(self, side: int) -> int:
+        """Return the lane of the neighbouring stage on this side."""
+        return self._lane_of[self.stage_index + side]
 
 
 def missing_hooks() -> list[str]:

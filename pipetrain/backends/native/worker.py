@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pipetrain.backends.native.gpu_link import GpuLink
 from pipetrain.backends.native.link import RankLink
 from pipetrain.backends.native.relay import Borders, Relay
 from pipetrain.backends.native.self_test import run_self_test
@@ -63,8 +64,13 @@ class RankWorker(Worker):
 
         firsts = range(0, team.size, lanes)
         pipelines = [range(first, first + lanes) for first in firsts]
-        self.link = RankLink(self._connect(pipelines, torch.device("cpu")), places[lane].device)
+        host_group = self._connect(pipelines, torch.device("cpu"))
         group = self._connect(pipelines, self._device)
+        self.link: RankLink
+        if on_gpus:  # The last stage's lane has the search, and so is an end of most transfers.
+            self.link = GpuLink(host_group, group, places[lane], sequencer=job.plan.lane_of[-1])
+        else:
+            self.link = RankLink(host_group, places[lane].device)
         self._transport = Transport(group, self._device, borders, self.link)
         run_self_test(job.plan, lane, self._transport, job.schedule)
         named = {
