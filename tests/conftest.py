@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from tests import simulator
 from tests.command import in_process
+from tests.simulator import forwarding
 from tests.toy import TOY, write_toy
 
 # Threads that spin while they wait make tests many times slower when several run at once.
@@ -75,14 +76,10 @@ def train(toy, tmp_path):
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu(reason): a `gpu` test that cannot be simulated")
     config.addinivalue_line("markers", "simulated: a `gpu` test that needs the simulator")
+    config.pluginmanager.register(forwarding.make_plugin())
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
     if (marker := item.get_closest_marker("real_gpu")) and simulator.is_active():
         pytest.skip(f"needs a real GPU: {marker.args[0]}")
     if item.get_closest_marker("simulated") and not simulator.is_active():

@@ -1,4 +1,4 @@
-"""Ways to lay a tiny model out on real GPUs."""
+"""Ways to lay a tiny model out on GPUs."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The command line on real GPUs, with the demo's synthetic corpus."""
+"""The command line on GPUs, with the demo's synthetic corpus."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 from tests.command import metrics, pipetrain
 from tests.gpu.layouts import two_gpus
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 TWO_LANES = ["--pipeline-devices", "0,1", "--pipeline-share-devices"]
 

@@ -1,4 +1,4 @@
-"""What only real devices show: cuDNN's state, values on two devices, and who holds memory."""
+"""What only GPUs show: cuDNN's state, values on two devices, and who holds memory."""
 
 import copy
 import subprocess
@@ -22,6 +22,7 @@ from tests.toy import TOY
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.real_gpu("the simulator has no cuDNN")
 def test_a_recomputed_lstm_with_dropout_is_refused_on_cudnn_and_right_without():
     def step(recompute):
         torch.manual_seed(0)
@@ -53,6 +54,7 @@ def test_a_complex_value_crosses_devices():
     assert_same_step(Pipeline(model, [1, 1, 2], devices=["cpu", 0, "cpu"]), unsplit, *batch(8))
 
 
+@pytest.mark.real_gpu("the simulator caches no freed memory")
 def test_decoding_gives_its_memory_back():
     sources = sentences(np.random.default_rng(0), [9] * 64)
     with closing(StreamsEngine(gpu_job(places=["0"] * 4))) as engine:
@@ -74,6 +76,7 @@ print([gpu for gpu in range(2) if torch._C._cuda_hasPrimaryContext(gpu)])
 
 
 @two_gpus
+@pytest.mark.real_gpu("the simulator has no contexts")
 def test_the_driver_of_rpc_profiles_without_keeping_a_context(toy, tmp_path):
     flags = [*TOY, "--pipeline-devices", "a/0,b/1", "--max-update", 1, "--save-dir", tmp_path]
     command = [sys.executable, "-c", CONTEXTS, "train", toy, *flags, "common.cpu=false"]

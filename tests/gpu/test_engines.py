@@ -1,4 +1,4 @@
-"""The engines on real GPUs, against the unsplit model on the CPU."""
+"""The engines on GPUs, against the unsplit model on the CPU."""
 
 import os
 import subprocess
@@ -33,6 +33,8 @@ from tests.tiny import (
 )
 
 pytestmark = pytest.mark.gpu
+slow = pytest.mark.slow
+real_streams = pytest.mark.real_gpu("simulated streams cannot race")
 
 DROPOUTS = {"dropout": 0.3, "attention_dropout": 0.2, "activation_dropout": 0.1}
 CYCLES = 20_000_000  # About 10 ms, in which the host gets well ahead of the device.
@@ -52,6 +54,7 @@ def assert_right_as_shapes_change(engine):
         assert engine.evaluate([as_batch(valid, 6)])["loss"] == pytest.approx(loss, rel=1e-5)
 
 
+@slow
 @layouts
 @pytest.mark.parametrize(
     ("schedule", "recompute"), [("1f1b", "never"), ("gpipe", "always"), ("zero_bubble", "never")]
@@ -73,6 +76,7 @@ def test_translations_are_those_of_the_cpu(gpus, places):
         assert_same_translations(engine, reference)
 
 
+@slow
 @layouts
 def test_updates_follow_those_of_the_cpu(gpus, places):
     with start(gpu_job(TIED, gpus, places)) as engine, start(make_job(TIED)) as reference:
@@ -86,12 +90,14 @@ class SlowCopies(Devices):
         return super().copy(tensor, place)
 
 
+@real_streams
 @layouts
 def test_slow_copies_change_nothing(gpus, places):
     with start(gpu_job(TIED, gpus, places), SlowCopies()) as engine:
         assert_right_as_shapes_change(engine)
 
 
+@real_streams
 @layouts
 @pytest.mark.parametrize("block", ["encoder.0", "encoder.1", "decoder.0"])
 def test_a_slow_stage_changes_nothing(gpus, places, block):
@@ -110,6 +116,7 @@ def test_a_slow_stage_changes_nothing(gpus, places, block):
         assert_right_as_shapes_change(engine)
 
 
+@real_streams
 def test_a_step_waits_for_the_callers_reading_of_the_weights():
     with start(gpu_job()) as engine:
         curve(engine, updates=1)
@@ -134,12 +141,14 @@ def run_sanitized(root, *args):
     )
 
 
+@real_streams
 @layouts
 def test_the_sanitizer_finds_no_race(gpus, places, pytestconfig):
     done = run_sanitized(pytestconfig.rootpath, "careful", gpus, *places)
     assert done.returncode == 0, done.stderr
 
 
+@real_streams
 def test_the_sanitizer_finds_a_race_without_the_waits(pytestconfig):
     done = run_sanitized(pytestconfig.rootpath, "careless", 1, *SHARED)
     assert done.returncode != 0 and "data race" in done.stderr, done.stderr
@@ -168,6 +177,7 @@ def test_an_overflow_in_float16_shows_in_the_norm():
         assert np.isfinite(engine.accumulate(batches).squared_norm)
 
 
+@slow
 @pytest.mark.parametrize("recompute", ["never", "except_last", "always"])
 def test_with_dropout_any_split_and_recomputation_give_the_same_curve(recompute):
     config = model_config(share_all_embeddings=True, **DROPOUTS)
@@ -203,6 +213,7 @@ def test_each_lane_waits_for_its_gpu_once_in_an_update(gpus, dtype):
     assert [Path(wait.filename).name for wait in waits] == ["worker.py"] * len(job.plan.places)
 
 
+@slow
 @pytest.mark.parametrize("gpus", [1, pytest.param(2, marks=two_gpus)])
 def test_rpc_workers_with_gpu_and_cpu_lanes(gpus):
     job = gpu_job(TIED, gpus, ["a/cuda:0", "a/cuda:1", "b/cpu", "b/cuda:1"])

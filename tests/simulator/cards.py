@@ -12,6 +12,7 @@ CUDA_VISIBLE_DEVICES selects among the cards by their numbers.
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 
 _KNOWN = {
     "H100": {"capability": "9.0", "gib": 80},
@@ -41,7 +42,7 @@ class Card:
     def architectures(self):
         return _ARCHITECTURES[self.cuda]
 
-    @property
+    @cached_property
     def has_kernels(self):
         """A kernel runs on cards of its own major version, from its minor version on."""
         major, minor = self.capability
