@@ -55,10 +55,10 @@ class Adafactor:
                     small.append(group)
                 else:
                     large.append(group)
-        limit = batch_limit(weights)
-        for batch in make_batches(small, limit):
+        for batch in make_batches(small, batch_limit(weights)):
             self._step_batch(batch, step, stacked=True)
-        for batch in make_batches(large, limit, size_of=_count_means):
+        # Only the means are stacked. Long ones stand alone, or threads add them in another order.
+        for batch in make_batches(large, most, size_of=_count_means):
             self._step_batch(batch, step, stacked=False)
 
     def _state_shapes(self, shape: Shape) -> dict[str, Shape]:

@@ -1,9 +1,11 @@
 """Weights that an optimiser steps together end as if each had been stepped alone."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from pipetrain.optimizers import Adafactor, Adam, Muon, batches
+from pipetrain.optimizers import Adafactor, Adam, Averaging, Muon, adafactor, batches
 from pipetrain.runtime.optimizer import OptimizerStep, WeightRole
 
 ADAFACTORS = {
@@ -25,10 +27,14 @@ def zero_state(optimizer, weight, part_sizes=()):
     return {name: weight.new_zeros(shape) for name, shape in shapes.items()}
 
 
+def initial_weights():
+    torch.manual_seed(0)
+    return [torch.randn(shape) for shape, _ in WEIGHTS]
+
+
 def train(optimizer, together=True, device="cpu"):
     """Return the weights and their states after three steps on gradients of unlike sizes."""
-    torch.manual_seed(0)
-    weights = [torch.randn(shape).to(device) for shape, _ in WEIGHTS]
+    weights = [weight.to(device) for weight in initial_weights()]
     states = [
         zero_state(optimizer, weight, part_sizes)
         for weight, (_, part_sizes) in zip(weights, WEIGHTS, strict=True)
@@ -51,9 +57,23 @@ def any_batch_size(request, monkeypatch):
 
 
 @pytest.mark.parametrize("optimizer", ADAFACTORS.values(), ids=ADAFACTORS)
-def test_no_bit_of_adafactors_step_depends_on_the_lanes_other_weights(optimizer, any_batch_size):
-    """Copies of a tied weight would otherwise drift apart."""
+def test_adafactor_steps_a_batch_exactly_as_it_steps_each_weight(optimizer, any_batch_size):
     torch.testing.assert_close(train(optimizer), train(optimizer, together=False), rtol=0, atol=0)
+
+
+def test_adafactor_steps_an_embedding_alike_beside_another_on_two_threads(request):
+    """Copies of a tied one would otherwise drift apart."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    torch.manual_seed(0)
+    optimizer, step = Adafactor(), OptimizerStep(1, lr=0.05, divisor=1.0)
+    for gradient in torch.randn(8, 50_000, 4):
+        weights = [torch.zeros(50_000, 4) for _ in range(3)]
+        for weight in weights:
+            weight.grad = gradient.clone()
+        for lane in (weights[:1], weights[1:]):
+            optimizer.step(lane, [zero_state(optimizer, weight) for weight in lane], step)
+        assert weights[0].equal(weights[1])
 
 
 def test_muon_steps_a_batch_as_it_steps_each_matrix(any_batch_size):
@@ -73,3 +93,27 @@ def test_a_transposed_weight_steps_as_its_copy_and_an_empty_one_is_passed_over(o
     optimizer.step([transposed, copy, empty], states, OptimizerStep(1, lr=0.05, divisor=1.0))
     assert not copy.equal(start)
     torch.testing.assert_close(transposed, copy)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimizer", ADAFACTORS.values(), ids=ADAFACTORS)
+@pytest.mark.parametrize("small", [0, adafactor._SMALL_ON_GPU], ids=["in place", "stacked"])
+def test_adafactor_on_a_gpu_steps_as_on_the_cpu(optimizer, small, monkeypatch):
+    monkeypatch.setattr(adafactor, "_SMALL_ON_GPU", small)
+    found, expected = train(optimizer, device="cuda"), train(optimizer)
+    torch.testing.assert_close(found, expected, check_device=False)
+
+
+@pytest.mark.gpu
+def test_adam_and_the_average_on_a_gpu_step_as_on_the_cpu():
+    optimizer = Averaging(Adam(weight_decay=0.1), decay=0.9)
+    found, expected = train(optimizer, device="cuda"), train(optimizer)
+    torch.testing.assert_close(found, expected, check_device=False)
+
+
+@pytest.mark.gpu
+def test_muon_on_a_gpu_steps_as_on_the_cpu_up_to_bfloat16():
+    (weights, states), (cpu_weights, cpu_states) = train(MUON, device="cuda"), train(MUON)
+    torch.testing.assert_close(states, cpu_states, check_device=False)
+    for weight, expected, start in zip(weights, cpu_weights, initial_weights(), strict=True):
+        assert (weight.cpu() - expected).norm() < 0.05 * (expected - start).norm()
