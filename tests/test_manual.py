@@ -36,7 +36,7 @@ NARROW = [
 
 
 def small(words):
-    if words[0] not in ("train", "plan"):
+    if words[0] not in ("train", "plan") or "--path" in words:
         return ["5" if word == "2000" else word for word in words]
     return [*words, *SHORT, *NARROW * ("--finetune-from-model" not in words)]
 

@@ -1,4 +1,4 @@
-"""`pipetrain plan`, which predicts the speed and memory of a split."""
+"""`pipetrain plan`, which predicts the speed and memory of a split, or decoding's memory."""
 
 import argparse
 import json
@@ -7,16 +7,26 @@ import shutil
 from dataclasses import replace
 
 from pipetrain.errors import UserError
-from pipetrain.schema import Config
+from pipetrain.inference.settings import LINE_TRANSLATION_KEYS
+from pipetrain.schema import KEYS, Config, with_settings
+from pipetrain.schema.rules import complete_config
 from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
 
 _SENTENCE_LENGTH = 32
+_DECODING_KEYS = LINE_TRANSLATION_KEYS - {"data.path", "pipeline.share_devices"} | {
+    "pipeline.memory_cap"
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--path",
+        metavar="MODEL",
+        help="predict instead the GPU memory of translating with this model, from its config",
+    )
     parser.add_argument(
         "--sentence-length",
         type=int,
@@ -30,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, config: Config) -> int:
     """Predict the split's speed and memory, from DATA or else from shapes, and print it."""
+    if args.path is not None:
+        return _plan_decoding(args, config)
+
     from pipetrain.cli.plan_picture import check_target, draw
 
     picture = None if args.plot is None else expand_home(args.plot)
@@ -71,4 +84,30 @@ def run(args: argparse.Namespace, config: Config) -> int:
     else:
         width = shutil.get_terminal_size((100, 24)).columns
         print(as_text(forecast, config.optimization.optimizer, width))
+    return 0
+
+
+def _plan_decoding(args: argparse.Namespace, config: Config) -> int:
+    """Predict the memory that `translate` needs with these flags, and print it."""
+    from pipetrain.cli.plan_text import decoding_as_json, decoding_as_text
+    from pipetrain.inference.forecast import forecast_decoding
+
+    # A config file may hold a whole run's settings, as it may for `translate`.
+    others = [] if args.config else sorted(args.given - _DECODING_KEYS)
+    flags = ["DATA" if key == "data.path" else (*KEYS[key].flags, key)[0] for key in others]
+    if args.plot is not None:
+        flags.append("--plot")
+    if flags:
+        raise UserError(
+            f"plan --path is about decoding, which has no use for {', '.join(flags)}. To plan "
+            "training from that model, write --finetune-from-model in the place of --path."
+        )
+    if (length := args.sentence_length) is not None and length < 1:
+        raise UserError("--sentence-length takes a number above 0.")
+    given = args.given & _DECODING_KEYS
+    config = with_settings(Config(), {key: KEYS[key].get(config) for key in given})  # No recipe.
+    complete_config(config)
+    forecast = forecast_decoding(args.path, config, given, length or _SENTENCE_LENGTH)
+    forecast.check_memory()
+    print(json.dumps(decoding_as_json(forecast)) if args.json else decoding_as_text(forecast))
     return 0

@@ -1,7 +1,9 @@
 """A forecast as `pipetrain plan` prints it."""
 
+import math
 from typing import Any
 
+from pipetrain.inference.forecast import DecodingForecast
 from pipetrain.planning.blocks import describe_blocks
 from pipetrain.planning.choice import format_split_flags
 from pipetrain.planning.costs import format_bytes
@@ -41,6 +43,35 @@ def as_text(forecast: Forecast, optimizer: str, width: int) -> str:
     )
     parts = forecast.assumption, *tables, _timeline_chart(prediction, width), summary, flags
     return "\n\n".join(filter(None, parts))
+
+
+def decoding_as_json(forecast: DecodingForecast) -> dict[str, Any]:
+    """Return the object that `plan --path MODEL --json` prints."""
+    plan = forecast.job.plan
+    lanes = [
+        {"device": str(place), "weight_bytes": weights, "cache_bytes": caches, "peak_bytes": peak}
+        for place, weights, caches, peak in forecast.lanes
+    ]
+    return {"devices": plan.devices, "sentences": forecast.sentences, "lanes": lanes}
+
+
+def decoding_as_text(forecast: DecodingForecast) -> str:
+    """Return the table and summary that `plan --path MODEL` prints."""
+    rows = [
+        (place, *map(format_bytes, (weights, caches, peak - weights - caches, peak)))
+        for place, weights, caches, peak in forecast.lanes
+    ]
+    titles = "lane", "weights", "caches", "logits and activations", "peak memory"
+    assumption = (
+        f"A prediction from the model's shapes alone, for a beam of {forecast.beam}, sources of "
+        f"{forecast.source_length} tokens and translations of up to {forecast.target_length}."
+    )
+    summary = f"A batch has {forecast.sentences:,} sentence(s)"
+    if math.isinf(forecast.cap):
+        summary += ". A GPU with less memory gets fewer, as --pipeline-memory-cap GIB shows."
+    else:
+        summary += f", and fits in {format_bytes(forecast.cap)}."
+    return "\n\n".join([assumption, format_table(titles, "<>>>>", rows), summary])
 
 
 def advice(forecast: Forecast) -> list[str]:

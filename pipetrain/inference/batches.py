@@ -1,61 +1,150 @@
 """Sorts sentences into batches that fit, and decodes those on an engine."""
 
+import gc
+import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pipetrain.data.corpora.batching import make_batches
-from pipetrain.runtime.decoding import DecodeRequest
+from pipetrain.errors import RunError
+from pipetrain.inference.memory import LaneMemory
+from pipetrain.models.task import Task
+from pipetrain.planning.placement import Place
+from pipetrain.runtime.decoding import Capacity, DecodeRequest
 from pipetrain.runtime.engine import Engine
-from pipetrain.schema import DataConfig
+from pipetrain.runtime.memory import is_out_of_gpu_memory
+
+log = logging.getLogger(__name__)
 
 # Hypotheses in a batch. A CPU gains nothing from more, and small batches share out more evenly.
 _MOST_ROWS = {"cpu": 512, "cuda": 4096}
 _ROUNDS = 6  # Rounds of batches in one call of the engine. Between calls a run can stop.
 
 
-class DecodingBatcher:
-    """Batches sentences by their cached tokens: a source's, and those its beam is likely to try."""
+@dataclass(frozen=True)
+class BatchLimits:
+    """How large a batch may be. Its cached tokens are its sources' and those that its beams try."""
 
-    def __init__(
-        self, data: DataConfig, engine: Engine, beam: int, chunk_tokens: float | None = None
-    ) -> None:
-        """In training, `chunk_tokens` keeps the batches within the memory that an update needs."""
-        self._engine = engine
-        self._in_flight, spare = engine.decoding_capacity()
-        rows = min(_MOST_ROWS[place.kind] for place in engine.job.plan.places)
-        self._max_size = min(data.batch_size_valid or data.batch_size or rows, max(1, rows // beam))
-        self._min_size = max(1, rows // 4 // beam)
-        tokens = data.max_tokens_valid or data.max_tokens
-        self.budget = tokens * (1 + 2 * beam) if tokens else np.inf
+    sentences: int
+    enough_sentences: int
+    """A batch of so many is not made smaller for the sake of having more batches."""
+    tokens: float
+    source_tokens: float
+
+    @staticmethod
+    def of(
+        task: Task,
+        places: Sequence[Place],
+        capacity: Capacity,
+        beam: int,
+        chunk_tokens: float | None = None,
+    ) -> "BatchLimits":
+        """Return the limits that the flags set, lowered to what each GPU has room for.
+
+        In training, `chunk_tokens` keeps the batches within the memory that an update needs.
+        """
+        data, rows = task.config.data, min(_MOST_ROWS[place.kind] for place in places)
+        max_tokens = data.max_tokens_valid or data.max_tokens
+        tokens, source_tokens = max_tokens * (1 + 2 * beam) if max_tokens else math.inf, math.inf
         if chunk_tokens and not data.max_tokens_valid:
             # A token's activations in training take as much as about ten cached ones.
-            self.budget = min(self.budget, (spare + 10 * chunk_tokens) / self._in_flight)
+            tokens = min(tokens, (capacity.spare_tokens + 10 * chunk_tokens) / capacity.in_flight)
+        vocab, most = task.family.vocabulary.target.size, rows
+        for footprint, free in capacity.gpus:
+            room = LaneMemory(footprint, vocab, capacity.in_flight).room(free, rows)
+            most, tokens = min(most, room.hypotheses), min(tokens, room.tokens)
+            source_tokens = min(source_tokens, room.source_tokens)
+        sentences = min(data.batch_size_valid or data.batch_size or rows, max(1, most // beam))
+        enough = max(1, rows // 4 // beam)
+        return BatchLimits(sentences, enough, max(1, tokens), max(1, source_tokens))
 
-    def decode(
-        self, costs: np.ndarray, keep: np.ndarray, request: Callable[[np.ndarray], DecodeRequest]
-    ) -> Iterator[list[tuple[np.ndarray, Any]]]:
-        """Decode the sentences that `keep` marks, with the request that `request` makes of a batch.
-
-        Yield a list for each call of the engine: each batch's indices, with its result.
-        """
-        concurrent, size = self._in_flight * self._engine.job.replicas, self._max_size
-        if concurrent > 1:  # With one batch each, all would wait for the longest sentences.
-            for_two_each = math.ceil(np.count_nonzero(keep) / (2 * concurrent))
-            size = min(size, max(self._min_size, for_two_each))
-        batches = make_batches(
+    def split(self, costs: np.ndarray, sizes: np.ndarray, keep: np.ndarray) -> list[np.ndarray]:
+        """Batch the sentences that `keep` marks, by their cached tokens and source tokens."""
+        tokens = min(self.tokens, len(costs) * int(costs.max(initial=1)))
+        # A long source counts for as much of the one limit as it takes of the other.
+        source_costs = np.ceil(sizes * (tokens / self.source_tokens)).astype(np.int64)
+        costs = np.maximum(costs, source_costs)
+        return make_batches(
             costs,
             costs,
             keep=keep,
-            max_tokens=max(1, int(self.budget)) if np.isfinite(self.budget) else None,
-            batch_size=size,
+            max_tokens=max(1, int(tokens)),
+            batch_size=self.sentences,
             multiple=1,
             seed=0,
-        )[::-1]  # The longest first, so that the lanes end together.
-        per_call = _ROUNDS * concurrent
-        for first in range(0, len(batches), per_call):
-            submitted = batches[first : first + per_call]
-            results = self._engine.decode(list(map(request, submitted)), self._in_flight)
+        )
+
+
+class DecodingBatcher:
+    """Decodes any number of sentences, in batches that fit in memory."""
+
+    def __init__(
+        self, task: Task, engine: Engine, beam: int, chunk_tokens: float | None = None
+    ) -> None:
+        """In training, `chunk_tokens` keeps the batches within the memory that an update needs."""
+        self._engine, capacity = engine, engine.decoding_capacity()
+        self._in_flight = capacity.in_flight
+        self.limits = BatchLimits.of(task, engine.job.plan.places, capacity, beam, chunk_tokens)
+
+    def decode(
+        self,
+        costs: np.ndarray,
+        sizes: np.ndarray,
+        keep: np.ndarray,
+        request: Callable[[np.ndarray], DecodeRequest],
+    ) -> Iterator[list[tuple[np.ndarray, Any]]]:
+        """Decode the sentences that `keep` marks, with the request that `request` makes of a batch.
+
+        `costs` are their cached tokens, and `sizes` their sources' tokens. Yield a list for each
+        call of the engine: each batch's indices, with its result.
+        """
+        concurrent, pending = self._in_flight * self._engine.job.replicas, keep.copy()
+        batches = self._batches(costs, sizes, pending, concurrent)
+        while submitted := batches[: _ROUNDS * concurrent]:
+            if (results := self._attempt(list(map(request, submitted)))) is None:
+                self._halve_limits(submitted, costs)
+                batches = self._batches(costs, sizes, pending, concurrent)
+                continue
+            del batches[: len(submitted)]
+            pending[np.concatenate(submitted)] = False
             yield list(zip(submitted, results, strict=True))
+
+    def _batches(
+        self, costs: np.ndarray, sizes: np.ndarray, keep: np.ndarray, concurrent: int
+    ) -> list[np.ndarray]:
+        """Return the batches with the longest first, so that the lanes end together."""
+        limits = self.limits
+        if concurrent > 1:  # With one batch each, all would wait for the longest sentences.
+            for_two_each = math.ceil(np.count_nonzero(keep) / (2 * concurrent))
+            sentences = min(limits.sentences, max(limits.enough_sentences, for_two_each))
+            limits = replace(limits, sentences=sentences)
+        return limits.split(costs, sizes, keep)[::-1]
+
+    def _attempt(self, requests: Sequence[DecodeRequest]) -> list[Any] | None:
+        """Return the results, or None if the only GPU has run out of memory.
+
+        That happens when another program takes some. Several lanes cannot go on after an error.
+        """
+        job = self._engine.job
+        try:
+            return self._engine.decode(requests, self._in_flight)
+        except Exception as error:
+            if len(job.plan.places) * job.replicas > 1 or not is_out_of_gpu_memory(error):
+                raise
+        gc.collect()  # The error's frames hold the caches.
+        return None
+
+    def _halve_limits(self, failed: Sequence[np.ndarray], costs: np.ndarray) -> None:
+        """Lower the limits to half of what these batches had."""
+        if (sentences := max(map(len, failed))) == 1:
+            raise RunError(
+                f"{self._engine.job.plan.places[0]} ran out of memory in decoding one sentence.\n"
+                "  Try a lower --beam or --max-len-b, --bf16, or more --pipeline-devices."
+            )
+        tokens = max(len(batch) * int(costs[batch].max()) for batch in failed)
+        self.limits = replace(self.limits, sentences=sentences // 2, tokens=tokens // 2)
+        log.info(f"the GPU ran out of memory, so batches now have {sentences // 2} sentence(s)")

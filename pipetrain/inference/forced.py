@@ -81,7 +81,7 @@ class Scorer:
     """Scores given translations with a model on its lanes."""
 
     def __init__(self, task: Task, engine: Engine) -> None:
-        self._task, self._batcher = task, DecodingBatcher(task.config.data, engine, beam=1)
+        self._task, self._batcher = task, DecodingBatcher(task, engine, beam=1)
 
     def score(
         self, sources: Rows, targets: Rows, on_progress: OnProgress = ignore_progress
@@ -110,7 +110,7 @@ class Scorer:
         # No target is cut: this only drops the masked token.
         targets = [vocabulary.target.truncate(target, len(target)) for target in targets]
         lengths = np.array([len(target) for target in targets])
-        costs = lengths + [len(source) for source in sources]
+        sizes = np.array([len(source) for source in sources])
 
         def longest_first(batch: np.ndarray) -> np.ndarray:
             return batch[np.argsort(-lengths[batch], kind="stable")]
@@ -122,7 +122,7 @@ class Scorer:
 
         scores: list[list[float] | None] = [None] * len(targets)
         meter, fits = Meter(), lengths <= config.model.max_target_positions
-        for results in self._batcher.decode(costs, fits, request):
+        for results in self._batcher.decode(sizes + lengths, sizes, fits, request):
             for batch, scored in results:
                 if broken := sum(not math.isfinite(sum(row)) for row in scored.log_probs):
                     raise UserError(nonfinite_scores_message(config, broken))

@@ -17,7 +17,7 @@ from pipetrain.models.task import Task
 from pipetrain.planning.blocks import derive_seed
 from pipetrain.runtime.decoding import DecodeRequest
 from pipetrain.runtime.engine import Engine
-from pipetrain.schema import Config
+from pipetrain.schema import Config, GenerationConfig
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class SequenceGenerator:
         if self._pretrained:
             self._make_search = partial(PretrainedSearch, self._pretrained)
         beam = self._generation.beam
-        self._batcher = DecodingBatcher(task.config.data, engine, beam, chunk_tokens)
+        self._batcher = DecodingBatcher(task, engine, beam, chunk_tokens)
 
     def search(
         self,
@@ -89,7 +89,7 @@ class SequenceGenerator:
         tokens, _, log_probs = hypotheses[0]
         if not self._pretrained and log_probs[-1] >= _END_IS_LIKELY:
             return False
-        limit = self._length_limits(len(self._truncate(source)), extended)
+        limit = length_limits(self._config, len(self._truncate(source)), extended)
         if self._pretrained:  # A pretrained model's limit counts the end token.
             was_forced = self._pretrained.forces_end or tokens[-1] != self._vocabulary.end
             return bool(len(tokens) >= limit and was_forced)
@@ -98,19 +98,12 @@ class SequenceGenerator:
     def can_extend(self, source: np.ndarray) -> bool:
         """Return whether an `extended` search would have a longer limit for this source."""
         size = len(self._truncate(source))
-        usual = self._length_limits(size, extended=False)
-        return bool(self._length_limits(size, extended=True) > usual)
+        usual = length_limits(self._config, size, extended=False)
+        return bool(length_limits(self._config, size, extended=True) > usual)
 
     def _truncate(self, source: np.ndarray) -> np.ndarray:
         """Return the ids of a source that the model reads."""
         return self._vocabulary.source.truncate(source, self._config.model.max_source_positions)
-
-    def _length_limits(self, sizes: np.ndarray | int, extended: bool) -> np.ndarray:
-        """Return the most target tokens for sources of these sizes."""
-        limits = self._generation.max_len_a * np.asarray(sizes) + self._generation.max_len_b
-        if extended:
-            limits = np.maximum(limits, 3 * sizes + 10)
-        return np.minimum(limits, self._config.model.max_target_positions - 1).astype(int)
 
     def _run(
         self,
@@ -121,15 +114,14 @@ class SequenceGenerator:
     ) -> list[list[Hypothesis]]:
         """Search for each source's hypotheses. Progress counts a sentence's samples as one."""
         generation, sizes = self._generation, np.array([len(source) for source in sources])
-        limits = self._length_limits(sizes, extended)
-        likely = np.minimum(limits, generation.min_len + 8 + 3 * sizes // 2)
+        limits = length_limits(self._config, sizes, extended)
         outputs = [[Hypothesis([], 0.0, [])] for _ in sources]
         pending, nonfinite, reported = sizes > self._vocabulary.source.empty_length, 0, 0
         # The first pass has cache room for likely lengths. The second takes those that outgrew it.
-        for lengths in (likely, limits):
+        for lengths in (likely_lengths(generation, sizes, limits), limits):
             request = partial(self._request, sources, seeds, limits, lengths)
-            costs = sizes + generation.beam * (lengths + 1)
-            for results in self._batcher.decode(costs, pending, request):
+            costs = cached_tokens(sizes, generation.beam, lengths)
+            for results in self._batcher.decode(costs, sizes, pending, request):
                 for batch, searched in results:
                     for index, hypotheses in zip(batch, searched, strict=True):
                         if hypotheses is not None:
@@ -153,7 +145,7 @@ class SequenceGenerator:
         batch: np.ndarray,
     ) -> DecodeRequest:
         """Return the request for one batch of indices, with cache room for the `lengths`."""
-        selected, budget = [sources[index] for index in batch], self._batcher.budget
+        selected, budget = [sources[index] for index in batch], self._batcher.limits.tokens
         room: float = len(selected) * self._generation.beam * (int(lengths[batch].max()) + 1)
         if np.isfinite(budget):
             room = max(room, budget - len(selected) * max(map(len, selected)))
@@ -164,6 +156,24 @@ class SequenceGenerator:
         )
         prompts = [[self._vocabulary.start]] * len(batch)
         return DecodeRequest(Pairs.from_prompts(selected, prompts), search)
+
+
+def length_limits(config: Config, sizes: np.ndarray | int, extended: bool) -> np.ndarray:
+    """Return the most target tokens for sources of these sizes."""
+    limits = config.generation.max_len_a * np.asarray(sizes) + config.generation.max_len_b
+    if extended:
+        limits = np.maximum(limits, 3 * sizes + 10)
+    return np.minimum(limits, config.model.max_target_positions - 1).astype(int)
+
+
+def likely_lengths(config: GenerationConfig, sizes: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """Return lengths that few translations of sources of these sizes exceed."""
+    return np.minimum(limits, config.min_len + 8 + 3 * sizes // 2)
+
+
+def cached_tokens(sizes: np.ndarray, beam: int, lengths: np.ndarray) -> np.ndarray:
+    """Return the tokens of each source, and of its hypotheses once they have these lengths."""
+    return sizes + beam * (lengths + 1)
 
 
 def nonfinite_scores_message(config: Config, sentences: int) -> str:

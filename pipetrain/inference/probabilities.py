@@ -14,13 +14,17 @@ from pipetrain.runtime.decoding import Logits
 _MIN_ROWS, _ENOUGH_ROWS, _MAX_LOGITS = 64, 256, 1 << 23
 
 
+def rows_at_once(vocab: int, kind: str) -> int:
+    """Return the hypotheses whose logits a device of this kind computes together."""
+    rows = max(_MIN_ROWS, min(_ENOUGH_ROWS, _MAX_LOGITS // vocab))
+    return max(rows, LOGITS_AT_ONCE[kind] // vocab)
+
+
 def sliced_log_probs(
     logits: Logits, like: Tensor, vocab: int, temperature: float = 1.0
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yield slices of the B sentences, each with [sentences, K, vocab]. `like` is [B, K]."""
-    sentences, beam = like.shape
-    rows = max(_MIN_ROWS, min(_ENOUGH_ROWS, _MAX_LOGITS // vocab))
-    rows = max(rows, LOGITS_AT_ONCE[like.device.type] // vocab)
+    (sentences, beam), rows = like.shape, rows_at_once(vocab, like.device.type)
     at_once = math.ceil(sentences / math.ceil(sentences / max(1, rows // beam)))
     for first in range(0, sentences, at_once):
         values = logits(slice(first * beam, (first + at_once) * beam))

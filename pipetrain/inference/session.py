@@ -20,18 +20,17 @@ from pipetrain.data.corpora.report import log_corpus_stats
 from pipetrain.data.corpora.split import Corpus
 from pipetrain.data.evaluation_data import open_as_trained
 from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.errors import UserError
+from pipetrain.errors import RunError, UserError
+from pipetrain.inference.job import inference_job
 from pipetrain.inference.settings import decoding_config, given_use_ema, may_extend_length_limit
 from pipetrain.inference.tokenizing import check_languages, resolve_tokenizer
 from pipetrain.loading.models import ensemble_member_names, open_model, resolve_checkpoint
 from pipetrain.models.ensemble import ensemble_weights
-from pipetrain.models.task import Task, ensemble_job
+from pipetrain.models.task import Task
 from pipetrain.models.tuned_weights import merge_adapters
 from pipetrain.models.tuning import without_tuning
-from pipetrain.planning.plan import make_plan
-from pipetrain.planning.search import decoding_balance
 from pipetrain.runtime.engine import Engine
-from pipetrain.runtime.job import Job
+from pipetrain.runtime.memory import is_out_of_gpu_memory
 from pipetrain.runtime.team import Team, run_leader_first
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Config, DataConfig, ModelConfig
@@ -172,20 +171,23 @@ class Session:
             trained = replace(tasks[-1].family, config=member.checkpoint.config.model)
             stored = member.checkpoint.weights_to_use(member.name, self.use_ema)
             weights.append(merge_adapters(stored, trained))
-        backend = load_backend(self.placement.backend)
-        with closing(backend.start(self._job(tasks), self.team)) as engine:
+        with closing(self._start(tasks)) as engine:
             engine.load(ensemble_weights(weights) if len(weights) > 1 else weights[0])
             yield engine
 
-    def _job(self, tasks: Sequence[Task]) -> Job:
-        """Return the job that decodes with the members. A balance counts the first's blocks."""
-        blocks, places = tasks[0].blocks(), self.placement.places
-        balance = self.config.pipeline.balance
-        if not isinstance(balance, list):
-            balance = decoding_balance(blocks, places, self.config.generation.beam)
-        if len(tasks) == 1:
-            return tasks[0].job(make_plan(blocks, balance, places), will_load=True)
-        return ensemble_job(tasks, balance, places)
+    def _start(self, tasks: Sequence[Task]) -> Engine:
+        """Start the members' lanes, which make room for their weights."""
+        job = inference_job(tasks, self.placement.places)
+        try:
+            return load_backend(self.placement.backend).start(job, self.team)
+        except RunError as error:
+            if not is_out_of_gpu_memory(error):
+                raise
+            remedy = "" if job.dtype else "--bf16 or --fp16, which halve them, or "
+            raise RunError(
+                f"the weights of {self.path} do not fit in the GPU's memory.\n  Try {remedy}more "
+                "--pipeline-devices. `pipetrain plan --path MODEL` shows what is needed."
+            ) from error
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from pipetrain.planning.blocks import Block
 from pipetrain.planning.plan import make_plan
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.cores import run_in_threads
+from pipetrain.runtime.footprint import Footprint
 from pipetrain.runtime.lane import Lane
 from pipetrain.runtime.stage import Stage, Values
 from pipetrain.runtime.transfers import to_device
@@ -78,7 +79,7 @@ class DecodeRequest(NamedTuple):
     """A batch to decode. Picklable."""
 
     data: Any
-    """The prompts, in the form of a chunk's data."""
+    """The prompts, in the form of a chunk's data, with a `pin_memory` method."""
     search: Callable[[str], Search]
     """Starts the batch's search on a device."""
 
@@ -90,13 +91,16 @@ class Capacity(NamedTuple):
     """Batches that keep a replica busy."""
     spare_tokens: float
     """Cached tokens that fit in the memory which training leaves free between updates."""
+    gpus: tuple[tuple[Footprint, float], ...] = ()
+    """For each lane on a GPU: what it needs, and the bytes that are free beside its weights."""
 
     @staticmethod
     def of(parts: Sequence["Capacity"], lanes: int) -> "Capacity":
         """Combine the lanes' capacities into the pipeline's."""
         # One more than the lanes, so that they have work while a new batch is encoded.
         in_flight = max(lanes + (lanes > 1), *(part.in_flight for part in parts))
-        return Capacity(in_flight, min(part.spare_tokens for part in parts))
+        gpus = tuple(gpu for part in parts for gpu in part.gpus)
+        return Capacity(in_flight, min(part.spare_tokens for part in parts), gpus)
 
 
 class LaneDecoder:
@@ -152,6 +156,8 @@ class LaneDecoder:
     def _decode(self, batch: int) -> Coroutine:
         """Run the prefill of one batch, and then its steps."""
         lane, request = self._lane, self._requests[batch]
+        if lane.device != "cpu":
+            request.data.pin_memory()  # A copy from other memory would wait for the device.
         data = request.data.to(lane.device, non_blocking=True)
         context = replace(self._context, data=data, is_decoding=True, caches={})
         outputs = yield from self._run_stages(self._prefill_stages, (batch, "prefill"), context)

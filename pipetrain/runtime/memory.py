@@ -72,6 +72,20 @@ def spare_bytes(device: str) -> float:
     return torch.cuda.mem_get_info(device)[0] / 4 if device.startswith("cuda") else _SPARE_ON_CPU
 
 
+def free_gpu_bytes(device: str) -> float:
+    """Return the bytes that further tensors may take on a GPU, which other programs may share."""
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info(device)[0]
+    within_share = device_capacity(device) - torch.cuda.memory_allocated(device)
+    # Weights that fill the share still leave something to work in.
+    return min(_GPU_SHARE * free, max(within_share, free / 2))
+
+
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """Return whether an error, or its cause, is that of a GPU's allocator."""
+    return any(isinstance(each, torch.OutOfMemoryError) for each in (error, error.__cause__))
+
+
 def return_freed_memory(device: str) -> None:
     """Give the allocator's cached memory back, before work with tensors of other sizes."""
     if device.startswith("cuda"):

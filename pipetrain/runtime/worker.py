@@ -14,11 +14,17 @@ from pipetrain.planning.schedule import FORWARD_ONLY, is_bounded, make_schedule
 from pipetrain.runtime.building import allocate_modules, build_modules
 from pipetrain.runtime.context import Backward, Context
 from pipetrain.runtime.decoding import Capacity, DecodeRequest, LaneDecoder
+from pipetrain.runtime.footprint import Footprint
 from pipetrain.runtime.groups import Groups, LinkGroup, tie_group
 from pipetrain.runtime.job import Batch, Job, Totals, configure_torch
 from pipetrain.runtime.lane import Lane, Round
 from pipetrain.runtime.link import Link
-from pipetrain.runtime.memory import keep_freed_memory, return_freed_memory, spare_bytes
+from pipetrain.runtime.memory import (
+    free_gpu_bytes,
+    keep_freed_memory,
+    return_freed_memory,
+    spare_bytes,
+)
 from pipetrain.runtime.optimizer import OptimizerStep, weight_roles
 from pipetrain.runtime.saving import SaveRequest
 from pipetrain.runtime.stage import Values, annotate_errors
@@ -44,16 +50,18 @@ class Worker:
         if place.kind == "cpu":
             keep_freed_memory()
         blocks = job.make_blocks()
-        self._blocks = [blocks[i] for stage in plan.stages_on(lane) for i in plan.stages[stage]]
+        own = [blocks[i] for stage in plan.stages_on(lane) for i in plan.stages[stage]]
         with annotate_errors(self._where, "building its blocks"):
             if job.starts_empty:
-                modules = allocate_modules(self._blocks, place.device)
+                modules = allocate_modules(own, place.device)
             else:
-                modules = build_modules(self._blocks, job.seed, place.device)
-        roles = ChainMap(*(weight_roles(b, modules[b.name], b is blocks[-1]) for b in self._blocks))
+                modules = build_modules(own, job.seed, place.device)
+        roles = ChainMap(*(weight_roles(b, modules[b.name], b is blocks[-1]) for b in own))
         self.weights = Weights(modules, plan, lane, job.optimizer, roles)
         self.lane = Lane(plan, lane, blocks, modules, link)
         self.lane.clock.enabled, self._updates = True, 0
+        self._inference_context = Context(dtype=job.dtype)
+        """Its casts serve all evaluation and decoding, until the weights may change."""
         self.groups = groups or Groups()
         self._ties = [tie for tie in plan.ties if lane in tie.lanes and len(tie.lanes) > 1]
         for tie in self._ties:
@@ -73,6 +81,7 @@ class Worker:
     def accumulate(self, batches: Sequence[Batch], loss_weight: float) -> Totals:
         """Run this replica's share of the batches forward and backward, from zero gradients."""
         clock, batches = self.lane.clock, batches[self._replica :: self.job.replicas]
+        self._drop_casts()
         with (
             annotate_errors(self._where, "making room for gradients"),
             clock.span("clear gradients"),
@@ -104,6 +113,7 @@ class Worker:
                 self.groups[tie_group(tie)].sum_(self.weights.gradient(tie.parameters[0]))
 
     def step(self, step: OptimizerStep) -> None:
+        self._drop_casts()
         with (
             annotate_errors(self._where, "the optimiser's step"),
             self.lane.clock.span("optimiser"),
@@ -113,7 +123,7 @@ class Worker:
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
         """Run this replica's share of the batches forward, without dropout or gradients."""
         self.lane.start(training=False)
-        context, share = Context(dtype=self.job.dtype), batches[self._replica :: self.job.replicas]
+        context, share = self._inference_context, batches[self._replica :: self.job.replicas]
         with self.weights.use_averages(self.job.uses_average):
             results = [
                 r for batch in share for r in self._run_schedule(batch, FORWARD_ONLY, context)
@@ -122,11 +132,13 @@ class Worker:
 
     def decoding_capacity(self) -> Capacity:
         """Return how many batches this lane can decode at once, and the tokens it can cache."""
-        itemsize = (self.job.dtype or torch.float).itemsize
-        token_bytes = itemsize * sum(block.cached for block in self._blocks)
+        footprint = Footprint.of(self.lane.blocks, self.weights.modules, self.job.dtype)
         gradient_bytes = sum(weight.nbytes for weight in self.weights.trained.values())
         spare = gradient_bytes + spare_bytes(self._place.device)
-        return Capacity(self._decoders, spare / token_bytes if token_bytes else math.inf)
+        tokens = spare / footprint.cached if footprint.cached else math.inf
+        if self._place.kind == "cpu":
+            return Capacity(self._decoders, tokens)
+        return Capacity(self._decoders, tokens, ((footprint, self._free_for_decoding(footprint)),))
 
     def decode(self, requests: Sequence[DecodeRequest], in_flight: int) -> dict[int, Any]:
         """Decode this replica's share of the requests, and return the results by their index.
@@ -137,7 +149,7 @@ class Worker:
         self.lane.start(training=False)
         self.weights.drop_gradients()
         return_freed_memory(self._place.device)
-        decoder = LaneDecoder(self.lane, share, Context(dtype=self.job.dtype))
+        decoder = LaneDecoder(self.lane, share, self._inference_context)
         with self.weights.use_averages(self.job.uses_average):
             results = decoder.run(in_flight, self._decoders)
         return_freed_memory(self._place.device)
@@ -169,6 +181,7 @@ class Worker:
 
     def write(self, key: str, start: int, piece: Tensor) -> None:
         """Overwrite the piece of a tensor that begins at element `start`."""
+        self._drop_casts()
         self.weights.write(key, start, piece)
 
     def non_finite_weights(self) -> list[str]:
@@ -191,6 +204,18 @@ class Worker:
         """
         several = self._place.kind == "cpu" and self.job.thread_safe
         return min(_CPU_DECODERS, self.job.cores) if several else 1
+
+    def _free_for_decoding(self, footprint: Footprint) -> float:
+        """Return this lane's share of its GPU's free bytes, with casts made and gradients gone."""
+        place, gradients = self._place, self.weights.flat_gradient
+        gpus = [(other.worker, other.device) for other in self.job.plan.places]
+        free = free_gpu_bytes(place.device) / gpus.count((place.worker, place.device))
+        free += 0 if gradients is None else gradients.nbytes
+        return free if self._inference_context.casts else free - footprint.casts
+
+    def _drop_casts(self) -> None:
+        """Forget the 16-bit copies that evaluation and decoding have made of the weights."""
+        self._inference_context = Context(dtype=self.job.dtype)
 
     def _run_schedule(self, chunks: Batch, style: str, context: Context) -> list[Values]:
         """Schedule the chunks in this style, and run this lane's part."""

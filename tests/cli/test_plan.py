@@ -250,3 +250,47 @@ def test_a_small_batch_gets_fewer_chunks_unless_its_run_began_with_more(train):
     assert ", 3 chunk(s)" in train(*split, updates=1, folder="new")
     train(*split, "--pipeline-chunks", 8, updates=1)
     assert ", 8 chunk(s)" in train(*split, updates=2)
+
+
+@pytest.fixture(scope="module")
+def nllb(tmp_path_factory):
+    """Return a folder with the config of NLLB 3.3B, and nothing else."""
+    config = {"model_type": "m2m_100", "vocab_size": 256206, "d_model": 2048}
+    for side in ("encoder", "decoder"):
+        config |= {f"{side}_layers": 24, f"{side}_ffn_dim": 8192}
+    folder = tmp_path_factory.mktemp("nllb")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_nllb_3b_decodes_on_16_gb_in_16_bits(nllb):
+    command = ["plan", "--path", nllb, "--beam", 5, "--pipeline-memory-cap"]
+    for length in (32, 200):
+        flags = [13, "--bf16", "--sentence-length", length, "--json"]
+        plan = json.loads(in_process(*command, *flags).stdout)
+        (lane,) = plan["lanes"]
+        assert lane["weight_bytes"] == pytest.approx(2 * 3.345e9, rel=0.005)
+        assert 10 * 2**30 < lane["peak_bytes"] < 13 * 2**30 and plan["sentences"] * length > 2000
+    error = in_process(*command, 12, status=2).stderr
+    assert "The weights take 12.5 GiB" in error and "--bf16" in error
+    printed = in_process(*command, 12, "--pipeline-devices", "0,1").stdout
+    assert "cuda:1" in printed and "fits in 12.0 GiB" in printed
+
+
+def test_a_plan_for_decoding_takes_the_runs_search_and_no_flag_of_training(toy_run):
+    assert "for a beam of 5, sources of 32 tokens and translations of up to 10" in (
+        in_process("plan", "--path", toy_run).stdout
+    )
+    one, two = (
+        json.loads(in_process("plan", "--path", path, "--json").stdout)["lanes"][0]
+        for path in (toy_run, f"{toy_run}:{toy_run}")
+    )
+    assert two["weight_bytes"] == 2 * one["weight_bytes"]
+    for flags, cause in [
+        (["--lr", 1], "no use for --lr"),
+        (["--plot", "plan.png"], "no use for --plot"),
+        (["--cpu"], "Leave out --cpu"),
+        (["--sentence-length", 0], "above 0"),
+        (["--sentence-length", 9999], "takes at most"),
+    ]:
+        assert cause in in_process("plan", "--path", toy_run, *flags, status=2).stderr
