@@ -111,6 +111,17 @@ def test_norms_are_those_of_the_cpu(norm):
     torch.testing.assert_close(actual, expected, check_device=False)
 
 
+@pytest.mark.parametrize("kind", [torch.nn.GRU, torch.nn.LSTM])
+def test_recurrent_layers_are_those_of_the_cpu(kind):
+    def results(layer, x):
+        output = layer(x)[0]
+        return output, *torch.autograd.grad(output.sin().sum(), list(layer.parameters()))
+
+    layer, x = kind(4, 6).double(), torch.randn(3, 2, 4).double()
+    expected = results(layer, x)
+    torch.testing.assert_close(results(layer.cuda(), x.cuda()), expected, check_device=False)
+
+
 def test_what_only_the_cpu_accepts_is_refused():
     x = torch.ones(2, 8, **BF16)
     with pytest.raises(RuntimeError, match="expected scalar type"):

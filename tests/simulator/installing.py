@@ -12,6 +12,7 @@ from tests.simulator import (
     kernels,
     nccl,
     products,
+    recurrent,
 )
 
 # Its kernels are registered for as long as it lives.
@@ -22,6 +23,8 @@ def install():
     cuda_api.install()
     attention_choice.install(_library)
     foreach.install(_library)
-    bodies = efficient_attention.BODIES | flash_attention.BODIES | fused.BODIES | products.BODIES
+    bodies = {}
+    for module in (efficient_attention, flash_attention, fused, products, recurrent):
+        bodies |= module.BODIES
     kernels.install(_library, bodies)
     nccl.install()
