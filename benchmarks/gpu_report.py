@@ -1,4 +1,4 @@
-"""Runs the GPU tests and benchmarks within ten minutes, and writes one report to send to us.
+"""Runs the GPU tests and benchmarks within twenty minutes, and writes one report to send to us.
 
     python benchmarks/gpu_report.py [--output gpu-report.md]
 
@@ -37,16 +37,19 @@ def steps(folder: Path) -> list[tuple[str, int, list]]:
     data, python = folder / "data", sys.executable
     prepare = [*measure.PIPETRAIN, "prepare", "-s", "de", "-t", "en", "--joined-dictionary"]
     prepare += ["--trainpref", folder / "text/train", "--vocab-size", 10_000, "--destdir", data]
-    timing = [data, "--device", "cuda", "--updates", 30, "--repeats", 2]
-    settings = [python, "benchmarks/settings.py", *timing, "--only"]
-    plain = [python, "benchmarks/versus_fairseq.py", *timing, "--baseline", "plain", "--bf16"]
+    timing = [data, "--repeats", 2, "--updates"]
+    speed = [python, "benchmarks/gpu_speed.py", *timing, 100, "--only"]
+    settings = [python, "benchmarks/settings.py", *timing, 30, "--device", "cuda", "--only"]
+    tests = [python, "-m", "pytest", "-q", "--tb=short", "--numprocesses", 4, "-m"]
     return [
-        ("Made-up data", 3, prepare),
-        ("Tests", 22, [python, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", "tests/gpu"]),
-        ("Beside nn.Transformer", 10, [*plain, "--cases", "iwslt", "--workdir", folder]),
-        ("Four chunks beside one", 8, [*settings, "chunks"]),
-        ("bf16 beside fp32", 8, [*settings, "bf16"]),
-        ("zero_bubble beside 1f1b", 8, [*settings, "zero_bubble"]),
+        ("Made-up data", 2, prepare),
+        ("Tests", 12, [*tests, "gpu and not slow"]),
+        ("IWSLT beside nn.Transformer", 6, [*speed, "iwslt"]),
+        ("T5 beside transformers", 8, [*speed, "t5"]),
+        ("Four chunks beside one", 6, [*speed, "chunks"]),
+        ("bf16 beside fp32", 5, [*settings, "bf16"]),
+        ("zero_bubble beside 1f1b", 7, [*settings, "zero_bubble"]),
+        ("Slow tests", 14, [*tests, "gpu and slow"]),
     ]
 
 
@@ -89,7 +92,7 @@ def write_report(output: Path, plan: list[tuple[str, int, list]], deadline: floa
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--minutes", type=float, default=20)
     args = parser.parse_args()
     deadline = time.monotonic() + 60 * args.minutes
     if args.output.exists():
