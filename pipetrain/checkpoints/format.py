@@ -6,6 +6,9 @@ tokenizer's bytes.
 The metadata has the format version; the config, the progress and each tensor's checksum as JSON;
 and a digest over those, the tensors' names and shapes, and the tokenizer.
 
+A checkpoint may leave out frozen weights, and then names the file of `frozen` that has them. It
+still lists them, and its checksums and its digest cover them.
+
 Absolute paths are replaced by the stand-ins of `path_record`. `upgrading` has the earlier formats.
 """
 
@@ -19,6 +22,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
+from pipetrain.checkpoints.frozen import NEEDS, describe_frozen, is_frozen_file, open_frozen
 from pipetrain.checkpoints.path_record import hide_paths, reveal_paths
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.tensor_file import Checksums, TensorFile, write_tensors
@@ -26,6 +30,7 @@ from pipetrain.checkpoints.upgrading import upgrade_progress
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.loading import load_tokenizer
 from pipetrain.errors import UserError
+from pipetrain.runtime.lane_writers import LaneWriters
 from pipetrain.runtime.optimizer import AVERAGE
 from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.schema import Config
@@ -82,8 +87,17 @@ class Checkpoint:
         return self.progress.run or hashlib.sha256(ascii(settings).encode()).hexdigest()[:32]
 
 
-def write_into(path: Path, checkpoint: Checkpoint) -> dict[str, str]:
-    """Write a checkpoint straight into `path`, and return the absolute paths left out of it."""
+def write_into(
+    path: Path,
+    checkpoint: Checkpoint,
+    lanes: LaneWriters | None = None,
+    frozen: Checksums | None = None,
+) -> dict[str, str]:
+    """Write a checkpoint straight into `path`, and return the absolute paths left out of it.
+
+    `lanes` hold its tensors. `frozen` has the checksums of those that a frozen file holds for it.
+    """
+    frozen = frozen or {}
     files = checkpoint.tokenizer.to_files() if checkpoint.tokenizer else {}
     tensors = checkpoint.tensors | TensorSource.of(
         {
@@ -96,11 +110,13 @@ def write_into(path: Path, checkpoint: Checkpoint) -> dict[str, str]:
     config, progress = map(json.dumps, trees)
 
     def metadata(checksums: Checksums) -> dict[str, str]:
-        parts = {"config": config, "progress": progress, "checksums": json.dumps(checksums)}
+        of_all = json.dumps(checksums | frozen)
+        parts = {"config": config, "progress": progress, "checksums": of_all}
         digest = _digest(list(parts.values()), tensors.specs, files)
-        return {"format_version": str(FORMAT_VERSION), **parts, "digest": digest}
+        needs = describe_frozen(tensors.specs, frozen) if frozen else {}
+        return {"format_version": str(FORMAT_VERSION), **parts, **needs, "digest": digest}
 
-    write_tensors(path, tensors, metadata)
+    write_tensors(path, tensors.without(frozen), metadata, lanes)
     return paths
 
 
@@ -108,29 +124,34 @@ def read_checkpoint(path: Path) -> Checkpoint:
     """Open a checkpoint of any format. Tensors stay on the disk, and are checked when read."""
     try:
         file = TensorFile(path)
+        if is_frozen_file(file):
+            raise UserError(
+                f"{path} holds only the frozen weights of a run. Name one of its checkpoints."
+            )
         metadata, tensors = file.metadata, TensorSource(file.specs, file.pieces)
         version = _parse_version(metadata.get("format_version", ""), path)
+        codec = tensors.with_prefix(_TOKENIZER_PREFIX)
         files = {
-            key.removeprefix(_TOKENIZER_PREFIX): tensors.read(key).numpy().tobytes()
-            for key in tensors.with_prefix(_TOKENIZER_PREFIX).specs
+            key.removeprefix(_TOKENIZER_PREFIX): codec.read(key).numpy().tobytes()
+            for key in codec.specs
         }
-        parts = [metadata[name] for name in _JSON_PARTS if name in metadata]
-        if metadata.get("digest") != _digest(parts, file.specs, files):
-            raise _damage_error(path, "its header does not match its digest")
-        specs = {
-            key: spec for key, spec in file.specs.items() if not key.startswith(_TOKENIZER_PREFIX)
-        }
-        pieces = file.pieces
         if "checksums" in metadata:
             checksums = json.loads(metadata["checksums"])
             pieces = partial(file.checked_pieces, checksums, partial(_damage_error, path))
+            tensors = TensorSource(file.specs, pieces)
+        if NEEDS in metadata:
+            tensors = open_frozen(path, metadata, _damage_error) | tensors
+        parts = [metadata[name] for name in _JSON_PARTS if name in metadata]
+        if metadata.get("digest") != _digest(parts, tensors.specs, files):
+            raise _damage_error(path, "its header does not match its digest")
+        tensors = tensors.without(codec.specs)
         config, progress = reveal_paths(list(map(json.loads, parts[:2])), path.resolve().parent)
-        progress = upgrade_progress(progress, version, config, specs, path)
+        progress = upgrade_progress(progress, version, config, tensors.specs, path)
         return Checkpoint(
             read_stored_config(config),
             load_tokenizer(files) if files else None,
             Progress.from_dict(progress),
-            TensorSource(specs, pieces),
+            tensors,
         )
     except UserError:
         raise

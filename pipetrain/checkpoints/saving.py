@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
@@ -11,14 +12,25 @@ from pipetrain.checkpoints.folder import (
     BEST,
     LAST,
     RANKED_NAME,
+    latest_checkpoint,
     list_checkpoints,
     stored_update,
     update_name,
 )
-from pipetrain.checkpoints.format import Checkpoint, write_into
+from pipetrain.checkpoints.format import Checkpoint, read_checkpoint, write_into
+from pipetrain.checkpoints.frozen import (
+    frozen_name,
+    holds_frozen,
+    needed_frozen_name,
+    remove_unneeded_frozen,
+    write_frozen,
+)
 from pipetrain.checkpoints.path_record import record_paths
-from pipetrain.errors import RunError
-from pipetrain.system.atomic_files import copy_file, replace_unchecked
+from pipetrain.checkpoints.tensor_file import Checksums, format_checksums
+from pipetrain.errors import RunError, UserError
+from pipetrain.runtime.engine import EngineState
+from pipetrain.runtime.lane_writers import LaneWriters
+from pipetrain.system.atomic_files import copy_file, reflink, replace_unchecked, sync_file
 
 log = logging.getLogger(__name__)
 
@@ -32,34 +44,111 @@ class SaveReason(Enum):
     """A signal or a failure ends the run."""
 
 
-def save_checkpoint(checkpoint: Checkpoint, names: Sequence[str], reason: SaveReason) -> bool:
-    """Save under `names` and as checkpoint_last. Return False if the flags leave nothing to write.
+class Saver:
+    """Writes the checkpoints of one run. Only the leader uses it."""
 
-    checkpoint_last is written last: until it is, a resumed run writes the others again.
-    """
+    def __init__(self, folder: Path, leaves_frozen_out: bool = True) -> None:
+        self._folder, self._leaves_frozen_out = folder, leaves_frozen_out
+        self._frozen: Checksums = {}
+        self._frozen_bytes: int | None = None
+        """The size of the frozen file, once that is known to be whole."""
+
+    def store_frozen(self, state: EngineState) -> None:
+        """Make sure that the folder holds the frozen weights, which saves then leave out."""
+        if not (state.frozen and self._leaves_frozen_out):
+            return
+        if not self._frozen:
+            self._frozen = format_checksums(state.writers.checksums(sorted(state.frozen)))
+        path = self._folder / frozen_name(self._frozen)
+        if path.is_file() and path.stat().st_size == self._frozen_bytes:
+            return
+        weights = state.without(state.specs.keys() - state.frozen)
+        if not holds_frozen(path, weights, self._frozen):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with _replace_checkpoint(path) as file:
+                write_frozen(file, weights, state.writers)
+            log.info(f"the frozen weights are in {path}, and saves leave them out until the end")
+        self._frozen_bytes = path.stat().st_size
+
+    def save(self, checkpoint: Checkpoint, names: Sequence[str], reason: SaveReason) -> bool:
+        """Save under `names` and as checkpoint_last. Return False if the flags leave no name.
+
+        checkpoint_last is written last: until it is, a resumed run writes the others again.
+        """
+        folder, started = self._folder, time.monotonic()
+        folder.mkdir(parents=True, exist_ok=True)  # The folder may have been removed meanwhile.
+        if checkpoint.config.checkpoint.no_last_checkpoints:
+            names = _names_without_last(checkpoint, names, reason)
+        else:
+            names = [*names, LAST]
+        if not names:
+            return False
+        if isinstance(checkpoint.tensors, EngineState):
+            self.store_frozen(checkpoint.tensors)
+        others = [folder / name for name in names if name != LAST]
+        self._write_copies(checkpoint, others or [folder / LAST])
+        if LAST not in names:
+            (folder / LAST).unlink(missing_ok=True)  # A resumed run would go back to it.
+        elif others:
+            with _replace_checkpoint(folder / LAST) as file:
+                self._copy(checkpoint, others[0], file)
+        megabytes = sum((folder / name).stat().st_size for name in names) / 1e6
+        cost = f"{megabytes:,.1f} MB in {time.monotonic() - started:.2f} s"
+        log.info(f"saved {', '.join(names)} in {folder} ({cost})")
+        _remove_outdated(folder, checkpoint)
+        remove_unneeded_frozen(folder, frozen_name(self._frozen) if self._frozen else None)
+        return True
+
+    def finish(self) -> None:
+        """Put the frozen weights into the best and the last checkpoint of a run that has ended.
+
+        Each is replaced by a file of the same meaning, so a kill at any moment loses nothing.
+        """
+        folder = self._folder
+        for path in filter(None, [latest_checkpoint(folder), folder / BEST]):
+            if not path.is_symlink() and needed_frozen_name(path):
+                try:
+                    with _replace_checkpoint(path) as file:
+                        write_into(file, read_checkpoint(path))
+                except UserError as error:  # Status 2 would say that nothing has changed.
+                    raise RunError(str(error)) from None
+                log.info(f"{path} now holds the frozen weights too")
+        remove_unneeded_frozen(folder, None)
+
+    def _write_copies(self, checkpoint: Checkpoint, paths: Sequence[Path]) -> None:
+        """Write the checkpoint to every path. All are whole before they are renamed, in order."""
+        with ExitStack() as stack:
+            original = stack.enter_context(_replace_checkpoint(paths[-1]))
+            hidden = write_into(original, checkpoint, _writers_of(checkpoint), self._frozen)
+            record_paths(hidden, self._folder)
+            sync_file(original)
+            for path in reversed(paths[:-1]):
+                self._copy(checkpoint, original, stack.enter_context(_replace_checkpoint(path)))
+
+    def _copy(self, checkpoint: Checkpoint, original: Path, copy: Path) -> None:
+        """Fill `copy` with the checkpoint that `original` holds, and put it on the disk."""
+        lanes = _writers_of(checkpoint)
+        if not (lanes and lanes.all_share):
+            copy_file(original, copy)
+            return
+        if not reflink(original, copy):  # All lanes together write faster than the leader copies.
+            write_into(copy, checkpoint, lanes, self._frozen)
+        sync_file(copy)
+
+
+def _writers_of(checkpoint: Checkpoint) -> LaneWriters | None:
+    """Return the lanes that hold a checkpoint's tensors, if any do."""
+    return checkpoint.tensors.writers if isinstance(checkpoint.tensors, EngineState) else None
+
+
+def _remove_outdated(folder: Path, checkpoint: Checkpoint) -> None:
+    """Remove the checkpoints that the --keep flags no longer keep, now that this one is saved."""
     config, progress = checkpoint.config.checkpoint, checkpoint.progress
-    folder = Path(config.save_dir)
-    folder.mkdir(parents=True, exist_ok=True)  # The folder may have been removed meanwhile.
-    if config.no_last_checkpoints:
-        names = _names_without_last(checkpoint, names, reason)
-    else:
-        names = [*names, LAST]
-    if not names:
-        return False
-    others = [folder / name for name in names if name != LAST]
-    _write_copies(checkpoint, others or [folder / LAST])
-    if LAST not in names:
-        (folder / LAST).unlink(missing_ok=True)  # A resumed run would go back to it.
-    elif others:
-        with _replace_checkpoint(folder / LAST) as file:
-            copy_file(others[0], file)
-    log.info(f"saved {', '.join(names)} in {folder}")
     _prune(folder, r"checkpoint(\d+)", config.keep_last_epochs, progress.epoch)
     _prune(folder, r"checkpoint_\d+_(\d+)", config.keep_interval_updates, progress.num_updates)
     if config.keep_best_checkpoints > 0:
         for name in filter(RANKED_NAME.fullmatch, progress.ranking[config.keep_best_checkpoints :]):
             (folder / name).unlink(missing_ok=True)
-    return True
 
 
 def _names_without_last(
@@ -93,15 +182,6 @@ def _has_better_checkpoint(checkpoint: Checkpoint) -> bool:
         and progress.num_updates >= config.validation.validate_after_updates
         and Path(config.checkpoint.save_dir, BEST).exists()
     )
-
-
-def _write_copies(checkpoint: Checkpoint, paths: Sequence[Path]) -> None:
-    """Write the checkpoint to every path. All files are whole before they are renamed, in order."""
-    with ExitStack() as stack:
-        original = stack.enter_context(_replace_checkpoint(paths[-1]))
-        record_paths(write_into(original, checkpoint), paths[0].parent)
-        for path in reversed(paths[:-1]):
-            copy_file(original, stack.enter_context(_replace_checkpoint(path)))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from pipetrain.errors import UserError
 from pipetrain.runtime.decoding import Capacity, DecodeRequest
 from pipetrain.runtime.job import Batch, Job, Totals
+from pipetrain.runtime.lane_writers import LaneWriters
 from pipetrain.runtime.optimizer import AVERAGE, FIRST_STEP, OptimizerStep
 from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.runtime.weights import Inventory, weight_name
@@ -19,6 +21,15 @@ from pipetrain.runtime.worker import Worker, WorkerCall
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class EngineState(TensorSource):
+    """The tensors on an engine's lanes, with what a save needs to know of them."""
+
+    frozen: frozenset[str]
+    """The keys of the parameters that are not trained."""
+    writers: LaneWriters
 
 
 class Engine(ABC):
@@ -30,6 +41,7 @@ class Engine(ABC):
     """
 
     job: Job
+    _lane_writes_failed = False
 
     @abstractmethod
     def _dispatch(self, call: WorkerCall) -> list[Any]:
@@ -90,12 +102,13 @@ class Engine(ABC):
         counts = ChainMap(*self.call(Worker.parameter_counts))
         return [counts[stage] for stage in sorted(counts)]
 
-    def read_state(self, use: Callable[[TensorSource], T], optimizer: bool = True) -> T:
+    def read_state(self, use: Callable[[EngineState], T], optimizer: bool = True) -> T:
         """Call `use` on the state in the leader. Pieces are fetched from lanes as it reads them."""
         owners: dict[str, int] = {}
         specs: dict[str, TensorSpec] = {}
         late_starts: dict[str, Tensor] = {}
-        for lane, inventory in enumerate(self._inventories()):
+        inventories = self._inventories()
+        for lane, inventory in enumerate(inventories):
             held = inventory.existing() if optimizer else inventory.model
             owners, specs = dict.fromkeys(held, lane) | owners, specs | held
             for name, first in inventory.first_steps.items():
@@ -106,9 +119,18 @@ class Engine(ABC):
             for start in specs[key].starts:
                 yield self.call_lane(owners[key], Worker.read, key, start)
 
-        return self.run_on_leader(
-            lambda: use(TensorSource(specs, pieces) | TensorSource.of(late_starts))
+        source = TensorSource(specs, pieces) | TensorSource.of(late_starts)
+        frozen = frozenset(key for inventory in inventories for key in inventory.frozen)
+        writers = LaneWriters(
+            owners,
+            lambda lane, request: self.call_lane(lane, Worker.save, request),
+            patience=min(1.0, self.job.timeout / 4),
+            has_failed=self._lane_writes_failed,
         )
+        state = EngineState(source.specs, source.pieces, frozen, writers)
+        result = self.run_on_leader(lambda: use(state))
+        self._lane_writes_failed = writers.has_failed
+        return result
 
     def load(self, source: TensorSource) -> bool:
         """Load every weight from the leader's `source`. Return whether it had optimizer state."""

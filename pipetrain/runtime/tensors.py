@@ -1,7 +1,7 @@
 """Named tensors that are read a piece at a time, so that nobody has to hold them all."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,6 +76,11 @@ class TensorSource:
     def with_prefix(self, *prefixes: str) -> "TensorSource":
         """Select the tensors whose keys start with one of the prefixes."""
         specs = {key: spec for key, spec in self.specs.items() if key.startswith(prefixes)}
+        return TensorSource(specs, self.pieces)
+
+    def without(self, keys: Container[str]) -> "TensorSource":
+        """Leave out the tensors that have these keys."""
+        specs = {key: spec for key, spec in self.specs.items() if key not in keys}
         return TensorSource(specs, self.pieces)
 
     def replace_prefix(self, old: str, new: str) -> "TensorSource":

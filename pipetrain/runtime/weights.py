@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,6 +28,8 @@ class Inventory(NamedTuple):
     """Every state tensor that the optimizer wants, whether or not it has been made yet."""
     first_steps: dict[str, int]
     """The first step of each weight whose state has been made, by that step or by loading."""
+    frozen: list[str]
+    """The keys of the parameters that are not trained."""
 
     def existing(self) -> dict[str, TensorSpec]:
         """Return the model's tensors, and the optimizer state that has been made."""
@@ -76,6 +79,8 @@ class Weights:
         self.flat_gradient: Tensor | None = None
         self._states: dict[str, dict[str, Tensor]] = {}
         self._first_steps: dict[str, int] = {}
+        self.write_report: Future | None = None
+        """The outcome of the latest save in which this lane has written its tensors."""
 
     def zero_gradients(self) -> None:
         """Zero the gradients: views of one buffer, made on first use so inference needs none."""
@@ -162,7 +167,12 @@ class Weights:
         }
         model = {f"model/{name}": TensorSpec.of(tensor) for name, tensor in self.tensors.items()}
         model |= {f"{AVERAGE}/{name}": TensorSpec.of(mean) for name, mean in self._averages.items()}
-        return Inventory(model, state, dict(self._first_steps))
+        frozen = [
+            f"model/{name}"
+            for name, tensor in self.tensors.items()
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        ]
+        return Inventory(model, state, dict(self._first_steps), frozen)
 
     def non_finite_weights(self) -> list[str]:
         """Return the names of the weights that hold NaN or infinity.

@@ -110,7 +110,7 @@ def replace_folder(folder: Path, inputs: Inputs = ()) -> Iterator[Path]:
             for name in [FILE_LIST, *listed]:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (work / name).replace(folder / name)
-    _fsync(folder)
+    sync_file(folder)
 
 
 @contextmanager
@@ -126,7 +126,7 @@ def add_files(folder: Path, last: Collection[str] = ()) -> Iterator[Path]:
         with defer_signals():
             for file in sorted(new, key=lambda file: file.name in last):
                 file.replace(folder / file.name)
-    _fsync(folder)
+    sync_file(folder)
 
 
 @contextmanager
@@ -145,21 +145,26 @@ def replace_unchecked(path: Path) -> Iterator[Path]:
         with defer_signals():
             for file in [*companions, partial]:
                 file.replace(path.parent / file.name)
-    _fsync(path.parent)
+    sync_file(path.parent)
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """Copy a file and put both on the disk. Where it can be, the copy is a reflink.
+    """Copy a file and put both on the disk. Where it can be, the copy is a reflink."""
+    if not reflink(source, target):
+        shutil.copyfile(source, target)
+    sync_file(source)
+    sync_file(target)
+
+
+def reflink(source: Path, target: Path) -> bool:
+    """Make `target` a reflink of `source`, and return whether the file system could.
 
     A reflink takes no room, but unlike a hard link, writing into one name never changes the other.
     """
-    try:
-        with source.open("rb") as reader, target.open("wb") as writer:
-            fcntl.ioctl(writer, _FICLONE, reader.fileno())
-    except OSError:
-        shutil.copyfile(source, target)
-    _fsync(source)
-    _fsync(target)
+    with suppress(OSError), source.open("rb") as reader, target.open("wb") as writer:
+        fcntl.ioctl(writer, _FICLONE, reader.fileno())
+        return True
+    return False
 
 
 def _descriptor_number(path: Path) -> int | None:
@@ -236,7 +241,7 @@ def _new_files(files: list[Path], folder: Path) -> list[Path]:
     for file in filter(Path.is_file, files):
         there = folder / file.name
         if not os.path.lexists(there):
-            _fsync(file)
+            sync_file(file)
             new.append(file)
         elif not (there.is_file() and filecmp.cmp(file, there, shallow=False)):
             raise UserError(f"{there} exists and would be replaced. Choose another folder.")
@@ -291,7 +296,7 @@ def refuse_unwritable(path: Path) -> Iterator[None]:
 
 def _sync_and_copy_mode(partial: Path, path: Path) -> None:
     """Put `partial` on the disk, and give it the mode of the file that it will replace."""
-    _fsync(partial)
+    sync_file(partial)
     if path.is_file() and not path.is_symlink():
         shutil.copymode(path, partial)
 
@@ -301,7 +306,8 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _fsync(path: Path) -> None:
+def sync_file(path: Path) -> None:
+    """Put a file or a folder on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -4,12 +4,13 @@ import logging
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pipetrain.checkpoints.folder import BEST, epoch_name, update_name
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
-from pipetrain.checkpoints.saving import SaveReason, save_checkpoint
+from pipetrain.checkpoints.saving import Saver, SaveReason
 from pipetrain.evaluation.splits import scored_lines
 from pipetrain.evaluation.validation import measure_loss, translate_split
 from pipetrain.inference.generator import SequenceGenerator
@@ -52,17 +53,26 @@ class Trainer:
         self._saved_at = time.monotonic()
         # False during an update or a save, and while nothing has changed since the last save.
         self._can_save = False
+        self._is_saved = False
+        # A user's own layers may change a weight that has no gradient.
+        self._saver = Saver(Path(self.config.checkpoint.save_dir), self.task.family.can_be_tuned)
 
     def run(self) -> int:
         """Train until a limit is reached or a signal arrives, and return the exit status."""
+        saves = not self.config.checkpoint.no_save
         try:
+            if saves and not (self.progress.settled and self._stop_reason()):
+                # Now, so that even the first save after a signal is a small one.
+                self.engine.read_state(self._saver.store_frozen, optimizer=False)
             if not self.progress.settled:
                 self._finish_update()
             self._validate_initial_weights()
             while not (reason := self._stop_reason()):
+                self._stop_if_asked()
                 self._train_epoch()
         except StoppedBySignal as stopped:
-            self._save([], SaveReason.INTERRUPTED)
+            if not self._is_saved:
+                self._save([], SaveReason.INTERRUPTED)
             log.info(f"stopped by {stopped.signal.name} after update {self.progress.num_updates}")
             return 128 + stopped.signal
         except StoppedByFailure:
@@ -72,6 +82,8 @@ class Trainer:
                 self._save_after_failure()
             raise
         self.stop.raise_failure()
+        if saves:
+            self.team.run_on_leader(self._saver.finish)
         log.info(f"done after update {self.progress.num_updates}: {reason}")
         if self.progress.best_update == 0:
             log.info(f"no update improved on the first weights, so {BEST} holds those")
@@ -111,7 +123,7 @@ class Trainer:
         with closing(groups), bar:
             started = time.perf_counter()
             for group in groups:
-                self._can_save = False
+                self._can_save = self._is_saved = False
                 meter = self.updater.update(group, self.train.count(group))
                 meter.seconds = time.perf_counter() - started
                 progress.batches_done += len(group)
@@ -123,7 +135,13 @@ class Trainer:
                 save_is_due = self.stop.check(self._save_is_due())
                 if self._finish_update(updated=meter.steps > 0, must_save=save_is_due):
                     return
+                self._stop_if_asked()
                 started = time.perf_counter()
+
+    def _stop_if_asked(self) -> None:
+        """Stop if a signal came during a save. One more update would need one more save."""
+        if self._is_saved:
+            self.stop.check()
 
     def _save_is_due(self) -> bool:
         """Return whether --save-interval-minutes have passed since the last save."""
@@ -265,12 +283,13 @@ class Trainer:
             self.progress.wall_seconds = time.monotonic() - self._began
             self.progress.metrics_bytes = self.reporter.sync()
             checkpoint = Checkpoint(self.config, self.task.tokenizer, self.progress, state)
-            if saved := save_checkpoint(checkpoint, names, reason):
+            if saved := self._saver.save(checkpoint, names, reason):
                 self.reporter.on_save()
             return saved
 
         with_optimizer = not saving.no_save_optimizer_state
-        self._can_save = not self.engine.read_state(write, optimizer=with_optimizer)
+        self._is_saved = self.engine.read_state(write, optimizer=with_optimizer)
+        self._can_save = not self._is_saved
         self._saved_at = time.monotonic()
 
 

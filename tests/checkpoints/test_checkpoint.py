@@ -21,7 +21,7 @@ from tests.tiny import whole as read_all
 from tests.toy import history, tensors
 
 FORMATS = sorted(Path(__file__).parent.glob("format_*"))
-STORED = FORMATS[-1] / "checkpoint_last.safetensors"
+STORED = Path(__file__).parent / "format_3/checkpoint_last.safetensors"
 CONTENT = STORED.read_bytes()
 HEADER_END = 8 + int.from_bytes(CONTENT[:8], "little")
 
@@ -124,7 +124,7 @@ def test_a_newer_format_and_a_huge_header_are_refused(tmp_path):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(train, tmp_path, monkeypatch):
-    def fill_the_disk(path, tensors, metadata):
+    def fill_the_disk(path, tensors, metadata, lanes):
         path.write_bytes(CONTENT[:1000])
         raise OSError(errno.ENOSPC, "No space left on device")
 

@@ -9,7 +9,7 @@ import torch
 
 from pipetrain.checkpoints.folder import BEST, LAST, latest_checkpoint
 from pipetrain.checkpoints.format import read_checkpoint
-from pipetrain.checkpoints.saving import SaveReason, save_checkpoint
+from pipetrain.checkpoints.saving import Saver, SaveReason
 from pipetrain.checkpoints.upgrading import separate_hard_links
 from pipetrain.training.updater import Updater
 from tests.toy import history, tensors
@@ -96,11 +96,11 @@ def test_what_stands_in_for_the_last_checkpoint(reason, has_best, new, toy_run, 
     config.save_dir, config.no_last_checkpoints = str(tmp_path), True
     if has_best:
         shutil.copy(toy_run / BEST, tmp_path)
-    assert save_checkpoint(checkpoint, [], reason) == bool(new)
+    assert Saver(tmp_path).save(checkpoint, [], reason) == bool(new)
     assert names(tmp_path) - {BEST} == new
 
     checkpoint.progress.num_updates += 1
-    save_checkpoint(checkpoint, [BEST], SaveReason.SCHEDULED)
+    Saver(tmp_path).save(checkpoint, [BEST], SaveReason.SCHEDULED)
     assert latest_checkpoint(tmp_path) == tmp_path / BEST
 
 

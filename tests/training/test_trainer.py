@@ -55,7 +55,7 @@ def test_a_slow_start_validation_or_save_is_not_in_wps(train, tmp_path, monkeypa
     for slow in [
         (run, "open_training_data"),
         (trainer, "translate_split"),
-        (trainer, "save_checkpoint"),
+        (trainer.Saver, "save"),
     ]:
         taking(3600, *slow)
     clock = type("Clock", (), {"perf_counter": lambda: now[0], "monotonic": time.monotonic})
