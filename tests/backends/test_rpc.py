@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import tempfile
 import traceback
 from contextlib import closing
@@ -10,8 +11,10 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
+from torch.distributed.rpc import internal
 
 from pipetrain.backends import rpc
+from pipetrain.backends.rpc import access
 from pipetrain.backends.rpc.engine import RpcEngine
 from pipetrain.errors import RunError, UserError
 from pipetrain.runtime.tensors import TensorSource
@@ -29,15 +32,53 @@ def nothing_is_left(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("pipetrain*"))
 
 
+def addresses_of(process):
+    return {end.laddr for end in process.net_connections("unix") if end.laddr.startswith("@")}
+
+
+def assert_refuses_connections(process, but):
+    (address,) = addresses_of(process) - but  # The connections that it has accepted show it.
+    with socket.socket(socket.AF_UNIX) as end, pytest.raises(ConnectionRefusedError):
+        end.connect(f"\0{address[1:]}")
+
+
+def test_a_call_without_the_groups_secret_is_not_unpickled():
+    plain = internal.serialize("call")
+    access.require_secret(b"ours")
+    try:
+        assert internal.deserialize(*internal.serialize("call")) == "call"
+        for content in plain[0], b"sour" + plain[0]:
+            with pytest.raises(RunError, match="from outside the run"):
+                internal.deserialize(content, [])
+    finally:
+        access.drop_secret()
+    assert internal.deserialize(*plain) == "call"
+
+
+def test_another_user_who_connected_while_the_group_started_ends_the_run(monkeypatch):
+    monkeypatch.setattr(access, "_CLOSING_SECONDS", 0)
+    with socket.socket(socket.AF_UNIX) as server, socket.socket(socket.AF_UNIX) as client:
+        server.bind("")
+        server.listen()
+        client.connect(server.getsockname())
+        with server.accept()[0]:
+            access.stop_listening([server.getsockname()])
+            monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+            with pytest.raises(RunError, match=f"process {os.getpid()} of user .* connected"):
+                access.stop_listening([server.getsockname()])
+
+
 def test_named_workers_from_start_to_an_exception(monkeypatch, capfd):
     monkeypatch.setattr("pipetrain.runtime.cores.usable_cores", lambda: 4)
-    ports = psutil.Process().net_connections("inet")
+    ports, addresses = psutil.Process().net_connections("inet"), addresses_of(psutil.Process())
     with closing(RpcEngine(puppet_job("a/cpu:0", "b/cpu:0", "a/cpu:1"))) as engine:
         pids = [pid_of(engine, stage) for stage in range(3)]
         assert pids[0] == pids[2] and len({*pids, os.getpid()}) == 3
         assert [ask(engine, stage, torch.get_num_threads) for stage in range(3)] == [2, 1, 1]
 
         assert psutil.Process().net_connections("inet") == ports
+        for process in psutil.Process(), *map(psutil.Process, pids):
+            assert_refuses_connections(process, but=addresses)
         for worker in map(psutil.Process, pids):
             assert worker.net_connections("inet") == []
             for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP:

@@ -36,4 +36,5 @@ def _has_rpc() -> bool:
         rpc = importlib.import_module("torch.distributed.rpc")
     except ImportError:
         return False
-    return all(hasattr(rpc, name) for name in _NEEDED) and rpc.is_available()
+    has_pickler = hasattr(getattr(rpc, "internal", None), "_internal_rpc_pickler")
+    return has_pickler and all(hasattr(rpc, name) for name in _NEEDED) and rpc.is_available()

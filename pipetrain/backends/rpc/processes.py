@@ -17,7 +17,7 @@ from torch.distributed import rpc
 
 from pipetrain.backends.failures import describe_kill
 from pipetrain.backends.rpc import server
-from pipetrain.backends.rpc.network import DRIVER, NO_TIMEOUT, RpcGroup, leave_group
+from pipetrain.backends.rpc.network import DRIVER, NO_TIMEOUT, RpcGroup, leave_group, stop_listening
 from pipetrain.backends.watchdog import Activity, Heartbeat, Watchdog
 from pipetrain.errors import RunError
 from pipetrain.planning.placement import Place
@@ -49,6 +49,7 @@ class WorkerProcesses:
                 self._spawn(group, rank)
             self._await_workers(max(timeout, START_TIMEOUT))
             self._cleanup = stack.pop_all()
+        self._close_group(max(timeout, START_TIMEOUT))
 
     def run(self, function: Callable, args: Mapping[int, tuple], timeout: float) -> list[Any]:
         """Call `function(lane, *args[lane])` in the process of each of these lanes at once."""
@@ -92,6 +93,18 @@ class WorkerProcesses:
         raise RunError(
             f"{self._describe_worker(min(late))} did not start within {timeout:g} seconds."
         )
+
+    def _close_group(self, timeout: float) -> None:
+        """Connect every process to every other, and then have them all stop listening."""
+        ranks = [DRIVER, *self._processes]
+        a_lane_each = [self.ranks.index(rank) for rank in self._processes]
+        self.run(server.connect, dict.fromkeys(a_lane_each, (ranks,)), timeout)
+        self.run(server.close_group, dict.fromkeys(a_lane_each, ()), timeout)
+        try:
+            stop_listening()
+        except BaseException:
+            self.close()
+            raise
 
     def _run(self, function: Callable, args: Mapping[int, tuple], timeout: float) -> list[Any]:
         """Send the calls, and collect their results under a watchdog."""

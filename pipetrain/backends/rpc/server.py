@@ -12,9 +12,11 @@ from typing import Any
 from torch.distributed import rpc
 
 from pipetrain.backends.failures import picklable_error
+from pipetrain.backends.pinning import PinningWorker
 from pipetrain.backends.rpc.link import RpcLink
-from pipetrain.backends.rpc.network import DRIVER
+from pipetrain.backends.rpc.network import DRIVER, connect_to, stop_listening
 from pipetrain.backends.watchdog import Heartbeat
+from pipetrain.errors import RunError
 from pipetrain.runtime.cores import set_up_lane_thread
 from pipetrain.runtime.job import Job
 from pipetrain.runtime.worker import Worker, WorkerCall
@@ -44,13 +46,27 @@ def main() -> None:
     watch.join()
 
 
+def connect(lane: int, ranks: Sequence[int]) -> None:
+    """Connect the process of a lane to these ranks."""
+    connect_to(ranks)
+
+
+def close_group(lane: int) -> Failure | None:
+    """Have the process of a lane stop listening."""
+    try:
+        stop_listening()
+    except RunError as error:
+        return Failure(error)
+    return None
+
+
 def build(lane: int, job: Job, ranks: Sequence[int], cores: int) -> Any:
     """Start a lane's thread, and build its worker there."""
     place = job.plan.places[lane]
 
     def work() -> None:
         set_up_lane_thread(cores, place.device)
-        _workers[lane] = Worker(job, lane, RpcLink(ranks, lane, place.device))
+        _workers[lane] = PinningWorker(job, lane, RpcLink(ranks, lane, place.device))
 
     _threads[lane] = ThreadPoolExecutor(1, str(place))
     return _attempt(lane, work)
