@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
 import torch.distributed as dist
 
 from pipetrain.backends import choose_backend
-from pipetrain.backends.gpus import check_gpus_usable
+from pipetrain.backends.gpus import (
+    check_gpus_usable,
+    check_kernels,
+    warn_of_emulated_bf16,
+)
 from pipetrain.planning.host import is_launch_bound
 from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
 from pipetrain.runtime.cores import usable_cores, usable_gpus
@@ -42,25 +47,14 @@ def count_gpus(config: Config) -> int:
 
 def place_stages(config: Config, alone: bool = False, cpu_lanes: int = _CPU_LANES) -> Placement:
     """Choose the backend and places. With `alone`, other tasks of torchrun or srun are ignored."""
-    pipeline, gpus = config.pipeline, count_gpus(config)
-    ranks = 0 if alone else launched_world_size()
-    named = [parse_place(text) for text in pipeline.devices or []]
-    if not config.common.cpu and (not named or any(place.kind == "cuda" for place in named)):
-        check_gpus_usable("add --cpu")
-    backend, reason = choose_backend(pipeline.backend, named, pipeline.data_parallel, ranks)
-    places = named or _default_places(config, gpus, ranks, cpu_lanes)
-    if backend != "native" or not gpus:  # Native ranks find their own GPUs, on any host.
-        # The launcher of native ranks leaves it to rank 0 to warn that there is no GPU.
-        cpu = config.common.cpu or (backend == "native" and not ranks)
-        places = fit_places(places, gpus=gpus, cpu=cpu, share=pipeline.share_devices)
-    return Placement(backend, reason, places)
+    return _check_cards(config, _choose_placement(config, alone, cpu_lanes))
 
 
 def place_training(config: Config) -> Placement:
     """Choose the backend and places for training, which may prefer a process for each GPU."""
-    placement = place_stages(config)
+    placement = _choose_placement(config, alone=False, cpu_lanes=_CPU_LANES)
     backend, reason = training_backend(config, placement.places)
-    return replace(placement, backend=backend, reason=reason)
+    return _check_cards(config, replace(placement, backend=backend, reason=reason))
 
 
 def training_backend(config: Config, places: Sequence[Place]) -> tuple[str, str]:
@@ -75,6 +69,38 @@ def training_backend(config: Config, places: Sequence[Place]) -> tuple[str, str]
     if free and able and is_launch_bound(config, places):
         return "native", f"one process could not keep {len(set(places))} GPUs busy"
     return name, reason
+
+
+def _choose_placement(config: Config, alone: bool, cpu_lanes: int) -> Placement:
+    pipeline, gpus = config.pipeline, count_gpus(config)
+    ranks = 0 if alone else launched_world_size()
+    named = [parse_place(text) for text in pipeline.devices or []]
+    if not config.common.cpu and (not named or any(place.kind == "cuda" for place in named)):
+        check_gpus_usable("add --cpu")
+    backend, reason = choose_backend(pipeline.backend, named, pipeline.data_parallel, ranks)
+    places = named or _default_places(config, gpus, ranks, cpu_lanes)
+    if backend != "native" or not gpus:  # Native ranks find their own GPUs, on any host.
+        # The launcher of native ranks leaves it to rank 0 to warn that there is no GPU.
+        cpu = config.common.cpu or (backend == "native" and not ranks)
+        places = fit_places(places, gpus=gpus, cpu=cpu, share=pipeline.share_devices)
+    return Placement(backend, reason, places)
+
+
+def _check_cards(config: Config, placement: Placement) -> Placement:
+    """Refuse GPUs that the run would fail on, and warn of those that --bf16 would slow."""
+    numbers = {torch.device(p.device).index for p in placement.places if p.kind == "cuda"}
+    if not numbers:
+        return placement
+    # Each replica takes the next run of GPUs.
+    span, replicas = max(numbers) - min(numbers) + 1, range(config.pipeline.data_parallel)
+    wanted = {number + replica * span for number in numbers for replica in replicas}
+    used = [gpu for gpu in range(count_gpus(config)) if gpu in wanted]
+    # A rank learns its GPU only from the others, and checks it then.
+    if placement.backend != "native" or placement.needs_launch:
+        check_kernels(used, "add --cpu")
+    if config.common.bf16 and not placement.needs_launch:
+        warn_of_emulated_bf16(used)
+    return placement
 
 
 def _default_places(config: Config, gpus: int, ranks: int, cpu_lanes: int) -> list[Place]:

@@ -24,6 +24,16 @@ class Order:
         return self
 
 
+class PinnedOrder(Order):
+    """Has stage 0 add 100 plus the number of the GPU that was current when this was pinned."""
+
+    def __init__(self):
+        super().__init__(0, int)
+
+    def pin_memory(self):
+        self.action = partial(int, 100 + torch.cuda.current_device())
+
+
 class Puppet(nn.Module):
     def __init__(self, stage):
         super().__init__()

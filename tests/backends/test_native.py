@@ -156,6 +156,7 @@ def test_ctrl_z_suspends_the_ranks_and_a_hangup_reaches_them():
     [
         ("raises", "in the_faulty_line"),
         ("sticks", "rank 1 made no progress for 5 seconds"),
+        pytest.param("nccl", "in rank 1:\n  Error while creating shared", marks=pytest.mark.slow),
     ],
 )
 def test_the_first_cause_is_shown_once(fault, cause, monkeypatch, pytestconfig, capfd):

@@ -284,7 +284,7 @@ def test_a_users_class_is_made_only_where_that_is_allowed_and_its_code_does_not_
         ),
         (message_of({"tensor": ["torch.int64", [2], 16, 16]}, bytes(8)), "no 16 bytes at 16"),
         (message_of({"tensor": ["torch.load", [], 16, 8]}, bytes(8)), "torch.load"),
-        (message_of({"array": ["O", [1], 16, 8]}, bytes(8)), "an? 'array' that"),
+        (message_of({"array": ["O", [1], 16, 8]}, bytes(8)), "an array of object"),
         (
             message_of({"record": [TensorSpec.__module__, "TensorSpec", [1], [], []]}),
             "1 values for",

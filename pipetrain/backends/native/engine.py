@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from pipetrain.backends.failures import is_lost_connection
+from pipetrain.backends.failures import is_communication_error
+from pipetrain.backends.gpus import check_kernels
 from pipetrain.backends.native.hardware import Hardware, assign_gpus, count_rank_threads
 from pipetrain.backends.native.team import RankTeam
 from pipetrain.backends.native.wire import MalformedMessage
@@ -66,7 +67,7 @@ class NativeEngine(Engine):
                     with team.monitor.report_activity(Activity.LEADER_WORK):
                         outcome.set_result(work())
                 except Exception as error:  # A full disk, say. The others must hear of it.
-                    if is_lost_connection(error):
+                    if is_communication_error(error):
                         raise
                     outcome.set_exception(error)
                 for lane in range(1, lanes):
@@ -99,5 +100,6 @@ def _claim_hardware(job: Job, team: RankTeam) -> Job:
     if gpu is not None:
         lane = team.rank % len(places)
         places[lane] = replace(places[lane], gpu=gpu)
+        check_kernels([gpu], "add --cpu")
         torch.cuda.set_device(gpu)
     return replace(job, plan=replace(job.plan, places=tuple(places)), cores=team.cores)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from pipetrain.backends.failures import is_lost_connection
+from pipetrain.backends.failures import is_communication_error
 from pipetrain.backends.native.relay import Borders, Relay
 from pipetrain.errors import UserError
 from pipetrain.planning.blocks import Block
@@ -80,11 +80,11 @@ def _shapes(data: Any) -> list[tuple[int, ...]]:
 
 @contextmanager
 def _refuse_changed_torch() -> Iterator[None]:
-    """Turn any error but a lost connection into advice to use another torch or backend."""
+    """Turn any error but one of communication into advice to use another torch or backend."""
     try:
         yield
     except Exception as error:
-        if is_lost_connection(error):
+        if is_communication_error(error):
             raise
         raise UserError(
             "the native backend relies on private parts of torch.distributed.pipelining, and in "

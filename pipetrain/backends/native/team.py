@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from pipetrain.backends.failures import is_lost_connection
+from pipetrain.backends.failures import describe_nccl_error, is_communication_error, is_nccl_error
 from pipetrain.backends.native import channel, wire
 from pipetrain.backends.native.launcher import end_with_launcher
 from pipetrain.backends.native.monitor import GRACE, Monitor
@@ -29,6 +29,10 @@ NEVER = timedelta(days=20)
 
 class LostRank(RunError):
     """Talking to another rank failed, most likely because of something that happened there."""
+
+
+class NcclError(RunError):
+    """NCCL has failed in this rank, and has said why."""
 
 
 class RankTeam:
@@ -87,12 +91,16 @@ class RankTeam:
 
     @contextlib.contextmanager
     def communicate(self) -> Iterator[None]:
-        """Report this rank as waiting for others, and turn a lost connection into LostRank."""
+        """Report this rank as waiting for others, and word the errors of gloo and NCCL."""
         try:
             with self.monitor.report_activity(Activity.WAITING):
                 yield
         except RuntimeError as error:
-            if is_lost_connection(error):
+            if is_nccl_error(error):
+                is_remote = "ncclRemoteError" in str(error)
+                message = describe_nccl_error(f"rank {self.rank}", error)
+                raise (LostRank if is_remote else NcclError)(message) from error
+            if is_communication_error(error):
                 reason = str(error).partition("\n")[0].rpartition("] [")[2]
                 raise LostRank(f"rank {self.rank} lost another rank: {reason}") from error
             raise
@@ -148,14 +156,20 @@ def _fail(team: RankTeam, error: BaseException) -> None:
         status = 1
     else:
         status = 130  # Ctrl-C.
-    # Whoever knows the cause better gets time to speak first.
-    shared = error is team.leaders_error or (isinstance(error, UserError) and not team.is_leader)
-    second_hand = shared or isinstance(error, LostRank)
-    first, status = team.monitor.claim_failure(status, after=GRACE / 2 if second_hand else 0.0)
+    first, status = team.monitor.claim_failure(status, after=_delay(team, error))
     # Process groups with unfinished work would hang or abort an orderly exit.
     atexit.register(_exit, status)
     if not first:
         raise SystemExit(status) from None
+
+
+def _delay(team: RankTeam, error: BaseException) -> float:
+    """Return the seconds that other ranks get to speak first, where they may know better."""
+    shared = error is team.leaders_error or (isinstance(error, UserError) and not team.is_leader)
+    if shared or isinstance(error, LostRank):
+        return GRACE / 2
+    # NCCL often fails in all ranks at once, and the leader has the run's log.
+    return GRACE / 4 if isinstance(error, NcclError) and not team.is_leader else 0.0
 
 
 def _exit(status: int) -> None:

@@ -115,6 +115,8 @@ class _Encoder:
             return {cls.__name__: self._trees(value)}
         if cls is dict:
             return {"dict": [self._trees(value), self._trees(value.values())]}
+        if cls is np.ndarray and value.dtype.kind in _NUMPY_KINDS:
+            return {"array": self._array(value)}
         if id(value) in self._seen:
             return {"again": [self._seen[id(value)][0]]}
         if isinstance(value, Tensor):
@@ -143,17 +145,16 @@ class _Encoder:
             return {"detached": spec}
         return {"tensor": [*spec, *self._add_bytes(as_bytes(tensor.cpu()).numpy().data)]}
 
+    def _array(self, array: np.ndarray) -> list[Any]:
+        return [array.dtype.str, array.shape, *self._add_bytes(array.tobytes())]
+
     def _other(self, value: Any) -> dict[str, Any]:
         """Return the tree of one of the rarer values, or refuse it."""
         cls = type(value)
         if cls in (bytes, bytearray):
             return {cls.__name__: self._add_bytes(value)}
-        if (
-            cls is np.ndarray or isinstance(value, np.generic)
-        ) and value.dtype.kind in _NUMPY_KINDS:
-            array = np.asarray(value)
-            spec = [array.dtype.str, array.shape, *self._add_bytes(array.tobytes())]
-            return {"array" if cls is np.ndarray else "scalar": spec}
+        if isinstance(value, np.generic) and value.dtype.kind in _NUMPY_KINDS:
+            return {"scalar": self._array(np.asarray(value))}
         if cls in (range, slice):
             return {cls.__name__: self._trees([value.start, value.stop, value.step])}
         if cls is complex:
@@ -190,6 +191,8 @@ class _Decoder:
         [(tag, parts)] = node.items()
         if tag in _SEQUENCES:
             return _SEQUENCES[tag](parts)
+        if tag == "array":
+            return self._array(*parts)
         if tag == "record":
             value = self._record(*parts)
         elif tag == "tensor":
@@ -215,6 +218,11 @@ class _Decoder:
             return torch.empty(shape, dtype=_DTYPES[dtype])
         return torch.frombuffer(self._bytes(offset, count), dtype=_DTYPES[dtype]).view(shape)
 
+    def _array(self, name: str, shape: list[int], offset: int, count: int) -> np.ndarray:
+        if (dtype := np.dtype(name)).kind not in _NUMPY_KINDS:
+            raise ValueError(f"it has an array of {dtype}")
+        return np.frombuffer(self._bytes(offset, count), dtype).reshape(shape)
+
     def _other(self, tag: str, parts: list[Any]) -> Any:
         match tag, parts:
             case "dict", [keys, values]:
@@ -225,10 +233,8 @@ class _Decoder:
                 return bytes(self._bytes(offset, count))
             case "bytearray", [offset, count]:
                 return bytearray(self._bytes(offset, count))
-            case "array" | "scalar", [str(dtype), shape, offset, count]:
-                if np.dtype(dtype).kind in _NUMPY_KINDS:
-                    array = np.frombuffer(self._bytes(offset, count), dtype).reshape(shape)
-                    return array if tag == "array" else array[()]
+            case "scalar", _:
+                return self._array(*parts)[()]
             case "range", [start, stop, step]:
                 return range(start, stop, step)
             case "slice", [start, stop, step]:

@@ -14,6 +14,7 @@ from pipetrain.backends.native.relay import Borders, Relay
 from pipetrain.backends.native.self_test import run_self_test
 from pipetrain.backends.native.team import NEVER, RankTeam
 from pipetrain.backends.native.torch_schedule import TorchSchedule, Transport
+from pipetrain.backends.pinning import PinningWorker
 from pipetrain.backends.watchdog import Activity
 from pipetrain.planning.schedule import FORWARD_ONLY, make_schedule
 from pipetrain.runtime.decoding import DecodeRequest
@@ -21,7 +22,6 @@ from pipetrain.runtime.groups import Groups, tie_group
 from pipetrain.runtime.job import Job
 from pipetrain.runtime.lane import Round
 from pipetrain.runtime.stage import Values
-from pipetrain.runtime.worker import Worker
 
 REPLICAS = "replicas"
 """The name of the group of ranks that serve the same lane."""
@@ -48,7 +48,7 @@ class RankGroup:
             tensor.copy_(moved)
 
 
-class RankWorker(Worker):
+class RankWorker(PinningWorker):
     """A worker whose rounds run on torch's pipelining, and whose sums use process groups."""
 
     # torch keeps what it has sent until its schedule ends, so a longer one needs more memory.
@@ -91,6 +91,7 @@ class RankWorker(Worker):
         self._schedules: dict[tuple[int, str], TorchSchedule] = {}
 
     def run_round(self, round: Round, style: str) -> list[Values]:
+        self.pin_chunks(round)
         if count := len(round.chunks):
             style = "gpipe" if style == FORWARD_ONLY else style
             if (count, style) not in self._schedules:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pipetrain.backends.pinning import PinningWorker
 from pipetrain.backends.streams.devices import Devices
 from pipetrain.backends.streams.threads import LaneThreads
 from pipetrain.backends.watchdog import Heartbeat
@@ -17,7 +18,7 @@ class StreamsEngine(Engine):
         self.job = job
         self._threads = threads = LaneThreads(job.plan.places, job.timeout, devices)
         try:
-            self.workers = threads.run(lambda lane: Worker(job, lane, threads.links[lane]))
+            self.workers = threads.run(lambda lane: PinningWorker(job, lane, threads.links[lane]))
             self.call(Worker.broadcast_tied_weights)
         except BaseException:
             self.close()
