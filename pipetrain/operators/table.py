@@ -33,7 +33,7 @@ from pipetrain.operators.dispatch import ALIGNMENT, Form, Operator
 KERNEL_DTYPES = {torch.float32, torch.bfloat16}
 _MIN_MULTIPLICATIONS = 1 << 20  # A smaller product gains nothing from the kernel.
 _MAX_FLASH_HEAD_DIM = 192  # Above it, only some GPUs have a backward pass with dropout.
-_MAX_MASK_SIZE = 1 << 28  # A larger square mask gives way to the reference, which holds none.
+_MAX_MASK_SIZE = 1 << 27  # A larger square mask gives way to the reference, which holds none.
 
 
 def _on_kernels(x: Tensor, *_: Any) -> bool:
