@@ -15,6 +15,13 @@ def launched_world_size() -> int:
     return tasks if tasks > 1 and not _in_interactive_srun() else 0
 
 
+def is_single_host() -> bool:
+    """Return whether torchrun or srun says that it started every rank on this host."""
+    ranks = str(launched_world_size())
+    step = os.environ.get("SLURM_STEP_NUM_NODES"), os.environ.get("SLURM_STEP_NUM_TASKS")
+    return os.environ.get("LOCAL_WORLD_SIZE") == ranks or step == ("1", ranks)
+
+
 def _in_interactive_srun() -> bool:
     """Return whether this was typed into `srun --pty bash`, where only the first task runs it."""
     if "SLURM_PTY_PORT" not in os.environ or not is_first_rank():

@@ -48,9 +48,10 @@ def torchrun(node):
     return [sys.executable, "-m", "torch.distributed.run", *flags.split(), "-m", "pipetrain"]
 
 
-def srun(task):
-    """Return the command with the variables that Slurm gives a task of a step on two nodes."""
-    step = f"STEP_NUM_TASKS=2 PROCID={task} JOB_ID=41 STEP_ID=0 STEP_NODELIST={NETWORK}.[1-2]"
+def srun(task, nodes=2):
+    """Return the command with the variables that Slurm gives one of a step's two tasks."""
+    step = f"STEP_NUM_TASKS=2 PROCID={task} JOB_ID=41 STEP_ID=0 STEP_NUM_NODES={nodes}"
+    step += f" STEP_NODELIST={NETWORK}.[1-{nodes}]"
     return [*(f"SLURM_{variable}" for variable in step.split()), *COMMAND]
 
 
@@ -96,3 +97,36 @@ def test_slurm_tasks_save_on_a_signal_and_resume_with_no_shared_folder(hosts, to
     torch.testing.assert_close(
         tensors(tmp_path / "run"), tensors(tmp_path / "whole"), rtol=0, atol=0
     )
+
+
+def listening(host):
+    """Return the addresses of a host's listening TCP sockets."""
+    shown = subprocess.run([*host, "ss", "-Hltn"], check=True, capture_output=True, text=True)
+    return [line.split()[3] for line in shown.stdout.splitlines()]
+
+
+def test_slurm_tasks_on_one_host_listen_only_on_loopback(hosts, toy, tmp_path):
+    train = ["train", toy, *FLAGS, "--save-dir", tmp_path]
+    with (
+        running([*hosts[0], *srun(0, nodes=1), *train]) as first,
+        running([*hosts[0], *srun(1, nodes=1), *train]) as second,
+    ):
+        first.until("| loss")
+        addresses = listening(hosts[0])
+        second.process.terminate()
+        assert [first.status(), second.status()] == [128 + signal.SIGTERM] * 2
+    assert len(addresses) >= 3  # The store, and gloo in each rank.
+    assert {address.rpartition(":")[0] for address in addresses} == {"127.0.0.1"}
+
+
+@pytest.mark.slow
+def test_on_one_host_only_torchrun_itself_listens_beyond_loopback(hosts, toy, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    train = ["-m", "pipetrain", "train", toy, *FLAGS, "--save-dir", tmp_path]
+    with running([*hosts[0], *launch, "--master-port=29400", *train]) as run:
+        run.until("| loss")
+        addresses = listening(hosts[0])
+        run.process.terminate()
+        run.status()
+    assert len(addresses) >= 3
+    assert [address for address in addresses if "127.0.0.1:" not in address] == ["*:29400"]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import sys
 import time
 import uuid
@@ -13,11 +14,12 @@ from pathlib import Path
 import torch.distributed as dist
 
 from pipetrain.errors import RunError, UserError
-from pipetrain.system.environment import launched_world_size
+from pipetrain.system.environment import is_single_host, launched_world_size
 
 FOLDER = "PIPETRAIN_LAUNCH_FOLDER"
 """Set by our launcher to a private folder for the store."""
 
+_LOOPBACK = "127.0.0.1"
 _SLOWEST_START = 120.0  # Seconds. One host may import torch much later than another.
 
 
@@ -31,9 +33,12 @@ class Rendezvous:
 
 
 def meet_ranks(timeout: float) -> Rendezvous:
-    """Connect to the ranks' store: a file under our launcher, or TCP under torchrun or srun."""
+    """Connect to the ranks' store: a file under our launcher, or TCP under torchrun or srun.
+
+    Ranks that are all on one host listen only on loopback.
+    """
     size, folder = launched_world_size(), os.environ.get(FOLDER)
-    if folder or not size:
+    if folder or not size or is_single_host():
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     if not size:
@@ -45,11 +50,16 @@ def meet_ranks(timeout: float) -> Rendezvous:
         store.set_timeout(patience)
         return Rendezvous(store, rank, size)
     host, port = master_address(os.environ)
-    os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)
     try:
-        shared, _, _ = next(dist.rendezvous("env://", rank, size, timeout=patience))
+        # torchrun usually serves the store itself, at an address of its own choice.
+        if is_single_host() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            host = _LOOPBACK
+            shared = _loopback_store(int(port), rank, size, patience)
+        else:
+            os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)
+            shared, _, _ = next(dist.rendezvous("env://", rank, size, timeout=patience))
         return Rendezvous(_fresh_prefix_store(shared, rank, size, patience), rank, size)
-    except (dist.DistError, TimeoutError) as error:
+    except (dist.DistError, OSError) as error:
         raise RunError(
             f"rank {rank} of {size} could not meet the others at {host}:{port}: "
             + str(error).partition("\n")[0]
@@ -70,6 +80,12 @@ def master_address(environment: Mapping[str, str]) -> tuple[str, str]:
             "there, or unset RANK and WORLD_SIZE."
         )
     return host, port
+
+
+def _loopback_store(port: int, rank: int, size: int, patience: timedelta) -> dist.Store:
+    """Connect to a store that rank 0 serves on loopback. torch would listen on every interface."""
+    listener = None if rank else socket.create_server((_LOOPBACK, port)).detach()
+    return dist.TCPStore(_LOOPBACK, port, size, not rank, patience, master_listen_fd=listener)
 
 
 def _fresh_prefix_store(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
