@@ -29,11 +29,14 @@ class Monitor:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.activity = Activity.IDLE
         self.lane: Lane | None = None
+        self._shared_store = store  # In rank 0, this object may keep the store's server alive.
         self._store = store.clone()  # type: ignore[attr-defined]
         self._rank, self.watchdog = rank, Watchdog(timeout)
         self._keys = [f"heartbeat/{other}" for other in range(size)]
         self._progress = 0
+        self._first_failure, self._claiming = "", threading.Lock()
         self._stopped = threading.Event()
+        self._linger = threading.Thread(target=self._wait_until_all_know, daemon=False)
         self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
         self._report(0)
         self._store.wait(self._keys)
@@ -62,12 +65,31 @@ class Monitor:
         entry = f"{self._rank} {threading.get_ident()} {status}"
         deadline = time.monotonic() + after
         try:
-            while time.monotonic() < deadline and not self._store.check(["failure"]):
+            while not (first := self._read_failure(entry if time.monotonic() >= deadline else "")):
                 time.sleep(0.05)
-            first = self._store.compare_set("failure", "", entry).decode()
         except RuntimeError:  # The store has gone with its host, and nobody else can say so.
             return True, status
         return first == entry, int(first.split()[-1])
+
+    def _read_failure(self, claim: str) -> str:
+        """Return the run's first failure, or `claim` if there is none yet, which then becomes it.
+
+        The store is asked no more once it has answered, since it may then end.
+        """
+        with self._claiming:
+            if not self._first_failure and (claim or self._store.check(["failure"])):
+                self._first_failure = self._store.compare_set("failure", "", claim).decode()
+                self._store.add("informed", 1)
+                if self._rank == 0 and not isinstance(self._store, dist.FileStore):
+                    self._linger.start()
+            return self._first_failure
+
+    def _wait_until_all_know(self) -> None:
+        """Keep this process, which may serve the store, until all ranks have read the failure."""
+        deadline = time.monotonic() + GRACE
+        with contextlib.suppress(RuntimeError):
+            while self._store.add("informed", 0) < len(self._keys) and time.monotonic() < deadline:
+                time.sleep(0.05)
 
     def _watch(self) -> None:
         """Run the monitor's thread: on any trouble, show the cause once and end this process."""
@@ -86,6 +108,8 @@ class Monitor:
             log.error(cause)
         elif self._stopped.wait(GRACE):
             return
+        if self._linger.is_alive():
+            self._linger.join()
         os._exit(status)
 
     def _wait_for_trouble(self) -> None:
