@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from pipetrain import Pipeline
-from pipetrain.system.environment import launched_world_size
+from pipetrain.system.environment import is_single_host, launched_world_size
 from tests.command import in_process
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version {}). Please update it."
@@ -71,14 +71,53 @@ def test_a_command_typed_in_sruns_shell_waits_for_no_other_task(task, rank, rank
     assert launched_world_size() == ranks
 
 
-def test_the_slurm_script_passes_on_its_cores_and_requeues(tmp_path):
-    for name, status in [("srun", 138), ("scontrol", 0)]:
-        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@"\nexit {status}\n')
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=4", True),
+        ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", False),
+        ("RANK=0 WORLD_SIZE=4 MASTER_ADDR=localhost", False),  # Others may know it by its name.
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=1", True),
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2", False),
+        # A step on each node, whose one task is torchrun.
+        ("RANK=0 WORLD_SIZE=4 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1", False),
+    ],
+)
+def test_ranks_are_on_one_host_only_if_their_launcher_says_so(variables, expected, monkeypatch):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    assert is_single_host() == expected
+
+
+@pytest.mark.parametrize(
+    ("status", "seconds", "preempted", "nodes_status", "requeues"),
+    [
+        (0, 900, True, 0, False),
+        (138, 900, False, 0, True),
+        (138, 20, False, 0, False),
+        (143, 20, True, 0, True),
+        (143, 900, False, 0, False),
+        (1, 900, False, 0, False),
+        (1, 900, False, 1, True),
+        (1, 0, False, 1, False),
+    ],
+)
+def test_the_slurm_script_requeues_what_can_go_on(
+    status, seconds, preempted, nodes_status, requeues, tmp_path
+):
+    preempt_time = "2030-01-01T00:00:00" if preempted else "None"
+    programs = {
+        "srun": f'[ "$2" = true ] && exit {nodes_status}; echo srun "$@"; exit {status}',
+        "scontrol": f'[ "$1" = show ] && echo PreemptTime={preempt_time} || echo scontrol "$@"',
+        "timeout": 'shift 2; "$@"',
+    }
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     job = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_CPUS_PER_TASK": "6", "SLURM_JOB_ID": "7"}
+    job["SECONDS"] = str(seconds)  # bash counts on from here.
     script = Path(__file__).parents[2] / "recipes/slurm.sh"
     done = subprocess.run(["bash", script, "--lr", "1"], env=job, capture_output=True, text=True)
-    assert done.stdout.splitlines() == [
-        "srun --wait=60 --cpus-per-task=6 pipetrain train --lr 1",
-        "scontrol requeue 7",
-    ]
+    first, *rest = done.stdout.splitlines()
+    assert first == "srun --wait=60 --cpus-per-task=6 pipetrain train --lr 1"
+    assert rest == (["scontrol requeue 7"] if requeues else []) and done.returncode == status
