@@ -31,6 +31,11 @@ print(*sum(extras, project['dependencies']), sep='\n')" > requirements.txt \
 COPY . .
 RUN pip install --no-cache-dir --no-deps .
 
+# torch would hand some CUDA operators to Triton, which needs a C compiler that this image lacks.
+ENV TORCH_DISABLE_NATIVE_JIT=1
+# torchrun would kill its ranks 30 seconds after a signal, in the middle of a large save.
+ENV TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600
+
 USER 1000:1000
 WORKDIR /workspace
 ENTRYPOINT ["tini", "--"]

@@ -18,7 +18,10 @@ x-node: &node
   command: torchrun -m pipetrain train --config demo --pipeline-devices 0,1
   volumes:
     - workspace:/workspace
-  stop_grace_period: 1m
+  shm_size: 1g  # NCCL needs more than a container's 64 MB.
+  # torchrun ends when it loses node0. It then starts again, and waits for node0 to come back.
+  restart: on-failure:3
+  stop_grace_period: 10m  # Time to save. The image tells torchrun to wait as long.
 
 services:
   node0:

@@ -14,6 +14,22 @@ spec:
   selector:
     job-name: pipetrain
 ---
+# Ranks neither authenticate nor encrypt, so only the job's own pods may connect to them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: pipetrain
+spec:
+  podSelector:
+    matchLabels:
+      job-name: pipetrain
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              job-name: pipetrain
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -23,11 +39,18 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 12
+  # An eviction is no failure. With this policy, a pod is also replaced only once it has saved.
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions:
+          - type: DisruptionTarget
+            status: "True"
   template:
     spec:
       subdomain: pipetrain
       restartPolicy: Never
-      terminationGracePeriodSeconds: 60
+      terminationGracePeriodSeconds: 600  # Time to save. The image tells torchrun to wait as long.
       securityContext:
         runAsNonRoot: true
         fsGroup: 1000
