@@ -7,8 +7,8 @@ TORCH ?= torch
 # A file of versions that pip must keep to. CI gives .ci/constraints.txt.
 CONSTRAINTS ?=
 
-.PHONY: demo test test-quick test-slow test-newest test-real test-install test-gpu gpu-report \
-	lint soak constraints
+.PHONY: demo test test-quick test-slow test-newest test-real test-install test-cluster test-gpu \
+	gpu-report gpu-counts lint soak constraints
 
 demo: $(VENV)/installed
 	$(BIN)/pipetrain train --config demo.yaml
@@ -36,11 +36,17 @@ test-real: $(VENV)/installed
 test-install: $(VENV)/installed
 	TORCH='$(TORCH)' $(BIN)/pytest -q tests/installed
 
+test-cluster: $(VENV)/installed
+	$(BIN)/pytest -v tests/cluster
+
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest -m gpu
 
 gpu-report: $(VENV)/installed
 	$(BIN)/python benchmarks/gpu_report.py
+
+gpu-counts: $(VENV)/installed
+	$(BIN)/python benchmarks/gpu_counts.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
