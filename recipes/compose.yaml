@@ -15,6 +15,7 @@ x-node: &node
     PET_MASTER_ADDR: node0
     PET_MAX_RESTARTS: "3"
     GLOO_SOCKET_IFNAME: eth0
+    OMP_NUM_THREADS: "1"  # Each node would take all of this host's cores.
   command: torchrun -m pipetrain train --config demo --pipeline-devices 0,1
   volumes:
     - workspace:/workspace

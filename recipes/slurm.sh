@@ -32,7 +32,11 @@ elif [ "$SECONDS" -lt 60 ]; then  # What ends this soon would do so again, for e
   if [ "$status" -eq 138 ]; then
     echo "error: the job was told to stop in its first minute. Give sbatch a longer --time." >&2
   fi
-elif [ "$status" -eq 138 ] || lost_a_node; then
+elif [ "$status" -eq 138 ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+elif lost_a_node; then
+  # Give Slurm time to notice. In 22.05, a job that requeues itself first comes back with no GPUs.
+  sleep 600
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -110,6 +110,7 @@ def test_the_slurm_script_requeues_what_can_go_on(
         "srun": f'[ "$2" = true ] && exit {nodes_status}; echo srun "$@"; exit {status}',
         "scontrol": f'[ "$1" = show ] && echo PreemptTime={preempt_time} || echo scontrol "$@"',
         "timeout": 'shift 2; "$@"',
+        "sleep": "",
     }
     for name, body in programs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")

@@ -58,6 +58,8 @@ class Podman:
             "CONTAINERS_CONF": str(folder / "containers.conf"),
             "CONTAINERS_STORAGE_CONF": str(folder / "storage.conf"),
         }
+        for state in ("/run/containers", "/run/netns"):
+            host.run("mount", "--mkdir", "-t", "tmpfs", "tmpfs", state)
         self._run = partial(host.run, env=self._environment)
 
     def run(self, *words):
