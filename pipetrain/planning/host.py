@@ -6,7 +6,7 @@ from pipetrain.planning.choice import batch_tokens, default_chunks_for_batch
 from pipetrain.planning.placement import Place
 from pipetrain.schema import Config
 
-# Estimates, which need only be of the right order: a layer's two passes are some 70 launches.
+# Estimates, which need only be of the right order: a layer's two passes are some 60 launches.
 _LAUNCH_SECONDS = 1e-3
 _FLOPS = {16: 1e14, 32: 2e13}
 
