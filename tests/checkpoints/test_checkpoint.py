@@ -85,6 +85,24 @@ def test_one_wrong_bit_in_any_tensor_is_found(tmp_path_factory, at, bit):
         read_all(read_checkpoint(path).tensors)
 
 
+@settings(max_examples=100)
+@given(name=st.sampled_from(["checkpoint_*", "frozen_*"]), data=st.data())
+def test_one_wrong_bit_beside_frozen_weights_gives_no_wrong_result(tmp_path_factory, name, data):
+    stored = STORED.parent.with_name("format_3_frozen")
+    run = shutil.copytree(stored, tmp_path_factory.mktemp("frozen") / "run")
+    (path,) = run.glob(name)
+    content = bytearray(path.read_bytes())
+    content[data.draw(st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    path.write_bytes(content)
+    try:
+        actual = read_all(read_checkpoint(run / STORED.name).tensors)
+    except UserError as error:
+        assert path.name in str(error)
+        return
+    expected = read_all(read_checkpoint(stored / STORED.name).tensors)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def test_no_command_uses_a_damaged_weight(toy, tmp_path):
     offsets = json.loads(CONTENT[8:HEADER_END])["model/decoder.0.attention.out.bias"][
         "data_offsets"

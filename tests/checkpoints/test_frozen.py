@@ -90,6 +90,24 @@ def test_a_stopped_run_resumes_on_another_split(stopped, lora_runs):
     torch.testing.assert_close(tensors(stopped), tensors(lora_runs[1]))
 
 
+def test_a_limit_that_a_stopped_run_has_reached_completes_it(stopped):
+    expected = all_of(stopped / LAST)
+    assert "done after update 3" in resume(stopped, "--max-update", 1)
+    assert_same(tensors(stopped), expected)
+    assert not frozen_files(stopped)
+
+
+def test_a_stopped_run_goes_on_with_other_frozen_weights(train, tmp_path):
+    flags = ["--disable-validation", "--freeze", "encoder", "--max-update", 2]
+    train(*flags, name="finished")
+    with signal_in(Updater, "update", 2):
+        train(*flags, status=STOPPED)
+    for name in ("finished", "run"):
+        train("--freeze", "decoder.0", "--max-update", 4, name=name)
+    assert_same(tensors(tmp_path / "run"), tensors(tmp_path / "finished"))
+    assert not frozen_files(tmp_path / "run")
+
+
 def test_the_frozen_weights_are_stored_before_the_first_update(train, tmp_path, monkeypatch):
     def update(*args, update=Updater.update):
         assert frozen_files(tmp_path / "run")

@@ -25,8 +25,9 @@ from pipetrain.checkpoints.progress import Progress
 from pipetrain.runtime import lane_writers, saving
 from pipetrain.runtime.weights import Weights
 from pipetrain.schema import Config
-from tests.backends.runs import running
+from tests.backends.runs import running, wait_for
 from tests.command import COMMAND
+from tests.soak import partial_checkpoints
 from tests.tiny import curve, make_job, model_config, random_split, whole
 from tests.toy import TOY, contents, tensors
 
@@ -195,6 +196,20 @@ def test_a_full_disk_in_another_process_is_named_once(backend, toy, tmp_path):
         assert "Traceback" not in command.shown
     assert whole(read_checkpoint(tmp_path / LAST).tensors)
     assert not list(tmp_path.glob(".pipetrain-partial*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["native", "rpc"])
+def test_a_process_that_is_killed_in_a_save_is_named(backend, toy, tmp_path):
+    with start_training(toy, tmp_path, backend) as command:
+        command.until("saved")
+        victim = command.workers()[-1]
+        wait_for(lambda: partial_checkpoints(tmp_path, growing=True), pause=0.0002)
+        victim.kill()
+        assert command.status() == 1
+        assert "was killed by SIGKILL" in command.shown and "Traceback" not in command.shown
+    for path in tmp_path.glob("*.safetensors"):
+        assert whole(read_checkpoint(path).tensors)
 
 
 @pytest.mark.slow
