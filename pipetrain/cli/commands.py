@@ -80,7 +80,10 @@ COMMANDS = {
         Command(
             "plan",
             "predict the speed and memory of a split, or find the best one",
-            ("[DATA] [the flags of train] [--json] [--plot FILE]",),
+            (
+                "[DATA] [the flags of train] [--json] [--plot FILE]",
+                "--path MODEL [the flags of translate] [--pipeline-memory-cap GIB] [--json]",
+            ),
             _TRAINING,
             decodes_as_trained=False,
         ),

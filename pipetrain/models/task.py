@@ -12,6 +12,7 @@ from pipetrain.models.pairs import Pairs
 from pipetrain.models.tuning import TrainedRows, tuned_blocks
 from pipetrain.objectives import make_objective
 from pipetrain.objectives.objective import Objective, Rows
+from pipetrain.operators.checking import check_forms
 from pipetrain.optimizers import make_optimizer
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.placement import Place
@@ -68,6 +69,7 @@ class Task:
             recompute=pipeline.checkpoint,
             dtype=compute_dtype(common),
             tf32=common.tf32,
+            check_device=check_forms,
             replicas=pipeline.data_parallel,
             timeout=pipeline.timeout,
             traced_updates=TRACED_UPDATES if common.profile else 0,

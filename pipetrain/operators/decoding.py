@@ -1,14 +1,10 @@
 """The operators of one decoding step. None is differentiated."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pipetrain.operators.dispatch import Operator
-
-_MASK_ALIGNMENT = 8  # torch's fused attention copies a mask whose strides are no multiples of this.
+from pipetrain.operators.dispatch import ALIGNMENT, Operator
 
 
 @Operator
@@ -55,7 +51,8 @@ def length_mask(lengths: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
 
 
 def _aligned(columns: int) -> int:
-    return math.ceil(columns / _MASK_ALIGNMENT) * _MASK_ALIGNMENT
+    """Return the width of a mask's rows that torch's fused attention takes without a copy."""
+    return columns + -columns % ALIGNMENT
 
 
 @Operator

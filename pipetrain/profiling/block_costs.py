@@ -151,7 +151,10 @@ class BlockTrial:
         self, context: Context, flow: Values, written: Values, optimizer: Optimizer
     ) -> BlockCost:
         """Measure the block's memory, and return a cost whose times are zero."""
-        inputs = self.inputs(flow)
+        inputs, context = self.inputs(flow), context.for_pass()
+        # What a stage's blocks share, such as T5's mask, counts once: as a part of the peak.
+        with TensorMemory() as shared:
+            self.forward(context, self.inputs(flow))
         with TensorMemory() as memory:
             outputs = self.forward(context, inputs)
             kept = memory.held
@@ -170,7 +173,7 @@ class BlockTrial:
             matrices=sum(w.nbytes for w in roles if w.requires_grad and roles[w].is_matrix),
             tied={tie: size for tie, size in weights.items() if tie is not None},
             kept=kept,
-            peak=memory.peak,
+            peak=memory.peak + shared.held,
             deferred=deferred,
             writes=[bytes_in(written[name]) for name in self.block.writes],
         )

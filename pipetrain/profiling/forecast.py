@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from pipetrain.backends.selection import count_gpus, training_backend
+from pipetrain.operators.checking import check_forms
 from pipetrain.optimizers import make_optimizer
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.choice import given_balance, given_chunks
@@ -164,4 +165,5 @@ def _make_profiler(
         processes=processes,
         relayed=backend == "native",
         optimizer=make_optimizer(config.optimization),
+        check_device=check_forms,
     )

@@ -17,7 +17,7 @@ from pipetrain.profiling.block_costs import Sample, profile_blocks
 from pipetrain.profiling.estimates import estimate_blocks
 from pipetrain.profiling.overheads import measure_overheads
 from pipetrain.runtime.cores import core_share, usable_cores
-from pipetrain.runtime.job import Chunk
+from pipetrain.runtime.job import Chunk, DeviceCheck
 from pipetrain.runtime.memory import device_capacity
 from pipetrain.runtime.optimizer import Optimizer
 
@@ -61,6 +61,7 @@ class Profiler:
     optimizer: Optimizer = field(default_factory=Adam)
     estimating: bool = False
     """Whether to estimate from shapes, without building or running any block for real."""
+    check_device: DeviceCheck | None = None
     _overheads: Overheads | None = field(default=None, init=False)
 
     def measure(self, sample: Sample, chunks: int) -> Workload:
@@ -109,6 +110,8 @@ class Profiler:
         setting = bench, self.optimizer, self.dtype
         if self.estimating:
             return estimate_blocks(self.blocks, sample.largest, *setting, deferring)
+        if self.check_device:
+            self.check_device(bench.place.device, self.dtype)
         return profile_blocks(self.blocks, sample, *setting, recomputing, deferring)
 
     def _benches(self) -> dict[Place, Bench]:

@@ -43,6 +43,8 @@ class Chunk(NamedTuple):
 
 
 Batch = Sequence[Chunk]
+DeviceCheck = Callable[[str, torch.dtype | None], Sequence[str]]
+"""Fits the blocks' operators to a device and a precision, and returns lines for the log."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Job:
     dtype: torch.dtype | None = None
     """The lower precision to compute in. Weights and their gradients keep their own."""
     tf32: bool = False
+    check_device: DeviceCheck | None = None
     replicas: int = 1
     timeout: float = 600.0
     traced_updates: int = 0

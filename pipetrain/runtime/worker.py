@@ -49,6 +49,8 @@ class Worker:
         configure_torch(job.tf32)
         if place.kind == "cpu":
             keep_freed_memory()
+        with annotate_errors(self._where, "checking its device"):
+            self._findings = job.check_device(place.device, job.dtype) if job.check_device else ()
         blocks = job.make_blocks()
         own = [blocks[i] for stage in plan.stages_on(lane) for i in plan.stages[stage]]
         with annotate_errors(self._where, "building its blocks"):
@@ -67,6 +69,10 @@ class Worker:
         for tie in self._ties:
             name = tie_group(tie)
             self.groups.declare(name, partial(LinkGroup, name, tie.lanes, lane, link))
+
+    def device_findings(self) -> list[str]:
+        """Return what the job's `check_device` had to say about this lane's device."""
+        return list(self._findings)
 
     def broadcast_tied_weights(self) -> None:
         """Give every copy of a tied weight the owner's initial value."""
