@@ -1,4 +1,4 @@
-"""Groups of lanes that all-reduce a tensor, known by names that can be pickled and saved."""
+"""Groups of lanes that all-reduce a tensor, known by names that can be sent and saved."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
