@@ -25,7 +25,7 @@ from safetensors import safe_open
 
 from tests.simulator.counts import Counts
 
-_PAIRS = 13
+_PAIRS = 13  # They fit in one batch.
 
 
 class Row(NamedTuple):
@@ -50,7 +50,7 @@ Results = Iterator[Row | Target]
 
 
 def _tuning(model: Path) -> list:
-    return ["--finetune-from-model", model, "--clip-norm", 1]
+    return ["--finetune-from-model", model, "--clip-norm", 1, "--max-tokens", 4096]
 
 
 def iwslt(folder: Path) -> Results:
@@ -60,8 +60,8 @@ def iwslt(folder: Path) -> Results:
     )
     prepare = ["-s", "de", "-t", "en", "--bpe", "none", "--trainpref", text / "train"]
     pipetrain("prepare", *prepare, "--destdir", data)
-    flags = [*cases.FLAGS["iwslt"], "--max-tokens", 4096]
-    one, four = (our_update(data, *flags, "--pipeline-chunks", n).whole for n in (1, 4))
+    flags = cases.FLAGS["iwslt"]
+    one, four = (our_update(data, *flags, chunks=n).whole for n in (1, 4))
     peer = plain_update(data, *flags)
     yield Row("IWSLT, an update", "pipetrain", one)
     yield Row("IWSLT, an update in 4 chunks", "pipetrain", four)
@@ -146,7 +146,16 @@ def decoding(folder: Path) -> Results:
     work = "IWSLT's depth, a decoded token"
     yield Row(work, "pipetrain", ours)
     yield Row(work, "transformers", peer)
-    yield Target("Host waits for each decoded token", ours.host_waits.total(), 1)
+
+    # The model never ends a sentence by itself. Here the limit ends one at every step.
+    runs = []
+    for lines in (8, 24):
+        source.write_text("".join(f"{' '.join('a' * n)}\n" for n in range(1, lines + 1)))
+        runs.append(our_translation(model, source, 2, per_source_token=1))
+    ending = growth(*runs, 16)
+    yield Row(f"{work} that ends a sentence", "pipetrain", ending)
+    waits = max(counts.host_waits.total() for counts in (ours, ending))
+    yield Target("Host waits for each decoded token", waits, 1)
 
 
 def weights(folder: Path) -> Results:

@@ -62,12 +62,11 @@ def _counted_calls(owner: object, name: str) -> Iterator[list[Counts]]:
 
 
 def _training_flags(text: Path, flags: list) -> list[str]:
-    """All the text is one batch."""
-    one_batch = ["--max-tokens", 100_000, "--required-batch-size-multiple", 1]
-    return [str(flag) for flag in (text, *_ON_ONE_GPU, *one_batch, "--max-update", 2, *flags)]
+    common = [*_ON_ONE_GPU, "--required-batch-size-multiple", 1, "--max-update", 2]
+    return [str(flag) for flag in (text, *common, *flags)]
 
 
-def our_update(text: Path, *flags: object) -> Update:
+def our_update(text: Path, *flags: object, chunks: int = 1) -> Update:
     gc.collect()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -76,7 +75,7 @@ def our_update(text: Path, *flags: object) -> Update:
         _counted_calls(Engine, "step") as steps,
     ):
         bare = ["--disable-validation", "--no-save", "--save-dir", folder]
-        pipetrain("train", *_training_flags(text, ["--pipeline-chunks", 1, *flags]), *bare)
+        pipetrain("train", *_training_flags(text, ["--pipeline-chunks", chunks, *flags]), *bare)
     return Update(updates[1], gradients[1], steps[1])
 
 
@@ -120,10 +119,11 @@ def transformers_update(
     return Update(whole, gradients[0], steps[0])
 
 
-def our_translation(model: Path, source: Path, tokens: int) -> Counts:
-    """Count a whole command that translates each line into so many tokens."""
+def our_translation(model: Path, source: Path, tokens: int, per_source_token: int = 0) -> Counts:
+    """Count a whole command that translates each line into at least so many tokens."""
     gc.collect()
-    search = ["--beam", BEAM, "--min-len", tokens, "--max-len-a", 0, "--max-len-b", tokens]
+    search = ["--beam", BEAM, "--min-len", tokens]
+    search += ["--max-len-a", per_source_token, "--max-len-b", tokens]
     with counting() as counts:
         pipetrain("translate", "--path", model, "--input", source, *_ON_ONE_GPU, *search)
     return counts

@@ -26,7 +26,9 @@ Speeds = tuple[Callable[[], float], Callable[[], float]]
 
 
 def _iwslt_flags(args: argparse.Namespace) -> list:
-    return [args.data, *cases.FLAGS["iwslt"], *_ONE_GPU, "--max-tokens", args.max_tokens]
+    flags = [args.data, *cases.FLAGS["iwslt"], *_ONE_GPU]
+    flags[flags.index("--max-tokens") + 1] = args.max_tokens
+    return flags
 
 
 def _iwslt_speed(args: argparse.Namespace, chunks: int) -> float:

@@ -59,7 +59,9 @@ def train(text, tmp_path_factory):
         from tests.pretrained.made_up import save_model  # transformers takes seconds to import.
 
         sizes = (ALIGNED_T5 if "t5" in kind else ALIGNED_BART) if aligned else None
-        return save_model(kind, tmp_path_factory.mktemp(kind) / "model", changes=sizes)
+        # With larger weights, rounding to bf16 changes T5's gradients by a third on any device.
+        folder = tmp_path_factory.mktemp(kind) / "model"
+        return save_model(kind, folder, changes=sizes, deviation=0.1)
 
     @cache
     def run(case, precision, *flags, aligned=True, command=in_process):
@@ -69,6 +71,7 @@ def train(text, tmp_path_factory):
         folder = tmp_path_factory.mktemp("run")
         log = command("train", text, *flags, "--save-dir", folder).stderr
         assert ("cuda:0" in log) == ("--cpu" not in flags)
+        assert "a slower form is used" not in log
         return folder
 
     return run
@@ -124,6 +127,7 @@ def is_quick(case, precision):
         pytest.param(case, precision, marks=[] if is_quick(case, precision) else slow)
         for case in CASES
         for precision in PRECISIONS
+        if not ("t5" in case and precision == "fp16")  # That is refused.
     ],
 )
 def test_one_gpu_gives_the_numbers_of_the_cpu(train, text, case, precision):
@@ -134,8 +138,9 @@ def test_one_gpu_gives_the_numbers_of_the_cpu(train, text, case, precision):
 
 
 @slow
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("case", ["t5", "nllb-lora"])
+@pytest.mark.parametrize(
+    ("case", "precision"), [("t5", "fp32"), ("t5", "bf16"), *(("nllb-lora", p) for p in PRECISIONS)]
+)
 def test_so_does_a_model_of_odd_sizes(train, text, case, precision):
     skip_without(precision)
     run = train(case, precision, *ONE_GPU, aligned=False)
@@ -194,7 +199,7 @@ def test_recomputing_on_two_lanes_draws_the_same_dropout(train, case, precision)
 @slow
 @pytest.mark.simulated
 @pytest.mark.parametrize("card", ["V100", "P100"])
-@pytest.mark.parametrize("case", ["transformer", "t5"])
+@pytest.mark.parametrize("case", ["transformer", "nllb"])
 def test_a_card_without_flash_attention_trains_in_fp16(train, card, case):
     def on_that_card(*args):
         return pipetrain(*args, env={"SIMULATED_GPU": card})
