@@ -14,10 +14,12 @@ wrote there. A lane therefore writes only the pages that it fills, and hands the
 import os
 import threading
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -26,8 +28,10 @@ from torch import Tensor
 
 from pipetrain.runtime.weights import Weights
 
-_PIECE_BYTES = 4 << 20  # Small enough to stay in the cache from its checksum to its write.
+# Writes end at multiples of this in the file, which lets the system cache them in large pages.
+_BLOCK_BYTES = 4 << 20
 _WRITEBACK_BYTES = 32 << 20
+_MAX_BUFFERS = 1024  # In one system call.
 _SAMPLE_BYTES = 64
 
 
@@ -114,13 +118,13 @@ def _write_extents(weights: Weights, path: Path | None, extents: list[Extent]) -
     report, reader = WriteReport(), _HostReader(weights)
     if path is None:
         for extent in extents:
-            for _ in reader.pieces(extent.keys, report.checksums):
+            for _ in reader.pieces(extent, report.checksums):
                 pass
         return report
     descriptor = os.open(path, os.O_WRONLY)
     try:
         for extent in extents:
-            _write_extent(descriptor, extent, reader.pieces(extent.keys, report.checksums), report)
+            _write_extent(descriptor, extent, reader.pieces(extent, report.checksums), report)
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
@@ -131,30 +135,39 @@ def _write_extent(
     descriptor: int, extent: Extent, pieces: Iterator[memoryview], report: WriteReport
 ) -> None:
     """Write the part of `pieces` that fills pages, and add the rest to the report's edges."""
-    offset, sent_to_disk = extent.start, extent.first_page
-    head, tail, sample = bytearray(), bytearray(), None
+    offset, written, sent_to_disk = extent.start, extent.first_page, extent.first_page
+    head, tail, block, sample = bytearray(), bytearray(), [], None
     for piece in pieces:
         first, end = (max(0, edge - offset) for edge in (extent.first_page, extent.end_of_pages))
         head += piece[:first]
         tail += piece[end:]
         if body := piece[first:end]:
-            _write_at(descriptor, body, offset + first)
+            block.append(body)
             if any(body[:_SAMPLE_BYTES]):  # What never arrives reads as zeros.
                 sample = offset + first, bytes(body[:_SAMPLE_BYTES])
         offset += len(piece)
-        if (written := min(offset, extent.end_of_pages)) - sent_to_disk >= _WRITEBACK_BYTES:
+        if offset % _BLOCK_BYTES == 0:
+            written, block = _write_at(descriptor, block, written), []
+        if written - sent_to_disk >= _WRITEBACK_BYTES:
             _start_writeback(descriptor, sent_to_disk, written)
             sent_to_disk = written
+    _write_at(descriptor, block, written)
     report.edges += [(extent.start, bytes(head)), (extent.end_of_pages, bytes(tail))]
     if sample:
         report.samples.append(sample)
 
 
-def _write_at(descriptor: int, content: memoryview, offset: int) -> None:
-    """Write all of `content`, though the system may take only a part at a time."""
-    while content:
-        count = os.pwrite(descriptor, content, offset)
-        content, offset = content[count:], offset + count
+def _write_at(descriptor: int, buffers: list[memoryview], offset: int) -> int:
+    """Write the buffers one after the other, and return the offset at which they end."""
+    left = deque(buffers)
+    while left:
+        count = os.pwritev(descriptor, list(islice(left, _MAX_BUFFERS)), offset)
+        offset += count
+        while left and count >= len(left[0]):
+            count -= len(left.popleft())
+        if count:  # The system has taken only a part of this one.
+            left[0] = left[0][count:]
+    return offset
 
 
 def _start_writeback(descriptor: int, start: int, end: int) -> None:
@@ -172,20 +185,27 @@ class _HostReader:
         self._pinned: Tensor | None = None
         if torch.device(weights.device).type == "cuda":
             torch.cuda.set_device(weights.device)  # A new thread would use GPU 0.
-            self._pinned = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
+            self._pinned = torch.empty(_BLOCK_BYTES, dtype=torch.uint8, pin_memory=True)
 
-    def pieces(self, keys: list[str], checksums: dict[str, int]) -> Iterator[memoryview]:
-        """Yield the bytes of these tensors, and note their checksums. A piece is valid once."""
-        for key in keys:
-            checksums[key] = 0
-            tensor = self._weights.lookup(key)
+    def pieces(self, extent: Extent, checksums: dict[str, int]) -> Iterator[memoryview]:
+        """Yield the bytes of an extent's tensors, and note their checksums.
+
+        A piece lies within one block of the file, and is valid until the next block begins.
+        """
+        offset = extent.start
+        for key in extent.keys:
+            checksums[key], tensor = 0, self._weights.lookup(key)
             if not tensor.numel():
                 continue
-            for piece in tensor.contiguous().view(-1).view(torch.uint8).split(_PIECE_BYTES):
+            rest = tensor.contiguous().view(-1).view(torch.uint8)
+            while len(rest):
                 if not threading.main_thread().is_alive():
                     raise SystemExit  # A process that is ending waits for this thread.
+                start = offset % _BLOCK_BYTES
+                piece, rest = rest[: _BLOCK_BYTES - start], rest[_BLOCK_BYTES - start :]
                 if self._pinned is not None:
-                    piece = self._pinned[: len(piece)].copy_(piece)
+                    piece = self._pinned[start : start + len(piece)].copy_(piece)
                 content = piece.numpy().data
                 checksums[key] = zlib.crc32(content, checksums[key])
+                offset += len(content)
                 yield content

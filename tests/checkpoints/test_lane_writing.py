@@ -40,7 +40,7 @@ TWO_LANES = ["--pipeline-balance", "3,3", "--pipeline-devices", "0,1", "--pipeli
 @pytest.fixture(autouse=True)
 def _small_pages(monkeypatch):
     monkeypatch.setattr(lane_writers, "PAGE_BYTES", PAGE)
-    monkeypatch.setattr(saving, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(saving, "_BLOCK_BYTES", 4 * PAGE)
 
 
 @pytest.fixture
@@ -71,14 +71,14 @@ def in_lane(monkeypatch, lane, name, replacement):
 
 def record_writers(monkeypatch):
     """Return the threads that write to each page, by its number."""
-    writers, pwrite = defaultdict(set), os.pwrite
+    writers = defaultdict(set)
 
     def note(offset, count):
         for page in {byte // PAGE for byte in range(offset, offset + count)}:
             writers[page].add(threading.current_thread().name)
 
-    def write_at(descriptor, content, offset):
-        count = pwrite(descriptor, content[:700], offset)  # As the system may.
+    def write_at(descriptor, buffers, offset):
+        count = os.pwrite(descriptor, b"".join(buffers)[:700], offset)  # The system may take less.
         note(offset, count)
         return count
 
@@ -89,7 +89,7 @@ def record_writers(monkeypatch):
         )
         return file
 
-    monkeypatch.setattr(os, "pwrite", write_at)
+    monkeypatch.setattr(os, "pwritev", write_at)
     monkeypatch.setattr(tensor_file, "_open_to_overwrite", open_noting)
     return writers
 
@@ -126,8 +126,8 @@ def test_another_file_of_that_name_is_not_taken_for_the_leaders(content, tmp_pat
     assert contents(tmp_path) == before
 
 
-def lose(pwrite, descriptor, content, offset):
-    return len(content)
+def lose(pwritev, descriptor, buffers, offset):
+    return sum(map(len, buffers))
 
 
 def failing(number):
@@ -139,7 +139,7 @@ def failing(number):
 
 @pytest.mark.parametrize(
     ("name", "fault", "cause"),
-    [("pwrite", lose, "did not arrive"), ("fsync", failing(errno.ESTALE), "lane 1 could not")],
+    [("pwritev", lose, "did not arrive"), ("fsync", failing(errno.ESTALE), "lane 1 could not")],
 )
 def test_the_leader_takes_over_where_lanes_cannot_share_a_file(
     name, fault, cause, engine, tmp_path, monkeypatch
@@ -157,7 +157,7 @@ def test_a_slow_disk_is_no_frozen_lane(engine, tmp_path, monkeypatch):
     assert write(engine, tmp_path / "lanes") == expected
 
 
-@pytest.mark.parametrize("name", ["pwrite", "fsync"])
+@pytest.mark.parametrize("name", ["pwritev", "fsync"])
 def test_a_full_disk_in_one_lane_loses_nothing(name, train, tmp_path, monkeypatch):
     run, flags = tmp_path / "run", [*TWO_LANES, "--disable-validation"]
     train(*flags, "--max-update", 1)
