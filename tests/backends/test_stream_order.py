@@ -38,6 +38,12 @@ SETUPS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def pinning_does_nothing(monkeypatch):
+    """torch pins only where there is a real GPU."""
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+
+
 def call_sites():
     """Return each `devices.wait(...)` and `devices.record_stream(...)` in the backend's source."""
     return [
