@@ -38,7 +38,7 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimit: 12
+  backoffLimit: 24  # When one pod ends, the other fails.
   # An eviction is no failure. With this policy, a pod is also replaced only once it has saved.
   podFailurePolicy:
     rules:
@@ -58,13 +58,13 @@ spec:
         - name: train
           image: pipetrain:latest
           # `args` and not `command`, so that the image's entry point still passes signals on.
+          # No --max-restarts: a torchrun that outlives the first pod cannot join its replacement.
           args:
             - torchrun
             - --nnodes=2
             - --nproc-per-node=2
             - --node-rank=$(NODE_RANK)
             - --master-addr=pipetrain-0.pipetrain
-            - --max-restarts=3
             - -m
             - pipetrain
             - train

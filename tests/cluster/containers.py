@@ -20,6 +20,10 @@ TORCH_VERSION = version("torch").partition("+")[0]
 class Docker:
     """The Docker engine that is running, with its own storage and networks."""
 
+    def __init__(self):
+        self.isolation = {"networks": {"default": {"internal": True}}}
+        """What a Compose file needs so that its containers reach only each other."""
+
     def run(self, *words):
         return run("docker", *words)
 
@@ -40,6 +44,7 @@ class Podman:
     """podman with its storage in `folder`, and its containers and networks on `host`."""
 
     def __init__(self, host, folder):
+        self.isolation = {}
         limits = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
         # podman would raise these limits, which root may not do everywhere.
         ulimits = [

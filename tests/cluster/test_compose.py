@@ -18,12 +18,17 @@ RECIPE = Path(__file__).parents[2] / "recipes/compose.yaml"
 NODES = ["node0", "node1"]
 NAME = f"pipetrain-test-{uuid.uuid4().hex[:8]}"
 BASE, *IMAGES = (f"localhost/{NAME}-{kind}" for kind in ["base", *NODES])
+TORCHRUN = (
+    "torchrun --nnodes=2 --node-rank={} --master-addr=node0 "
+    "-m pipetrain train --config demo --pipeline-devices 0,1"
+)
+"""The command as `recipes/kubernetes.yaml` starts it."""
 
 
 class Project:
     """The recipe as it is, but for its base image, its names and a disk that can be made slow."""
 
-    def __init__(self, engine, folder):
+    def __init__(self, engine, folder, under_torchrun=False):
         self.engine, self.folder, self._name = engine, folder, f"{NAME}-{folder.name}"
         shutil.copytree(Path(__file__).with_name("slow_disk"), folder / "slow_disk")
         self.set_save_seconds(0)
@@ -38,7 +43,11 @@ class Project:
             }
             for node, image in zip(NODES, IMAGES, strict=True)
         }
-        (folder / "changes.yaml").write_text(yaml.safe_dump({"services": services}))
+        if under_torchrun:
+            for rank, node in enumerate(NODES):
+                services[node]["command"] = TORCHRUN.format(rank)
+        changes = {"services": services} | engine.isolation
+        (folder / "changes.yaml").write_text(yaml.safe_dump(changes))
         self.options = ["-p", self._name, "-f", RECIPE, "-f", folder / "changes.yaml"]
 
     def container(self, node):
@@ -96,9 +105,12 @@ def unbroken(engine, tmp_path_factory):
         return project.finish()
 
 
+@pytest.mark.parametrize("under_torchrun", [False, True])
 @pytest.mark.parametrize("node", NODES)
-def test_a_stopped_container_saves_and_the_job_resumes(engine, unbroken, node, tmp_path_factory):
-    project = Project(engine, tmp_path_factory.mktemp("stopped"))
+def test_a_stopped_container_saves_and_the_job_resumes(
+    engine, unbroken, node, under_torchrun, tmp_path_factory
+):
+    project = Project(engine, tmp_path_factory.mktemp("stopped"), under_torchrun)
     project.set_save_seconds(35)  # Longer than Docker and torchrun wait by default.
     with project.up():
         project.until(lambda: "| loss" in project.log())
