@@ -5,12 +5,13 @@ from numbers import Integral
 
 import torch
 
-from pipetrain.backends.gpus import check_gpus_usable
+from pipetrain.backends.gpus import check_gpus_usable, check_kernels
 from pipetrain.errors import UserError
 from pipetrain.planning.placement import Place, default_places, fit_places, parse_place
 from pipetrain.runtime.cores import usable_cores, usable_gpus
 
 Device = int | str | torch.device
+_CPU_ADVICE = "give devices such as 'cpu:0'"
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
@@ -44,7 +45,9 @@ def resolve_split(
     else:
         raise UserError(f"devices is {devices!r}; expected a list with one device for each stage.")
     if devices is None or any(place.kind == "cuda" for place in places):
-        check_gpus_usable("give devices such as 'cpu:0'")
+        check_gpus_usable(_CPU_ADVICE)
+    if gpus:
+        check_kernels({place.index for place in places if place.kind == "cuda"}, _CPU_ADVICE)
     if sizes and len(sizes) != len(places):
         raise UserError(
             f"balance has {len(sizes)} stages, but devices has {len(places)} entries. "

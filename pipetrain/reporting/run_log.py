@@ -86,12 +86,15 @@ def open_log_on_failure(run_log: RunLog, folder: Path) -> Iterator[None]:
 
 
 def append_failure(folder: Path, error: Exception) -> None:
-    """Append an error to the run's log, if it has one. Any process may call this."""
-    with suppress(OSError):
-        if (path := run_file(folder, LOG)).is_file():
-            file = LogFile(path)
-            file.handle(failure_record(error))
-            file.close()
+    """Append an error to the run's log, if it has begun. Any process may call this."""
+    with suppress(OSError, UserError):
+        # A leader that holds the lock may be stuck in NCCL, and so never open the log itself.
+        if run_file(folder, LOG).is_file() or (folder / ".lock").exists():
+            run_log = RunLog()
+            run_log.handle(failure_record(error))
+            run_log.open(folder)
+            assert run_log.target
+            run_log.target.close()
 
 
 def failure_record(error: Exception) -> logging.LogRecord:
