@@ -64,6 +64,7 @@ class Weights:
         self.tensors = named_tensors(modules, plan)
         self.copies = {tie.parameters[0] for tie in plan.ties if lane in tie.lanes[1:]}
         """The names of the tied weights that another lane owns."""
+        self._on_several_lanes = {tie.parameters[0] for tie in plan.ties if len(tie.lanes) > 1}
         # A module may know one weight by two names; it is still stepped once.
         names = {t: name for name, t in reversed(self.tensors.items()) if t.requires_grad}
         self.trained = {name: tensor for tensor, name in reversed(names.items())}
@@ -115,12 +116,14 @@ class Weights:
     @torch.no_grad()
     def step(self, step: OptimizerStep) -> None:
         """Run the optimizer. A weight that was unfrozen late counts steps from its own first."""
-        by_first_step = defaultdict(list)
+        calls = defaultdict(list)
         for name in self.trained:
             if name not in self._states:
                 self._allocate_state(name, step.number)
-            by_first_step[self._first_steps[name]].append(name)
-        for first, names in by_first_step.items():
+            # A GPU rounds a batch's sums by its size, and a tied weight's copies must stay equal.
+            alone = name if name in self._on_several_lanes else None
+            calls[self._first_steps[name], alone].append(name)
+        for (first, _), names in calls.items():
             weights = [self.trained[name] for name in names]
             states = [self._states[name] for name in names]
             self._optimizer.step(weights, states, replace(step, number=step.number - first + 1))

@@ -1,12 +1,16 @@
 """Weights that an optimiser steps together end as if each had been stepped alone."""
 
+from contextlib import closing
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
+from pipetrain.backends.streams.engine import StreamsEngine
 from pipetrain.optimizers import Adafactor, Adam, Averaging, Muon, adafactor, batches
 from pipetrain.runtime.optimizer import OptimizerStep, WeightRole
+from tests.tiny import as_batch, make_job, model_config, random_pairs
 
 ADAFACTORS = {
     "adafactor": Adafactor(),
@@ -74,6 +78,17 @@ def test_adafactor_steps_an_embedding_alike_beside_another_on_two_threads(reques
         for lane in (weights[:1], weights[1:]):
             optimizer.step(lane, [zero_state(optimizer, weight) for weight in lane], step)
         assert weights[0].equal(weights[1])
+
+
+def test_each_copy_of_a_tied_weight_is_stepped_alone(monkeypatch):
+    calls = []
+    monkeypatch.setattr(Adam, "step", lambda self, weights, *rest: calls.append(weights))
+    job = make_job(model_config(share_all_embeddings=True), [4, 4], ["cpu:0", "cpu:1"])
+    with closing(StreamsEngine(job)) as engine:
+        engine.accumulate([as_batch(random_pairs(np.random.default_rng(0), 3), 1)])
+        engine.step(OptimizerStep(1, lr=0.05, divisor=1.0))
+    first, second = (weights[0] for weights in calls if len(weights) == 1)
+    assert len(calls) == 4 and first.equal(second)
 
 
 def test_muon_steps_a_batch_as_it_steps_each_matrix(any_batch_size):
