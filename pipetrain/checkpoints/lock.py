@@ -12,6 +12,7 @@ from pipetrain.errors import UserError
 from pipetrain.system.atomic_files import make_folder, refuse_unwritable
 from pipetrain.system.locks import LockResult, try_lock
 
+LOCK = ".lock"
 # A killed process keeps its lock until the system has taken back its memory.
 _WAIT_SECONDS = 2.0
 
@@ -26,7 +27,7 @@ def lock_run_folder(folder: Path) -> Iterator[None]:
         with refuse_unwritable(folder):
             with tempfile.TemporaryFile(dir=folder) as probe:
                 has_locks = try_lock(probe.fileno()) is not LockResult.UNSUPPORTED
-            stack.enter_context((_system_lock if has_locks else _marker_lock)(folder / ".lock"))
+            stack.enter_context((_system_lock if has_locks else _marker_lock)(folder / LOCK))
         yield
 
 

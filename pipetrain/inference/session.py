@@ -172,6 +172,7 @@ class Session:
             stored = member.checkpoint.weights_to_use(member.name, self.use_ema)
             weights.append(merge_adapters(stored, trained))
         with closing(self._start(tasks)) as engine:
+            engine.log_device_findings()
             engine.load(ensemble_weights(weights) if len(weights) > 1 else weights[0])
             yield engine
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
+from pipetrain.checkpoints.lock import LOCK
 from pipetrain.errors import UserError, error_message
 from pipetrain.reporting.run_files import LOG, list_run_file, run_file, run_file_to_write
 
@@ -89,7 +90,7 @@ def append_failure(folder: Path, error: Exception) -> None:
     """Append an error to the run's log, if it has begun. Any process may call this."""
     with suppress(OSError, UserError):
         # A leader that holds the lock may be stuck in NCCL, and so never open the log itself.
-        if run_file(folder, LOG).is_file() or (folder / ".lock").exists():
+        if run_file(folder, LOG).is_file() or (folder / LOCK).exists():
             run_log = RunLog()
             run_log.handle(failure_record(error))
             run_log.open(folder)

@@ -1,5 +1,6 @@
 """A model on its lanes: all that training and inference know of a backend."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ from pipetrain.runtime.optimizer import AVERAGE, FIRST_STEP, OptimizerStep
 from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.runtime.weights import Inventory, weight_name
 from pipetrain.runtime.worker import Worker, WorkerCall
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -75,6 +78,12 @@ class Engine(ABC):
     @abstractmethod
     def close(self) -> None:
         """End the lanes' threads or processes."""
+
+    def log_device_findings(self) -> None:
+        """Log what the lanes found when they checked their GPUs. Only the leader's log is shown."""
+        if any(place.kind == "cuda" for place in self.job.plan.places):
+            for line in dict.fromkeys(chain.from_iterable(self.call(Worker.device_findings))):
+                log.warning(line)
 
     def accumulate(self, batches: Sequence[Batch], loss_weight: float = 1.0) -> Totals:
         """Replace the gradients by those of the summed loss of `batches`, times `loss_weight`."""

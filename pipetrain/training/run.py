@@ -120,6 +120,7 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         plan = make_plan(blocks, choice.balance, [offered[index] for index in choice.devices])
         job = task.job(plan, will_load=start is not None)
         engine = stack.enter_context(closing(backend.start(job, team)))
+        engine.log_device_findings()
         if start:
             _load_state(engine, start, task, progress)
         log.info(

@@ -8,6 +8,8 @@ from pipetrain.operators import checking, fused_attention, products, table
 from pipetrain.operators.checking import check_forms
 from pipetrain.operators.dispatch import Form
 from pipetrain.operators.samples import SAMPLES, Inputs
+from tests.command import in_process
+from tests.toy import TOY
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +94,24 @@ def test_attention_whose_passes_drop_different_weights_is_dropped(monkeypatch):
     assert "dropout keeps 100% instead of 70%" in check_with(
         monkeypatch, ops.attention, never_drops
     )
+
+
+@pytest.mark.gpu
+def test_a_run_goes_on_without_a_form_that_fails(toy, tmp_path, monkeypatch):
+    def refuses(*_):
+        raise RuntimeError("no kernel")
+
+    monkeypatch.setattr(
+        checking, "SAMPLES", {products.linear_forward: SAMPLES[products.linear_forward]}
+    )
+    flags = [flag for flag in TOY if flag != "--cpu"]
+    for command in (
+        ["train", toy, *flags, "--max-update", 1, "--save-dir", tmp_path],
+        ["evaluate", "--path", tmp_path, "--max-len-b", 2],
+    ):
+        checking._check_once.cache_clear()
+        products.linear_forward.forms = [Form(refuses, lambda x, *_: x.is_cuda)]
+        assert in_process(*command).stderr.count("refuses fails (RuntimeError: no kernel)") == 1
 
 
 def test_a_cpu_is_not_checked(monkeypatch):
