@@ -104,7 +104,7 @@ def test_a_run_goes_on_without_a_form_that_fails(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(
         checking, "SAMPLES", {products.linear_forward: SAMPLES[products.linear_forward]}
     )
-    flags = [flag for flag in TOY if flag != "--cpu"]
+    flags = [*(flag for flag in TOY if flag != "--cpu"), "--distributed-world-size", 1]
     for command in (
         ["train", toy, *flags, "--max-update", 1, "--save-dir", tmp_path],
         ["evaluate", "--path", tmp_path, "--max-len-b", 2],
