@@ -38,7 +38,7 @@ def test_the_demo_trains_validates_and_translates(folder, precision):
     scores = json.loads(pipetrain(*evaluate, *precision.split(), cwd=folder).stdout)
     assert scores["bleu"] == pytest.approx(best, abs=1)
 
-    text = "".join((folder / "data/synthetic/valid.de").read_text().splitlines(True)[:50])
+    text = "".join((folder / "data/synthetic/valid.de-en.de.txt").read_text().splitlines(True)[:50])
     on_gpus, on_cpu = (
         pipetrain("translate", "--path", run, *flags, stdin=text).stdout.splitlines()
         for flags in (TWO_LANES, ["--cpu"])
