@@ -1,6 +1,6 @@
-"""Runs the GPU tests and benchmarks within twenty minutes, and writes one report to send to us.
+"""Runs the GPU tests and benchmarks within ten minutes, and writes one report to send to us.
 
-    python benchmarks/gpu_report.py [--output gpu-report.md]
+    python benchmarks/gpu_report.py [--output gpu-report.md] [--minutes 9.5]
 
 It needs no network and none of your data. The report has the hardware, the versions and what each
 step printed. A step that fails or runs out of time is reported, and the next one still runs.
@@ -92,7 +92,7 @@ def write_report(output: Path, plan: list[tuple[str, int, list]], deadline: floa
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--minutes", type=float, default=9.5)
     args = parser.parse_args()
     deadline = time.monotonic() + 60 * args.minutes
     if args.output.exists():

@@ -1,6 +1,7 @@
 """What lanes are given to do, and what they report."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from pipetrain.runtime.jit import can_compile
 from pipetrain.runtime.optimizer import Optimizer
 from pipetrain.schema import CommonConfig
 
+_switching = threading.Lock()
+
 
 def compute_dtype(common: CommonConfig) -> torch.dtype | None:
     """Return the 16-bit type that the flags ask for, or None for full precision."""
@@ -25,6 +28,11 @@ def configure_torch(tf32: bool) -> None:
     """Set torch's process-wide switches. A user's script that uses `Pipeline` keeps its own."""
     # torch prefers cuDNN's attention on recent GPUs, but it compiles anew for almost every batch.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # From 2.13, torch hands a few CUDA operators to Triton, which fails without a C compiler.
+    if python_native := getattr(torch.backends, "python_native", None):
+        with _switching:  # It rewrites torch's dispatch table, and lanes start at the same time.
+            if python_native.triton.enabled:
+                python_native.triton.enabled = False
     # The CPU's bf16 kernels are cached by shape too. A thousand of them pin gigabytes of heap.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
