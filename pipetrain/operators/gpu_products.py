@@ -18,7 +18,8 @@ def wide_linear_grad_input(grad_output: Tensor, weight: Tensor, dtype: torch.dty
 
 def wide_add_grad_weight(grad_weight: Tensor, grad_output: Tensor, x: Tensor) -> None:
     """Have the product add to the fp32 gradient, with nothing rounded in between."""
-    torch.addmm(grad_weight, grad_output.T, x, out_dtype=grad_weight.dtype, out=grad_weight)
+    if not x.is_meta:  # A memory estimate has nothing to add, and torch 2.11 would fail at it.
+        torch.addmm(grad_weight, grad_output.T, x, out_dtype=grad_weight.dtype, out=grad_weight)
 
 
 def batched_add_grad_bias(grad_bias: Tensor, grad_output: Tensor, backward: Backward) -> None:

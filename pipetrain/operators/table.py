@@ -157,6 +157,8 @@ def _flash_takes_attention(
 def _efficient_takes_packed_attention(
     qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions
 ) -> bool:
+    if qkv[0].is_meta:  # torch's backward pass fails there.
+        return False
     is_plain = bias is None and options.dropout is None and options.keys.masked is None
     return is_plain and options.heads == options.key_heads and _gpu_fuses_attention(qkv, options)
 

@@ -172,6 +172,17 @@ def test_every_form_gives_what_its_reference_does(operator, device, monkeypatch)
         assert compared >= set(filter(is_for_gpus, forms))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_operator_runs_on_the_meta_device_as_plans_need(dtype):
+    for operator, cases in samples.SAMPLES.items():
+        for case in cases:
+            make = Inputs(dtype, "meta")
+            output = operator(*case(make))
+            if make.leaves:
+                output.flatten()[0].backward()
+            assert all(leaf.grad.shape == leaf.shape for leaf in make.leaves)
+
+
 def is_for_gpus(form):
     modules = {fused_attention.__name__, gpu_products.__name__}
     return form.run.__module__ in modules or form.name == "GPUDropout"
