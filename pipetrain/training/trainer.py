@@ -54,8 +54,9 @@ class Trainer:
         # False during an update or a save, and while nothing has changed since the last save.
         self._can_save = False
         self._is_saved = False
-        # A user's own layers may change a weight that has no gradient.
-        self._saver = Saver(Path(self.config.checkpoint.save_dir), self.task.family.can_be_tuned)
+        # Only what the user has frozen is worth a file of its own, and not, say, BART's fixed bias.
+        has_frozen = bool(self.config.model.freeze or self.config.model.lora_rank)
+        self._saver = Saver(Path(self.config.checkpoint.save_dir), has_frozen)
 
     def run(self) -> int:
         """Train until a limit is reached or a signal arrives, and return the exit status."""

@@ -37,6 +37,14 @@ def edited(folder, copy, file="config.json", **changes):
     return copy
 
 
+def test_a_fixed_bias_alone_leaves_every_checkpoint_whole(saved, toy, tmp_path):
+    flags = ["--max-update", 1, "--save-interval-updates", 1, "--keep-interval-updates", 1]
+    model = ["--finetune-from-model", saved("marian"), "--disable-validation"]
+    in_process("train", toy, *TRAIN, *flags, *model, "--save-dir", tmp_path)
+    assert (tmp_path / "checkpoint_1_1.safetensors").exists()
+    assert not list(tmp_path.glob("frozen_*"))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_translate_evaluate_and_fine_tune_with_nothing_typed_again(kind, saved, toy, tmp_path):
     model, original = shutil.copytree(saved(kind), tmp_path / "base"), Original(kind, saved(kind))
