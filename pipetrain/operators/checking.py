@@ -1,7 +1,8 @@
 """Compares the fast forms with their references on a GPU, and drops those that fail there."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ def check_forms(device: str, dtype: torch.dtype | None) -> Sequence[str]:
 @cache
 def _check_once(device: str, dtype: torch.dtype) -> Sequence[str]:
     lines = []
-    with torch.random.fork_rng([device]), torch.inference_mode(False), torch.enable_grad():
+    with _keep_generator(device), torch.inference_mode(False), torch.enable_grad():
         for operator, samples in SAMPLES.items():
             for form in operator.forms:
                 faults = (_fault(operator, form, sample, dtype, device) for sample in samples)
@@ -44,6 +45,16 @@ def _check_once(device: str, dtype: torch.dtype) -> Sequence[str]:
                     operator.forms = [other for other in operator.forms if other is not form]
                     lines.append(f"{form.name} {fault} on {device}, so a slower form is used")
     return tuple(lines)
+
+
+@contextmanager
+def _keep_generator(device: str) -> Iterator[None]:
+    """Restore a GPU's generator. `fork_rng` would rewind the CPU's too, which other lanes use."""
+    state = torch.cuda.get_rng_state(device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_rng_state(state, device)
 
 
 def _fault(

@@ -34,6 +34,8 @@ KERNEL_DTYPES = {torch.float32, torch.bfloat16}
 _MIN_MULTIPLICATIONS = 1 << 20  # A smaller product gains nothing from the kernel.
 _MAX_FLASH_HEAD_DIM = 192  # Above it, only some GPUs have a backward pass with dropout.
 _MAX_MASK_SIZE = 1 << 27  # A larger square mask gives way to the reference, which holds none.
+_MAX_SENTENCES = 65_535  # The fused kernels give each sentence a place on an axis of CUDA's grid.
+_MAX_DROPPED_SCORES = 2**31 - 1  # Past it, the efficient kernel's two passes draw different masks.
 
 
 def _on_kernels(x: Tensor, *_: Any) -> bool:
@@ -128,7 +130,8 @@ def _gpu_fuses_attention(qkv: Sequence[Tensor], options: AttentionOptions) -> bo
     if not _on_gpu(query) or query.itemsize > 4 or options.head_dim % ALIGNMENT:
         return False
     return (
-        all(x.dtype == query.dtype and _is_aligned(x) for x in qkv)
+        len(options.queries.lengths) <= _MAX_SENTENCES
+        and all(x.dtype == query.dtype and _is_aligned(x) for x in qkv)
         and (query.dtype != torch.bfloat16 or _is_ampere_or_newer(query.device))
         and (options.dropout is None or options.dropout.keep_rate > 0)
     )
@@ -167,15 +170,20 @@ def _efficient_takes_padded_attention(
     qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions
 ) -> bool:
     queries, keys = options.queries, options.keys
-    mask_size = len(keys.lengths) * options.heads * queries.max_length * keys.max_length
-    mask_fits = mask_size <= _MAX_MASK_SIZE or not options.needs_square_mask(bias)
-    return mask_fits and _gpu_fuses_attention(qkv, options)
+    scores = len(keys.lengths) * options.heads * queries.max_length * keys.max_length
+    return (
+        (scores <= _MAX_MASK_SIZE or not options.needs_square_mask(bias))
+        and (scores <= _MAX_DROPPED_SCORES or options.dropout is None)
+        and _gpu_fuses_attention(qkv, options)
+    )
 
 
 def _sdpa_takes_attention(_: Any, bias: Tensor | None, options: AttentionOptions) -> bool:
     """Refuse dropout, which could not be drawn again, and long sentences' square masks."""
+    if options.dropout is not None or len(options.queries.lengths) > _MAX_SENTENCES:
+        return False
     is_short = options.keys.max_length <= attentions.SHORT_SENTENCE
-    return options.dropout is None and (is_short or not options.needs_square_mask(bias))
+    return is_short or not options.needs_square_mask(bias)
 
 
 def _kernel_takes_loss(logits: Tensor, *_: Any) -> bool:

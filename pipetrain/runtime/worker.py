@@ -187,7 +187,6 @@ class Worker:
 
     def write(self, key: str, start: int, piece: Tensor) -> None:
         """Overwrite the piece of a tensor that begins at element `start`."""
-        self._drop_casts()
         self.weights.write(key, start, piece)
 
     def non_finite_weights(self) -> list[str]:
@@ -195,6 +194,7 @@ class Worker:
 
     def finish_loading(self) -> None:
         """Free the memory that loading used. Called once every piece has been written."""
+        self._drop_casts()
         return_freed_memory(self._place.device)
 
     def run_round(self, round: Round, style: str) -> list[Values]:

@@ -258,6 +258,18 @@ def lower_precision_and_a_loss_scale_equal_those_of_streams(harness):
 
 
 @scenario(FOR_NATIVE)
+def every_replica_validates_with_the_weights_that_were_loaded_last(harness):
+    job, rng = make_job(DROPOUT, [4, 4], [0, 1], dtype=torch.bfloat16), np.random.default_rng(0)
+    batches = [as_batch(random_pairs(rng, 6), 1) for _ in range(2)]
+    with harness.start(job) as engine, closing(StreamsEngine(job)) as reference:
+        engine.evaluate(batches)
+        doubled = {key: 2 * tensor for key, tensor in state_of(reference).items()}
+        load(engine, doubled)
+        load(reference, doubled)
+        assert engine.evaluate(batches) == pytest.approx(reference.evaluate(batches), rel=1e-6)
+
+
+@scenario(FOR_NATIVE)
 def frozen_stages_and_bf16_values_are_as_on_streams(harness):
     frozen = {"source_embedding", "encoder.0", "target_embedding", "output"}
     blocks = partial(freezing, NEIGHBOURS.make_blocks, frozen)

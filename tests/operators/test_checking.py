@@ -41,6 +41,18 @@ def test_sound_forms_stay_and_the_generator_is_left_alone(dtype):
 
 
 @pytest.mark.gpu
+def test_what_another_lane_draws_meanwhile_is_not_drawn_again(monkeypatch):
+    drawn = []
+
+    def draws(*arguments):
+        drawn.append(torch.rand(1))
+        return torch.nn.functional.linear(*arguments)
+
+    assert not check_with(monkeypatch, products.linear_forward, draws)
+    assert torch.rand(1) not in drawn
+
+
+@pytest.mark.gpu
 def test_every_form_for_gpus_has_a_sample():
     make = Inputs(torch.float16, "cuda:0")
     for operator, forms in table.FAST_FORMS.items():

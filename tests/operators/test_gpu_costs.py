@@ -66,6 +66,14 @@ def test_a_bias_needs_no_square_mask_past_a_limit(monkeypatch):
     assert kept(201) < kept(200) / 4
 
 
+@pytest.mark.parametrize(
+    ("lengths", "rate"), [([1] * 65_536, 0), ([8192] * 17, 0.1)], ids=["sentences", "scores"]
+)
+def test_sizes_past_the_fused_kernels_limits_go_to_the_reference(lengths, rate):
+    arguments = attention_sample(Inputs(torch.float32, "meta"), lengths, head_dim=8, rate=rate)
+    assert not any(form.accepts(*arguments) for form in table.FAST_FORMS[ops.attention])
+
+
 def test_float16_loses_no_unlikely_tokens_of_a_large_vocabulary():
     logits = torch.full((1, 1, 250_000), -18.0)
     logits[..., 0] = 0
