@@ -130,10 +130,10 @@ class Worker:
         """Run this replica's share of the batches forward, without dropout or gradients."""
         self.lane.start(training=False)
         context, share = self._inference_context, batches[self._replica :: self.job.replicas]
+        # One round for all. A lane could run ahead into a second, and reuse its messages' keys.
+        chunks = [chunk for batch in share for chunk in batch]
         with self.weights.use_averages(self.job.uses_average):
-            results = [
-                r for batch in share for r in self._run_schedule(batch, FORWARD_ONLY, context)
-            ]
+            results = self._run_schedule(chunks, FORWARD_ONLY, context) if chunks else []
         return _fetch_totals(results, torch.zeros((), device=self.weights.device))
 
     def decoding_capacity(self) -> Capacity:
