@@ -149,7 +149,7 @@ def _write_extent(
         if offset % _BLOCK_BYTES == 0:
             written, block = _write_at(descriptor, block, written), []
         if written - sent_to_disk >= _WRITEBACK_BYTES:
-            _start_writeback(descriptor, sent_to_disk, written)
+            _start_writeback(descriptor)
             sent_to_disk = written
     _write_at(descriptor, block, written)
     report.edges += [(extent.start, bytes(head)), (extent.end_of_pages, bytes(tail))]
@@ -170,11 +170,14 @@ def _write_at(descriptor: int, buffers: list[memoryview], offset: int) -> int:
     return offset
 
 
-def _start_writeback(descriptor: int, start: int, end: int) -> None:
-    """Have the disk begin on these bytes now, while the next are copied, and not at the sync."""
+def _start_writeback(descriptor: int) -> None:
+    """Have the disk begin on what is written, and free the cache of what it has finished.
+
+    The next bytes then reuse those pages, which is much faster than finding new ones.
+    """
     if hasattr(os, "posix_fadvise"):
         with suppress(OSError):
-            os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class _HostReader:
