@@ -21,7 +21,8 @@ def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @Operator
 def linear_grad_input(grad_output: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Return `grad_output @ weight` in `dtype`, which may be more precise."""
-    return torch.mm(grad_output, weight).to(dtype)
+    grad_input = torch.mm(grad_output, weight)
+    return grad_input if grad_input.dtype == dtype else grad_input.to(dtype)  # Saves a slow call.
 
 
 @Operator

@@ -67,10 +67,12 @@ def _widens_on_gpu(x: Tensor, dtype: torch.dtype) -> bool:
     return x.dtype == torch.float16 or _is_ampere_or_newer(x.device)
 
 
-def _has_unaligned_outputs(x: Tensor, weight: Tensor) -> bool:
+def _has_unaligned_outputs(x: Tensor, weight: Tensor, *_: Any) -> bool:
     """Return whether only the number of a weight's rows keeps its product from being aligned."""
+    if x.is_cpu or x.itemsize != 2:
+        return False
     outputs, inputs = weight.shape
-    return outputs % ALIGNMENT > 0 and inputs % ALIGNMENT == 0 and x.itemsize == 2 and _on_gpu(x)
+    return outputs % ALIGNMENT > 0 and inputs % ALIGNMENT == 0 and _on_gpu(x)
 
 
 def _only_adapters_are_trained(
@@ -242,11 +244,11 @@ FAST_FORMS: dict[Operator, list[Form]] = {
     # What the forms above call, outside autograd.
     products.linear_forward: [
         Form(products.kernel_linear_forward, _kernel_takes_product),
-        Form(gpu_products.aligned_linear_forward, lambda x, w, _: _has_unaligned_outputs(x, w)),
+        Form(gpu_products.aligned_linear_forward, _has_unaligned_outputs),
     ],
     products.linear_grad_input: [
         Form(products.kernel_linear_grad_input, _kernel_takes_product),
-        Form(gpu_products.aligned_linear_grad_input, lambda x, w, _: _has_unaligned_outputs(x, w)),
+        Form(gpu_products.aligned_linear_grad_input, _has_unaligned_outputs),
         Form(gpu_products.wide_linear_grad_input, lambda x, _, dtype: _widens_on_gpu(x, dtype)),
     ],
     products.add_grad_weight: [
