@@ -22,7 +22,8 @@ def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def linear_grad_input(grad_output: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Return `grad_output @ weight` in `dtype`, which may be more precise."""
     grad_input = torch.mm(grad_output, weight)
-    return grad_input if grad_input.dtype == dtype else grad_input.to(dtype)  # Saves a slow call.
+    # Calling `to` is slow even when there is nothing to convert.
+    return grad_input if grad_input.dtype == dtype else grad_input.to(dtype)
 
 
 @Operator
