@@ -7,7 +7,16 @@ from torch import Tensor
 
 from pipetrain.kernels.arrays import Array, unrolled_vectors, vector_loop
 from pipetrain.kernels.compiler import Kernel, KernelTask, task_count
-from pipetrain.kernels.functions import any_true, exp, fma, log, minimum, reduce_vector, row_max
+from pipetrain.kernels.functions import (
+    any_true,
+    exp,
+    fma,
+    log,
+    minimum,
+    reduce_vector,
+    row_max,
+    tanh,
+)
 from pipetrain.kernels.language import VECTOR_WIDTH, Value, Variable, loop, when, where
 
 
@@ -19,6 +28,7 @@ def cached_attention(
     bias: Tensor | None,
     head_dim: int,
     scale: float,
+    soft_cap: float = 0.0,
 ) -> Tensor:
     """Compute `operators.cached_attention`, reading the cache's rows where they lie."""
     (count, dim), (groups, max_length) = query.shape, rows.shape
@@ -30,7 +40,8 @@ def cached_attention(
     sizes = stride, groups, count // groups, max_length, key_heads
     tasks, scratch = task_count(count * max_length * dim, groups), heads * max_length
     constants = {"head_dim": head_dim, "heads_per_key": heads // key_heads}
-    _cached_attention(tasks, *tensors, *sizes, float(scale), scratch=scratch, **constants)
+    factors = float(scale), float(soft_cap) or None
+    _cached_attention(tasks, *tensors, *sizes, *factors, scratch=scratch, **constants)
     return output
 
 
@@ -71,6 +82,7 @@ def _cached_attention(
     max_length: Value,
     key_heads: Value,
     scale: Value,
+    soft_cap: Value | None,
     head_dim: int,
     heads_per_key: int,
 ) -> None:
@@ -90,7 +102,10 @@ def _cached_attention(
                     for index in unrolled_vectors(head_dim):
                         dot.value = fma(query_head[index], key[index], dot.value)
                     added = bias[head * max_length + column] if bias else 0.0
-                    scores[head * max_length + column] = fma(reduce_vector(dot.value), scale, added)
+                    product, factor = reduce_vector(dot.value), scale
+                    if soft_cap is not None:
+                        product, factor = tanh(product * (scale / soft_cap)), soft_cap
+                    scores[head * max_length + column] = fma(product, factor, added)
         for key_head in loop(0, key_heads):
             values = cache + key_dim + key_head * head_dim
             for head in heads_of(key_head):

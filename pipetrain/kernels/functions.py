@@ -21,6 +21,7 @@ from pipetrain.kernels.language import (
 _Integer = TypeVar("_Integer", int, Value)
 _ROUNDER = 1.5 * 2**23  # A sum with this is a whole number, which stands in its lowest bits.
 _LOG_2 = 0.693359375, math.log(2) - 0.693359375  # The first part's multiples are exact.
+_TANH_SERIES = 1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835
 _MIN_EXPONENT = -69.0  # Below 1e-30, results would soon be subnormal, and those are slow.
 
 
@@ -49,6 +50,17 @@ def exp(x: Value) -> Value:
         series = fma(series, remainder, 1 / math.factorial(power))
     scale = ((shifted.cast("i32", "bitcast") + 127) << 23).cast("float", "bitcast")
     return where(x < _MIN_EXPONENT, 0.0, scale * series)
+
+
+def tanh(x: Value) -> Value:
+    """Return the hyperbolic tangent. Near 0, where `1 - exp` loses digits, a series gives it."""
+    size, square = where(x < 0, 0 - x, x), x * x
+    decay = exp(size * -2)
+    far = (1 - decay) / (1 + decay)
+    series: Number = _TANH_SERIES[-1]
+    for coefficient in reversed(_TANH_SERIES[:-1]):
+        series = fma(series, square, coefficient)
+    return where(size < 0.25, x * series, where(x < 0, 0 - far, far))
 
 
 def maximum(a: Value, b: Number) -> Value:

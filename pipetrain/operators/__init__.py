@@ -5,7 +5,7 @@ reference. All forms take part in autograd, so operators and plain torch code mi
 """
 
 from pipetrain.operators import table
-from pipetrain.operators.activations import activation
+from pipetrain.operators.activations import activation, gated_activation
 from pipetrain.operators.adapters import AdaptedPart, Adapters, adapted_linear
 from pipetrain.operators.attentions import AttentionOptions, attention
 from pipetrain.operators.decoding import cached_attention, log_softmax, top_candidates
@@ -13,9 +13,11 @@ from pipetrain.operators.dropouts import DropoutMask, dropout
 from pipetrain.operators.embeddings import embedding
 from pipetrain.operators.linears import linear
 from pipetrain.operators.losses import cross_entropy
-from pipetrain.operators.norms import layer_norm
+from pipetrain.operators.norms import head_norm, layer_norm
 from pipetrain.operators.packing import Packed
+from pipetrain.operators.prefixes import SharedPrefix, repeat_prefix
 from pipetrain.operators.projection import Projection, label_log_probs, projected_loss
+from pipetrain.operators.rotations import rotary
 
 table.install()
 
@@ -26,6 +28,7 @@ __all__ = [
     "DropoutMask",
     "Packed",
     "Projection",
+    "SharedPrefix",
     "activation",
     "adapted_linear",
     "attention",
@@ -33,10 +36,14 @@ __all__ = [
     "cross_entropy",
     "dropout",
     "embedding",
+    "gated_activation",
+    "head_norm",
     "label_log_probs",
     "layer_norm",
     "linear",
     "log_softmax",
     "projected_loss",
+    "repeat_prefix",
+    "rotary",
     "top_candidates",
 ]

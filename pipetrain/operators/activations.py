@@ -27,5 +27,12 @@ def activation(x: Tensor, name: str, inplace: bool = False) -> Tensor:
     return ACTIVATIONS[name](x)
 
 
+@Operator
+def gated_activation(x: Tensor, name: str) -> Tensor:
+    """Return `activation(gate) * up`, where the gate is the first half of each row of x."""
+    gate, up = x.chunk(2, -1)
+    return ACTIVATIONS[name](gate) * up
+
+
 def relu_in_place(x: Tensor, name: str, inplace: bool) -> Tensor:
     return x.relu_()

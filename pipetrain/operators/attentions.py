@@ -28,11 +28,28 @@ class AttentionOptions(NamedTuple):
     head_dim: int
     scale: float
     causal: bool = False
+    """With more keys than queries, a sentence's last query is at the position of its last key."""
     dropout: DropoutMask | None = None
+    window: int = 0
+    """If not 0, a causal query sees only so many keys, of which its own is the last."""
+    soft_cap: float = 0.0
+    """If not 0, the scaled products become `soft_cap * tanh(product / soft_cap)`."""
+
+    @property
+    def has_earlier_keys(self) -> bool:
+        """Whether attention is causal, and some sentence has keys before its first query."""
+        return self.causal and self.keys.tokens.shape != self.queries.tokens.shape
+
+    @property
+    def has_window(self) -> bool:
+        """Whether the window is short enough to hide a key."""
+        return self.causal and 0 < self.window < self.keys.max_length
 
     def needs_square_mask(self, bias: Tensor | None) -> bool:
         """Return whether a fused kernel needs to be given a number for each query and key."""
-        return bias is not None or (self.causal and self.keys.masked is not None)
+        if bias is not None or self.has_earlier_keys or self.has_window:
+            return True
+        return self.causal and self.keys.masked is not None
 
 
 @Operator
@@ -102,6 +119,8 @@ def _attend(
 ) -> Tensor:
     """Attend with scaled queries from position `first_row` on. All are [B, heads, T or S, d]."""
     scores = query @ key.mT
+    if options.soft_cap:
+        scores = torch.tanh(scores / options.soft_cap) * options.soft_cap
     if (mask := additive_mask(query, bias, options, first_row)) is not None:
         scores = scores + mask
     weights = scores.softmax(-1).to(value.dtype)
@@ -117,7 +136,7 @@ def additive_mask(
     """Return what is added to these queries' scores: the bias, and -inf for keys out of sight."""
     rows, columns, visible = query.shape[2], options.keys.max_length, options.keys.key_mask
     if options.causal:
-        earlier = torch.ones(rows, columns, dtype=torch.bool, device=query.device).tril(first_row)
+        earlier = _causal_mask(options, first_row, rows, query.device)
         visible = earlier if visible is None else earlier & visible
     if bias is not None:
         diagonals = bias[None, :, first_row : first_row + rows + columns - 1].to(query.dtype)
@@ -125,6 +144,23 @@ def additive_mask(
     if visible is None:
         return bias
     return torch.where(visible, query.new_zeros(()) if bias is None else bias, -torch.inf)
+
+
+def _causal_mask(
+    options: AttentionOptions, first_row: int, rows: int, device: torch.device
+) -> Tensor:
+    """Return which keys these queries see by their positions, as [T, S] or [B, 1, T, S]."""
+    queries, keys = options.queries, options.keys
+    if not (options.has_earlier_keys or options.has_window):
+        return torch.ones(rows, keys.max_length, dtype=torch.bool, device=device).tril(first_row)
+    positions = torch.arange(first_row, first_row + rows, device=device)
+    # Padding sees what the last query does. With nothing in sight, its softmax would be NaN.
+    from_end = (positions - queries.lengths[:, None]).clamp(max=-1)
+    own_key = (keys.lengths[:, None] + from_end)[:, None, :, None]
+    columns = torch.arange(keys.max_length, device=device)
+    if options.has_window:
+        return (columns <= own_key) & (columns > own_key - options.window)
+    return columns <= own_key
 
 
 def padded_heads(qkv: Sequence[Tensor], options: AttentionOptions) -> Sequence[Tensor]:
@@ -180,7 +216,7 @@ def kernel_attention(
 class _KernelAttention(FastFunction):
     @staticmethod
     def forward(ctx: Any, options: AttentionOptions, bias: Tensor | None, *qkv: Tensor) -> Tensor:
-        queries, keys, heads, key_heads, ctx.head_dim, scale, causal, dropout = options
+        queries, keys, heads, key_heads, ctx.head_dim, scale, causal, dropout, _, _ = options
         assert (qkv[0].shape[0], qkv[-1].shape[0]) == (queries.tokens.numel(), keys.tokens.numel())
         ctx.layout = layout = kernel.Layout(
             *(queries.starts, queries.lengths, queries.max_length),

@@ -16,11 +16,13 @@ def cached_attention(
     bias: Tensor | None,
     head_dim: int,
     scale: float,
+    soft_cap: float = 0.0,
 ) -> Tensor:
     """Attend with one query for each hypothesis to the keys and values in some rows of a cache.
 
     Each row of `cache` is a key and then its value. The queries form equal groups, and group g sees
-    the first `lengths[g]` of the rows `rows[g]`. `bias` is [heads, columns of `rows`].
+    the first `lengths[g]` of the rows `rows[g]`. `bias` is [heads, columns of `rows`], and
+    `soft_cap` is that of `AttentionOptions`.
 
     Off the CPU, a caller may prepare these once for many calls. `lengths` may be their
     `length_mask`, or None if every column is seen. Without `rows`, the cache is [groups, columns,
@@ -31,7 +33,10 @@ def cached_attention(
     groups, columns, _ = cache.shape
     key, value = cache.view(groups, columns, 2, -1, head_dim).permute(2, 0, 3, 1, 4)
     heads = query.reshape(groups, len(query) // groups, -1, head_dim).transpose(1, 2)
-    if (repeats := heads.shape[1] // key.shape[1]) > 1:
+    shape, repeats = heads.shape, heads.shape[1] // key.shape[1]
+    if repeats > 1 and bias is None:  # The heads that share a key head become its further queries.
+        heads = heads.reshape(groups, key.shape[1], -1, head_dim)
+    elif repeats > 1:
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     mask = lengths
     if lengths is not None and not lengths.is_floating_point():
@@ -40,7 +45,13 @@ def cached_attention(
         biased = query.new_empty(1 if mask is None else groups, len(bias), 1, _aligned(columns))
         biased = biased[..., :columns].copy_(bias[:, None])
         mask = biased if mask is None else biased.add_(mask)
-    output = F.scaled_dot_product_attention(heads, key, value, mask, scale=scale)
+    if soft_cap:
+        scores = (heads * (scale / soft_cap) @ key.mT).tanh_().mul_(soft_cap)
+        output = (scores if mask is None else scores.add_(mask)).softmax(-1) @ value
+    else:
+        output = F.scaled_dot_product_attention(heads, key, value, mask, scale=scale)
+    if output.shape != shape:
+        output = output.reshape(shape)
     return output.transpose(1, 2).reshape(query.shape)
 
 

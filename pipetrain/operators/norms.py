@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -15,6 +16,20 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Te
     if bias is None:
         return F.rms_norm(x, weight.shape, weight, eps)
     return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+@Operator
+def head_norm(
+    qkv: Tensor, query_weight: Tensor, key_weight: Tensor, heads: int, key_heads: int, eps: float
+) -> Tensor:
+    """Apply RMSNorm to each query head and each key head of a row. Its values pass through."""
+    head_dim = len(query_weight)
+    query, key, value = qkv.tensor_split([heads * head_dim, (heads + key_heads) * head_dim], 1)
+    parts = []
+    for part, weight in (query, query_weight), (key, key_weight):
+        by_head = part.unflatten(1, (-1, head_dim)).to(weight.dtype)
+        parts.append(F.rms_norm(by_head, weight.shape, weight, eps).flatten(1).to(qkv.dtype))
+    return torch.cat([*parts, value], 1)
 
 
 def kernel_layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -38,3 +53,25 @@ class _KernelLayerNorm(FastFunction):
         has_mean = bias is not None
         grad_x = kernel.backward(grad_output, x, stats, weight, grad_weight, grad_bias, has_mean)
         return grad_x, None, None, None
+
+
+class KernelNormWithComputedWeights(FastFunction):
+    """The kernel for weights such as `1 + w`, whose gradients autograd must pass on."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        x = x.contiguous()
+        output, stats = kernel.forward(x, weight, bias, eps)
+        ctx.save_for_backward(x, stats, weight)
+        ctx.has_mean = bias is not None
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, stats, weight = ctx.saved_tensors
+        grad_weight, grad_bias = (
+            torch.zeros_like(weight, dtype=torch.float32) if is_needed else None
+            for is_needed in ctx.needs_input_grad[1:3]
+        )
+        grads = grad_weight, grad_bias
+        return kernel.backward(grad_output, x, stats, weight, *grads, ctx.has_mean), *grads, None

@@ -29,6 +29,8 @@ class Projection(NamedTuple):
     new_ids: Tensor | None = None
     new_weight: Tensor | None = None
     """Rows that stand in for the rows `new_ids` of the weight."""
+    soft_cap: float = 0.0
+    """If not 0, the logits become `soft_cap * tanh(logits / soft_cap)`."""
 
     def compute(self, context: Context, hidden: Tensor) -> Tensor:
         """Return the logits of some rows of `self.hidden`."""
@@ -36,15 +38,29 @@ class Projection(NamedTuple):
         if self.new_ids is not None and self.new_weight is not None:
             bias = None if self.bias is None else self.bias[self.new_ids]
             logits.index_copy_(1, self.new_ids, linear(hidden, self.new_weight, bias, context))
-        return logits
+        if not self.soft_cap:
+            return logits
+        if logits.requires_grad:
+            return torch.tanh(logits / self.soft_cap) * self.soft_cap
+        return logits.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
+
+    def cap_slopes(self, logits: Tensor) -> Tensor | None:
+        """Return the soft cap's derivative at these results of `compute`, if there is a cap."""
+        if not self.soft_cap:
+            return None
+        return torch.addcmul(logits.new_ones(()), logits, logits, value=-(self.soft_cap**-2))
 
     def has_plain_weights(self) -> bool:
         """Return whether the weights are leaves with a `.grad` of their own, and the bias fixed."""
         are_leaves = self.weight.is_leaf and (self.new_weight is None or self.new_weight.is_leaf)
         return are_leaves and (self.bias is None or not self.bias.requires_grad)
 
-    def backward(self, context: Context, hidden: Tensor, grad_logits: Tensor) -> Tensor | None:
+    def backward(
+        self, context: Context, hidden: Tensor, grad_logits: Tensor, cap_slopes: Tensor | None
+    ) -> Tensor | None:
         """Add to the weights' gradients, and return that of the rows `hidden` if it is needed."""
+        if cap_slopes is not None:
+            grad_logits.mul_(cap_slopes)
         products = [(self.weight, grad_logits)]
         if self.new_ids is not None and self.new_weight is not None:
             products.append((self.new_weight, grad_logits.index_select(1, self.new_ids)))
@@ -143,12 +159,13 @@ class _EagerLoss(FastFunction):
         sums, grads = [], []
         for hidden, slice_labels in _slices(logits, labels, context):
             values = logits.compute(context, hidden)
+            slopes = None if ctx.scale is None else logits.cap_slopes(values)
             sums.append(
                 loss.sums_and_grad(values.view(*slice_labels.shape, -1), slice_labels, ctx.scale)
             )
             if (
                 ctx.scale is not None
-                and (grad := logits.backward(context, hidden, values)) is not None
+                and (grad := logits.backward(context, hidden, values, slopes)) is not None
             ):
                 grads.append(grad.unflatten(0, slice_labels.shape))
         ctx.save_for_backward(torch.cat(grads, 1).flatten(0, 1) if grads else None)
@@ -185,6 +202,7 @@ class _LabelLogProbs(FastFunction):
         grads = []
         for (hidden, slice_labels), scales in zip(slices, all_scales, strict=True):
             values = logits.compute(context, hidden)
+            slopes = logits.cap_slopes(values)
             losses.cross_entropy(values[None], slice_labels, (1.0, 0.0, 0.0), scales)
-            grads.append(logits.backward(context, hidden, values))
+            grads.append(logits.backward(context, hidden, values, slopes))
         return torch.cat(grads) if ctx.needs_input_grad[0] else None, *[None] * 5

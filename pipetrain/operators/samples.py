@@ -18,6 +18,7 @@ from pipetrain.operators.embeddings import embedding
 from pipetrain.operators.linears import linear
 from pipetrain.operators.losses import NO_LABEL, cross_entropy, cross_entropy_terms
 from pipetrain.operators.packing import Packed, as_packed, pack
+from pipetrain.operators.prefixes import SharedPrefix
 from pipetrain.operators.projection import Projection, TokenLoss, label_log_probs, projected_loss
 from pipetrain.runtime.context import Context
 
@@ -75,6 +76,8 @@ def attention_sample(
     rate: float = 0.0,
     biased: bool = False,
     masked: bool = False,
+    window: int = 0,
+    soft_cap: float = 0.0,
 ) -> tuple[Any, ...]:
     """Make self-attention's arguments or, given `key_lengths`, cross-attention's."""
     queries = make.sentences(lengths, masked)
@@ -89,7 +92,31 @@ def attention_sample(
     bias = make.weight(heads[0], diagonals) * 1 if biased else None
     mask = DropoutMask(7 << 40, DropoutMask.threshold_for(rate)) if rate else None
     scale = head_dim**-0.5
-    return qkv, bias, AttentionOptions(queries, keys, *heads, head_dim, scale, causal, mask)
+    options = AttentionOptions(queries, keys, *heads, head_dim, scale, causal, mask)
+    return qkv, bias, options._replace(window=window, soft_cap=soft_cap)
+
+
+def repeat_prefix_sample(make: Inputs, length: int, others: Sequence[int]) -> tuple[Any, ...]:
+    """Make some columns of a prefix, and of sentences that have `others` further rows."""
+    prefix, *rests = torch.arange(length + sum(others)).split([length, *others])
+    index = torch.cat([prefix, *(part for rest in rests for part in (prefix, rest))])
+    places, is_copy = torch.arange(len(index)), index < length
+    is_copy[:length] = False
+    fields = (field.to(make.device) for field in (index, places[~is_copy], places[is_copy]))
+    return make.activations(length + sum(others), 40)[:, 16:], SharedPrefix(length, *fields)
+
+
+def rotary_sample(make: Inputs, rows: int, head_dim: int, heads: int) -> tuple[Any, ...]:
+    cos, sin = (make.values(rows, head_dim // 2, dtype=make.full) for _ in range(2))
+    return make.activations(rows, (heads + 1) * head_dim), cos, sin, heads
+
+
+def head_norm_sample(
+    make: Inputs, rows: int, head_dim: int, heads: tuple[int, int], trained: bool = True
+) -> tuple[Any, ...]:
+    qkv = make.activations(rows, (heads[0] + 2 * heads[1]) * head_dim)
+    weights = make.weight(head_dim, trained=trained), 1 + make.weight(head_dim, trained=trained)
+    return qkv, *weights, *heads, 1e-6
 
 
 def dropout_sample(
@@ -126,14 +153,16 @@ def cross_entropy_sample(make: Inputs, views: int, vocab: int, needs_grad: bool)
     return logits, labels, (0.8, 0.1 / vocab, 1.5), scales
 
 
-def projection_sample(make: Inputs, rows: int, is_tuned: bool, width: int = 8) -> Projection:
+def projection_sample(
+    make: Inputs, rows: int, is_tuned: bool, width: int = 8, soft_cap: float = 0.0
+) -> Projection:
     """Make a projection to 41 tokens. A tuned one is frozen, and has a bias and two new rows."""
     hidden = make.activations(rows, width, dtype=make.full)
     weight = make.weight(41, width, trained=not is_tuned)
     if not is_tuned:
-        return Projection(hidden, weight)
+        return Projection(hidden, weight, soft_cap=soft_cap)
     new_ids, bias = torch.tensor([3, 40]).to(make.device), make.weight(41, trained=False)
-    return Projection(hidden, weight, bias, new_ids, make.weight(2, width))
+    return Projection(hidden, weight, bias, new_ids, make.weight(2, width), soft_cap)
 
 
 class _PlainLoss:
@@ -150,14 +179,17 @@ class _PlainLoss:
 
 
 def projected_loss_sample(
-    make: Inputs, loss: TokenLoss, views: int, rows: int, is_tuned: bool
+    make: Inputs, loss: TokenLoss, views: int, rows: int, is_tuned: bool, soft_cap: float = 0.0
 ) -> tuple[Any, ...]:
-    logits = projection_sample(make, views * rows, is_tuned)
+    logits = projection_sample(make, views * rows, is_tuned, soft_cap=soft_cap)
     return logits, make.labels(41, views, rows), loss, make.context
 
 
-def label_log_probs_sample(make: Inputs, rows: int, is_tuned: bool) -> tuple[Any, ...]:
-    return projection_sample(make, rows, is_tuned), make.labels(41, rows), make.context
+def label_log_probs_sample(
+    make: Inputs, rows: int, is_tuned: bool, soft_cap: float = 0.0
+) -> tuple[Any, ...]:
+    logits = projection_sample(make, rows, is_tuned, soft_cap=soft_cap)
+    return logits, make.labels(41, rows), make.context
 
 
 def top_candidates_sample(make: Inputs, vocab: int) -> tuple[Any, ...]:

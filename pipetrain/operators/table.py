@@ -24,8 +24,10 @@ from pipetrain.operators import (
     linears,
     losses,
     norms,
+    prefixes,
     products,
     projection,
+    rotations,
 )
 from pipetrain.operators.attentions import AttentionOptions
 from pipetrain.operators.dispatch import ALIGNMENT, Form, Operator
@@ -110,8 +112,8 @@ def _torch_multiplies_slowly(dtype: torch.dtype) -> bool:
     return is_amd and vectors in ("AVX2", "AVX512")
 
 
-def _kernel_takes_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> bool:
-    return x.dim() == 2 and _both_on_kernels(x, weight) and _are_leaves(weight, bias)
+def _kernel_takes_norm(x: Tensor, weight: Tensor, *_: Any) -> bool:
+    return x.dim() == 2 and _both_on_kernels(x, weight)
 
 
 def _kernel_takes_dropout(x: Tensor, mask: Any, residual: Tensor | None) -> bool:
@@ -122,7 +124,11 @@ def _gpu_takes_dropout(x: Tensor, mask: Any, residual: Tensor | None) -> bool:
     return _on_gpu(x) and (residual is None or residual.shape == x.shape)
 
 
-def _kernel_takes_attention(qkv: Sequence[Tensor], bias: Tensor | None, _: Any) -> bool:
+def _kernel_takes_attention(
+    qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions
+) -> bool:
+    if options.has_earlier_keys or options.has_window or options.soft_cap:
+        return False
     return _both_on_kernels(qkv[0], bias) and all(x.dtype == qkv[0].dtype for x in qkv[1:])
 
 
@@ -132,7 +138,8 @@ def _gpu_fuses_attention(qkv: Sequence[Tensor], options: AttentionOptions) -> bo
     if not _on_gpu(query) or query.itemsize > 4 or options.head_dim % ALIGNMENT:
         return False
     return (
-        len(options.queries.lengths) <= _MAX_SENTENCES
+        not options.soft_cap
+        and len(options.queries.lengths) <= _MAX_SENTENCES
         and all(x.dtype == query.dtype and _is_aligned(x) for x in qkv)
         and (query.dtype != torch.bfloat16 or _is_ampere_or_newer(query.device))
         and (options.dropout is None or options.dropout.keep_rate > 0)
@@ -150,6 +157,7 @@ def _flash_takes_attention(
     return (
         bias is None
         and options.keys.masked is None
+        and not options.needs_square_mask(bias)
         and qkv[0].itemsize == 2
         and options.head_dim <= _MAX_FLASH_HEAD_DIM
         # For single queries, it regroups shared heads in a way that is meant for inference.
@@ -165,6 +173,7 @@ def _efficient_takes_packed_attention(
     if qkv[0].is_meta:  # torch's backward pass fails there.
         return False
     is_plain = bias is None and options.dropout is None and options.keys.masked is None
+    is_plain = is_plain and not options.needs_square_mask(bias)
     return is_plain and options.heads == options.key_heads and _gpu_fuses_attention(qkv, options)
 
 
@@ -182,7 +191,7 @@ def _efficient_takes_padded_attention(
 
 def _sdpa_takes_attention(_: Any, bias: Tensor | None, options: AttentionOptions) -> bool:
     """Refuse dropout, which could not be drawn again, and long sentences' square masks."""
-    if options.dropout is not None or len(options.queries.lengths) > _MAX_SENTENCES:
+    if options.dropout or options.soft_cap or len(options.queries.lengths) > _MAX_SENTENCES:
         return False
     is_short = options.keys.max_length <= attentions.SHORT_SENTENCE
     return is_short or not options.needs_square_mask(bias)
@@ -202,6 +211,7 @@ FAST_FORMS: dict[Operator, list[Form]] = {
     activations.activation: [
         Form(activations.relu_in_place, lambda _, name, inplace=False: inplace and name == "relu"),
     ],
+    activations.gated_activation: [],
     adapters.adapted_linear: [
         Form(adapters.accumulating_adapted_linear, _only_adapters_are_trained),
     ],
@@ -225,7 +235,16 @@ FAST_FORMS: dict[Operator, list[Form]] = {
             lambda x, weight, bias, _: x.dim() == 2 and _are_leaves(weight, bias),
         ),
     ],
-    norms.layer_norm: [Form(norms.kernel_layer_norm, _kernel_takes_norm)],
+    norms.head_norm: [],
+    norms.layer_norm: [
+        Form(
+            norms.kernel_layer_norm,
+            lambda x, w, b, _: _kernel_takes_norm(x, w) and _are_leaves(w, b),
+        ),
+        Form(norms.KernelNormWithComputedWeights.run, _kernel_takes_norm),
+    ],
+    prefixes.repeat_prefix: [Form(prefixes.GatheringRepeatPrefix.run, lambda *_: True)],
+    rotations.rotary: [],
     # What objectives call.
     losses.cross_entropy: [
         Form(cross_entropy_kernel.cross_entropy, _kernel_takes_loss),

@@ -61,19 +61,28 @@ def attention_cases():
         ([3, 7], [9, 20], 16, (2, 2), False, 0),
         ([1, 1], [9, 20], 16, (4, 2), False, 0.5),
     ]
-    return [lambda make, a=a: samples.attention_sample(make, *a) for a in arguments]
+    plain = [lambda make, a=a: samples.attention_sample(make, *a) for a in arguments]
+    causal = partial(samples.attention_sample, head_dim=8, heads=(4, 2), causal=True)
+    return [
+        *plain,
+        *cases(causal, lengths=[[9, 50, 1]], key_lengths=[[], [9, 59, 140]], window=[0, 1, 20]),
+        partial(causal, lengths=[70, 3], key_lengths=[75, 8], window=7, soft_cap=0.5, rate=0.3),
+        partial(causal, lengths=[130, 3], soft_cap=50.0),
+        partial(causal, lengths=[4, 20], key_lengths=[4, 24], heads=(2, 2)),
+    ]
 
 
-def layer_norm_sample(make, rows, width, has_bias):
+def layer_norm_sample(make, rows, width, has_bias, computed):
     x, bias = make.activations(rows, width, dtype=make.full), make.weight(width)
-    return x, make.weight(width), bias if has_bias else None, 1e-5
+    weight = 1 + make.weight(width) if computed else make.weight(width)
+    return x, weight, bias if has_bias else None, 1e-5
 
 
-def cached_attention_sample(make, columns, group, dim, heads, biased):
+def cached_attention_sample(make, columns, group, dim, heads, biased, soft_cap):
     query = make.values(3 * group, 2 * heads[0] * dim).chunk(2, 1)[1]
     rows, lengths = make.integers(50, 3, columns), make.integers(columns, 3) + 1
     bias = make.values(heads[0], columns, dtype=make.full) if biased else None
-    return query, make.values(50, 2 * heads[1] * dim), rows, lengths, bias, dim, 0.3
+    return query, make.values(50, 2 * heads[1] * dim), rows, lengths, bias, dim, 0.3, soft_cap
 
 
 def product_cases(operator):
@@ -101,7 +110,19 @@ CASES = {
         has_bias=BOTH,
         trained=BOTH,
     ),
-    ops.layer_norm: cases(layer_norm_sample, rows=[1, 45], width=[7, 16, 83], has_bias=BOTH),
+    ops.layer_norm: cases(
+        layer_norm_sample, rows=[1, 45], width=[7, 16, 83], has_bias=BOTH, computed=BOTH
+    ),
+    ops.gated_activation: cases(
+        lambda make, name, shape: (make.activations(*shape) * 4, name),
+        name=ACTIVATIONS,
+        shape=[(1, 2), (9, 66)],
+    ),
+    ops.head_norm: cases(
+        samples.head_norm_sample, rows=[1, 45], head_dim=[6, 40], heads=[(4, 2)], trained=BOTH
+    ),
+    ops.repeat_prefix: cases(samples.repeat_prefix_sample, length=[0, 5], others=[[3], [4, 1, 9]]),
+    ops.rotary: cases(samples.rotary_sample, rows=[1, 45], head_dim=[2, 40, 64], heads=[3]),
     ops.cross_entropy: cases(
         samples.cross_entropy_sample, views=[1, 2], vocab=[5, 32, 1003], needs_grad=BOTH
     ),
@@ -114,13 +135,20 @@ CASES = {
             views=[loss.views],
             rows=[2, 29],
             is_tuned=BOTH,
+            soft_cap=[0.0, 3.0],
         )
     ],
-    ops.label_log_probs: cases(samples.label_log_probs_sample, rows=[2, 29], is_tuned=BOTH),
+    ops.label_log_probs: cases(
+        samples.label_log_probs_sample, rows=[2, 29], is_tuned=BOTH, soft_cap=[0.0, 3.0]
+    ),
     ops.cached_attention: [
         lambda make, a=(columns, *kind): cached_attention_sample(make, *a)
         for columns in (1, 16, 150)
-        for kind in [(1, 8, (2, 2), True), (4, 21, (4, 2), False)]
+        for kind in [
+            (1, 8, (2, 2), True, 0.0),
+            (4, 21, (4, 2), False, 0.0),
+            (2, 8, (4, 2), True, 2.0),
+        ]
     ],
     ops.log_softmax: cases(
         lambda make, shape: (make.values(*shape, scale=5),), shape=[(1, 5), (2, 3, 16), (7, 1003)]
