@@ -14,7 +14,6 @@ from pipetrain.errors import UserError
 from pipetrain.inference.batches import DecodingBatcher
 from pipetrain.inference.generator import OnProgress, ignore_progress, nonfinite_scores_message
 from pipetrain.inference.probabilities import sliced_log_probs
-from pipetrain.models.pairs import Pairs
 from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Objective, Rows
 from pipetrain.runtime.decoding import Choice, DecodeRequest, Logits
@@ -35,8 +34,14 @@ class ForcedSearch:
     """A search that chooses the tokens of given targets, which are sorted longest first."""
 
     def __init__(
-        self, vocabulary: Vocabulary, targets: Rows, objective: Objective | None, device: str
+        self,
+        vocabulary: Vocabulary,
+        prompt_lengths: list[int],
+        targets: Rows,
+        objective: Objective | None,
+        device: str,
     ) -> None:
+        self._last_positions = np.array(prompt_lengths, np.int64) - 1
         self._vocabulary, self._objective = vocabulary, objective
         self._lengths = [len(target) for target in targets]
         padded = np.zeros((self._lengths[0], len(targets)), np.int64)
@@ -64,7 +69,8 @@ class ForcedSearch:
             return None
         sentences = np.arange(self._unfinished)
         tokens = self._targets[self._position - 1, : self._unfinished]
-        return Choice(tokens, sentences, np.full_like(sentences, self._position), sentences)
+        positions = self._last_positions[: self._unfinished] + self._position
+        return Choice(tokens, sentences, positions, sentences)
 
     def _finish(self) -> None:
         """Add what the objective makes of whole sentences, and set the result."""
@@ -103,7 +109,8 @@ class Scorer:
         self, sources: Rows, targets: Rows, objective: Objective | None, on_progress: OnProgress
     ) -> tuple[list[list[float] | None], Meter]:
         """Decode the targets in batches, and return their log-probabilities and the sums."""
-        config, vocabulary = self._task.config, self._task.family.vocabulary
+        config, family = self._task.config, self._task.family
+        vocabulary = family.vocabulary
         sources = [
             vocabulary.source.truncate(s, config.model.max_source_positions) for s in sources
         ]
@@ -116,9 +123,11 @@ class Scorer:
             return batch[np.argsort(-lengths[batch], kind="stable")]
 
         def request(batch: np.ndarray) -> DecodeRequest:
-            order, prompts = longest_first(batch), [[vocabulary.start]] * len(batch)
-            search = partial(ForcedSearch, vocabulary, [targets[i] for i in order], objective)
-            return DecodeRequest(Pairs.from_prompts([sources[i] for i in order], prompts), search)
+            order = longest_first(batch)
+            selected, forced = [sources[i] for i in order], [targets[i] for i in order]
+            prompt_lengths = list(map(len, family.prompts(selected)))
+            search = partial(ForcedSearch, vocabulary, prompt_lengths, forced, objective)
+            return DecodeRequest(family.prefill_data(selected), search)
 
         scores: list[list[float] | None] = [None] * len(targets)
         meter, fits = Meter(), lengths <= config.model.max_target_positions

@@ -12,7 +12,6 @@ from pipetrain.errors import UserError
 from pipetrain.inference.batches import DecodingBatcher
 from pipetrain.inference.beam import BeamSearch, Hypothesis
 from pipetrain.inference.pretrained_search import PretrainedSearch
-from pipetrain.models.pairs import Pairs
 from pipetrain.models.task import Task
 from pipetrain.planning.blocks import derive_seed
 from pipetrain.runtime.decoding import DecodeRequest
@@ -37,6 +36,7 @@ class SequenceGenerator:
     def __init__(self, task: Task, engine: Engine, chunk_tokens: float | None = None) -> None:
         """In training, `chunk_tokens` keeps decoding within the memory that an update needs."""
         self._config, self._vocabulary = task.config, task.family.vocabulary
+        self._family = task.family
         self._in_training, generation = chunk_tokens is not None, task.config.generation
         # Each sample is a sentence of its own, with a beam of one.
         self._samples = generation.nbest if generation.sampling else 0
@@ -89,7 +89,7 @@ class SequenceGenerator:
         tokens, _, log_probs = hypotheses[0]
         if not self._pretrained and log_probs[-1] >= _END_IS_LIKELY:
             return False
-        limit = length_limits(self._config, len(self._truncate(source)), extended)
+        limit = length_limits(self._config, self._text_size(source), extended)
         if self._pretrained:  # A pretrained model's limit counts the end token.
             was_forced = self._pretrained.forces_end or tokens[-1] != self._vocabulary.end
             return bool(len(tokens) >= limit and was_forced)
@@ -97,9 +97,13 @@ class SequenceGenerator:
 
     def can_extend(self, source: np.ndarray) -> bool:
         """Return whether an `extended` search would have a longer limit for this source."""
-        size = len(self._truncate(source))
+        size = self._text_size(source)
         usual = length_limits(self._config, size, extended=False)
         return bool(length_limits(self._config, size, extended=True) > usual)
+
+    def _text_size(self, source: np.ndarray) -> int:
+        """Return the length of a source that a translation's length limit follows."""
+        return max(0, len(self._truncate(source)) - self._family.template_length)
 
     def _truncate(self, source: np.ndarray) -> np.ndarray:
         """Return the ids of a source that the model reads."""
@@ -114,11 +118,12 @@ class SequenceGenerator:
     ) -> list[list[Hypothesis]]:
         """Search for each source's hypotheses. Progress counts a sentence's samples as one."""
         generation, sizes = self._generation, np.array([len(source) for source in sources])
-        limits = length_limits(self._config, sizes, extended)
+        text_sizes = np.array(list(map(self._text_size, sources)))
+        limits = length_limits(self._config, text_sizes, extended)
         outputs = [[Hypothesis([], 0.0, [])] for _ in sources]
         pending, nonfinite, reported = sizes > self._vocabulary.source.empty_length, 0, 0
         # The first pass has cache room for likely lengths. The second takes those that outgrew it.
-        for lengths in (likely_lengths(generation, sizes, limits), limits):
+        for lengths in (likely_lengths(generation, text_sizes, limits), limits):
             request = partial(self._request, sources, seeds, limits, lengths)
             costs = cached_tokens(sizes, generation.beam, lengths)
             for results in self._batcher.decode(costs, sizes, pending, request):
@@ -151,11 +156,10 @@ class SequenceGenerator:
             room = max(room, budget - len(selected) * max(map(len, selected)))
         seeds = [seeds[index] for index in batch] if seeds else None
         max_lengths = limits[batch].tolist()
-        search = partial(
-            self._make_search, self._generation, self._vocabulary, max_lengths, room, seeds=seeds
-        )
-        prompts = [[self._vocabulary.start]] * len(batch)
-        return DecodeRequest(Pairs.from_prompts(selected, prompts), search)
+        arguments = self._generation, self._vocabulary, max_lengths, room
+        prompts = self._family.prompts(selected)
+        search = partial(self._make_search, *arguments, seeds=seeds, prompts=prompts)
+        return DecodeRequest(self._family.prefill_data(selected), search)
 
 
 def length_limits(config: Config, sizes: np.ndarray | int, extended: bool) -> np.ndarray:

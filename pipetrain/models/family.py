@@ -46,6 +46,8 @@ class Family(ABC):
     """--freeze, LoRA and new tokens can be applied to the blocks."""
     can_be_exported: ClassVar[bool] = True
     """Other tools have the same layers, and `weight_names` says what they call the weights."""
+    has_encoder: ClassVar[bool] = True
+    """The source has layers of its own, so a beam's hypotheses attend to it together."""
 
     @abstractmethod
     def blocks(self, objective: Objective) -> list[Block]:
@@ -63,8 +65,25 @@ class Family(ABC):
             rows, views = (sources[run], targets[run]), 1
             if objective:
                 rows, views = objective.expand(*rows), objective.views
-            chunks.append(Pairs(*rows, self.vocabulary.start, views))
+            chunks.append(self.pack(*rows, views))
         return chunks
+
+    def pack(self, sources: Rows, targets: Rows, views: int = 1) -> Pairs:
+        """Return one chunk's data."""
+        return Pairs(sources, targets, self.vocabulary.start, views)
+
+    def prompts(self, sources: Rows) -> list[list[int]]:
+        """Return the tokens that the decoder reads before each translation."""
+        return [[self.vocabulary.start]] * len(sources)
+
+    def prefill_data(self, sources: Rows) -> Pairs:
+        """Return the data from which these sources are decoded."""
+        return Pairs.from_prompts(sources, self.prompts(sources))
+
+    @property
+    def template_length(self) -> int:
+        """The tokens of an instruction around each source, which do not lengthen a translation."""
+        return 0
 
     def outline(self) -> dict[str, TensorSpec]:
         """Return each tensor's shape and dtype by its checkpoint name, without allocating any."""

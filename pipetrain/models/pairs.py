@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -24,6 +25,25 @@ class DevicePairs:
     labels: Tensor  # [N], the token to predict at each target position, or NO_LABEL
     views: int = 1
     """How many times the chunk holds each pair. See `Objective.expand`."""
+
+    shared_prefix: ClassVar[Any] = None
+    """Only a decoder-only model's sentences have a beginning in common."""
+
+    @property
+    def decoder_input(self) -> Packed:
+        """The tokens that the decoder's layers run on."""
+        return self.target
+
+    def target_rows(self, x: Tensor) -> Tensor:
+        """Return the rows of the decoder's output that predict the labels."""
+        return x
+
+    def prompt_lengths(self) -> tuple[np.ndarray, int]:
+        """Return the lengths of `decoder_input` on the host, and that of a shared prefix."""
+        prompts = self.target
+        if prompts.has_padding:
+            return prompts.lengths.cpu().numpy(), 0
+        return np.full(len(prompts.lengths), prompts.max_length), 0
 
 
 class Pairs:
@@ -55,8 +75,7 @@ class Pairs:
 
     def to(self, device: str | torch.device, non_blocking: bool = False) -> DevicePairs:
         """Copy the chunk to a device."""
-        indices = torch.as_tensor(self._indices).to(device, non_blocking=non_blocking)
-        *sides, masked, labels = indices.split_with_sizes(self._sizes)
+        *sides, masked, labels = self._copy_to(device, non_blocking)
         source = as_packed(sides[:5], self.max_source_length, None)
         target = as_packed(
             sides[5:], self.max_target_length, masked.bool() if len(masked) else None
@@ -78,9 +97,16 @@ class Pairs:
             int(source[-1].max()),
             int(target[-1].max()),
         )
-        arrays = [*source, *target, masked, labels]
+        self._join([*source, *target, masked, labels])
+
+    def _join(self, arrays: list[np.ndarray]) -> None:
         self._sizes = [len(array) for array in arrays]
         self._indices = np.concatenate(arrays, dtype=np.int64)
+
+    def _copy_to(self, device: str | torch.device, non_blocking: bool) -> Sequence[Tensor]:
+        """Return the arrays that were joined, on a device."""
+        indices = torch.as_tensor(self._indices).to(device, non_blocking=non_blocking)
+        return indices.split_with_sizes(self._sizes)
 
 
 def mask_token(target: np.ndarray, token: int | None) -> np.ndarray:

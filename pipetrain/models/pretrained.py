@@ -8,7 +8,7 @@ from pipetrain.models.transformer import TransformerFamily, weights_and_biases
 from pipetrain.schema.origin import HuggingFaceDetails
 
 
-class _PretrainedFamily(TransformerFamily):
+class PretrainedFamily(TransformerFamily):
     """What the families from Hugging Face have in common."""
 
     @property
@@ -23,7 +23,7 @@ class _PretrainedFamily(TransformerFamily):
         return source or self.details.tied_inputs, target or self.details.tied_inputs, output
 
 
-class BartFamily(_PretrainedFamily):
+class BartFamily(PretrainedFamily):
     """BART, mBART, Marian and M2M-100, which all descend from fairseq's or Marian's transformer."""
 
     def stack(self, side: str) -> Stack:
@@ -47,7 +47,7 @@ class BartFamily(_PretrainedFamily):
         }
 
 
-class T5Family(_PretrainedFamily):
+class T5Family(PretrainedFamily):
     """T5 and mT5."""
 
     def stack(self, side: str) -> Stack:
@@ -57,7 +57,7 @@ class T5Family(_PretrainedFamily):
             head_dim=details.head_width,
             gated=details.gated,
             bias=False,
-            scaled_scores=False,
+            score_scale=1.0,
             rms_norm=True,
             norm_eps=details.norm_eps,
             positions="relative",

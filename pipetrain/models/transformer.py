@@ -84,28 +84,28 @@ class TransformerFamily(Family):
         )
         pad = None if encoder.positions == "relative" else vocabulary.pad
         return [
-            _block(
+            make_block(
                 encoder,
                 "source_embedding",
                 partial(Embedding, encoder, vocabulary.source.size, pad, False),
                 shares=source_tie,
             ),
             *_layer_blocks(encoder, self.encoder_layer),
-            _block(
+            make_block(
                 encoder,
                 "encoder_norm",
                 partial(FinalNorm, encoder),
                 reads=("source",),
                 writes=("memory",),
             ),
-            _block(
+            make_block(
                 decoder,
                 "target_embedding",
                 partial(Embedding, decoder, vocabulary.target.size, pad, pad == vocabulary.start),
                 shares=target_tie,
             ),
             *_layer_blocks(decoder, self.decoder_layer),
-            _block(
+            make_block(
                 decoder,
                 "output",
                 partial(Output, decoder, vocabulary.target.size, objective),
@@ -151,16 +151,22 @@ def _side_setting(config: ModelConfig, side: str, key: str) -> Any:
     return getattr(config, f"{side}_{key}")
 
 
+def layer_cost(stack: Stack) -> int:
+    """Count a token's multiplications in one self-attention and one feed-forward layer."""
+    heads_dim = (stack.heads + stack.key_value_heads) * stack.head_dim
+    return stack.embed_dim * (2 * heads_dim + (2 + stack.gated) * stack.ffn_dim)
+
+
 def _layer_blocks(stack: Stack, layer: type[nn.Module]) -> list[Block]:
-    """Return a block for each layer of a stack. Its cost counts a token's multiplications."""
+    """Return a block for each layer of a stack."""
     side = "decoder" if stack.is_decoder else "encoder"
     query_dim, key_dim = stack.heads * stack.head_dim, stack.key_value_heads * stack.head_dim
-    cost = stack.embed_dim * (2 * (query_dim + key_dim) + (2 + stack.gated) * stack.ffn_dim)
+    cost = layer_cost(stack)
     if stack.is_decoder:
         cost += 2 * (query_dim * stack.embed_dim + key_dim * stack.encoder_dim)
     shares = {"attention.relative": f"{side} positions"} if stack.positions == "relative" else {}
     return [
-        _block(
+        make_block(
             stack,
             f"{side}.{index}",
             partial(layer, stack),
@@ -174,11 +180,14 @@ def _layer_blocks(stack: Stack, layer: type[nn.Module]) -> list[Block]:
     ]
 
 
-def _block(stack: Stack, name: str, build: Callable, **details: Any) -> Block:
+def make_block(stack: Stack, name: str, build: Callable, **details: Any) -> Block:
     """Return a block that writes its side's hidden states, unless `details` say otherwise."""
     side = "target" if stack.is_decoder else "source"
     block = Block(
-        build, reads=(), writes=side, shapes=partial(_shapes, f"{side}_tokens", stack.embed_dim)
+        build,
+        reads=(),
+        writes=side,
+        shapes=partial(hidden_shapes, f"{side}_tokens", stack.embed_dim),
     )
     defaults = {
         "kind": name.replace("_", " "),
@@ -188,6 +197,6 @@ def _block(stack: Stack, name: str, build: Callable, **details: Any) -> Block:
     return block._replace(name=name, **defaults | details)
 
 
-def _shapes(tokens: str, embed_dim: int, pairs: Pairs) -> list[Shape]:
+def hidden_shapes(tokens: str, embed_dim: int, pairs: Pairs) -> list[Shape]:
     """Return the shape of a block's output. The chunk's attribute `tokens` counts its rows."""
     return [(getattr(pairs, tokens), embed_dim)]

@@ -70,7 +70,7 @@ def frozen_tables(family: Family) -> set[str]:
     """Return the blocks whose table of tokens is not trained."""
     modules = build_meta_modules(adapted_blocks(family, SmoothedCrossEntropy(0)))
     frozen = _frozen_paths(modules, family.config)
-    return {table for table in TABLE_BLOCKS if "weight" in frozen[table][0]}
+    return {t for t in TABLE_BLOCKS if t in frozen and "weight" in frozen[t][0]}
 
 
 def without_tuning(config: ModelConfig) -> ModelConfig:

@@ -34,8 +34,8 @@ def estimate_blocks(
             trial = BlockTrial(block, block.build(), "meta", deferring)
         written = trial.warm_up([context], flows)
         cost = trial.sizes(context, flows[0], written[0], optimizer)
-        tokens = chunk.data.target_tokens if block.per_token else chunk.data.source_tokens
-        forward = block.cost * tokens / speed
+        assert block.shapes, "a family with an outline gives each block's shapes"
+        forward = block.cost * block.shapes(chunk.data)[0][0] / speed
         # A backward pass has one product for the input, and one for a weight that is trained.
         resident = cost.resident + sum(size for size, _ in cost.tied.values())
         trained = cost.trained + sum(size for _, size in cost.tied.values())

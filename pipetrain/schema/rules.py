@@ -98,6 +98,13 @@ def _check_model(model: ModelConfig) -> None:
     """Refuse a model that cannot be built."""
     details = model.origin.huggingface
     longest = max(model.max_source_positions, model.max_target_positions)
+    both = model.max_source_positions + model.max_target_positions
+    if details and details.is_decoder_only and details.positions < both:
+        raise UserError(
+            f"this model knows {details.positions} positions for the prompt and the target "
+            f"together, but --max-source-positions and --max-target-positions add up to {both}. "
+            "Lower one of them."
+        )
     if details and 0 < details.positions < longest:
         raise UserError(
             f"this model knows {details.positions} positions, so --max-source-positions and "
@@ -105,7 +112,7 @@ def _check_model(model: ModelConfig) -> None:
         )
     if unknown := [target for target in model.lora_targets if target not in LORA_TARGETS]:
         raise UserError(f"--lora-targets has {unknown[0]}, but takes {', '.join(LORA_TARGETS)}.")
-    if not model.origin.is_t5:  # T5 has relative positions, and heads of any width.
+    if not (details and details.head_width):  # Such a model's heads need not divide its width.
         _check_width("encoder", model.encoder_embed_dim, model.encoder_attention_heads)
         _check_width("decoder", model.decoder_embed_dim, model.decoder_attention_heads)
     if model.share_all_embeddings and model.encoder_embed_dim != model.decoder_embed_dim:

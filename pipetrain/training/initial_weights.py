@@ -64,5 +64,7 @@ def _new_ids(base: Checkpoint, task: Task) -> dict[str, list[int]]:
     outline = task.family.outline()
     if "target_embedding.weight" not in outline:
         source = sorted({*source, *target})
+    if not task.family.has_encoder:
+        target = sorted({*source, *target})
     tables = {"source_embedding": source, "target_embedding": target, "output": target}
     return {table: ids for table, ids in tables.items() if f"{table}.weight" in outline}

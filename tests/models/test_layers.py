@@ -27,7 +27,7 @@ STACK = TransformerFamily(model_config(dropout=0.2), VOCABULARY).stack("decoder"
 def random_layer(seed, longest=9):
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
-    switches = ("gated", "bias", "pre_norm", "rms_norm", "scaled_scores")
+    switches = ("gated", "bias", "pre_norm", "rms_norm")
     rates = ("dropout", "attention_dropout", "activation_dropout")
     stack = replace(
         STACK,
@@ -39,6 +39,7 @@ def random_layer(seed, longest=9):
         encoder_dim=34,
         head_dim=[8, 21][seed % 2],
         key_value_heads=1 + seed // 2 % 2,
+        score_scale=1.0 if rng.random() < 0.5 else None,
         **{name: bool(rng.random() < 0.5) for name in switches},
         **{name: rng.choice([0, 0.3]) for name in rates},
     )

@@ -117,7 +117,7 @@ def _fill_layer(spec: Any, stack: Stack, name: str, read: _Read) -> None:
         _fill_norm(attention.layer_norm, f"{name}.{sublayer}_norm", read)
         for linear, part in zip(attention.linear, parts, strict=True):
             _fill_linear(linear, f"{name}.{sublayer}.{part}", read)
-        if not stack.scaled_scores:
+        if stack.score_scale == 1:
             attention.queries_scale = 1.0
     if stack.positions == "relative":
         spec.self_attention.relative_attention_bias = read(f"{name}.attention.relative")

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD
 from pipetrain.interop.exports.model import SIDES, TABLES, ExportModel, unsupported_error
 from pipetrain.interop.exports.subword_tokenizer import ConvertedTokenizer
-from pipetrain.interop.huggingface.settings import ACTIVATIONS
+from pipetrain.interop.huggingface.fields import ACTIVATIONS
 from pipetrain.models.family import WeightNames
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Tag, fields_with

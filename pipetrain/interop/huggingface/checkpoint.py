@@ -11,6 +11,7 @@ from pipetrain.checkpoints.progress import Progress
 from pipetrain.data.tokenizers.interface import SideVocabulary, Vocabulary
 from pipetrain.data.tokenizers.pretrained import TOKENIZER_FILES, ModelTokens, PretrainedTokenizer
 from pipetrain.errors import UserError
+from pipetrain.interop.huggingface.decoder_weights import convert_decoder_weights
 from pipetrain.interop.huggingface.repository import Repository
 from pipetrain.interop.huggingface.settings import read_settings
 from pipetrain.interop.huggingface.weights import tensors_equal
@@ -93,6 +94,8 @@ def _convert_weights(
     """Return the stored tensors as ours, and the config with the ties that their values show."""
     details = model.origin.huggingface
     assert details
+    if details.is_decoder_only:
+        return convert_decoder_weights(stored, family_of(model)(model, _outline_vocabulary(tokens)))
     prefix = "" if details.is_t5 else "model."
     # A model that was saved without its head has no prefix.
     keys = {

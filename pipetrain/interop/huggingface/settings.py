@@ -7,17 +7,11 @@ from pipetrain.data.tokenizers.languages import parse_codes
 from pipetrain.data.tokenizers.prefixes import find_task, translation_tasks
 from pipetrain.data.tokenizers.pretrained import ModelTokens
 from pipetrain.errors import UserError
+from pipetrain.interop.huggingface.decoder_config import WRAPPER, convert_decoder
+from pipetrain.interop.huggingface.fields import activation, parse_config, refuse_fields
 from pipetrain.schema import Config, DataConfig, GenerationConfig, ModelConfig, config_from_dict
-from pipetrain.schema.origin import MODEL_TYPES, HuggingFaceDetails
+from pipetrain.schema.origin import DECODER_TYPES, MODEL_TYPES, HuggingFaceDetails
 from pipetrain.system.extras import import_extra
-
-ACTIVATIONS = {
-    **{"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "swish": "swish", "silu": "swish"},
-    **dict.fromkeys(
-        ["gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh"], "gelu_accurate"
-    ),
-    **{"relu2": "relu_squared", "tanh": "tanh", "linear": "linear"},
-}
 
 # With any other value than this, each would make the model compute what pipetrain does not.
 _REQUIRED = {
@@ -48,33 +42,20 @@ def read_settings(
 ) -> tuple[Config, ModelTokens]:
     """Return the model's Config and special tokens. Its ties are as the config claims them."""
     kind = raw.get("model_type")
-    if kind not in MODEL_TYPES:
+    if kind not in (*MODEL_TYPES, WRAPPER):
         raise UserError(
             f"{name} has the model_type {kind}, which pipetrain does not implement. "
-            f"It reads {', '.join(MODEL_TYPES)}."
+            f"It reads {', '.join([*MODEL_TYPES, WRAPPER])}."
         )
-    # Marian's configs have static positions, as its class does.
-    fields = raw | {"static_position_embeddings": False} if kind == "marian" else raw
-    unusual = {
-        key: raw[key]
-        for key, usual in _REQUIRED.items()
-        if (fields.get(key, usual) or None) != (usual or None)
-    }
-    _refuse_fields(name, unusual)
-    transformers = import_extra("transformers", "huggingface")
-    try:
-        theirs = transformers.CONFIG_MAPPING[kind].from_dict(dict(raw))
-    except Exception as error:
-        raise UserError(f"transformers refuses the config of {name}: {error}") from None
+    convert = convert_decoder if kind in (*DECODER_TYPES, WRAPPER) else _convert_encoder_decoder
+    model, details, theirs = convert(name, raw)
     if generation is None:  # Older models have these settings in their one config.
-        known = vars(transformers.GenerationConfig())
+        known = vars(import_extra("transformers", "huggingface").GenerationConfig())
         generation = {key: value for key, value in raw.items() if key in known}
     if data:
         generation = generation | _task_search(raw, data)
     search = {key: value for key, value in generation.items() if value is not None}
 
-    convert = _convert_t5 if HuggingFaceDetails(kind).is_t5 else _convert_bart
-    model, details = convert(name, theirs)
     tokens = _model_tokens(name, theirs, search)
     decoding, details = _convert_search(name, search, details, tokens)
     config = Config(model=replace(model, pretrained=details.to_json()), generation=decoding)
@@ -82,6 +63,24 @@ def read_settings(
         return config_from_dict(asdict(config)), tokens
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
+
+
+def _convert_encoder_decoder(
+    name: str, raw: dict[str, Any]
+) -> tuple[ModelConfig, HuggingFaceDetails, Any]:
+    """Return the model's architecture, and transformers' config of it."""
+    kind = raw["model_type"]
+    # Marian's configs have static positions, as its class does.
+    fields = raw | {"static_position_embeddings": False} if kind == "marian" else raw
+    unusual = {
+        key: raw[key]
+        for key, usual in _REQUIRED.items()
+        if (fields.get(key, usual) or None) != (usual or None)
+    }
+    refuse_fields(name, unusual)
+    theirs = parse_config(name, raw)
+    convert = _convert_t5 if HuggingFaceDetails(kind).is_t5 else _convert_bart
+    return *convert(name, theirs), theirs
 
 
 def _convert_t5(name: str, theirs: Any) -> tuple[ModelConfig, HuggingFaceDetails]:
@@ -94,7 +93,7 @@ def _convert_t5(name: str, theirs: Any) -> tuple[ModelConfig, HuggingFaceDetails
         **_for_both_sides(
             embed_dim=width, ffn_embed_dim=theirs.d_ff, attention_heads=heads, normalize_before=True
         ),
-        activation_fn=_activation(name, "feed_forward_proj", theirs.dense_act_fn),
+        activation_fn=activation(name, "feed_forward_proj", theirs.dense_act_fn),
         no_scale_embedding=True,
         dropout=rate,
         attention_dropout=rate,
@@ -137,7 +136,7 @@ def _convert_bart(name: str, theirs: Any) -> tuple[ModelConfig, HuggingFaceDetai
         ),
         layernorm_embedding=learned,
         no_scale_embedding=not theirs.scale_embedding,
-        activation_fn=_activation(name, "activation_function", theirs.activation_function),
+        activation_fn=activation(name, "activation_function", theirs.activation_function),
         dropout=theirs.dropout,
         attention_dropout=theirs.attention_dropout,
         activation_dropout=theirs.activation_dropout,
@@ -154,28 +153,21 @@ def _for_both_sides(**values: Any) -> dict[str, Any]:
     return {f"{side}_{key}": v for side in ("encoder", "decoder") for key, v in values.items()}
 
 
-def _activation(name: str, field: str, theirs: str) -> str:
-    """Return our name for an activation of transformers, or refuse it."""
-    if theirs not in ACTIVATIONS:
-        _refuse_fields(name, {field: theirs})
-    return ACTIVATIONS[theirs]
-
-
 def _model_tokens(name: str, theirs: Any, search: dict[str, Any]) -> ModelTokens:
     """Return the tables' sizes and the special tokens, of which each must be a single id."""
 
     def single_id(field: str) -> Any:
         value = search.get(field, getattr(theirs, field, None))
         if isinstance(value, list) and len(value) != 1:
-            _refuse_fields(name, {field: value})
+            refuse_fields(name, {field: value})
         return value[0] if isinstance(value, list) else value
 
     start, pad = single_id("decoder_start_token_id"), theirs.pad_token_id
     end, forced_end = single_id("eos_token_id"), search.get("forced_eos_token_id")
     if forced_end not in (None, end, [end]):
-        _refuse_fields(name, {"forced_eos_token_id": forced_end})
+        refuse_fields(name, {"forced_eos_token_id": forced_end})
     required = {"eos_token_id": end, "pad_token_id": pad}
-    _refuse_fields(name, {field: token for field, token in required.items() if token is None})
+    refuse_fields(name, {field: token for field, token in required.items() if token is None})
     separate = not getattr(theirs, "share_encoder_decoder_embeddings", True)
     return ModelTokens(
         source_rows=theirs.vocab_size,
@@ -209,7 +201,7 @@ def _convert_search(
     words = search.get("bad_words_ids") or []
     if any(len(word) != 1 for word in words):
         unsupported["bad_words_ids"] = words
-    _refuse_fields(name, unsupported)
+    refuse_fields(name, unsupported)
     banned = {word[0] for word in words} - {tokens.end} | set(search.get("suppress_tokens") or [])
     # transformers counts the start token in a length.
     max_length = search.get("max_length", GenerationConfig.max_len_b + 1)
@@ -227,13 +219,3 @@ def _convert_search(
         banned=sorted(banned | {tokens.pad} if details.type == "marian" else banned),
         renormalizes=bool(search.get("renormalize_logits")),
     )
-
-
-def _refuse_fields(name: str, fields: dict[str, Any]) -> None:
-    """Raise if there are `fields`, which are settings that pipetrain does not implement."""
-    if fields:
-        shown = ", ".join(f"{field} = {str(value)[:60]}" for field, value in fields.items())
-        raise UserError(
-            f"the config of {name} has {shown}, which would change its results and which pipetrain "
-            "does not implement. If you can do without that, remove it from a copy of the model."
-        )

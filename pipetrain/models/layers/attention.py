@@ -8,7 +8,9 @@ from pipetrain.models.layers.dropout import Dropout
 from pipetrain.models.layers.init import init_parameter
 from pipetrain.models.layers.kv_cache import CrossAttentionCache, SelfAttentionCache
 from pipetrain.models.layers.linear import Linear
+from pipetrain.models.layers.norms import LayerNorm
 from pipetrain.models.layers.positions import relative_buckets
+from pipetrain.models.layers.rotary import Rotary
 from pipetrain.models.layers.stack import Stack
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.decoding import Step
@@ -24,7 +26,7 @@ class _Attention(nn.Module):
         self.stack, self.head_dim = stack, stack.head_dim
         self.query_dim = stack.heads * stack.head_dim
         self.key_dim = stack.key_value_heads * stack.head_dim
-        self.scale = stack.head_dim**-0.5 if stack.scaled_scores else 1.0
+        self.scale = stack.score_scale or stack.head_dim**-0.5
         self.out = Linear(stack, self.query_dim, {"out": stack.embed_dim}, 1, zero_bias=True)
         self.dropout = Dropout(stack.attention_dropout)
 
@@ -32,11 +34,12 @@ class _Attention(nn.Module):
         self, context: Context, queries: ops.Packed, keys: ops.Packed, causal: bool
     ) -> ops.AttentionOptions:
         """Describe one call of the operator, with a new dropout mask."""
-        sizes, mask = (
-            (self.stack.heads, self.stack.key_value_heads),
-            self.dropout.next_mask(context),
+        stack, mask = self.stack, self.dropout.next_mask(context)
+        sizes = stack.heads, stack.key_value_heads, self.head_dim
+        window = stack.window if stack.window < keys.max_length else 0
+        return ops.AttentionOptions(
+            queries, keys, *sizes, self.scale, causal, mask, window, stack.score_cap
         )
-        return ops.AttentionOptions(queries, keys, *sizes, self.head_dim, self.scale, causal, mask)
 
 
 class SelfAttention(_Attention):
@@ -49,26 +52,50 @@ class SelfAttention(_Attention):
         self.relative = None
         if stack.positions == "relative":
             self.relative = init_parameter(Tensor.zero_, stack.relative_buckets, stack.heads)
+        if stack.head_norm:
+            self.query_norm, self.key_norm = (LayerNorm(stack, self.head_dim) for _ in range(2))
 
     def forward(self, context: Context, x: Tensor) -> Tensor:
-        data, caches, is_decoder = context.data, context.caches, self.stack.is_decoder
-        qkv = self.qkv(context, x)
+        data, is_decoder, qkv = context.data, self.stack.is_decoder, self.qkv(context, x)
+        if self.stack.rotary:
+            qkv = self._rotate(context, qkv, self.stack.rotary)
         if isinstance(data, Step):
-            cache = caches[self]
-            query, key_value = qkv.split_with_sizes((self.query_dim, 2 * self.key_dim), 1)
-            cache.append(data, key_value)
-            rows, lengths = cache.index.rows, cache.index.lengths
-            bias = self._position_bias(context, 0, rows.shape[1])
-            output = ops.cached_attention(
-                query, cache.table, rows, lengths, bias, self.head_dim, self.scale
-            )
-            return self.out(context, output)
+            return self.out(context, self._attend_to_cache(context, qkv))
         if context.is_decoding and is_decoder:
-            caches[self] = SelfAttentionCache(context, qkv[:, self.query_dim :])
-        sentences = data.target if is_decoder else data.source
-        bias = self._position_bias(context, 1 - sentences.max_length, sentences.max_length)
-        options = self._options(context, sentences, sentences, causal=is_decoder)
-        return self.out(context, ops.attention([qkv], bias, options))
+            context.caches[self] = SelfAttentionCache(context, qkv[:, self.query_dim :])
+        queries = keys = data.decoder_input if is_decoder else data.source
+        tensors = [qkv]
+        if shared := data.shared_prefix:  # Each sentence gets a copy of the prefix's keys.
+            query, key_value = qkv.split_with_sizes((self.query_dim, 2 * self.key_dim), 1)
+            keys, tensors = shared.keys, [query, ops.repeat_prefix(key_value, shared.layout)]
+        bias = self._position_bias(context, 1 - keys.max_length, keys.max_length)
+        options = self._options(context, queries, keys, causal=is_decoder)
+        return self.out(context, ops.attention(tensors, bias, options))
+
+    def _attend_to_cache(self, context: Context, qkv: Tensor) -> Tensor:
+        """Attend with the newest token of each hypothesis."""
+        stack, cache = self.stack, context.caches[self]
+        query, key_value = qkv.split_with_sizes((self.query_dim, 2 * self.key_dim), 1)
+        cache.append(context.data, key_value)
+        rows, lengths = cache.index.within(stack.window)
+        bias = self._position_bias(context, 0, rows.shape[1])
+        return ops.cached_attention(
+            query, cache.table, rows, lengths, bias, self.head_dim, self.scale, stack.score_cap
+        )
+
+    def _rotate(self, context: Context, qkv: Tensor, rotary: Rotary) -> Tensor:
+        """Turn the queries and the keys by their positions, and normalise them if that is asked."""
+        stack, data = self.stack, context.data
+        tokens = data if isinstance(data, Step) else data.decoder_input
+        cos, sin = context.once(rotary, lambda: rotary.at(tokens.positions, data.max_length))
+        if stack.head_norm == "before":
+            qkv = self._normalize_heads(qkv)
+        qkv = ops.rotary(qkv, cos, sin, stack.heads + stack.key_value_heads)
+        return self._normalize_heads(qkv) if stack.head_norm == "after" else qkv
+
+    def _normalize_heads(self, qkv: Tensor) -> Tensor:
+        stack, gains = self.stack, (self.query_norm.gain, self.key_norm.gain)
+        return ops.head_norm(qkv, *gains, stack.heads, stack.key_value_heads, stack.norm_eps)
 
     def _position_bias(self, context: Context, start: int, stop: int) -> Tensor | None:
         """Return T5's bias, [heads, stop - start], for keys so many positions before the query."""

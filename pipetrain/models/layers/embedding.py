@@ -37,13 +37,15 @@ class Embedding(BlockModule):
     def forward(self, context: Context) -> Tensor:
         stack, data, masked = self.stack, context.data, None
         if not isinstance(data, Step):
-            data = data.target if stack.is_decoder else data.source
+            data = data.decoder_input if stack.is_decoder else data.source
             masked = data.masked
         x = ops.embedding(data.tokens, self.weight, self.padding_idx)
         x = embedded = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.new_rows is not None:
             x = self.new_rows(data.tokens, x)
-        if stack.positions != "relative":
+        if stack.positions in ("relative", "rotary"):  # Attention knows these positions.
+            x = x if stack.embedding_scale == 1 else x * stack.embedding_scale
+        else:
             encodings = self._encode_positions(data.positions, data.max_length, x)
             x = torch.add(encodings, x, alpha=stack.embedding_scale)
         if masked is not None:  # fairseq's <pad> has no position, and its row never learns.

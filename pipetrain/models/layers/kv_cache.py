@@ -28,12 +28,12 @@ class CacheIndex:
     lengths: Tensor | None
     """How many of its rows each hypothesis sees, in a form that `cached_attention` takes."""
 
-    def __init__(self, prompts: Packed) -> None:
-        lengths = np.full(len(prompts.lengths), prompts.max_length)
-        if prompts.has_padding:
-            lengths = prompts.lengths.cpu().numpy()
-        self._rows = ((lengths.cumsum() - 1)[:, None] - np.arange(prompts.max_length)).clip(min=0)
-        self.used = self.capacity = len(prompts.tokens)
+    def __init__(self, lengths: np.ndarray, prefix: int) -> None:
+        """The table starts with `prefix` rows for all prompts, and then `lengths` for each."""
+        columns, lengths = np.arange(prefix + lengths.max()), lengths[:, None]
+        own = prefix + lengths.cumsum(0) - 1 - columns
+        self._rows = np.where(columns < lengths, own, prefix + lengths - 1 - columns).clip(min=0)
+        self.used = self.capacity = prefix + int(lengths.sum())
         self.surviving_rows: Tensor | None = None
         """If the caches must grow in this step, the rows that they keep."""
         self._step: Step | None = None
@@ -61,13 +61,25 @@ class CacheIndex:
         else:
             self.lengths = None
 
+    def within(self, window: int) -> tuple[Tensor, Tensor | None]:
+        """Return `rows` and `lengths` for a layer that sees only so many tokens, or with 0 all."""
+        rows, lengths, step = self.rows, self.lengths, self._step
+        if not (step and 0 < window < rows.shape[1]):
+            return rows, lengths
+        if (key := ("window", window)) not in step.shared:
+            if lengths is not None:
+                is_mask = lengths.is_floating_point()
+                lengths = lengths[..., :window] if is_mask else lengths.clamp(max=window)
+            step.shared[key] = rows[:, :window].contiguous(), lengths
+        return step.shared[key]
+
 
 class SelfAttentionCache:
     """One layer's keys and values of the prompts, and of the tokens that the search has tried."""
 
     def __init__(self, context: Context, key_value: Tensor) -> None:
         if CacheIndex not in context.caches:
-            context.caches[CacheIndex] = CacheIndex(context.data.target)
+            context.caches[CacheIndex] = CacheIndex(*context.data.prompt_lengths())
         self.index: CacheIndex = context.caches[CacheIndex]
         self.table = key_value.clone(memory_format=torch.contiguous_format)
 

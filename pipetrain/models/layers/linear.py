@@ -37,7 +37,7 @@ class Linear(nn.Module):
             *(rows, in_features),
         )
         self.bias = None
-        if stack.bias:
+        if stack.bias or not parts.keys().isdisjoint(stack.biased):
             self.bias = init_parameter(lambda b: b.uniform_(-bias_bound, bias_bound), rows)
         self.lora: LoRA | None = None
 

@@ -10,14 +10,20 @@ from pipetrain.models.layers.stack import Stack
 class LayerNorm(nn.Module):
     """LayerNorm, or RMSNorm where the stack asks for it."""
 
-    def __init__(self, stack: Stack) -> None:
+    def __init__(self, stack: Stack, width: int | None = None) -> None:
         super().__init__()
-        self.eps = stack.norm_eps
-        self.weight = nn.Parameter(torch.ones(stack.embed_dim))
-        self.bias = None if stack.rms_norm else nn.Parameter(torch.zeros(stack.embed_dim))
+        width = width or stack.embed_dim
+        self.eps, self.is_zero_centered = stack.norm_eps, stack.zero_centered_norm
+        self.weight = nn.Parameter((torch.zeros if self.is_zero_centered else torch.ones)(width))
+        self.bias = None if stack.rms_norm else nn.Parameter(torch.zeros(width))
+
+    @property
+    def gain(self) -> Tensor:
+        """What the normalised numbers are multiplied by."""
+        return 1 + self.weight if self.is_zero_centered else self.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.layer_norm(x, self.weight, self.bias, self.eps)
+        return ops.layer_norm(x, self.gain, self.bias, self.eps)
 
 
 def optional_norm(stack: Stack, wanted: bool) -> nn.Module:

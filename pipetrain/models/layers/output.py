@@ -35,14 +35,15 @@ class Output(FinalNorm):
         self.weight = init_table(stack, vocab)
         self.new_rows: NewRows | None = None
         self.bias = nn.Parameter(torch.zeros(vocab), False) if stack.output_bias else None
-        self.scale, self.objective = stack.output_scale, objective
+        self.scale, self.cap, self.objective = stack.output_scale, stack.output_cap, objective
 
     def forward(self, context: Context, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return self.objective.compute(self.project(context, x), context.data, context).unbind()
+        logits = self.project(context, context.data.target_rows(x))
+        return self.objective.compute(logits, context.data, context).unbind()
 
     def prefill(self, context: Context, x: Tensor) -> Logits:
         """Return the logits that follow each prompt's last token."""
-        prompts = context.data.target
+        prompts, x = context.data.target, context.data.target_rows(x)
         return self.step(context, x[prompts.starts + prompts.lengths - 1])
 
     def step(self, context: Context, x: Tensor) -> Logits:
@@ -53,7 +54,8 @@ class Output(FinalNorm):
     def project(self, context: Context, x: Tensor) -> ops.Projection:
         """Return the logits in a form from which a few rows at a time can be computed."""
         x = super().forward(context, x)
-        logits = ops.Projection(x if self.scale == 1 else x * self.scale, self.weight, self.bias)
+        x = x if self.scale == 1 else x * self.scale
+        logits = ops.Projection(x, self.weight, self.bias, soft_cap=self.cap)
         if self.new_rows is None:
             return logits
         return logits._replace(new_ids=self.new_rows.ids, new_weight=self.new_rows.weight)

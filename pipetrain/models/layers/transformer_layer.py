@@ -1,4 +1,4 @@
-"""The encoder layer and the decoder layer of Vaswani et al. (2017)."""
+"""The encoder and decoder layers of Vaswani et al. (2017), and that of decoder-only models."""
 
 import random
 
@@ -28,8 +28,7 @@ class FeedForward(nn.Module):
     def forward(self, context: Context, x: Tensor) -> Tensor:
         hidden = self.expand(context, x)
         if self.gated:
-            gate, hidden = hidden.chunk(2, 1)
-            hidden = ops.activation(gate, self.activation) * hidden
+            hidden = ops.gated_activation(hidden, self.activation)
         else:
             hidden = ops.activation(hidden, self.activation, inplace=True)
         return self.contract(context, self.dropout(context, hidden))
@@ -79,3 +78,23 @@ class DecoderLayer(TransformerLayer):
         x = self.residual(context, x, self.attention, self.attention_norm)
         x = self.residual(context, x, self.cross_attention, self.cross_attention_norm, encoded)
         return self.residual(context, x, self.feed_forward, self.feed_forward_norm)
+
+
+class DecoderOnlyLayer(TransformerLayer):
+    """Causal attention and a feed-forward layer, each after a norm and perhaps before one."""
+
+    def __init__(self, stack: Stack) -> None:
+        super().__init__(stack)
+        self.attention_output_norm = LayerNorm(stack) if stack.branch_norms else None
+        self.feed_forward_output_norm = LayerNorm(stack) if stack.branch_norms else None
+
+    def forward(self, context: Context, x: Tensor) -> Tensor:
+        if self.is_dropped(context):
+            return x
+        branch = self.attention(context, self.attention_norm(x))
+        x = self._add(context, x, branch, self.attention_output_norm)
+        branch = self.feed_forward(context, self.feed_forward_norm(x))
+        return self._add(context, x, branch, self.feed_forward_output_norm)
+
+    def _add(self, context: Context, x: Tensor, branch: Tensor, norm: nn.Module | None) -> Tensor:
+        return self.dropout(context, branch if norm is None else norm(branch.to(x.dtype)), x)
