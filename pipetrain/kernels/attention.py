@@ -15,7 +15,7 @@ from torch import Tensor
 from pipetrain.kernels.arrays import Array, Matrix, VectorIndex, vector_loop
 from pipetrain.kernels.compiler import Kernel, KernelTask, task_count
 from pipetrain.kernels.dropout import dropout_factors
-from pipetrain.kernels.functions import exp, fma, maximum, minimum, round_up, transpose_8x8
+from pipetrain.kernels.functions import exp, fma, maximum, minimum, round_up, tanh, transpose_8x8
 from pipetrain.kernels.language import VECTOR_WIDTH, Number, Value, Variable, int32, loop, where
 
 _QUERY_BLOCK = 3 * VECTOR_WIDTH
@@ -42,6 +42,8 @@ class Layout(NamedTuple):
     causal: Any
     dropout_seed: Any
     dropout_threshold: Any
+    window: Any
+    soft_cap: Any
 
 
 def forward(qkv: Sequence[Tensor], bias: Tensor | None, layout: Layout, head_dim: int) -> Tensor:
@@ -83,8 +85,8 @@ def _launch(
     if bias is not None:
         assert bias.shape == (layout.heads, _bias_length(layout))
         bias = bias.contiguous()
-    # The backward pass takes the most: four matrices for all keys and a block, and three of scores.
-    scratch = (layout.max_keys + _QUERY_BLOCK) * (4 * round_up(head_dim) + 3 * _QUERY_BLOCK)
+    # The backward pass takes the most: four matrices for all keys and a block, and four of scores.
+    scratch = (layout.max_keys + _QUERY_BLOCK) * (4 * round_up(head_dim) + 4 * _QUERY_BLOCK)
     arguments = *tensors, *[x.contiguous() for x in qkv], bias, *layout
     tasks = _task_count(qkv[0], layout, head_dim)
     kernel(tasks, *arguments, scratch=scratch, dim=head_dim, tensors=len(qkv))
@@ -147,6 +149,7 @@ class _Head:
         self.sentence, self.key_head = number // layout.key_heads, number % layout.key_heads
         self.first_key = layout.key_starts[self.sentence]
         self.key_count = layout.key_lengths[self.sentence]
+        self.query_count = layout.query_lengths[self.sentence]
         self.keys, self.values = (scratch.matrix(layout.max_keys, round_up(dim)) for _ in range(2))
         _copy_rows(self.keys, self.part_of(inputs.key), self.key_count, dim)
         _copy_rows(self.values, self.part_of(inputs.value), self.key_count, dim)
@@ -158,10 +161,9 @@ class _Head:
     def query_blocks(self) -> Iterator["_QueryBlock"]:
         """Loop over the blocks of queries of every head that shares these keys."""
         group = self.layout.heads // self.layout.key_heads
-        length = self.layout.query_lengths[self.sentence]
         for query_head in loop(self.key_head * group, (self.key_head + 1) * group):
-            for position in loop(0, length, _QUERY_BLOCK):
-                count = minimum(length - position, _QUERY_BLOCK)
+            for position in loop(0, self.query_count, _QUERY_BLOCK):
+                count = minimum(self.query_count - position, _QUERY_BLOCK)
                 yield _QueryBlock(self, query_head, position, count)
 
 
@@ -171,9 +173,17 @@ class _QueryBlock:
     def __init__(self, head: _Head, query_head: Value, position: Value, count: Value) -> None:
         self._head, self._layout, self._query_head = head, head.layout, query_head
         self._position, self.count = position, count
-        self._is_causal = head.layout.causal > 0
-        self.key_count = where(self._is_causal, position + count, head.key_count)
-        """The keys that any of these queries can see."""
+        own_key = position + head.key_count - head.query_count
+        self._last_seen = where(head.layout.causal > 0, own_key, head.key_count)
+        """The first query sees no later key, and each further query one more."""
+        window = head.layout.window
+        self._first_key = 0 if window is None else maximum(own_key - window + 1, 0)
+        self.key_count = minimum(self._last_seen + count, head.key_count) - self._first_key
+        """The keys that any of these queries can see. Scores have a row for each."""
+
+    def in_sight(self, of_keys: Matrix) -> Matrix:
+        """Return the rows of a head's matrix from the first key that these queries can see."""
+        return Matrix(of_keys(self._first_key), of_keys.stride)
 
     def part_of(self, packed: Matrix) -> Matrix:
         """Return this block's rows and columns of a matrix that has a row for each query."""
@@ -191,22 +201,35 @@ class _QueryBlock:
             for index in vector_loop(self._head.dim, 8):
                 for offset, column in enumerate(transpose_8x8([row[index] for row in eight_rows])):
                     transposed(index.start + offset)[VectorIndex(first, width=8)] = column
-        _matmul(out, self.key_count, self.vectors(), keys, transposed, self._head.dim)
-
-    def exponentiate(self, scores: Matrix, queries: VectorIndex, drops: bool) -> Value:
-        """Turn dot products into the softmax's numerators, and return 1 / its denominators."""
-        layout, head = self._layout, self._head
-        last_visible = queries.offsets + int32(
-            where(self._is_causal, self._position, head.key_count)
+        _matmul(
+            out, self.key_count, self.vectors(), self.in_sight(keys), transposed, self._head.dim
         )
+
+    def exponentiate(
+        self, scores: Matrix, queries: VectorIndex, drops: bool, slopes: Matrix | None = None
+    ) -> Value:
+        """Turn dot products into the softmax's numerators, and return 1 / its denominators.
+
+        With a soft cap, `slopes` gets the derivatives of the scores by the dot products.
+        """
+        layout, head = self._layout, self._head
+        last_visible = queries.offsets + int32(self._last_seen - self._first_key)
         largest, exp_sums = Variable(-math.inf, VECTOR_WIDTH), Variable(0.0, VECTOR_WIDTH)
         is_real = VectorIndex.bounded(queries.start, self.count)
         for key in loop(0, self.key_count):
             bias = self.bias_row(head.bias, key)[is_real] if head.bias else 0.0
-            score = fma(scores(key)[queries], layout.scale, bias)
+            product, factor = scores(key)[queries], layout.scale
+            if layout.soft_cap is not None:
+                product, factor = tanh(product * (factor / layout.soft_cap)), layout.soft_cap
+                if slopes is not None:
+                    slopes(key)[queries] = (1 - product * product) * layout.scale
+            score = fma(product, factor, bias)
             score = where(last_visible >= int32(key), score, -math.inf)
+            if layout.window is not None:
+                score = where(last_visible < int32(key + layout.window), score, -math.inf)
             if layout.masked_keys:
-                score = where(layout.masked_keys[head.first_key + key] > 0, -math.inf, score)
+                is_masked = layout.masked_keys[head.first_key + self._first_key + key] > 0
+                score = where(is_masked, -math.inf, score)
             scores(key)[queries], largest.value = score, maximum(score, largest.value)
         for key in loop(0, self.key_count):
             exps = exp(scores(key)[queries] - largest.value)
@@ -217,7 +240,7 @@ class _QueryBlock:
     def bias_row(self, bias: Array, key: Value, padding: int = 0) -> Array:
         """Return the entries of the bias, or of its gradient, for one key and these queries."""
         of_head = bias + self._query_head * (_bias_length(self._layout) + padding)
-        return of_head + (self._position - key + self._layout.max_keys - 1)
+        return of_head + (self._position - self._first_key - key + self._layout.max_keys - 1)
 
     def drop(self, weights: Value, key: Value, queries: VectorIndex) -> Value:
         """Apply dropout, by the offsets that the weights would have in [B, heads, T, S]."""
@@ -226,7 +249,7 @@ class _QueryBlock:
             return weights
         head = self._head.sentence * layout.heads + self._query_head
         rows = queries.offsets + int32(head * layout.max_queries + self._position)
-        offsets = rows * int32(layout.max_keys) + int32(key)
+        offsets = rows * int32(layout.max_keys) + int32(key + self._first_key)
         return weights * dropout_factors(offsets, layout.dropout_seed, layout.dropout_threshold)
 
 
@@ -242,7 +265,7 @@ def _forward(task: KernelTask, output: Array, *arguments: Any, dim: int, tensors
             for queries in block.vectors():
                 inverses[queries] = block.exponentiate(weights, queries, drops=True)
             out = block.part_of(Matrix(output, head.layout.heads * dim))
-            operands = weights, head.values, block.key_count
+            operands = weights, block.in_sight(head.values), block.key_count
             _matmul(
                 out,
                 block.count,
@@ -269,8 +292,8 @@ def _backward(
         grad_keys, grad_values = (scratch.matrix(layout.max_keys, padded_dim) for _ in range(2))
         query, grad_out = (scratch.matrix(_QUERY_BLOCK, padded_dim) for _ in range(2))
         transposed = scratch.matrix(padded_dim, _QUERY_BLOCK)
-        probs, grad_scores, dropped = (
-            scratch.matrix(layout.max_keys, _QUERY_BLOCK) for _ in range(3)
+        probs, grad_scores, dropped, slopes = (
+            scratch.matrix(layout.max_keys, _QUERY_BLOCK) for _ in range(4)
         )
         if layout.dropout_seed is None:
             dropped = probs
@@ -284,7 +307,7 @@ def _backward(
             block.dot_products(probs, head.keys, query, transposed)
             block.dot_products(grad_scores, head.values, grad_out, transposed)
             for queries in block.vectors():
-                inverse = block.exponentiate(probs, queries, drops=False)
+                inverse = block.exponentiate(probs, queries, drops=False, slopes=slopes)
                 expected = Variable(0.0, VECTOR_WIDTH)
                 for key in loop(0, key_count):
                     probs(key)[queries] = prob = probs(key)[queries] * inverse
@@ -294,7 +317,8 @@ def _backward(
                 is_real = VectorIndex.bounded(queries.start, count)
                 for key in loop(0, key_count):
                     grad = grad_scores(key)[queries] - probs(key)[queries] * expected.value
-                    grad_scores(key)[queries] = grad * layout.scale
+                    slope = layout.scale if layout.soft_cap is None else slopes(key)[queries]
+                    grad_scores(key)[queries] = grad * slope
                     if grad_bias:
                         size = layout.heads * (_bias_length(layout) + VECTOR_WIDTH)
                         row = block.bias_row(grad_bias + task.number * size, key, VECTOR_WIDTH)
@@ -302,9 +326,12 @@ def _backward(
             products = (grad_values, dropped, grad_out), (grad_keys, grad_scores, query)
             for total, left, right in products:
                 columns = vector_loop(padded_dim)
-                _matmul(total, key_count, columns, left, right, count, accumulate=True)
+                _matmul(
+                    block.in_sight(total), key_count, columns, left, right, count, accumulate=True
+                )
             out, columns = block.part_of(grad_query), vector_loop(dim)
-            _matmul(out, count, columns, grad_scores, head.keys, key_count, transpose_left=True)
+            keys = block.in_sight(head.keys)
+            _matmul(out, count, columns, grad_scores, keys, key_count, transpose_left=True)
 
         for target, total in (grad_key, grad_keys), (grad_value, grad_values):
             rows = head.part_of(target)

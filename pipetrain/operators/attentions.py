@@ -216,12 +216,17 @@ def kernel_attention(
 class _KernelAttention(FastFunction):
     @staticmethod
     def forward(ctx: Any, options: AttentionOptions, bias: Tensor | None, *qkv: Tensor) -> Tensor:
-        queries, keys, heads, key_heads, ctx.head_dim, scale, causal, dropout, _, _ = options
+        queries, keys, heads, key_heads, ctx.head_dim, scale, causal, dropout, window, soft_cap = (
+            options
+        )
         assert (qkv[0].shape[0], qkv[-1].shape[0]) == (queries.tokens.numel(), keys.tokens.numel())
+        assert not causal or keys.max_length >= queries.max_length
+        seed, threshold = dropout or (None, None)
         ctx.layout = layout = kernel.Layout(
             *(queries.starts, queries.lengths, queries.max_length),
             *(keys.starts, keys.lengths, keys.max_length, keys.masked, keys.lengths.numel()),
-            *(heads, key_heads, float(scale), causal, *(dropout or (None, None))),
+            *(heads, key_heads, float(scale), causal, seed, threshold),
+            *(window if options.has_window else None, float(soft_cap) or None),
         )
         ctx.save_for_backward(bias, *qkv)
         return kernel.forward(qkv, bias, layout, ctx.head_dim)

@@ -24,6 +24,7 @@ from pipetrain.operators.dropouts import seed_device_generator
 
 aten = torch.ops.aten
 
+_CAUSAL_FROM_THE_END = 2  # A `custom_mask_type` of the memory-efficient kernel.
 _masks = WeakIdKeyDictionary()
 """The last mask made of each bias or, without one, of each `Packed`. All layers share it."""
 
@@ -33,9 +34,12 @@ def flash_attention(qkv: Sequence[Tensor], _: None, options: AttentionOptions) -
     queries, keys = options.queries, options.keys
     heads = split_heads([x.unflatten(1, (-1, options.head_dim)) for x in qkv], options)
     layout = queries.offsets, keys.offsets, queries.max_length, keys.max_length
+    window = {}
+    if options.has_window:
+        window = {"window_size_left": options.window - 1, "window_size_right": 0}
     with seed_device_generator(options.dropout, qkv[0].device) as rate:
         output = aten._flash_attention_forward.default(
-            *heads, *layout, rate, options.causal, False, scale=options.scale
+            *heads, *layout, rate, options.causal, False, scale=options.scale, **window
         )[0]
     return output.flatten(1)
 
@@ -43,16 +47,21 @@ def flash_attention(qkv: Sequence[Tensor], _: None, options: AttentionOptions) -
 def packed_efficient_attention(qkv: Sequence[Tensor], _: None, options: AttentionOptions) -> Tensor:
     """Compute attention on packed tokens by the memory-efficient kernel, which also takes fp32.
 
-    On packed tokens its backward pass refuses a bias, and may draw another dropout mask.
+    On packed tokens its backward pass refuses a bias, and may draw another dropout mask. Autograd
+    does not tell that pass of a window.
     """
     queries, keys = options.queries, options.keys
     heads = split_heads([x.unflatten(1, (-1, options.head_dim)) for x in qkv], options)
+    if (group := options.heads // options.key_heads) > 1:
+        heads[1:] = [
+            x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2).contiguous() for x in heads[1:]
+        ]
     output = aten._efficient_attention_forward.default(
         *(x[None] for x in heads),
         None,
         *(queries.offsets, keys.offsets, queries.max_length, keys.max_length),
         0.0,
-        int(options.causal),
+        _CAUSAL_FROM_THE_END if options.has_earlier_keys else int(options.causal),
         torch.is_grad_enabled(),
         scale=options.scale,
     )[0]
@@ -81,15 +90,17 @@ def padded_efficient_attention(
 def _shared_mask(query: Tensor, bias: Tensor | None, options: AttentionOptions) -> Tensor | None:
     """Return `additive_mask` with aligned rows. Only the first layer that asks for it makes it."""
     owner = options.keys if bias is None else bias
-    purpose = options.causal, query.dtype, None if bias is None else bias._version
-    made_for, lengths, mask = _masks.get(owner, (None, None, None))
-    if made_for != purpose or lengths is not options.keys.lengths:
+    window = options.window if options.has_window else 0
+    purpose = options.causal, window, query.dtype, None if bias is None else bias._version
+    made_for, queries, keys, mask = _masks.get(owner, (None, None, None, None))
+    is_same_layout = queries is options.queries.lengths and keys is options.keys.lengths
+    if made_for != purpose or not is_same_layout:
         with torch.no_grad():
             mask = additive_mask(query, bias, options)
             if mask is not None:
                 columns = options.keys.max_length
                 mask = F.pad(mask, (0, -columns % ALIGNMENT)).contiguous()[..., :columns]
-        _masks[owner] = purpose, options.keys.lengths, mask
+        _masks[owner] = purpose, options.queries.lengths, options.keys.lengths, mask
     return mask
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from pipetrain.kernels import head_norm as head_kernel
 from pipetrain.kernels import layer_norm as kernel
 from pipetrain.operators.dispatch import FastFunction, Operator, grad_buffer, graph_anchor
 
@@ -24,7 +25,8 @@ def head_norm(
 ) -> Tensor:
     """Apply RMSNorm to each query head and each key head of a row. Its values pass through."""
     head_dim = len(query_weight)
-    query, key, value = qkv.tensor_split([heads * head_dim, (heads + key_heads) * head_dim], 1)
+    sizes = [heads * head_dim, key_heads * head_dim]
+    query, key, value = qkv.split_with_sizes([*sizes, qkv.shape[1] - sum(sizes)], 1)
     parts = []
     for part, weight in (query, query_weight), (key, key_weight):
         by_head = part.unflatten(1, (-1, head_dim)).to(weight.dtype)
@@ -75,3 +77,21 @@ class KernelNormWithComputedWeights(FastFunction):
         )
         grads = grad_weight, grad_bias
         return kernel.backward(grad_output, x, stats, weight, *grads, ctx.has_mean), *grads, None
+
+
+class KernelHeadNorm(FastFunction):
+    """One pass in each direction, and only the inputs are kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, qkv: Tensor, query_weight: Tensor, key_weight: Tensor, *options: Any
+    ) -> Tensor:
+        weights, ctx.options = torch.stack([query_weight, key_weight]), options
+        ctx.save_for_backward(qkv, weights)
+        return head_kernel.forward(qkv, weights, *options)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, weights = ctx.saved_tensors
+        grad_qkv, grad_weights = head_kernel.backward(grad_output, qkv, weights, *ctx.options)
+        return grad_qkv, *grad_weights, None, None, None

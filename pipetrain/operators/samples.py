@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.operators import decoding, products
-from pipetrain.operators.activations import activation
+from pipetrain.operators.activations import activation, gated_activation
 from pipetrain.operators.adapters import AdaptedPart, Adapters, adapted_linear
 from pipetrain.operators.attentions import AttentionOptions, attention
 from pipetrain.operators.dispatch import Operator
@@ -18,8 +18,9 @@ from pipetrain.operators.embeddings import embedding
 from pipetrain.operators.linears import linear
 from pipetrain.operators.losses import NO_LABEL, cross_entropy, cross_entropy_terms
 from pipetrain.operators.packing import Packed, as_packed, pack
-from pipetrain.operators.prefixes import SharedPrefix
+from pipetrain.operators.prefixes import SharedPrefix, repeat_prefix
 from pipetrain.operators.projection import Projection, TokenLoss, label_log_probs, projected_loss
+from pipetrain.operators.rotations import rotary
 from pipetrain.runtime.context import Context
 
 
@@ -232,7 +233,12 @@ SAMPLES: dict[Operator, list[Sample]] = {
         partial(_attention, causal=True, rate=0.3, heads=(2, 1)),
         partial(_attention, key_lengths=(5, 40, 9), rate=0.3),
         partial(_attention, causal=True, rate=0.3, biased=True),
+        partial(_attention, causal=True, key_lengths=(70, 73, 91), heads=(4, 2)),
+        partial(_attention, causal=True, key_lengths=(70, 73, 91), window=9, head_dim=256),
     ],
+    gated_activation: [lambda make: (make.activations(9, 32), "swish")],
+    rotary: [partial(rotary_sample, rows=9, head_dim=16, heads=3)],
+    repeat_prefix: [partial(repeat_prefix_sample, length=5, others=(4, 9))],
     dropout: [
         partial(dropout_sample, shape=(37, 24), rate=0.3, has_residual=has_residual)
         for has_residual in (False, True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipetrain.kernels import cross_entropy as cross_entropy_kernel
 from pipetrain.kernels import decoding as decoding_kernels
+from pipetrain.kernels import gating as gating_kernel
 from pipetrain.kernels.availability import kernels_can_run
 from pipetrain.operators import (
     activations,
@@ -34,7 +35,8 @@ from pipetrain.operators.dispatch import ALIGNMENT, Form, Operator
 
 KERNEL_DTYPES = {torch.float32, torch.bfloat16}
 _MIN_MULTIPLICATIONS = 1 << 20  # A smaller product gains nothing from the kernel.
-_MAX_FLASH_HEAD_DIM = 192  # Above it, only some GPUs have a backward pass with dropout.
+_MAX_FLASH_HEAD_DIM = 256
+_MAX_DROPPING_FLASH_HEAD_DIM = 192  # Above it, only some GPUs have a backward pass with dropout.
 _MAX_MASK_SIZE = 1 << 27  # A larger square mask gives way to the reference, which holds none.
 _MAX_SENTENCES = 65_535  # The fused kernels give each sentence a place on an axis of CUDA's grid.
 _MAX_DROPPED_SCORES = 2**31 - 1  # Past it, the efficient kernel's two passes draw different masks.
@@ -116,6 +118,10 @@ def _kernel_takes_norm(x: Tensor, weight: Tensor, *_: Any) -> bool:
     return x.dim() == 2 and _both_on_kernels(x, weight)
 
 
+def _kernel_takes_gating(x: Tensor, name: str) -> bool:
+    return name in gating_kernel.SIGMOID_INPUTS and x.dim() == 2 and _on_kernels(x)
+
+
 def _kernel_takes_dropout(x: Tensor, mask: Any, residual: Tensor | None) -> bool:
     return _both_on_kernels(x, residual) and (residual is None or residual.shape == x.shape)
 
@@ -124,11 +130,7 @@ def _gpu_takes_dropout(x: Tensor, mask: Any, residual: Tensor | None) -> bool:
     return _on_gpu(x) and (residual is None or residual.shape == x.shape)
 
 
-def _kernel_takes_attention(
-    qkv: Sequence[Tensor], bias: Tensor | None, options: AttentionOptions
-) -> bool:
-    if options.has_earlier_keys or options.has_window or options.soft_cap:
-        return False
+def _kernel_takes_attention(qkv: Sequence[Tensor], bias: Tensor | None, _: Any) -> bool:
     return _both_on_kernels(qkv[0], bias) and all(x.dtype == qkv[0].dtype for x in qkv[1:])
 
 
@@ -157,9 +159,9 @@ def _flash_takes_attention(
     return (
         bias is None
         and options.keys.masked is None
-        and not options.needs_square_mask(bias)
         and qkv[0].itemsize == 2
-        and options.head_dim <= _MAX_FLASH_HEAD_DIM
+        and options.head_dim
+        <= (_MAX_DROPPING_FLASH_HEAD_DIM if options.dropout else _MAX_FLASH_HEAD_DIM)
         # For single queries, it regroups shared heads in a way that is meant for inference.
         and (options.heads == options.key_heads or options.queries.max_length > 1)
         and _gpu_fuses_attention(qkv, options)
@@ -173,8 +175,7 @@ def _efficient_takes_packed_attention(
     if qkv[0].is_meta:  # torch's backward pass fails there.
         return False
     is_plain = bias is None and options.dropout is None and options.keys.masked is None
-    is_plain = is_plain and not options.needs_square_mask(bias)
-    return is_plain and options.heads == options.key_heads and _gpu_fuses_attention(qkv, options)
+    return is_plain and not options.has_window and _gpu_fuses_attention(qkv, options)
 
 
 def _efficient_takes_padded_attention(
@@ -211,7 +212,10 @@ FAST_FORMS: dict[Operator, list[Form]] = {
     activations.activation: [
         Form(activations.relu_in_place, lambda _, name, inplace=False: inplace and name == "relu"),
     ],
-    activations.gated_activation: [],
+    activations.gated_activation: [
+        Form(activations.KernelGating.run, _kernel_takes_gating),
+        Form(activations.RecomputedGating.run, lambda _, name: name in activations.BACKWARD_PASSES),
+    ],
     adapters.adapted_linear: [
         Form(adapters.accumulating_adapted_linear, _only_adapters_are_trained),
     ],
@@ -235,7 +239,7 @@ FAST_FORMS: dict[Operator, list[Form]] = {
             lambda x, weight, bias, _: x.dim() == 2 and _are_leaves(weight, bias),
         ),
     ],
-    norms.head_norm: [],
+    norms.head_norm: [Form(norms.KernelHeadNorm.run, _both_on_kernels)],
     norms.layer_norm: [
         Form(
             norms.kernel_layer_norm,
@@ -244,7 +248,10 @@ FAST_FORMS: dict[Operator, list[Form]] = {
         Form(norms.KernelNormWithComputedWeights.run, _kernel_takes_norm),
     ],
     prefixes.repeat_prefix: [Form(prefixes.GatheringRepeatPrefix.run, lambda *_: True)],
-    rotations.rotary: [],
+    rotations.rotary: [
+        Form(rotations.kernel_rotary, _both_on_kernels),
+        Form(rotations.four_pass_rotary, lambda *_: True),
+    ],
     # What objectives call.
     losses.cross_entropy: [
         Form(cross_entropy_kernel.cross_entropy, _kernel_takes_loss),

@@ -67,7 +67,8 @@ CPU_FORMS = {
     *("kernel_attention", "KernelDropout", "kernel_layer_norm", "cross_entropy"),
     *("cached_attention", "log_softmax", "top_candidates", "kernel_add_grad_bias"),
     *("kernel_linear_forward", "kernel_linear_grad_input", "kernel_add_grad_weight"),
-    "add_grad_weight_in_panels",
+    *("add_grad_weight_in_panels", "KernelNormWithComputedWeights", "KernelHeadNorm"),
+    *("KernelGating", "kernel_rotary"),
 }
 
 

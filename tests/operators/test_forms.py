@@ -67,6 +67,8 @@ def attention_cases():
         *plain,
         *cases(causal, lengths=[[9, 50, 1]], key_lengths=[[], [9, 59, 140]], window=[0, 1, 20]),
         partial(causal, lengths=[70, 3], key_lengths=[75, 8], window=7, soft_cap=0.5, rate=0.3),
+        partial(causal, lengths=[99, 5], window=30, biased=True, masked=True, soft_cap=2.0),
+        partial(causal, lengths=[20, 5], head_dim=256, heads=(2, 1)),
         partial(causal, lengths=[130, 3], soft_cap=50.0),
         partial(causal, lengths=[4, 20], key_lengths=[4, 24], heads=(2, 2)),
     ]
@@ -135,12 +137,11 @@ CASES = {
             views=[loss.views],
             rows=[2, 29],
             is_tuned=BOTH,
-            soft_cap=[0.0, 3.0],
         )
-    ],
-    ops.label_log_probs: cases(
-        samples.label_log_probs_sample, rows=[2, 29], is_tuned=BOTH, soft_cap=[0.0, 3.0]
-    ),
+    ]
+    + [lambda make: samples.projected_loss_sample(make, RDrop(0.1, alpha=2), 2, 7, True, 3.0)],
+    ops.label_log_probs: cases(samples.label_log_probs_sample, rows=[2, 29], is_tuned=BOTH)
+    + cases(samples.label_log_probs_sample, rows=[7], is_tuned=BOTH, soft_cap=[3.0]),
     ops.cached_attention: [
         lambda make, a=(columns, *kind): cached_attention_sample(make, *a)
         for columns in (1, 16, 150)
@@ -219,3 +220,31 @@ def is_for_gpus(form):
 def test_every_operator_is_in_the_table():
     exported = [getattr(ops, name) for name in ops.__all__]
     assert {each for each in exported if isinstance(each, Operator)} <= table.FAST_FORMS.keys()
+
+
+@pytest.mark.parametrize("window", [0, 1, 4])
+@pytest.mark.parametrize("longest", [12, 140])
+def test_the_reference_of_attention_query_by_query(window, longest):
+    lengths, key_lengths = [3, 9, 1], [3, longest, 8]
+    qkv, _, options = samples.attention_sample(
+        Inputs(torch.float64, "cpu"), lengths, key_lengths, 4, (1, 1), causal=True
+    )
+    options = options._replace(window=window, soft_cap=1.5)
+    expected = []
+    for queries, keys, values in zip(
+        *map(torch.split, qkv, (lengths, key_lengths, key_lengths)), strict=True
+    ):
+        for stop, query in enumerate(queries, len(keys) - len(queries) + 1):
+            seen = slice(max(0, stop - window) if window else 0, stop)
+            scores = 1.5 * torch.tanh(keys[seen] @ query * options.scale / 1.5)
+            expected.append(scores.softmax(0) @ values[seen])
+    torch.testing.assert_close(ops.attention.reference(qkv, None, options), torch.stack(expected))
+
+
+@pytest.mark.gpu
+def test_layers_with_different_windows_do_not_share_a_mask():
+    qkv, _, options = samples.attention_sample(Inputs(torch.float32, "cuda"), [9, 5], causal=True)
+    for window in (2, 4):
+        arguments = qkv, None, options._replace(window=window)
+        output = fused_attention.padded_efficient_attention(*arguments)
+        torch.testing.assert_close(output, ops.attention.reference(*arguments))

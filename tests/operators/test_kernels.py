@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from pipetrain.kernels import compiler, decoding, matmul
 from pipetrain.kernels.arrays import vector_loop
 from pipetrain.kernels.compiler import Kernel
-from pipetrain.kernels.functions import exp
+from pipetrain.kernels.functions import exp, tanh
 from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
 from pipetrain.runtime.cores import set_thread_count
 
@@ -44,6 +44,13 @@ def test_exp_is_within_a_unit_of_the_last_place():
     assert_close(applied(exp, x).double(), x.double().exp(), rtol=2**-23, atol=0)
     odd = applied(exp, torch.tensor([0, -70, -1e30, -math.inf, math.nan]))
     assert_close(odd, torch.tensor([1, 0, 0, 0, math.nan]), rtol=0, atol=0, equal_nan=True)
+
+
+def test_tanh_is_exact_to_a_few_units_of_the_last_place():
+    x = torch.cat([torch.linspace(-12, 12, 100_003), torch.logspace(-30, 30, 999)])
+    assert_close(applied(tanh, x).double(), x.double().tanh(), rtol=2**-21, atol=0)
+    odd = applied(tanh, torch.tensor([0, math.inf, -math.inf, math.nan]))
+    assert_close(odd, torch.tensor([0, 1, -1, math.nan]), rtol=0, atol=0, equal_nan=True)
 
 
 def test_any_float_is_rounded_to_bfloat16_as_torch_does():
