@@ -98,7 +98,8 @@ COMMANDS = {
             "write a model for transformers, CTranslate2, fairseq or PEFT",
             ("[DATA] --path MODEL --format huggingface|ctranslate2|fairseq|peft --output PATH",),
             keys_with(Tag.TEXT | Tag.SEARCH)
-            | {"data.path", "data.source_prefix", "data.lang_codes", "generation.use_ema"},
+            | {"data.path", "data.source_prefix", "data.prompt", "data.lang_codes"}
+            | {"generation.use_ema"},
         ),
     ]
 }

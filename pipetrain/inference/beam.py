@@ -122,7 +122,7 @@ class BeamSearch:
 
     def _apply_penalties(self, log_probs: Tensor, rows: slice) -> None:
         """Apply --unkpen, --min-len and --no-repeat-ngram-size."""
-        if self._config.unkpen:
+        if self._config.unkpen and self._vocabulary.unknown is not None:
             log_probs[:, :, self._vocabulary.unknown].sub_(self._config.unkpen)
         if self._generated < self._config.min_len:
             for end in self._vocabulary.ends:

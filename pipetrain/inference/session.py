@@ -119,7 +119,8 @@ class Session:
                 if not _are_interchangeable(member_tokenizer, tokenizer):
                     raise UserError(
                         f"{member.name} and {primary.name} differ in their vocabulary or source "
-                        "prefix, and an ensemble needs one. Train them on the same prepared data."
+                        "prefix or prompt, and an ensemble needs one. Train them on the same "
+                        "prepared data."
                     )
         generation = self.config.generation
         if self.as_trained and not (generation.remove_bpe or "generation.remove_bpe" in self.given):
@@ -242,5 +243,6 @@ def _are_interchangeable(one: Tokenizer, other: Tokenizer) -> bool:
     return (
         one.same_tokens(other)
         and one.source_prefix == other.source_prefix
+        and one.prompt == other.prompt
         and one.vocabulary == other.vocabulary
     )

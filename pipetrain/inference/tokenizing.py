@@ -46,6 +46,8 @@ def check_languages(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
     data = _respell_languages(tokenizer, data)
     if tokenizer.prefix_chooses_direction and data.source_prefix is not None:
         return
+    if tokenizer.prompt is not None and data.prompt is not None:
+        return
     if tokenizer.is_multilingual:
         tokenizer.check_serves((data.source_lang or "", data.target_lang or ""), name)
     else:

@@ -63,6 +63,11 @@ class DataConfig:
     source_prefix: str | None = option(
         None, "text to put before each source, as T5 needs", Tag.MAY_BE_EMPTY | Tag.INFERENCE
     )
+    prompt: str | None = option(
+        None,
+        "a decoder-only model's instruction, with {source}, {source_lang} and {target_lang}",
+        Tag.INFERENCE,
+    )
     lang_codes: list[str] | None = option(
         None, "a multilingual model's names for the languages, such as de=deu_Latn", Tag.INFERENCE
     )

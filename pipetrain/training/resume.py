@@ -74,6 +74,12 @@ class StartingPoint:
                 f"{self.path} was trained with another vocabulary than DATA's.\n  {self.advice}"
             )
         elif not (self.is_new_run or tokenizer.same_vocabulary(stored)):
+            if stored.prompt is not None:
+                raise UserError(
+                    f"{self.path} was trained with the prompt {stored.prompt!r}, which --prompt or "
+                    "--lang-codes would change. Leave them out, or start a new run with "
+                    "--finetune-from-model."
+                )
             raise UserError(f"{self.path} lacks a target language's tag. {NEW_TOKENS_ADVICE}")
 
 

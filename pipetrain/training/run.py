@@ -17,6 +17,7 @@ from pipetrain.checkpoints.upgrading import separate_hard_links
 from pipetrain.data.corpora.report import log_corpus_stats
 from pipetrain.data.finetuning import adapt_tokenizer
 from pipetrain.data.tokenizers.interface import requested_tokens
+from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.errors import UserError
 from pipetrain.evaluation.scores import prepare_to_score
@@ -197,6 +198,8 @@ def _open_data(config: Config, start: StartingPoint | None, describe: bool) -> T
     data, model = config.data, config.model
     if requested_tokens(data) and not (start and start.checkpoint.tokenizer):
         raise UserError(f"--add-tokens needs a model with its own tokeniser. {NEW_TOKENS_ADVICE}")
+    if not start:  # A vocabulary would be learned first.
+        refuse_prompt(data)
     validates = not config.validation.disable_validation
     tokenizer = start.checkpoint.tokenizer if start else None
     if start and start.is_new_run:

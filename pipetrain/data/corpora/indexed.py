@@ -41,7 +41,7 @@ class Sentences:
         if (size := self._file.bytes) != expected:
             raise _corrupt(data, f"it has {size:,} bytes and its index expects {expected:,}")
         for block, first, last_ids in self._blocks_with(self._ends - 1):
-            if len(unended := np.flatnonzero(last_ids != side.after[-1])):
+            if not side.is_prompt and len(unended := np.flatnonzero(last_ids != side.after[-1])):
                 raise _corrupt(data, f"sentence {first + unended[0] + 1} does not end with </s>")
             for token in (block.min(), block.max()):
                 if not 0 <= int(token) < side.size:

@@ -8,6 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pipetrain.data.tokenizers.added_tokens import (
     Additions,
     add_tokens,
@@ -15,7 +17,9 @@ from pipetrain.data.tokenizers.added_tokens import (
     sentencepiece_processors,
 )
 from pipetrain.data.tokenizers.characters import can_be_token
+from pipetrain.data.tokenizers.interface import UnicodeForm
 from pipetrain.errors import UserError
+from pipetrain.schema import DataConfig
 from pipetrain.system.extras import import_extra
 
 SOURCE, TARGET = 0, 1
@@ -80,6 +84,37 @@ def language_ids(library: Any, named: Collection[str]) -> dict[str, int]:
             codes.append(code)
     ids = {code: library.convert_tokens_to_ids(language_token(library, code)) for code in codes}
     return {code: index for code, index in ids.items() if index != library.unk_token_id}
+
+
+def refuse_subword_flags(data: DataConfig) -> None:
+    """Refuse the flags that make or choose a vocabulary."""
+    if data.bpe or data.bpe_codes or data.tokenizer or data.sentencepiece_model:
+        raise UserError(
+            "a pretrained model brings its own tokeniser. "
+            "Leave out --bpe, --bpe-codes, --sentencepiece-model and --tokenizer."
+        )
+    if data.user_defined_symbols:
+        raise UserError(
+            "--user-defined-symbols is for a new vocabulary, but a pretrained model brings "
+            "its own. Use --add-tokens."
+        )
+
+
+def refuse_detokenizing(remove_bpe: str | None, detok: str | None) -> None:
+    """Refuse the flags that are for tokenised output."""
+    if remove_bpe or detok == "moses":
+        raise UserError("a pretrained model writes plain text. Leave out --remove-bpe and --detok.")
+
+
+def find_unicode_form(encode: Callable[[str], np.ndarray]) -> UnicodeForm | None:
+    """Return the form to which `encode` normalises text, found by encoding two spellings."""
+
+    def encodes_alike(one: str, other: str) -> bool:
+        return np.array_equal(encode(f"a{one}a"), encode(f"a{other}a"))
+
+    if encodes_alike("\uff41", "a"):
+        return "NFKC"
+    return "NFC" if encodes_alike("e\u0301", "\xe9") else None
 
 
 def decode_source_ids(library: Any, ids: list[int]) -> str:

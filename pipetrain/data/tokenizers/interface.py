@@ -42,6 +42,8 @@ class SideVocabulary:
     after: tuple[int, ...]
     masked: int | None = None
     """An id that a model does not see in a sentence, as fairseq's do not see a literal <pad>."""
+    is_prompt: bool = False
+    """Whether `before` and `after` are a prompt's. They may be long, and `after` may be empty."""
 
     @property
     def empty_length(self) -> int:
@@ -55,7 +57,7 @@ class SideVocabulary:
     def truncate(self, sentence: np.ndarray, limit: int) -> np.ndarray:
         """Return what a model reads of a source: at most `limit` ids, with the same ending."""
         if len(sentence) > limit:
-            sentence = np.append(sentence[: limit - len(self.after)], self.after)
+            sentence = np.append(sentence[: limit - len(self.after)], np.array(self.after, int))
         return sentence if self.masked is None else sentence[sentence != self.masked]
 
 
@@ -70,7 +72,8 @@ class Vocabulary:
     end: int
     """The token that ends each target in training."""
     pad: int
-    unknown: int
+    unknown: int | None
+    """None if the vocabulary has no such token, as one of bytes has not."""
     first: int | None = None
     """The token with which every translation must begin."""
     spelling: range = range(0)
@@ -211,6 +214,10 @@ class Tokenizer(Protocol):
     @property
     def source_prefix(self) -> str:
         """The text that is put before each source."""
+
+    @property
+    def prompt(self) -> str | None:
+        """A decoder-only model's instruction, with its fields. None for any other model."""
 
     @property
     def tag(self) -> str:

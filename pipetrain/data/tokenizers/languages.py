@@ -153,6 +153,32 @@ def english_name(lang: str) -> str:
     return name if is_plain else f"{name} ({lang})"
 
 
+def full_english_name(lang: str) -> str | None:
+    """Return `German` for `de` and `Brazilian Portuguese` for `pt-BR`, or None if it has none."""
+    from babel import Locale
+
+    parsed, names = _parse(lang), _english_names()
+    if not parsed or not (name := names.get(parsed.variety) or names.get(parsed.name)):
+        return None
+    usual, english = _parse(parsed.variety), Locale("en")
+    if parsed.territory:
+        part, part_name = parsed.territory, english.territories.get(parsed.territory)
+    elif usual and parsed.script != usual.script:
+        part, part_name = parsed.script, english.scripts.get(parsed.script)
+    else:
+        return name
+    return names.get(f"{parsed.name}_{part}") or f"{name} ({part_name or part})"
+
+
+def standard_code(lang: str) -> str | None:
+    """Return the shortest BCP 47 code: `de` for `deu_Latn` or `German`, and `pt-BR` for `pt_br`."""
+    if not (parsed := _parse(lang)):
+        return None
+    usual = _parse(parsed.name)
+    script = parsed.script if usual and parsed.script != usual.script else ""
+    return "-".join(filter(None, [parsed.name, parsed.territory or script]))
+
+
 def _fold_code(code: str) -> str:
     return code.lower().replace("-", "_")
 

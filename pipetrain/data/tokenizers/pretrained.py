@@ -28,8 +28,11 @@ from pipetrain.data.tokenizers.hf_library import (
     TARGET,
     decode_source_ids,
     drops_bytes,
+    find_unicode_form,
     language_ids,
     load_library,
+    refuse_detokenizing,
+    refuse_subword_flags,
     token_ids,
     token_list,
 )
@@ -44,6 +47,7 @@ from pipetrain.data.tokenizers.interface import (
 )
 from pipetrain.data.tokenizers.languages import contradicts, parse_codes
 from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, Prefixes, read_prefixes
+from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -95,7 +99,7 @@ class PretrainedTokenizer:
     """The source, target and prefix of each direction that is new through fine-tuning."""
 
     subword_method = "pretrained"
-    subword_mark = dictionaries = None
+    subword_mark = dictionaries = prompt = None
     uses_moses = lowercases = reads_moses_escapes = False
     reads_letters = prefix_chooses_direction = True
     tag = ""
@@ -173,14 +177,7 @@ class PretrainedTokenizer:
 
     @property
     def unicode_form(self) -> UnicodeForm | None:
-        """The form to which encoding normalises text, found by encoding two spellings."""
-
-        def encodes_alike(one: str, other: str) -> bool:
-            return np.array_equal(self.encode_target(f"a{one}a"), self.encode_target(f"a{other}a"))
-
-        if encodes_alike("\uff41", "a"):
-            return "NFKC"
-        return "NFC" if encodes_alike("e\u0301", "\xe9") else None
+        return find_unicode_form(self.encode_target)
 
     def token_lists(self) -> tuple[list[str | None], list[str | None]]:
         source, target = (token_list(self.library, s, size) for s, size in enumerate(self.sizes))
@@ -243,10 +240,7 @@ class PretrainedTokenizer:
         self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
     ) -> str:
         """Collapse a line's spaces, and refuse the flags that are for tokenised text."""
-        if remove_bpe or detok == "moses":
-            raise UserError(
-                "a pretrained model writes plain text. Leave out --remove-bpe and --detok."
-            )
+        refuse_detokenizing(remove_bpe, detok)
         return " ".join(line.split())
 
     def same_vocabulary(self, other: object) -> bool:
@@ -356,16 +350,8 @@ class PretrainedTokenizer:
 
     def _apply_flags(self, data: DataConfig) -> "PretrainedTokenizer":
         """Apply --lang-codes, --source-prefix and --add-tokens, and refuse flags for subwords."""
-        if data.bpe or data.bpe_codes or data.tokenizer or data.sentencepiece_model:
-            raise UserError(
-                "a pretrained model brings its own tokeniser. "
-                "Leave out --bpe, --bpe-codes, --sentencepiece-model and --tokenizer."
-            )
-        if data.user_defined_symbols:
-            raise UserError(
-                "--user-defined-symbols is for a new vocabulary, but a pretrained model brings "
-                "its own. Use --add-tokens."
-            )
+        refuse_subword_flags(data)
+        refuse_prompt(data)
         named = parse_codes([*self.codes, *(data.lang_codes or [])])
         tags, tasks = self.prefixes.tags, self.prefixes.tasks
         if data.lang_codes and not (self.languages or tags or tasks or published_languages(self)):

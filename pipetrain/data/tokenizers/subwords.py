@@ -34,6 +34,7 @@ from pipetrain.data.tokenizers.manifest import (
     parse_manifest,
 )
 from pipetrain.data.tokenizers.pieces import BYTES, sentencepiece_dictionary
+from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.data.tokenizers.segmenter import (
     Segmenter,
     apply_segmenter_flags,
@@ -62,6 +63,7 @@ class SubwordTokenizer:
     prefix_chooses_direction = False
     has_other_tasks = False
     added_tokens = ()
+    prompt = None
 
     @property
     def target_code(self) -> str:
@@ -260,6 +262,7 @@ class SubwordTokenizer:
 
     def with_flags(self, data: DataConfig) -> "SubwordTokenizer":
         """Return a copy with the steps of segmenting, the prefix and the tokens of the flags."""
+        refuse_prompt(data)
         segmenter = apply_segmenter_flags(self.segmenter, data)
         if data.lang_codes:
             raise UserError("--lang-codes is for a multilingual pretrained model. Leave it out.")

@@ -63,6 +63,7 @@ def write(model: ExportModel, folder: Path, quantization: str | None = None) -> 
     spec.register_source_vocabulary(source)
     spec.register_target_vocabulary(target)
     config = spec.config
+    assert vocabulary.unknown is not None
     config.unk_token, config.eos_token = target[vocabulary.unknown], target[vocabulary.end]
     config.decoder_start_token = target[vocabulary.start]
     # A tokenizer of transformers adds its own end token.

@@ -8,10 +8,13 @@ import torch
 
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Progress
-from pipetrain.data.tokenizers.interface import SideVocabulary, Vocabulary
+from pipetrain.data.tokenizers import decoder_only
+from pipetrain.data.tokenizers.decoder_only import DecoderOnlyTokenizer, DecoderTokens
+from pipetrain.data.tokenizers.interface import SideVocabulary, Tokenizer, Vocabulary
 from pipetrain.data.tokenizers.pretrained import TOKENIZER_FILES, ModelTokens, PretrainedTokenizer
 from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.decoder_weights import convert_decoder_weights
+from pipetrain.interop.huggingface.prompt_note import restore_prompt
 from pipetrain.interop.huggingface.repository import Repository
 from pipetrain.interop.huggingface.settings import read_settings
 from pipetrain.interop.huggingface.weights import tensors_equal
@@ -25,7 +28,10 @@ _BIAS = "final_logits_bias"
 _UNUSED = re.compile(
     r"\.version$|\.embed_positions\.(weights|_float_tensor)$|EncDecAttention\.relative_attention_bias"
 )
-_VOCABULARIES = {"tokenizer.json", "vocab.json", "spiece.model", "sentencepiece.bpe.model"}
+_VOCABULARIES = {
+    *("tokenizer.json", "vocab.json"),
+    *("spiece.model", "sentencepiece.bpe.model", "tokenizer.model"),
+}
 
 
 def read_outline(
@@ -47,13 +53,7 @@ def read_huggingface(
     """
     name = repository.name
     config, tokens = _read_configs(repository, data)
-    files = tuple((file, content) for file in TOKENIZER_FILES if (content := repository.read(file)))
-    if _VOCABULARIES.isdisjoint(dict(files)) and not _reads_bytes(repository):
-        raise UserError(
-            f"{name} has no tokeniser. Save the model's tokeniser into the same folder."
-        )
-    if "auto_map" in (repository.read_json("tokenizer_config.json") or {}):
-        raise UserError(f"the tokeniser of {name} has its own code (auto_map), which is never run.")
+    tokenizer = _read_tokenizer(repository, tokens)
     tensors = TensorSource.of({})
     if read_weights:
         try:
@@ -62,7 +62,22 @@ def read_huggingface(
             raise UserError(
                 f"{name} {error.args[0]}. Expected a model for generating text."
             ) from None
-    return Checkpoint(config, PretrainedTokenizer(files, tokens), Progress(), tensors)
+    return Checkpoint(config, tokenizer, Progress(), tensors)
+
+
+def _read_tokenizer(repository: Repository, tokens: ModelTokens) -> Tokenizer:
+    name = repository.name
+    names = decoder_only.TOKENIZER_FILES if isinstance(tokens, DecoderTokens) else TOKENIZER_FILES
+    files = tuple((file, content) for file in names if (content := repository.read(file)))
+    if _VOCABULARIES.isdisjoint(dict(files)) and not _reads_bytes(repository):
+        raise UserError(
+            f"{name} has no tokeniser. Save the model's tokeniser into the same folder."
+        )
+    if "auto_map" in (repository.read_json("tokenizer_config.json") or {}):
+        raise UserError(f"the tokeniser of {name} has its own code (auto_map), which is never run.")
+    if isinstance(tokens, DecoderTokens):
+        return restore_prompt(DecoderOnlyTokenizer(files, tokens), repository)
+    return PretrainedTokenizer(files, tokens)
 
 
 def _reads_bytes(repository: Repository) -> bool:

@@ -26,7 +26,8 @@ def open_pretrained(name: str, with_weights: bool, data: DataConfig | None) -> C
     files, prefix = remove_prefix(files)
     checkpoint = read_huggingface(files, read_weights if with_weights else None, data)
     tokenizer = checkpoint.tokenizer
-    assert isinstance(tokenizer, PretrainedTokenizer)
+    if not isinstance(tokenizer, PretrainedTokenizer):
+        return checkpoint
     # An export has its prefix by default, unless the languages choose among its tasks or tags.
     has_languages = data and (data.source_lang or data.target_lang or data.corpora)
     if prefix and not (prefix.tasks and (has_languages or tokenizer.is_multilingual)):

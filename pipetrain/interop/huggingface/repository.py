@@ -17,7 +17,7 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_TEXT_FILES = (".json", ".txt")
+_TEXT_FILES = (".json", ".txt", ".jinja")
 
 
 def is_huggingface(name: str) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from pipetrain.data.tokenizers.decoder_only import DecoderTokens
 from pipetrain.data.tokenizers.languages import parse_codes
 from pipetrain.data.tokenizers.prefixes import find_task, translation_tasks
 from pipetrain.data.tokenizers.pretrained import ModelTokens
@@ -155,6 +156,8 @@ def _for_both_sides(**values: Any) -> dict[str, Any]:
 
 def _model_tokens(name: str, theirs: Any, search: dict[str, Any]) -> ModelTokens:
     """Return the tables' sizes and the special tokens, of which each must be a single id."""
+    if not theirs.is_encoder_decoder:
+        return _decoder_tokens(name, theirs, search)
 
     def single_id(field: str) -> Any:
         value = search.get(field, getattr(theirs, field, None))
@@ -179,6 +182,26 @@ def _model_tokens(name: str, theirs: Any, search: dict[str, Any]) -> ModelTokens
     )
 
 
+def _decoder_tokens(name: str, theirs: Any, search: dict[str, Any]) -> DecoderTokens:
+    """Return a decoder-only model's size and special tokens. It may have several ends."""
+    rows = theirs.vocab_size
+
+    def ids(field: str) -> list[int]:
+        value = search.get(field, getattr(theirs, field, None))
+        listed = value if isinstance(value, list) else [value]
+        return [index for index in listed if isinstance(index, int) and 0 <= index < rows]
+
+    if not (ends := ids("eos_token_id")):
+        raise UserError(
+            f"{name} names no end token among its {rows:,}. Set eos_token_id in the "
+            "generation_config.json of a copy of the model."
+        )
+    forced = ("forced_bos_token_id", "forced_eos_token_id")
+    refuse_fields(name, {field: search[field] for field in forced if field in search})
+    start, pad = ([*ids(field), *ends][0] for field in ("bos_token_id", "pad_token_id"))
+    return DecoderTokens(rows, rows, start, ends[0], pad, None, tuple(ends[1:]))
+
+
 def _task_search(raw: dict[str, Any], data: DataConfig) -> dict[str, Any]:
     """Return the search in T5's config for the chosen task, unless another prefix is given."""
     tasks, direction = translation_tasks(raw), (data.source_lang or "", data.target_lang or "")
@@ -193,6 +216,8 @@ def _convert_search(
 ) -> tuple[GenerationConfig, HuggingFaceDetails]:
     """Convert a generation config. The rules that no flag of ours sets go into `details`."""
     other = search.keys() - _SEARCH_READ - _SEARCH_IDLE
+    if isinstance(tokens, DecoderTokens):
+        other -= {"do_sample"}
     unsupported = {
         key: search[key]
         for key in sorted(other)
