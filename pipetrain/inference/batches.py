@@ -53,9 +53,9 @@ class BatchLimits:
         if chunk_tokens and not data.max_tokens_valid:
             # A token's activations in training take as much as about ten cached ones.
             tokens = min(tokens, (capacity.spare_tokens + 10 * chunk_tokens) / capacity.in_flight)
-        vocab, most = task.family.vocabulary.target.size, rows
+        most = rows
         for footprint, free in capacity.gpus:
-            room = LaneMemory(footprint, vocab, capacity.in_flight).room(free, rows)
+            room = LaneMemory.of(footprint, task.family, capacity.in_flight, beam).room(free, rows)
             most, tokens = min(most, room.hypotheses), min(tokens, room.tokens)
             source_tokens = min(source_tokens, room.source_tokens)
         sentences = min(data.batch_size_valid or data.batch_size or rows, max(1, most // beam))

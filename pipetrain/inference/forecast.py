@@ -71,7 +71,7 @@ def forecast_decoding(
 ) -> DecodingForecast:
     """Forecast `translate` with the model or ensemble `name`, for sources of `length` tokens."""
     tasks = _outline_tasks(name, config, given)
-    config, vocab = tasks[0].config, tasks[0].family.vocabulary.target.size
+    config, family = tasks[0].config, tasks[0].family
     if length > (limit := config.model.max_source_positions):
         raise UserError(
             f"--sentence-length is {length}, but this model takes at most {limit} tokens."
@@ -94,7 +94,7 @@ def forecast_decoding(
     sentences = len(limits.split(*plenty)[0])
 
     def forecast_lane(place: Place, footprint: Footprint) -> LaneForecast:
-        memory = LaneMemory(footprint, vocab, capacity.in_flight)
+        memory = LaneMemory.of(footprint, family, capacity.in_flight, beam)
         batch = sentences * beam, sentences * int(cost[0])
         weights = footprint.weights + footprint.casts
         peak = weights + memory.peak(*batch, sentences * length)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipetrain.inference.probabilities import rows_at_once
+from pipetrain.models.family import Family
 from pipetrain.runtime.decoding import CACHE_GROWTH_STEPS
 from pipetrain.runtime.footprint import Footprint
 
@@ -29,6 +30,13 @@ class LaneMemory:
     footprint: Footprint
     vocab: int
     in_flight: int
+    readers: int = 1
+    """The hypotheses that each gather a cached token, as a whole beam does its prompt's."""
+
+    @staticmethod
+    def of(footprint: Footprint, family: Family, in_flight: int, beam: int) -> "LaneMemory":
+        vocab = family.vocabulary.target.size
+        return LaneMemory(footprint, vocab, in_flight, 1 if family.has_encoder else beam)
 
     def caches(self, hypotheses: int, tokens: float) -> float:
         """Return the bytes of all batches' caches, with the room into which they grow."""
@@ -45,7 +53,7 @@ class LaneMemory:
         footprint, caches = self.footprint, self.caches(hypotheses, tokens)
         others = caches - caches / self.in_flight
         encoding = others + source_tokens * (footprint.cached + footprint.encoding)
-        work = max(self.logits(hypotheses), tokens * footprint.gathered)
+        work = max(self.logits(hypotheses), tokens * self.readers * footprint.gathered)
         return max(encoding, caches + hypotheses * footprint.stepping + work)
 
     def room(self, free: float, most_hypotheses: int) -> Room:
@@ -57,7 +65,7 @@ class LaneMemory:
             growth = self.caches(hypotheses, 0)
             return growth + hypotheses * footprint.stepping + self.logits(hypotheses)
 
-        per_token = self.caches(0, 1) + footprint.gathered
+        per_token = self.caches(0, 1) + self.readers * footprint.gathered
         return Room(
             bisect_right(range(1, most_hypotheses + 1), for_work, key=step_bytes),
             for_caches / per_token if per_token else math.inf,
