@@ -24,7 +24,7 @@ from pipetrain.checkpoints.tensor_file import (
     spec_entry,
     write_tensors,
 )
-from pipetrain.errors import UserError
+from pipetrain.errors import RunError, UserError
 from pipetrain.runtime.lane_writers import LaneWriters
 from pipetrain.runtime.tensors import TensorSource, TensorSpec
 
@@ -46,6 +46,16 @@ def frozen_name(checksums: Checksums) -> str:
 def write_frozen(path: Path, weights: TensorSource, lanes: LaneWriters) -> None:
     """Write frozen weights straight into `path`."""
     write_tensors(path, weights, lambda sums: _CONTENT | {"checksums": json.dumps(sums)}, lanes)
+
+
+def read_frozen(path: Path, checksums: Checksums) -> TensorSource:
+    """Open the frozen file of a run that is going on. It stays readable even if it is removed."""
+    file = TensorFile(path)
+
+    def damaged(why: str) -> RunError:
+        return RunError(f"{path} was damaged during the run: {why}.")
+
+    return TensorSource(file.specs, partial(file.checked_pieces, checksums, damaged))
 
 
 def is_frozen_file(file: TensorFile) -> bool:

@@ -22,11 +22,12 @@ from pipetrain.checkpoints.frozen import (
     frozen_name,
     holds_frozen,
     needed_frozen_name,
+    read_frozen,
     remove_unneeded_frozen,
     write_frozen,
 )
 from pipetrain.checkpoints.path_record import record_paths
-from pipetrain.checkpoints.tensor_file import Checksums, format_checksums
+from pipetrain.checkpoints.tensor_file import Checksums, checksum_of, format_checksums
 from pipetrain.errors import RunError, UserError
 from pipetrain.runtime.engine import EngineState
 from pipetrain.runtime.lane_writers import LaneWriters
@@ -58,7 +59,10 @@ class Saver:
         if not (state.frozen and self._leaves_frozen_out):
             return
         if not self._frozen:
-            self._frozen = format_checksums(state.writers.checksums(sorted(state.frozen)))
+            in_lanes = state.frozen & state.writers.owners.keys()
+            checksums = state.writers.checksums(sorted(in_lanes))
+            checksums |= {key: checksum_of(state, key) for key in sorted(state.frozen - in_lanes)}
+            self._frozen = format_checksums(checksums)
         path = self._folder / frozen_name(self._frozen)
         if path.is_file() and path.stat().st_size == self._frozen_bytes:
             return
@@ -69,6 +73,8 @@ class Saver:
                 write_frozen(file, weights, state.writers)
             log.info(f"the frozen weights are in {path}, and saves leave them out until the end")
         self._frozen_bytes = path.stat().st_size
+        if state.originals:
+            state.originals.move_to(read_frozen(path, self._frozen))
 
     def save(self, checkpoint: Checkpoint, names: Sequence[str], reason: SaveReason) -> bool:
         """Save under `names` and as checkpoint_last. Return False if the flags leave no name.

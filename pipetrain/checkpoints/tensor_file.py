@@ -58,6 +58,14 @@ def write_tensors(
         file.write(layout.header(checksums))
 
 
+def checksum_of(source: TensorSource, key: str) -> int:
+    """Read a tensor, and return its CRC-32."""
+    checksum = 0
+    for piece in source.pieces(key):
+        checksum = zlib.crc32(_bytes_of(piece), checksum)
+    return checksum
+
+
 def format_checksums(checksums: Mapping[str, int]) -> Checksums:
     return {key: f"{checksum:08x}" for key, checksum in checksums.items()}
 

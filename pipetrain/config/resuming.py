@@ -45,6 +45,10 @@ def _displaced_keys(stored: Config, given: dict[str, Any]) -> Iterator[str]:
         yield "common.fp16"
     if given.get("common.fp16") or given.get("common.bf16") is False:
         yield "common.frozen_bf16"
+    if given.get("model.quantize", "none") != "none":
+        yield "common.frozen_bf16"
+    if given.get("common.frozen_bf16"):
+        yield "model.quantize"
     if any(map(given.get, keys_with(Tag.RESTORING))):
         yield "checkpoint.finetune_from_model"
     if given.get("validation.eval_bleu") is False:

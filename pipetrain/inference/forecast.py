@@ -14,11 +14,11 @@ from pipetrain.inference.batches import BatchLimits
 from pipetrain.inference.generator import cached_tokens, length_limits, likely_lengths
 from pipetrain.inference.job import inference_job
 from pipetrain.inference.memory import LaneMemory
-from pipetrain.inference.settings import decoding_config
+from pipetrain.inference.settings import decoding_config, given_quantize
 from pipetrain.loading.models import ensemble_member_names, open_outline
 from pipetrain.models.families import family_of
 from pipetrain.models.task import Task
-from pipetrain.models.tuning import without_tuning
+from pipetrain.models.tuning import for_decoding
 from pipetrain.planning.costs import format_bytes
 from pipetrain.planning.placement import Place, default_places, parse_place
 from pipetrain.runtime.building import build_meta_modules
@@ -79,7 +79,8 @@ def forecast_decoding(
     job, cap = inference_job(tasks, _places(config)), _memory_cap(config)
     footprints = _footprints(job)
     lanes = [
-        Capacity(1, math.inf, ((each, cap - each.weights - each.casts),)) for each in footprints
+        Capacity(1, math.inf, ((each, cap - each.weights - each.casts - each.dequantized),))
+        for each in footprints
     ]
     capacity = Capacity.of(lanes, len(lanes))
     if math.isinf(cap):
@@ -97,7 +98,7 @@ def forecast_decoding(
         memory = LaneMemory.of(footprint, family, capacity.in_flight, beam)
         batch = sentences * beam, sentences * int(cost[0])
         weights = footprint.weights + footprint.casts
-        peak = weights + memory.peak(*batch, sentences * length)
+        peak = weights + footprint.dequantized + memory.peak(*batch, sentences * length)
         return LaneForecast(place, weights, int(memory.caches(*batch)), int(peak))
 
     forecasts = list(map(forecast_lane, job.plan.places, footprints))
@@ -107,7 +108,10 @@ def forecast_decoding(
 def _outline_tasks(name: str, config: Config, given: Collection[str]) -> list[Task]:
     """Return each member's task, which can list its blocks but has no tokenizer."""
     outlines = [open_outline(member, config.data) for member in ensemble_member_names(name)]
-    members = [replace(stored, model=without_tuning(stored.model)) for stored, _ in outlines]
+    quantize = given_quantize(config, given)
+    members = [
+        replace(stored, model=for_decoding(stored.model, quantize)) for stored, _ in outlines
+    ]
     if not all(family_of(member.model).has_outline for member in members):
         raise UserError(
             f"{name} is from --model-factory, so its config does not tell its memory. "

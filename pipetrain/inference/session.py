@@ -22,13 +22,18 @@ from pipetrain.data.evaluation_data import open_as_trained
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import RunError, UserError
 from pipetrain.inference.job import inference_job
-from pipetrain.inference.settings import decoding_config, given_use_ema, may_extend_length_limit
+from pipetrain.inference.settings import (
+    decoding_config,
+    given_quantize,
+    given_use_ema,
+    may_extend_length_limit,
+)
 from pipetrain.inference.tokenizing import check_languages, resolve_tokenizer
 from pipetrain.loading.models import ensemble_member_names, open_model, resolve_checkpoint
 from pipetrain.models.ensemble import ensemble_weights
 from pipetrain.models.task import Task
-from pipetrain.models.tuned_weights import merge_adapters
-from pipetrain.models.tuning import without_tuning
+from pipetrain.models.tuned_weights import merge_adapters, stored_new_rows
+from pipetrain.models.tuning import for_decoding
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.memory import is_out_of_gpu_memory
 from pipetrain.runtime.team import Team, run_leader_first
@@ -51,10 +56,10 @@ class Member:
     path: str
     checkpoint: Checkpoint
 
-    def model(self, factory: str | None) -> ModelConfig:
-        """Return the model's config for decoding: adapters merged, and no code but `factory`."""
-        stored = self.checkpoint.config.model
-        return replace(without_tuning(stored), factory=factory if stored.origin.is_custom else None)
+    def model(self, factory: str | None, quantize: str | None) -> ModelConfig:
+        """Return the model's config for decoding, with no code but `factory`."""
+        model = for_decoding(self.checkpoint.config.model, quantize)
+        return replace(model, factory=factory if model.origin.is_custom else None)
 
     def check_direction(self, tokenizer: Tokenizer, other: str) -> None:
         """Refuse this model if its direction is not that of `tokenizer`, the model `other`'s."""
@@ -166,12 +171,18 @@ class Session:
     def engine(self, task: Task) -> Iterator[Engine]:
         """Start the lanes, load the weights, and yield the engine."""
         tasks, weights = [], list[TensorSource]()
+        quantize = given_quantize(self.config, self.given)
         for member in self.members:
-            config = replace(task.config, model=member.model(self.factory))
-            tasks.append(Task(config, task.tokenizer))
-            trained = replace(tasks[-1].family, config=member.checkpoint.config.model)
+            config = replace(task.config, model=member.model(self.factory, quantize))
             stored = member.checkpoint.weights_to_use(member.name, self.use_ema)
-            weights.append(merge_adapters(stored, trained))
+            if config.model.is_quantized:
+                new_rows = self.team.run_on_leader(partial(stored_new_rows, stored))
+                tasks.append(Task(config, task.tokenizer, new_rows))
+                weights.append(stored)
+            else:
+                tasks.append(Task(config, task.tokenizer))
+                trained = replace(tasks[-1].family, config=member.checkpoint.config.model)
+                weights.append(merge_adapters(stored, trained))
         with closing(self._start(tasks)) as engine:
             engine.log_device_findings()
             engine.load(ensemble_weights(weights) if len(weights) > 1 else weights[0])
@@ -186,6 +197,8 @@ class Session:
             if not is_out_of_gpu_memory(error):
                 raise
             remedy = "" if job.dtype else "--bf16 or --fp16, which halve them, or "
+            if not self.config.model.is_quantized:
+                remedy = f"--quantize int8 or nf4, {remedy or 'or '}"
             raise RunError(
                 f"the weights of {self.path} do not fit in the GPU's memory.\n  Try {remedy}more "
                 "--pipeline-devices. `pipetrain plan --path MODEL` shows what is needed."
@@ -209,8 +222,11 @@ def open_sessions(
             stored = member.checkpoint.config.model
             check_factory(stored, config.model, member.name, "Leave --model-factory out.")
         sessions, use_ema = [], given_use_ema(config, given)
+        quantize = given_quantize(config, given)
         for members in models:
-            configs = [replace(m.checkpoint.config, model=m.model(factory)) for m in members]
+            configs = [
+                replace(m.checkpoint.config, model=m.model(factory, quantize)) for m in members
+            ]
             settings = decoding_config(config, given, configs, as_trained)
             data, stored_data = settings.data, configs[0].data
             are_from_fairseq = all(member.checkpoint.is_from_fairseq for member in members)

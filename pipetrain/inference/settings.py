@@ -78,6 +78,11 @@ def given_use_ema(config: Config, given: Collection[str]) -> bool | None:
     return config.generation.use_ema if "generation.use_ema" in given else None
 
 
+def given_quantize(config: Config, given: Collection[str]) -> str | None:
+    """Return the value of --quantize, or None if the command leaves the choice to the model."""
+    return config.model.quantize if "model.quantize" in given else None
+
+
 def source_language(asked: DataConfig, trained: DataConfig) -> str | None:
     """Return -s. With -t alone, return the source of the run's first corpus into that language."""
     if asked.source_lang or not asked.target_lang:

@@ -22,6 +22,7 @@ from pipetrain.kernels.language import (
 )
 
 _DTYPES = {torch.float32: "float", torch.bfloat16: BFLOAT16, torch.int64: "i64", torch.bool: "i8"}
+_DTYPES |= {torch.int8: "i8", torch.uint8: "i8"}
 _SCALAR_TYPES = {int, float, bool, type(None)}
 _EntryPoint = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _GRAIN_SIZE = 1 << 15  # Elements. Fewer are not worth waking a thread for.

@@ -9,6 +9,7 @@ from pipetrain.models.ensemble import ensemble_balance, ensemble_blocks
 from pipetrain.models.families import family_of
 from pipetrain.models.family import Family
 from pipetrain.models.pairs import Pairs
+from pipetrain.models.quantizing import check_forms_and_nf4
 from pipetrain.models.tuning import TrainedRows, tuned_blocks
 from pipetrain.objectives import make_objective
 from pipetrain.objectives.objective import Objective, Rows
@@ -57,6 +58,7 @@ class Task:
     def job(self, plan: Plan, will_load: bool) -> Job:
         """Describe the engine to start. With `will_load`, it may skip initialising the weights."""
         common, pipeline = self.config.common, self.config.pipeline
+        uses_nf4 = self.config.model.quantize == "nf4"
         return Job(
             self.blocks,
             plan,
@@ -69,7 +71,7 @@ class Task:
             recompute=pipeline.checkpoint,
             dtype=compute_dtype(common),
             tf32=common.tf32,
-            check_device=check_forms,
+            check_device=check_forms_and_nf4 if uses_nf4 else check_forms,
             replicas=pipeline.data_parallel,
             timeout=pipeline.timeout,
             traced_updates=TRACED_UPDATES if common.profile else 0,

@@ -13,6 +13,7 @@ from pipetrain.models.family import Family
 from pipetrain.models.layers.linear import Linear
 from pipetrain.models.layers.lora import LoRA
 from pipetrain.models.layers.new_rows import NewRows
+from pipetrain.models.quantizing import matrix_paths, quantize_blocks
 from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
 from pipetrain.objectives.objective import Objective
 from pipetrain.planning.blocks import Block
@@ -37,15 +38,19 @@ def tuned_blocks(
     frozen_bf16: bool = False,
     trained_rows: TrainedRows | None = None,
 ) -> list[Block]:
-    """Return the family's blocks with their adapters, frozen weights and new rows."""
+    """Return the family's blocks with their adapters, frozen weights and new rows.
+
+    --quantize applies to the frozen matrices or, in a model that freezes nothing, to all.
+    """
     config = family.config
-    if not (config.freeze or config.lora_rank or trained_rows):
+    if not (config.freeze or config.lora_rank or config.is_quantized or trained_rows):
         return family.blocks(objective)
     blocks = _add_new_rows(adapted_blocks(family, objective), trained_rows or {})
-    frozen = _frozen_paths(build_meta_modules(blocks), config)
+    modules = build_meta_modules(blocks)
+    frozen = _frozen_paths(modules, config)
     if all(all_frozen for _, all_frozen in frozen.values()):
         raise UserError(f"--freeze {','.join(config.freeze or [])} leaves no weight to train.")
-    return [
+    blocks = [
         block._replace(
             module=partial(_build_frozen, block, frozen[block.name][0], frozen_bf16),
             frozen=frozen[block.name][1],
@@ -53,13 +58,24 @@ def tuned_blocks(
         )
         for block in blocks
     ]
+    if not config.is_quantized:
+        return blocks
+    matrices = {name: matrix_paths(module) for name, module in modules.items()}
+    if config.freeze or config.lora_rank:
+        matrices = {name: paths & frozen[name][0] for name, paths in matrices.items()}
+    if not any(matrices.values()):
+        raise UserError(
+            f"--quantize is for frozen matrices, and --freeze {','.join(config.freeze or [])} "
+            "names none. Freeze a layer or the embeddings, or leave --quantize out."
+        )
+    return quantize_blocks(blocks, matrices, config.quantize)
 
 
 def adapted_blocks(family: Family, objective: Objective) -> list[Block]:
     """Return the family's blocks with their adapters, and with nothing frozen yet."""
     if not family.can_be_tuned:
         raise UserError(
-            "--freeze and --lora-rank are for pipetrain's own layers. In a model from "
+            "--freeze, --lora-rank and --quantize are for pipetrain's own layers. In a model from "
             "--model-factory, call requires_grad_(False) on what is not to be trained."
         )
     blocks, config = family.blocks(objective), family.config
@@ -75,9 +91,18 @@ def frozen_tables(family: Family) -> set[str]:
 
 def without_tuning(config: ModelConfig) -> ModelConfig:
     """Return the config of the model that is left once its adapters are merged."""
-    return replace(
-        config, freeze=None, lora_rank=0, lora_alpha=None, lora_targets=list(LORA_TARGETS)
-    )
+    no_adapters = replace(config, lora_rank=0, lora_alpha=None, lora_targets=list(LORA_TARGETS))
+    return replace(no_adapters, freeze=None, quantize="none")
+
+
+def for_decoding(stored: ModelConfig, quantize: str | None) -> ModelConfig:
+    """Return the config that decodes a stored model. Without --quantize, it is held as trained.
+
+    Adapters stay beside quantised matrices, whose rounding would swallow much of what they add.
+    """
+    if (quantize or stored.quantize) == "none":
+        return without_tuning(stored)
+    return replace(stored, freeze=None, quantize=quantize) if quantize else stored
 
 
 def lora_alpha(config: ModelConfig) -> float:

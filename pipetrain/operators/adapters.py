@@ -9,6 +9,7 @@ from pipetrain.operators.dispatch import FastFunction, Operator, grad_buffer
 from pipetrain.operators.linears import linear
 from pipetrain.operators.products import add_grad_weight, linear_forward, linear_grad_input
 from pipetrain.runtime.context import Context
+from pipetrain.runtime.quantized import Weight
 
 
 class AdaptedPart(NamedTuple):
@@ -33,7 +34,7 @@ class Adapters(NamedTuple):
 
 @Operator
 def adapted_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Adapters, context: Context
+    x: Tensor, weight: Weight, bias: Tensor | None, adapters: Adapters, context: Context
 ) -> Tensor:
     """Return `linear` with the adapters' share added."""
     x, down, up = context.cast(x), context.cast(adapters.down), context.cast(adapters.up)
@@ -44,7 +45,7 @@ def adapted_linear(
 
 
 def accumulating_adapted_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Adapters, context: Context
+    x: Tensor, weight: Weight, bias: Tensor | None, adapters: Adapters, context: Context
 ) -> Tensor:
     """Compute `adapted_linear` in products alone, which do the scaling and the adding too."""
     anchor = None if x.requires_grad else adapters.up  # See `graph_anchor`.

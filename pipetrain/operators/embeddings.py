@@ -6,11 +6,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pipetrain.operators.dispatch import FastFunction, Operator, grad_buffer
+from pipetrain.operators.quantized import dequantize_rows
+from pipetrain.runtime.quantized import QuantizedMatrix, Weight
 
 
 @Operator
-def embedding(indices: Tensor, table: Tensor, padding_idx: int | None) -> Tensor:
+def embedding(indices: Tensor, table: Weight, padding_idx: int | None) -> Tensor:
     """Return the table's rows for a vector of indices. The row `padding_idx` gets no gradient."""
+    if isinstance(table, QuantizedMatrix):
+        return dequantize_rows(table, indices)
     return F.embedding(indices, table, padding_idx)
 
 

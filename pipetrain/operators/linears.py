@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from pipetrain.operators.dispatch import FastFunction, Operator, grad_buffer, graph_anchor
 from pipetrain.operators.products import (
@@ -13,13 +14,22 @@ from pipetrain.operators.products import (
     linear_forward,
     linear_grad_input,
 )
+from pipetrain.operators.quantized import dense
 from pipetrain.runtime.context import Backward, Context
+from pipetrain.runtime.quantized import QuantizedMatrix, Weight
 
 
 @Operator
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, context: Context) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, context: Context) -> Tensor:
     """Return `x @ weight.T + bias`."""
-    return F.linear(context.cast(x), context.cast(weight), context.cast(bias))
+    x, weight, bias = context.cast(x), context.cast(weight), context.cast(bias)
+    if isinstance(weight, QuantizedMatrix):  # Autograd would keep the dequantised matrix.
+        return checkpoint(_product, x, weight, bias, use_reentrant=False, preserve_rng_state=False)
+    return F.linear(x, weight, bias)
+
+
+def _product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return F.linear(x, dense(weight, x.dtype), bias)
 
 
 def accumulating_linear(x: Tensor, weight: Tensor, bias: Tensor | None, context: Context) -> Tensor:

@@ -7,21 +7,23 @@ from torch.nn import functional as F
 from pipetrain.kernels.accumulate import add_, add_column_sums_
 from pipetrain.kernels.matmul import matmul
 from pipetrain.operators.dispatch import Operator
+from pipetrain.operators.quantized import dense
 from pipetrain.runtime.context import Backward
+from pipetrain.runtime.quantized import Weight
 
 _PANEL = 1 << 20  # Weights whose gradient is converted at once on a CPU, to stay in its cache.
 
 
 @Operator
-def linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_forward(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """Return `x @ weight.T + bias`."""
-    return F.linear(x, weight, bias)
+    return F.linear(x, dense(weight, x.dtype), bias)
 
 
 @Operator
-def linear_grad_input(grad_output: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def linear_grad_input(grad_output: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
     """Return `grad_output @ weight` in `dtype`, which may be more precise."""
-    grad_input = torch.mm(grad_output, weight)
+    grad_input = torch.mm(grad_output, dense(weight, grad_output.dtype))
     # Calling `to` is slow even when there is nothing to convert.
     return grad_input if grad_input.dtype == dtype else grad_input.to(dtype)
 

@@ -16,6 +16,7 @@ from pipetrain.operators.dispatch import FastFunction, Operator, grad_buffer
 from pipetrain.operators.linears import linear
 from pipetrain.operators.products import add_grad_weight, linear_grad_input
 from pipetrain.runtime.context import Context
+from pipetrain.runtime.quantized import Weight
 
 _MIN_ROWS = 256  # Fewer make the matrix products slow. In 16 bits, twice as many take no more room.
 
@@ -24,7 +25,7 @@ class Projection(NamedTuple):
     """Logits that are not computed yet: `hidden @ weight.T + bias`."""
 
     hidden: Tensor  # [N, d]
-    weight: Tensor  # [vocab, d]
+    weight: Weight  # [vocab, d]
     bias: Tensor | None = None
     new_ids: Tensor | None = None
     new_weight: Tensor | None = None
@@ -67,7 +68,7 @@ class Projection(NamedTuple):
             grad_logits.index_fill_(1, self.new_ids, 0)
         grad_hidden = None
         for weight, grad in products:
-            if weight.requires_grad:
+            if isinstance(weight, Tensor) and weight.requires_grad:
                 add_grad_weight(grad_buffer(weight), grad, hidden)
             if self.hidden.requires_grad:
                 part = linear_grad_input(grad, context.cast(weight), self.hidden.dtype)
@@ -144,7 +145,7 @@ def recomputed_label_log_probs(logits: Projection, labels: Tensor, context: Cont
     return _LabelLogProbs.run(*_differentiable_inputs(logits), logits, labels[None], context)
 
 
-def _differentiable_inputs(logits: Projection) -> tuple[Tensor, Tensor, Tensor | None]:
+def _differentiable_inputs(logits: Projection) -> tuple[Tensor, Weight, Tensor | None]:
     """Return the tensors that autograd must be shown, since it does not look into a tuple."""
     return logits.hidden, logits.weight, logits.new_weight
 

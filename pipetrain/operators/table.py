@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipetrain.kernels import cross_entropy as cross_entropy_kernel
 from pipetrain.kernels import decoding as decoding_kernels
+from pipetrain.kernels import dequantize as dequantize_kernel
 from pipetrain.kernels import gating as gating_kernel
 from pipetrain.kernels.availability import kernels_can_run
 from pipetrain.operators import (
@@ -28,10 +29,13 @@ from pipetrain.operators import (
     prefixes,
     products,
     projection,
+    quantized,
+    quantized_products,
     rotations,
 )
 from pipetrain.operators.attentions import AttentionOptions
 from pipetrain.operators.dispatch import ALIGNMENT, Form, Operator
+from pipetrain.runtime.quantized import QuantizedMatrix, QuantizedRows
 
 KERNEL_DTYPES = {torch.float32, torch.bfloat16}
 _MIN_MULTIPLICATIONS = 1 << 20  # A smaller product gains nothing from the kernel.
@@ -73,7 +77,7 @@ def _widens_on_gpu(x: Tensor, dtype: torch.dtype) -> bool:
 
 def _has_unaligned_outputs(x: Tensor, weight: Tensor, *_: Any) -> bool:
     """Return whether only the number of a weight's rows keeps its product from being aligned."""
-    if x.is_cpu or x.itemsize != 2:
+    if x.is_cpu or x.itemsize != 2 or _is_quantized(x, weight):
         return False
     outputs, inputs = weight.shape
     return outputs % ALIGNMENT > 0 and inputs % ALIGNMENT == 0 and _on_gpu(x)
@@ -92,10 +96,24 @@ def _are_leaves(weight: Tensor, bias: Tensor | None = None) -> bool:
     return weight.is_leaf and (bias is None or bias.is_leaf)
 
 
+def _is_quantized(_: Tensor, weight: Any, *__: Any) -> bool:
+    return type(weight) is QuantizedMatrix
+
+
+def _kernel_dequantizes(rows: QuantizedRows, dtype: torch.dtype) -> bool:
+    return dtype in KERNEL_DTYPES and _on_kernels(rows.scales)
+
+
+def _bitsandbytes_dequantizes(rows: QuantizedRows, dtype: torch.dtype) -> bool:
+    takes_it = rows.kind == "nf4" and rows.codes.is_cuda and dtype.itemsize <= 4
+    return takes_it and quantized.bitsandbytes_fault(rows.codes.device) is None
+
+
 def _kernel_takes_product(x: Tensor, weight: Tensor, *_: Any) -> bool:
     return (
         x.shape[0] * weight.numel() >= _MIN_MULTIPLICATIONS
         and _torch_multiplies_slowly(x.dtype)
+        and not _is_quantized(x, weight)
         and _both_on_kernels(x, weight)
     )
 
@@ -231,7 +249,10 @@ FAST_FORMS: dict[Operator, list[Form]] = {
         Form(dropouts.GPUDropout.run, _gpu_takes_dropout),
     ],
     embeddings.embedding: [
-        Form(embeddings.AccumulatingEmbedding.run, lambda _, table, fixed_row: table.is_leaf),
+        Form(
+            embeddings.AccumulatingEmbedding.run,
+            lambda _, table, fixed_row: table.is_leaf and type(table) is not QuantizedMatrix,
+        ),
     ],
     linears.linear: [
         Form(
@@ -268,14 +289,27 @@ FAST_FORMS: dict[Operator, list[Form]] = {
         Form(decoding.grouped_top_candidates, lambda *_: True),
     ],
     # What the forms above call, outside autograd.
+    quantized.dequantize: [
+        Form(dequantize_kernel.dequantize, _kernel_dequantizes),
+        Form(quantized.dequantize_with_bitsandbytes, _bitsandbytes_dequantizes),
+        Form(
+            quantized.dequantize_int8_in_one_launch,
+            lambda rows, _: rows.kind == "int8" and _on_gpu(rows.codes),
+        ),
+    ],
     products.linear_forward: [
+        Form(quantized_products.quantized_linear_forward, _is_quantized),
         Form(products.kernel_linear_forward, _kernel_takes_product),
         Form(gpu_products.aligned_linear_forward, _has_unaligned_outputs),
     ],
     products.linear_grad_input: [
+        Form(quantized_products.quantized_linear_grad_input, _is_quantized),
         Form(products.kernel_linear_grad_input, _kernel_takes_product),
         Form(gpu_products.aligned_linear_grad_input, _has_unaligned_outputs),
-        Form(gpu_products.wide_linear_grad_input, lambda x, _, dtype: _widens_on_gpu(x, dtype)),
+        Form(
+            gpu_products.wide_linear_grad_input,
+            lambda x, weight, dtype: _widens_on_gpu(x, dtype) and not _is_quantized(x, weight),
+        ),
     ],
     products.add_grad_weight: [
         Form(products.kernel_add_grad_weight, _kernel_takes_grad_weight),

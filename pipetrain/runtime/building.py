@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -39,11 +40,15 @@ def build_meta_modules(blocks: Iterable[Block]) -> dict[str, nn.Module]:
 def allocate_modules(blocks: Iterable[Block], device: str) -> dict[str, nn.Module]:
     """Build modules with uninitialised weights, for a checkpoint to fill."""
     modules = build_meta_modules(blocks)
-    # `to_empty` would undo the ties.
-    for weight in nn.ModuleList(modules.values()).parameters():
-        real = torch.empty(weight.shape, dtype=weight.dtype, device=device)
-        torch.utils.swap_tensors(weight, nn.Parameter(real, weight.requires_grad))
+    allocate_parameters(nn.ModuleList(modules.values()), partial(torch.empty, device=device))
     return modules
+
+
+def allocate_parameters(module: nn.Module, make: Callable[..., Tensor]) -> None:
+    """Give each weight of an outline the tensor `make(shape, dtype=...)`, and keep its ties."""
+    for weight in module.parameters():
+        real = make(weight.shape, dtype=weight.dtype)
+        torch.utils.swap_tensors(weight, nn.Parameter(real, weight.requires_grad))
 
 
 def tie_weights(built: Iterable[tuple[Block, nn.Module]]) -> dict[str, nn.Module]:

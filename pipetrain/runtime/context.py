@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pipetrain.planning.blocks import derive_seed
+from pipetrain.runtime.quantized import QuantizedMatrix
 
 T = TypeVar("T")
 
@@ -114,8 +115,11 @@ class Context:
         return copy
 
     def cast(self, tensor: Any) -> Any:
-        """Return a tensor, or None, in the precision in which to multiply."""
-        if self.dtype is None or tensor is None:
+        """Return a tensor, or None, in the precision in which to multiply.
+
+        A quantised matrix stays as it is, and each product dequantises it anew.
+        """
+        if self.dtype is None or tensor is None or type(tensor) is QuantizedMatrix:
             return tensor
         if type(tensor) is not nn.Parameter or (tensor.requires_grad and torch.is_grad_enabled()):
             return tensor.to(self.dtype)

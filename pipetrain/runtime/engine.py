@@ -16,6 +16,7 @@ from pipetrain.runtime.decoding import Capacity, DecodeRequest
 from pipetrain.runtime.job import Batch, Job, Totals
 from pipetrain.runtime.lane_writers import LaneWriters
 from pipetrain.runtime.optimizer import AVERAGE, FIRST_STEP, OptimizerStep
+from pipetrain.runtime.originals import Originals
 from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.runtime.weights import Inventory, weight_name
 from pipetrain.runtime.worker import Worker, WorkerCall
@@ -33,6 +34,8 @@ class EngineState(TensorSource):
     frozen: frozenset[str]
     """The keys of the parameters that are not trained."""
     writers: LaneWriters
+    originals: Originals | None = None
+    """Where the quantised matrices are read from, which is not the lanes."""
 
 
 class Engine(ABC):
@@ -45,6 +48,7 @@ class Engine(ABC):
 
     job: Job
     _lane_writes_failed = False
+    _originals: Originals | None = None
 
     @abstractmethod
     def _dispatch(self, call: WorkerCall) -> list[Any]:
@@ -136,8 +140,12 @@ class Engine(ABC):
             patience=min(1.0, self.job.timeout / 4),
             has_failed=self._lane_writes_failed,
         )
-        state = EngineState(source.specs, source.pieces, frozen, writers)
-        result = self.run_on_leader(lambda: use(state))
+
+        def use_state() -> T:
+            whole = source | self._originals.read() if self._originals else source
+            return use(EngineState(whole.specs, whole.pieces, frozen, writers, self._originals))
+
+        result = self.run_on_leader(use_state)
         self._lane_writes_failed = writers.has_failed
         return result
 
@@ -161,6 +169,8 @@ class Engine(ABC):
 
         self.run_on_leader(send)
         self.call(Worker.finish_loading)
+        if quantized := {key for lane in lanes for key in lane.quantized}:
+            self._originals = Originals(source.without(source.specs.keys() - quantized))
         if names := list(dict.fromkeys(chain.from_iterable(self.call(Worker.non_finite_weights)))):
             raise UserError(
                 f"the model has numbers that are not finite in {len(names)} weight(s), the first "
@@ -175,7 +185,7 @@ class Engine(ABC):
 
 def _check_fit(source: TensorSource, lanes: Sequence[Inventory]) -> None:
     """Refuse a source that lacks one of the model's tensors, or has one in another shape."""
-    needed = {key: spec for lane in lanes for key, spec in lane.model.items()}
+    needed = {key: spec for lane in lanes for key, spec in (lane.model | lane.quantized).items()}
     for lane in lanes:
         needed |= {key: spec for key, spec in lane.optimizer_state.items() if key in source.specs}
     for key, spec in needed.items():

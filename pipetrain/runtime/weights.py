@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pipetrain.planning.plan import Plan
 from pipetrain.runtime.building import named_tensors
 from pipetrain.runtime.optimizer import AVERAGE, Optimizer, OptimizerStep, WeightRole
+from pipetrain.runtime.quantized import quantized_in
 from pipetrain.runtime.tensors import PIECE_ELEMENTS, TensorSpec
 
 _ALIGNMENT = 64  # Elements; vector kernels want each gradient to start on a boundary.
@@ -30,6 +31,8 @@ class Inventory(NamedTuple):
     """The first step of each weight whose state has been made, by that step or by loading."""
     frozen: list[str]
     """The keys of the parameters that are not trained."""
+    quantized: dict[str, TensorSpec]
+    """The matrices that are quantised as they are written, and so cannot be read back."""
 
     def existing(self) -> dict[str, TensorSpec]:
         """Return the model's tensors, and the optimizer state that has been made."""
@@ -40,7 +43,7 @@ class Inventory(NamedTuple):
 
     def accepts(self, key: str) -> bool:
         """Return whether the lane has a place to load this tensor into."""
-        return key in self.model or key in self.optimizer_state
+        return key in self.model or key in self.optimizer_state or key in self.quantized
 
 
 def weight_name(key: str) -> str:
@@ -62,6 +65,13 @@ class Weights:
         self.modules, self._optimizer = modules, optimizer
         self.device = plan.places[lane].device
         self.tensors = named_tensors(modules, plan)
+        matrices = {id(matrix.codes): matrix for matrix in quantized_in(modules.values())}
+        self.quantized = {
+            f"model/{name.removesuffix('.codes')}": matrices[id(tensor)]
+            for name, tensor in self.tensors.items()
+            if id(tensor) in matrices
+        }
+        """The quantised matrices, by the keys of the weights that they stand for."""
         self.copies = {tie.parameters[0] for tie in plan.ties if lane in tie.lanes[1:]}
         """The names of the tied weights that another lane owns."""
         self._on_several_lanes = {tie.parameters[0] for tie in plan.ties if len(tie.lanes) > 1}
@@ -175,7 +185,16 @@ class Weights:
             for name, tensor in self.tensors.items()
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad
         ]
-        return Inventory(model, state, dict(self._first_steps), frozen)
+        quantized = {key: TensorSpec(m.shape, torch.float32) for key, m in self.quantized.items()}
+        parts = {f"{key}.{part}" for key in quantized for part in ("codes", "scales")}
+        model = {key: spec for key, spec in model.items() if key not in parts}
+        frozen = [key for key in frozen if key not in parts]
+        return Inventory(model, state, dict(self._first_steps), [*frozen, *quantized], quantized)
+
+    def loaded_tensors(self) -> list[Tensor]:
+        """Return all that loading fills, in an order that is the same in every replica."""
+        packed = [part.detach() for m in self.quantized.values() for part in m.parameters()]
+        return [*map(self.lookup, self.inventory().existing()), *packed]
 
     def non_finite_weights(self) -> list[str]:
         """Return the names of the weights that hold NaN or infinity.
@@ -187,7 +206,7 @@ class Weights:
             if isinstance(weight, nn.Parameter) and weight.is_floating_point() and weight.numel():
                 low, high = (end.item() for end in weight.detach().aminmax())
                 if not high < math.inf or (low == -math.inf and weight.requires_grad):
-                    names.append(name)
+                    names.append(name.removesuffix(".scales") if self.quantized else name)
         return names
 
     def lookup(self, key: str) -> Tensor:
@@ -204,6 +223,9 @@ class Weights:
 
     def write(self, key: str, start: int, piece: Tensor) -> None:
         """Overwrite the piece of a flattened tensor that begins at element `start`."""
+        if key in self.quantized:
+            self.quantized[key].write(start, piece)
+            return
         tensor = self.lookup(key)
         dense = tensor.contiguous()
         dense.view(-1)[start : start + PIECE_ELEMENTS] = piece

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipetrain.planning.schedule import FORWARD_ONLY, is_bounded, make_schedule
 from pipetrain.runtime.building import allocate_modules, build_modules
@@ -26,6 +26,7 @@ from pipetrain.runtime.memory import (
     spare_bytes,
 )
 from pipetrain.runtime.optimizer import OptimizerStep, weight_roles
+from pipetrain.runtime.quantized import count_weights
 from pipetrain.runtime.saving import SaveRequest
 from pipetrain.runtime.stage import Values, annotate_errors
 from pipetrain.runtime.weights import Inventory, Weights
@@ -163,11 +164,10 @@ class Worker:
 
     def parameter_counts(self) -> dict[int, int]:
         """Return the number of parameters in each of this lane's stages, by its index."""
-        counts = {}
-        for index, stage in self.lane.stages.items():
-            modules = nn.ModuleList(self.weights.modules[block.name] for block in stage.blocks)
-            counts[index] = sum(weight.numel() for weight in modules.parameters())
-        return counts
+        return {
+            index: count_weights(self.weights.modules[block.name] for block in stage.blocks)
+            for index, stage in self.lane.stages.items()
+        }
 
     def inventory(self) -> Inventory:
         return self.weights.inventory()
@@ -217,6 +217,7 @@ class Worker:
         gpus = [(other.worker, other.device) for other in self.job.plan.places]
         free = free_gpu_bytes(place.device) / gpus.count((place.worker, place.device))
         free += 0 if gradients is None else gradients.nbytes
+        free -= footprint.dequantized
         return free if self._inference_context.casts else free - footprint.casts
 
     def _drop_casts(self) -> None:

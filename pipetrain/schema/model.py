@@ -100,6 +100,16 @@ class ModelConfig:
     lora_targets: list[str] = option(
         list(LORA_TARGETS), "the matrices that get adapters, in every layer", Tag.TUNING
     )
+    quantize: str = option(
+        "none",
+        "hold frozen matrices in 8 or 4 bits; in decoding, all matrices, by default as trained",
+        Tag.TUNING | Tag.SAME_WEIGHTS | Tag.INFERENCE,
+        choices=["none", "int8", "nf4"],
+    )
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.quantize != "none"
 
     @property
     def origin(self) -> Origin:

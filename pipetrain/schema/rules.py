@@ -145,8 +145,19 @@ def check_tuning(config: Config) -> None:
         raise UserError(
             "--frozen-bf16 needs --bf16, and --lora-rank or --freeze. Add those, or drop it."
         )
+    if common.frozen_bf16 and model.is_quantized:
+        raise UserError("--frozen-bf16 and --quantize each say how to hold matrices. Drop one.")
     if common.fp16 and model.origin.is_t5:
         raise UserError("T5's activations overflow in float16. Use --bf16 in the place of --fp16.")
+
+
+def check_quantized_training(model: ModelConfig) -> None:
+    """Refuse to train with --quantize if no weight is frozen."""
+    if model.is_quantized and not (model.lora_rank or model.freeze):
+        raise UserError(
+            f"--quantize {model.quantize} is for frozen matrices, but this run trains them all. "
+            "Add --lora-rank 16 or --freeze, or leave --quantize out."
+        )
 
 
 def _check_adafactor(optimization: OptimizationConfig) -> None:

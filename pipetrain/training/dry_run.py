@@ -23,6 +23,7 @@ from pipetrain.planning.placement import Place
 from pipetrain.profiling.alternatives import find_faster_alternatives
 from pipetrain.profiling.forecast import Forecast, forecast
 from pipetrain.schema import Config
+from pipetrain.schema.rules import check_quantized_training
 from pipetrain.training.base_settings import inherit_from_base_model
 from pipetrain.training.initial_weights import trained_rows
 
@@ -78,6 +79,7 @@ def _planning_places(config: Config) -> list[Place]:
     """Return the places that the flags name, whether or not this machine has their GPUs."""
     lenient = replace(config, pipeline=replace(config.pipeline, share_devices=True))
     places = place_stages(lenient).places
+    check_quantized_training(config.model)
     check_balance(config, len(places))
     if config.pipeline.share_devices:
         return places

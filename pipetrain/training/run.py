@@ -31,6 +31,7 @@ from pipetrain.reporting.run_log import RunLog, append_failure, capture_run_log,
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Team, run_leader_first
 from pipetrain.schema import Config
+from pipetrain.schema.rules import check_quantized_training
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
 from pipetrain.training.initial_weights import trained_rows
 from pipetrain.training.learning_rates import plan_updates
@@ -91,6 +92,7 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
             partial(find_starting_point, config, command.given, command.as_fairseq)
         )
         config = start.config if start else config
+        check_quantized_training(config.model)
         check_balance(config, len(placement.places))
         data = run_leader_first(team, partial(_open_data, config, start, team.is_leader))
         if not start or start.is_new_run:
@@ -211,6 +213,8 @@ def _open_data(config: Config, start: StartingPoint | None, describe: bool) -> T
         raise UserError(
             "adapters and pretrained families start from a model. Add --finetune-from-model."
         )
+    elif model.is_quantized:
+        raise UserError("--quantize is for the weights of a model. Add --finetune-from-model.")
     if describe:
         limits = model.max_source_positions, model.max_target_positions
         for corpus in opened.corpora:

@@ -21,6 +21,7 @@ from pipetrain.operators import (
     losses,
     products,
     projection,
+    quantized,
     samples,
     table,
 )
@@ -28,6 +29,7 @@ from pipetrain.operators.activations import ACTIVATIONS
 from pipetrain.operators.checking import relative_error, results_of, with_dropout_of
 from pipetrain.operators.dispatch import Operator
 from pipetrain.operators.samples import Inputs
+from pipetrain.runtime import quantized as quantized_matrices
 from tests.tiny import use_references
 
 PRECISIONS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -93,6 +95,22 @@ def product_cases(operator):
     return [lambda make, s=s: samples.product_sample(make, operator, *s) for s in shapes]
 
 
+def quantized_matrix(make, kind, shape):
+    matrix = quantized_matrices.QuantizedMatrix(kind, *shape)
+    matrix.write(0, torch.randn(matrix.numel(), generator=make.generator))
+    return matrix.to(make.device)
+
+
+def quantized_product_cases(operator):
+    """A matrix of 150 rows takes three panels."""
+
+    def sample(make, kind, shape):
+        x, _, last = samples.product_sample(make, operator, 5, *reversed(shape))
+        return x, quantized_matrix(make, kind, shape), last
+
+    return cases(sample, kind=["int8", "nf4"], shape=[(24, 16), (150, 9)])
+
+
 BOTH = [False, True]
 CASES = {
     ops.activation: cases(
@@ -155,8 +173,15 @@ CASES = {
         lambda make, shape: (make.values(*shape, scale=5),), shape=[(1, 5), (2, 3, 16), (7, 1003)]
     ),
     ops.top_candidates: cases(samples.top_candidates_sample, vocab=[5, 83, 4096]),
-    products.linear_forward: product_cases(products.linear_forward),
-    products.linear_grad_input: product_cases(products.linear_grad_input),
+    quantized.dequantize: cases(
+        lambda make, kind, shape: (quantized_matrix(make, kind, shape).rows(), make.dtype),
+        kind=["int8", "nf4"],
+        shape=[(1, 1), (8, 64), (37, 19)],
+    ),
+    **{
+        operator: product_cases(operator) + quantized_product_cases(operator)
+        for operator in (products.linear_forward, products.linear_grad_input)
+    },
     products.add_grad_weight: product_cases(products.add_grad_weight),
     products.add_grad_bias: product_cases(products.add_grad_bias),
 }
@@ -170,6 +195,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(attentions, "_SCORES_AT_ONCE", {"cpu": 40_000, "cuda": 40_000})
     monkeypatch.setattr(projection, "_MIN_ROWS", 5)
     monkeypatch.setattr(products, "_PANEL", 999)
+    monkeypatch.setattr(quantized_matrices, "_PANEL_SIZE", {"cpu": 600, "cuda": 600})
     monkeypatch.setattr(table, "_torch_multiplies_slowly", lambda dtype: True)
 
 
@@ -214,6 +240,7 @@ def test_every_operator_runs_on_the_meta_device_as_plans_need(dtype):
 
 def is_for_gpus(form):
     modules = {fused_attention.__name__, gpu_products.__name__}
+    modules.add(quantized.__name__)
     return form.run.__module__ in modules or form.name == "GPUDropout"
 
 

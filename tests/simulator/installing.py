@@ -11,6 +11,7 @@ from tests.simulator import (
     fused,
     kernels,
     nccl,
+    nf4,
     products,
     recurrent,
 )
@@ -28,3 +29,4 @@ def install():
         bodies |= module.BODIES
     kernels.install(_library, bodies)
     nccl.install()
+    nf4.install()

@@ -117,9 +117,9 @@ class RankWorker(PinningWorker):
         """Broadcast the loaded tensors from the first replica, which alone was given them."""
         if self.job.replicas > 1:
             replicas: Any = self.groups[REPLICAS]
-            for key in self.inventory().existing():
+            for tensor in self.weights.loaded_tensors():
                 with self._team.communicate():
-                    replicas.broadcast_(self.weights.lookup(key))
+                    replicas.broadcast_(tensor)
         super().finish_loading()
 
     def close(self) -> None:

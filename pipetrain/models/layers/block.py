@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pipetrain.models.layers.linear import Linear
 from pipetrain.operators.dropouts import device_generator_is_seeded
 from pipetrain.runtime.context import Context
+from pipetrain.runtime.quantized import quantized_in
 
 
 class BlockModule(nn.Module):
@@ -34,7 +35,8 @@ class BlockModule(nn.Module):
     def _linear_weights(self) -> list[Tensor]:
         """The weights that are used in the context's precision."""
         layers = (layer for layer in self.modules() if isinstance(layer, Linear))
-        return [weight for layer in layers for weight in layer.parameters()]
+        packed = {part for matrix in quantized_in([self]) for part in matrix.parameters()}
+        return [weight for layer in layers for weight in layer.parameters() if weight not in packed]
 
     def prefill(self, context: Context, *inputs: Any) -> Any:
         """Run on the prompts of a batch, with `context.caches` to fill."""
