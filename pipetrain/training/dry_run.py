@@ -62,7 +62,9 @@ def forecast_from_shapes(config: Config, given: Collection[str], length: int) ->
     tokenizer: Any = SimpleNamespace(vocabulary=vocabulary)  # Blocks and chunks need no more.
     task = Task(config, tokenizer)
     by_tokens = max(1, data.max_tokens // length) if data.max_tokens else None
-    rows = [np.zeros(length, dtype=np.int64)] * min(filter(None, [data.batch_size, by_tokens]))
+    count = min(filter(None, [data.batch_size, by_tokens]))
+    # Equal sentences would be computed once for all, as the beginning of a prompt is.
+    rows = [np.full(length, index % 2, dtype=np.int64) for index in range(count)]
     sample = [partial(task.make_chunks, rows, rows)]
     return forecast(config, task.blocks(), _planning_places(config), sample, estimating=True)
 
