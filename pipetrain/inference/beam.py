@@ -6,6 +6,7 @@ candidates is a step's only wait for the device.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -97,7 +98,14 @@ class BeamSearch:
         (sentences, beam), so_far = self._scores.shape, to_device(self._scores, self._device)
         vocab, temperature = self._vocabulary.target.size, self._config.temperature
         best: list[Tensor] = []
+        # As in transformers, one hypothesis has its logits penalised, and a beam its log-probs.
+        penalizes = self._config.repetition_penalty != 1
+        if penalizes and self._config.beam == 1:
+            logits, penalizes = partial(self._penalized_logits, logits), False
         for rows, log_probs in sliced_log_probs(logits, so_far, vocab, temperature):
+            if penalizes:
+                hypotheses = slice(rows.start * beam, rows.stop * beam)
+                self._penalize_repetition(log_probs.view(-1, vocab), hypotheses)
             self._constrain(log_probs, rows)
             if self._sampler:
                 sampled = self._sampler.sample(log_probs[:, 0], self._active[rows])
@@ -107,6 +115,19 @@ class BeamSearch:
         arrays = to_host(*best)
         scores, indices = np.concatenate(arrays[::2]), np.concatenate(arrays[1::2])
         return scores, np.arange(sentences)[:, None] * beam + indices // vocab, indices % vocab
+
+    def _penalized_logits(self, logits: Logits, hypotheses: slice) -> Tensor:
+        values = logits(hypotheses).float()
+        self._penalize_repetition(values, hypotheses)
+        return values
+
+    def _penalize_repetition(self, scores: Tensor, hypotheses: slice) -> None:
+        """Apply --repetition-penalty in place. `scores` is [..., hypotheses, vocab]."""
+        history, penalty = self._history[hypotheses], self._config.repetition_penalty
+        tokens = self._indices(np.where(history < 0, history[:, -1:], history))  # No padding.
+        tokens = tokens.expand(*scores.shape[:-1], -1)
+        seen = scores.gather(-1, tokens)
+        scores.scatter_(-1, tokens, torch.where(seen < 0, seen * penalty, seen / penalty))
 
     def _constrain(self, log_probs: Tensor, rows: slice) -> None:
         """Rule out the tokens that may not come next. `log_probs` is [rows, K, vocab]."""

@@ -91,7 +91,7 @@ class SequenceGenerator:
             return False
         limit = length_limits(self._config, self._text_size(source), extended)
         if self._pretrained:  # A pretrained model's limit counts the end token.
-            was_forced = self._pretrained.forces_end or tokens[-1] != self._vocabulary.end
+            was_forced = self._pretrained.forces_end or tokens[-1] not in self._vocabulary.ends
             return bool(len(tokens) >= limit and was_forced)
         return bool(len(tokens) > limit)
 

@@ -33,6 +33,13 @@ class GenerationConfig:
     no_repeat_ngram_size: int = option(
         0, "no run of this many tokens occurs twice; 0 for no limit", Tag.SEARCH, low=0
     )
+    repetition_penalty: float = option(
+        1.0,
+        "above 1, tokens that the output or the prompt has already are less likely",
+        Tag.SEARCH,
+        low=0.001,
+        high=1000,
+    )
     nbest: int = option(
         1, "hypotheses, or samples, for each sentence", Tag.TOLERATED, low=1, high=MAX_BEAM
     )

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Collection
 from typing import Any
 
-from pipetrain.schema.keys import KEYS, Key
+from pipetrain.schema.keys import KEYS, Key, keys_with
 from pipetrain.schema.model import ModelConfig
 from pipetrain.schema.option import Tag
 from pipetrain.schema.paths import is_hidden
@@ -26,6 +26,10 @@ class Purpose(enum.Enum):
 
 def inherited_settings(stored: Config, given: Collection[str], purpose: Purpose) -> dict[str, Any]:
     """Return the stored values, by dotted key, that hold for a command that sets `given`."""
+    limit = keys_with(Tag.OUTPUT_LENGTH)
+    is_published = stored.model.origin.is_decoder_only and stored.generation.training_text is None
+    if is_published and purpose is not Purpose.RESUME and not limit.isdisjoint(given):
+        given = {*given, *limit}  # --max-len-b 20 alone means 20 tokens.
     keys = [key for key in KEYS.values() if _is_inherited(key, stored.model, purpose)]
     values = {key.name: key.get(stored) for key in keys if key.name not in given}
     return {name: value for name, value in values.items() if not is_hidden(value)}

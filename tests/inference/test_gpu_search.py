@@ -29,6 +29,8 @@ SEARCHES = {
     "beam": {"beam": 4},
     "greedy": {"beam": 1},
     "rules": {"beam": 3, "no_repeat_ngram_size": 2, "min_len": 4, "unkpen": 1.0},
+    "penalised beam": {"beam": 3, "repetition_penalty": 0.9},
+    "penalised greedy": {"beam": 1, "repetition_penalty": 1.3},
     "sampling": {"sampling": True, "nbest": 2, "temperature": 1.5},
     "top-k": {"sampling": True, "sampling_topk": 5},
     "nucleus": {"sampling": True, "sampling_topp": 0.99, "temperature": 3.0},

@@ -252,7 +252,7 @@ def test_every_way_of_storing_the_weights(layout, saved, toy, tmp_path):
         ("config.json", {"encoder_layers": 2}, "model.encoder.layers.2"),
         ("config.json", {"decoder_ffn_dim": 7}, "fc1.weight of shape (29, 18)"),
         ("generation_config.json", {"do_sample": True}, "do_sample = True"),
-        ("generation_config.json", {"repetition_penalty": 1.2}, "repetition_penalty = 1.2"),
+        ("generation_config.json", {"guidance_scale": 1.2}, "guidance_scale = 1.2"),
         ("generation_config.json", {"bad_words_ids": [[4, 5]]}, "bad_words_ids"),
         ("generation_config.json", {"eos_token_id": [2, 5]}, "eos_token_id"),
     ],

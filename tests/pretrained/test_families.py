@@ -149,6 +149,7 @@ def test_a_models_own_search_settings(seed, tmp_path):
         "bad_words_ids": any_of(None, [[5], [6], [2]]),
         "suppress_tokens": any_of(None, [7, 8, 9]),
         "renormalize_logits": any_of(None, True),
+        "repetition_penalty": any_of(None, 0.8, 1.5),
     }
     folder = save_model("bart", tmp_path / "model", generation)
     with running(folder, "split") as (task, engine):

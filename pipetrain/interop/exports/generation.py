@@ -32,6 +32,7 @@ def generation_config(model: ExportModel, spare: Sequence[int]) -> dict[str, Any
     optional = {
         "min_new_tokens": search.min_len,
         "no_repeat_ngram_size": search.no_repeat_ngram_size,
+        "repetition_penalty": search.repetition_penalty != 1 and search.repetition_penalty,
         "suppress_tokens": [*rules.banned, *spare],
         "renormalize_logits": rules.renormalizes or bool(spare),
         "sequence_bias": search.unkpen and [[[vocabulary.unknown], -search.unkpen]],
@@ -54,6 +55,7 @@ def ctranslate2_options(model: ExportModel, tokens: Sequence[str]) -> dict[str, 
         "max_decoding_length": _max_new_tokens(model) - rules.forces_end,
         "min_decoding_length": search.min_len,
         "no_repeat_ngram_size": search.no_repeat_ngram_size,
+        "repetition_penalty": search.repetition_penalty,
         "suppress_sequences": [[tokens[token]] for token in rules.banned],
     }
 

@@ -100,7 +100,10 @@ def _outline_vocabulary(tokens: ModelTokens) -> Vocabulary:
         SideVocabulary(n, (), (tokens.end,)) for n in (tokens.source_rows, tokens.target_rows)
     )
     start = tokens.end if tokens.start is None else tokens.start
-    return Vocabulary(source, target, start, tokens.end, tokens.pad, tokens.pad)
+    vocabulary = Vocabulary(source, target, start, tokens.end, tokens.pad, tokens.pad)
+    if isinstance(tokens, DecoderTokens):
+        return replace(vocabulary, other_ends=tokens.other_ends)
+    return vocabulary
 
 
 def _convert_weights(

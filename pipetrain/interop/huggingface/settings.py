@@ -22,20 +22,22 @@ _REQUIRED = {
 }
 _SEARCH_READ = {
     *("num_beams", "length_penalty", "early_stopping"),
-    *("no_repeat_ngram_size", "renormalize_logits"),
+    *("no_repeat_ngram_size", "repetition_penalty", "renormalize_logits"),
     *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "bad_words_ids"),
     *("suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "decoder_start_token_id"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
 }
 # An idle setting chooses how transformers does its work, or only tunes sampling.
 _SEARCH_IDLE = {
-    *("transformers_version", "compile_config"),
+    *("transformers_version", "compile_config", "disable_compile", "prefill_chunk_size"),
     *("use_cache", "cache_implementation", "cache_config"),
     *("temperature", "top_k", "top_p", "typical_p", "min_p", "epsilon_cutoff", "eta_cutoff"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     *("return_dict_in_generate", "num_return_sequences", "remove_invalid_values", "max_time"),
 }
-_SEARCH_NEUTRAL = {"repetition_penalty": 1, "encoder_repetition_penalty": 1, "num_beam_groups": 1}
+_SEARCH_NEUTRAL = {"encoder_repetition_penalty": 1, "num_beam_groups": 1}
+# --max-len-a and -b are generous, since a script that the vocabulary spells in bytes takes many tokens.
+_DECODER_LENGTH_LIMIT = 4.0, 128
 
 
 def read_settings(
@@ -216,8 +218,9 @@ def _convert_search(
 ) -> tuple[GenerationConfig, HuggingFaceDetails]:
     """Convert a generation config. The rules that no flag of ours sets go into `details`."""
     other = search.keys() - _SEARCH_READ - _SEARCH_IDLE
-    if isinstance(tokens, DecoderTokens):
+    if details.is_decoder_only:  # Its sampling is meant for chat, and its lengths count the prompt.
         other -= {"do_sample"}
+        search = {key: search[key] for key in search.keys() - {"min_length", "max_length"}}
     unsupported = {
         key: search[key]
         for key in sorted(other)
@@ -227,7 +230,8 @@ def _convert_search(
     if any(len(word) != 1 for word in words):
         unsupported["bad_words_ids"] = words
     refuse_fields(name, unsupported)
-    banned = {word[0] for word in words} - {tokens.end} | set(search.get("suppress_tokens") or [])
+    ends = {tokens.end, *(tokens.other_ends if isinstance(tokens, DecoderTokens) else ())}
+    banned = {word[0] for word in words} - ends | set(search.get("suppress_tokens") or [])
     # transformers counts the start token in a length.
     max_length = search.get("max_length", GenerationConfig.max_len_b + 1)
     decoding = GenerationConfig(
@@ -236,7 +240,10 @@ def _convert_search(
         max_len_b=search.get("max_new_tokens", max_length - 1),
         min_len=search.get("min_new_tokens", max(0, search.get("min_length", 0) - 1)),
         no_repeat_ngram_size=search.get("no_repeat_ngram_size", 0),
+        repetition_penalty=search.get("repetition_penalty", 1.0),
     )
+    if details.is_decoder_only and "max_new_tokens" not in search:
+        decoding.max_len_a, decoding.max_len_b = _DECODER_LENGTH_LIMIT
     return decoding, replace(
         details,
         early_stopping=str(search.get("early_stopping", False)).lower(),
