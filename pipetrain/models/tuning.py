@@ -185,10 +185,12 @@ def _match_patterns(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
         parts = _GROUPS.get(pattern, [pattern])
         matches = {n for n in names for p in parts if fnmatchcase(n, p) or fnmatchcase(n, f"{p}.*")}
         if not matches:
+            blocks = {name.partition(".")[0] for name in names}
+            groups = [group for group, members in _GROUPS.items() if blocks.intersection(members)]
             raise UserError(
                 f"--freeze has {pattern}, which names no weight of this model."
-                + did_you_mean(pattern, [*_GROUPS, *(name.rpartition(".")[0] for name in names)])
-                + f" Expected {', '.join(_GROUPS)}, or the start of a name such as {names[-1]}."
+                + did_you_mean(pattern, [*groups, *(name.rpartition(".")[0] for name in names)])
+                + f" Expected {', '.join(groups)}, or the start of a name such as {names[-1]}."
             )
         matched |= matches
     return matched
