@@ -8,10 +8,23 @@ import torch
 import transformers
 
 sys.path.append(str(Path(__file__).parents[1]))
+from tests.chat_tokenizers import END_OF_TURN, PAD, save_chat_tokenizer
 from tests.pretrained.made_up import KINDS, LETTERS
 
 NLLB_VOCABULARY = 256_206
 LANGUAGES = {"src_lang": "deu_Latn", "tgt_lang": "eng_Latn"}
+DECODER_SHAPES = {
+    "smollm2-135m": {
+        **{"model_type": "llama", "vocab_size": 49_152, "num_hidden_layers": 30},
+        **{"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64},
+        **{"num_attention_heads": 9, "num_key_value_heads": 3},
+    },
+    "qwen3-1.7b": {
+        **{"model_type": "qwen3", "vocab_size": 151_936, "num_hidden_layers": 28},
+        **{"hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128},
+        **{"num_attention_heads": 16, "num_key_value_heads": 8},
+    },
+}
 
 
 def save_nllb(folder: Path, layers: int, width: int, vocabulary: int = 256) -> Path:
@@ -29,6 +42,32 @@ def save_t5(folder: Path, width: int = 512, vocabulary: int = 32_128) -> Path:
     sizes = {"d_model": width, "d_kv": width // 8, "d_ff": 4 * width, "num_heads": 8}
     config = transformers.T5Config(vocab_size=vocabulary, decoder_start_token_id=0, **sizes)
     return _save("t5", config, folder)
+
+
+def save_decoder(folder: Path, shape: str) -> Path:
+    """Save a decoder-only model of one of `DECODER_SHAPES`, in bf16 and with a chat template."""
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    tokens = {"bos_token_id": None, "eos_token_id": END_OF_TURN, "pad_token_id": PAD}
+    fields = {**DECODER_SHAPES[shape], **tokens, "tie_word_embeddings": True}
+    config = transformers.AutoConfig.for_model(**fields)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    tokenizer = save_chat_tokenizer(folder)
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(END_OF_TURN)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def chat_pairs(count: int) -> list[tuple[str, str]]:
+    """Return pairs with about as many of `save_decoder`'s tokens as Multi30k has of SmolLM2's."""
+    rng = random.Random(0)
+
+    def line(mean: float) -> str:  # Each of these words is one token.
+        return " ".join(rng.choices("atdEH", k=max(2, round(mean * rng.uniform(0.8, 1.2)))))
+
+    lengths = (rng.gammavariate(8, 3.3) for _ in range(count))
+    return [(line(length), line(0.53 * length)) for length in lengths]
 
 
 def _save(kind: str, config: transformers.PretrainedConfig, folder: Path) -> Path:
