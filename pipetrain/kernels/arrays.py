@@ -99,9 +99,9 @@ class Array:
         else:
             intrinsic("masked.store", "void", 0, value, pointer, _UNALIGNED, mask)
 
-    def prefetch(self) -> None:
-        """Ask the processor to bring the first element into its cache."""
-        for_reading, keep, is_data = (constant(number, "i32") for number in (0, 3, 1))
+    def prefetch(self, level: int = 1) -> None:
+        """Ask the processor to bring the first element into its cache of this level."""
+        for_reading, keep, is_data = (constant(number, "i32") for number in (0, 4 - level, 1))
         intrinsic("prefetch", "void", 0, self.pointer, for_reading, keep, is_data)
 
 

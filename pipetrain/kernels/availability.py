@@ -32,3 +32,8 @@ def _try_a_kernel() -> bool:
             reason = f"llvmlite does not work here ({str(error).strip().splitlines()[0]})"
     log.info(f"{reason}, so pipetrain uses slower CPU operators")
     return False
+
+
+def has_bf16_units() -> bool:
+    """Return whether the CPU has AMX or AVX-512 BF16 on x86, or their like on ARM."""
+    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)

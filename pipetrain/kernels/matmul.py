@@ -16,8 +16,8 @@ from pipetrain.kernels.compiler import Kernel, KernelTask
 from pipetrain.kernels.functions import fma, minimum, round_up, transpose_8x8
 from pipetrain.kernels.language import VECTOR_WIDTH, Value, Variable, loop, when, where
 
-_BLOCK_DEPTH, _BLOCK_COLUMNS, _BLOCK_ROWS = 256, 256, 48
-_LEFT_STRIDE = _BLOCK_DEPTH + VECTOR_WIDTH  # A power of two would crowd the cache's sets.
+BLOCK_DEPTH, _BLOCK_COLUMNS, _BLOCK_ROWS = 256, 256, 48
+LEFT_STRIDE = BLOCK_DEPTH + VECTOR_WIDTH  # A power of two would crowd the cache's sets.
 _UNROLL = 4
 
 
@@ -45,17 +45,17 @@ def matmul(
     row_groups = 1 if column_blocks >= 4 * threads else threads // math.gcd(column_blocks, threads)
     _matmul(
         *(column_blocks * row_groups, out, left, right, bias, rows, columns, depth, row_groups),
-        scratch=_BLOCK_ROWS * _LEFT_STRIDE + _BLOCK_DEPTH * _BLOCK_COLUMNS,
+        scratch=_BLOCK_ROWS * LEFT_STRIDE + BLOCK_DEPTH * _BLOCK_COLUMNS,
         transpose_left=transpose_left,
         transpose_right=transpose_right,
         accumulate=accumulate,
-        tile=_tile_shape(),
+        tile=tile_shape(),
     )
     return out
 
 
 @cache
-def _tile_shape() -> tuple[int, int]:
+def tile_shape() -> tuple[int, int]:
     """Return the rows and the vectors of a tile that fills three quarters of the registers."""
     return (12, 2) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (6, 1)
 
@@ -77,17 +77,17 @@ def _matmul(
     tile: tuple[int, int],
 ) -> None:
     height, width = tile[0], tile[1] * VECTOR_WIDTH
-    packed_left, packed_right = task.scratch, task.scratch + _BLOCK_ROWS * _LEFT_STRIDE
-    first_row, last_row = _share(rows, height, task.number % row_groups, row_groups)
-    first_column, last_column = _share(
+    packed_left, packed_right = task.scratch, task.scratch + _BLOCK_ROWS * LEFT_STRIDE
+    first_row, last_row = share(rows, height, task.number % row_groups, row_groups)
+    first_column, last_column = share(
         columns, width, task.number // row_groups, task.count // row_groups
     )
     block_columns = last_column - first_column
-    for inner in loop(0, depth, _BLOCK_DEPTH):
-        block_depth = minimum(depth - inner, _BLOCK_DEPTH)
+    for inner in loop(0, depth, BLOCK_DEPTH):
+        block_depth = minimum(depth - inner, BLOCK_DEPTH)
         if transpose_right:
             source = Matrix(right + first_column * depth + inner, depth)
-            _pack_transposed(packed_right, source, block_depth, block_columns, width)
+            pack_transposed(packed_right, source, block_depth, block_columns, width)
         else:
             source = Matrix(right + inner * columns + first_column, columns)
             _pack(packed_right, source, block_depth, block_columns, width)
@@ -100,23 +100,25 @@ def _matmul(
                 for row in loop(0, _BLOCK_ROWS):
                     left_row = left + (block + minimum(row, block_rows - 1)) * depth + inner
                     for index in vector_loop(block_depth):
-                        packed_row = packed_left + row * _LEFT_STRIDE
+                        packed_row = packed_left + row * LEFT_STRIDE
                         packed_row[VectorIndex(index.start)] = left_row[index]
             for row in loop(0, block_rows, height):
                 for column in loop(0, block_columns, width):
                     target = Matrix(out + (block + row) * columns + first_column + column, columns)
                     for n, offset in product(range(height), range(0, width, VECTOR_WIDTH)):
                         (target(n) + offset).prefetch()
-                    tile_left = packed_left + (row if transpose_left else row * _LEFT_STRIDE)
-                    tile_right = packed_right + column * _BLOCK_DEPTH
-                    sums = _multiply_tile(tile_left, tile_right, block_depth, tile, transpose_left)
+                    tile_left = packed_left + (row if transpose_left else row * LEFT_STRIDE)
+                    tile_right = packed_right + column * BLOCK_DEPTH
+                    sums = multiply_tile(
+                        tile_left, tile_right, block_depth, tile, transpose_left, width
+                    )
                     tile_bias = None if bias is None else bias + first_column + column
                     overwrites = None if accumulate else inner.equals(0)
                     size = block_rows - row, block_columns - column
                     _store_tile(target, sums, *size, tile_bias, overwrites)
 
 
-def _share(length: Value, unit: int, number: Value, count: Value) -> tuple[Value, Value]:
+def share(length: Value, unit: int, number: Value, count: Value) -> tuple[Value, Value]:
     """Return the bounds of one of `count` shares of `length`, cut at multiples of `unit`."""
     units = (length + (unit - 1)) // unit
     return units * number // count * unit, minimum(units * (number + 1) // count * unit, length)
@@ -127,19 +129,19 @@ def _pack(packed: Array, source: Matrix, depth: Value, columns: Value, width: in
     for inner in loop(0, depth):
         row = source(inner)
         for column in loop(0, columns, width):
-            strip_row = packed + column * _BLOCK_DEPTH + inner * width
+            strip_row = packed + column * BLOCK_DEPTH + inner * width
             for offset in range(0, width, VECTOR_WIDTH):
                 (row + 8 * source.stride + column + offset).prefetch()
                 strip_row[VectorIndex(offset)] = row[VectorIndex.bounded(column + offset, columns)]
 
 
-def _pack_transposed(
+def pack_transposed(
     packed: Array, source: Matrix, depth: Value, columns: Value, width: int
 ) -> None:
     """Make the strips of `_pack` from a [columns, depth] matrix. The last row pads them."""
     for first in loop(0, round_up(columns, width), 8):
         eight_rows = [source(minimum(first + row, columns - 1)) for row in range(8)]
-        strip = packed + first // width * width * _BLOCK_DEPTH + first % width
+        strip = packed + first // width * width * BLOCK_DEPTH + first % width
         for index in vector_loop(depth, 8):
             for row in eight_rows:
                 (row + 8 * source.stride + index.start).prefetch()
@@ -147,19 +149,31 @@ def _pack_transposed(
                 strip[VectorIndex((index.start + offset) * width, width=8)] = column
 
 
-def _multiply_tile(
-    left: Array, right: Array, depth: Value, tile: tuple[int, int], left_is_transposed: bool
+def multiply_tile(
+    left: Array,
+    right: Array,
+    depth: Value,
+    tile: tuple[int, int],
+    left_is_transposed: bool,
+    strip_width: int,
+    upcoming: Array | None = None,
 ) -> list[list[Value]]:
-    """Return one tile of the product of two packed blocks, as rows of vectors."""
+    """Return one tile of the product of two packed blocks, as rows of vectors.
+
+    Meanwhile, as many elements of `upcoming` are prefetched as the tile reads of `left`.
+    """
     height, vectors = tile
     sums = [[Variable(0.0, VECTOR_WIDTH) for _ in range(vectors)] for _ in range(height)]
-    inner_stride, row_stride = (_BLOCK_ROWS, 1) if left_is_transposed else (1, _LEFT_STRIDE)
+    inner_stride, row_stride = (_BLOCK_ROWS, 1) if left_is_transposed else (1, LEFT_STRIDE)
     unrolled = depth // _UNROLL * _UNROLL
     for start, stop, step in ((0, unrolled, _UNROLL), (unrolled, depth, 1)):
         for inner in loop(start, stop, step):
-            lefts, rights = left + inner * inner_stride, right + inner * vectors * VECTOR_WIDTH
+            lefts, rights = left + inner * inner_stride, right + inner * strip_width
+            if upcoming:
+                for offset in range(0, step * height, VECTOR_WIDTH):
+                    (upcoming + inner * height + offset).prefetch(level=2)
             for n in range(step):
-                starts = [(n * vectors + vector) * VECTOR_WIDTH for vector in range(vectors)]
+                starts = [n * strip_width + vector * VECTOR_WIDTH for vector in range(vectors)]
                 right_vectors = [rights[VectorIndex(start)] for start in starts]
                 for row, row_sums in enumerate(sums):
                     factor = lefts[n * inner_stride + row * row_stride]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from pipetrain.kernels import few_rows
 from pipetrain.kernels.accumulate import add_, add_column_sums_
 from pipetrain.kernels.matmul import matmul
 from pipetrain.operators.dispatch import Operator
@@ -41,6 +42,10 @@ def add_grad_weight(grad_weight: Tensor, grad_output: Tensor, x: Tensor) -> None
 def add_grad_bias(grad_bias: Tensor, grad_output: Tensor, backward: Backward) -> None:
     """Compute `grad_bias += grad_output.sum(0)`, at the latest when the pass ends."""
     grad_bias.add_(grad_output.sum(0))
+
+
+def few_rows_linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return few_rows.linear(x, weight, bias)
 
 
 def kernel_linear_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

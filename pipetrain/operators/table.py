@@ -13,7 +13,7 @@ from pipetrain.kernels import cross_entropy as cross_entropy_kernel
 from pipetrain.kernels import decoding as decoding_kernels
 from pipetrain.kernels import dequantize as dequantize_kernel
 from pipetrain.kernels import gating as gating_kernel
-from pipetrain.kernels.availability import kernels_can_run
+from pipetrain.kernels.availability import has_bf16_units, kernels_can_run
 from pipetrain.operators import (
     activations,
     adapters,
@@ -39,6 +39,8 @@ from pipetrain.runtime.quantized import QuantizedMatrix, QuantizedRows
 
 KERNEL_DTYPES = {torch.float32, torch.bfloat16}
 _MIN_MULTIPLICATIONS = 1 << 20  # A smaller product gains nothing from the kernel.
+_MAX_FEW_ROWS = 64
+_MIN_STREAMED_WEIGHTS = 1 << 18  # A smaller matrix is read in little more time than a call takes.
 _MAX_FLASH_HEAD_DIM = 256
 _MAX_DROPPING_FLASH_HEAD_DIM = 192  # Above it, only some GPUs have a backward pass with dropout.
 _MAX_MASK_SIZE = 1 << 27  # A larger square mask gives way to the reference, which holds none.
@@ -118,6 +120,25 @@ def _kernel_takes_product(x: Tensor, weight: Tensor, *_: Any) -> bool:
     )
 
 
+def _kernel_takes_few_rows(x: Tensor, weight: Tensor, _: Any) -> bool:
+    """One or two rows in fp32 are left to torch, which takes them as fast as memory allows."""
+    return (
+        x.is_cpu
+        and (3 if x.dtype == torch.float32 else 1) <= x.shape[0] <= _MAX_FEW_ROWS
+        and weight.numel() >= _MIN_STREAMED_WEIGHTS
+        and _torch_streams_slowly(x.dtype)
+        and not _is_quantized(x, weight)
+        and _both_on_kernels(x, weight)
+    )
+
+
+@cache
+def _torch_streams_slowly(dtype: torch.dtype) -> bool:
+    """Return whether the kernel for few rows, whose tiles fill AVX-512's registers, beats torch."""
+    has_own_units = dtype == torch.bfloat16 and has_bf16_units()
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and not has_own_units
+
+
 def _kernel_takes_grad_weight(grad_weight: Tensor, _: Tensor, x: Tensor) -> bool:
     return grad_weight.dtype == torch.float32 and _kernel_takes_product(x, grad_weight)
 
@@ -127,7 +148,7 @@ def _torch_multiplies_slowly(dtype: torch.dtype) -> bool:
     """Return whether torch emulates this type on this CPU, or its MKL holds back, as on AMD's."""
     vectors, cpu_info = torch.backends.cpu.get_cpu_capability(), Path("/proc/cpuinfo")
     if dtype == torch.bfloat16:
-        return vectors == "AVX2"
+        return vectors == "AVX2" or (vectors == "AVX512" and not has_bf16_units())
     is_amd = cpu_info.exists() and "AuthenticAMD" in cpu_info.read_text()
     return is_amd and vectors in ("AVX2", "AVX512")
 
@@ -299,6 +320,7 @@ FAST_FORMS: dict[Operator, list[Form]] = {
     ],
     products.linear_forward: [
         Form(quantized_products.quantized_linear_forward, _is_quantized),
+        Form(products.few_rows_linear_forward, _kernel_takes_few_rows),
         Form(products.kernel_linear_forward, _kernel_takes_product),
         Form(gpu_products.aligned_linear_forward, _has_unaligned_outputs),
     ],

@@ -8,6 +8,7 @@ from contextlib import suppress
 import torch
 
 from pipetrain.backends.selection import count_gpus
+from pipetrain.kernels.availability import has_bf16_units
 from pipetrain.models.families import family_of
 from pipetrain.planning.placement import Place, parse_place
 from pipetrain.schema import Config
@@ -15,11 +16,6 @@ from pipetrain.schema import Config
 log = logging.getLogger(__name__)
 
 _MIN_WIDTH = 256  # In a narrower model, converting costs about what the products gain.
-
-
-def has_bf16_units() -> bool:
-    """Return whether the CPU has AMX or AVX-512 BF16 on x86, or their like on ARM."""
-    return any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
 
 
 def training_device(config: Config) -> tuple[bool, float]:

@@ -68,7 +68,7 @@ CPU_FORMS = {
     *("cached_attention", "log_softmax", "top_candidates", "kernel_add_grad_bias"),
     *("kernel_linear_forward", "kernel_linear_grad_input", "kernel_add_grad_weight"),
     *("add_grad_weight_in_panels", "KernelNormWithComputedWeights", "KernelHeadNorm"),
-    *("KernelGating", "kernel_rotary"),
+    *("KernelGating", "kernel_rotary", "few_rows_linear_forward"),
 }
 
 

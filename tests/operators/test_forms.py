@@ -197,6 +197,8 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(products, "_PANEL", 999)
     monkeypatch.setattr(quantized_matrices, "_PANEL_SIZE", {"cpu": 600, "cuda": 600})
     monkeypatch.setattr(table, "_torch_multiplies_slowly", lambda dtype: True)
+    monkeypatch.setattr(table, "_torch_streams_slowly", lambda dtype: True)
+    monkeypatch.setattr(table, "_MIN_STREAMED_WEIGHTS", 500)
 
 
 @pytest.mark.parametrize("device", DEVICES)

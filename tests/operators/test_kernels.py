@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipetrain.kernels import compiler, decoding, matmul
+from pipetrain.kernels import compiler, decoding, few_rows, matmul
 from pipetrain.kernels.arrays import vector_loop
 from pipetrain.kernels.compiler import Kernel
 from pipetrain.kernels.functions import exp, tanh
@@ -62,7 +62,7 @@ def test_any_float_is_rounded_to_bfloat16_as_torch_does():
 @pytest.mark.parametrize("tile", [(6, 1), (12, 2)], ids=["AVX2", "AVX-512"])
 @pytest.mark.parametrize("use", ["forward", "backward", "weights"])
 def test_products_of_any_size_on_any_number_of_threads(use, tile, monkeypatch):
-    monkeypatch.setattr(matmul, "_tile_shape", lambda: tile)
+    monkeypatch.setattr(matmul, "tile_shape", lambda: tile)
     rng, sizes = np.random.default_rng(0), [1, 5, 16, 47, 49, 256, 257, 530]
 
     def multiply(threads, left, right, start):
@@ -90,6 +90,26 @@ def test_products_of_any_size_on_any_number_of_threads(use, tile, monkeypatch):
             added = {"forward": start[0], "backward": 0, "weights": start}[use]
             assert_close(one.double(), left.double() @ right.double() + added, rtol=1e-5, atol=1e-4)
             assert one.equal(three)
+    set_thread_count(threads)
+
+
+@pytest.mark.parametrize("tile", [(6, 1), (12, 2)], ids=["AVX2", "AVX-512"])
+def test_products_of_few_rows_on_any_number_of_threads(tile, monkeypatch):
+    monkeypatch.setattr(few_rows, "tile_shape", lambda: tile)
+    rng, threads = np.random.default_rng(0), torch.get_num_threads()
+
+    def multiply(threads, *arguments):
+        set_thread_count(threads)
+        return few_rows.linear(*arguments)
+
+    with ThreadPoolExecutor(1) as thread:
+        for rows in (1, 3, 4, 5, 8, 9, 16, 17, 32, 33, 50, 64):
+            for depth, outputs in rng.choice([1, 5, 24, 47, 256, 257, 530], (3, 2)).tolist():
+                x, weight, bias = map(torch.randn, [(rows, depth), (outputs, depth), outputs])
+                one, three = (thread.submit(multiply, n, x, weight, bias).result() for n in (1, 3))
+                expected = x.double() @ weight.double().T + bias
+                assert_close(one.double(), expected, rtol=1e-5, atol=1e-4)
+                assert one.equal(three)
     set_thread_count(threads)
 
 

@@ -1,0 +1,132 @@
+"""A linear layer for the few rows of a decoding step, where reading the weight takes much time.
+
+The weight passes through once, and its next rows are fetched while these are multiplied.
+"""
+
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from pipetrain.kernels.arrays import Array, Matrix, VectorIndex, vector_loop
+from pipetrain.kernels.compiler import Kernel, KernelTask
+from pipetrain.kernels.functions import fma, minimum, reduce_vector, round_up, transpose_8x8
+from pipetrain.kernels.language import VECTOR_WIDTH, Value, Variable, loop, when
+from pipetrain.kernels.matmul import (
+    BLOCK_DEPTH,
+    LEFT_STRIDE,
+    multiply_tile,
+    pack_transposed,
+    share,
+    tile_shape,
+)
+
+_STREAMED_ROWS = 24  # Whole tiles of either shape, and whole groups of 8 to transpose.
+_MAX_DOTTED_ROWS = 8  # So few would leave most of a vector empty.
+_DOTS = 4  # A tile of dot products has so many rows and columns.
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `x @ weight.T + bias`."""
+    (rows, depth), outputs = x.shape, weight.shape[0]
+    assert depth and weight.shape[1] == depth and (bias is None or bias.shape == (outputs,))
+    out, tasks, tile = x.new_empty(rows, outputs), torch.get_num_threads(), tile_shape()
+    sizes = rows, outputs, depth
+    if rows <= _MAX_DOTTED_ROWS:
+        _dot_products(tasks, out, x.float().contiguous(), weight.contiguous(), bias, *sizes)
+        return out
+    padded_rows = round_up(rows, tile[1] * VECTOR_WIDTH)
+    scratch = tile[0] * LEFT_STRIDE + (_STREAMED_ROWS + round_up(depth, BLOCK_DEPTH)) * padded_rows
+    tensors = out, x.contiguous(), weight.contiguous(), bias
+    _transposed_product(tasks, *tensors, *sizes, scratch=scratch, tile=tile)
+    return out
+
+
+@Kernel
+def _dot_products(
+    task: KernelTask,
+    out: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    rows: Value,
+    outputs: Value,
+    depth: Value,
+) -> None:
+    """Take each result as a dot product, with vectors along the depth."""
+    for first in loop(*share(outputs, _DOTS, task.number, task.count), _DOTS):
+        columns = [minimum(first + n, outputs - 1) for n in range(_DOTS)]
+        weight_rows = [weight + column * depth for column in columns]
+        for first_row in loop(0, rows, _DOTS):
+            tile_rows = [minimum(first_row + n, rows - 1) for n in range(_DOTS)]
+            x_rows = [x + row * depth for row in tile_rows]
+            sums = [Variable(0.0, VECTOR_WIDTH) for _ in range(_DOTS * _DOTS)]
+            for index in vector_loop(depth):
+                for row in weight_rows:
+                    (row + 2 * _DOTS * depth + index.start).prefetch(level=2)
+                pairs = product([row[index] for row in x_rows], [row[index] for row in weight_rows])
+                for total, (left, right) in zip(sums, pairs, strict=True):
+                    total.value = fma(left, right, total.value)
+            for total, (number, column) in zip(sums, product(tile_rows, columns), strict=True):
+                dot = reduce_vector(total.value)
+                out[number * outputs + column] = dot + bias[column] if bias else dot
+
+
+@Kernel
+def _transposed_product(
+    task: KernelTask,
+    out: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    rows: Value,
+    outputs: Value,
+    depth: Value,
+    tile: tuple[int, int],
+) -> None:
+    """Compute `out.T = weight @ x.T`, with vectors along the rows of x."""
+    height, width = tile[0], tile[1] * VECTOR_WIDTH
+    padded_rows, packed_weight = round_up(rows, width), Matrix(task.scratch, LEFT_STRIDE)
+    totals = Matrix(packed_weight(height), padded_rows)  # A part of `out.T`.
+    packed_x = Matrix(totals(_STREAMED_ROWS), padded_rows)
+    for inner in loop(0, depth, BLOCK_DEPTH):
+        block_depth = minimum(depth - inner, BLOCK_DEPTH)
+        pack_transposed(packed_x(inner), Matrix(x + inner, depth), block_depth, rows, width)
+
+    for first in loop(*share(outputs, _STREAMED_ROWS, task.number, task.count), _STREAMED_ROWS):
+        for start in loop(0, _STREAMED_ROWS * padded_rows, VECTOR_WIDTH):
+            totals.start[VectorIndex(start)] = 0.0
+        for offset in loop(0, _STREAMED_ROWS, height):
+            for inner in loop(0, depth, BLOCK_DEPTH):
+                block_depth = minimum(depth - inner, BLOCK_DEPTH)
+                for row in loop(0, height):
+                    source = weight + minimum(first + offset + row, outputs - 1) * depth + inner
+                    for index in vector_loop(block_depth):
+                        packed_weight(row)[VectorIndex(index.start)] = source[index]
+                upcoming = weight + (first + offset + height) * depth + inner * height
+                for row in loop(0, rows, width):
+                    operands = packed_weight.start, packed_x(inner) + row * BLOCK_DEPTH
+                    needed = minimum((rows - row + VECTOR_WIDTH - 1) // VECTOR_WIDTH, tile[1])
+                    for vectors in range(1, tile[1] + 1):
+                        with when(needed.equals(vectors)):
+                            shape = height, vectors
+                            sums = multiply_tile(
+                                *operands, block_depth, shape, False, width, upcoming
+                            )
+                            for n, vector in product(range(height), range(vectors)):
+                                index = VectorIndex(row + vector * VECTOR_WIDTH)
+                                totals(offset + n)[index] += sums[n][vector]
+        _store_transposed(Matrix(out, outputs), totals, bias, rows, first)
+
+
+def _store_transposed(
+    out: Matrix, totals: Matrix, bias: Array | None, rows: Value, first: Value
+) -> None:
+    """Write the rows of `totals` and the bias to the columns of `out` from `first` on."""
+    for offset in loop(0, _STREAMED_ROWS, 8):
+        columns = VectorIndex.bounded(first + offset, out.stride, 8)
+        for row in loop(0, rows, 8):
+            square = [totals(offset + n)[VectorIndex(row, width=8)] for n in range(8)]
+            for n, values in enumerate(transpose_8x8(square)):
+                with when(row + n < rows):
+                    out(row + n)[columns] = values + bias[columns] if bias else values
