@@ -39,8 +39,10 @@ _TIERS = (
     _Tier("base", 1e9, math.inf, math.inf),
 )
 _FINETUNE = _Tier("finetune", 6.5e4, math.inf, math.inf, exponent=0.25)
+_FINETUNE_DECODER_ONLY = _FINETUNE._replace(name="finetune_decoder_only", characters=2e5)
 
 _CHARACTERS_PER_TOKEN = 7  # Characters of both languages, per padded token of a batch.
+_PROMPT_TOKENS = 30  # What an instruction and a chat template usually add to a source.
 _LARGE_FINETUNING_CORPUS = 1e7  # Characters. Below it, small batches give enough updates.
 _MAX_EPOCHS = 100
 _VALIDATIONS = 4  # In a run.
@@ -90,8 +92,13 @@ def default_recipe(
 ) -> DefaultRecipe:
     """Choose the settings that `request` leaves open. `base` is the model to fine-tune."""
     tier = _FINETUNE if base else _tier_for(size, device)
+    if base and base.origin.is_decoder_only:
+        tier, prompts = _FINETUNE_DECODER_ONLY, size.pairs * _PROMPT_TOKENS * _CHARACTERS_PER_TOKEN
+        size = replace(size, characters=size.characters + prompts)
     settings = _read_recipe("common") | _read_recipe(tier.name)
     given = request.given | request.architecture_keys
+    if tier is _FINETUNE_DECODER_ONLY and device.is_gpu:
+        settings["pipeline.chunks"] = "auto"  # Even on one GPU, a batch is then cut until it fits.
     if base and device.is_gpu and size.characters > _LARGE_FINETUNING_CORPUS:
         settings["data.max_tokens"] *= 4
     if "data.batch_size" in given:
@@ -180,7 +187,7 @@ def _fit_to_base(settings: Settings, config: Config, base: ModelConfig) -> None:
     if base.origin.is_t5:
         rate *= 5  # T5's weights are large.
     if config.model.lora_rank:
-        rate *= 4  # Adapters start from zero.
+        rate *= 10 if base.origin.is_decoder_only else 4  # Adapters start from zero.
     settings["optimization.lr"] = _round_rate(min(rate, 2e-3))
 
 

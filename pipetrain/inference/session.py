@@ -28,7 +28,7 @@ from pipetrain.inference.settings import (
     given_use_ema,
     may_extend_length_limit,
 )
-from pipetrain.inference.tokenizing import check_languages, resolve_tokenizer
+from pipetrain.inference.tokenizing import check_languages, check_room_for_text, resolve_tokenizer
 from pipetrain.loading.models import ensemble_member_names, open_model, resolve_checkpoint
 from pipetrain.models.ensemble import ensemble_weights
 from pipetrain.models.task import Task
@@ -127,6 +127,7 @@ class Session:
                         "prefix or prompt, and an ensemble needs one. Train them on the same "
                         "prepared data."
                     )
+        check_room_for_text(tokenizer, self.config.model)
         generation = self.config.generation
         if self.as_trained and not (generation.remove_bpe or "generation.remove_bpe" in self.given):
             generation.remove_bpe = tokenizer.subword_mark

@@ -46,7 +46,7 @@ class PairEncoder:
                     f"the target on line {line} has {len(target):,} tokens, and the model takes "
                     f"{model.max_target_positions:,}, so it gets no score"
                 )
-            self._tokens += len(source)
+            self._tokens += len(source) - tokenizer.vocabulary.source.prompt_length
             self._unknown += tokenizer.vocabulary.count_unknown(source)
             sources.append(source)
             targets.append(target)

@@ -9,7 +9,7 @@ from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.languages import same_language
 from pipetrain.errors import UserError
 from pipetrain.inference.settings import source_language
-from pipetrain.schema import DataConfig
+from pipetrain.schema import DataConfig, ModelConfig
 
 
 def resolve_tokenizer(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokenizer:
@@ -52,6 +52,16 @@ def check_languages(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
         tokenizer.check_serves((data.source_lang or "", data.target_lang or ""), name)
     else:
         check_direction(tokenizer, data, name, "Leave the flags out.")
+
+
+def check_room_for_text(tokenizer: Tokenizer, model: ModelConfig) -> None:
+    """Refuse a prompt that fills all the positions of a source by itself."""
+    if (length := tokenizer.vocabulary.source.prompt_length) >= model.max_source_positions:
+        raise UserError(
+            f"the prompt and the chat template have {length:,} tokens, which leaves no room for a "
+            f"source within {model.max_source_positions:,}. Shorten --prompt, or train with a "
+            "higher --max-source-positions."
+        )
 
 
 def check_not_swapped(checkpoint: Checkpoint, data: DataConfig, name: str) -> None:

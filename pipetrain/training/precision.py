@@ -30,8 +30,10 @@ def training_device(config: Config) -> tuple[bool, float]:
 
 
 def advise_on_precision(config: Config, places: Sequence[Place]) -> None:
-    """Log whether --bf16 would help or hurt a run on this machine's CPU."""
+    """Log whether --bf16 would help or hurt on this machine's CPU, and if --fp16 is unsafe."""
     model, bf16 = config.model, config.common.bf16
+    if config.common.fp16 and (model.origin.model_type or "").startswith("gemma"):
+        log.warning("Gemma's values can be too large for --fp16. Use --bf16 or neither.")
     if any(place.kind != "cpu" or place.worker for place in places):
         return
     if not has_bf16_units():

@@ -21,6 +21,7 @@ from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.errors import UserError
 from pipetrain.evaluation.scores import prepare_to_score
+from pipetrain.inference.tokenizing import check_room_for_text
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task, check_balance
 from pipetrain.planning.choice import SplitChoice
@@ -209,6 +210,8 @@ def _open_data(config: Config, start: StartingPoint | None, describe: bool) -> T
     opened = open_training_data(data, validates, tokenizer)
     if start:
         start.check_vocabulary(opened.tokenizer)
+        for corpus in opened.corpora:
+            check_room_for_text(corpus.tokenizer, model)
     elif model.lora_rank or model.origin.is_huggingface:
         raise UserError(
             "adapters and pretrained families start from a model. Add --finetune-from-model."

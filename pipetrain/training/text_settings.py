@@ -88,7 +88,8 @@ def _sample_pairs(
         longest = max(longest, int(split.source.sizes[lines].max(initial=0)))
         count = min(len(lines), math.ceil(share * _MOST_LENGTHS))
         lines = random.choice(lines, count, replace=False)
-        source_sizes.append(split.source.sizes[lines].clip(max=limits[0]))
+        sizes = split.source.sizes[lines].clip(max=limits[0]) - split.source.side.prompt_length
+        source_sizes.append(sizes.clip(min=1))
         target_sizes.append(split.target.sizes[lines])
         for line in lines[: math.ceil(share * _SAMPLE_SIZE)]:
             source = decode_source_without_prefix(tokenizer, split.source[line])

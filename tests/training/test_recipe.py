@@ -14,6 +14,7 @@ from pipetrain.config import ConfigRequest
 from pipetrain.config.recipe import DeviceTraits, default_recipe
 from pipetrain.data.size import CorpusSize
 from pipetrain.schema import ModelConfig
+from pipetrain.schema.origin import HuggingFaceDetails
 from tests.command import in_process
 from tests.fairseq.parity import FIXTURES
 from tests.toy import history, tensors, write_toy
@@ -78,6 +79,20 @@ def test_more_text_gets_a_larger_model_and_more_updates():
     seen = [c.optimization.max_epoch * size.pairs for c, size in zip(configs, sizes, strict=True)]
     assert seen == sorted(set(seen))
     assert chosen(sizes[-1]).model.encoder_embed_dim < shapes[-1][0]
+
+
+def test_a_decoder_only_model_gets_a_rate_for_its_width_and_batches_that_fit():
+    def recipe(width, device=None, **flags):
+        pretrained = HuggingFaceDetails("qwen3").to_json()
+        base = ModelConfig(encoder_embed_dim=width, pretrained=pretrained)
+        return chosen(device=device, base=base, **flags)
+
+    small, large = recipe(576), recipe(4096, DeviceTraits(True, 0), model__lora_rank=16)
+    assert [c.optimization.lr for c in (small, recipe(4096), large)] == [1.3e-4, 1.9e-5, 1.9e-4]
+    assert (small.optimization.label_smoothing, small.optimization.max_epoch) == (0, 1)
+    assert (small.pipeline.chunks, large.pipeline.chunks) == (None, "auto")
+    assert large.common.bf16 and not large.common.fp16
+    assert recipe(4096, DeviceTraits(True, 0), pipeline__chunks=2).pipeline.chunks == 2
 
 
 def test_bf16_is_taken_where_it_pays():

@@ -72,8 +72,11 @@ class Sentences:
         return map(self._renumbered, self._file.blocks())
 
     def token_at(self, share: float) -> np.ndarray:
-        """Return, for every sentence, the id that lies this share of the way through it."""
-        positions = self._ends - 1 - ((1 - share) * (self.sizes - 1)).astype(int)
+        """Return, for every sentence, the id that lies this share of the way through its text."""
+        ending = len(self.side.after) if self.side.is_prompt else 0
+        lengths = np.maximum(self.sizes - self.side.prompt_length, 1)
+        positions = self._ends - 1 - ending - ((1 - share) * (lengths - 1)).astype(int)
+        positions = np.maximum(positions, self._ends - self.sizes)
         parts = [ids.astype(np.int64) for _, _, ids in self._blocks_with(positions)]
         return self._renumbered(np.concatenate([np.zeros(0, np.int64), *parts]))
 

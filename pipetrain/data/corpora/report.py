@@ -23,6 +23,8 @@ def log_corpus_stats(
         f"data: {tokenizer.source_lang} to {tokenizer.target_lang}, dictionaries of "
         f"{vocabulary.source.size:,} and {vocabulary.target.size:,}"
     )
+    if length := vocabulary.source.prompt_length:
+        log.info(f"the prompt adds {length:,} tokens to each source, which count towards its limit")
     shards = [split for key, split in corpus.splits.items() if train and is_shard(key, train)]
     for split in corpus.splits.values():
         name = split.name
@@ -53,14 +55,16 @@ def log_corpus_stats(
 def unknown_share(vocabulary: Vocabulary, sentences: Sentences) -> float:
     """Return the share of unknown tokens. A sentence's end counts as a token, as in fairseq."""
     unknown = sum(map(vocabulary.count_unknown, sentences.blocks()))
-    return unknown / max(int(sentences.sizes.sum()), 1)
+    tokens = int(sentences.sizes.sum()) - len(sentences) * sentences.side.prompt_length
+    return unknown / max(tokens, 1)
 
 
 def log_token_stats(name: str, sentences: Sentences, vocabulary: Vocabulary) -> None:
     """Log one side's token count, lengths and share of unknown tokens."""
     if not len(sentences):
         return
-    sizes, rate = sentences.sizes, unknown_share(vocabulary, sentences)
+    sizes = sentences.sizes - sentences.side.prompt_length
+    rate = unknown_share(vocabulary, sentences)
     log.info(
         f"{name}: {sizes.sum():,} tokens, {sizes.mean():.1f} a line, longest {sizes.max():,}, "
         f"{rate:.2%} unknown"

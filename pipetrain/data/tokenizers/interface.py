@@ -50,6 +50,11 @@ class SideVocabulary:
         """The number of ids in a sentence without text."""
         return len(self.before) + len(self.after)
 
+    @property
+    def prompt_length(self) -> int:
+        """The number of ids that a prompt adds to every text, which its length should not count."""
+        return self.empty_length if self.is_prompt else 0
+
     def add_special_ids(self, ids: Iterable[int]) -> np.ndarray:
         """Return the ids of a text with those that stand before and after every sentence."""
         return np.array([*self.before, *ids, *self.after], dtype=np.int64)

@@ -59,9 +59,12 @@ class LineRules:
         A part of a text that has been divided must be shorter than a text that is left whole.
         """
         model, longest = self._config.model, self.facts.longest
-        most: float = model.max_source_positions
+        prompt_length = self._tokenizer.vocabulary.source.prompt_length
+        most: float = model.max_source_positions - prompt_length
         if is_part:
             most = _SHARE_OF_POSITIONS * min(most, model.max_target_positions)
+        elif prompt_length:
+            most = min(most, _SHARE_OF_POSITIONS * model.max_target_positions)
         slack = 1 if is_part else _SLACK
         if longest and (is_part or is_sentence):
             most = min(most, slack * longest)
@@ -69,7 +72,7 @@ class LineRules:
             most = min(most, slack * _LONG_TOKENS)
         if len(source) > 100 * most or len(source.split()) > most:  # Spares encoding a huge text.
             return False
-        return len(self.encode(source)) <= most
+        return len(self.encode(source)) - prompt_length <= most
 
     def is_text(self, mark: Mark) -> bool:
         """Return whether the model reads this as it reads a word, and owes no copy of it."""
@@ -111,6 +114,9 @@ class LineRules:
             return "summaries"
         if self._measured or not origin.is_huggingface:
             return self.facts.kind
+        if (prompt := tokenizer.prompt) is not None:
+            summarises = _SUMMARISES.search(prompt) and not _TRANSLATES.search(prompt)
+            return "summaries" if summarises else "paragraphs"
         if _TRANSLATES.search(prefix) or origin.model_type in ("marian", "m2m_100"):
             return "sentences"
         if prefix.strip() or tokenizer.has_other_tasks:  # The prefix or the line is a prompt.

@@ -190,7 +190,8 @@ class LineTranslator:
         tokenizer, generator = self._task.tokenizer, self._generator
         readables = [tokenizer.readable(request.source) for request in requests]
         sources = [self._rules.encode(readable.text) for readable in readables]
-        self._tokens += sum(map(len, sources))
+        prompt_length = tokenizer.vocabulary.source.prompt_length
+        self._tokens += sum(len(source) - prompt_length for source in sources)
         self._unknown_tokens += tokenizer.vocabulary.count_unknown(np.concatenate(sources))
         places = [request.place for request in requests]
         outputs = generator.search(sources, on_progress, places, ranked=False)

@@ -36,7 +36,7 @@ _SEARCH_IDLE = {
     *("return_dict_in_generate", "num_return_sequences", "remove_invalid_values", "max_time"),
 }
 _SEARCH_NEUTRAL = {"encoder_repetition_penalty": 1, "num_beam_groups": 1}
-# --max-len-a and -b are generous, since a script that the vocabulary spells in bytes takes many tokens.
+# --max-len-a and --max-len-b. A script that the vocabulary spells in bytes takes many tokens.
 _DECODER_LENGTH_LIMIT = 4.0, 128
 
 
