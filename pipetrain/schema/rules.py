@@ -99,7 +99,7 @@ def _check_model(model: ModelConfig) -> None:
     details = model.origin.huggingface
     longest = max(model.max_source_positions, model.max_target_positions)
     both = model.max_source_positions + model.max_target_positions
-    if details and details.is_decoder_only and details.positions < both:
+    if details and details.is_decoder_only and 0 < details.positions < both:
         raise UserError(
             f"this model knows {details.positions} positions for the prompt and the target "
             f"together, but --max-source-positions and --max-target-positions add up to {both}. "

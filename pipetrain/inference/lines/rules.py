@@ -115,8 +115,10 @@ class LineRules:
         if self._measured or not origin.is_huggingface:
             return self.facts.kind
         if (prompt := tokenizer.prompt) is not None:
-            summarises = _SUMMARISES.search(prompt) and not _TRANSLATES.search(prompt)
-            return "summaries" if summarises else "paragraphs"
+            if _SUMMARISES.search(prompt) and not _TRANSLATES.search(prompt):
+                return "summaries"
+            is_exported_run = bool(tokenizer.trained_languages)  # It may know only sentences.
+            return "sentences" if is_exported_run else "paragraphs"
         if _TRANSLATES.search(prefix) or origin.model_type in ("marian", "m2m_100"):
             return "sentences"
         if prefix.strip() or tokenizer.has_other_tasks:  # The prefix or the line is a prompt.
