@@ -12,11 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pipetrain.kernels.arrays import Array, Matrix, VectorIndex, vector_loop
+from pipetrain.kernels.arrays import Array, Matrix, VectorIndex, unrolled_vectors, vector_loop
 from pipetrain.kernels.compiler import Kernel, KernelTask, task_count
 from pipetrain.kernels.dropout import dropout_factors
 from pipetrain.kernels.functions import exp, fma, maximum, minimum, round_up, tanh, transpose_8x8
-from pipetrain.kernels.language import VECTOR_WIDTH, Number, Value, Variable, int32, loop, where
+from pipetrain.kernels.language import (
+    VECTOR_WIDTH,
+    Number,
+    Value,
+    Variable,
+    int32,
+    loop,
+    when,
+    where,
+)
 
 _QUERY_BLOCK = 3 * VECTOR_WIDTH
 _TILE = 4  # Rows of a product that are summed at once.
@@ -194,6 +203,15 @@ class _QueryBlock:
         """Loop over the block's queries in vectors. The last query fills the last vector up."""
         return map(VectorIndex, loop(0, self.count, VECTOR_WIDTH))
 
+    def strips(self) -> Iterator[list[VectorIndex]]:
+        """Loop over the same vectors, all at once if one tile can take them."""
+        if _tile_vectors() * VECTOR_WIDTH < _QUERY_BLOCK:
+            yield from ([index] for index in self.vectors())
+            return
+        for width in range(VECTOR_WIDTH, _QUERY_BLOCK + 1, VECTOR_WIDTH):
+            with when(round_up(self.count).equals(width)):
+                yield unrolled_vectors(width)
+
     def dot_products(self, out: Matrix, keys: Matrix, queries: Matrix, transposed: Matrix) -> None:
         """Compute `out = keys @ queries.T`, with `transposed` as room for `queries.T`."""
         for first in loop(0, round_up(self.count), 8):
@@ -201,9 +219,7 @@ class _QueryBlock:
             for index in vector_loop(self._head.dim, 8):
                 for offset, column in enumerate(transpose_8x8([row[index] for row in eight_rows])):
                     transposed(index.start + offset)[VectorIndex(first, width=8)] = column
-        _matmul(
-            out, self.key_count, self.vectors(), self.in_sight(keys), transposed, self._head.dim
-        )
+        _matmul(out, self.key_count, self.strips(), self.in_sight(keys), transposed, self._head.dim)
 
     def exponentiate(
         self, scores: Matrix, queries: VectorIndex, drops: bool, slopes: Matrix | None = None
@@ -269,7 +285,7 @@ def _forward(task: KernelTask, output: Array, *arguments: Any, dim: int, tensors
             _matmul(
                 out,
                 block.count,
-                vector_loop(dim),
+                _strips(dim),
                 *operands,
                 transpose_left=True,
                 row_scales=inverses,
@@ -325,11 +341,11 @@ def _backward(
                         row[queries] += is_real.fill_masked(grad, 0.0)
             products = (grad_values, dropped, grad_out), (grad_keys, grad_scores, query)
             for total, left, right in products:
-                columns = vector_loop(padded_dim)
+                columns = _strips(padded_dim)
                 _matmul(
                     block.in_sight(total), key_count, columns, left, right, count, accumulate=True
                 )
-            out, columns = block.part_of(grad_query), vector_loop(dim)
+            out, columns = block.part_of(grad_query), _strips(dim)
             keys = block.in_sight(head.keys)
             _matmul(out, count, columns, grad_scores, keys, key_count, transpose_left=True)
 
@@ -350,7 +366,7 @@ def _copy_rows(target: Matrix, source: Matrix, rows: Value, dim: int) -> None:
 def _matmul(
     out: Matrix,
     rows: Value,
-    columns: Iterator[VectorIndex],
+    columns: Iterator[list[VectorIndex]],
     left: Matrix,
     right: Matrix,
     depth: Number,
@@ -360,14 +376,38 @@ def _matmul(
     row_scales: Array | None = None,
 ) -> None:
     """Compute `out = left @ right`, or add it to `out`. The last row fills the last tile up."""
-    for index in columns:
+    for indices in columns:
         for first in loop(0, rows, _TILE):
             tile = [minimum(first + n, rows - 1) for n in range(_TILE)]
-            sums = [Variable(out(row)[index] if accumulate else 0.0, VECTOR_WIDTH) for row in tile]
+            sums = [
+                [
+                    Variable(out(row)[index] if accumulate else 0.0, VECTOR_WIDTH)
+                    for index in indices
+                ]
+                for row in tile
+            ]
             for inner in loop(0, depth):
-                vector = right(inner)[VectorIndex(index.start)]
-                for row, total in zip(tile, sums, strict=True):
+                vectors = [right(inner)[VectorIndex(index.start)] for index in indices]
+                for row, row_sums in zip(tile, sums, strict=True):
                     factor = left(inner)[row] if transpose_left else left(row)[inner]
-                    total.value = fma(factor, vector, total.value)
-            for row, total in zip(tile, sums, strict=True):
-                out(row)[index] = total.value * row_scales[row] if row_scales else total.value
+                    for vector, total in zip(vectors, row_sums, strict=True):
+                        total.value = fma(factor, vector, total.value)
+            for row, row_sums in zip(tile, sums, strict=True):
+                for index, total in zip(indices, row_sums, strict=True):
+                    out(row)[index] = total.value * row_scales[row] if row_scales else total.value
+
+
+def _strips(columns: int) -> Iterator[list[VectorIndex]]:
+    """Loop over so many columns, in groups of the vectors that one tile takes."""
+    width = _tile_vectors() * VECTOR_WIDTH
+    whole = columns // width * width
+    if whole:
+        for start in loop(0, whole, width):
+            yield [VectorIndex(start + offset) for offset in range(0, width, VECTOR_WIDTH)]
+    if rest := unrolled_vectors(columns)[whole // VECTOR_WIDTH :]:
+        yield rest
+
+
+def _tile_vectors() -> int:
+    """Return the width of a tile whose sums fill half of the processor's registers."""
+    return 4 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1
