@@ -51,6 +51,9 @@ def home(tmp_path_factory):
                 shutil.copy(path, path.with_suffix(f".{language}"))
         for name in ("news", "backtranslated", "tatoeba", "data/multi30k", "data/iwslt14"):
             shutil.copytree(corpus, name)
+        shutil.copy(
+            corpus / "train.en", shutil.copytree(corpus, Path("preferences")) / "train.rejected.de"
+        )
         sides = [
             (corpus / f"train.{language}").read_text().split("\n") for language in ("de", "en")
         ]

@@ -1,8 +1,8 @@
 """The checkpoint format: one safetensors file, which holds data and never code.
 
 Tensors are `model/NAME`, the optimiser's `STATE/NAME`, `ema/NAME` for a weight's moving average,
-`first_step/NAME` for the optimiser's step at which a weight was unfrozen, and `codec/FILE` for the
-tokenizer's bytes.
+`first_step/NAME` for the optimiser's step at which a weight was unfrozen, `reference/KEY` for
+DPO's scores of the starting model, and `codec/FILE` for the tokenizer's bytes.
 The metadata has the format version; the config, the progress and each tensor's checksum as JSON;
 and a digest over those, the tensors' names and shapes, and the tokenizer.
 
@@ -37,6 +37,7 @@ from pipetrain.schema import Config
 from pipetrain.schema.upgrading import read_stored_config
 
 FORMAT_VERSION = 3
+REFERENCE_PREFIX = "reference/"
 _JSON_PARTS = ("config", "progress", "checksums")
 _TOKENIZER_PREFIX = "codec/"
 _EMA_PREFIX = f"{AVERAGE}/"

@@ -1,7 +1,7 @@
 """All that a run must remember, beside its tensors, to go on as if it had never stopped."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,11 +27,15 @@ class Meter:
         for name, nats in other.sums.items():
             self.sums[name] = self.sums.get(name, 0.0) + nats
 
-    def summary(self) -> dict[str, float]:
-        """Return the averages in fairseq's units, in which losses are bits per target token."""
+    def summary(self, per_pair: Collection[str] = ()) -> dict[str, float]:
+        """Return the averages in fairseq's units, in which losses are bits per target token.
+
+        The sums that `per_pair` names become plain means over the sentences.
+        """
         bits = {name: nats / self.tokens / math.log(2) for name, nats in self.sums.items()}
         return {
             **bits,
+            **{name: self.sums[name] / self.sentences for name in per_pair},
             "ppl": 2 ** bits["nll_loss"] if bits["nll_loss"] < 1000 else math.inf,
             "wps": self.tokens / self.seconds,
             "ups": self.steps / self.seconds,

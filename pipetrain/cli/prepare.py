@@ -116,6 +116,8 @@ def run(args: argparse.Namespace, config: Config) -> None:
     if is_known:
         if args.only_source:
             raise UserError(f"--only-source is for your own text, not for {name}. Leave it out.")
+        if data.preference:
+            raise UserError(f"{name} has no rejected translations. Leave out --preference.")
         cleaning = _cleaning_from_flags(args, _SPLITS)
         prepare_named_corpus(str(name), data, destdir, rules, args.workers, cleaning, given)
         return
@@ -131,12 +133,14 @@ def run(args: argparse.Namespace, config: Config) -> None:
         raise UserError("--from gives a copy of a named corpus. Leave it out for your own text.")
     check_languages(source, target)
     cleaning = _cleaning_from_flags(args, prefixes)
-    texts = find_texts(prefixes, (source, target), args.only_source, data.columns)
+    if (with_rejected := bool(data.preference)) and args.only_source:
+        raise UserError("--preference compares translations. Leave it out with --only-source.")
+    texts = find_texts(prefixes, (source, target), args.only_source, data.columns, with_rejected)
     first = next(iter(texts.values()))
     segmenter = given.segmenter if given else choose_segmenter(data, rules, first)
     size, joined = data.vocab_size, data.joined_dictionary
     recipe = Recipe(source, target, segmenter, size, joined, rules, args.only_source, given)
-    prepare_text(texts, recipe, destdir, args.workers, cleaning)
+    prepare_text(texts, recipe, destdir, args.workers, cleaning, with_rejected)
 
 
 def _cleaning_from_flags(args: argparse.Namespace, splits: Collection[str]) -> "Cleaning | None":

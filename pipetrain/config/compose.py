@@ -19,9 +19,11 @@ from pipetrain.schema import (
     KEYS,
     SECTIONS,
     Config,
+    Tag,
     complete_config,
     config_from_dict,
     find_key,
+    keys_with,
     nest,
     with_settings,
 )
@@ -75,6 +77,10 @@ class ConfigRequest:
         else:
             defaults = _architecture_settings(KEYS["model.arch"].default) | defaults
         merged = _merge([defaults, *layers])
+        if parse_value(
+            KEYS["data.preference"], merged.get("data.preference")
+        ):  # Dropout blurs the margins.
+            merged |= dict.fromkeys(keys_with(Tag.DROPOUT) - self.given - set(beneath or ()), 0.0)
         if self._names_other_data(_merge([defaults, *self.from_file])):
             merged |= {"data.corpus": None, "data.archive": None}
 

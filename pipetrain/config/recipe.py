@@ -13,7 +13,7 @@ from pipetrain.config.compose import ConfigRequest
 from pipetrain.config.files import PACKAGED_DIR, read_config
 from pipetrain.config.values import parse_value
 from pipetrain.data.size import CorpusSize
-from pipetrain.schema import KEYS, Config, ModelConfig
+from pipetrain.schema import KEYS, Config, ModelConfig, Tag, keys_with
 from pipetrain.schema.rules import unused_keys
 
 Settings = dict[str, Any]  # Dotted keys to parsed values.
@@ -109,6 +109,8 @@ def default_recipe(
         settings["optimization.optimizer"] = "adam"
         settings.pop("optimization.weight_decay", None)
 
+    if request.draft().data.preference:
+        _fit_to_preference(settings, size, is_finetuning=base is not None)
     if base:
         _fit_to_base(settings, request.draft(settings), base)
     else:
@@ -179,6 +181,25 @@ def _fit_model(
         rate /= 3  # Post-norm layers diverge at rates that pre-norm layers take.
         settings["optimization.warmup_updates"] *= 4
     settings["optimization.lr"] = _round_rate(rate)
+
+
+def _fit_to_preference(settings: Settings, size: CorpusSize, is_finetuning: bool) -> None:
+    """Leave out the regularisers, and move a trained model less far than fine-tuning does."""
+    for key in (
+        *keys_with(Tag.DROPOUT),
+        "optimization.label_smoothing",
+        "optimization.rdrop_alpha",
+    ):
+        settings.pop(key, None)
+    if not is_finetuning:
+        return
+    settings["optimization.lr"] /= 10
+    settings["optimization.max_epoch"] /= 3
+    # BLEU may fall while a model learns what is preferred, so it must not pick the first weights.
+    if size.validates_preference:
+        settings["checkpoint.best_checkpoint_metric"] = "loss"
+    else:
+        del settings["validation.validate_first"]
 
 
 def _fit_to_base(settings: Settings, config: Config, base: ModelConfig) -> None:
@@ -255,6 +276,8 @@ def _updates_per_epoch(config: Config, size: CorpusSize) -> int:
     """Estimate the updates in an epoch from the size of the text, before it is tokenised."""
     data = config.data
     by_tokens = size.characters / _CHARACTERS_PER_TOKEN / (data.max_tokens or math.inf)
+    if data.preference:  # A pair is read twice, once with each translation.
+        by_tokens *= 2
     batches = max(by_tokens, size.pairs / (data.batch_size or math.inf))
     per_update = config.optimization.update_freq[-1] * config.pipeline.data_parallel
     return max(1, math.ceil(batches / per_update))

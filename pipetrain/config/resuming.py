@@ -59,6 +59,10 @@ def _displaced_keys(stored: Config, given: dict[str, Any]) -> Iterator[str]:
         yield "checkpoint.maximize_best_checkpoint_metric"
     if given.get("checkpoint.keep_last_epochs", 0) > 0 and stored.checkpoint.no_epoch_checkpoints:
         yield from ("checkpoint.no_epoch_checkpoints", "checkpoint.save_interval")
+    if given.get("data.preference", stored.data.preference) != stored.data.preference:
+        yield from keys_with(Tag.DROPOUT)
+        for name in ("label_smoothing", "rdrop_alpha", "preference_beta"):
+            yield f"optimization.{name}"
     never_warmed_up = not stored.optimization.warmup_updates
     if given.get("optimization.lr_scheduler") == "inverse_sqrt" and never_warmed_up:
         yield "optimization.warmup_updates"

@@ -31,13 +31,17 @@ def open_as_trained(
     entries = [e for e in entries if e.path and expand_home(e.path).resolve() == here]
     if entries and not data.columns:
         data = replace(data, columns=_columns_in_training(entries, direction))
+    if entries:  # It decides whether a table's target is its column `chosen`.
+        data = replace(data, preference=trained.data.preference)
     hold_out_of = []
     lacks_valid = "valid" in splits and not DataFolder(data, direction).has_split("valid")
     if lacks_valid and _holds_out_valid(trained):
         data = replace(data, train_subset=trained.data.train_subset)
         if (folder := DataFolder(data, direction)).can_hold_out():
             hold_out_of = folder.shards
-    return open_corpus(data, splits, model, hold_out_of)
+    corpus = open_corpus(data, splits, model, hold_out_of)
+    pairs = {name: replace(split, rejected=None) for name, split in corpus.splits.items()}
+    return replace(corpus, splits=pairs)
 
 
 def _columns_in_training(entries: Sequence[DataConfig], direction: Direction) -> list[str] | None:
@@ -46,7 +50,7 @@ def _columns_in_training(entries: Sequence[DataConfig], direction: Direction) ->
         source, target = direction[::step]
         for entry in entries:
             if entry.source_lang in (None, source) and entry.target_lang in (None, target):
-                return entry.columns and entry.columns[::step]
+                return entry.columns and entry.columns[:2][::step]
     return None
 
 

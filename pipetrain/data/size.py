@@ -12,7 +12,7 @@ from pipetrain.data.preparing.inputs import raw_segmenter
 from pipetrain.data.scripts import HAN, KANA
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
-from pipetrain.data.training_data import training_folders
+from pipetrain.data.training_data import DataFolder, training_folders
 from pipetrain.schema import DataConfig
 
 _CHARACTERS_PER_TOKEN = 4  # Usual for subwords. A prepared folder has no text to count.
@@ -31,13 +31,16 @@ class CorpusSize:
     """Whether a prepared folder brings the vocabulary, so that --vocab-size has no effect."""
     alphabet: int = 0
     """How many different characters the raw text has."""
+    validates_preference: bool = False
+    """Whether the validation set that picks the best model has rejected translations."""
 
 
 def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSize:
     """Add up all folders and shards of `data`. `model` supplies missing languages."""
     pairs = characters = 0
     stored, texts, alphabet = None, [], set[str]()
-    for folder in training_folders(data, model):
+    folders = training_folders(data, model)
+    for folder in folders:
         vocabulary = prepared_tokenizer(folder.settings, model)
         stored = stored or vocabulary
         for name in folder.shards:
@@ -52,7 +55,14 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
     else:
         bpe = raw_segmenter(data, texts[0]).bpe
         shares = data.joined_dictionary or bpe == "sentencepiece"
-    return CorpusSize(pairs, characters, shares, stored is not None, len(alphabet))
+    compares = bool(data.preference) and _validates_preference(data, folders)
+    return CorpusSize(pairs, characters, shares, stored is not None, len(alphabet), compares)
+
+
+def _validates_preference(data: DataConfig, folders: list[DataFolder]) -> bool:
+    """Tell whether the first validation set has rejected translations, as held-out pairs do."""
+    name, validated = data.valid_subsets[0], folders if data.corpora else folders[:1]
+    return all(folder.has_rejected(name) for folder in validated if folder.has_split(name))
 
 
 def _raw_size(text: Bitext, alphabet: set[str]) -> tuple[int, int]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from pipetrain.data.corpora.bitext import Bitext
-from pipetrain.data.corpora.discovery import find_split
+from pipetrain.data.corpora.batching import lacks_rejected_mask
+from pipetrain.data.corpora.bitext import Bitext, rejected_path
+from pipetrain.data.corpora.discovery import find_split, no_rejected_error
 from pipetrain.data.corpora.mixture import Mixture, ShardMixture, WeightedMixture
 from pipetrain.data.corpora.prepared import find_prefix
 from pipetrain.data.corpora.split import Corpus, MissingSplit, Split
@@ -71,8 +72,8 @@ class DataFolder:
 
     def text(self, name: str) -> Bitext:
         """Find a split's text. The folder must be raw."""
-        path = resolve_data_folder(self.settings)
-        return find_split(path, name, *self.direction, self.settings.columns)
+        data, path = self.settings, resolve_data_folder(self.settings)
+        return find_split(path, name, *self.direction, data.columns, bool(data.preference))
 
     def prefix(self, name: str) -> Path:
         """Find the prefix of a split's token files. The folder must be prepared."""
@@ -85,6 +86,13 @@ class DataFolder:
         except MissingSplit:
             return False
         return True
+
+    def has_rejected(self, name: str) -> bool:
+        """Tell whether a split has rejected translations. The settings must ask for them."""
+        if is_raw(self.settings):
+            return self.text(name).rejected is not None
+        target = Path(f"{self.prefix(name)}.{self.direction[1]}")
+        return Path(f"{rejected_path(target)}.idx").exists()
 
     def can_hold_out(self) -> bool:
         """Tell whether this is raw text with enough training pairs to give some up as valid."""
@@ -123,6 +131,8 @@ def training_folders(data: DataConfig, model: Tokenizer | None) -> list[DataFold
 def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | None) -> TrainingData:
     """Open the training and validation splits, in the ids of `model` if there is one."""
     folders = training_folders(data, model)
+    if data.preference:
+        _check_rejected(folders)
     holding_out = _folders_to_hold_out_of(data, folders) if validates else []
     subsets = [["valid"] if folder in holding_out else [] for folder in folders]
     if validates and not holding_out:
@@ -147,8 +157,25 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
         train.append([corpus.splits[name] for name in folder.shards])
         for name in names:
             picks_best = name == data.valid_subsets[0]
-            valid.append(ValidationSet(corpus.splits[name], corpus.tokenizer, picks_best))
+            split = corpus.splits[name]
+            if data.preference and (split.rejected is None or lacks_rejected_mask(split).all()):
+                log.info(f"{split.name} has no rejected translations, so its loss is the targets'")
+                split = corpus.splits[name] = replace(split, rejected=None)
+            valid.append(ValidationSet(split, corpus.tokenizer, picks_best))
     return TrainingData(corpora, _build_mixture(data, train), valid)
+
+
+def _check_rejected(folders: Sequence[DataFolder]) -> None:
+    """Refuse training data of which a part has no rejected translations."""
+    for folder in folders:
+        for name in itertools.filterfalse(folder.has_rejected, folder.shards):
+            if is_raw(folder.settings):
+                raise no_rejected_error(folder.text(name))
+            raise UserError(
+                f"--preference needs rejected translations into {folder.direction[1]}, but {name} "
+                f"of {folder.settings.path} was prepared without them. Give the text as DATA, or "
+                "prepare it again with --preference."
+            )
 
 
 def _folders_to_hold_out_of(data: DataConfig, folders: Sequence[DataFolder]) -> list[DataFolder]:

@@ -22,11 +22,12 @@ def measure_loss(
 ) -> Meter:
     """Return the summed losses of a split. `check` is called between batches, and may raise."""
     meter, started = Meter(), time.perf_counter()
+    names = [*Objective.metrics, *loader.pair_metrics]
     for group in loader.epoch(1, 0, engine.job.replicas, chunks):
         check()
         results = engine.evaluate([[Chunk(pairs) for pairs in batch] for batch in group])
         meter.add(loader.count(group))
-        meter.add(Meter(steps=len(group), sums={name: results[name] for name in Objective.metrics}))
+        meter.add(Meter(steps=len(group), sums={name: results[name] for name in names}))
     meter.seconds = time.perf_counter() - started
     return meter
 

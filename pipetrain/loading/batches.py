@@ -1,19 +1,27 @@
 """An epoch's batches, cut into chunks ahead of the step that needs them."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
 from pipetrain.checkpoints.progress import Meter
-from pipetrain.data.corpora.batching import epoch_order, make_batches, too_long_mask, usable_mask
+from pipetrain.data.corpora.batching import (
+    epoch_order,
+    lacks_rejected_mask,
+    make_batches,
+    too_long_mask,
+    usable_mask,
+)
 from pipetrain.data.corpora.mixture import Mixture, ShardMixture
 from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
-from pipetrain.models.pairs import Pairs, mask_token
+from pipetrain.models.pairs import Pairs, count_labels, mask_token
 from pipetrain.models.task import Task
+from pipetrain.objectives.comparison import Comparison
 from pipetrain.objectives.objective import Rows
 
 Batches = list[list[Pairs]]
@@ -26,6 +34,7 @@ class Loader:
     """Batches a split or a mixture of corpora, and cuts the batches into chunks.
 
     The pairs of all parts are numbered in one sequence, and a batch is an array of such numbers.
+    Where the data has rejected translations, a chunk holds those as a second view of its pairs.
     """
 
     def __init__(
@@ -40,6 +49,12 @@ class Loader:
         self._starts = np.cumsum([0, *map(len, parts)])
         self._source_sizes = np.concatenate([split.source.sizes for split in parts])
         self._target_sizes = np.concatenate([split.target.sizes for split in parts])
+        rejected = [split.rejected.sizes for split in parts if split.rejected is not None]
+        self._rejected_sizes = np.concatenate(rejected) if rejected else None
+        self.reference: np.ndarray | None = None
+        """Each pair's margin under the starting model, if the objective needs it."""
+        if rejected and task.objective.needs_reference:
+            self.reference = np.zeros(self.pair_count)  # Enough to plan with.
         self._batches_of_turn = lru_cache(1)(self._make_batches)
         first = self.batches_of(1)
         self.tokens_per_batch = self._target_sizes[np.concatenate(first)].sum() / len(first)
@@ -48,6 +63,20 @@ class Loader:
     def split(self) -> Split:
         """The one split of a validation set's loader."""
         return self.mixture.parts[0]
+
+    @property
+    def name(self) -> str:
+        """What messages call the data."""
+        return ", ".join(split.name for split in self.mixture.parts)
+
+    @property
+    def pair_count(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def pair_metrics(self) -> tuple[str, ...]:
+        """The objective's metrics that compare translations, if the data has rejected ones."""
+        return () if self._rejected_sizes is None else self.task.objective.pair_metrics
 
     def batches_of(self, epoch: int) -> list[np.ndarray]:
         """Return an epoch's batches, before they are shuffled."""
@@ -77,9 +106,7 @@ class Loader:
         """Return a meter with the batches' target tokens and sentences, each counted once."""
         chunks = [pairs for batch in batches for pairs in batch]
         return Meter(
-            tokens=sum(
-                (pairs.target_tokens - pairs.masked_tokens) // pairs.views for pairs in chunks
-            ),
+            tokens=sum(pairs.counted_tokens for pairs in chunks),
             sentences=sum(pairs.sentences // pairs.views for pairs in chunks),
         )
 
@@ -89,16 +116,24 @@ class Loader:
         Each is a function that takes a chunk count and cuts the batch.
         """
         batches = self.batches_of(1)
-        sizes = np.minimum(self._source_sizes, self._max_source_length), self._target_sizes
+        sizes = self._work(np.minimum(self._source_sizes, self._max_source_length), slice(None))
         # The balance depends on the ratio of source to target tokens, and overhead on sentences.
         counts = np.array(
             [[len(batch), *(side[batch].sum() for side in sizes)] for batch in batches]
         )
         unusual = np.abs(counts / counts.mean(0) - 1) @ [0.2, 1, 1]
         picks = [*unusual.argsort()[:2], counts[:, 1:].sum(1).argmax()]
-        return [
-            partial(self.task.make_chunks, *self._read_batch(batches[index])) for index in picks
-        ]
+        return [self._cutter(batches[index], Comparison()) for index in picks]
+
+    def unmeasured_batches(self) -> list[np.ndarray]:
+        """Batch each usable pair once, and return the batches with a NaN in `reference`."""
+        assert self.reference is not None
+        batches = self._batch_pairs(np.arange(self.pair_count))
+        return [batch for batch in batches if np.isnan(self.reference[batch]).any()]
+
+    def margin_chunks(self, batch: np.ndarray, chunks: int) -> list[Pairs]:
+        """Cut a batch into chunks for which the objective gives each pair's margin."""
+        return self._cutter(batch, Comparison(wants_margins=True))(chunks)
 
     def _usable_pairs(self, split: Split) -> np.ndarray:
         """Return a mask of the pairs to keep, and refuse a split without any."""
@@ -109,24 +144,32 @@ class Loader:
             config.data.truncate_source,
         )
         keep = usable_mask(split, *limits) if self._training else ~too_long_mask(split, *limits)
+        keep &= ~lacks_rejected_mask(split)
         if not keep.any():
+            sides = "on both sides" + (
+                "" if split.rejected is None else " and a rejected translation"
+            )
             raise UserError(
-                f"{split.name} has no usable pair among its {len(split):,}. Expected text on both "
-                f"sides, of at most {limits[0]} source and {limits[1]} target tokens."
+                f"{split.name} has no usable pair among its {len(split):,}. Expected text "
+                f"{sides}, of at most {limits[0]} source and {limits[1]} target tokens."
             )
         return keep
 
     def _make_batches(self, turn: int) -> list[np.ndarray]:
         """Batch the pairs that the mixture draws for one turn."""
+        lines = self.mixture.lines(turn, self._usable, self.task.config.common.seed)
+        starts = zip(lines, self._starts, strict=False)
+        return self._batch_pairs(np.concatenate([part + start for part, start in starts]))
+
+    def _batch_pairs(self, pairs: np.ndarray) -> list[np.ndarray]:
+        """Batch those of the pairs that are usable."""
         data, seed = self.task.config.data, self.task.config.common.seed
-        lines = self.mixture.lines(turn, self._usable, seed)
-        pairs = np.concatenate(
-            [part + start for part, start in zip(lines, self._starts, strict=False)]
+        # When it truncates, fairseq counts the end of each shorter source twice.
+        sizes = np.minimum(
+            self._source_sizes[pairs] + data.truncate_source, self._max_source_length
         )
         batches = make_batches(
-            # When it truncates, fairseq counts the end of each shorter source twice.
-            np.minimum(self._source_sizes[pairs] + data.truncate_source, self._max_source_length),
-            self._target_sizes[pairs],
+            *self._work(sizes, pairs),
             keep=np.concatenate(self._usable)[pairs],
             max_tokens=(not self._training and data.max_tokens_valid) or data.max_tokens,
             batch_size=(not self._training and data.batch_size_valid) or data.batch_size,
@@ -135,22 +178,62 @@ class Loader:
         )
         return [pairs[batch] for batch in batches]
 
+    def _work(
+        self, source_sizes: np.ndarray, pairs: np.ndarray | slice
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the source and target tokens that the model reads for each of these pairs."""
+        if self._rejected_sizes is None:
+            return source_sizes, self._target_sizes[pairs]
+        return 2 * source_sizes, self._target_sizes[pairs] + self._rejected_sizes[pairs]
+
+    def _lines(self, batch: np.ndarray) -> Iterator[tuple[Split, int]]:
+        """Yield the split and the line of each pair."""
+        parts = self._starts.searchsorted(batch, side="right") - 1
+        for part, line in zip(parts.tolist(), (batch - self._starts[parts]).tolist(), strict=True):
+            yield self.mixture.parts[part], line
+
     def _read_batch(self, batch: np.ndarray) -> tuple[Rows, Rows]:
         """Return the token ids of a batch's sources and targets."""
         sources, targets = [], []
-        parts = self._starts.searchsorted(batch, side="right") - 1
-        for part, line in zip(parts.tolist(), (batch - self._starts[parts]).tolist(), strict=True):
-            split = self.mixture.parts[part]
+        for split, line in self._lines(batch):
             sources.append(split.source.side.truncate(split.source[line], self._max_source_length))
             targets.append(mask_token(split.target[line], split.target.side.masked))
         return sources, targets
 
+    def _cutter(self, batch: np.ndarray, comparison: Comparison) -> Callable[[int], list[Pairs]]:
+        """Read a batch, and return a function that cuts it into a number of chunks."""
+        sources, targets = self._read_batch(batch)
+        if self._rejected_sizes is None:
+            return lambda chunks: self.task.make_chunks(sources, targets, chunks, self._training)
+        rejected = [
+            mask_token(split.sides[-1][line], split.target.side.masked)
+            for split, line in self._lines(batch)
+        ]
+        if self.reference is not None:
+            comparison = replace(comparison, reference=self.reference[batch])
+        return partial(
+            self.task.family.make_compared_chunks, sources, targets, rejected, comparison
+        )
+
+    def _tokens_per_pair(self, batches: Sequence[np.ndarray]) -> float:
+        """Return the mean number of target tokens that count in the loss."""
+        pairs = np.concatenate(batches)
+        return count_labels(self._read_batch(pairs)[1]) / len(pairs)
+
+    @cached_property
+    def _comparison_for_validation(self) -> Comparison:
+        """The same for all batches, so that a set's loss does not depend on their sizes."""
+        return Comparison(self._tokens_per_pair(self.batches_of(1)))
+
     def _load_group(self, batches: Sequence[np.ndarray], chunks: int) -> Batches:
         """Read batches and cut them into chunks, in pinned memory if that was asked for."""
-        group = [
-            self.task.make_chunks(*self._read_batch(batch), chunks, self._training)
-            for batch in batches
-        ]
+        if self._rejected_sizes is None:
+            comparison = Comparison()
+        elif self._training:
+            comparison = Comparison(self._tokens_per_pair(batches))
+        else:
+            comparison = self._comparison_for_validation
+        group = [self._cutter(batch, comparison)(chunks) for batch in batches]
         if self._pin:
             for batch in group:
                 for pairs in batch:

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 from torch import nn
 
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.models.pairs import Pairs, even_slices
+from pipetrain.objectives.comparison import Comparison
 from pipetrain.objectives.cross_entropy import SmoothedCrossEntropy
 from pipetrain.objectives.objective import Objective, Rows
 from pipetrain.planning.blocks import Block
@@ -66,6 +68,17 @@ class Family(ABC):
             if objective:
                 rows, views = objective.expand(*rows), objective.views
             chunks.append(self.pack(*rows, views))
+        return chunks
+
+    def make_compared_chunks(
+        self, sources: Rows, targets: Rows, rejected: Rows, comparison: Comparison, count: int
+    ) -> list[Pairs]:
+        """Do as `make_chunks`, with the rejected translations as each chunk's second view."""
+        views = [list(map(np.append, sources, side)) for side in (targets, rejected)]
+        chunks = []
+        for run in even_slices(views[0], views[1], count):
+            chunks.append(self.pack([*sources[run]] * 2, [*targets[run], *rejected[run]], views=2))
+            chunks[-1].compare(targets[run], comparison.select(run))
         return chunks
 
     def pack(self, sources: Rows, targets: Rows, views: int = 1) -> Pairs:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipetrain.objectives.comparison import Comparison
 from pipetrain.objectives.objective import Rows
 from pipetrain.operators import Packed
 from pipetrain.operators.losses import NO_LABEL
@@ -25,6 +26,8 @@ class DevicePairs:
     labels: Tensor  # [N], the token to predict at each target position, or NO_LABEL
     views: int = 1
     """How many times the chunk holds each pair. See `Objective.expand`."""
+    comparison: Comparison | None = None
+    """Present if the second view has rejected translations."""
 
     shared_prefix: ClassVar[Any] = None
     """Only a decoder-only model's sentences have a beginning in common."""
@@ -50,6 +53,8 @@ class Pairs:
     """All the indices that blocks need, made once on the host and sent to a device in one copy."""
 
     _indices: np.ndarray | Tensor
+    _comparison: Comparison | None = None
+    _chosen_tokens = 0
 
     def __init__(self, sources: Rows, targets: Rows, start: int, views: int = 1) -> None:
         labels, positions, *layout = pack(targets)
@@ -70,6 +75,15 @@ class Pairs:
         pairs._store(pack(sources), pack([np.array(p) for p in prompts]), nothing, nothing, 1)
         return pairs
 
+    @property
+    def counted_tokens(self) -> int:
+        """The target tokens that a loss is divided by, which are those of the first view."""
+        return self._chosen_tokens or (self.target_tokens - self.masked_tokens) // self.views
+
+    def compare(self, chosen: Rows, comparison: Comparison) -> None:
+        """Note that the first view has the targets `chosen`, and the second rejected ones."""
+        self._comparison, self._chosen_tokens = comparison, count_labels(chosen)
+
     def pin_memory(self) -> None:
         self._indices = torch.as_tensor(self._indices).pin_memory()
 
@@ -80,7 +94,9 @@ class Pairs:
         target = as_packed(
             sides[5:], self.max_target_length, masked.bool() if len(masked) else None
         )
-        return DevicePairs(source, target, labels, self.views)
+        return DevicePairs(
+            source, target, labels, self.views, self._comparison_on(device, non_blocking)
+        )
 
     def _store(
         self,
@@ -103,6 +119,9 @@ class Pairs:
         self._sizes = [len(array) for array in arrays]
         self._indices = np.concatenate(arrays, dtype=np.int64)
 
+    def _comparison_on(self, device: str | torch.device, non_blocking: bool) -> Comparison | None:
+        return self._comparison and self._comparison.to(device, non_blocking)
+
     def _copy_to(self, device: str | torch.device, non_blocking: bool) -> Sequence[Tensor]:
         """Return the arrays that were joined, on a device."""
         indices = torch.as_tensor(self._indices).to(device, non_blocking=non_blocking)
@@ -112,6 +131,11 @@ class Pairs:
 def mask_token(target: np.ndarray, token: int | None) -> np.ndarray:
     """Mark a token as fairseq treats <pad>: not predicted or attended to, and with no position."""
     return target if token is None else np.where(target == token, ~token, target)
+
+
+def count_labels(targets: Rows) -> int:
+    """Count the tokens that are predicted, which are all but those of `mask_token`."""
+    return int(np.count_nonzero(np.concatenate(targets) >= 0))
 
 
 def even_slices(sources: Rows, targets: Rows, chunks: int) -> list[slice]:

@@ -83,6 +83,7 @@ class PromptedPairs(Pairs):
             target=target,
             labels=target.tokens,
             views=self.views,
+            comparison=self._comparison_on(device, non_blocking),
             scored=arrays[10],
             shared_prefix=shared,
             own_lengths=self._own_lengths,

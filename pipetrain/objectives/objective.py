@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pipetrain import operators as ops
+from pipetrain.objectives.comparison import Comparison
 from pipetrain.operators.losses import NO_LABEL, differentiate_in_place
 from pipetrain.runtime.context import Context
 
@@ -27,12 +28,19 @@ class LabelledChunk(Protocol):
     @property
     def views(self) -> int: ...
 
+    @property
+    def comparison(self) -> Comparison | None: ...
+
 
 class Objective:
     """A loss that is a sum over target tokens. Picklable. A subclass needs only `sums`."""
 
     metrics: ClassVar[tuple[str, ...]] = ("loss", "nll_loss")
     """Sums of nats, which are logged as bits for each target token. The first is minimised."""
+    pair_metrics: ClassVar[tuple[str, ...]] = ()
+    """Those of the metrics that are logged as they are, for each pair. They need a `Comparison`."""
+    needs_reference: ClassVar[bool] = False
+    """Whether a chunk's `Comparison` has the margins of the starting model."""
     views: ClassVar[int] = 1
     """How many times the model sees each pair of a chunk in training. Validation has one view."""
 
@@ -83,7 +91,13 @@ class SentenceObjective(Objective):
         self, logits: ops.Projection | Tensor, chunk: LabelledChunk, context: Context
     ) -> Tensor:
         """Score the sentences, and return `sentence_sums` of their scores."""
-        log_probs = chunk.target.pad(ops.label_log_probs(logits, chunk.labels, context)).sum(1)
-        lengths = chunk.target.pad(chunk.labels != NO_LABEL).sum(1)
-        sums = self.sentence_sums(log_probs.view(chunk.views, -1), lengths.view(chunk.views, -1))
-        return sums.to(torch.float64)
+        log_probs = self.sentence_log_probs(logits, chunk, context)
+        lengths = chunk.target.pad(chunk.labels != NO_LABEL).sum(1).view(chunk.views, -1)
+        return self.sentence_sums(log_probs, lengths).to(torch.float64)
+
+    def sentence_log_probs(
+        self, logits: ops.Projection | Tensor, chunk: LabelledChunk, context: Context
+    ) -> Tensor:
+        """Return each target's log-probability, as [views, pairs]."""
+        log_probs = ops.label_log_probs(logits, chunk.labels, context)
+        return chunk.target.pad(log_probs).sum(1).view(chunk.views, -1)

@@ -124,7 +124,7 @@ def forecast(
         else:
             prediction = best_split(work, places, goal)
         count = work.chunks * work.batches * work.replicas
-        tokens = count * fmean(pairs.target_tokens for pairs in timed)
+        tokens = count * fmean(pairs.counted_tokens for pairs in timed)
         return Forecast(config, prediction, goal, chunks, tokens, estimating)
 
     def score(chunks: int) -> tuple[float, float]:

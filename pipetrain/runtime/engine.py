@@ -4,7 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -36,6 +36,11 @@ class EngineState(TensorSource):
     writers: LaneWriters
     originals: Originals | None = None
     """Where the quantised matrices are read from, which is not the lanes."""
+
+    def with_tensors(self, further: TensorSource) -> "EngineState":
+        """Add tensors that the leader holds, to be saved with those of the lanes."""
+        merged = self | further
+        return replace(self, specs=merged.specs, pieces=merged.pieces)
 
 
 class Engine(ABC):
@@ -100,6 +105,11 @@ class Engine(ABC):
     def evaluate(self, batches: Sequence[Batch]) -> Mapping[str, float]:
         """Return the last block's values summed over `batches`, without dropout or gradients."""
         return Totals.combine(self.call(Worker.evaluate, batches)).results
+
+    def evaluate_rows(self, batches: Sequence[Batch]) -> list[list[float]]:
+        """Return the last block's first value, which is a vector, for each of the batches."""
+        results = ChainMap(*self.call(Worker.evaluate_rows, batches))
+        return [results[index] for index in range(len(batches))]
 
     def decoding_capacity(self) -> Capacity:
         """Return how many batches to decode at once, and how many tokens their caches may hold."""

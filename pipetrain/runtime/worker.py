@@ -137,6 +137,24 @@ class Worker:
             results = self._run_schedule(chunks, FORWARD_ONLY, context) if chunks else []
         return _fetch_totals(results, torch.zeros((), device=self.weights.device))
 
+    def evaluate_rows(self, batches: Sequence[Batch]) -> dict[int, list[float]]:
+        """Return the last block's first value, a vector, for this replica's batches by their index.
+
+        The weights are those that training changes, and never their moving averages.
+        """
+        self.lane.start(training=False)
+        share = dict(list(enumerate(batches))[self._replica :: self.job.replicas])
+        chunks = [chunk for batch in share.values() for chunk in batch]
+        context = Context(dtype=self.job.dtype)
+        results = self._run_schedule(chunks, FORWARD_ONLY, context) if chunks else []
+        if not results:
+            return {}
+        vectors = (values[self.lane.blocks[-1].writes[0]] for values in results)
+        return {
+            index: torch.cat([next(vectors) for _ in batch]).tolist()
+            for index, batch in share.items()
+        }
+
     def decoding_capacity(self) -> Capacity:
         """Return how many batches this lane can decode at once, and the tokens it can cache."""
         footprint = Footprint.of(self.lane.blocks, self.weights.modules, self.job.dtype)

@@ -39,10 +39,13 @@ def check_corpus(entry: Any, label: str) -> dict[str, Any]:
 
 
 def _parse_columns(value: Any, label: str) -> list[str]:
-    """Return the source's and the target's column, from a list or from text such as "2,1"."""
+    """Return the source's and the target's column, from a list or from text such as "2,1".
+
+    A third column has the rejected translations.
+    """
     names = value.split(",") if isinstance(value, str) else value
-    are_two = isinstance(names, list | tuple) and len(names) == 2
-    if are_two and all(type(name) in (str, int) and str(name).strip() for name in names):
+    is_list = isinstance(names, list | tuple) and len(names) in (2, 3)
+    if is_list and all(type(name) in (str, int) and str(name).strip() for name in names):
         return [str(name).strip() for name in names]
     raise UserError(
         f"the columns of {label} are {reprlib.repr(value)}, but must be the source's and the "

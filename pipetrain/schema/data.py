@@ -36,6 +36,13 @@ class DataConfig:
         "a table's source and target, by name or by number from 1",
         Tag.PREPARE | Tag.INFERENCE,
     )
+    preference: str | None = option(
+        None,
+        "learn to prefer each target to a rejected translation, from train.rejected.LANG or a "
+        "column `rejected`",
+        Tag.PREPARE,
+        choices=["cpo", "dpo"],
+    )
     bpe: str | None = option(
         None,
         "subword method; sentencepiece for raw text, none for a fairseq folder",

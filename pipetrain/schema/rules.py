@@ -59,6 +59,7 @@ def complete_config(config: Config) -> None:
             "off, which those of --model-factory cannot. Use 1f1b."
         )
     check_tuning(config)
+    _check_preference(config)
     validation = config.validation
     metric = config.checkpoint.best_checkpoint_metric
     if metric in ("bleu", "chrf") and not (validation.eval_bleu or validation.disable_validation):
@@ -158,6 +159,24 @@ def check_quantized_training(model: ModelConfig) -> None:
             f"--quantize {model.quantize} is for frozen matrices, but this run trains them all. "
             "Add --lora-rank 16 or --freeze, or leave --quantize out."
         )
+
+
+def _check_preference(config: Config) -> None:
+    """Refuse settings that have no meaning with --preference, or without it."""
+    optimization = config.optimization
+    if not config.data.preference:
+        if optimization.preference_beta != OptimizationConfig.preference_beta:
+            raise UserError("--preference-beta needs preferences. Add --preference cpo or dpo.")
+        return
+    for flag, value in (
+        ("--label-smoothing", optimization.label_smoothing),
+        ("--rdrop-alpha", optimization.rdrop_alpha),
+    ):
+        if value:
+            raise UserError(
+                f"--preference has a loss of its own, in which {flag} {value} has no part. "
+                f"Give {flag} 0."
+            )
 
 
 def _check_adafactor(optimization: OptimizationConfig) -> None:

@@ -159,6 +159,9 @@ class OptimizationConfig:
     rdrop_alpha: float = option(
         0.0, "R-Drop: weight of the divergence between two passes; 0 for one pass", low=0
     )
+    preference_beta: float = option(
+        0.1, "--preference: the factor on the difference in log-probability", above=0
+    )
     optimizer: str = option("adam", "the optimiser", choices=["adam", "adafactor", "muon"])
     adam_betas: list[float] = option(
         [0.9, 0.999], "Adam's two decay rates", low=0, optimizers=["adam", "muon"]

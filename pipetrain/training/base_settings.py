@@ -28,6 +28,8 @@ def inherit_from_base_model(config: Config, given: Collection[str], stored: Conf
         return copy.deepcopy(config)
     if _is_same_huggingface_model(asked, base):  # The config came from --print-config.
         given = set(given) - keys_with(Tag.FROM_WEIGHTS)
+    if config.data.preference:  # Dropout is off by default, whatever the model's was.
+        given = {*given, *keys_with(Tag.DROPOUT)}
     config = with_settings(config, inherited_settings(stored, given, Purpose.FINETUNE))
     config = config_from_dict(asdict(config))
     complete_config(config)

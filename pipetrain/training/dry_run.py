@@ -19,6 +19,7 @@ from pipetrain.loading.batches import Loader
 from pipetrain.loading.models import open_model, open_outline
 from pipetrain.models.families import family_of
 from pipetrain.models.task import Task, check_balance
+from pipetrain.objectives.comparison import Comparison
 from pipetrain.planning.placement import Place
 from pipetrain.profiling.alternatives import find_faster_alternatives
 from pipetrain.profiling.forecast import Forecast, forecast
@@ -61,11 +62,14 @@ def forecast_from_shapes(config: Config, given: Collection[str], length: int) ->
     vocabulary = vocabulary or dictionary_vocabulary(data.vocab_size, data.vocab_size)
     tokenizer: Any = SimpleNamespace(vocabulary=vocabulary)  # Blocks and chunks need no more.
     task = Task(config, tokenizer)
-    by_tokens = max(1, data.max_tokens // length) if data.max_tokens else None
+    per_pair = length * (2 if data.preference else 1)
+    by_tokens = max(1, data.max_tokens // per_pair) if data.max_tokens else None
     count = min(filter(None, [data.batch_size, by_tokens]))
     # Equal sentences would be computed once for all, as the beginning of a prompt is.
     rows = [np.full(length, index % 2, dtype=np.int64) for index in range(count)]
     sample = [partial(task.make_chunks, rows, rows)]
+    if data.preference:
+        sample = [partial(task.family.make_compared_chunks, rows, rows, rows, Comparison())]
     return forecast(config, task.blocks(), _planning_places(config), sample, estimating=True)
 
 

@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import numpy as np
 
 from pipetrain.checkpoints.compatibility import (
     check_dictionaries,
@@ -11,7 +13,7 @@ from pipetrain.checkpoints.compatibility import (
     check_same_model,
 )
 from pipetrain.checkpoints.folder import LAST, first_existing, latest_checkpoint
-from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.checkpoints.format import REFERENCE_PREFIX, Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer, requested_tokens
@@ -19,12 +21,18 @@ from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
 from pipetrain.loading.models import open_model, resolve_checkpoint
 from pipetrain.models.task import Task
+from pipetrain.objectives import make_objective
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import CheckpointConfig, Config, DataConfig
 from pipetrain.schema.paths import hide_path
 from pipetrain.training.base_settings import inherit_from_base_model
 from pipetrain.training.initial_weights import initial_weights
-from pipetrain.training.run_identity import check_base_model, check_restore_file, check_single_run
+from pipetrain.training.run_identity import (
+    check_base_model,
+    check_restore_file,
+    check_same_preference,
+    check_single_run,
+)
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +59,8 @@ class StartingPoint:
     """The latest checkpoint in the run's folder, without its tensors."""
     keeps_all_metrics: bool = False
     """Whether new rows follow all of metrics.jsonl, and not just those before the checkpoint."""
+    reference: dict[str, np.ndarray] = field(default_factory=dict)
+    """DPO's margins that the run goes on with. See `training/reference.py`."""
 
     def tensors_for(self, task: Task) -> TensorSource:
         """Return the tensors to load into the model of `task`."""
@@ -112,6 +122,11 @@ def find_starting_point(
         _apply_resets(start.checkpoint, flags, origin, as_fairseq)
         verb = "taking the weights of" if flags.finetune_from_model else "restoring"
         log.info(f"{verb} {start.path}")
+    elif make_objective(config).needs_reference:
+        raise UserError(
+            f"--preference {config.data.preference} compares with the model that it starts from, "
+            "but found none. Add --finetune-from-model MODEL, or use --preference cpo."
+        )
     return start
 
 
@@ -124,6 +139,7 @@ def _start_from_folder(config: Config, given: Collection[str]) -> StartingPoint 
     if not (path and stored):
         return None
     check_single_run(folder, stored)
+    check_same_preference(stored, config)
     advice = "Use the same flags to resume, or another --save-dir."
     start = _start_from(str(path), replace(stored), config, given, advice)
     start.existing = replace(stored, progress=replace(stored.progress), tensors=TensorSource.of({}))
@@ -148,7 +164,9 @@ def _start_from(
     """Take the model's settings from a checkpoint, and refuse flags that contradict them."""
     config = inherit_from_base_model(config, given, checkpoint.config)
     check_same_model(checkpoint.config.model, config.model, name, advice, tuning=not is_new_run)
-    return StartingPoint(name, checkpoint, advice, config, is_new_run)
+    keys = () if is_new_run else checkpoint.tensors.with_prefix(REFERENCE_PREFIX).specs
+    reference = {key: checkpoint.tensors.read(key).numpy() for key in keys}
+    return StartingPoint(name, checkpoint, advice, config, is_new_run, reference=reference)
 
 
 def _warn_applied_before(restore: str | None, resets: list[str]) -> None:

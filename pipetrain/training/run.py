@@ -12,7 +12,7 @@ from pipetrain.backends import load_backend
 from pipetrain.backends.selection import Placement
 from pipetrain.checkpoints.folder import BEST
 from pipetrain.checkpoints.lock import lock_run_folder
-from pipetrain.checkpoints.progress import Progress
+from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.checkpoints.upgrading import separate_hard_links
 from pipetrain.data.corpora.report import log_corpus_stats
 from pipetrain.data.finetuning import adapt_tokenizer
@@ -38,6 +38,7 @@ from pipetrain.training.initial_weights import trained_rows
 from pipetrain.training.learning_rates import plan_updates
 from pipetrain.training.model_selection import forget_scores
 from pipetrain.training.precision import advise_on_precision
+from pipetrain.training.reference import Reference
 from pipetrain.training.resume import NEW_TOKENS_ADVICE, StartingPoint, find_starting_point
 from pipetrain.training.run_identity import identify_run
 from pipetrain.training.saved_best import SavedBest, are_scores_comparable, read_saved_best
@@ -115,6 +116,7 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
                 prepare_to_score(valid_set.split, valid_set.tokenizer, config.generation)
         _log_mixture(loader)
         _check_same_data_on_all_ranks(team, loader)
+        reference = Reference([loader, *(valid_loader for valid_loader, _ in valid)], start)
         progress, saved_best = _initial_progress(team, start, config, loader, data)
 
         blocks, offered = task.blocks(), placement.places
@@ -148,7 +150,7 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
             reporter = FolderReporter(config, progress, config_text, keep_all_metrics)
             stack.callback(reporter.close)
         trainer = Trainer(
-            task, engine, team, stop, reporter, progress, loader, valid, choice.chunks
+            task, engine, team, stop, reporter, progress, loader, valid, choice.chunks, reference
         )
         if start and saved_best:
             try:
@@ -168,6 +170,8 @@ def _initial_progress(
     deciding = [valid_set.split for valid_set in data.valid if valid_set.picks_best]
     identify = partial(identify_run, replace(stored), existing, config, loader, deciding)
     progress = team.run_on_leader(identify)
+    if start and start.checkpoint.config.data.preference != config.data.preference:
+        progress.interval, progress.whole_epoch = Meter(), Meter()  # They sum another loss.
     _fit_epoch_position(progress, loader)
     plan_updates(config, progress)
     if not (start and deciding):

@@ -64,6 +64,18 @@ def check_base_model(existing: Checkpoint | None, config: Config) -> None:
     raise UserError(f"{message}\n  To resume the run that is there, leave the flag out.")
 
 
+def check_same_preference(existing: Checkpoint, config: Config) -> None:
+    """Refuse to switch --preference within a run, whose best model was picked by another loss."""
+    before, now = existing.config.data.preference, config.data.preference
+    if before != now and not existing.is_from_fairseq:
+        folder = config.checkpoint.save_dir
+        kind = f"with --preference {before}" if before else "without --preference"
+        raise UserError(
+            f"{folder} holds a run {kind}, which this command would overwrite. {_ADVICE}\n"
+            f"  There, --finetune-from-model {folder} starts from its weights."
+        )
+
+
 def check_restore_file(existing: Checkpoint, restored: Checkpoint, name: str, folder: Path) -> None:
     """Refuse a --restore-file from another run than the folder's."""
     is_same_run = existing.run_id == restored.run_id or _lies_in(name, folder)
@@ -82,7 +94,7 @@ def identify_run(
     valid: list[Split],
 ) -> Progress:
     """Check the data against the folder's run, and note the run's id, base model and data."""
-    checksum, base = _checksums(train.mixture.parts), config.checkpoint.finetune_from_model
+    checksum, base = split_checksums(train.mixture.parts), config.checkpoint.finetune_from_model
     if existing and not existing.is_from_fairseq:
         _check_same_data(existing, config, train, checksum)
         progress.run = existing.run_id
@@ -95,7 +107,7 @@ def identify_run(
     progress.data_path, progress.train_checksum = _data_paths(config.data), checksum
     progress.averaged = 0
     if valid:
-        progress.valid_checksum = _checksums(valid)
+        progress.valid_checksum = split_checksums(valid)
     return progress
 
 
@@ -145,12 +157,12 @@ def _data_paths(data: DataConfig) -> str:
     return ":".join(_resolve(corpus.path or "") for corpus in folder_configs(data))
 
 
-def _checksums(splits: Sequence[Split]) -> str:
+def split_checksums(splits: Sequence[Split]) -> str:
     """Return the number of pairs and the CRC-32 of the token ids, for each split."""
     entries = []
     for split in splits:
         checksum = 0
-        for side in (split.source, split.target):
+        for side in split.sides:
             for block in side.blocks():
                 checksum = zlib.crc32(block.astype(np.int32).data, checksum)
         entries.append(f"{len(split)}:{checksum:08x}")

@@ -48,5 +48,11 @@ def _scoring_settings(config: Config) -> tuple[object, ...]:
     limits = model.max_source_positions, model.max_target_positions, config.data.truncate_source
     if metric in ("bleu", "chrf"):
         return metric, limits, config.generation, config.data.skip_invalid_size_inputs_valid_test
-    smoothing = config.optimization.label_smoothing if metric == "loss" else None
-    return metric, limits, smoothing, config.checkpoint.maximize_best_checkpoint_metric
+    settings = config.optimization
+    loss = settings.label_smoothing, config.data.preference, settings.preference_beta
+    return (
+        metric,
+        limits,
+        metric == "loss" and loss,
+        config.checkpoint.maximize_best_checkpoint_metric,
+    )

@@ -17,10 +17,10 @@ from pipetrain.inference.generator import SequenceGenerator
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
 from pipetrain.reporting.reporter import Reporter, progress_bar
-from pipetrain.runtime.engine import Engine
+from pipetrain.runtime.engine import Engine, EngineState
 from pipetrain.runtime.team import SoloTeam, Team
-from pipetrain.runtime.tensors import TensorSource
 from pipetrain.training.model_selection import metric_sign, record_validation
+from pipetrain.training.reference import Reference
 from pipetrain.training.stopping import StoppedByFailure, StoppedBySignal, StopRequest
 from pipetrain.training.updater import Updater
 
@@ -43,6 +43,7 @@ class Trainer:
     valid: list[tuple[Loader, bool]]
     """Each validation set, and whether it has a say in which model is the best."""
     chunks: int
+    reference: Reference
     score_to_beat: float | None = None
     """The score of the folder's best checkpoint, which may be ahead of a run that has gone back."""
 
@@ -65,6 +66,7 @@ class Trainer:
             if saves and not (self.progress.settled and self._stop_reason()):
                 # Now, so that even the first save after a signal is a small one.
                 self.engine.read_state(self._saver.store_frozen, optimizer=False)
+            self.reference.measure(self.engine, self.chunks, self.stop.check)
             if not self.progress.settled:
                 self._finish_update()
             self._validate_initial_weights()
@@ -237,7 +239,8 @@ class Trainer:
 
     def _score_valid_set(self, loader: Loader) -> dict[str, float]:
         """Return one validation set's losses, and its BLEU and chrF if they are asked for."""
-        scores = measure_loss(self.engine, loader, self.chunks, self.stop.check).summary()
+        meter = measure_loss(self.engine, loader, self.chunks, self.stop.check)
+        scores = meter.summary(loader.pair_metrics)
         if not self.config.validation.eval_bleu:
             return scores
         task, split = loader.task, loader.split
@@ -262,7 +265,7 @@ class Trainer:
 
     def _report_training(self, event: str, meter: Meter) -> None:
         """Report the sums of some updates as a `train_inner` or `train` event."""
-        values = meter.summary()
+        values = meter.summary(self.train.pair_metrics)
         values |= {"lr": self.updater.learning_rate, "gnorm": meter.gnorm / meter.steps}
         if self.config.common.fp16:
             values["loss_scale"] = self.updater.loss_scale
@@ -280,10 +283,11 @@ class Trainer:
         if saving.no_save:
             return
 
-        def write(state: TensorSource) -> bool:
+        def write(state: EngineState) -> bool:
             self.progress.wall_seconds = time.monotonic() - self._began
             self.progress.metrics_bytes = self.reporter.sync()
-            checkpoint = Checkpoint(self.config, self.task.tokenizer, self.progress, state)
+            tensors = state.with_tensors(self.reference.tensors)
+            checkpoint = Checkpoint(self.config, self.task.tokenizer, self.progress, tensors)
             if saved := self._saver.save(checkpoint, names, reason):
                 self.reporter.on_save()
             return saved

@@ -113,10 +113,10 @@ def test_a_table_is_read_once_and_again_when_it_has_changed(tmp_path, monkeypatc
 
     (path := tmp_path / "train.tsv").write_text("Hund\tdog\n")
     assert references() == ["dog"]
-    pairs = Table.pairs
+    pairs = Table._rows
     with monkeypatch.context() as patch:
         patch.setattr(
-            Table, "pairs", lambda table: (path.write_text("Kuh\tcow\n"), pairs(table))[1]
+            Table, "_rows", lambda table: (path.write_text("Kuh\tcow\n"), pairs(table))[1]
         )
         assert references() == ["dog"]
         path.write_text("Katze\tcat\n")

@@ -7,15 +7,21 @@ from pipetrain.data.corpora.split import Split
 
 def blank_mask(split: Split) -> np.ndarray:
     """Return a mask of the pairs that have a side without any text."""
-    source, target = split.source, split.target
-    return (source.sizes == source.side.empty_length) | (target.sizes == target.side.empty_length)
+    return np.any([side.sizes == side.side.empty_length for side in split.sides], axis=0)
+
+
+def lacks_rejected_mask(split: Split) -> np.ndarray:
+    """Return a mask of the pairs whose rejected translation is blank, if the split has such."""
+    if split.rejected is None:
+        return np.zeros(len(split), bool)
+    return split.rejected.sizes == split.rejected.side.empty_length
 
 
 def too_long_mask(
     split: Split, max_source: int, max_target: int, truncate: bool = False
 ) -> np.ndarray:
     """Return a mask of the pairs over the limits. With `truncate`, no source is too long."""
-    long = split.target.sizes > max_target
+    long = np.any([side.sizes > max_target for side in split.sides[1:]], axis=0)
     return long if truncate else long | (split.source.sizes > max_source)
 
 

@@ -1,7 +1,7 @@
-"""A split's two text files, and how they are found, checked and turned into ids."""
+"""A split's text files, and how they are found, checked and turned into ids."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from pipetrain.data.corpora.indexed import write_sentences
 from pipetrain.data.corpora.split import check_aligned
-from pipetrain.data.tables.table import READERS
+from pipetrain.data.tables.table import READERS, Table
 from pipetrain.data.text import Snapshot, name_and_ending, read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.workers import map_lines
@@ -20,6 +20,7 @@ UNSUPPORTED_TABLES = ("arrow", "xlf", "xliff", "sdlxliff", "xlsx", "xls", "ods")
 TABLE_ENDINGS = (*READERS, *UNSUPPORTED_TABLES)
 """The endings of files that hold both languages, whether or not they can be read."""
 OTHER_FORMATS = ("po", "xml", "sgm", "srt", "docx", "pdf", "zip", "tar", "tgz")
+REJECTED_SUFFIX = ".rejected"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Bitext:
     target: Path
     origin: str = field(default="", compare=False)
     """The user's files, if these two were made from them."""
+    rejected: Path | None = None
+    """A third file, with a worse translation of each source, if --preference reads one."""
 
     @classmethod
     def find(cls, prefix: Path, source_lang: str, target_lang: str) -> "Bitext":
@@ -49,6 +52,18 @@ class Bitext:
         """Name two files that are made from others, and need not exist yet."""
         return cls(Path(f"{prefix}.{langs[0]}"), Path(f"{prefix}.{langs[1]}"), origin)
 
+    @classmethod
+    def from_table(cls, table: Table, prefix: Path) -> "Bitext":
+        """Name the files that `write_table` has made under this prefix."""
+        text = cls.from_prefix(prefix, table.langs, table.name)
+        rejected = rejected_path(text.target)
+        return replace(text, rejected=rejected) if rejected.exists() else text
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The files of the source, the target and, if there is one, the rejected translation."""
+        return self.source, self.target, *filter(None, [self.rejected])
+
     @property
     def name(self) -> str:
         """The user's name for the text, for messages."""
@@ -56,11 +71,11 @@ class Bitext:
 
     @cached_property
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self.source, self.target)
+        return Snapshot(*self.paths)
 
     @property
     def checksums(self) -> tuple[str, ...]:
-        """The two files' checksums, as they were when this was first asked for."""
+        """The checksums of `paths`, as they were when this was first asked for."""
         return self._snapshot.checksums
 
     @cached_property
@@ -70,6 +85,9 @@ class Bitext:
             np.fromiter(map(len, read_lines(path)), np.int32) for path in (self.source, self.target)
         )
         check_aligned(self.source, len(source), self.target, len(target))
+        if self.rejected:
+            lines = sum(1 for _ in read_lines(self.rejected))
+            check_aligned(self.source, len(source), self.rejected, lines)
         return len(source), int(source.sum(dtype=np.int64) + target.sum(dtype=np.int64))
 
     def check(self) -> None:
@@ -83,12 +101,17 @@ class Bitext:
     def binarize(
         self, tokenizer: Tokenizer, source: Path, target: Path | None, workers: int | None
     ) -> None:
-        """Write each side's `.bin` and `.idx` files under its prefix. None skips the target."""
+        """Write each side's `.bin` and `.idx` files under its prefix. None skips the target.
+
+        The rejected translations go under `rejected_path` of the target's prefix.
+        """
+        encode_target, target_side = tokenizer.encode_target, tokenizer.vocabulary.target
         for text, prefix, encode, side in (
             (self.source, source, tokenizer.encode_source, tokenizer.vocabulary.source),
-            (self.target, target, tokenizer.encode_target, tokenizer.vocabulary.target),
+            (self.target, target, encode_target, target_side),
+            (self.rejected, target and rejected_path(target), encode_target, target_side),
         ):
-            if prefix is None:
+            if text is None or prefix is None:
                 continue
             blocks = map_lines(
                 partial(_encode_lines, encode),
@@ -99,6 +122,18 @@ class Bitext:
                 slow=tokenizer.uses_moses,
             )
             write_sentences(prefix, side.size, blocks)
+
+
+def write_table(table: Table, prefix: Path) -> None:
+    """Write a table's columns as plain files, which `Bitext.from_table` then names."""
+    text = Bitext.from_prefix(prefix, table.langs)
+    rejected = rejected_path(text.target) if table.with_rejected else None
+    table.write(text.source, text.target, rejected)
+
+
+def rejected_path(target: Path) -> Path:
+    """Name the rejected translations after the targets: train.rejected.en for train.en."""
+    return target.with_suffix(f"{REJECTED_SUFFIX}{target.suffix}")
 
 
 def find_text_files(prefix: Path, lang: str) -> list[Path]:

@@ -4,18 +4,21 @@ import functools
 import logging
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pipetrain.data.caching.entries import cache_entry
 from pipetrain.data.corpora.bitext import (
     OTHER_FORMATS,
+    REJECTED_SUFFIX,
     TABLE_ENDINGS,
     UNSUPPORTED_TABLES,
     Bitext,
     check_languages,
+    find_text_files,
     only_file,
     unsupported_format_error,
+    write_table,
 )
 from pipetrain.data.corpora.split import MissingSplit
 from pipetrain.data.tables.table import READERS, Table
@@ -91,9 +94,17 @@ def find_languages(folder: Path, data: DataConfig, model: Tokenizer | None) -> t
 
 
 def find_split(
-    folder: Path, name: str, source: str, target: str, columns: Sequence[str] | None = None
+    folder: Path,
+    name: str,
+    source: str,
+    target: str,
+    columns: Sequence[str] | None = None,
+    with_rejected: bool = False,
 ) -> Bitext:
-    """Find a split's two text files. A table is converted once, into two files in the cache."""
+    """Find a split's text files. A table is converted once, into such files in the cache.
+
+    `with_rejected` adds the rejected translations, if the split has any.
+    """
     langs = source, target
     splits = _list_splits(folder, langs)
     paired = [stem for stem, files in splits.items() if files.names_languages]
@@ -107,14 +118,37 @@ def find_split(
     if stem not in (name, *_VALID_ALIASES):
         _log_once(logging.INFO, f"using {stem} of {folder} as the {name} split")
     text = _choose_text(folder, stem, splits[stem], langs, tuple(columns or ()))
+    if with_rejected:
+        text = add_rejected(text, langs, [stem, name])
     if isinstance(text, Bitext):
         return text
+    entry = cache_entry(text.key, lambda staging: write_table(text, staging / "text"))
+    return Bitext.from_table(text, entry / "text")
 
-    def write(staging: Path) -> None:
-        plain = Bitext.from_prefix(staging / "text", langs)
-        text.write(plain.source, plain.target)
 
-    return Bitext.from_prefix(cache_entry(text.key, write) / "text", langs, text.name)
+def add_rejected(text: Bitext | Table, langs: Direction, names: Sequence[str]) -> Bitext | Table:
+    """Add the rejected translations, if there are any. `names` are what the split may be called."""
+    if isinstance(text, Table):
+        return replace(text, with_rejected=True)
+    for name in (name_and_ending(text.target)[0], *names):
+        if paths := find_text_files(text.target.parent / f"{name}{REJECTED_SUFFIX}", langs[1]):
+            return replace(text, rejected=only_file(paths))
+    return text
+
+
+def no_rejected_error(text: Bitext) -> UserError:
+    """Make the error for training text that lacks what --preference needs."""
+    if name_and_ending(Path(text.origin))[1].lower() in READERS:
+        return UserError(
+            f"--preference needs rejected translations, but found none in {text.origin}. Add a "
+            "column or key `rejected`, or name the source, the target and the rejected translation "
+            "with --columns A,B,C."
+        )
+    name, lang = name_and_ending(text.target)
+    return UserError(
+        f"--preference needs rejected translations, but found no {name}{REJECTED_SUFFIX}.{lang} "
+        f"beside {text.target}. Expected a worse translation for each of its lines."
+    )
 
 
 def find_text(
@@ -166,6 +200,9 @@ def _resolve_split_name(name: str, stems: Collection[str], paired: Collection[st
     """
     if name in stems:
         return name
+    stems, paired = (
+        [stem for stem in group if not stem.endswith(REJECTED_SUFFIX)] for group in (stems, paired)
+    )
     candidates = []
     if name == "valid":
         candidates = [stem for stem in _VALID_ALIASES if stem in stems][:1]

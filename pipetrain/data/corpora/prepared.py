@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pipetrain.data.corpora.bitext import rejected_path
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.report import unknown_share
 from pipetrain.data.corpora.split import Corpus, MissingSplit, Split, check_aligned
@@ -109,12 +110,17 @@ def open_prepared(
             _open_side(target, stored.target_dictionary, tokenizer.dictionaries[1]),
         )
         check_aligned(Path(f"{source}.idx"), len(sides[0]), Path(f"{target}.idx"), len(sides[1]))
-        check_not_edited(folder, name, prefix, stored, manifest)
+        rejected, index = None, Path(f"{rejected_path(target)}.idx")
+        if data.preference and index.exists():
+            dictionaries = stored.target_dictionary, tokenizer.dictionaries[1]
+            rejected = _open_side(rejected_path(target), *dictionaries)
+            check_aligned(Path(f"{source}.idx"), len(sides[0]), index, len(rejected))
+        check_not_edited(folder, name, prefix, stored, manifest, rejected is not None)
         source_text, target_text = (
             text if same_steps and text.exists() else None
             for text in (Path(f"{source}.txt"), Path(f"{target}.txt"))
         )
-        splits[name] = Split(name, *sides, target_text, source_text=source_text)
+        splits[name] = Split(name, *sides, target_text, source_text=source_text, rejected=rejected)
     return Corpus(tokenizer, splits)
 
 

@@ -4,7 +4,12 @@ import logging
 
 import numpy as np
 
-from pipetrain.data.corpora.batching import blank_mask, too_long_mask, usable_mask
+from pipetrain.data.corpora.batching import (
+    blank_mask,
+    lacks_rejected_mask,
+    too_long_mask,
+    usable_mask,
+)
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.split import Corpus, Split, is_shard
 from pipetrain.data.tokenizers.interface import Vocabulary
@@ -47,6 +52,13 @@ def log_corpus_stats(
             )
         log_token_stats(f"{name} {tokenizer.source_lang}", split.source, vocabulary)
         log_token_stats(f"{name} {tokenizer.target_lang}", split.target, vocabulary)
+        if split.rejected is not None:
+            log_token_stats(f"{name} rejected", split.rejected, vocabulary)
+        if (lacking := lacks_rejected_mask(split)).any():
+            log.warning(
+                f"{name}: {lacking.sum():,} of the pairs have a blank rejected translation, the "
+                f"first on line {lacking.argmax() + 1}. The loss leaves them out."
+            )
         if split not in shards:
             for shard in shards:
                 _warn_of_overlap(split, shard)

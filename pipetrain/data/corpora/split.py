@@ -28,14 +28,21 @@ class Split:
     source_text: Path | None = None
     """The file of the source lines as they were given."""
     source_checksum: str | None = None
+    rejected: Sentences | None = None
+    """A worse translation of each source, if --preference reads them."""
+
+    @property
+    def sides(self) -> list[Sentences]:
+        """The sources, the targets and, if there are any, the rejected translations."""
+        return [self.source, self.target, *([] if self.rejected is None else [self.rejected])]
 
     def __len__(self) -> int:
         return len(self.source)
 
     def load_into_memory(self) -> None:
         """Read the ids and the sources now, so that a later change to a file does not matter."""
-        self.source.load_into_memory()
-        self.target.load_into_memory()
+        for side in self.sides:
+            side.load_into_memory()
         self.sources()
 
     def references(self) -> list[str] | None:

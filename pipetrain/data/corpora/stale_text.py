@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipetrain.data.corpora.bitext import find_text_files
+from pipetrain.data.corpora.bitext import REJECTED_SUFFIX, find_text_files
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.tables.table import READERS
 from pipetrain.data.text import checksum, name_and_ending, read_lines
@@ -31,6 +31,7 @@ def check_not_edited(
     prefix: Path,
     tokenizer: SubwordTokenizer,
     manifest: dict[str, Any] | None,
+    with_rejected: bool = False,
 ) -> None:
     """Refuse a split whose text was edited after it was prepared. `prefix` starts its ids' names.
 
@@ -46,12 +47,15 @@ def check_not_edited(
         # The lines of a table or of cleaned text do not match the ids one to one.
         if (manifest and manifest["cleaning"]) or name_and_ending(path)[1].lower() in READERS:
             raise _edited_error(path, name)
-    for side, lang in enumerate((tokenizer.source_lang, tokenizer.target_lang)):
-        ids = Path(f"{prefix}.{lang}")
+    endings = [(0, tokenizer.source_lang), (1, tokenizer.target_lang)]
+    if with_rejected:
+        endings.append((1, f"{REJECTED_SUFFIX[1:]}.{tokenizer.target_lang}"))
+    for side, ending in endings:
+        ids = Path(f"{prefix}.{ending}")
         prepared_at = Path(f"{ids}.idx").stat().st_mtime
         for path in (
-            *find_text_files(folder / name, lang),
-            *find_text_files(prefix, lang),
+            *find_text_files(folder / name, ending),
+            *find_text_files(prefix, ending),
             Path(f"{ids}.txt"),
         ):
             if path in changed:

@@ -9,13 +9,12 @@ import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from pipetrain.data.corpora.bitext import Bitext
+from pipetrain.data.corpora.bitext import Bitext, rejected_path
 from pipetrain.data.scripts import HAN, KANA, SOUTHEAST_ASIAN
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.interface import Direction
@@ -59,7 +58,9 @@ def clean_splits(
         kept[mask] = False
 
     if cleaning.remove_duplicates:
-        remove(~_first_occurrences(pairs), "duplicates")
+        # A pair may come several times, each with another rejected translation.
+        rejected = [_measure_file(train.rejected, train, workers)] if train.rejected else []
+        remove(~_first_occurrences(np.stack([*pairs, *rejected])), "duplicates")
     if ratio := cleaning.max_length_ratio:
         shorter, longer = np.sort(pairs["words"].astype(float), axis=0)
         remove(shorter == 0, "pairs with a blank side")
@@ -123,14 +124,16 @@ def _draw_held_out(
 
 def measure_pairs(text: Bitext, workers: int | None) -> np.ndarray:
     """Return each sentence's hash and number of words, as an array of [side, pair]."""
-    measure = partial(map_lines, _measure_lines, total=text.size[0], workers=workers)
-    sides = {
-        path: np.concatenate(
-            [np.zeros(0, _SENTENCE), *measure(read_lines(path), label=f"measuring {path.name}")]
-        )
-        for path in dict.fromkeys((text.source, text.target))
-    }
+    paths = dict.fromkeys((text.source, text.target))
+    sides = {path: _measure_file(path, text, workers) for path in paths}
     return np.stack([sides[text.source], sides[text.target]])
+
+
+def _measure_file(path: Path, text: Bitext, workers: int | None) -> np.ndarray:
+    """Return the hash and the number of words of each line in one of the text's files."""
+    label, total = f"measuring {path.name}", text.size[0]
+    blocks = map_lines(_measure_lines, read_lines(path), label=label, total=total, workers=workers)
+    return np.concatenate([np.zeros(0, _SENTENCE), *blocks])
 
 
 def _measure_lines(lines: list[str]) -> np.ndarray:
@@ -155,8 +158,8 @@ def _count_words(line: str, words: list[str]) -> float:
 
 
 def _pair_hashes(pairs: np.ndarray) -> np.ndarray:
-    """Join each pair's two hashes into one value."""
-    return np.ascontiguousarray(pairs["hash"].T).view("S16").ravel()
+    """Join each pair's hashes into one value."""
+    return np.ascontiguousarray(pairs["hash"].T).view(f"S{8 * len(pairs)}").ravel()
 
 
 def may_be_held_out(pairs: np.ndarray) -> np.ndarray:
@@ -177,4 +180,8 @@ def write_pairs(text: Bitext, chosen: Iterable[bool], output: Bitext) -> Bitext:
     if text.target == text.source:
         return Bitext(output.source, output.source, output.origin)
     write_lines(output.target, itertools.compress(read_lines(text.target), chosen))
-    return output
+    if not text.rejected:
+        return output
+    rejected = rejected_path(output.target)
+    write_lines(rejected, itertools.compress(read_lines(text.rejected), chosen))
+    return replace(output, rejected=rejected)

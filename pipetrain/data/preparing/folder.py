@@ -8,7 +8,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from pipetrain.data.caching.staging import build_once, fingerprint
-from pipetrain.data.corpora.bitext import Bitext
+from pipetrain.data.corpora.bitext import Bitext, rejected_path, write_table
+from pipetrain.data.corpora.discovery import no_rejected_error
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import read_manifest
 from pipetrain.data.corpora.report import log_token_stats
@@ -34,23 +35,32 @@ def prepare_text(
     destdir: Path,
     workers: int | None = None,
     cleaning: Cleaning | None = None,
+    needs_rejected: bool = False,
 ) -> None:
-    """Prepare the user's own text files or tables in `destdir`."""
+    """Prepare the user's own text files or tables in `destdir`.
+
+    With `needs_rejected`, the first of them must have rejected translations.
+    """
 
     def as_bitext(text: Bitext | Table, prefix: Path) -> Bitext:
         if isinstance(text, Bitext):
             return text
-        plain = Bitext.from_prefix(prefix, text.langs, text.name)
-        text.write(plain.source, plain.target)
+        write_table(text, prefix)
+        plain = Bitext.from_table(text, prefix)
         return replace(plain, target=plain.source) if recipe.only_source else plain
 
     def load_texts(scratch: Path) -> tuple[dict[str, Bitext], Recipe]:
-        return {name: as_bitext(text, scratch / name) for name, text in texts.items()}, recipe
+        plain = {name: as_bitext(text, scratch / name) for name, text in texts.items()}
+        if needs_rejected and not (first := next(iter(plain.values()))).rejected:
+            raise no_rejected_error(first)
+        return plain, recipe
 
-    origin = {
+    origin: dict[str, object] = {
         name: text.key if isinstance(text, Table) else text.checksums
         for name, text in texts.items()
     }
+    if needs_rejected:  # A folder that was prepared without them is not the same.
+        origin["needs rejected"] = True
     prepare(origin, load_texts, recipe, destdir, workers, cleaning, _checksums_in(destdir, texts))
 
 
@@ -124,14 +134,16 @@ def _write_folder(
             log_token_stats(f"{name} {langs[side]}", ids, vocabulary)
             if name != "train":  # Ids cannot give back a reference's unknown words.
                 write_lines(Path(f"{prefixes[side]}.txt"), read_lines(path))
+        if text.rejected:
+            ids = Sentences(rejected_path(prefixes[1]), vocabulary.target)
+            log_token_stats(f"{name} rejected", ids, vocabulary)
 
 
 def _checksums_in(destdir: Path, texts: Mapping[str, Bitext | Table]) -> Checksums:
     """Return the checksums of those text files that lie in the prepared folder itself."""
     checksums: Checksums = {}
     for name, text in texts.items():
-        paths = text.paths if isinstance(text, Table) else (text.source, text.target)
-        for path, digest in zip(paths, text.checksums, strict=True):
+        for path, digest in zip(text.paths, text.checksums, strict=True):
             if os.path.realpath(path.parent) == os.path.realpath(destdir):
                 checksums.setdefault(name, {})[path.name] = digest
     return checksums

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from pipetrain.data.caching.entries import cache_entry
-from pipetrain.data.corpora.bitext import Bitext
+from pipetrain.data.corpora.bitext import Bitext, rejected_path
 from pipetrain.data.preparing.cleaning import may_be_held_out, measure_pairs, write_pairs
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
@@ -45,6 +46,8 @@ def hold_out(shards: Sequence[Bitext], langs: Direction) -> tuple[Bitext, Bitext
     rest, valid = (
         Bitext.from_prefix(entry / name, langs, train.name) for name in ("train", "valid")
     )
+    if train.rejected:
+        rest, valid = (replace(text, rejected=rejected_path(text.target)) for text in (rest, valid))
     log.info(
         f"found no valid split, so {valid.size[0]:,} pairs of {train.name} are held out as valid"
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pipetrain.data.corpora.bitext import TABLE_ENDINGS, Bitext, find_text_files, only_file
-from pipetrain.data.corpora.discovery import find_text
+from pipetrain.data.corpora.discovery import add_rejected, find_text
 from pipetrain.data.corpora.prepared import load_folder_segmenter
 from pipetrain.data.preparing.recipe import DictionaryRule
 from pipetrain.data.preparing.vocabulary import is_segmented
@@ -25,7 +25,11 @@ _FIRST_LINES = 1000
 
 
 def find_texts(
-    prefixes: Mapping[str, str], langs: Direction, only_source: bool, columns: Sequence[str] | None
+    prefixes: Mapping[str, str],
+    langs: Direction,
+    only_source: bool,
+    columns: Sequence[str] | None,
+    with_rejected: bool = False,
 ) -> dict[str, Bitext | Table]:
     """Return each split's text. As in fairseq, the prefixes P,Q give valid and valid1."""
 
@@ -41,7 +45,7 @@ def find_texts(
             return replace(text, sides=(SOURCE,))
         if only_source and isinstance(text, Bitext):
             return replace(text, target=text.source)
-        return text
+        return add_rejected(text, langs, [path.name]) if text and with_rejected else text
 
     texts = {}
     for split, prefix in prefixes.items():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipetrain.data.caching.entries import cache_entry, cache_folder
 from pipetrain.data.caching.staging import fingerprint
-from pipetrain.data.corpora.bitext import Bitext
+from pipetrain.data.corpora.bitext import Bitext, rejected_path
 from pipetrain.data.corpora.discovery import find_languages, find_split
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.prepared import load_folder_tokenizer
@@ -40,7 +40,7 @@ def open_raw(
     source, target = find_languages(folder, data, model)
     needed = names if model else [data.train_subset, *names]
     texts = {
-        name: find_split(folder, name, source, target, data.columns)
+        name: find_split(folder, name, source, target, data.columns, bool(data.preference))
         for name in dict.fromkeys([*needed, *hold_out_of])
         if not (hold_out_of and name == "valid")
     }
@@ -117,6 +117,6 @@ def _encode_split(name: str, text: Bitext, tokenizer: Tokenizer, key: str) -> Sp
     entry = cache_entry((key, text.checksums), write)
     source = Sentences(entry / "source", tokenizer.vocabulary.source)
     target = Sentences(entry / "target", tokenizer.vocabulary.target)
-    return Split(
-        name, source, target, text.target, text.checksums[1], text.source, text.checksums[0]
-    )
+    rejected = Sentences(rejected_path(entry / "target"), target.side) if text.rejected else None
+    texts = text.target, text.checksums[1], text.source, text.checksums[0]
+    return Split(name, source, target, *texts, rejected)

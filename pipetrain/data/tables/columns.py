@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from pipetrain.data.tables.contents import Content
 from pipetrain.data.tables.labels import (
@@ -11,8 +12,16 @@ from pipetrain.data.tables.labels import (
     match_mention,
     match_role,
     match_source_target,
+    names_verdict,
 )
-from pipetrain.data.tables.request import SOURCE, TARGET, Columns, TableRequest, quote_cells
+from pipetrain.data.tables.request import (
+    REJECTED,
+    SOURCE,
+    TARGET,
+    Columns,
+    TableRequest,
+    quote_cells,
+)
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
@@ -33,11 +42,8 @@ def choose_columns(
     if request.columns:
         if request.has_columns(columns := columns_from_flag(labels, request)):
             return columns
-        missing = next(request.column(side) for side in request.sides if columns[side] is None)
-        raise UserError(
-            f"{where} has no {kind} {missing!r}, which --columns names. It has: "
-            f"{quote_cells(labels)}. {request.advice}"
-        )
+        missing = next(side for side in request.sides if columns[side] is None)
+        raise _unknown_column_error(labels, request, missing, where, kind)
 
     def holds_sentences(col: int) -> bool:
         return classify(col) == Content.SENTENCES
@@ -62,28 +68,65 @@ def choose_columns(
     raise _no_columns_error(labels, request, classify, where, kind)
 
 
-def columns_from_flag(labels: Sequence[str], request: TableRequest) -> Columns:
-    """Look up --columns. A name may differ in case, and a nested key may lack its parent."""
-
-    def find(name: str) -> int | None:
-        if name.isdecimal():
-            return int(name) - 1 if len(name) < 9 and int(name) <= len(labels) else None
-        plain = [label.strip().casefold() for label in labels]
-        last_parts = [label.rpartition(".")[2] for label in plain]
-        for names, wanted in (
-            (labels, name),
-            (plain, name.casefold()),
-            (last_parts, name.casefold()),
-        ):
-            if wanted in names:
-                return names.index(wanted)
+def choose_rejected(
+    labels: Sequence[str], columns: Columns, request: TableRequest, where: str, kind: str = "column"
+) -> int | None:
+    """Pick the column of the rejected translations, if they are wanted and there is one."""
+    if not request.with_rejected:
         return None
+    if request.columns[REJECTED:]:
+        if (column := _find_column(labels, request.column(REJECTED))) is None and kind != "key":
+            raise _unknown_column_error(labels, request, REJECTED, where, kind)
+        return column
+    named = [col for col in _verdict_columns(labels, "rejected", request) if col not in columns]
+    if len(named) > 1:
+        raise UserError(
+            f"{where} has both {labels[named[0]]!r} and {labels[named[1]]!r}. {request.advice}"
+        )
+    return named[0] if named else None
 
-    return request.keep_wanted([find(request.column(side).strip()) for side in (SOURCE, TARGET)])
+
+def columns_from_flag(labels: Sequence[str], request: TableRequest) -> Columns:
+    """Look up the source and the target that --columns names."""
+    return request.keep_wanted(
+        [_find_column(labels, request.column(side)) for side in (SOURCE, TARGET)]
+    )
+
+
+def _find_column(labels: Sequence[str], name: str) -> int | None:
+    """Look up a number or a name, which may differ in case. A nested key may lack its parent."""
+    if (name := name.strip()).isdecimal():
+        return int(name) - 1 if len(name) < 9 and int(name) <= len(labels) else None
+    plain = [label.strip().casefold() for label in labels]
+    last_parts = [label.rpartition(".")[2] for label in plain]
+    for names, wanted in ((labels, name), (plain, name.casefold()), (last_parts, name.casefold())):
+        if wanted in names:
+            return names.index(wanted)
+    return None
 
 
 def columns_by_name(labels: Sequence[str], request: TableRequest, where: str) -> Columns:
-    """Pick the columns by their names alone. A side that no name fits may be None."""
+    """Pick the columns by their names alone. A side that no name fits may be None.
+
+    A column `chosen` is the target if rejected translations are read too, or if no other is.
+    """
+    chosen, rejected = (_verdict_columns(labels, word, request) for word in ("chosen", "rejected"))
+    labels = ["" if col in rejected else label for col, label in enumerate(labels)]
+    columns = _match_sides(labels, request, where)
+    if len(chosen) != 1 or (request.has_columns(columns) and not request.with_rejected):
+        return columns
+    source = _match_sides(labels, replace(request, sides=(SOURCE,)), where)[SOURCE]
+    with_chosen = request.keep_wanted([source, chosen[0]])
+    return with_chosen if request.has_columns(with_chosen) else columns
+
+
+def _verdict_columns(labels: Sequence[str], verdict: str, request: TableRequest) -> list[int]:
+    """List the columns that are named as the "chosen" or the "rejected" translation."""
+    return [col for col, label in enumerate(labels) if names_verdict(label, verdict, request.langs)]
+
+
+def _match_sides(labels: Sequence[str], request: TableRequest, where: str) -> Columns:
+    """Pick the columns by the first kind of name that fits all the wanted sides."""
     first = match_language(labels, request.langs, where)
     for columns in (
         first,
@@ -121,14 +164,17 @@ def language_code_columns(
 def order_by_codes(
     pair: list[str], codes: tuple[str, ...], request: TableRequest, where: str
 ) -> list[str]:
-    """Put a row's source first, going by the row's own two language codes."""
+    """Put a row's source first, going by the row's own two language codes.
+
+    A row that is turned round loses its rejected translation, which is in the wrong language.
+    """
     if (reverse := _codes_are_reversed(codes, request.langs)) is None:
         raise UserError(
             f"{where} gives its languages as {codes[0][:30]!r} and {codes[1][:30]!r}, but expected "
             f"{' and '.join(request.langs)}. Check -s and -t. To read every row whatever its "
             "codes, name the source and the target with --columns A,B."
         )
-    return pair[::-1] if reverse else pair
+    return [pair[TARGET], pair[SOURCE]] if reverse else pair
 
 
 @functools.lru_cache(1000)
@@ -142,8 +188,19 @@ def _codes_are_reversed(codes: tuple[str, ...], langs: Direction) -> bool | None
 
 def _is_candidate(label: str, langs: Direction) -> bool:
     """Tell whether a label could be picked, so that other columns need not be read."""
+    if names_verdict(label, "chosen", langs):
+        return True
     matches = match_language([label], langs, ""), match_mention([label], langs), match_role([label])
     return any(columns != [None, None] for columns in (*matches, match_source_target([label])))
+
+
+def _unknown_column_error(
+    labels: Sequence[str], request: TableRequest, side: int, where: str, kind: str
+) -> UserError:
+    return UserError(
+        f"{where} has no {kind} {request.column(side)!r}, which --columns names. It has: "
+        f"{quote_cells(labels)}. {request.advice}"
+    )
 
 
 def _no_columns_error(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipetrain.data.tables.columns import columns_from_flag
-from pipetrain.data.tables.labels import match_language, match_source_target
+from pipetrain.data.tables.labels import has_verdicts, match_language, match_source_target
 from pipetrain.data.tables.request import TableRequest
 from pipetrain.data.text import MAX_LINE_BYTES, read_lines
 from pipetrain.errors import UserError
@@ -105,6 +105,8 @@ def _is_header(cells: list[str], request: TableRequest) -> bool:
     """Tell whether cells name the columns of --columns, both languages, or source and target."""
     if request.columns and not any(map(str.isdecimal, request.columns)):
         return request.has_columns(columns_from_flag(cells, request))
+    if has_verdicts(cells, request.langs):
+        return True
     with suppress(UserError):  # The header's own faults are reported when it is read.
         by_language = match_language(cells, request.langs, "")
         return None not in by_language or None not in match_source_target(cells)

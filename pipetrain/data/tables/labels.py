@@ -24,7 +24,9 @@ _FILLERS = {"text", "sentence", "sentences", "segment", "translation"}
 # A column with such a word in its name is about the text, and is not the text.
 _METADATA = {"lang", "language", "locale", "id", "url", "note", "notes", "comment", "comments"}
 _HEADER_WORDS = {"string", "phrase", "phrases", "word", "words", "term", "column", "col", "label"}
-_HEADER_WORDS |= _FILLERS | _METADATA | _ROLES[0] | _ROLES[1]
+_HEADER_WORDS |= _FILLERS | _METADATA | _ROLES[0] | _ROLES[1] | {"chosen", "rejected"}
+# The words that may stand beside `chosen` or `rejected` in the name of a column of text.
+_BESIDE_VERDICT = _FILLERS | _ROLES[1] | {"response", "completion"}
 _SCRIPT_AND_REGION = re.compile(r"([a-z]{4})?( ?([a-z]{2}|\d{3}))?")
 _CODE = re.compile(r"([a-z]{2,3})([-_][A-Za-z0-9]{2,4}){0,2}|([A-Z]{2,3})([-_][A-Z]{2})?")
 _CAMEL_HUMP = re.compile("(?<=[a-z]{2})(?=[A-Z][a-z])")
@@ -62,6 +64,26 @@ def match_role(labels: Sequence[str]) -> Columns:
     if 0 not in roles:
         roles = [0 if label.strip().lower() == "text" else _side_named(label) for label in labels]
     return [_only_index(role == side for role in roles) for side in (0, 1)]
+
+
+def names_verdict(label: str, verdict: str, langs: Direction) -> bool:
+    """Tell whether a label names the "chosen" or the "rejected" translation.
+
+    `rejected`, `rejected_translation` and `rejected.en` do, but `rejected_score` does not.
+    """
+    words = _all_words(label)
+    if verdict not in words or not may_be_label(label):
+        return False
+    others = " ".join(word for word in words if word != verdict and word not in _BESIDE_VERDICT)
+    return not others or is_named_after(others, langs[1], langs)
+
+
+def has_verdicts(labels: Sequence[str], langs: Direction) -> bool:
+    """Tell whether the labels name both a chosen and a rejected translation."""
+    return all(
+        any(names_verdict(label, verdict, langs) for label in labels)
+        for verdict in ("chosen", "rejected")
+    )
 
 
 def is_named_after(label: str, lang: str, langs: Direction) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from pipetrain.data.tables.columns import (
     ColumnClassifier,
     choose_columns,
+    choose_rejected,
     columns_by_name,
     columns_from_flag,
     language_code_columns,
@@ -17,6 +18,7 @@ from pipetrain.data.tables.columns import (
 from pipetrain.data.tables.contents import Content, classify_cell, classify_column, look_parallel
 from pipetrain.data.tables.delimited import Row, RowReader
 from pipetrain.data.tables.labels import (
+    has_verdicts,
     is_language_code,
     is_usual_label,
     language_in_label,
@@ -43,6 +45,8 @@ class Layout:
     columns: Columns
     codes: list[int] = field(default_factory=list)
     """The columns that give each row's two languages, if there are such."""
+    rejected: int | None = None
+    """The column of the rejected translations, if they are wanted and there is one."""
 
 
 def name_is_reversed(path: Path, langs: Direction) -> bool:
@@ -75,7 +79,9 @@ def find_layout(path: Path, rows: RowReader, first: list[Row], request: TableReq
     if header and (request.columns or not _is_numbering(header)):
         labels, columns = header, choose_columns(header, request, classify, where)
     elif request.columns:
-        return Layout(start, [], choose_columns(first[top].cells, request, classify, where))
+        columns = choose_columns(first[top].cells, request, classify, where)
+        unnamed = [""] * max(len(row.cells) for row in first[top:])
+        return Layout(start, [], columns, [], choose_rejected(unnamed, columns, request, where))
     elif not first[start:]:
         return Layout(start, header, [None, None])
     else:
@@ -89,7 +95,7 @@ def find_layout(path: Path, rows: RowReader, first: list[Row], request: TableReq
             name = request.langs[side] or "the text"
             log.info(f"{path} has no header, so {name} is read from column {column + 1}")
         columns = request.keep_wanted(columns)
-    return Layout(start, header, columns, codes)
+    return Layout(start, header, columns, codes, choose_rejected(labels, columns, request, where))
 
 
 def _column_cells(rows: Iterable[Row], column: int) -> Iterator[str]:
@@ -136,7 +142,7 @@ def _names_both_sides(row: Row, others: list[Row], langs: Direction) -> bool:
     except UserError:  # Two cells name one language. Without a third, they are a pair.
         return len(_nonblank(row)) > 2 and all(map(may_be_label, _nonblank(row)))
     if None in columns:
-        return None not in match_source_target(row.cells)
+        return None not in match_source_target(row.cells) or has_verdicts(row.cells, langs)
     return not all(_column_repeats(row, others, col) for col in columns if col is not None)
 
 

@@ -42,7 +42,7 @@ def read_parquet(path: Path, request: TableRequest) -> Iterator[NumberedPair]:
         columns, codes = choose_keys(tuple(keys), classify, request, str(path), "column")
         wanted = [keys[col] for col in (*columns, *codes) if col is not None]
         if not codes:
-            request = replace(request, columns=("1", "2")[: len(wanted)])
+            request = replace(request, columns=("1", "2", "3")[: len(wanted)])
     records = _read_records(path, wanted, maps)
     if not maps:
         records = ({key: record.get(key) for key in wanted} for record in records)

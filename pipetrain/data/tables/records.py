@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.tables.columns import choose_columns, language_code_columns, order_by_codes
+from pipetrain.data.tables.columns import (
+    choose_columns,
+    choose_rejected,
+    language_code_columns,
+    order_by_codes,
+)
 from pipetrain.data.tables.contents import Content, classify_column
 from pipetrain.data.tables.request import Columns, NumberedPair, TableRequest
 from pipetrain.data.text import not_utf8_error, read_lines
@@ -72,15 +77,15 @@ def pairs_from_records(
                     raise
                 yield number, "", ""  # The record is empty, or its pair is null.
                 continue
-        (source, target), code_keys = layouts[keys]
+        columns, code_keys = layouts[keys]
         values = list(record.values())
-        pair = ["" if col is None else values[col] for col in (source, target)]
-        if type(pair[0]) is not str or type(pair[1]) is not str:
+        pair = ["" if col is None else values[col] for col in columns]
+        if type(pair[0]) is not str or type(pair[1]) is not str or pair[2:]:
             pair = [_as_sentence(value, f"{place} {number},") for value in pair]
         if code_keys:
             codes = tuple(str(values[col]) for col in code_keys)
             pair = order_by_codes(pair, codes, request, f"{place} {number},")
-        yield number, pair[0], pair[1]
+        yield number, *pair
 
 
 def choose_keys(
@@ -90,13 +95,18 @@ def choose_keys(
     where: str,
     kind: str,
 ) -> tuple[Columns, list[int]]:
-    """Return the indices of the two sides' keys, and of their language codes' if there are any."""
+    """Return the indices of the two sides' keys, and of their language codes' if there are any.
+
+    The key of the rejected translation follows the sides', if it is wanted and there is one.
+    """
 
     def classify_at(col: int) -> Content:
         return classify(keys[col])
 
     columns = choose_columns(keys, request, classify_at, where, kind)
-    return columns, language_code_columns(keys, columns, request, classify_at)
+    codes = language_code_columns(keys, columns, request, classify_at)
+    rejected = choose_rejected(keys, columns, request, where, kind)
+    return columns if rejected is None else [*columns, rejected], codes
 
 
 def _json_records(path: Path) -> Iterator[tuple[int, Record]]:

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.errors import UserError
 
-SOURCE, TARGET = 0, 1
+SOURCE, TARGET, REJECTED = 0, 1, 2
 
-NumberedPair = tuple[int, str, str]
-"""A pair's line or row number, its source and its target. A side not asked for is empty."""
+NumberedPair = tuple[int, *tuple[str, ...]]
+"""A pair's line or row number, its source and its target. A side not asked for is empty.
+
+The rejected translation follows, if it is asked for and the row has a place for it.
+"""
 Columns = list[int | None]
 """The source's column and the target's, counted from 0. None stands for a missing one."""
 
@@ -22,13 +25,17 @@ class TableRequest:
     columns: tuple[str, ...] = ()
     """The value of --columns: names, or numbers from 1."""
     sides: tuple[int, ...] = (SOURCE, TARGET)
+    with_rejected: bool = False
+    """Whether to read rejected translations too. A third of `columns` names their column."""
 
     def __post_init__(self) -> None:
-        given = ",".join(self.columns)
-        if self.columns and not len(self.sides) <= len(set(self.columns)) == len(self.columns) <= 2:
+        given, count = ",".join(self.columns), len(self.columns)
+        most = 3 if self.with_rejected else 2
+        if count and not len(self.sides) <= len(set(self.columns)) == count <= most:
             raise UserError(
                 f"found --columns {given}, but expected two different columns, the source's and "
-                "the target's, as in --columns 3,4 or --columns question,answer."
+                "the target's, as in --columns 3,4 or --columns question,answer. With "
+                "--preference, a third names the rejected translation's."
             )
         if any(name.isdecimal() and not name.strip("0") for name in self.columns):
             raise UserError(f"found --columns {given}, but columns are counted from 1.")
@@ -53,6 +60,11 @@ class TableRequest:
     @property
     def advice(self) -> str:
         """The last sentence of an error about a table's columns."""
+        if self.with_rejected:
+            return (
+                "Name the source, the target and the rejected translation with --columns A,B,C, "
+                "by name or by number from 1."
+            )
         if self.is_pair:
             return "Name the source and the target with --columns A,B, by name or by number from 1."
         return "Name the one to read with --columns, by name or by number from 1."

@@ -36,9 +36,8 @@ def _read_pairs(
         return
     source, target = layout.columns
     needed = 1 + max(col for col in (source, target, *layout.codes) if col is not None)
-    width, has_stray_separator = _stray_separator_test(
-        first[layout.start :], layout, needed, is_csv
-    )
+    read = max(needed, 1 + (layout.rejected or 0))  # A row may end before its rejected translation.
+    width, has_stray_separator = _stray_separator_test(first[layout.start :], layout, read, is_csv)
     left_out = first_left_out = 0
     for line, cells, _ in itertools.islice(rows(), layout.start, None):
         if len(cells) < needed:
@@ -60,10 +59,12 @@ def _read_pairs(
             left_out, first_left_out = left_out + 1, first_left_out or line
             continue
         pair = ["" if col is None else cells[col] for col in (source, target)]
+        if layout.rejected is not None:
+            pair += cells[layout.rejected : layout.rejected + 1]
         if layout.codes:
             codes = tuple(cells[col] for col in layout.codes)
             pair = order_by_codes(pair, codes, request, f"{path}, line {line},")
-        yield line, pair[0], pair[1]
+        yield line, *pair
     if left_out:
         log.warning(
             f"{path}: left out {left_out:,} of its rows for having more than {width} cells, the "

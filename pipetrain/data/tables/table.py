@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from tqdm import tqdm
 from pipetrain.data.tables.layout import name_is_reversed
 from pipetrain.data.tables.parquet import read_parquet
 from pipetrain.data.tables.records import read_jsonl
-from pipetrain.data.tables.request import SOURCE, TARGET, NumberedPair, TableRequest
+from pipetrain.data.tables.request import REJECTED, SOURCE, TARGET, NumberedPair, TableRequest
 from pipetrain.data.tables.spreadsheet import read_csv, read_tsv
 from pipetrain.data.tables.tmx import read_tmx
 from pipetrain.data.text import MAX_LINE_BYTES, Snapshot, name_and_ending
@@ -30,6 +31,7 @@ READERS: dict[str, Callable[[Path, TableRequest], Iterator[NumberedPair]]] = {
 _VERSION = 2  # Raised when a reader's result changes, since the cache holds the old ones.
 _LINE_END = re.compile("[\r\n]")
 _PADDING = " \t\0\ufeff"
+_FLAGS = {b"", b"0", b"1", b"true", b"false", b"yes", b"no"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ class Table:
     """The value of --columns. With it, a file of an unknown ending is read as TSV."""
     sides: tuple[int, ...] = (SOURCE, TARGET)
     """The sides to read. With only one, the other is empty and every row is kept."""
+    with_rejected: bool = False
+    """Whether to read rejected translations too, if the table has any."""
+
+    @property
+    def _request(self) -> TableRequest:
+        return TableRequest(self.langs, self.columns, self.sides, self.with_rejected)
 
     @cached_property
     def _snapshot(self) -> Snapshot:
@@ -60,35 +68,53 @@ class Table:
     def key(self) -> tuple[object, ...]:
         """Everything that the pairs depend on, for a fingerprint."""
         layouts = [(_ending(path), name_is_reversed(path, self.langs)) for path in self.paths]
-        return _VERSION, self.checksums, layouts, self.langs, self.columns, self.sides
+        key = _VERSION, self.checksums, layouts, self.langs, self.columns, self.sides
+        return (*key, "rejected") if self.with_rejected else key
 
     def pairs(self) -> Iterator[tuple[bytes, bytes]]:
         """Yield each source and target as one line of UTF-8, without its line end."""
-        request = TableRequest(self.langs, self.columns, self.sides)
-        for path in self.paths:
-            for number, source, target in READERS.get(_ending(path), read_tsv)(path, request):
-                pair = _cell_as_line(source, path, number), _cell_as_line(target, path, number)
-                if pair[0] or pair[1] or not request.is_pair:
-                    yield pair
+        return ((row[SOURCE], row[TARGET]) for row in self._rows())
 
-    def write(self, source: Path, target: Path) -> None:
-        """Write the two sides as plain files. A table that changes meanwhile is refused."""
-        snapshot, sizes = self._snapshot, [0, 0]
-        with source.open("wb") as sources, target.open("wb") as targets:
+    def _rows(self) -> Iterator[list[bytes]]:
+        """Yield the lines of `pairs`, and after them the rejected translation's if it is wanted."""
+        request, width = self._request, 3 if self.with_rejected else 2
+        for path in self.paths:
+            for number, *cells in READERS.get(_ending(path), read_tsv)(path, request):
+                row = [_cell_as_line(cell, path, number) for cell in cells]
+                if row[SOURCE] or row[TARGET] or not request.is_pair:
+                    yield row + [b""] * (width - len(row))
+
+    def write(self, source: Path, target: Path, rejected: Path | None = None) -> None:
+        """Write the sides as plain files. A table that changes meanwhile is refused.
+
+        The file `rejected` is left only if the table has rejected translations.
+        """
+        snapshot, sizes, has_only_flags = self._snapshot, [0, 0, 0], True
+        with ExitStack() as stack:
+            paths = filter(None, (source, target, rejected))
+            files = [stack.enter_context(path.open("wb")) for path in paths]
             label = f"reading {self.paths[0].name}"
-            for pair in tqdm(self.pairs(), label, leave=False, unit=" pairs", disable=None):
-                sources.write(pair[0] + b"\n")
-                targets.write(pair[1] + b"\n")
-                sizes[SOURCE] += len(pair[0])
-                sizes[TARGET] += len(pair[1])
+            for row in tqdm(self._rows(), label, leave=False, unit=" pairs", disable=None):
+                for side, line in enumerate(row):
+                    files[side].write(line + b"\n")
+                    sizes[side] += len(line)
+                if rejected and has_only_flags:
+                    has_only_flags = row[REJECTED].lower() in _FLAGS
         snapshot.check_unchanged()
-        self.check_filled(sizes)
+        self.check_filled(sizes[:REJECTED])
+        if rejected and not sizes[REJECTED]:
+            rejected.unlink()
+        elif rejected and has_only_flags and not self.columns[REJECTED:]:
+            raise UserError(
+                f"the column rejected of {self.name} only says yes or no, but --preference "
+                f"expects a translation there. {self._request.advice}"
+            )
 
     def check_filled(self, sizes: Sequence[int]) -> None:
         """Refuse a side that is empty in every row. `sizes` are the two sides' lengths."""
         if not any(sizes):
             raise UserError(f"found no text in {self.name}. Expected sentence pairs.")
-        request = TableRequest(self.langs, self.columns, self.sides)
+        request = self._request
         for side in self.sides:
             if not sizes[side]:
                 name = request.column(side) if self.columns else f"for {self.langs[side]}"
