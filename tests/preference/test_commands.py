@@ -83,7 +83,8 @@ def test_training_raises_the_accuracy_on_a_preference_that_the_model_lacks(prefe
         assert first["reward_accuracy"] <= 0.5 and last["reward_accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("method", [pytest.param("cpo", marks=pytest.mark.slow), "dpo"])
+@pytest.mark.slow
+@both_methods
 def test_any_split_gives_the_same_curve(method, prefer, tmp_path):
     flags = ["--update-freq", 2, "--lora-rank", 2]
     prefer(method, *flags, name="whole")
@@ -213,7 +214,8 @@ def test_dpo_on_a_mixture_starts_at_one_bit_for_every_batch(base, data, tmp_path
     assert [row["reward_margin"] for row in rows] == pytest.approx([0] * 14, abs=1e-5)
 
 
-@pytest.mark.parametrize("profiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("profiles", [False, True])
 def test_the_plan_counts_the_rejected_side_in_a_batch_and_not_as_words(profiles, data, base):
     def tokens(*flags):
         flags += ("--finetune-from-model", base, "--cpu", "--max-tokens", 128)
