@@ -44,6 +44,7 @@ _FINETUNE_DECODER_ONLY = _FINETUNE._replace(name="finetune_decoder_only", charac
 _CHARACTERS_PER_TOKEN = 7  # Characters of both languages, per padded token of a batch.
 _PROMPT_TOKENS = 30  # What an instruction and a chat template usually add to a source.
 _LARGE_FINETUNING_CORPUS = 1e7  # Characters. Below it, small batches give enough updates.
+_LARGE_DECODER_ONLY_CORPUS = 1e8  # Such a model has larger batches, and fewer epochs.
 _MAX_EPOCHS = 100
 _VALIDATIONS = 4  # In a run.
 _MAX_VALIDATION_GAP = 5000  # Updates.
@@ -99,7 +100,10 @@ def default_recipe(
     given = request.given | request.architecture_keys
     if tier is _FINETUNE_DECODER_ONLY and device.is_gpu:
         settings["pipeline.chunks"] = "auto"  # Even on one GPU, a batch is then cut until it fits.
-    if base and device.is_gpu and size.characters > _LARGE_FINETUNING_CORPUS:
+    large = (
+        _LARGE_DECODER_ONLY_CORPUS if tier is _FINETUNE_DECODER_ONLY else _LARGE_FINETUNING_CORPUS
+    )
+    if base and device.is_gpu and size.characters > large:
         settings["data.max_tokens"] *= 4
     if "data.batch_size" in given:
         del settings["data.max_tokens"]
