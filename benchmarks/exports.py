@@ -3,9 +3,11 @@
     python benchmarks/exports.py --path checkpoints --input test.de --lines 200 \\
         --fairseq FOLDER/bin/python
     python benchmarks/exports.py --path hf://google-t5/t5-small --input test.en -s en -t de --beam 4
+    python benchmarks/exports.py --path llm-run --input test.de --formats huggingface peft
 
 Other flags go to `translate` and `export` alike. Each tool gets the raw text and the export's own
-settings. A format that refuses the model is reported with its reason.
+settings; a decoder-only model runs through its export's example.py. A format that refuses the model
+is reported with its reason.
 """
 
 import argparse
@@ -57,6 +59,19 @@ def by_ctranslate2(folder: Path, sources: list[str], args: argparse.Namespace) -
     return open_ctranslate2(folder, args.tokenizer, BATCH, intra_threads=args.threads)(sources)
 
 
+def by_example(folder: Path, sources: list[str], args: argparse.Namespace) -> list[str]:
+    done = subprocess.run(
+        [sys.executable, folder / "example.py"],
+        input="".join(f"{line}\n" for line in sources),
+        capture_output=True,
+        encoding="utf-8",
+        env=os.environ | {"PYTHONPATH": "", "OMP_NUM_THREADS": str(args.threads)},
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout.split("\n")[:-1]
+
+
 def by_fairseq(folder: Path, sources: list[str], args: argparse.Namespace) -> list[str]:
     """One sentence at a time, since its --max-len-a goes by the longest source in a batch."""
     stored = vars(torch.load(folder / "model.pt", weights_only=False, mmap=True)["args"])
@@ -91,12 +106,16 @@ def compare(args: argparse.Namespace, flags: list[str], work: Path) -> None:
     sources = [line for line in islice(read_lines(args.input), args.lines) if line.strip()]
     (work / "sources").write_text("".join(f"{line}\n" for line in sources), encoding="utf-8")
     files = ["--input", str(work / "sources"), "--output", str(work / "ours")]
-    if status := pipetrain(["translate", "--cpu", *flags, *files]):
+    # An export has the original weights, and translates each line whole.
+    as_exported = ["--quantize", "none", "--split-sentences", "false"]
+    if status := pipetrain(["translate", "--cpu", *as_exported, *flags, *files]):
         sys.exit(status)
     ours = list(read_lines(work / "ours"))
     prefix = args.tokenizer.source_prefix
     for name in args.formats:
         translate, own = EXPORTS[name]
+        if args.tokenizer.prompt is not None:
+            translate = by_example
         if name == "fairseq" and not args.fairseq:
             print(f"{name:<12} skipped without --fairseq")
         elif pipetrain(["export", *flags, *own, "--output", str(work / name)]):

@@ -10,6 +10,7 @@ import pytest
 
 from pipetrain.profiling import bench
 from tests.command import in_process, pipetrain
+from tests.export.decoder_models import save_chat_model
 from tests.pretrained.made_up import save_model
 from tests.toy import write_toy
 
@@ -66,6 +67,10 @@ def home(tmp_path_factory):
         train = ["train", str(corpus.absolute()), "-s", "de", "-t", "en", "--save-dir"]
         in_process(*small([*train, "run", "--config", "multi30k.yaml"]))
         in_process(*small([*train, "lora-run", "--finetune-from-model", t5, "--lora-rank", 2]))
+        llm = save_chat_model("qwen3", Path("llm").absolute())
+        in_process(
+            *small([*train, "llm-run", "--finetune-from-model", llm, "--disable-validation"])
+        )
         for name in ("new", "old", "seed1", "seed2", "seed3"):
             shutil.copytree("run", name)
         return Path.cwd()

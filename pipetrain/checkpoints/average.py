@@ -34,6 +34,11 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
         check_same_model(other.config.model, last.config.model, name, _ADVICE)
         check_same_direction(other, name, last.tokenizer or last.config.data, last_name, _ADVICE)
         tokenizer = tokenizer or other.tokenizer
+        if tokenizer and other.tokenizer and tokenizer.prompt != other.tokenizer.prompt:
+            raise UserError(
+                f"{name} has the prompt {other.tokenizer.prompt!r}, but {last_name} has "
+                f"{tokenizer.prompt!r}. {_ADVICE}"
+            )
         other_words = (
             tokenizer and other.tokenizer and not tokenizer.same_vocabulary(other.tokenizer)
         )

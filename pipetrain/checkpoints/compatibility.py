@@ -5,6 +5,7 @@ from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
 from pipetrain.models.tuning import adapter_settings
 from pipetrain.schema import KEYS, DataConfig, ModelConfig, Tag, fields_with
+from pipetrain.schema.origin import HuggingFaceDetails
 
 
 def check_same_model(
@@ -12,12 +13,13 @@ def check_same_model(
 ) -> None:
     """Refuse a model whose weights `wanted` cannot take. With `tuning`, adapters must match too."""
     if stored.origin.huggingface != wanted.origin.huggingface:
-        is_same_type = stored.origin.model_type == wanted.origin.model_type
-        other = "one with other settings" if is_same_type else "one of another type"
+        other = _other_pretrained(stored.origin.huggingface, wanted.origin.huggingface)
         raise UserError(f"{name} holds another model: {other}.\n  {advice}")
     check_factory(stored, wanted, name, advice)
 
     ignored = {*fields_with(Tag.SAME_WEIGHTS), "pretrained", "freeze"}
+    if stored.origin.is_decoder_only:  # These keys only mirror the decoder's.
+        ignored.update(key for key in vars(stored) if key.startswith("encoder_"))
     if not tuning:
         ignored.update(fields_with(Tag.TUNING))
     if not (stored.lora_alpha or wanted.lora_alpha):  # By default it follows the rank.
@@ -34,6 +36,15 @@ def check_same_model(
     ]
     if differences:
         raise UserError(f"{name} holds another model:{''.join(differences)}\n  {advice}")
+
+
+def _other_pretrained(stored: HuggingFaceDetails | None, wanted: HuggingFaceDetails | None) -> str:
+    """Say how two models differ in what Hugging Face's configs give them."""
+    if not (stored and wanted and stored.type == wanted.type):
+        there, here = (each.type if each else "pipetrain's own" for each in (stored, wanted))
+        return f"one of another type, {there} there and {here} here"
+    fields = [field for field, value in vars(stored).items() if value != getattr(wanted, field)]
+    return f"one with other settings ({', '.join(fields).replace('_', ' ')})"
 
 
 def _effective_settings(model: ModelConfig) -> dict[str, object]:
@@ -85,7 +96,7 @@ def check_factory(stored: ModelConfig, wanted: ModelConfig, name: object, advice
 def vocabulary_sizes(checkpoint: Checkpoint) -> tuple[int, int]:
     """Return the sizes of the source and target vocabularies, as the weights show them."""
     specs = checkpoint.tensors.specs
-    source = specs["model/source_embedding.weight"]
+    source = specs.get("model/source_embedding.weight") or specs["model/target_embedding.weight"]
     return source.shape[0], specs.get("model/target_embedding.weight", source).shape[0]
 
 

@@ -18,10 +18,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FORMATS = ("huggingface", "ctranslate2", "fairseq", "peft")
-QUANTIZATIONS = (
-    *("int8", "int8_float32", "int8_float16", "int8_bfloat16"),
-    *("int16", "float16", "bfloat16", "float32"),
-)
+FLOAT_TYPES = ("float16", "bfloat16", "float32")
+QUANTIZATIONS = ("int8", "int8_float32", "int8_float16", "int8_bfloat16", "int16", *FLOAT_TYPES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,18 +34,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--quantization",
         choices=QUANTIZATIONS,
         metavar="TYPE",
-        help=f"for ctranslate2: {', '.join(QUANTIZATIONS)}",
+        help=f"for ctranslate2: {', '.join(QUANTIZATIONS)}; for huggingface, the last three",
     )
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
     """Export the model in the chosen format, with an example script where one is needed."""
-    from pipetrain.interop.exports import ctranslate2, fairseq, huggingface, peft
+    from pipetrain.interop.exports import (
+        ctranslate2,
+        ctranslate2_generator,
+        fairseq,
+        huggingface,
+        peft,
+    )
     from pipetrain.interop.exports.preprocessing import EXAMPLE, needs_example, write_example
     from pipetrain.loading.models import model_files
 
-    if args.quantization and args.format != "ctranslate2":
-        raise UserError(f"--quantization is for --format ctranslate2, not for {args.format}.")
+    _check_quantization(args.quantization, args.format)
     model = _open_for_export(args.path, config, args.given)
     output, inputs = expand_home(args.output), model_files(args.path)
     has_example, example = needs_example(model, args.format), output / EXAMPLE
@@ -61,9 +64,11 @@ def run(args: argparse.Namespace, config: Config) -> None:
         with replace_folder(output, inputs) as folder:
             match args.format:
                 case "huggingface":
-                    huggingface.write(model, folder)
-                case "ctranslate2":
+                    huggingface.write(model, folder, args.quantization)
+                case "ctranslate2" if model.family.has_encoder:
                     ctranslate2.write(model, folder, args.quantization)
+                case "ctranslate2":
+                    ctranslate2_generator.write(model, folder, args.quantization)
                 case "fairseq":
                     fairseq.write(model, folder / "model.pt")
                 case "peft":
@@ -75,11 +80,20 @@ def run(args: argparse.Namespace, config: Config) -> None:
         log.info(f"{example}.py shows how to give it text")
 
 
+def _check_quantization(quantization: str | None, kind: str) -> None:
+    formats = ["ctranslate2", "huggingface"] if quantization in FLOAT_TYPES else ["ctranslate2"]
+    if quantization and kind not in formats:
+        raise UserError(
+            f"--quantization {quantization} is for --format {' or '.join(formats)}, not for {kind}."
+        )
+
+
 def _open_for_export(name: str, config: Config, given: Collection[str]) -> "ExportModel":
     """Open the model with its stored search settings, overridden by those that the user gave."""
+    from pipetrain.data.tokenizers.decoder_only import DecoderOnlyTokenizer
     from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-    from pipetrain.inference.settings import given_use_ema
+    from pipetrain.inference.settings import given_use_ema, may_extend_length_limit
     from pipetrain.inference.tokenizing import resolve_tokenizer
     from pipetrain.interop.exports.model import ExportModel
     from pipetrain.loading.models import open_model
@@ -95,8 +109,14 @@ def _open_for_export(name: str, config: Config, given: Collection[str]) -> "Expo
             "Its checkpoint is a safetensors file, with the weights under model/."
         )
     tokenizer = resolve_tokenizer(checkpoint, data, name)
-    assert isinstance(tokenizer, SubwordTokenizer | PretrainedTokenizer)
+    assert isinstance(tokenizer, SubwordTokenizer | PretrainedTokenizer | DecoderOnlyTokenizer)
     given_keys = [key for key in fields_with(Tag.SEARCH) if f"generation.{key}" in given]
     search = replace(stored.generation, **{k: getattr(config.generation, k) for k in given_keys})
     weights = checkpoint.weights_to_use(name, given_use_ema(config, given))
-    return ExportModel(replace(stored, generation=search), tokenizer, weights)
+    if stored.model.is_quantized:
+        log.info(
+            f"the export has the weights from before --quantize {stored.model.quantize}, so it "
+            "translates as pipetrain does with --quantize none"
+        )
+    extends_limit = may_extend_length_limit(search, given)
+    return ExportModel(replace(stored, generation=search), tokenizer, weights, extends_limit)

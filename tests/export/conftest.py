@@ -18,3 +18,11 @@ def _one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """Gives the folder of a small random decoder-only model of some kind. Leave it unchanged."""
+    from tests.export.decoder_models import save_chat_model
+
+    return cache(lambda kind: save_chat_model(kind, tmp_path_factory.mktemp(kind) / "model"))

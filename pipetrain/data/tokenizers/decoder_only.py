@@ -114,6 +114,11 @@ class DecoderOnlyTokenizer:
         return _read_template(self.files)
 
     @property
+    def control_tokens(self) -> Mapping[str, int]:
+        """The id of each token that steers the model, and stands for no text."""
+        return self._encoder.controls
+
+    @property
     def direction(self) -> Direction:
         return self.source_lang, self.target_lang
 

@@ -31,6 +31,9 @@ _VERSION = 3.0  # fairseq drops the last norm of an encoder or decoder with a lo
 def write(model: ExportModel, path: Path) -> None:
     """Write the checkpoint to `path`, and the tokenizer's files into the same folder."""
     tokenizer = model.tokenizer
+    if not model.family.has_encoder:
+        what = f"it is a decoder-only {model.config.model.origin.model_type}, with no encoder"
+        raise unsupported_error("fairseq", what, "Use --format huggingface or ctranslate2.")
     if not isinstance(tokenizer, SubwordTokenizer):
         what = "it is pretrained, and fairseq cannot run a tokenizer of transformers"
         raise unsupported_error("fairseq", what, "Use --format huggingface or ctranslate2.")

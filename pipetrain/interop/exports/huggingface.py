@@ -1,13 +1,19 @@
 """Exporting a folder that `transformers` opens."""
 
 import json
+from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from pipetrain.checkpoints.tensor_file import write_tensors
+from pipetrain.data.tokenizers.decoder_only import DecoderOnlyTokenizer
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
-from pipetrain.interop.exports import huggingface_classes
+from pipetrain.errors import UserError
+from pipetrain.interop.exports import decoder_only, huggingface_classes
 from pipetrain.interop.exports.generation import generation_config
 from pipetrain.interop.exports.model import TABLES, ExportModel, as_json, write_files
 from pipetrain.interop.exports.preprocessing import exported_tasks, finalize_tokenizer_files
@@ -19,6 +25,9 @@ from pipetrain.models.family import WeightNames
 from pipetrain.runtime.tensors import TensorSource, TensorSpec
 from pipetrain.schema import Tag, fields_with
 from pipetrain.system.extras import import_extra
+
+SHARD_BYTES = 5 * 10**9
+"""Weights that take more are spread over several files."""
 
 _BIAS = "final_logits_bias"
 
@@ -32,20 +41,34 @@ class Converted(NamedTuple):
     """The tokenizer's files and generation_config.json."""
 
 
-def write(model: ExportModel, folder: Path) -> None:
-    """Write the config, the weights, the tokenizer and the search settings into `folder`."""
-    config, weights, files = convert(model)
+def write(
+    model: ExportModel, folder: Path, dtype: str | None = None, wrapped: bool = False
+) -> None:
+    """Write the config, the weights, the tokenizer and the search settings into `folder`.
+
+    `dtype` rounds the weights. With `wrapped`, a text model goes back into the class that held it.
+    """
+    config, weights, files = convert(model, wrapped)
     auto = import_extra("transformers.models.auto.modeling_auto", "huggingface")
-    name = auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]
-    config |= {"architectures": [name], "dtype": "float32"}
+    if model.family.has_encoder:
+        classes = auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+        tensors = _exported_tensors(model, weights, config)
+    else:
+        classes = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        tensors = decoder_only.exported_tensors(model, wrapped)
+    config |= {"architectures": [classes[config["model_type"]]], "dtype": dtype or "float32"}
     config = with_tasks(config, exported_tasks(model))
     write_files(folder, files | {"config.json": as_json(config)})
-    write_safetensors(folder / "model.safetensors", _exported_tensors(model, weights, config))
+    _write_shards(folder, _rounded(tensors, dtype) if dtype else tensors)
 
 
-def convert(model: ExportModel) -> Converted:
+def convert(model: ExportModel, wrapped: bool = False) -> Converted:
     """Convert a pretrained model back to its own class, and one of ours to a class that fits."""
     tokenizer = model.tokenizer
+    if isinstance(tokenizer, DecoderOnlyTokenizer):
+        config = decoder_only.model_config(model, _published_config(tokenizer), wrapped)
+        search = {"generation_config.json": as_json(generation_config(model, ()))}
+        return Converted(config, model.weights, decoder_only.tokenizer_files(tokenizer) | search)
     if isinstance(tokenizer, PretrainedTokenizer):
         config, weights = _pretrained_config(model, tokenizer), model.weights
         files, spare = tokenizer_files(tokenizer), range(0)
@@ -70,15 +93,59 @@ def write_safetensors(path: Path, tensors: TensorSource) -> None:
     write_tensors(path, tensors, lambda _: {"format": "pt"})
 
 
-def _pretrained_config(model: ExportModel, tokenizer: PretrainedTokenizer) -> dict[str, Any]:
-    """Return the config that the model came with, updated for what fine-tuning has changed."""
+def _write_shards(folder: Path, tensors: TensorSource) -> None:
+    """Write model.safetensors, or several files and their index if it would be too large."""
+    shards, room = list[dict[str, str]](), 0
+    for key, spec in tensors.specs.items():
+        if spec.nbytes > room or not shards:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][key] = key
+        room -= spec.nbytes
+    if len(shards) == 1:
+        write_safetensors(folder / "model.safetensors", tensors)
+        return
+    places = dict[str, str]()
+    for number, keys in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_safetensors(folder / name, select_tensors(tensors, keys))
+        places |= dict.fromkeys(keys, name)
+    size = sum(spec.nbytes for spec in tensors.specs.values())
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    write_files(folder, {"model.safetensors.index.json": as_json(index)})
+
+
+def _rounded(tensors: TensorSource, name: str) -> TensorSource:
+    """Return the tensors in the type of this name. A number that is too large for it is refused."""
+    dtype = getattr(torch, name)
+
+    def pieces(key: str) -> Iterator[Tensor]:
+        for piece in tensors.pieces(key):
+            rounded = piece.to(dtype)
+            if (rounded.isinf() & piece.isfinite()).any():
+                raise UserError(f"{key} has numbers that are too large for {name}. Use bfloat16.")
+            yield rounded
+
+    return TensorSource({k: TensorSpec(s.shape, dtype) for k, s in tensors.specs.items()}, pieces)
+
+
+def _published_config(tokenizer: PretrainedTokenizer | DecoderOnlyTokenizer) -> dict[str, Any]:
+    """Return the config that the model came with, without the fields that would now be stale."""
     config = json.loads(dict(tokenizer.files)["config.json"])
-    ours, vocabulary = model.config.model, tokenizer.vocabulary
-    # Older models have the settings of their search here too, where they would now be stale.
+    # Older models have the settings of their search here too.
     search = vars(import_extra("transformers", "huggingface").GenerationConfig()).keys()
     kept = {"use_cache", "decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id"}
-    for key in search - kept | {"torch_dtype", "_name_or_path"}:
-        config.pop(key, None)
+    stale = search - kept | {"torch_dtype", "_name_or_path"}
+    return {key: value for key, value in config.items() if key not in stale}
+
+
+def _pretrained_config(model: ExportModel, tokenizer: PretrainedTokenizer) -> dict[str, Any]:
+    """Return an encoder-decoder's config, updated for what fine-tuning has changed."""
+    config, ours, vocabulary = (
+        _published_config(tokenizer),
+        model.config.model,
+        tokenizer.vocabulary,
+    )
     config["vocab_size"] = vocabulary.source.size
     if config["model_type"] == "marian":
         config["decoder_vocab_size"] = vocabulary.target.size

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pipetrain.data.tokenizers.decoder_only import DecoderOnlyTokenizer
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
 from pipetrain.errors import UserError
@@ -30,9 +31,11 @@ class ExportModel:
     """Holds a model's config, tokenizer and weights, and derives what the exporters need."""
 
     config: Config
-    tokenizer: SubwordTokenizer | PretrainedTokenizer
+    tokenizer: SubwordTokenizer | PretrainedTokenizer | DecoderOnlyTokenizer
     stored: TensorSource
     """The weights as a checkpoint has them: adapters apart, and a tied one under its first name."""
+    extends_limit: bool = False
+    """Whether a translation that reaches the length limit is tried again with a longer one."""
 
     @cached_property
     def family(self) -> TransformerFamily:
@@ -54,9 +57,11 @@ class ExportModel:
 
     @cached_property
     def weights(self) -> TensorSource:
-        """Return the weights with adapters merged, and with all three token tables even if tied."""
+        """Return the weights with adapters merged, and with every token table even if tied."""
         weights = merge_adapters(self.stored, self.family)
-        copies = {f"model/{name}": f"model/{self.tie_owners.get(name, name)}" for name in TABLES}
+        copies = {
+            f"model/{n}": f"model/{self.tie_owners[n]}" for n in TABLES if n in self.tie_owners
+        }
         return weights | select_tensors(weights, copies)
 
     def without_adapters(self) -> "ExportModel":
@@ -64,7 +69,7 @@ class ExportModel:
         weights = merge_trained_rows(self.stored)
         plain = {key: key for key in weights.specs if ".lora." not in key}
         config = replace(self.config, model=without_tuning(self.config.model))
-        return ExportModel(config, self.tokenizer, select_tensors(weights, plain))
+        return replace(self, config=config, stored=select_tensors(weights, plain))
 
     @cached_property
     def grouped_heads(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Exporting a LoRA run's adapters as a folder that `peft` opens."""
 
 import logging
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +29,9 @@ from pipetrain.schema import Config, ModelConfig
 
 log = logging.getLogger(__name__)
 
+_TEXT_MODEL = "model.language_model"
+"""The module in which a wrapper such as `gemma3` holds its text model."""
+
 
 def write(model: ExportModel, folder: Path, destination: Path) -> None:
     """Write the adapters into `folder`, and their base too unless the hub has it.
@@ -40,11 +44,14 @@ def write(model: ExportModel, folder: Path, destination: Path) -> None:
             "--format peft writes the adapters of a run with --lora-rank, and this model has none. "
             "Use --format huggingface."
         )
+    wrapped = bool(config.origin.huggingface and config.origin.huggingface.wrapped)
     their_names, names, targets = huggingface.weight_names(model), {}, set()
     loras = adapter_outlines(model.family)
     for layer, lora in loras.items():
         parts = zip(their_names[f"{layer}.weight"], lora.adapted, strict=True)
         modules = [part.removesuffix(".weight") for part, adapted in parts if adapted]
+        if wrapped:
+            modules = [_TEXT_MODEL + module.removeprefix("model") for module in modules]
         targets |= {module.rpartition(".")[2] for module in modules}
         for factor, their_name in (("down", "lora_A"), ("up", "lora_B")):
             keys = (f"base_model.model.{module}.{their_name}.weight" for module in modules)
@@ -58,17 +65,19 @@ def write(model: ExportModel, folder: Path, destination: Path) -> None:
         # Without the dot, transformers would look for a folder that has moved on the hub.
         name, revision = f"{'' if destination.is_absolute() else './'}{destination / BASE}", None
         (folder / BASE).mkdir()
-        huggingface.write(base, folder / BASE)
+        huggingface.write(base, folder / BASE, wrapped=wrapped)
         log.info(f"the weights that it adapts were not found on the hub, so they go to {name}")
+    # A wrapper's vision part has modules of the same names, so those of the text get a pattern.
+    pattern = rf"{re.escape(_TEXT_MODEL)}\..*\.({'|'.join(sorted(targets))})"
     adapter_config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM",
+        "task_type": "SEQ_2_SEQ_LM" if model.family.has_encoder else "CAUSAL_LM",
         "inference_mode": True,
         "base_model_name_or_path": name,
         "revision": revision,
         "r": config.lora_rank,
         "lora_alpha": lora_alpha(config),
-        "target_modules": sorted(targets),
+        "target_modules": pattern if wrapped else sorted(targets),
     }
     write_files(folder, {ADAPTER_CONFIG: as_json(adapter_config)})
     weights = model.stored.with_prefix(*(f"model/{name}" for name in names))

@@ -4,28 +4,27 @@ An exported tokenizer takes those steps that it can. The example in each export 
 """
 
 import json
-import re
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
+from pipetrain.data.tokenizers.decoder_only import DecoderOnlyTokenizer
 from pipetrain.data.tokenizers.manifest import MODEL_FILES
 from pipetrain.data.tokenizers.pieces import parse_model
 from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+from pipetrain.interop.exports import decoder_only
 from pipetrain.interop.exports.model import ExportModel, as_json, write_files
+from pipetrain.interop.exports.pretrained_tokenizer import without_paths
 from pipetrain.interop.huggingface.source_prefix import SourcePrefix, build_in_prefix, note_prefix
 
 EXAMPLE = "example"
-
-# transformers writes down where it found a tokenizer's files, and never reads that back.
-_PATH_SETTING = re.compile(r"_?name_or_path|.*_file|.*_spm|(target_)?vocab|cache_dir")
 
 
 def finalize_tokenizer_files(model: ExportModel, files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Add the source prefix to the files of a tokenizer of transformers, and drop local paths."""
     tokenizer, settings = model.tokenizer, json.loads(files["tokenizer_config.json"])
-    kept = {key: value for key, value in settings.items() if not _PATH_SETTING.fullmatch(key)}
-    files = {**files, "tokenizer_config.json": as_json(kept)}
+    assert not isinstance(tokenizer, DecoderOnlyTokenizer)
+    files = {**files, "tokenizer_config.json": as_json(without_paths(settings))}
     prefix = SourcePrefix(tokenizer.source_prefix, exported_tasks(model))
     if not prefix.text:
         return note_prefix(files, prefix) if prefix.tasks else files
@@ -61,8 +60,19 @@ def subword_files(tokenizer: SubwordTokenizer) -> dict[str, bytes]:
 
 
 def write_example(model: ExportModel, kind: str, folder: Path, name: str = EXAMPLE) -> None:
-    """Write NAME.py, which is the same for all models, and its settings as NAME.json."""
+    """Write NAME.py, which is the same for all models of a kind, and its settings as NAME.json."""
+    if model.family.has_encoder:
+        source, settings = "example.py", _example_settings(model, kind)
+    else:
+        source, settings = "decoder_example.py", decoder_only.example_settings(model, kind)
+    script = resources.files(__package__).joinpath(source).read_bytes()
+    write_files(folder, {f"{name}.py": script, f"{name}.json": as_json(settings)})
+
+
+def _example_settings(model: ExportModel, kind: str) -> dict[str, object]:
+    """Return the steps around an encoder-decoder's tokenizer."""
     tokenizer = model.tokenizer
+    assert not isinstance(tokenizer, DecoderOnlyTokenizer)
     settings: dict[str, object] = {
         "format": kind,
         "subwords": tokenizer.subword_method,
@@ -79,8 +89,7 @@ def write_example(model: ExportModel, kind: str, folder: Path, name: str = EXAMP
         settings["whole_words"] = tokenizer.segmenter.whole_words
     elif tokenizer.added_languages and tokenizer.vocabulary.source.before:
         settings["first_source_id"] = tokenizer.vocabulary.source.before[0]
-    script = resources.files(__package__).joinpath("example.py").read_bytes()
-    write_files(folder, {f"{name}.py": script, f"{name}.json": as_json(settings)})
+    return settings
 
 
 def needs_example(model: ExportModel, kind: str) -> bool:

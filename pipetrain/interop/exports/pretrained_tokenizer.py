@@ -1,8 +1,10 @@
 """Exporting a pretrained model's tokenizer, with its added tokens and its two languages."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from pipetrain.data.tokenizers.added_tokens import language_token
 from pipetrain.data.tokenizers.directions import is_other_direction
@@ -12,6 +14,13 @@ from pipetrain.interop.exports.model import as_json
 _SETTINGS = "tokenizer_config.json"
 _FIXED_LANGUAGES = ("M2M100Tokenizer", "MBart50Tokenizer")
 """The classes that fail to open if their settings name an added language."""
+# transformers writes down where it found a tokenizer's files, and never reads that back.
+_PATH_SETTING = re.compile(r"_?name_or_path|.*_file|.*_spm|(target_)?vocab|cache_dir")
+
+
+def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a tokenizer's settings without those that hold local paths."""
+    return {key: value for key, value in settings.items() if not _PATH_SETTING.fullmatch(key)}
 
 
 def tokenizer_files(tokenizer: PretrainedTokenizer) -> dict[str, bytes]:

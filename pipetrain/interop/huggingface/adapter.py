@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipetrain.data.tokenizers.pretrained import TOKENIZER_FILES
+from pipetrain.data.tokenizers import decoder_only, pretrained
 from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.adapter_weights import merge_peft_adapter, needed_table_sizes
 from pipetrain.interop.huggingface.checkpoint import read_huggingface
+from pipetrain.interop.huggingface.decoder_config import WRAPPER
 from pipetrain.interop.huggingface.repository import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -23,16 +24,21 @@ from pipetrain.interop.huggingface.repository import (
 )
 from pipetrain.interop.huggingface.weights import open_weights
 from pipetrain.runtime.tensors import TensorSource
+from pipetrain.schema.origin import DECODER_TYPES
 from pipetrain.system.home import expand_home
 
 BASE = "base"
 """The folder in which an exported adapter carries its base."""
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # The hub's oldest models have no owner.
-_TOKENIZER_FILES = [
-    file for file in TOKENIZER_FILES if file not in ("config.json", "generation_config.json")
-]
-_SETTINGS_ONLY = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_TOKENIZER_FILES = sorted(
+    {*pretrained.TOKENIZER_FILES, *decoder_only.TOKENIZER_FILES}
+    - {"config.json", "generation_config.json"}
+)
+_SETTINGS_ONLY = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *decoder_only.TEMPLATE_FILES,
+)
 
 # A known field is applied, or shows in the adapter's tensors, or only guides training.
 _KNOWN = {
@@ -67,8 +73,9 @@ class PeftAdapter:
                 f"the adapter {repository.name} is for {self._base.name}, which has an adapter "
                 f"too. {_ADVICE}"
             )
-        self._tensors = open_weights(repository, ADAPTER_WEIGHTS)
         base_config = self._base.read_json("config.json") or {}
+        _check_task(repository.name, self._config, base_config.get("model_type"))
+        self._tensors = open_weights(repository, ADAPTER_WEIGHTS)
         with self._report_misfit():
             self._sizes = needed_table_sizes(self._tensors, self._config, base_config)
 
@@ -78,6 +85,9 @@ class PeftAdapter:
         if not self._sizes:
             return files
         config = files.read_json("config.json") or {}
+        if config.get("model_type") == WRAPPER:
+            size = {"vocab_size": self._sizes["vocab_size"]}
+            config["text_config"] = (config.get("text_config") or {}) | size
         config |= {field: size for field, size in self._sizes.items() if field in config}
         return Overlay(files, {"config.json": json.dumps(config, indent=2).encode()})
 
@@ -131,6 +141,16 @@ def find_base(adapter: Repository, config: dict[str, Any]) -> Repository:
     )
 
 
+def _check_task(name: str, config: dict[str, Any], model_type: object) -> None:
+    """Raise unless the adapter is for generating text, in the way that its base does."""
+    expected = "CAUSAL_LM" if model_type in (*DECODER_TYPES, WRAPPER) else "SEQ_2_SEQ_LM"
+    if (task := config.get("task_type")) not in (None, expected):
+        raise UserError(
+            f"the adapter {name} has task_type = {task}, but one that translates with a "
+            f"{model_type} has {expected}. Name an adapter that was trained to generate text."
+        )
+
+
 def _check_is_lora(name: str, config: dict[str, Any]) -> None:
     """Raise unless the adapter is a LoRA with only settings that pipetrain implements."""
     if (kind := config.get("peft_type")) != "LORA":
@@ -141,8 +161,6 @@ def _check_is_lora(name: str, config: dict[str, Any]) -> None:
     unknown = {key: value for key, value in config.items() if value and key not in _KNOWN}
     if unknown.get("init_lora_weights", True) in _PLAIN_INITS:
         unknown.pop("init_lora_weights", None)
-    if config.get("task_type") not in (None, "SEQ_2_SEQ_LM"):
-        unknown["task_type"] = config["task_type"]
     if unknown:
         fields = ", ".join(f"{key} = {str(value)[:60]}" for key, value in unknown.items())
         raise UserError(

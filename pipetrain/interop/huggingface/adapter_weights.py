@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from pipetrain.checkpoints.compatibility import vocabulary_sizes
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
+from pipetrain.interop.huggingface.decoder_weights import text_model_name
 from pipetrain.interop.weight_mapping import select_tensors, unstack_weights
 from pipetrain.models.families import family_of
 from pipetrain.models.token_tables import replace_rows, resize_table
@@ -38,7 +39,7 @@ _KEY = re.compile(
     r"|weight|bias)"
 )
 _BASE_PART = re.compile(r"(token_adapter\.)?(base_layer\.|original_module\.)?(weight|bias)")
-_TABLE = re.compile(r"(model\.)?(shared|(en|de)coder\.embed_tokens|lm_head)")
+_TABLE = re.compile(r"((language_)?model\.)*(shared|((en|de)coder\.)?embed_tokens|lm_head)")
 _Parts = dict[str, str]
 """The keys of one module's tensors, by the names of its parts."""
 
@@ -48,6 +49,7 @@ def needed_table_sizes(
 ) -> dict[str, int]:
     """Return the sizes that the adapter needs of the base's tables, by their fields in a config."""
     saved, needed = {}, dict[str, int]()
+    base_config = base_config.get("text_config") or base_config
     for module, parts in _group_by_module(adapter).items():
         if not _TABLE.fullmatch(module):
             continue
@@ -72,10 +74,16 @@ def merge_peft_adapter(
 ) -> TensorSource:
     """Return all of the adapted model's tensors, with a tied table under each of its names."""
     weights, tied = _base_tensors(base, sizes)
-    modules = _group_by_module(adapter)
+    is_decoder_only = base.config.model.origin.is_decoder_only
+    # The config's patterns go by a module's name in the adapter, which may be that in a wrapper.
+    modules = [
+        (module, adapted, parts)
+        for adapted, parts in _group_by_module(adapter).items()
+        if (module := _in_text_model(adapted) if is_decoder_only else adapted)
+    ]
     # PEFT loads saved base tensors into the base's own weights, and so into those tied to them.
-    for module, parts in modules.items():
-        is_copy = any(_is_named(module, name) for name in config.get("modules_to_save") or [])
+    for module, adapted, parts in modules:
+        is_copy = any(_is_named(adapted, name) for name in config.get("modules_to_save") or [])
         for part in list(filter(_BASE_PART.fullmatch, parts)):
             if "." in part or not is_copy:
                 key, kind = parts.pop(part), part.rpartition(".")[2]
@@ -83,11 +91,12 @@ def merge_peft_adapter(
                     weights = _replace_weight(weights, f"{name}.{kind}", adapter, key)
 
     # The rest belongs to one module, and unties it. No side reads its tokens through `shared`.
-    for module, parts in modules.items():
+    for module, adapted, parts in modules:
         is_shared = module.endswith("shared")
         if tokens := parts.pop(_TOKENS, None):
-            ids = _token_ids(config, module)
-            names = tied[module] if is_shared else [module]
+            ids = _token_ids(config, adapted)
+            is_input = is_shared or module == "model.embed_tokens"
+            names = tied[module] if is_input else [module]
             if module == "shared":  # T5's config claims a tied output even where it has none.
                 names = sorted({*names, "lm_head"})
             for name in names:
@@ -99,8 +108,14 @@ def merge_peft_adapter(
             if copy := parts.pop(kind, None):
                 weights = _replace_weight(weights, f"{module}.{kind}", adapter, copy)
         if parts:
-            weights = _merge_lora(weights, module, adapter, parts, config)
+            weights = _merge_lora(weights, module, adapter, parts, config, _alpha(config, adapted))
     return weights
+
+
+def _in_text_model(module: str) -> str | None:
+    """Return a module's name in a plain language model, or None if it is of a vision part."""
+    name = text_model_name(f"{module}.weight")
+    return name and name.removesuffix(".weight")
 
 
 def _group_by_module(adapter: TensorSource) -> dict[str, _Parts]:
@@ -116,7 +131,7 @@ def _group_by_module(adapter: TensorSource) -> dict[str, _Parts]:
 def _base_tensors(
     base: Checkpoint, sizes: Mapping[str, int]
 ) -> tuple[TensorSource, dict[str, list[str]]]:
-    """Return the base's tensors with three resized tables, and the modules of each table's tie."""
+    """Return the base's tensors with every table resized, and the modules of each table's tie."""
     config = base.config.model
     family = family_of(config)(config, dictionary_vocabulary(*vocabulary_sizes(base)))
     assert isinstance(family, TransformerFamily)
@@ -128,17 +143,17 @@ def _base_tensors(
 
     source, target = (sizes.get(field) for field in _SIZE_FIELDS)
     for table, size in zip(tables, [source, target, target], strict=True):
-        if size:
+        if size and table in names:
             weights = resize_table(weights, names[table][0], size)
     if target and "model/output.bias" in base.weights.specs:  # transformers adds zeros to it.
         bias = base.weights.read("model/output.bias")
         weights |= TensorSource.of({names["output.bias"][0]: F.pad(bias, (0, target - len(bias)))})
 
-    modules = {table: names[table][0].removesuffix(".weight") for table in tables}
-    tied = {modules[t]: [modules[other] for other in (tie if t in tie else [t])] for t in tables}
-    inputs = modules[tables[0]]
-    shared = inputs.replace("encoder.embed_tokens", "shared")
-    tied[shared] = tied[inputs] if tables[0] in tie else []
+    modules = {table: names[table][0].removesuffix(".weight") for table in tables if table in names}
+    tied = {modules[t]: [modules[other] for other in (tie if t in tie else [t])] for t in modules}
+    if inputs := modules.get(tables[0]):
+        shared = inputs.replace("encoder.embed_tokens", "shared")
+        tied[shared] = tied[inputs] if tables[0] in tie else []
     return weights, tied
 
 
@@ -166,6 +181,7 @@ def _merge_lora(
     adapter: TensorSource,
     parts: _Parts,
     config: Mapping[str, Any],
+    alpha: float,
 ) -> TensorSource:
     """Return the weights with one module's LoRA or DoRA factors merged in."""
     is_embedding = "lora_embedding_A" in parts
@@ -178,7 +194,7 @@ def _merge_lora(
     (rank, inputs), (outputs, _) = (adapter.specs[parts[factor]].shape for factor in factors)
     shape, name = (inputs, outputs) if is_embedding else (outputs, inputs), f"{module}.weight"
     _check_shape(weights, name, shape)
-    scale = _alpha(config, module) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
     def read(part: str) -> Tensor:
         return adapter.read(parts[part]).float()

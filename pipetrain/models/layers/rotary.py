@@ -25,6 +25,12 @@ class Rotary:
     def of(cls, head_dim: int, parameters: Parameters) -> Self:
         return cls(head_dim, json.dumps(parameters, sort_keys=True))
 
+    def frequencies(self) -> tuple[Tensor, float]:
+        """Return each pair's angle for one position, and the amplitude of the cosines and sines."""
+        parameters, dim = json.loads(self.parameters), self.head_dim
+        exponents = torch.arange(0, dim, 2, dtype=torch.float64, device="cpu") / dim
+        return SCALINGS[parameters["rope_type"]](parameters["rope_theta"] ** -exponents, parameters)
+
     def at(self, positions: Tensor, limit: int) -> tuple[Tensor, ...]:
         """Return the cosines and the sines, each [N, head_dim / 2], of positions below `limit`."""
         count = max(256, 1 << (limit - 1).bit_length())
@@ -35,10 +41,7 @@ class Rotary:
 @lru_cache(maxsize=64)
 def _table(rotary: Rotary, count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return the cosines and the sines of the first positions, [2, count, head_dim / 2]."""
-    parameters, dim = json.loads(rotary.parameters), rotary.head_dim
-    exponents = torch.arange(0, dim, 2, dtype=torch.float64, device="cpu") / dim
-    scale = SCALINGS[parameters["rope_type"]]
-    frequencies, amplitude = scale(parameters["rope_theta"] ** -exponents, parameters)
+    frequencies, amplitude = rotary.frequencies()
     angles = torch.arange(count, device="cpu")[:, None] * frequencies
     return (amplitude * torch.stack([angles.cos(), angles.sin()])).to(dtype).to(device)
 
