@@ -234,11 +234,25 @@ def _settings_from_recipe(request: ConfigRequest, asked: Config) -> RunSettings:
     model = (base or Config()).model if name else None
     recipe = default_recipe(request, size, DeviceTraits(*training_device(asked)), model)
     settings = recipe.settings | _fallback_bleu_tokenizer(request, data)
+    if base and name and _may_freeze_in_bf16(request, request.draft(settings), name):
+        settings["common.frozen_bf16"] = True
     summary = f"default recipe {recipe.name}, for {size.pairs:,} pairs: {_as_flags(settings)}"
     config = request.config(settings)
     if base:
         config = inherit_from_base_model(config, request.given, base)
     return RunSettings(config, summary, problem=problem or corpus_problem)
+
+
+def _may_freeze_in_bf16(request: ConfigRequest, config: Config, name: str) -> bool:
+    """Return whether --frozen-bf16 is open, and would change no result of fine-tuning `name`."""
+    from pipetrain.interop.huggingface.loading import is_stored_in_bf16
+
+    model = config.model
+    if "common.frozen_bf16" in request.given or model.is_quantized:
+        return False
+    return bool(config.common.bf16 and (model.lora_rank or model.freeze)) and is_stored_in_bf16(
+        name
+    )
 
 
 def _base_config(name: str, data: DataConfig) -> tuple[Config | None, UserError | None]:

@@ -47,6 +47,8 @@ def _displaced_keys(stored: Config, given: dict[str, Any]) -> Iterator[str]:
         yield "common.frozen_bf16"
     if given.get("model.quantize", "none") != "none":
         yield "common.frozen_bf16"
+    if "model.freeze" in given and not (given["model.freeze"] or stored.model.lora_rank):
+        yield from ("common.frozen_bf16", "model.quantize")
     if given.get("common.frozen_bf16"):
         yield "model.quantize"
     if any(map(given.get, keys_with(Tag.RESTORING))):

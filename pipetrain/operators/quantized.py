@@ -76,17 +76,17 @@ def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
 
 
 def dequantize_rows(table: QuantizedMatrix, indices: Tensor) -> Tensor:
-    """Return the table's rows for a vector of indices, in fp32."""
-    rows, columns = table.shape
+    """Return the table's rows for a vector of indices, in full precision."""
+    (rows, columns), dtype = table.shape, torch.get_default_dtype()
     if columns % table.block == 0:
         codes, scales = (
             part.view(rows, -1).index_select(0, indices).view(-1)
             for part in (table.codes, table.scales)
         )
         picked = QuantizedRows(table.kind, codes, scales, (len(indices), columns))
-        return dequantize(picked, torch.float32)
+        return dequantize(picked, dtype)
     # These rows begin within a block, and perhaps within a byte.
     places = indices[:, None] * columns + torch.arange(columns, device=indices.device)
     pairs = table.codes[places // 2].int()
     levels = _levels_of_bytes(indices.device)[pairs, places % 2]
-    return levels * table.scales[places // NF4_BLOCK]
+    return (levels * table.scales[places // NF4_BLOCK]).to(dtype)

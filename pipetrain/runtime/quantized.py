@@ -24,6 +24,7 @@ NF4_LEVELS = (
 """What each code stands for, as a share of its block's largest magnitude."""
 
 _PANEL_SIZE = {"cpu": 1 << 21, "cuda": 1 << 27}  # Numbers that are dequantised at once.
+_CELLS = 32  # No cell then holds two of the borders between codes.
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -126,10 +127,24 @@ def nf4_levels(device: torch.device) -> Tensor:
 
 def _quantize_nf4(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Return the packed codes of the nearest levels, and each block's scale."""
-    scales, levels = blocks.abs().amax(1), nf4_levels(blocks.device)
-    shares = blocks * scales.clamp(min=_TINY).reciprocal()[:, None]
-    codes = torch.bucketize(shares.view(-1), (levels[:-1] + levels[1:]) * 0.5, out_int32=True)
-    return torch.add(codes[1::2], codes[::2], alpha=16).to(torch.uint8), scales
+    scales = blocks.abs().amax(1)
+    shares = (blocks * scales.clamp(min=_TINY).reciprocal()[:, None]).view(-1)
+    lowest_codes, borders = _nf4_cells(blocks.device)
+    cells = (shares + 1).mul_(_CELLS / 2).int().clamp_(0, _CELLS)
+    codes = lowest_codes.index_select(0, cells).add_(shares > borders.index_select(0, cells))
+    return torch.add(codes[1::2], codes[::2], alpha=16), scales
+
+
+@cache
+def _nf4_cells(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Cut -1 to 1 into equal cells. Return each one's lowest code, and where the next code begins.
+
+    Looking a number up there is several times as fast as searching the levels.
+    """
+    levels = nf4_levels(device)
+    borders = F.pad((levels[:-1] + levels[1:]) * 0.5, (0, 1), value=math.inf)
+    codes = torch.bucketize(torch.linspace(-1, 1, _CELLS + 1).to(borders), borders)
+    return codes.to(torch.uint8), borders[codes]
 
 
 def _quantize_int8(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,12 @@ from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.interop.huggingface.adapter import PeftAdapter, find_base
 from pipetrain.interop.huggingface.checkpoint import read_huggingface, read_outline
-from pipetrain.interop.huggingface.repository import ADAPTER_CONFIG, Repository, open_repository
+from pipetrain.interop.huggingface.repository import (
+    ADAPTER_CONFIG,
+    Repository,
+    is_huggingface,
+    open_repository,
+)
 from pipetrain.interop.huggingface.source_prefix import remove_prefix
 from pipetrain.interop.huggingface.weights import open_weights
 from pipetrain.schema import Config, DataConfig
@@ -40,6 +45,14 @@ def pretrained_outline(name: str, data: DataConfig | None) -> tuple[Config, Voca
     repository = open_repository(name)
     adapter = _open_adapter(repository)
     return read_outline(adapter.files(with_tokenizer=False) if adapter else repository, data)
+
+
+def is_stored_in_bf16(name: str) -> bool:
+    """Return whether the name is a plain Hugging Face model whose config says that it is."""
+    if not is_huggingface(name) or _open_adapter(repository := open_repository(name)):
+        return False
+    config = repository.read_json("config.json") or {}
+    return config.get("dtype", config.get("torch_dtype")) == "bfloat16"
 
 
 def base_folder(folder: Path) -> Path | None:
