@@ -15,7 +15,8 @@ from tests.pretrained.made_up import save_model
 from tests.toy import write_toy
 
 ROOT = Path(__file__).parents[1]
-TASKS = "training better-models fine-tuning translating exporting corpora choosing-a-split clusters"
+TASKS = "training better-models fine-tuning decoder-only translating exporting corpora"
+TASKS += " choosing-a-split clusters"
 PAGES = [
     *("README.md", "data/README.md", "docs/configuration.md", "docs/api.md"),
     *(f"docs/{name}.md" for name in TASKS.split()),
@@ -78,6 +79,7 @@ def home(tmp_path_factory):
 
 def run(line):
     line = re.sub(r"hf://\S*?(t5|nllb)-\S+", r"\1", line)
+    line = re.sub(r"hf://\S*?(Qwen3|SmolLM2)-\S+", "llm", line)
     words = shlex.split(line.partition(" > ")[0], comments=True)
     if words[0] == "echo":
         assert words[2:4] == ["|", "pipetrain"]
