@@ -1,6 +1,7 @@
 """Turning a quantised matrix's codes into numbers, in one pass."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,8 +15,29 @@ _WIDTH = 8  # The codes in 32 bits, and the floats among which AVX2 picks in one
 _SHIFTS = Value(f"<{', '.join(f'i32 {4 * (n ^ 1)}' for n in range(_WIDTH))}>", "i32", _WIDTH)
 
 
-def dequantize(rows: QuantizedRows, dtype: torch.dtype) -> Tensor:
-    output = torch.empty(rows.shape, dtype=dtype)
+class _ReusedMemory(threading.local):
+    """Each thread's one buffer for transient results.
+
+    If each were allocated, a pass's activations would settle in the gaps that they leave, and the
+    heap would grow to about the size of the unquantised matrices.
+    """
+
+    _buffer: Tensor | None = None
+
+    def empty(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+        size = shape[0] * shape[1] * dtype.itemsize
+        if self._buffer is None or len(self._buffer) < size:
+            with torch.inference_mode(False):
+                self._buffer = torch.empty(size, dtype=torch.uint8)
+        return self._buffer[:size].view(dtype).view(shape)
+
+
+_reused_memory = _ReusedMemory()
+
+
+def dequantize(rows: QuantizedRows, dtype: torch.dtype, transient: bool = False) -> Tensor:
+    empty: Callable[..., Tensor] = _reused_memory.empty if transient else torch.empty
+    output = empty(rows.shape, dtype=dtype)
     codes, scales, size = rows.codes, rows.scales, output.numel()
     tasks = task_count(size, len(scales))
     if rows.kind == "nf4":

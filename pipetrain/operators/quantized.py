@@ -20,8 +20,11 @@ _BLOCKS_AT_ONCE = 1 << 18  # The reference needs 6 bytes for each number that it
 
 
 @Operator
-def dequantize(rows: QuantizedRows, dtype: torch.dtype) -> Tensor:
-    """Return the numbers that the codes stand for. They are computed in fp32, and then rounded."""
+def dequantize(rows: QuantizedRows, dtype: torch.dtype, transient: bool = False) -> Tensor:
+    """Return the numbers that the codes stand for. They are computed in fp32, and then rounded.
+
+    A `transient` result may be overwritten by this thread's next one.
+    """
     if rows.kind == "int8":
         return (rows.codes.view(rows.shape) * rows.scales[:, None]).to(dtype)
     codes, size = rows.codes, rows.shape[0] * rows.shape[1]
@@ -42,13 +45,17 @@ def _levels_of_bytes(device: torch.device) -> Tensor:
     return torch.stack([levels.repeat_interleave(16), levels.repeat(16)], 1)
 
 
-def dequantize_int8_in_one_launch(rows: QuantizedRows, dtype: torch.dtype) -> Tensor:
+def dequantize_int8_in_one_launch(
+    rows: QuantizedRows, dtype: torch.dtype, transient: bool = False
+) -> Tensor:
     """Have a GPU's product convert both what it reads and what it writes."""
     output = rows.codes.new_empty(rows.shape, dtype=dtype)
     return torch.mul(rows.codes.view(rows.shape), rows.scales[:, None], out=output)
 
 
-def dequantize_with_bitsandbytes(rows: QuantizedRows, dtype: torch.dtype) -> Tensor:
+def dequantize_with_bitsandbytes(
+    rows: QuantizedRows, dtype: torch.dtype, transient: bool = False
+) -> Tensor:
     run = torch.ops.bitsandbytes.dequantize_4bit.default
     return run(rows.codes, rows.scales, NF4_BLOCK, "nf4", rows.shape, dtype)
 

@@ -102,11 +102,11 @@ def _is_quantized(_: Tensor, weight: Any, *__: Any) -> bool:
     return type(weight) is QuantizedMatrix
 
 
-def _kernel_dequantizes(rows: QuantizedRows, dtype: torch.dtype) -> bool:
+def _kernel_dequantizes(rows: QuantizedRows, dtype: torch.dtype, **_: Any) -> bool:
     return dtype in KERNEL_DTYPES and _on_kernels(rows.scales)
 
 
-def _bitsandbytes_dequantizes(rows: QuantizedRows, dtype: torch.dtype) -> bool:
+def _bitsandbytes_dequantizes(rows: QuantizedRows, dtype: torch.dtype, **_: Any) -> bool:
     takes_it = rows.kind == "nf4" and rows.codes.is_cuda and dtype.itemsize <= 4
     return takes_it and quantized.bitsandbytes_fault(rows.codes.device) is None
 
@@ -315,7 +315,7 @@ FAST_FORMS: dict[Operator, list[Form]] = {
         Form(quantized.dequantize_with_bitsandbytes, _bitsandbytes_dequantizes),
         Form(
             quantized.dequantize_int8_in_one_launch,
-            lambda rows, _: rows.kind == "int8" and _on_gpu(rows.codes),
+            lambda rows, dtype, **_: rows.kind == "int8" and _on_gpu(rows.codes),
         ),
     ],
     products.linear_forward: [

@@ -170,6 +170,7 @@ def test_no_dequantised_matrix_outlives_its_product(references, targets, outline
     sizes = {"decoder_ffn_embed_dim": 2000, "lora_targets": targets}
     layer = task_of(outline("llama"), quantize="nf4", lora_rank=1, **sizes).blocks()[1].build()
     context, x = Context(dtype=torch.bfloat16), torch.ones(1, 36, requires_grad=True)
+    layer.feed_forward(replace(context, casts={}), x)  # This makes the thread's one buffer.
     with TensorMemory() as memory:
         context.cast_together(layer._linear_weights)
         output = layer.feed_forward(context, x)
