@@ -1,7 +1,7 @@
 """Fine-tuning and decoding of SmolLM2-135M-Instruct beside transformers, in turns.
 
     python benchmarks/decoder_only.py TEXT [--model FOLDER]
-    python benchmarks/decoder_only.py --made-up qwen3-1.7b --device cuda
+    python benchmarks/decoder_only.py --made-up qwen3-1.7b --device cuda --updates 12
 
 TEXT has Multi30k's train.de and train.en, plain or .gz. The corpus is sorted by length and cut
 into batches of 32. Both tools train on the same few of those in the same order, and the first is

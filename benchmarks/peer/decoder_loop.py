@@ -58,9 +58,11 @@ def train(model, tokenizer, sources, targets, args: argparse.Namespace) -> float
 
 
 def translate(model, tokenizer, sources, args: argparse.Namespace) -> float:
-    """Return sentences a second."""
+    """Return sentences a second, after a few steps that warm the device up."""
     model.to(torch.bfloat16 if args.bf16 else torch.float32)
     search = {"do_sample": False, "num_beams": args.beam, "max_new_tokens": args.max_length}
+    warm_up = tokenizer(sources[:1], return_tensors="pt").to(model.device)
+    model.generate(**warm_up, max_new_tokens=2, pad_token_id=tokenizer.pad_token_id).tolist()
     started = time.perf_counter()
     rows = sorted(prompts(tokenizer, sources), key=len)
     for start in range(0, len(rows), args.batch):

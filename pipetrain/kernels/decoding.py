@@ -19,6 +19,8 @@ from pipetrain.kernels.functions import (
 )
 from pipetrain.kernels.language import VECTOR_WIDTH, Value, Variable, loop, when, where
 
+_KEYS_AHEAD = 4  # Keys are prefetched, since the processor cannot guess their rows.
+
 
 def cached_attention(
     query: Tensor,
@@ -94,8 +96,11 @@ def _cached_attention(
     for number in loop(first_group * group_size, last_group * group_size):
         visible, length = rows + number // group_size * max_length, lengths[number // group_size]
         for column in loop(0, length):  # A key's heads lie together in memory.
+            upcoming = cache + 2 * key_dim * visible[minimum(column + _KEYS_AHEAD, length - 1)]
             for key_head in loop(0, key_heads):
                 key = cache + 2 * key_dim * visible[column] + key_head * head_dim
+                for offset in range(0, head_dim, VECTOR_WIDTH):
+                    (upcoming + key_head * head_dim + offset).prefetch()
                 for head in heads_of(key_head):
                     query_head = query + number * query_stride + head * head_dim
                     dot = Variable(0.0, VECTOR_WIDTH)
