@@ -3,7 +3,7 @@
     python benchmarks/peer/decoder_loop.py train|translate MODEL TEXT [OPTIONS]
 
 TEXT has train.de and train.en, already in batches of like length, and test.de. It prints one JSON
-object.
+object. transformers runs without the kernels that it would download from the Hub.
 """
 
 import argparse
@@ -91,7 +91,7 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=torch.float32, attn_implementation="sdpa"
+        args.model, dtype=torch.float32, attn_implementation="sdpa", use_kernels=False
     ).to(args.device)
     if args.work == "train":
         speed = train(model, tokenizer, lines("train.de"), lines("train.en"), args)
