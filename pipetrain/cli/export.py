@@ -93,7 +93,7 @@ def _open_for_export(name: str, config: Config, given: Collection[str]) -> "Expo
     from pipetrain.data.tokenizers.decoder_only import DecoderOnlyTokenizer
     from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
-    from pipetrain.inference.settings import given_use_ema, may_extend_length_limit
+    from pipetrain.inference.settings import decoding_config, given_use_ema, may_extend_length_limit
     from pipetrain.inference.tokenizing import resolve_tokenizer
     from pipetrain.interop.exports.model import ExportModel
     from pipetrain.loading.models import open_model
@@ -110,13 +110,15 @@ def _open_for_export(name: str, config: Config, given: Collection[str]) -> "Expo
         )
     tokenizer = resolve_tokenizer(checkpoint, data, name)
     assert isinstance(tokenizer, SubwordTokenizer | PretrainedTokenizer | DecoderOnlyTokenizer)
-    given_keys = [key for key in fields_with(Tag.SEARCH) if f"generation.{key}" in given]
-    search = replace(stored.generation, **{k: getattr(config.generation, k) for k in given_keys})
+    decoding = decoding_config(config, given, [stored], as_trained=True).generation
+    search = replace(
+        stored.generation, **{k: getattr(decoding, k) for k in fields_with(Tag.SEARCH)}
+    )
     weights = checkpoint.weights_to_use(name, given_use_ema(config, given))
     if stored.model.is_quantized:
         log.info(
             f"the export has the weights from before --quantize {stored.model.quantize}, so it "
             "translates as pipetrain does with --quantize none"
         )
-    extends_limit = may_extend_length_limit(search, given)
+    extends_limit = may_extend_length_limit(decoding, given)
     return ExportModel(replace(stored, generation=search), tokenizer, weights, extends_limit)

@@ -201,6 +201,13 @@ def test_the_example_extends_a_limit_that_nobody_chose(name, tmp_path):
     assert by_example(export(model, name, tmp_path / "out", *LANGS), SOURCES) == expected
 
 
+def test_a_length_limit_that_is_typed_alone_is_the_whole_limit(chat_model, tmp_path):
+    flags = [*LANGS, "--max-len-b", 5]
+    folder = export(chat_model("llama"), "huggingface", tmp_path / "out", *flags)
+    assert tf.GenerationConfig.from_pretrained(folder).max_new_tokens == 5
+    assert by_example(folder, SOURCES) == translate(chat_model("llama"), SOURCES, tmp_path, *flags)
+
+
 def test_shards_and_smaller_types(chat_model, tmp_path, monkeypatch):
     model = chat_model("qwen2")
     monkeypatch.setattr(huggingface, "SHARD_BYTES", 20_000)
