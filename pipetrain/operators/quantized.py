@@ -41,8 +41,8 @@ def dequantize(rows: QuantizedRows, dtype: torch.dtype, transient: bool = False)
 @cache
 def _levels_of_bytes(device: torch.device) -> Tensor:
     """Return the two levels that each byte stands for, [256, 2]."""
-    levels = nf4_levels(device)
-    return torch.stack([levels.repeat_interleave(16), levels.repeat(16)], 1)
+    levels = nf4_levels(torch.device("cpu"))
+    return torch.stack([levels.repeat_interleave(16), levels.repeat(16)], 1).to(device)
 
 
 def dequantize_int8_in_one_launch(

@@ -141,10 +141,11 @@ def _nf4_cells(device: torch.device) -> tuple[Tensor, Tensor]:
 
     Looking a number up there is several times as fast as searching the levels.
     """
-    levels = nf4_levels(device)
+    levels = nf4_levels(torch.device("cpu"))
     borders = F.pad((levels[:-1] + levels[1:]) * 0.5, (0, 1), value=math.inf)
     codes = torch.bucketize(torch.linspace(-1, 1, _CELLS + 1).to(borders), borders)
-    return codes.to(torch.uint8), borders[codes]
+    # Unlike work on a GPU, a copy has finished before another lane's stream can use the result.
+    return codes.to(device, torch.uint8), borders[codes].to(device)
 
 
 def _quantize_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
