@@ -26,8 +26,8 @@ def quantize_blocks(
 ) -> list[Block]:
     """Return the blocks with the matrices at each one's `paths` quantised, to be loaded.
 
-    The table that gives the logits is always in int8. In nf4 it would cost a small model nearly as
-    much as all its layers do, since no later layer makes up for its errors.
+    The table that gives the logits is always in int8. No later layer makes up for its errors, which
+    in nf4 would cost a small model over half as much as those of all its layers.
     """
     result, output_tie = [], blocks[-1].shares.get("weight")
     for block in blocks:
