@@ -8,7 +8,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from pipetrain.kernels.arrays import Array, Matrix, VectorIndex, vector_loop
+from pipetrain.kernels.arrays import BFLOAT16, Array, Matrix, VectorIndex, vector_loop
 from pipetrain.kernels.compiler import Kernel, KernelTask
 from pipetrain.kernels.functions import fma, minimum, reduce_vector, round_up, transpose_8x8
 from pipetrain.kernels.language import VECTOR_WIDTH, Value, Variable, loop, when
@@ -31,14 +31,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (rows, depth), outputs = x.shape, weight.shape[0]
     assert depth and weight.shape[1] == depth and (bias is None or bias.shape == (outputs,))
     out, tasks, tile = x.new_empty(rows, outputs), torch.get_num_threads(), tile_shape()
-    sizes = rows, outputs, depth
-    if rows <= _MAX_DOTTED_ROWS:
-        _dot_products(tasks, out, x.float().contiguous(), weight.contiguous(), bias, *sizes)
+    if rows <= _MAX_DOTTED_ROWS or outputs < _STREAMED_ROWS:
+        tensors = out, x.float().contiguous(), weight.contiguous(), bias
+        _dot_products(tasks, *tensors, rows, outputs, depth)
         return out
     padded_rows = round_up(rows, tile[1] * VECTOR_WIDTH)
     scratch = tile[0] * LEFT_STRIDE + (_STREAMED_ROWS + round_up(depth, BLOCK_DEPTH)) * padded_rows
     tensors = out, x.contiguous(), weight.contiguous(), bias
-    _transposed_product(tasks, *tensors, *sizes, scratch=scratch, tile=tile)
+    _transposed_product(tasks, *tensors, rows, outputs, scratch=scratch, depth=depth, tile=tile)
     return out
 
 
@@ -81,42 +81,60 @@ def _transposed_product(
     bias: Array | None,
     rows: Value,
     outputs: Value,
-    depth: Value,
+    depth: int,
     tile: tuple[int, int],
 ) -> None:
-    """Compute `out.T = weight @ x.T`, with vectors along the rows of x."""
+    """Compute `out.T = weight @ x.T`, with vectors along the rows of x.
+
+    A tile's rows of the weight lie apart, so the processor prefetches each as a stream of its own.
+    """
     height, width = tile[0], tile[1] * VECTOR_WIDTH
-    padded_rows, packed_weight = round_up(rows, width), Matrix(task.scratch, LEFT_STRIDE)
-    totals = Matrix(packed_weight(height), padded_rows)  # A part of `out.T`.
+    spacing, padded_rows = _STREAMED_ROWS // height, round_up(rows, width)
+    widened = Matrix(task.scratch, LEFT_STRIDE)
+    totals = Matrix(widened(height), padded_rows)  # A part of `out.T`.
     packed_x = Matrix(totals(_STREAMED_ROWS), padded_rows)
     for inner in loop(0, depth, BLOCK_DEPTH):
         block_depth = minimum(depth - inner, BLOCK_DEPTH)
         pack_transposed(packed_x(inner), Matrix(x + inner, depth), block_depth, rows, width)
 
-    for first in loop(*share(outputs, _STREAMED_ROWS, task.number, task.count), _STREAMED_ROWS):
-        for start in loop(0, _STREAMED_ROWS * padded_rows, VECTOR_WIDTH):
-            totals.start[VectorIndex(start)] = 0.0
-        for offset in loop(0, _STREAMED_ROWS, height):
+    for start in loop(*share(outputs, _STREAMED_ROWS, task.number, task.count), _STREAMED_ROWS):
+        first = minimum(start, outputs - _STREAMED_ROWS)  # The last part may repeat some rows.
+        for place in loop(0, _STREAMED_ROWS * padded_rows, VECTOR_WIDTH):
+            totals.start[VectorIndex(place)] = 0.0
+        for offset in loop(0, spacing):
+            tile_totals = Matrix(totals(offset), spacing * padded_rows)
             for inner in loop(0, depth, BLOCK_DEPTH):
-                block_depth = minimum(depth - inner, BLOCK_DEPTH)
-                for row in loop(0, height):
-                    source = weight + minimum(first + offset + row, outputs - 1) * depth + inner
-                    for index in vector_loop(block_depth):
-                        packed_weight(row)[VectorIndex(index.start)] = source[index]
-                upcoming = weight + (first + offset + height) * depth + inner * height
-                for row in loop(0, rows, width):
-                    operands = packed_weight.start, packed_x(inner) + row * BLOCK_DEPTH
-                    needed = minimum((rows - row + VECTOR_WIDTH - 1) // VECTOR_WIDTH, tile[1])
-                    for vectors in range(1, tile[1] + 1):
-                        with when(needed.equals(vectors)):
-                            shape = height, vectors
-                            sums = multiply_tile(
-                                *operands, block_depth, shape, False, width, upcoming
-                            )
-                            for n, vector in product(range(height), range(vectors)):
-                                index = VectorIndex(row + vector * VECTOR_WIDTH)
-                                totals(offset + n)[index] += sums[n][vector]
+                block_depth, upcoming = minimum(depth - inner, BLOCK_DEPTH), None
+                left = Matrix(weight + (first + offset) * depth + inner, spacing * depth)
+                if weight.dtype == BFLOAT16:
+                    for row in loop(0, height):
+                        for index in vector_loop(block_depth):
+                            widened(row)[VectorIndex(index.start)] = left(row)[index]
+                    left, next_part = widened, weight + (first + _STREAMED_ROWS) * depth
+                    upcoming = next_part + (offset * depth + inner) * height
+                _add_tiles(tile_totals, left, packed_x(inner), rows, block_depth, tile, upcoming)
         _store_transposed(Matrix(out, outputs), totals, bias, rows, first)
+
+
+def _add_tiles(
+    totals: Matrix,
+    left: Matrix,
+    packed: Array,
+    columns: Value,
+    depth: Value,
+    tile: tuple[int, int],
+    upcoming: Array | None,
+) -> None:
+    """Add a tile's height of rows times a packed block. The last tile may be narrower."""
+    height, width = tile[0], tile[1] * VECTOR_WIDTH
+    for column in loop(0, columns, width):
+        strip = Matrix(packed + column * BLOCK_DEPTH, width)
+        needed = minimum(round_up(columns - column), width)
+        for vectors in range(1, tile[1] + 1):
+            with when(needed.equals(vectors * VECTOR_WIDTH)):
+                sums = multiply_tile(left, strip, depth, (height, vectors), upcoming=upcoming)
+                for row, vector in product(range(height), range(vectors)):
+                    totals(row)[VectorIndex(column + vector * VECTOR_WIDTH)] += sums[row][vector]
 
 
 def _store_transposed(
@@ -124,7 +142,7 @@ def _store_transposed(
 ) -> None:
     """Write the rows of `totals` and the bias to the columns of `out` from `first` on."""
     for offset in loop(0, _STREAMED_ROWS, 8):
-        columns = VectorIndex.bounded(first + offset, out.stride, 8)
+        columns = VectorIndex(first + offset, width=8)
         for row in loop(0, rows, 8):
             square = [totals(offset + n)[VectorIndex(row, width=8)] for n in range(8)]
             for n, values in enumerate(transpose_8x8(square)):

@@ -107,11 +107,12 @@ def _matmul(
                     target = Matrix(out + (block + row) * columns + first_column + column, columns)
                     for n, offset in product(range(height), range(0, width, VECTOR_WIDTH)):
                         (target(n) + offset).prefetch()
-                    tile_left = packed_left + (row if transpose_left else row * LEFT_STRIDE)
-                    tile_right = packed_right + column * BLOCK_DEPTH
-                    sums = multiply_tile(
-                        tile_left, tile_right, block_depth, tile, transpose_left, width
-                    )
+                    if transpose_left:
+                        tile_left = Matrix(packed_left + row, _BLOCK_ROWS)
+                    else:
+                        tile_left = Matrix(packed_left + row * LEFT_STRIDE, LEFT_STRIDE)
+                    tile_right = Matrix(packed_right + column * BLOCK_DEPTH, width)
+                    sums = multiply_tile(tile_left, tile_right, block_depth, tile, transpose_left)
                     tile_bias = None if bias is None else bias + first_column + column
                     overwrites = None if accumulate else inner.equals(0)
                     size = block_rows - row, block_columns - column
@@ -150,30 +151,29 @@ def pack_transposed(
 
 
 def multiply_tile(
-    left: Array,
-    right: Array,
+    left: Matrix,
+    right: Matrix,
     depth: Value,
     tile: tuple[int, int],
-    left_is_transposed: bool,
-    strip_width: int,
+    left_is_transposed: bool = False,
     upcoming: Array | None = None,
 ) -> list[list[Value]]:
-    """Return one tile of the product of two packed blocks, as rows of vectors.
+    """Return one tile of the product of two float32 matrices, as rows of vectors.
 
     Meanwhile, as many elements of `upcoming` are prefetched as the tile reads of `left`.
     """
     height, vectors = tile
     sums = [[Variable(0.0, VECTOR_WIDTH) for _ in range(vectors)] for _ in range(height)]
-    inner_stride, row_stride = (_BLOCK_ROWS, 1) if left_is_transposed else (1, LEFT_STRIDE)
+    inner_stride, row_stride = (left.stride, 1) if left_is_transposed else (1, left.stride)
     unrolled = depth // _UNROLL * _UNROLL
     for start, stop, step in ((0, unrolled, _UNROLL), (unrolled, depth, 1)):
         for inner in loop(start, stop, step):
-            lefts, rights = left + inner * inner_stride, right + inner * strip_width
+            lefts, rights = left.start + inner * inner_stride, right(inner)
             if upcoming:
                 for offset in range(0, step * height, VECTOR_WIDTH):
                     (upcoming + inner * height + offset).prefetch(level=2)
             for n in range(step):
-                starts = [n * strip_width + vector * VECTOR_WIDTH for vector in range(vectors)]
+                starts = [n * right.stride + vector * VECTOR_WIDTH for vector in range(vectors)]
                 right_vectors = [rights[VectorIndex(start)] for start in starts]
                 for row, row_sums in enumerate(sums):
                     factor = lefts[n * inner_stride + row * row_stride]
