@@ -24,6 +24,7 @@ from pipetrain.kernels.matmul import (
 _STREAMED_ROWS = 24  # Whole tiles of either shape, and whole groups of 8 to transpose.
 _MAX_DOTTED_ROWS = 8  # So few would leave most of a vector empty.
 _DOTS = 4  # A tile of dot products has so many rows and columns.
+_WEIGHTS_AHEAD = 256  # How far the dot products prefetch.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -54,8 +55,10 @@ def _dot_products(
     depth: Value,
 ) -> None:
     """Take each result as a dot product, with vectors along the depth."""
-    for first in loop(*share(outputs, _DOTS, task.number, task.count), _DOTS):
-        columns = [minimum(first + n, outputs - 1) for n in range(_DOTS)]
+    start, stop = task.range_of(outputs)
+    spacing = (stop - start + _DOTS - 1) // _DOTS  # Memory serves several streams faster than one.
+    for first in loop(start, start + spacing):
+        columns = [minimum(first + n * spacing, stop - 1) for n in range(_DOTS)]
         weight_rows = [weight + column * depth for column in columns]
         for first_row in loop(0, rows, _DOTS):
             tile_rows = [minimum(first_row + n, rows - 1) for n in range(_DOTS)]
@@ -63,7 +66,7 @@ def _dot_products(
             sums = [Variable(0.0, VECTOR_WIDTH) for _ in range(_DOTS * _DOTS)]
             for index in vector_loop(depth):
                 for row in weight_rows:
-                    (row + 2 * _DOTS * depth + index.start).prefetch(level=2)
+                    (row + _WEIGHTS_AHEAD + index.start).prefetch(level=2)
                 pairs = product([row[index] for row in x_rows], [row[index] for row in weight_rows])
                 for total, (left, right) in zip(sums, pairs, strict=True):
                     total.value = fma(left, right, total.value)
