@@ -20,8 +20,10 @@ from pipetrain.operators.losses import NO_LABEL, cross_entropy, cross_entropy_te
 from pipetrain.operators.packing import Packed, as_packed, pack
 from pipetrain.operators.prefixes import SharedPrefix, repeat_prefix
 from pipetrain.operators.projection import Projection, TokenLoss, label_log_probs, projected_loss
+from pipetrain.operators.quantized import dequantize
 from pipetrain.operators.rotations import rotary
 from pipetrain.runtime.context import Context
+from pipetrain.runtime.quantized import QuantizedMatrix
 
 
 class Inputs:
@@ -193,6 +195,12 @@ def label_log_probs_sample(
     return logits, make.labels(41, rows), make.context
 
 
+def int8_matrix(make: Inputs, rows: int, columns: int) -> QuantizedMatrix:
+    matrix = QuantizedMatrix("int8", rows, columns)
+    matrix.write(0, torch.randn(matrix.numel(), generator=make.generator))
+    return matrix.to(make.device)
+
+
 def top_candidates_sample(make: Inputs, vocab: int) -> tuple[Any, ...]:
     distinct = torch.randperm(3 * 2 * vocab, generator=make.generator).view(3, 2, vocab) * 8.0
     return distinct.to(make.device), make.values(3, 2, dtype=torch.float32), 10
@@ -212,15 +220,24 @@ def product_sample(
     }[operator]
 
 
+def _int8_product_sample(make: Inputs, operator: Operator) -> tuple[Any, ...]:
+    x, _, last = product_sample(make, operator, rows=37, inputs=64, outputs=48)
+    return x, int8_matrix(make, 48, 64), last
+
+
 def _product_samples(operator: Operator) -> list[Sample]:
     sample = partial(product_sample, operator=operator, rows=37, inputs=64)
-    return [partial(sample, outputs=48), partial(sample, outputs=43)]
+    samples: list[Sample] = [partial(sample, outputs=48), partial(sample, outputs=43)]
+    if operator in (products.linear_forward, products.linear_grad_input):
+        samples.append(partial(_int8_product_sample, operator=operator))
+    return samples
 
 
 _attention = partial(attention_sample, lengths=(70, 3, 21))
 
 SAMPLES: dict[Operator, list[Sample]] = {
     # An operator comes after those that it calls.
+    dequantize: [lambda make: (int8_matrix(make, 9, 24).rows(), make.dtype)],
     products.linear_forward: _product_samples(products.linear_forward),
     products.linear_grad_input: _product_samples(products.linear_grad_input),
     products.add_grad_weight: _product_samples(products.add_grad_weight),

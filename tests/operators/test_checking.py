@@ -46,7 +46,7 @@ def test_what_another_lane_draws_meanwhile_is_not_drawn_again(monkeypatch):
 
     def draws(*arguments):
         drawn.append(torch.rand(1))
-        return torch.nn.functional.linear(*arguments)
+        return products.linear_forward.reference(*arguments)
 
     assert not check_with(monkeypatch, products.linear_forward, draws)
     assert torch.rand(1) not in drawn
@@ -60,6 +60,7 @@ def test_every_form_for_gpus_has_a_sample():
         unsampled = {form.name for form in forms if not any(form.accepts(*a) for a in arguments)}
         if torch.cuda.get_device_capability() < (8, 0):
             unsampled.discard("flash_attention")
+        unsampled.discard("dequantize_with_bitsandbytes")  # It is checked when it is first used.
         assert unsampled <= CPU_FORMS
 
 
@@ -68,7 +69,7 @@ CPU_FORMS = {
     *("cached_attention", "log_softmax", "top_candidates", "kernel_add_grad_bias"),
     *("kernel_linear_forward", "kernel_linear_grad_input", "kernel_add_grad_weight"),
     *("add_grad_weight_in_panels", "KernelNormWithComputedWeights", "KernelHeadNorm"),
-    *("KernelGating", "kernel_rotary", "few_rows_linear_forward"),
+    *("KernelGating", "kernel_rotary", "few_rows_linear_forward", "dequantize"),
 }
 
 
