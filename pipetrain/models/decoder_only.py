@@ -82,16 +82,18 @@ class DecoderOnlyFamily(PretrainedFamily):
         )
 
     def layer_stacks(self) -> list[Stack]:
-        """Return each layer's options."""
+        """Return each layer's options. The last drops the prompts, so LayerDrop cannot skip it."""
         details, full = self.details, self.stack()
         rotary = Rotary.of(details.head_width, details.windowed_rope or details.rope)
         windowed = replace(full, window=details.window, rotary=rotary)
-        return [windowed if n in details.windowed_layers else full for n in range(full.layers)]
+        stacks = [windowed if n in details.windowed_layers else full for n in range(full.layers)]
+        return [*stacks[:-1], replace(stacks[-1], drops_prompt=True, layerdrop=0.0)]
 
     def blocks(self, objective: Objective) -> list[Block]:
         stack, vocab, fixed_row = self.stack(), self.vocabulary.target.size, self.details.fixed_row
         tie = {"weight": "embedding"} if self.config.share_decoder_input_output_embed else {}
         all_rows = partial(hidden_shapes, "decoder_tokens", stack.embed_dim)
+        target_rows = partial(hidden_shapes, "target_tokens", stack.embed_dim)
         embedding = partial(Embedding, stack, vocab, None if fixed_row < 0 else fixed_row, True)
         layers = [
             make_block(
@@ -99,7 +101,8 @@ class DecoderOnlyFamily(PretrainedFamily):
                 f"decoder.{index}",
                 partial(self.decoder_layer, layer_stack),
                 reads=("target",),
-                shapes=all_rows,
+                shapes=target_rows if layer_stack.drops_prompt else all_rows,
+                variant=layer_stack.drops_prompt,
                 kind="decoder layer",
                 cost=layer_cost(stack),
                 cached=2 * stack.key_value_heads * stack.head_dim,

@@ -37,10 +37,6 @@ class DevicePairs:
         """The tokens that the decoder's layers run on."""
         return self.target
 
-    def target_rows(self, x: Tensor) -> Tensor:
-        """Return the rows of the decoder's output that predict the labels."""
-        return x
-
     def prompt_lengths(self) -> tuple[np.ndarray, int]:
         """Return the lengths of `decoder_input` on the host, and that of a shared prefix."""
         prompts = self.target

@@ -44,6 +44,7 @@ class DevicePromptedPairs(DevicePairs):
         return self.source
 
     def target_rows(self, x: Tensor) -> Tensor:
+        """Return the rows that predict the labels."""
         return x.index_select(0, self.scored)
 
     def prompt_lengths(self) -> tuple[np.ndarray, int]:

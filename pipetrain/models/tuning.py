@@ -54,7 +54,7 @@ def tuned_blocks(
         block._replace(
             module=partial(_build_frozen, block, frozen[block.name][0], frozen_bf16),
             frozen=frozen[block.name][1],
-            variant=frozen[block.name][0],
+            variant=(block.variant, frozen[block.name][0]),
         )
         for block in blocks
     ]

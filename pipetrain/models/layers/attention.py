@@ -70,7 +70,8 @@ class SelfAttention(_Attention):
             keys, tensors = shared.keys, [query, ops.repeat_prefix(key_value, shared.layout)]
         bias = self._position_bias(context, 1 - keys.max_length, keys.max_length)
         options = self._options(context, queries, keys, causal=is_decoder)
-        return self.out(context, ops.attention(tensors, bias, options))
+        output = ops.attention(tensors, bias, options)
+        return self.out(context, data.target_rows(output) if self.stack.drops_prompt else output)
 
     def _attend_to_cache(self, context: Context, qkv: Tensor) -> Tensor:
         """Attend with the newest token of each hypothesis."""

@@ -38,12 +38,11 @@ class Output(FinalNorm):
         self.scale, self.cap, self.objective = stack.output_scale, stack.output_cap, objective
 
     def forward(self, context: Context, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        logits = self.project(context, context.data.target_rows(x))
-        return self.objective.compute(logits, context.data, context).unbind()
+        return self.objective.compute(self.project(context, x), context.data, context).unbind()
 
     def prefill(self, context: Context, x: Tensor) -> Logits:
         """Return the logits that follow each prompt's last token."""
-        prompts, x = context.data.target, context.data.target_rows(x)
+        prompts = context.data.target
         return self.step(context, x[prompts.starts + prompts.lengths - 1])
 
     def step(self, context: Context, x: Tensor) -> Logits:

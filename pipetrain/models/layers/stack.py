@@ -31,6 +31,8 @@ class Stack:
     """If not 0, attention's scores are squashed by a tanh to within so much of 0."""
     window: int = 0
     """If not 0, a token attends to only so many, itself included."""
+    drops_prompt: bool = False
+    """Whether the layer drops the rows that predict no label, once they have served as keys."""
 
     pre_norm: bool
     final_norm: bool

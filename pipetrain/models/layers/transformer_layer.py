@@ -12,6 +12,7 @@ from pipetrain.models.layers.linear import Linear
 from pipetrain.models.layers.norms import LayerNorm
 from pipetrain.models.layers.stack import Stack
 from pipetrain.runtime.context import Context
+from pipetrain.runtime.decoding import Step
 
 
 class FeedForward(nn.Module):
@@ -85,6 +86,7 @@ class DecoderOnlyLayer(TransformerLayer):
 
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
+        self.drops_prompt = stack.drops_prompt
         self.attention_output_norm = LayerNorm(stack) if stack.branch_norms else None
         self.feed_forward_output_norm = LayerNorm(stack) if stack.branch_norms else None
 
@@ -92,6 +94,8 @@ class DecoderOnlyLayer(TransformerLayer):
         if self.is_dropped(context):
             return x
         branch = self.attention(context, self.attention_norm(x))
+        if self.drops_prompt and not isinstance(context.data, Step):
+            x = context.data.target_rows(x)
         x = self._add(context, x, branch, self.attention_output_norm)
         branch = self.feed_forward(context, self.feed_forward_norm(x))
         return self._add(context, x, branch, self.feed_forward_output_norm)
