@@ -39,6 +39,7 @@ from pipetrain.runtime.memory import is_out_of_gpu_memory
 from pipetrain.runtime.team import Team, run_leader_first
 from pipetrain.runtime.tensors import TensorSource
 from pipetrain.schema import Config, DataConfig, ModelConfig
+from pipetrain.schema.paths import is_hidden
 
 log = logging.getLogger(__name__)
 
@@ -137,12 +138,18 @@ class Session:
         """Open splits of DATA, which is the run's own unless another is named."""
         data, model, tokenizer = self.config.data, self.config.model, self.checkpoint.tokenizer
         if not data.path and (corpora := data.corpora or self.checkpoint.config.data.corpora):
+            paths = ", ".join(corpus["path"] for corpus in corpora)
             raise UserError(
-                f"the run mixed {', '.join(corpus['path'] for corpus in corpora)}. Give one of "
+                f"the run mixed {'several corpora' if is_hidden(paths) else paths}. Give one of "
                 "them as DATA, and its languages with -s and -t."
             )
         if not data.path and tokenizer:
             data.path = self.training_data()
+            if is_hidden(data.path):
+                raise UserError(
+                    f"{self._primary.name} is outside its run's folder, and does not say where the "
+                    "run's data is. Give that folder as DATA."
+                )
             log.info(f"DATA is {data.path}, as in training")
         if tokenizer:
             check_languages(tokenizer, data, self._primary.name)

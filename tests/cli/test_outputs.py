@@ -106,6 +106,14 @@ def test_a_mean_replaces_only_a_mean(run, tmp_path, refused):
     assert tensors(tmp_path, "piped").keys() == tensors(run, "mean").keys()
 
 
+def test_a_mean_away_from_its_run_asks_for_the_data(train, tmp_path):
+    train("--max-update", 1)
+    last, mean = tmp_path / "run" / "checkpoint_last.safetensors", tmp_path / "mean.safetensors"
+    in_process("average", last, last, "--output", mean)
+    error = in_process("evaluate", "--path", mean, status=2).stderr
+    assert "Give that folder as DATA" in error and "hidden" not in error
+
+
 def test_a_mean_that_makes_no_sense_is_pointed_out(toy_run, train, tmp_path, refused):
     output = ["--output", tmp_path / "mean"]
     train("--max-update", 1)

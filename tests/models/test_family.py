@@ -72,5 +72,5 @@ def test_a_balance_is_checked_early_only_against_an_outline(task_with):
 def test_tuning_is_refused_where_the_family_cannot_be_tuned(task_with):
     task = task_with(can_be_tuned=False)
     task.config.model.lora_rank = 2
-    with pytest.raises(UserError, match="--freeze and --lora-rank are for"):
+    with pytest.raises(UserError, match="--lora-rank and --quantize are for"):
         task.blocks()

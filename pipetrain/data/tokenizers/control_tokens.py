@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from pipetrain.errors import UserError
@@ -69,7 +69,8 @@ class ControlledEncoder:
         if not found:
             return template_text
         pattern = "|".join(map(re.escape, reversed(found)))
-        return re.sub(pattern, lambda match: self._alias(match[0]), template_text)
+        aliased = re.sub(pattern, lambda match: self._alias(match[0]), template_text)
+        return self._restore_unmatched(aliased, {self._alias(text): text for text in found})
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a text, with nothing added around it."""
@@ -83,6 +84,18 @@ class ControlledEncoder:
 
     def _alias(self, text: str) -> str:
         return f"<{self._secret}{self.controls[text]}>" if text in self.controls else text
+
+    def _restore_unmatched(self, text: str, originals: Mapping[str, str]) -> str:
+        """Undo each alias that is not a token where it stands, as some are only after a space."""
+        encoded = self._aliased.encode(text, add_special_tokens=False)
+
+        def restore(match: re.Match[str]) -> str:
+            position = encoded.char_to_token(match.start() + 1)
+            alias_id = self._aliased.token_to_id(match[0])
+            is_token = position is not None and encoded.ids[position] == alias_id
+            return match[0] if is_token else originals[match[0]]
+
+        return re.sub("|".join(originals), restore, text)
 
     def _spell(self, text: str) -> list[int]:
         """Return the ids of a token's characters."""

@@ -27,7 +27,8 @@ class PromptFrame:
         """`instruction` is the text before and after the source. `first_ids` precede all text."""
         self._encoder, self._first_ids, self._turn = encoder, list(first_ids), turn
         self._instruction = instruction
-        self._head, self._tail = encoder.protect(turn.head), encoder.protect(turn.tail)
+        protected = encoder.protect(turn.head + PLACEHOLDER + turn.tail)
+        self._head, _, self._tail = protected.partition(PLACEHOLDER)
         probes = [self._encode_whole(probe) for probe in _PROBES]
         self.before = _common_start(probes)
         """The ids with which every prompt begins."""

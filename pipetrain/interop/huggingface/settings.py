@@ -34,8 +34,11 @@ _SEARCH_IDLE = {
     *("temperature", "top_k", "top_p", "typical_p", "min_p", "epsilon_cutoff", "eta_cutoff"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     *("return_dict_in_generate", "num_return_sequences", "remove_invalid_values", "max_time"),
+    *("top_h", "max_cache_len", "low_memory", "continuous_batching_config"),
+    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("assistant_lookbehind", "target_lookbehind"),
 }
-_SEARCH_NEUTRAL = {"encoder_repetition_penalty": 1, "num_beam_groups": 1}
+_SEARCH_NEUTRAL = {"encoder_repetition_penalty": 1, "num_beam_groups": 1, "guidance_scale": 1}
 # --max-len-a and --max-len-b. A script that the vocabulary spells in bytes takes many tokens.
 _DECODER_LENGTH_LIMIT = 4.0, 128
 
@@ -52,9 +55,10 @@ def read_settings(
         )
     convert = convert_decoder if kind in (*DECODER_TYPES, WRAPPER) else _convert_encoder_decoder
     model, details, theirs = convert(name, raw)
-    if generation is None:  # Older models have these settings in their one config.
-        known = vars(import_extra("transformers", "huggingface").GenerationConfig())
-        generation = {key: value for key, value in raw.items() if key in known}
+    # Older models have these settings in their one config. `generate` reads no other fields.
+    known = vars(import_extra("transformers", "huggingface").GenerationConfig())
+    fields = raw if generation is None else generation
+    generation = {key: value for key, value in fields.items() if key in known}
     if data:
         generation = generation | _task_search(raw, data)
     search = {key: value for key, value in generation.items() if value is not None}
