@@ -95,6 +95,12 @@ def test_decoding_inherits_the_prompt_and_gives_it_sentences(run, sources):
     }
 
 
+@pytest.mark.parametrize("half", [("-s", "en"), ("-t", "de")])
+def test_half_of_the_opposite_direction_is_refused(half, run, corpus):
+    flags = "--path", run[0], "--input", corpus / "test.en", *half
+    assert f"from {half[1]} to {half[1]}" in in_process("translate", *flags, status=2).stderr
+
+
 def test_generate_prints_the_source_alone(run, corpus):
     printed = in_process("generate", corpus, "--path", run[0], "--max-len-b", 2).stdout
     assert f"S-0\t{sentence('de', 40)}\n" in printed

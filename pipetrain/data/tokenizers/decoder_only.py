@@ -257,8 +257,9 @@ class DecoderOnlyTokenizer:
         return "", line
 
     def check_serves(self, direction: Direction, name: str) -> None:
-        """Refuse another target language if the prompt could not ask the model for it."""
+        """Refuse a direction that the prompt could not ask the model for, or that is none."""
         target = direction[TARGET]
+        self._refuse_one_language(direction, name)
         if not self._names_language(TARGET) and contradicts(target, self.target_lang):
             raise UserError(
                 f"{name} translates into {self.target_lang}, and its prompt has no {{target_lang}} "
@@ -351,6 +352,18 @@ class DecoderOnlyTokenizer:
             raise UserError(
                 f"found {flag} {lang}, but the prompt needs the language's English name, and none "
                 f"is known. Correct it, or give the name with --lang-codes {lang}=NAME"
+            )
+
+    def _refuse_one_language(self, asked: Direction, name: str) -> None:
+        """Refuse -s or -t alone if the run's language for the other side is the same one."""
+        source, target = asked[SOURCE] or self.source_lang, asked[TARGET] or self.target_lang
+        if all(asked) or not any(asked) or source != target or (source, target) in self.directions:
+            return
+        if not any(trained[TARGET] == asked[TARGET] for trained in self.directions):
+            given, missing = ("-s", "-t") if asked[SOURCE] else ("-t", "-s")
+            raise UserError(
+                f"with {given} {source} alone, {name} would translate from {source} to {target}. "
+                f"Give {missing} too."
             )
 
     def _apply_flags(self, data: DataConfig) -> Self:
