@@ -4,6 +4,7 @@ import logging
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import combinations
 from pathlib import Path
 
@@ -53,12 +54,14 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
         log.warning("only some of these have a moving average, so the mean has none")
         config = replace(config, generation=replace(config.generation, use_ema=False))
 
+    specs = {key: _widest([each.tensors.specs[key] for _, each in named]) for key in specs}
+
     def pieces(key: str) -> Iterator[Tensor]:
         readers = [other.tensors.pieces(key) for _, other in others]
         for piece in last.tensors.pieces(key):
             if piece.is_floating_point():
                 total = sum((next(reader) for reader in readers), piece.double())
-                piece = (total / len(named)).to(piece.dtype)
+                piece = (total / len(named)).to(specs[key].dtype)
             yield piece
 
     tensors = TensorSource(specs, pieces)
@@ -104,6 +107,11 @@ def _concatenate_adapters(
         return torch.cat(factors, 1)
 
     return TensorSource.lazy(specs, read)
+
+
+def _widest(specs: Sequence[TensorSpec]) -> TensorSpec:
+    """Return a spec that holds them all. Frozen matrices may be stored in 16 bits."""
+    return TensorSpec(specs[-1].shape, reduce(torch.promote_types, (spec.dtype for spec in specs)))
 
 
 def _weight_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:

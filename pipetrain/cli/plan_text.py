@@ -30,8 +30,10 @@ def as_json(forecast: Forecast) -> dict[str, Any]:
 def as_text(forecast: Forecast, optimizer: str, width: int) -> str:
     """Return the tables, timeline and summary that `plan` prints, for `width` columns."""
     prediction, plan = forecast.prediction, forecast.prediction.plan
+    decimals = 2 if forecast.wps < 1 else 0  # A large model on a CPU.
     summary = (
-        f"predicted {forecast.wps:,.0f} wps (an update of {forecast.tokens:,.0f} target tokens "
+        f"predicted {forecast.wps:,.{decimals}f} wps "
+        f"(an update of {forecast.tokens:,.0f} target tokens "
         f"takes {_format_time(prediction.seconds)}), with a bubble of {prediction.bubble:.0%}"
     )
     summary = "\n".join([summary, *advice(forecast)])

@@ -41,8 +41,10 @@ class Reference:
             return
         stored: Mapping[str, np.ndarray] = start.reference
         had_reference = start.checkpoint.config.data.preference == start.config.data.preference
-        if had_reference and not start.is_new_run and _UNFINISHED not in stored:
-            self._margins, self._is_finished = dict(stored), True
+        if had_reference and not start.is_new_run:
+            _check_same_quantization(start)
+            if _UNFINISHED not in stored:
+                self._margins, self._is_finished = dict(stored), True
         for loader in self._loaders:
             key = _key(loader)
             if key not in self._margins:
@@ -103,6 +105,17 @@ def _key(loader: Loader) -> str:
     cut = config.data.truncate_source and config.model.max_source_positions
     digest = hashlib.sha256(f"{split_checksums(loader.mixture.parts)} {cut}".encode())
     return REFERENCE_PREFIX + digest.hexdigest()[:16]
+
+
+def _check_same_quantization(start: StartingPoint) -> None:
+    """Refuse another --quantize, whose rounding would pass for what the model has learned."""
+    before, now = start.checkpoint.config.model.quantize, start.config.model.quantize
+    if before != now:
+        raise UserError(
+            f"found --quantize {now}, but {start.path} has the starting model's scores under "
+            f"--quantize {before}, and DPO compares with those.\n  Leave the flag out, or give "
+            f"--finetune-from-model {start.path} and another --save-dir."
+        )
 
 
 def _other_data_error(loader: Loader, start: StartingPoint) -> UserError:

@@ -159,6 +159,12 @@ def test_dpo_refuses_to_resume_on_pairs_that_its_starting_model_never_scored(nam
     assert f"lacks those of {name[:5]}" in prefer("dpo", status=2)
 
 
+def test_dpo_refuses_to_resume_with_other_rounding_than_its_scores_have(prefer):
+    prefer("dpo", "--lora-rank", 2, "--max-update", 1)
+    error = prefer("dpo", "--lora-rank", 2, "--quantize", "int8", status=2)
+    assert "scores under --quantize none" in error
+
+
 def test_a_run_keeps_its_preference(prefer, data, tmp_path):
     prefer("cpo", "--max-update", 1)
     before = tensors(run := tmp_path / "run")

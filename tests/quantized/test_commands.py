@@ -170,3 +170,11 @@ def test_an_8b_model_fits_two_cards_of_12_gb(tmp_path, monkeypatch):
     assert max(peaks) < 12e9 and sum(peaks) > 0.56 * 8.19e9
     decoding = json.loads(in_process("plan", "--path", tmp_path, *NF4, "--json").stdout)
     assert 0.56 * 8.19e9 < decoding["lanes"][0]["weight_bytes"] < 0.6 * 8.19e9
+
+
+def test_a_mean_is_not_rounded_to_the_bits_of_a_frozen_matrix(tune, base, tmp_path):
+    runs = tune(base, name="full"), tune(base, "--freeze", "encoder", *NF4)
+    in_process("average", *runs, "--output", tmp_path / "mean.safetensors")
+    full, frozen = map(weights_of, runs)
+    expected = {key: (full[key] + frozen[key]) / 2 for key in full}
+    torch.testing.assert_close(weights_of(tmp_path / "mean.safetensors"), expected)
