@@ -247,7 +247,7 @@ def assert_dpo_starts_at_one_bit_and_learns(data, run, *flags):
         pytest.param("--pipeline-balance 2,3 --pipeline-devices 0,1", marks=pytest.mark.slow),
         pytest.param(
             "--cpu=false --pipeline-balance 2,3 --pipeline-devices 0,1 --pipeline-share-devices",
-            marks=pytest.mark.gpu,
+            marks=[pytest.mark.gpu, pytest.mark.slow],
         ),
     ],
 )
