@@ -106,6 +106,10 @@ def _check_model(model: ModelConfig) -> None:
             f"together, but --max-source-positions and --max-target-positions add up to {both}. "
             "Lower one of them."
         )
+    if model.encoder_layerdrop and model.origin.is_decoder_only:
+        raise UserError(
+            "found --encoder-layerdrop, but this model has no encoder. Use --decoder-layerdrop."
+        )
     if details and 0 < details.positions < longest:
         raise UserError(
             f"this model knows {details.positions} positions, so --max-source-positions and "

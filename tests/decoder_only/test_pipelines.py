@@ -106,6 +106,14 @@ def test_there_is_no_encoder_to_freeze(toy, gemma, tmp_path):
     assert "Expected decoder, embeddings, or" in error
 
 
+def test_layerdrop_is_the_decoders(toy, gemma, unsplit, tmp_path):
+    run = [*fine_tuning(toy, gemma), "--save-dir", tmp_path]
+    assert "no encoder" in in_process(*run, "--encoder-layerdrop", 0.9, status=2).stderr
+    in_process(*run, "--decoder-layerdrop", 0.9)
+    losses = [metrics(folder, "train_inner")[0]["loss"] for folder in (tmp_path, unsplit)]
+    assert losses[0] != pytest.approx(losses[1], rel=1e-4)
+
+
 def test_a_plan_from_shapes_counts_every_prompt_in_full(gemma):
     """Its made-up prompts must not have a beginning in common, which would take no memory."""
 
