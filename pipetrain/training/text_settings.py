@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pipetrain.data.corpora.batching import usable_mask
+from pipetrain.data.markup import find_markup
 from pipetrain.data.training_data import TrainingData
-from pipetrain.inference.lines.markup import find_markup
 from pipetrain.inference.lines.sentences import sentence_starts
 from pipetrain.inference.text import decode_source_without_prefix
 from pipetrain.schema import Config, GenerationConfig, Tag, keys_with

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pipetrain import Translator
-from pipetrain.inference.lines.markup import find_markup
+from pipetrain.data.markup import find_markup
 
 SINGLES = [
     *("https://example.org/a_(b)?c=1&d=2", "www.example.de/Köln", "jo.o'neil+x@mail.example.co.uk"),

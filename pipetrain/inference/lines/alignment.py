@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 
 import regex
 
+from pipetrain.data.markup import RESERVED
 from pipetrain.data.scripts import HAN, KANA, SOUTHEAST_ASIAN
-from pipetrain.inference.lines.markup import RESERVED
 
 _UNSPACED = HAN + KANA + SOUTHEAST_ASIAN
 _LETTER = rf"[\w--[{_UNSPACED}]]"

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
+from pipetrain.data.markup import RESERVED, Mark, find_markup
 from pipetrain.inference.lines.alignment import Span
-from pipetrain.inference.lines.markup import RESERVED, Mark, find_markup
 from pipetrain.inference.lines.rules import LineRules, Treatment
 from pipetrain.inference.lines.sentences import best_break, sentence_starts
 

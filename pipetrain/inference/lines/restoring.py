@@ -8,10 +8,10 @@ from itertools import accumulate
 
 import regex
 
+from pipetrain.data.markup import RESERVED, Mark, find_markup
 from pipetrain.data.scripts import HAN, KANA
 from pipetrain.data.tokenizers.segmenter import LINE_BREAK
 from pipetrain.inference.lines.alignment import WORDS, Alignment, Span
-from pipetrain.inference.lines.markup import RESERVED, Mark, find_markup
 from pipetrain.inference.lines.parts import WORD, MarkupRun, Part
 
 _MOST_PHRASES = 8  # In one part

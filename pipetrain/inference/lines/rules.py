@@ -4,7 +4,7 @@ import re
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from pipetrain.inference.lines.markup import Mark
+from pipetrain.data.markup import Mark
 from pipetrain.models.task import Task
 from pipetrain.schema.training_text import TextFacts
 
