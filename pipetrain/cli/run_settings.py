@@ -288,7 +288,14 @@ def _measure_corpus(data: DataConfig) -> tuple[CorpusSize, UserError | None]:
     try:
         return training_size(replace(data, corpus=None)), None
     except UserError as error:
-        return (_KNOWN_SIZES[data.corpus], None) if data.corpus else (_USUAL_SIZE, error)
+        if not data.corpus:
+            return _USUAL_SIZE, error
+    size = _KNOWN_SIZES[data.corpus]
+    if data.both_directions:
+        size = replace(
+            size, pairs=2 * size.pairs, characters=2 * size.characters, forward_share=0.5
+        )
+    return size, None
 
 
 def _fallback_bleu_tokenizer(request: ConfigRequest, data: DataConfig) -> dict[str, Any]:

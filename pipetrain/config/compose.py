@@ -110,6 +110,11 @@ def _merge(layers: Sequence[Layer]) -> Layer:
             merged |= {"data.path": None, "data.corpus": None}
         if layer.get("data.path"):
             merged["data.corpora"] = None
+        # A number of epochs switches both directions on, and switching them off drops it.
+        if layer.get("data.both_directions_epochs"):
+            merged["data.both_directions"] = True
+        if layer.get("data.both_directions") is False:
+            merged["data.both_directions_epochs"] = None
         merged |= layer
     return merged
 

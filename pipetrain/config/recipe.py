@@ -223,10 +223,16 @@ def _fit_run_length(
     limits = config.optimization
     scale = (tier.characters / max(size.characters, 1)) ** tier.exponent
     epochs = settings["optimization.max_epoch"] * scale
-    settings["optimization.max_epoch"] = min(max(1, round(epochs)), _MAX_EPOCHS)
+    settings["optimization.max_epoch"] = min(
+        max(1, round(_epochs_for_passes(config, size, epochs))), _MAX_EPOCHS
+    )
+    if switch := config.data.both_directions_epochs:  # A quarter of the epochs is for one way.
+        least = math.ceil(switch * 4 / 3)
+        settings["optimization.max_epoch"] = max(settings["optimization.max_epoch"], least)
 
     if "optimization.warmup_updates" in given:  # The run must not end in its warm-up.
-        least = math.ceil(2 * (limits.warmup_updates or 0) / _updates_per_epoch(config, size))
+        passes = 2 * (limits.warmup_updates or 0) / _updates_per_epoch(config, size)
+        least = math.ceil(_epochs_for_passes(config, size, passes))
         settings["optimization.max_epoch"] = max(settings["optimization.max_epoch"], least)
 
     if limits.uses_relative_step:
@@ -240,7 +246,8 @@ def _fit_run_length(
     else:
         max_epoch = settings.get("optimization.max_epoch", 0)
 
-    updates = limits.max_update or max_epoch * _updates_per_epoch(config, size)
+    passes = _passes_in_epochs(config, size, max_epoch)
+    updates = limits.max_update or round(passes * _updates_per_epoch(config, size))
     if updates:
         least = int(limits.lr_scheduler == "inverse_sqrt")
         warmup = min(settings["optimization.warmup_updates"], updates // 10)
@@ -268,7 +275,9 @@ def _fit_validation(
     if per_epoch > _MAX_VALIDATION_GAP:
         settings["validation.validate_interval_updates"] = _MAX_VALIDATION_GAP
     counts_validations = validation.patience > 0 or limits.lr_scheduler == "reduce_lr_on_plateau"
-    epochs = limits.max_update // per_epoch if limits.max_update else limits.max_epoch
+    epochs = limits.max_epoch
+    if limits.max_update:
+        epochs = int(_epochs_for_passes(config, size, limits.max_update / per_epoch))
     interval = min(math.ceil(epochs / _VALIDATIONS), _MAX_VALIDATION_GAP // per_epoch)
     if interval > 1 and not counts_validations:
         settings["validation.validate_interval"] = interval
@@ -285,6 +294,18 @@ def _updates_per_epoch(config: Config, size: CorpusSize) -> int:
     batches = max(by_tokens, size.pairs / (data.batch_size or math.inf))
     per_update = config.optimization.update_freq[-1] * config.pipeline.data_parallel
     return max(1, math.ceil(batches / per_update))
+
+
+def _passes_in_epochs(config: Config, size: CorpusSize, epochs: int) -> float:
+    """Count passes over all pairs. An epoch after --both-directions-epochs is less than one."""
+    whole = min(epochs, config.data.both_directions_epochs or epochs)
+    return whole + (epochs - whole) * size.forward_share
+
+
+def _epochs_for_passes(config: Config, size: CorpusSize, passes: float) -> float:
+    """Return the epochs that come to so many passes over all pairs."""
+    whole = min(passes, config.data.both_directions_epochs or passes)
+    return whole + (passes - whole) / size.forward_share
 
 
 def _round_rate(rate: float) -> float:

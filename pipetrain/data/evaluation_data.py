@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pipetrain.data.corpora.split import Corpus
 from pipetrain.data.opening import find_direction, is_raw, open_corpus, resolve_data_folder
+from pipetrain.data.reversing import reverse_corpus
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.training_data import DataFolder, folder_configs, training_folders
 from pipetrain.errors import UserError
@@ -29,6 +30,14 @@ def open_as_trained(
     direction, here = find_direction(data, model), resolve_data_folder(data).resolve()
     entries = folder_configs(replace(trained.data, path=trained_path, corpus=None))
     entries = [e for e in entries if e.path and expand_home(e.path).resolve() == here]
+    if model and trained.data.both_directions and not data.columns:
+        listed = [
+            find_direction(entry, None if trained.data.corpora else model) for entry in entries
+        ]
+        if direction not in listed and direction[::-1] in listed:
+            forward = replace(data, source_lang=direction[1], target_lang=direction[0])
+            corpus = open_as_trained(forward, splits, model, trained, trained_path)
+            return reverse_corpus(corpus, splits, is_raw=True)
     if entries and not data.columns:
         data = replace(data, columns=_columns_in_training(entries, direction))
     if entries:  # It decides whether a table's target is its column `chosen`.
@@ -36,7 +45,8 @@ def open_as_trained(
     hold_out_of = []
     lacks_valid = "valid" in splits and not DataFolder(data, direction).has_split("valid")
     if lacks_valid and _holds_out_valid(trained):
-        data = replace(data, train_subset=trained.data.train_subset)
+        run = trained.data
+        data = replace(data, train_subset=run.train_subset, both_directions=run.both_directions)
         if (folder := DataFolder(data, direction)).can_hold_out():
             hold_out_of = folder.shards
     corpus = open_corpus(data, splits, model, hold_out_of)

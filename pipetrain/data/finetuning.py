@@ -14,9 +14,16 @@ def adapt_tokenizer(tokenizer: Tokenizer | None, data: DataConfig) -> Tokenizer 
         prepared_tokenizer(corpus, tokenizer) for corpus in folder_configs(data)
     ):
         return tokenizer
+    folders = training_folders(data, tokenizer)
     texts = [
         TrainingText(folder.direction, read_lines(text.source), read_lines(text.target))
-        for folder in training_folders(data, tokenizer)
+        for folder in folders
+        for text in map(folder.text, folder.shards)
+    ]
+    texts += [
+        TrainingText(folder.direction[::-1], read_lines(text.target), read_lines(text.source))
+        for folder in folders
+        if folder.both_ways
         for text in map(folder.text, folder.shards)
     ]
     return tokenizer.adapt_to_texts(texts, data)

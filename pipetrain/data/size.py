@@ -33,11 +33,13 @@ class CorpusSize:
     """How many different characters the raw text has."""
     validates_preference: bool = False
     """Whether the validation set that picks the best model has rejected translations."""
+    forward_share: float = 1.0
+    """The share of the pairs that are not the reverse of others, by --both-directions."""
 
 
 def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSize:
     """Add up all folders and shards of `data`. `model` supplies missing languages."""
-    pairs = characters = 0
+    pairs = characters = forward_pairs = 0
     stored, texts, alphabet = None, [], set[str]()
     folders = training_folders(data, model)
     for folder in folders:
@@ -49,14 +51,17 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
             else:
                 texts.append(folder.text(name))
                 size = _raw_size(texts[-1], alphabet)
-            pairs, characters = pairs + size[0], characters + size[1]
+            ways = 2 if folder.both_ways else 1
+            pairs, characters = pairs + ways * size[0], characters + ways * size[1]
+            forward_pairs += size[0]
     if stored:
         shares = stored.source_dictionary == stored.target_dictionary
     else:
         bpe = raw_segmenter(data, texts[0]).bpe
-        shares = data.joined_dictionary or bpe == "sentencepiece"
+        shares = data.joined_dictionary or data.both_directions or bpe == "sentencepiece"
     compares = bool(data.preference) and _validates_preference(data, folders)
-    return CorpusSize(pairs, characters, shares, stored is not None, len(alphabet), compares)
+    share = forward_pairs / pairs if pairs else 1.0
+    return CorpusSize(pairs, characters, shares, stored is not None, len(alphabet), compares, share)
 
 
 def _validates_preference(data: DataConfig, folders: list[DataFolder]) -> bool:

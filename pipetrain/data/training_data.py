@@ -12,7 +12,7 @@ from pathlib import Path
 from pipetrain.data.corpora.batching import lacks_rejected_mask
 from pipetrain.data.corpora.bitext import Bitext, rejected_path
 from pipetrain.data.corpora.discovery import find_split, no_rejected_error
-from pipetrain.data.corpora.mixture import Mixture, ShardMixture, WeightedMixture
+from pipetrain.data.corpora.mixture import Mixture, ShardMixture, TwoWayMixture, WeightedMixture
 from pipetrain.data.corpora.prepared import find_prefix
 from pipetrain.data.corpora.split import Corpus, MissingSplit, Split
 from pipetrain.data.opening import (
@@ -23,8 +23,9 @@ from pipetrain.data.opening import (
     resolve_data_folder,
     split_data_paths,
 )
-from pipetrain.data.preparing.holdout import MIN_PAIRS
+from pipetrain.data.preparing.holdout import MIN_PAIRS, hold_out
 from pipetrain.data.preparing.raw import learn_cached_tokenizer
+from pipetrain.data.reversing import check_reversible, reverse_corpus
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.errors import UserError
@@ -61,6 +62,8 @@ class DataFolder:
 
     settings: DataConfig
     direction: Direction
+    both_ways: bool = False
+    """Whether its pairs are also learned the other way round."""
 
     @cached_property
     def shards(self) -> list[str]:
@@ -102,6 +105,15 @@ class DataFolder:
         lines = read_lines(self.text(train).source)
         return len(list(itertools.islice(lines, MIN_PAIRS))) == MIN_PAIRS
 
+    def is_reverse_of(self, other: "DataFolder") -> bool:
+        """Tell whether the two have the same training pairs, in opposite directions."""
+        if self.direction != other.direction[::-1]:
+            return False
+        if is_raw(self.settings) and is_raw(other.settings):
+            one, two = (folder.text(folder.shards[0]).checksums for folder in (self, other))
+            return one == two[::-1]
+        return resolve_data_folder(self.settings).samefile(resolve_data_folder(other.settings))
+
 
 def folder_configs(data: DataConfig) -> list[DataConfig]:
     """Return a copy of the settings for each folder that `data` names."""
@@ -125,7 +137,10 @@ def training_folders(data: DataConfig, model: Tokenizer | None) -> list[DataFold
     """Find the folders that a run trains on. `model` supplies languages that are not given."""
     if data.corpora:  # A list of corpora means the same languages whichever model it is read for.
         model = None
-    return [DataFolder(config, find_direction(config, model)) for config in folder_configs(data)]
+    folders = [DataFolder(config, find_direction(config, model)) for config in folder_configs(data)]
+    if not data.both_directions:
+        return folders
+    return [replace(one, both_ways=not any(map(one.is_reverse_of, folders))) for one in folders]
 
 
 def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | None) -> TrainingData:
@@ -139,13 +154,14 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
         subsets = _validation_subsets(data, folders)
     if data.corpora or data.columns:
         _check_tables(folders, subsets)
-    if len(folders) > 1:
-        model = _shared_tokenizer(data, folders, model)
+    shares_tokenizer = len(folders) > 1 or data.both_directions
+    if shares_tokenizer:
+        model = _shared_tokenizer(data, folders, model, holding_out)
     corpora = []
     for folder, names in zip(folders, subsets, strict=True):
         source, target = folder.direction
         settings = replace(folder.settings, source_lang=source, target_lang=target)
-        if len(folders) > 1:  # Keep each folder from logging that --vocab-size is unused.
+        if shares_tokenizer:  # Keep each folder from logging that --vocab-size is unused.
             settings.vocab_size = DataConfig.vocab_size
         hold_out_of = folder.shards if folder in holding_out else []
         corpora.append(open_corpus(settings, [*folder.shards, *names], model, hold_out_of))
@@ -162,7 +178,29 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
                 log.info(f"{split.name} has no rejected translations, so its loss is the targets'")
                 split = corpus.splits[name] = replace(split, rejected=None)
             valid.append(ValidationSet(split, corpus.tokenizer, picks_best))
-    return TrainingData(corpora, _build_mixture(data, train), valid)
+    opened = TrainingData(corpora, _build_mixture(data, train), valid)
+    return _with_reverses(opened, data, folders) if data.both_directions else opened
+
+
+def _with_reverses(
+    forward: TrainingData, data: DataConfig, folders: Sequence[DataFolder]
+) -> TrainingData:
+    """Add the reverse of each folder that is learned both ways. It never picks the best model."""
+    assert not isinstance(forward.mixture, TwoWayMixture)
+    corpora, valid, first_part = [*forward.corpora], [*forward.valid], 0
+    parts: dict[int, Split] = {}
+    for folder, corpus in zip(folders, forward.corpora, strict=True):
+        if folder.both_ways:
+            # A run that ends in one direction has no use for the other's scores.
+            keys = folder.shards if data.both_directions_epochs else list(corpus.splits)
+            reverse = reverse_corpus(corpus, keys, is_raw(folder.settings))
+            corpora.append(reverse)
+            parts |= dict(enumerate((reverse.splits[key] for key in folder.shards), first_part))
+            for key in keys[len(folder.shards) :]:
+                valid.append(ValidationSet(reverse.splits[key], reverse.tokenizer, False))
+        first_part += len(folder.shards)
+    mixture = TwoWayMixture(forward.mixture, parts, data.both_directions_epochs)
+    return TrainingData(corpora, mixture, valid)
 
 
 def _check_rejected(folders: Sequence[DataFolder]) -> None:
@@ -219,7 +257,10 @@ def _validation_subsets(data: DataConfig, folders: Sequence[DataFolder]) -> list
 
 
 def _shared_tokenizer(
-    data: DataConfig, folders: Sequence[DataFolder], model: Tokenizer | None
+    data: DataConfig,
+    folders: Sequence[DataFolder],
+    model: Tokenizer | None,
+    holding_out: Sequence[DataFolder],
 ) -> Tokenizer:
     """Return one tokenizer for all folders: the model's, a prepared folder's, or a learned one."""
     directions = [folder.direction for folder in folders]
@@ -238,13 +279,20 @@ def _shared_tokenizer(
     if model is None and prepared:
         model = prepared[0][1]
     elif model is None:
-        texts = [
-            (folder.text(name), folder.direction) for folder in folders for name in folder.shards
-        ]
+        texts = []
+        for folder in folders:
+            shards = list(map(folder.text, folder.shards))
+            if folder in holding_out:
+                shards[0], _ = hold_out(shards, folder.direction, data.both_directions)
+            texts += [(text, folder.direction) for text in shards]
         model = learn_cached_tokenizer(data, texts, [text for text, _ in texts])
-    if data.lang_codes:  # A pretrained model needs them to know the languages.
+    # A pretrained model needs its codes to know the languages, and tags depend on the segmenter.
+    if data.lang_codes or (prepared and not model.is_multilingual):
         model = model.with_languages(*directions[0]).with_flags(data)
-    return model.with_directions(directions)
+    if data.both_directions:
+        check_reversible(model)
+    reverses = [folder.direction[::-1] for folder in folders if folder.both_ways]
+    return model.with_directions([*directions, *reverses])
 
 
 def _corpus_names(data: DataConfig, folders: Sequence[DataFolder]) -> list[str]:

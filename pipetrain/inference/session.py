@@ -28,7 +28,12 @@ from pipetrain.inference.settings import (
     given_use_ema,
     may_extend_length_limit,
 )
-from pipetrain.inference.tokenizing import check_languages, check_room_for_text, resolve_tokenizer
+from pipetrain.inference.tokenizing import (
+    check_languages,
+    check_room_for_text,
+    complete_reverse_direction,
+    resolve_tokenizer,
+)
 from pipetrain.loading.models import ensemble_member_names, open_model, resolve_checkpoint
 from pipetrain.models.ensemble import ensemble_weights
 from pipetrain.models.task import Task
@@ -151,6 +156,7 @@ class Session:
                     "run's data is. Give that folder as DATA."
                 )
             log.info(f"DATA is {data.path}, as in training")
+        data = complete_reverse_direction(self.checkpoint, data)
         if tokenizer:
             check_languages(tokenizer, data, self._primary.name)
         trained, trained_path = self.checkpoint.config, self.training_data()

@@ -43,6 +43,10 @@ class DataConfig:
         Tag.PREPARE,
         choices=["cpo", "dpo"],
     )
+    both_directions: bool = option(False, "also learn each pair the other way round")
+    both_directions_epochs: int | None = option(
+        None, "learn both directions for so many epochs, and then only the forward one", low=1
+    )
     bpe: str | None = option(
         None,
         "subword method; sentencepiece for raw text, none for a fairseq folder",

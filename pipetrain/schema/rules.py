@@ -3,6 +3,7 @@
 from typing import Any
 
 from pipetrain.errors import UserError
+from pipetrain.schema.data import DataConfig
 from pipetrain.schema.keys import KEYS, Key, flatten, with_settings
 from pipetrain.schema.model import LORA_TARGETS, ModelConfig
 from pipetrain.schema.option import Tag
@@ -60,6 +61,7 @@ def complete_config(config: Config) -> None:
         )
     check_tuning(config)
     _check_preference(config)
+    _check_both_directions(data)
     validation = config.validation
     metric = config.checkpoint.best_checkpoint_metric
     if metric in ("bleu", "chrf") and not (validation.eval_bleu or validation.disable_validation):
@@ -181,6 +183,19 @@ def _check_preference(config: Config) -> None:
                 f"--preference has a loss of its own, in which {flag} {value} has no part. "
                 f"Give {flag} 0."
             )
+
+
+def _check_both_directions(data: DataConfig) -> None:
+    if data.both_directions_epochs and not data.both_directions:
+        raise UserError(
+            f"data.both_directions_epochs is {data.both_directions_epochs}, but "
+            "data.both_directions is false. Make that true, or the epochs null."
+        )
+    if data.both_directions and data.preference:
+        raise UserError(
+            "--both-directions cannot go with --preference: the other direction has no rejected "
+            "translations. Learn both directions in one run, and the preferences in the next."
+        )
 
 
 def _check_adafactor(optimization: OptimizationConfig) -> None:

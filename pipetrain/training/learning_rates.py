@@ -1,6 +1,7 @@
 """fairseq's learning-rate schedules."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from pipetrain.checkpoints.progress import Progress
@@ -10,23 +11,35 @@ from pipetrain.schema import Config, OptimizationConfig
 _LEAST_REDUCTION = 1e-8
 
 
-def plan_updates(config: Config, progress: Progress) -> None:
-    """Note in `progress` where --max-epoch ends the schedule, counted from the present batch."""
+def plan_updates(config: Config, progress: Progress, count_batches: Callable[[int], int]) -> None:
+    """Note in `progress` where --max-epoch ends the schedule, counted from the present batch.
+
+    `count_batches` gives the number of batches in an epoch.
+    """
     data, epochs = config.data, config.optimization.max_epoch
     sizes = [count * config.pipeline.data_parallel for count in config.optimization.update_freq]
     basis = repr((epochs, sizes, data.max_tokens, data.batch_size, progress.train_checksum))
+    if switch := data.both_directions_epochs:
+        basis += f", one way after {switch}"
     if basis == progress.planned_for:  # The epochs of a mixture vary, and the end must not.
         return
     progress.planned_for, progress.planned_updates = basis, 0
     if epochs >= progress.epoch:
-        sizes = sizes[progress.epoch - 1 :] or sizes[-1:]  # The last holds for all later epochs.
-        per_epoch = [math.ceil(progress.batches_per_epoch / size) for size in sizes]
-        epochs_left = epochs - progress.epoch + 1
-        updates = sum(per_epoch[:epochs_left]) + max(0, epochs_left - len(sizes)) * per_epoch[-1]
-        left = updates - progress.batches_done // sizes[0]
+        last = switch if switch and progress.epoch <= switch < epochs else epochs
+        left = _count_updates(range(progress.epoch, last + 1), progress.batches_per_epoch, sizes)
+        if last < epochs:
+            left += _count_updates(range(last + 1, epochs + 1), count_batches(last + 1), sizes)
+        left -= progress.batches_done // sizes[min(progress.epoch, len(sizes)) - 1]
         progress.planned_updates = progress.num_updates - progress.schedule_start + left
     elif epochs:
         progress.planned_updates = progress.num_updates - progress.schedule_start
+
+
+def _count_updates(epochs: range, batches: int, sizes: list[int]) -> int:
+    """Count the updates in epochs of so many batches. `sizes` are the batches in an update."""
+    sizes = sizes[epochs.start - 1 :] or sizes[-1:]  # The last holds for all later epochs.
+    per_epoch = [math.ceil(batches / size) for size in sizes]
+    return sum(per_epoch[: len(epochs)]) + max(0, len(epochs) - len(sizes)) * per_epoch[-1]
 
 
 def next_rate(config: OptimizationConfig, progress: Progress) -> float:

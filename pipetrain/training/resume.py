@@ -30,6 +30,7 @@ from pipetrain.training.initial_weights import initial_weights
 from pipetrain.training.run_identity import (
     check_base_model,
     check_restore_file,
+    check_same_directions,
     check_same_preference,
     check_single_run,
 )
@@ -76,8 +77,8 @@ class StartingPoint:
         if stored is None:
             _refuse_new_subwords(tokenizer, data, self.path)
             check_dictionaries(self.checkpoint, tokenizer, self.path)
-        elif not all(
-            stored.same_vocabulary(prepared_tokenizer(corpus, stored) or stored)
+        elif any(
+            (prepared := prepared_tokenizer(corpus, stored)) and not prepared.is_read_by(stored)
             for corpus in folder_configs(data)
         ):
             raise UserError(
@@ -140,6 +141,7 @@ def _start_from_folder(config: Config, given: Collection[str]) -> StartingPoint 
         return None
     check_single_run(folder, stored)
     check_same_preference(stored, config)
+    check_same_directions(stored, config)
     advice = "Use the same flags to resume, or another --save-dir."
     start = _start_from(str(path), replace(stored), config, given, advice)
     start.existing = replace(stored, progress=replace(stored.progress), tensors=TensorSource.of({}))

@@ -173,7 +173,7 @@ def _initial_progress(
     if start and start.checkpoint.config.data.preference != config.data.preference:
         progress.interval, progress.whole_epoch = Meter(), Meter()  # They sum another loss.
     _fit_epoch_position(progress, loader)
-    plan_updates(config, progress)
+    plan_updates(config, progress, lambda epoch: len(loader.batches_of(epoch)))
     if not (start and deciding):
         return progress, None
     if not are_scores_comparable(start.checkpoint.config, stored, config, progress.valid_checksum):
@@ -238,6 +238,11 @@ def _log_mixture(loader: Loader) -> None:
             for part, count in zip(parts, counts, strict=True)
         )
         log.info(f"pairs in the first epoch: {', '.join(shares)}")
+    if switch := loader.task.config.data.both_directions_epochs:
+        batches = len(loader.batches_of(switch + 1))
+        log.info(
+            f"from epoch {switch + 1} on, only the forward pairs: {batches:,} batches an epoch"
+        )
 
 
 def _check_same_data_on_all_ranks(team: Team, loader: Loader) -> None:

@@ -76,6 +76,21 @@ def check_same_preference(existing: Checkpoint, config: Config) -> None:
         )
 
 
+def check_same_directions(existing: Checkpoint, config: Config) -> None:
+    """Refuse to switch --both-directions within a run."""
+    before, folder = existing.config.data.both_directions, config.checkpoint.save_dir
+    if before and not config.data.both_directions:
+        raise UserError(
+            f"{folder} holds a run with --both-directions. To go on in the forward direction "
+            f"alone, give --both-directions-epochs {max(1, existing.progress.epoch - 1)}."
+        )
+    if config.data.both_directions and not before:
+        raise UserError(
+            f"{folder} holds a run without --both-directions, which this command would overwrite. "
+            f"{_ADVICE}\n  There, --finetune-from-model {folder} starts from its weights."
+        )
+
+
 def check_restore_file(existing: Checkpoint, restored: Checkpoint, name: str, folder: Path) -> None:
     """Refuse a --restore-file from another run than the folder's."""
     is_same_run = existing.run_id == restored.run_id or _lies_in(name, folder)

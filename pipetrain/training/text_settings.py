@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from pipetrain.data.corpora.batching import usable_mask
+from pipetrain.data.corpora.mixture import TwoWayMixture
+from pipetrain.data.corpora.split import Split
 from pipetrain.data.markup import find_markup
 from pipetrain.data.training_data import TrainingData
 from pipetrain.inference.lines.sentences import sentence_starts
@@ -47,12 +49,21 @@ def with_text_settings(
         if not earlier:  # The config is from --print-config, which shows defaults in their place.
             is_default = limit == (GenerationConfig.max_len_a, GenerationConfig.max_len_b)
             fixed = set(fixed) - {"generation.remove_bpe", *(_LENGTH_LIMIT if is_default else ())}
-    pairs, source_sizes, target_sizes, longest = _sample_pairs(config, data)
+    mixture, reverse_parts = data.mixture, []
+    if isinstance(mixture, TwoWayMixture):  # The facts are those of the forward direction.
+        reverse_parts, mixture = list(mixture.reverse.values()), mixture.forward
+    pairs, source_sizes, target_sizes, longest = _sample_pairs(config, data, mixture.parts)
     if not pairs:
         return config
+    limits = [_length_limit(source_sizes, target_sizes)]
+    if reverse_parts and not config.data.both_directions_epochs:
+        _, reverse_sources, reverse_targets, also = _sample_pairs(config, data, reverse_parts)
+        if len(reverse_sources):
+            limits.append(_length_limit(reverse_sources, reverse_targets))
+            longest = max(longest, also)
     sets_limit = not (as_fairseq or _LENGTH_LIMIT & set(fixed))
     if sets_limit:
-        slope, intercept = _length_limit(source_sizes, target_sizes)
+        slope, intercept = max(limit[0] for limit in limits), max(limit[1] for limit in limits)
         generation = replace(generation, max_len_a=slope, max_len_b=intercept + generation.min_len)
     if not (as_fairseq or generation.remove_bpe or "generation.remove_bpe" in fixed):
         generation = replace(generation, remove_bpe=data.tokenizer.subword_mark)
@@ -73,16 +84,16 @@ def with_text_settings(
 
 
 def _sample_pairs(
-    config: Config, data: TrainingData
+    config: Config, data: TrainingData, parts: Sequence[Split]
 ) -> tuple[list[_TextPair], np.ndarray, np.ndarray, int]:
     """Return some training pairs as text, the lengths of many more, and the longest source."""
     limits = config.model.max_source_positions, config.model.max_target_positions
-    total, random = sum(map(len, data.mixture.parts)), np.random.default_rng(0)
+    total, random = sum(map(len, parts)), np.random.default_rng(0)
     tokenizers = {
         id(split): corpus.tokenizer for corpus in data.corpora for split in corpus.splits.values()
     }
     pairs, source_sizes, target_sizes, longest = [], [], [], 0
-    for split in data.mixture.parts:
+    for split in parts:
         tokenizer, share = tokenizers[id(split)], len(split) / max(total, 1)
         lines = np.flatnonzero(usable_mask(split, *limits, config.data.truncate_source))
         longest = max(longest, int(split.source.sizes[lines].max(initial=0)))

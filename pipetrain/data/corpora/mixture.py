@@ -1,6 +1,6 @@
 """Decides which pairs of which splits make up an epoch, from the seed and the epoch alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -68,7 +68,32 @@ class WeightedMixture:
         return indices
 
 
-Mixture = ShardMixture | WeightedMixture
+@dataclass(frozen=True)
+class TwoWayMixture:
+    """A mixture that shows each pair which `forward` draws the other way round as well."""
+
+    forward: ShardMixture | WeightedMixture
+    reverse: Mapping[int, Split]
+    """The reverse of those parts of `forward` that get one, by the part's index."""
+    epochs: int | None
+    """The last epoch that has the reverse pairs. None for all epochs."""
+
+    @cached_property
+    def parts(self) -> list[Split]:
+        return [*self.forward.parts, *self.reverse.values()]
+
+    def turn(self, epoch: int) -> int:
+        """Return a number that is equal for epochs with the same pairs, and odd for one way."""
+        return 2 * self.forward.turn(epoch) + (self.epochs is not None and epoch > self.epochs)
+
+    def lines(self, turn: int, usable: Sequence[np.ndarray], seed: int) -> list[np.ndarray]:
+        """Return a turn's pair indices in each part, with repeats, whether usable or not."""
+        forward_turn, is_one_way = divmod(turn, 2)
+        lines = self.forward.lines(forward_turn, usable[: len(self.forward.parts)], seed)
+        return lines + [lines[part][:0] if is_one_way else lines[part] for part in self.reverse]
+
+
+Mixture = ShardMixture | WeightedMixture | TwoWayMixture
 """A rule for drawing each epoch's pairs from several splits, its `parts`."""
 
 

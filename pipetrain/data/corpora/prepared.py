@@ -13,6 +13,7 @@ from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.report import unknown_share
 from pipetrain.data.corpora.split import Corpus, MissingSplit, Split, check_aligned
 from pipetrain.data.corpora.stale_text import check_not_edited
+from pipetrain.data.corpora.tagged import with_tag
 from pipetrain.data.text import read_text, refuse_unreadable
 from pipetrain.data.tokenizers.dictionary import SPECIALS, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import Tokenizer
@@ -82,11 +83,6 @@ def open_prepared(
     else:
         tokenizer = model.with_languages(stored.source_lang, stored.target_lang)
     tokenizer = tokenizer.with_flags(data)
-    if tokenizer.tag:
-        raise UserError(
-            f"{folder} is tokenised already, but a model of several target languages needs a tag "
-            "before each source. Give the corpus as text."
-        )
     if data.source_prefix:
         raise UserError(
             f"{folder} is tokenised already, so --source-prefix needs plain text as DATA."
@@ -106,7 +102,9 @@ def open_prepared(
                 "both. pipetrain generate translates such a split."
             )
         sides = (
-            _open_side(source, stored.source_dictionary, tokenizer.dictionaries[0]),
+            with_tag(
+                _open_side(source, stored.source_dictionary, tokenizer.dictionaries[0]), tokenizer
+            ),
             _open_side(target, stored.target_dictionary, tokenizer.dictionaries[1]),
         )
         check_aligned(Path(f"{source}.idx"), len(sides[0]), Path(f"{target}.idx"), len(sides[1]))
@@ -187,7 +185,7 @@ def _open_side(prefix: Path, stored: Dictionary, wanted: Dictionary) -> Sentence
     """Open one side's ids, mapped from the `stored` dictionary to the `wanted` if they differ."""
     vocabulary = dictionary_vocabulary(len(stored), len(stored))
     side = vocabulary.source
-    if stored == wanted:
+    if wanted.has_ids_of(stored):
         return Sentences(prefix, side)
     if len(stored) != len(wanted):
         raise UserError(

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,16 +46,24 @@ def open_raw(
     }
     if hold_out_of:
         shards = [texts[name] for name in hold_out_of]
-        texts[hold_out_of[0]], texts["valid"] = hold_out(shards, (source, target))
+        texts[hold_out_of[0]], texts["valid"] = hold_out(
+            shards, (source, target), data.both_directions
+        )
+        pairs, origin = texts["valid"].size[0], shards[0].name
+        log.info(f"found no valid split, so {pairs:,} pairs of {origin} are held out as valid")
     if model is None:
         shards = [text for name, text in texts.items() if is_shard(name, data.train_subset)]
         model = learn_cached_tokenizer(
             data, [(text, (source, target)) for text in shards], list(texts.values())
         )
     tokenizer = model.with_languages(source, target).with_flags(data)
+    return Corpus(tokenizer, encode_splits({name: texts[name] for name in names}, tokenizer))
+
+
+def encode_splits(texts: Mapping[str, Bitext], tokenizer: Tokenizer) -> dict[str, Split]:
+    """Return the ids of each named text, from the cache if they are there."""
     key = fingerprint(tokenizer.to_files())
-    splits = {name: _encode_split(name, texts[name], tokenizer, key) for name in names}
-    return Corpus(tokenizer, splits)
+    return {name: _encode_split(name, text, tokenizer, key) for name, text in texts.items()}
 
 
 def learn_cached_tokenizer(
@@ -68,7 +76,8 @@ def learn_cached_tokenizer(
     segmenter, (source, target) = raw_segmenter(data, texts[0][0]), texts[0][1]
     if segmenter.bpe == "none" and not data.bpe:
         log.info("the text has many '@@ ', so it is taken as segmented already (--bpe none)")
-    recipe = Recipe(source, target, segmenter, data.vocab_size, data.joined_dictionary)
+    joined = data.joined_dictionary or data.both_directions
+    recipe = Recipe(source, target, segmenter, data.vocab_size, joined)
 
     def write(staging: Path) -> None:
         for text in checked:

@@ -13,6 +13,7 @@ BOS, PAD, EOS, UNK = range(4)
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 _OVERWRITE = " #fairseq:overwrite"
 _FILLER = re.compile(r"madeupword\d{4}")
+_TAG = re.compile(r"\u2581?<2\S+>")
 SIZE_MULTIPLE = 8
 
 
@@ -99,6 +100,17 @@ class Dictionary:
             for index, symbol in enumerate(self.symbols)
             if symbol not in earlier.ids and not _FILLER.fullmatch(symbol)
         ]
+
+    def has_ids_of(self, earlier: "Dictionary") -> bool:
+        """Return whether each id of `earlier` means the same here, and only tags are new."""
+        return (
+            len(self) >= len(earlier)
+            and all(
+                old == new or _FILLER.fullmatch(old)
+                for old, new in zip(earlier.symbols, self.symbols, strict=False)
+            )
+            and all(_TAG.fullmatch(self.symbols[index]) for index in self.new_ids(earlier))
+        )
 
     def common_symbols(self) -> list[str]:
         """Return the commonest symbols that were learned from text, without filler and bytes."""

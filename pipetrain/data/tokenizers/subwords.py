@@ -19,6 +19,7 @@ from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import (
     Direction,
     SideVocabulary,
+    Tokenizer,
     TrainingText,
     UnicodeForm,
     Vocabulary,
@@ -104,7 +105,10 @@ class SubwordTokenizer:
     @property
     def _tag_symbol(self) -> str:
         """The tag's symbol. With the mark of a word's start, it is one piece to other tools too."""
-        return f"\u2581{self.tag}" if self.segmenter.bpe == "sentencepiece" else self.tag
+        marked, known = f"\u2581{self.tag}", self.source_dictionary.ids
+        # A model that learned from segmented text may be given its sentencepiece model only later.
+        is_unmarked = self.tag in known and marked not in known and self.has_other_dictionaries
+        return marked if self.segmenter.bpe == "sentencepiece" and not is_unmarked else self.tag
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -231,6 +235,11 @@ class SubwordTokenizer:
         return isinstance(other, SubwordTokenizer) and self.dictionaries == other.dictionaries
 
     same_tokens = same_vocabulary
+
+    def is_read_by(self, model: Tokenizer) -> bool:
+        """Return whether a folder that this tokenizer prepared has the ids of `model`."""
+        theirs = model.dictionaries
+        return bool(theirs and all(map(Dictionary.has_ids_of, theirs, self.dictionaries)))
 
     def new_ids(self, earlier: "SubwordTokenizer") -> tuple[list[int], list[int]]:
         return (
