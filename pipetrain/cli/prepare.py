@@ -139,7 +139,9 @@ def run(args: argparse.Namespace, config: Config) -> None:
     first = next(iter(texts.values()))
     segmenter = given.segmenter if given else choose_segmenter(data, rules, first)
     size, joined = data.vocab_size, data.joined_dictionary
-    recipe = Recipe(source, target, segmenter, size, joined, rules, args.only_source, given)
+    recipe = Recipe(
+        source, target, segmenter, size, joined, rules, args.only_source, given, data.augment_case
+    )
     prepare_text(texts, recipe, destdir, args.workers, cleaning, with_rejected)
 
 

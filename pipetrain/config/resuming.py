@@ -63,6 +63,7 @@ def _displaced_keys(stored: Config, given: dict[str, Any]) -> Iterator[str]:
         yield from ("checkpoint.no_epoch_checkpoints", "checkpoint.save_interval")
     if given.get("data.preference", stored.data.preference) != stored.data.preference:
         yield from keys_with(Tag.DROPOUT)
+        yield from ("data.augment_case", "data.subword_dropout")
         for name in ("label_smoothing", "rdrop_alpha", "preference_beta"):
             yield f"optimization.{name}"
     never_warmed_up = not stored.optimization.warmup_updates

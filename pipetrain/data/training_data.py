@@ -55,6 +55,11 @@ class TrainingData:
     def tokenizer(self) -> Tokenizer:
         return self.corpora[0].tokenizer
 
+    def tokenizer_of(self, split: Split) -> Tokenizer:
+        """Return the tokenizer for the languages of one of the corpora's splits."""
+        owners = {id(one): corpus for corpus in self.corpora for one in corpus.splits.values()}
+        return owners[id(split)].tokenizer
+
 
 @dataclass(frozen=True, eq=False)  # DATA may name one folder twice.
 class DataFolder:

@@ -57,7 +57,7 @@ class Loader:
             self.reference = np.zeros(self.pair_count)  # Enough to plan with.
         self._batches_of_turn = lru_cache(1)(self._make_batches)
         first = self.batches_of(1)
-        self.tokens_per_batch = self._target_sizes[np.concatenate(first)].sum() / len(first)
+        self.tokens_per_batch = self._sizes(np.concatenate(first))[1].sum() / len(first)
 
     @property
     def split(self) -> Split:
@@ -82,9 +82,12 @@ class Loader:
         """Return an epoch's batches, before they are shuffled."""
         return self._batches_of_turn(self.mixture.turn(epoch))
 
+    def count_batches(self, epoch: int) -> int:
+        return len(self.batches_of(epoch))
+
     def pairs_per_part(self, epoch: int) -> np.ndarray:
         """Return how many pairs of each part the epoch has."""
-        return np.histogram(np.concatenate(self.batches_of(epoch)), self._starts)[0]
+        return np.histogram(self._pairs(np.concatenate(self.batches_of(epoch))), self._starts)[0]
 
     def epoch(
         self, epoch: int, done: int, size: int, chunks: int
@@ -116,10 +119,9 @@ class Loader:
         Each is a function that takes a chunk count and cuts the batch.
         """
         batches = self.batches_of(1)
-        sizes = self._work(np.minimum(self._source_sizes, self._max_source_length), slice(None))
         # The balance depends on the ratio of source to target tokens, and overhead on sentences.
         counts = np.array(
-            [[len(batch), *(side[batch].sum() for side in sizes)] for batch in batches]
+            [[len(batch), *(side.sum() for side in self._work(batch))] for batch in batches]
         )
         unusual = np.abs(counts / counts.mean(0) - 1) @ [0.2, 1, 1]
         picks = [*unusual.argsort()[:2], counts[:, 1:].sum(1).argmax()]
@@ -157,47 +159,79 @@ class Loader:
 
     def _make_batches(self, turn: int) -> list[np.ndarray]:
         """Batch the pairs that the mixture draws for one turn."""
+        return self._batch_pairs(self._pairs_of_turn(turn))
+
+    def _pairs_of_turn(self, turn: int) -> np.ndarray:
+        """Return the pairs that the mixture draws for one turn, of which some may be unusable."""
         lines = self.mixture.lines(turn, self._usable, self.task.config.common.seed)
         starts = zip(lines, self._starts, strict=False)
-        return self._batch_pairs(np.concatenate([part + start for part, start in starts]))
+        return np.concatenate([part + start for part, start in starts])
 
     def _batch_pairs(self, pairs: np.ndarray) -> list[np.ndarray]:
         """Batch those of the pairs that are usable."""
-        data, seed = self.task.config.data, self.task.config.common.seed
+        keep = np.concatenate(self._usable)[pairs]
+        rejected = None if self._rejected_sizes is None else self._rejected_sizes[pairs]
+        return [pairs[batch] for batch in self._group(*self._sizes(pairs), keep, rejected)]
+
+    def _group(
+        self,
+        source_sizes: np.ndarray,
+        target_sizes: np.ndarray,
+        keep: np.ndarray,
+        rejected_sizes: np.ndarray | None = None,
+        multiple: int | None = None,
+    ) -> list[np.ndarray]:
+        """Group the indices of the lengths to `keep` into batches."""
+        data = self.task.config.data
         # When it truncates, fairseq counts the end of each shorter source twice.
-        sizes = np.minimum(
-            self._source_sizes[pairs] + data.truncate_source, self._max_source_length
-        )
-        batches = make_batches(
-            *self._work(sizes, pairs),
-            keep=np.concatenate(self._usable)[pairs],
+        source_sizes = np.minimum(source_sizes + data.truncate_source, self._max_source_length)
+        return make_batches(
+            *_with_rejected(source_sizes, target_sizes, rejected_sizes),
+            keep=keep,
             max_tokens=(not self._training and data.max_tokens_valid) or data.max_tokens,
             batch_size=(not self._training and data.batch_size_valid) or data.batch_size,
-            multiple=data.required_batch_size_multiple,
-            seed=seed,
+            multiple=multiple or data.required_batch_size_multiple,
+            seed=self.task.config.common.seed,
         )
-        return [pairs[batch] for batch in batches]
 
-    def _work(
-        self, source_sizes: np.ndarray, pairs: np.ndarray | slice
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the source and target tokens that the model reads for each of these pairs."""
-        if self._rejected_sizes is None:
-            return source_sizes, self._target_sizes[pairs]
-        return 2 * source_sizes, self._target_sizes[pairs] + self._rejected_sizes[pairs]
+    def _pairs(self, batch: np.ndarray) -> np.ndarray:
+        """Return the numbers of a batch's pairs."""
+        return batch
+
+    def _sizes(self, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the lengths of a batch's sources, before any truncation, and of its targets."""
+        return self._source_sizes[batch], self._target_sizes[batch]
+
+    def _work(self, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the source and target tokens that the model reads for each of a batch's pairs."""
+        sources, targets = self._sizes(batch)
+        rejected = None if self._rejected_sizes is None else self._rejected_sizes[batch]
+        return _with_rejected(np.minimum(sources, self._max_source_length), targets, rejected)
+
+    def _locate(self, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each pair's part, and its line in that part."""
+        parts = self._starts.searchsorted(pairs, side="right") - 1
+        return parts, pairs - self._starts[parts]
 
     def _lines(self, batch: np.ndarray) -> Iterator[tuple[Split, int]]:
         """Yield the split and the line of each pair."""
-        parts = self._starts.searchsorted(batch, side="right") - 1
-        for part, line in zip(parts.tolist(), (batch - self._starts[parts]).tolist(), strict=True):
+        parts, lines = self._locate(self._pairs(batch))
+        for part, line in zip(parts.tolist(), lines.tolist(), strict=True):
             yield self.mixture.parts[part], line
 
+    def _read_ids(self, batch: np.ndarray) -> tuple[Rows, Rows]:
+        """Return the token ids of a batch's sources and targets, whole and unmasked."""
+        lines = list(self._lines(batch))
+        sources = [split.source[line] for split, line in lines]
+        return sources, [split.target[line] for split, line in lines]
+
     def _read_batch(self, batch: np.ndarray) -> tuple[Rows, Rows]:
-        """Return the token ids of a batch's sources and targets."""
+        """Return a batch's sources and targets as the model reads them."""
         sources, targets = [], []
-        for split, line in self._lines(batch):
-            sources.append(split.source.side.truncate(split.source[line], self._max_source_length))
-            targets.append(mask_token(split.target[line], split.target.side.masked))
+        rows = zip(self._lines(batch), *self._read_ids(batch), strict=True)
+        for (split, _), source, target in rows:
+            sources.append(split.source.side.truncate(source, self._max_source_length))
+            targets.append(mask_token(target, split.target.side.masked))
         return sources, targets
 
     def _cutter(self, batch: np.ndarray, comparison: Comparison) -> Callable[[int], list[Pairs]]:
@@ -239,3 +273,12 @@ class Loader:
                 for pairs in batch:
                     pairs.pin_memory()
         return group
+
+
+def _with_rejected(
+    source_sizes: np.ndarray, target_sizes: np.ndarray, rejected_sizes: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the source and target tokens of pairs that are read once with each translation."""
+    if rejected_sizes is None:
+        return source_sizes, target_sizes
+    return 2 * source_sizes, target_sizes + rejected_sizes

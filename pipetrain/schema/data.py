@@ -108,6 +108,16 @@ class DataConfig:
     sampling_temperature: float = option(
         1.0, "the corpora's shares are raised to 1/T, so a higher T evens them out", above=0
     )
+    augment_case: float = option(
+        0.0,
+        "the share of training pairs that are shown in upper or lower case",
+        Tag.PREPARE,
+        low=0,
+        high=1,
+    )
+    subword_dropout: float = option(
+        0.0, "BPE-dropout: the chance that a merge is skipped in a training pair", low=0, high=1
+    )
     max_tokens: int | None = option(
         None,
         "padded tokens per batch; 4096 unless --batch-size is given",

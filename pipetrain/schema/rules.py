@@ -183,6 +183,12 @@ def _check_preference(config: Config) -> None:
                 f"--preference has a loss of its own, in which {flag} {value} has no part. "
                 f"Give {flag} 0."
             )
+    if config.data.augment_case or config.data.subword_dropout:
+        flag = "--augment-case" if config.data.augment_case else "--subword-dropout"
+        raise UserError(
+            f"--preference compares translations as they are written, and {flag} would change "
+            f"their scores at random. Give {flag} 0."
+        )
 
 
 def _check_both_directions(data: DataConfig) -> None:

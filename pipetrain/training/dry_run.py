@@ -10,12 +10,13 @@ import numpy as np
 
 from pipetrain.backends.selection import place_stages
 from pipetrain.checkpoints.compatibility import check_same_model
+from pipetrain.data.augmenting.support import with_possible_augmenting
 from pipetrain.data.finetuning import adapt_tokenizer
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.data.training_data import open_training_data
 from pipetrain.errors import UserError
-from pipetrain.loading.batches import Loader
+from pipetrain.loading.augmented import training_loader
 from pipetrain.loading.models import open_model, open_outline
 from pipetrain.models.families import family_of
 from pipetrain.models.task import Task, check_balance
@@ -38,10 +39,11 @@ def forecast_from_profile(config: Config, given: Collection[str]) -> Forecast:
         tokenizer = adapt_tokenizer(tokenizer, config.data)
     places, data = _planning_places(config), config.data
     training_data = open_training_data(data, False, tokenizer)
+    config = with_possible_augmenting(config, given, training_data.tokenizer)
     task = Task(config, training_data.tokenizer)
     if name:
         task = replace(task, trained_rows=trained_rows(stored, task, is_new_run=True))
-    sample = Loader(training_data.mixture, task, training=True).sample()
+    sample = training_loader(training_data, task).sample()
     chosen = forecast(config, task.blocks(), places, sample)
     return replace(chosen, rivals=find_faster_alternatives(chosen, sample))
 

@@ -21,6 +21,8 @@ def plan_updates(config: Config, progress: Progress, count_batches: Callable[[in
     basis = repr((epochs, sizes, data.max_tokens, data.batch_size, progress.train_checksum))
     if switch := data.both_directions_epochs:
         basis += f", one way after {switch}"
+    if data.augment_case or data.subword_dropout:  # They change the number of batches.
+        basis += repr((data.augment_case, data.subword_dropout))
     if basis == progress.planned_for:  # The epochs of a mixture vary, and the end must not.
         return
     progress.planned_for, progress.planned_updates = basis, 0

@@ -14,6 +14,7 @@ from pipetrain.checkpoints.folder import BEST
 from pipetrain.checkpoints.lock import lock_run_folder
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.checkpoints.upgrading import separate_hard_links
+from pipetrain.data.augmenting.support import with_possible_augmenting
 from pipetrain.data.corpora.report import log_corpus_stats
 from pipetrain.data.finetuning import adapt_tokenizer
 from pipetrain.data.tokenizers.interface import requested_tokens
@@ -22,6 +23,7 @@ from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.errors import UserError
 from pipetrain.evaluation.scores import prepare_to_score
 from pipetrain.inference.tokenizing import check_room_for_text
+from pipetrain.loading.augmented import training_loader
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task, check_balance
 from pipetrain.planning.choice import SplitChoice
@@ -97,6 +99,7 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         check_quantized_training(config.model)
         check_balance(config, len(placement.places))
         data = run_leader_first(team, partial(_open_data, config, start, team.is_leader))
+        config = with_possible_augmenting(config, command.given, data.tokenizer)
         if not start or start.is_new_run:
             config = with_text_settings(config, command.given, data, command.as_fairseq)
         team.run_on_leader(command.announce)
@@ -106,7 +109,7 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
             task = replace(task, trained_rows=team.run_on_leader(find_rows))
         has_gpu = any(place.kind == "cuda" for place in placement.places)
         pin = has_gpu and placement.backend == "streams"
-        loader = Loader(data.mixture, task, training=True, pin=pin)
+        loader = training_loader(data, task, pin)
         valid = []
         for valid_set in data.valid:
             valid_task = Task(config, valid_set.tokenizer)
@@ -173,7 +176,7 @@ def _initial_progress(
     if start and start.checkpoint.config.data.preference != config.data.preference:
         progress.interval, progress.whole_epoch = Meter(), Meter()  # They sum another loss.
     _fit_epoch_position(progress, loader)
-    plan_updates(config, progress, lambda epoch: len(loader.batches_of(epoch)))
+    plan_updates(config, progress, loader.count_batches)
     if not (start and deciding):
         return progress, None
     if not are_scores_comparable(start.checkpoint.config, stored, config, progress.valid_checksum):
@@ -258,13 +261,13 @@ def _check_same_data_on_all_ranks(team: Team, loader: Loader) -> None:
 
 def _fit_epoch_position(progress: Progress, loader: Loader) -> None:
     """Keep the share of the epoch that is done, if the data or the batch size has changed."""
-    batches = len(loader.batches_of(progress.epoch))
+    batches = loader.count_batches(progress.epoch)
     if progress.batches_per_epoch not in (0, batches):
         log.warning(f"an epoch had {progress.batches_per_epoch:,} batches, and now has {batches:,}")
         progress.batches_done = progress.batches_done * batches // progress.batches_per_epoch
     if progress.settled and progress.batches_done >= batches:
         progress.epoch, progress.batches_done = progress.epoch + 1, 0
-    progress.batches_per_epoch = len(loader.batches_of(progress.epoch))
+    progress.batches_per_epoch = loader.count_batches(progress.epoch)
 
 
 def _load_state(engine: Engine, start: StartingPoint, task: Task, progress: Progress) -> None:

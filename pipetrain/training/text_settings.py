@@ -89,12 +89,9 @@ def _sample_pairs(
     """Return some training pairs as text, the lengths of many more, and the longest source."""
     limits = config.model.max_source_positions, config.model.max_target_positions
     total, random = sum(map(len, parts)), np.random.default_rng(0)
-    tokenizers = {
-        id(split): corpus.tokenizer for corpus in data.corpora for split in corpus.splits.values()
-    }
     pairs, source_sizes, target_sizes, longest = [], [], [], 0
     for split in parts:
-        tokenizer, share = tokenizers[id(split)], len(split) / max(total, 1)
+        tokenizer, share = data.tokenizer_of(split), len(split) / max(total, 1)
         lines = np.flatnonzero(usable_mask(split, *limits, config.data.truncate_source))
         longest = max(longest, int(split.source.sizes[lines].max(initial=0)))
         count = min(len(lines), math.ceil(share * _MOST_LENGTHS))

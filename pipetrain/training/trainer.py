@@ -188,7 +188,7 @@ class Trainer:
             self._report_training("train", progress.whole_epoch)
         if epoch_over:
             progress.epoch, progress.batches_done, progress.whole_epoch = epoch + 1, 0, Meter()
-            progress.batches_per_epoch = len(self.train.batches_of(epoch + 1))
+            progress.batches_per_epoch = self.train.count_batches(epoch + 1)
         progress.settled = True
         if save_epoch and not saving.no_epoch_checkpoints:
             names.append(epoch_name(epoch))

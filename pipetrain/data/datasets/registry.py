@@ -46,7 +46,9 @@ def prepare_named_corpus(
     else:
         segmenter = Segmenter.from_flags(data, "sentencepiece")
     size, joined = data.vocab_size, data.joined_dictionary
-    recipe = Recipe(source, target, segmenter, size, joined, rules, given=given)
+    recipe = Recipe(
+        source, target, segmenter, size, joined, rules, given=given, case_share=data.augment_case
+    )
 
     def fetch_texts(scratch: Path) -> tuple[dict[str, Bitext], Recipe]:
         log.info(f"preparing the {name} corpus in {destdir}")

@@ -76,8 +76,9 @@ def learn_cached_tokenizer(
     segmenter, (source, target) = raw_segmenter(data, texts[0][0]), texts[0][1]
     if segmenter.bpe == "none" and not data.bpe:
         log.info("the text has many '@@ ', so it is taken as segmented already (--bpe none)")
-    joined = data.joined_dictionary or data.both_directions
-    recipe = Recipe(source, target, segmenter, data.vocab_size, joined)
+    size, joined = data.vocab_size, data.joined_dictionary or data.both_directions
+    recipe = Recipe(source, target, segmenter, size, joined)
+    recipe = replace(recipe, case_share=data.augment_case, both_ways=data.both_directions)
 
     def write(staging: Path) -> None:
         for text in checked:

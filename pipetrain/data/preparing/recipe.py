@@ -33,6 +33,10 @@ class Recipe:
     """The text has no targets. Both paths of a `Bitext` are then the source's."""
     given: SubwordTokenizer | None = None
     """A trained model's tokenizer, which leaves nothing to learn."""
+    case_share: float = 0.0
+    """The value of --augment-case, for which the vocabulary gets tokens in the other cases."""
+    both_ways: bool = False
+    """Whether the targets serve as sources too."""
 
     def __post_init__(self) -> None:
         source, target = self.rules
@@ -47,6 +51,14 @@ class Recipe:
     @property
     def learns_sentencepiece(self) -> bool:
         return self.segmenter.bpe == "sentencepiece" and not self.segmenter.model
+
+    @property
+    def learns_other_cases(self) -> bool:
+        """Whether --augment-case adds to a vocabulary that is learned or counted."""
+        is_given = self.given or all(rule.file for rule in self.rules)
+        has_pieces = self.segmenter.bpe == "sentencepiece" and not self.has_rules
+        is_open = self.learns_sentencepiece or not (is_given or has_pieces)
+        return bool(self.case_share) and is_open and not self.segmenter.lowercase
 
     @property
     def has_rules(self) -> bool:
@@ -77,5 +89,6 @@ class Recipe:
         ]
         shape = self.vocab_size if self.learns_sentencepiece else (self.joined, rules)
         # Prepared folders store the key's hash, so a setting that is not used adds nothing to it.
-        further = filter(None, [self.only_source, self.given and self.given.to_files()])
+        cases = self.learns_other_cases and ("cases", self.case_share, self.both_ways)
+        further = filter(None, [self.only_source, self.given and self.given.to_files(), cases])
         return self.source_lang, self.target_lang, self.segmenter, shape, *further

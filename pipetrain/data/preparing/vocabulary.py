@@ -16,6 +16,7 @@ from typing import Any
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.preparing.nfc_rules import nfc_table, without_table_path
+from pipetrain.data.preparing.other_cases import count_other_cases, with_case_twins
 from pipetrain.data.preparing.recipe import DictionaryRule, Recipe
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, SPECIALS, UNK, Dictionary
@@ -73,12 +74,13 @@ def _build_dictionaries(
         return source, target
     train = _require_text(text)
     sides = list(zip(recipe.sides(train), (recipe.source_lang, recipe.target_lang), strict=False))
+    case_share = recipe.case_share if recipe.learns_other_cases else 0.0
 
     def count_dictionary(sides: list[tuple[Path, str]], rule: DictionaryRule) -> Dictionary:
         counts: Counter[str] = Counter()
         for path, lang in sides:
             for block in map_lines(
-                partial(_count_symbols, segmenter, lang),
+                partial(_count_symbols, segmenter, lang, case_share),
                 read_lines(path),
                 label=f"counting {path.name}",
                 total=train.size[0],
@@ -175,7 +177,10 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
         raise UserError(
             f"sentencepiece could learn nothing from {train.name} ({error}). Expected sentences."
         ) from None
-    if (size := len(sentencepiece_processor(model.getvalue()))) > recipe.vocab_size:
+    learned = without_table_path(model.getvalue())
+    if recipe.learns_other_cases:
+        learned = with_case_twins(learned, recipe, train, size)
+    if (size := len(sentencepiece_processor(learned))) > recipe.vocab_size:
         log.info(
             f"--vocab-size {recipe.vocab_size} has no room for the {len(BYTE_IDS)} bytes that "
             f"spell unseen characters, so they come on top: the vocabulary has {size}"
@@ -185,7 +190,7 @@ def _learn_sentencepiece(recipe: Recipe, train: Bitext, workers: int | None) -> 
             f"the text is too small for --vocab-size {recipe.vocab_size}: "
             f"the vocabulary shrinks to {size}"
         )
-    return move_user_symbols_last(without_table_path(model.getvalue()))
+    return move_user_symbols_last(learned)
 
 
 def _sample_lines(
@@ -212,8 +217,13 @@ def _slice_lines(segmenter: Segmenter, lang: str, lines: list[str]) -> list[str]
     return [text[start : start + _SLICE] for text in texts for start in range(0, len(text), _SLICE)]
 
 
-def _count_symbols(segmenter: Segmenter, lang: str, lines: list[str]) -> Counter[str]:
-    return Counter(itertools.chain.from_iterable(segmenter.split(line, lang) for line in lines))
+def _count_symbols(
+    segmenter: Segmenter, lang: str, case_share: float, lines: list[str]
+) -> Counter[str]:
+    counts = Counter(itertools.chain.from_iterable(segmenter.split(line, lang) for line in lines))
+    if case_share:
+        counts.update(count_other_cases(segmenter, lang, case_share, lines))
+    return counts
 
 
 def _no_text_error(train: Bitext) -> UserError:

@@ -30,6 +30,7 @@ from pipetrain.data.tokenizers.hf_library import (
     token_ids,
     token_list,
 )
+from pipetrain.data.tokenizers.hf_splitters import library_splitter
 from pipetrain.data.tokenizers.interface import (
     Direction,
     SideVocabulary,
@@ -53,6 +54,7 @@ from pipetrain.data.tokenizers.prompts import (
     prompt_fields,
     read_prompt,
 )
+from pipetrain.data.tokenizers.splitters import Splitter
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -211,6 +213,14 @@ class DecoderOnlyTokenizer:
     @property
     def unicode_form(self) -> UnicodeForm | None:
         return find_unicode_form(self.encode_target)
+
+    @property
+    def fixed_tokens(self) -> list[str]:
+        return [token for token in self.library.get_added_vocab() if len(token) > 1]
+
+    def splitters(self) -> tuple[Splitter | None, Splitter | None]:
+        splitter = library_splitter(self.library, SOURCE, self.model.source_rows)
+        return splitter, splitter
 
     def token_lists(self) -> tuple[list[str | None], list[str | None]]:
         tokens = token_list(self.library, SOURCE, self.model.source_rows)

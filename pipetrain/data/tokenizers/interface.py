@@ -8,6 +8,7 @@ import numpy as np
 
 from pipetrain.data.tokenizers.characters import ReadableLine
 from pipetrain.data.tokenizers.dictionary import Dictionary
+from pipetrain.data.tokenizers.splitters import Splitter
 from pipetrain.schema import DataConfig
 
 Direction = tuple[str, str]
@@ -174,6 +175,13 @@ class Tokenizer(Protocol):
     @property
     def added_tokens(self) -> Sequence[str]:
         """The tokens that fine-tuning has added to a tokenizer of `transformers`."""
+
+    @property
+    def fixed_tokens(self) -> Sequence[str]:
+        """The tokens that were added whole, which augmenting neither splits nor recases."""
+
+    def splitters(self) -> tuple[Splitter | None, Splitter | None]:
+        """Return what splits each side's tokens for --subword-dropout, or None if nothing can."""
 
     def token_lists(self) -> tuple[Sequence[str | None], Sequence[str | None]]:
         """Return the token of each source id and of each target id. An unused row has None."""

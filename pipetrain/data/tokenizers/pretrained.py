@@ -36,6 +36,7 @@ from pipetrain.data.tokenizers.hf_library import (
     token_ids,
     token_list,
 )
+from pipetrain.data.tokenizers.hf_splitters import library_splitter
 from pipetrain.data.tokenizers.interface import (
     Direction,
     SideVocabulary,
@@ -48,6 +49,7 @@ from pipetrain.data.tokenizers.interface import (
 from pipetrain.data.tokenizers.languages import contradicts, parse_codes
 from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, Prefixes, read_prefixes
 from pipetrain.data.tokenizers.prompts import refuse_prompt
+from pipetrain.data.tokenizers.splitters import Splitter
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -178,6 +180,15 @@ class PretrainedTokenizer:
     @property
     def unicode_form(self) -> UnicodeForm | None:
         return find_unicode_form(self.encode_target)
+
+    @property
+    def fixed_tokens(self) -> list[str]:
+        added = [*self.added_tokens, *self.library.get_added_vocab()]
+        return [token for token in added if len(token) > 1 and token not in self.added_pieces]
+
+    def splitters(self) -> tuple[Splitter | None, Splitter | None]:
+        source, target = (library_splitter(self.library, *side) for side in enumerate(self.sizes))
+        return source, target
 
     def token_lists(self) -> tuple[list[str | None], list[str | None]]:
         source, target = (token_list(self.library, s, size) for s, size in enumerate(self.sizes))

@@ -30,9 +30,9 @@ class PromptFrame:
         protected = encoder.protect(turn.head + PLACEHOLDER + turn.tail)
         self._head, _, self._tail = protected.partition(PLACEHOLDER)
         probes = [self._encode_whole(probe) for probe in _PROBES]
-        self.before = _common_start(probes)
+        self.before = common_start(probes)
         """The ids with which every prompt begins."""
-        self.after = _common_start(ids[len(self.before) :][::-1] for ids in probes)[::-1]
+        self.after = common_start(ids[len(self.before) :][::-1] for ids in probes)[::-1]
         """The ids with which every prompt ends."""
         if not (self.before or self.after):
             raise UserError(
@@ -68,7 +68,7 @@ class PromptFrame:
         return self._first_ids + self._encoder.encode(self._head + message + self._tail)
 
 
-def _common_start(rows: Iterable[Sequence[int]]) -> tuple[int, ...]:
+def common_start(rows: Iterable[Sequence[int]]) -> tuple[int, ...]:
     """Return the ids with which all rows begin."""
     columns = takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))
     return tuple(column[0] for column in columns)

@@ -111,6 +111,11 @@ class Segmenter:
             return symbol not in pieces_of_type(self.model, "USER_DEFINED")
         return self.bpe == "subword_nmt" and symbol not in self.whole_words
 
+    def fixed_tokens(self) -> list[str]:
+        """Return the symbols of several characters that are never split."""
+        pieces = pieces_of_type(self.model, "USER_DEFINED") if self.bpe == "sentencepiece" else []
+        return [symbol for symbol in (*self.whole_words, *pieces) if len(symbol) > 1]
+
     def _check_are_words(self, tokens: Sequence[str], flag: str) -> None:
         """Refuse tokens that Moses, lower case or normalising would change."""
         for token in tokens:
@@ -150,7 +155,7 @@ class Segmenter:
             return sentencepiece_processor(self.model).encode(self.text(line, lang), out_type=str)
         words = self.words(line, lang)
         if self.bpe == "subword_nmt":
-            merges = _load_merges(self.model)
+            merges = load_merges(self.model)
             if len(merges.cache) > _MOST_CACHED_WORDS:
                 merges.cache.clear()
             if len(line) > _LONGEST_WORD:
@@ -234,7 +239,7 @@ def moses_detokenize(text: str, lang: str) -> str:
 
 
 @functools.lru_cache(maxsize=4)
-def _load_merges(codes: bytes) -> Any:
+def load_merges(codes: bytes) -> Any:
     """Return subword-nmt's segmenter for the merges."""
     from subword_nmt.apply_bpe import BPE
 

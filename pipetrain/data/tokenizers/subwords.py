@@ -42,6 +42,7 @@ from pipetrain.data.tokenizers.segmenter import (
     join_subwords,
     moses_detokenize,
 )
+from pipetrain.data.tokenizers.splitters import Splitter, segmenter_splitter
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -164,6 +165,14 @@ class SubwordTokenizer:
     def reads_moses_escapes(self) -> bool:
         stems = (symbol.strip("\u2581&@") for symbol in self.source_dictionary.common_symbols())
         return not self.uses_moses and any(stem.startswith(("apos;", "quot;")) for stem in stems)
+
+    @property
+    def fixed_tokens(self) -> list[str]:
+        return self.segmenter.fixed_tokens()
+
+    def splitters(self) -> tuple[Splitter | None, Splitter | None]:
+        source, target = (segmenter_splitter(self.segmenter, side) for side in self.token_lists())
+        return source, target
 
     def token_lists(self) -> tuple[list[str], list[str]]:
         return self.source_dictionary.symbols, self.target_dictionary.symbols

@@ -1,0 +1,1 @@
+"""Shows training pairs in other cases and in other subwords."""
