@@ -16,7 +16,7 @@ from tests.toy import write_toy
 
 ROOT = Path(__file__).parents[1]
 TASKS = "training better-models fine-tuning decoder-only translating exporting corpora"
-TASKS += " choosing-a-split clusters"
+TASKS += " distilling choosing-a-split clusters"
 PAGES = [
     *("README.md", "data/README.md", "docs/configuration.md", "docs/api.md"),
     *(f"docs/{name}.md" for name in TASKS.split()),
@@ -40,11 +40,13 @@ NARROW = [
 def small(words):
     if words[0] not in ("train", "plan") or "--path" in words:
         return ["5" if word == "2000" else word for word in words]
+    if "student.yaml" in words:
+        words = [*words, "model.encoder_attention_heads=2", "model.decoder_attention_heads=2"]
     return [*words, *SHORT, *NARROW * ("--finetune-from-model" not in words)]
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
+def home(tmp_path_factory, toy_run):
     """What the pages take for granted."""
     with chdir(tmp_path_factory.mktemp("manual")):
         corpus = write_toy(Path("corpus"), train=40, valid=4, test=4)
@@ -74,6 +76,8 @@ def home(tmp_path_factory):
         )
         for name in ("new", "old", "seed1", "seed2", "seed3"):
             shutil.copytree("run", name)
+        for name in ("big", "bigger"):  # A teacher must end its translations by itself.
+            shutil.copytree(toy_run, name)
         return Path.cwd()
 
 

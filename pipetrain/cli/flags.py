@@ -259,11 +259,15 @@ def _sort_flag(
             )
     elif command.keys and flag in FLAGS:
         key = FLAGS[flag]
-        setting = arguments.settings.values[key.name] = _take_setting(key, flag, value, rest)
+        setting = _take_setting(key, flag, value, rest)
+        if key.is_file_list and setting:
+            setting = [*(arguments.settings.values.get(key.name) or ()), *setting]
+        arguments.settings.values[key.name] = setting
         arguments.settings.flags[key.name] = flag
         if key.name not in command.keys and not key.has(Tag.TOLERATED):
             _refuse_for(command, key.name, flag)
-        arguments.record(key.flags[0], flag, setting)
+        if not key.is_file_list:
+            arguments.record(key.flags[0], flag, setting)
     elif command.keys and flag in fairseq_flags.TAKES_VALUE:
         if fairseq_flags.TAKES_VALUE[flag]:
             value = _take_value(flag, value, rest)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from pipetrain.config import ConfigRequest
 from pipetrain.config.recipe import DeviceTraits, default_max_update, default_recipe, has_own_recipe
 from pipetrain.config.resuming import resumed_settings, update_freq_for_replicas
-from pipetrain.data.size import CorpusSize, training_size
+from pipetrain.data.size import CorpusSize, monolingual_size, training_size
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, CheckpointConfig, Config, DataConfig, Tag, keys_with
 from pipetrain.system.environment import is_first_rank, launched_world_size
@@ -291,6 +291,8 @@ def _measure_corpus(data: DataConfig) -> tuple[CorpusSize, UserError | None]:
         if not data.corpus:
             return _USUAL_SIZE, error
     size = _KNOWN_SIZES[data.corpus]
+    pairs, characters = monolingual_size(data, (data.source_lang or "", data.target_lang or ""))
+    size = replace(size, pairs=size.pairs + pairs, characters=size.characters + characters)
     if data.both_directions:
         size = replace(
             size, pairs=2 * size.pairs, characters=2 * size.characters, forward_share=0.5

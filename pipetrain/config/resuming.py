@@ -7,6 +7,7 @@ from typing import Any
 from pipetrain.config.compose import ConfigRequest
 from pipetrain.schema import KEYS, Config, Tag, keys_with
 from pipetrain.schema.inheritance import Purpose, inherited_settings
+from pipetrain.schema.rules import TEACHER_KEYS
 
 
 def resumed_settings(
@@ -66,6 +67,8 @@ def _displaced_keys(stored: Config, given: dict[str, Any]) -> Iterator[str]:
         yield from ("data.augment_case", "data.subword_dropout")
         for name in ("label_smoothing", "rdrop_alpha", "preference_beta"):
             yield f"optimization.{name}"
+    if not given.get("data.teacher", True):
+        yield from TEACHER_KEYS
     never_warmed_up = not stored.optimization.warmup_updates
     if given.get("optimization.lr_scheduler") == "inverse_sqrt" and never_warmed_up:
         yield "optimization.warmup_updates"

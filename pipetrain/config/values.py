@@ -29,6 +29,8 @@ def parse_value(key: Key, value: Any, label: str | None = None) -> Any:
         if key.kind is dict:
             with contextlib.suppress(yaml.YAMLError, RecursionError):
                 value = yaml.load(value, yaml.BaseLoader)  # Every scalar stays text.
+        elif key.is_file_list and os.path.exists(value):  # noqa: PTH110 (Path may raise)
+            value = [value]
         elif key.is_list or (key.name == "optimization.lr" and value.startswith("[")):
             value = _split_list(key, value, label)
     if key.is_list and value is not None:
@@ -55,7 +57,8 @@ def _split_list(key: Key, text: str, label: str | None) -> list[str]:
     elif inner.startswith(("[", "(")):
         key.refuse(text, label, " Close the bracket, and put a list with spaces in quotes.")
     inner = inner.strip().removesuffix(",")
-    return [unquote(entry) for entry in re.split(r"\s*,\s*|\s+", inner)] if inner else []
+    separator = r"\s*,\s*" if key.is_file_list else r"\s*,\s*|\s+"
+    return [unquote(entry) for entry in re.split(separator, inner)] if inner else []
 
 
 def _convert_scalar(key: Key, value: Any) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.indexed import read_sizes
+from pipetrain.data.monolingual import find_monolingual
 from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.preparing.inputs import raw_segmenter
 from pipetrain.data.scripts import HAN, KANA
@@ -39,9 +40,11 @@ class CorpusSize:
 
 def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSize:
     """Add up all folders and shards of `data`. `model` supplies missing languages."""
-    pairs = characters = forward_pairs = 0
     stored, texts, alphabet = None, [], set[str]()
     folders = training_folders(data, model)
+    forward_pairs, characters = monolingual_size(data, folders[0].direction)
+    ways = 2 if folders[0].both_ways else 1
+    pairs, characters = ways * forward_pairs, ways * characters
     for folder in folders:
         vocabulary = prepared_tokenizer(folder.settings, model)
         stored = stored or vocabulary
@@ -62,6 +65,13 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
     compares = bool(data.preference) and _validates_preference(data, folders)
     share = forward_pairs / pairs if pairs else 1.0
     return CorpusSize(pairs, characters, shares, stored is not None, len(alphabet), compares, share)
+
+
+def monolingual_size(data: DataConfig, direction: Direction) -> tuple[int, int]:
+    """Return the pairs and characters of --monolingual, with translations as long as the text."""
+    paths = [find_monolingual(name, direction, data) for name in data.monolingual or ()]
+    sizes = [_raw_size(Bitext(path, path), set()) for path in paths]
+    return sum(pairs for pairs, _ in sizes), sum(characters for _, characters in sizes)
 
 
 def _validates_preference(data: DataConfig, folders: list[DataFolder]) -> bool:

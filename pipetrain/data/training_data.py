@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pipetrain.data.corpora.batching import lacks_rejected_mask
 from pipetrain.data.corpora.bitext import Bitext, rejected_path
-from pipetrain.data.corpora.discovery import find_split, no_rejected_error
+from pipetrain.data.corpora.discovery import find_lone_sources, find_split, no_rejected_error
 from pipetrain.data.corpora.mixture import Mixture, ShardMixture, TwoWayMixture, WeightedMixture
 from pipetrain.data.corpora.prepared import find_prefix
 from pipetrain.data.corpora.split import Corpus, MissingSplit, Split
@@ -70,6 +70,11 @@ class DataFolder:
     both_ways: bool = False
     """Whether its pairs are also learned the other way round."""
 
+    @property
+    def directed_settings(self) -> DataConfig:
+        """A copy of the settings that names both languages."""
+        return replace(self.settings, source_lang=self.direction[0], target_lang=self.direction[1])
+
     @cached_property
     def shards(self) -> list[str]:
         """The splits train, train1, train2 and so on up to the first missing one, as in fairseq."""
@@ -79,8 +84,14 @@ class DataFolder:
         return [train, *(name for name in present if name not in valid)]
 
     def text(self, name: str) -> Bitext:
-        """Find a split's text. The folder must be raw."""
+        """Find a split's text. The folder must be raw.
+
+        A teacher needs no targets to train on. Where they are missing, both paths are the source's.
+        """
         data, path = self.settings, resolve_data_folder(self.settings)
+        may_lack_targets = data.teacher and name not in data.valid_subsets
+        if may_lack_targets and (sources := find_lone_sources(path, name, self.direction)):
+            return Bitext(sources, sources)
         return find_split(path, name, *self.direction, data.columns, bool(data.preference))
 
     def prefix(self, name: str) -> Path:
@@ -107,8 +118,9 @@ class DataFolder:
         train = self.settings.train_subset
         if not (is_raw(self.settings) and self.has_split(train)):
             return False
-        lines = read_lines(self.text(train).source)
-        return len(list(itertools.islice(lines, MIN_PAIRS))) == MIN_PAIRS
+        text = self.text(train)
+        lines = itertools.islice(read_lines(text.source), MIN_PAIRS)
+        return text.target != text.source and len(list(lines)) == MIN_PAIRS
 
     def is_reverse_of(self, other: "DataFolder") -> bool:
         """Tell whether the two have the same training pairs, in opposite directions."""
@@ -153,25 +165,19 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
     folders = training_folders(data, model)
     if data.preference:
         _check_rejected(folders)
-    holding_out = _folders_to_hold_out_of(data, folders) if validates else []
-    subsets = [["valid"] if folder in holding_out else [] for folder in folders]
-    if validates and not holding_out:
-        subsets = _validation_subsets(data, folders)
-    if data.corpora or data.columns:
-        _check_tables(folders, subsets)
+    holding_out, subsets = choose_validation(data, folders, validates)
     shares_tokenizer = len(folders) > 1 or data.both_directions
     if shares_tokenizer:
         model = _shared_tokenizer(data, folders, model, holding_out)
     corpora = []
     for folder, names in zip(folders, subsets, strict=True):
-        source, target = folder.direction
-        settings = replace(folder.settings, source_lang=source, target_lang=target)
+        settings = folder.directed_settings
         if shares_tokenizer:  # Keep each folder from logging that --vocab-size is unused.
             settings.vocab_size = DataConfig.vocab_size
         hold_out_of = folder.shards if folder in holding_out else []
         corpora.append(open_corpus(settings, [*folder.shards, *names], model, hold_out_of))
     if len(folders) > 1:
-        corpora = list(map(_prefix_split_names, corpora, _corpus_names(data, folders)))
+        corpora = list(map(_prefix_split_names, corpora, corpus_names(data, folders)))
 
     train, valid = [], []
     for folder, corpus, names in zip(folders, corpora, subsets, strict=True):
@@ -206,6 +212,25 @@ def _with_reverses(
         first_part += len(folder.shards)
     mixture = TwoWayMixture(forward.mixture, parts, data.both_directions_epochs)
     return TrainingData(corpora, mixture, valid)
+
+
+def choose_validation(
+    data: DataConfig, folders: Sequence[DataFolder], validates: bool
+) -> tuple[list[DataFolder], list[list[str]]]:
+    """Return the folders that hold pairs out of training, and each folder's validation sets."""
+    holding_out = _folders_to_hold_out_of(data, folders) if validates else []
+    subsets = [["valid"] if folder in holding_out else [] for folder in folders]
+    if validates and not holding_out:
+        subsets = _validation_subsets(data, folders)
+    if data.corpora or data.columns:
+        _check_tables(folders, subsets)
+    return holding_out, subsets
+
+
+def check_one_direction(data: DataConfig, folders: Sequence[DataFolder]) -> None:
+    """Refuse folders that take turns and differ in their languages."""
+    if not data.corpora and len({folder.direction for folder in folders}) > 1:
+        raise UserError(f"the folders of {data.path} differ in their languages. Use data.corpora.")
 
 
 def _check_rejected(folders: Sequence[DataFolder]) -> None:
@@ -268,9 +293,8 @@ def _shared_tokenizer(
     holding_out: Sequence[DataFolder],
 ) -> Tokenizer:
     """Return one tokenizer for all folders: the model's, a prepared folder's, or a learned one."""
+    check_one_direction(data, folders)
     directions = [folder.direction for folder in folders]
-    if not data.corpora and len(set(directions)) > 1:
-        raise UserError(f"the folders of {data.path} differ in their languages. Use data.corpora.")
     stored = [
         (folder.settings.path, prepared_tokenizer(folder.settings, model)) for folder in folders
     ]
@@ -300,7 +324,7 @@ def _shared_tokenizer(
     return model.with_directions([*directions, *reverses])
 
 
-def _corpus_names(data: DataConfig, folders: Sequence[DataFolder]) -> list[str]:
+def corpus_names(data: DataConfig, folders: Sequence[DataFolder]) -> list[str]:
     """Return each folder's given name, or else the shortest that tells the folders apart."""
     paths = [folder.settings.path or "" for folder in folders]
     short = [Path(path).absolute().name for path in paths]

@@ -229,28 +229,38 @@ def open_sessions(
 ) -> Iterator[list[Session]]:
     """Yield a session for each MODEL, all in one team, with the settings of `decoding_config`."""
     with load_backend(placement.backend).join(config.pipeline.timeout) as team:
-        models = [team.run_on_leader(partial(_open_members, name, config.data)) for name in names]
-        everyone, factory = list(chain.from_iterable(models)), config.model.origin.factory
-        custom = [member for member in everyone if member.checkpoint.config.model.origin.is_custom]
-        for member in custom or everyone:
-            stored = member.checkpoint.config.model
-            check_factory(stored, config.model, member.name, "Leave --model-factory out.")
-        sessions, use_ema = [], given_use_ema(config, given)
-        quantize = given_quantize(config, given)
-        for members in models:
-            configs = [
-                replace(m.checkpoint.config, model=m.model(factory, quantize)) for m in members
-            ]
-            settings = decoding_config(config, given, configs, as_trained)
-            data, stored_data = settings.data, configs[0].data
-            are_from_fairseq = all(member.checkpoint.is_from_fairseq for member in members)
-            if are_from_fairseq and not (data.source_lang or data.target_lang):
-                data.source_lang = stored_data.source_lang
-                data.target_lang = stored_data.target_lang
-            sessions.append(
-                Session(settings, members, team, placement, factory, use_ema, given, as_trained)
-            )
-        yield sessions
+        models = [team.run_on_leader(partial(open_members, name, config.data)) for name in names]
+        yield make_sessions(models, config, given, placement, team, as_trained)
+
+
+def make_sessions(
+    models: Sequence[Sequence[Member]],
+    config: Config,
+    given: Collection[str],
+    placement: Placement,
+    team: Team,
+    as_trained: bool = True,
+) -> list[Session]:
+    """Return a session for each opened MODEL, in a team that has met already."""
+    everyone, factory = list(chain.from_iterable(models)), config.model.origin.factory
+    custom = [member for member in everyone if member.checkpoint.config.model.origin.is_custom]
+    for member in custom or everyone:
+        stored = member.checkpoint.config.model
+        check_factory(stored, config.model, member.name, "Leave --model-factory out.")
+    sessions, use_ema = [], given_use_ema(config, given)
+    quantize = given_quantize(config, given)
+    for members in models:
+        configs = [replace(m.checkpoint.config, model=m.model(factory, quantize)) for m in members]
+        settings = decoding_config(config, given, configs, as_trained)
+        data, stored_data = settings.data, configs[0].data
+        are_from_fairseq = all(member.checkpoint.is_from_fairseq for member in members)
+        if are_from_fairseq and not (data.source_lang or data.target_lang):
+            data.source_lang = stored_data.source_lang
+            data.target_lang = stored_data.target_lang
+        sessions.append(
+            Session(settings, members, team, placement, factory, use_ema, given, as_trained)
+        )
+    return sessions
 
 
 @contextmanager
@@ -262,7 +272,7 @@ def open_session(
         yield session
 
 
-def _open_members(name: str, data: DataConfig) -> list[Member]:
+def open_members(name: str, data: DataConfig) -> list[Member]:
     """Open each model that `A:B` names."""
     paths = [(member, resolve_checkpoint(member)) for member in ensemble_member_names(name)]
     return [Member(member, path, open_model(path, data=data)) for member, path in paths]

@@ -4,6 +4,7 @@
 
 from dataclasses import dataclass
 
+from pipetrain.schema.generation import MAX_BEAM
 from pipetrain.schema.option import Tag, option
 
 
@@ -46,6 +47,20 @@ class DataConfig:
     both_directions: bool = option(False, "also learn each pair the other way round")
     both_directions_epochs: int | None = option(
         None, "learn both directions for so many epochs, and then only the forward one", low=1
+    )
+    teacher: str | None = option(
+        None,
+        "train on this model's translations of the sources; A:B for an ensemble",
+        Tag.PATH,
+    )
+    monolingual: list[str] | None = option(
+        None, "files of more source text for --teacher to translate", Tag.PATH
+    )
+    teacher_beam: int | None = option(
+        None, "the teacher's --beam; its own by default", low=1, high=MAX_BEAM
+    )
+    teacher_quantize: str | None = option(
+        None, "the teacher's --quantize; its own by default", choices=["none", "int8", "nf4"]
     )
     bpe: str | None = option(
         None,

@@ -59,6 +59,11 @@ class Key:
         return self.kind is bool and not self.choices
 
     @property
+    def is_file_list(self) -> bool:
+        """Return whether the key names files, which may have spaces and may come flag by flag."""
+        return self.is_list and self.kind is str and self.has(Tag.PATH)
+
+    @property
     def is_public(self) -> bool:
         """Return whether the value may leave the machine. Free text may hold a path or a secret."""
         return self.kind in (bool, int, float) or bool(self.choices)

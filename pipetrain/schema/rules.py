@@ -9,6 +9,9 @@ from pipetrain.schema.model import LORA_TARGETS, ModelConfig
 from pipetrain.schema.option import Tag
 from pipetrain.schema.sections import Config, OptimizationConfig
 
+TEACHER_KEYS = ("data.monolingual", "data.teacher_beam", "data.teacher_quantize")
+"""The keys that need --teacher."""
+
 
 def config_from_dict(tree: Any) -> Config:
     """Build a Config from the result of `dataclasses.asdict`, which may be damaged.
@@ -62,6 +65,7 @@ def complete_config(config: Config) -> None:
     check_tuning(config)
     _check_preference(config)
     _check_both_directions(data)
+    _check_teacher(config)
     validation = config.validation
     metric = config.checkpoint.best_checkpoint_metric
     if metric in ("bleu", "chrf") and not (validation.eval_bleu or validation.disable_validation):
@@ -201,6 +205,24 @@ def _check_both_directions(data: DataConfig) -> None:
         raise UserError(
             "--both-directions cannot go with --preference: the other direction has no rejected "
             "translations. Learn both directions in one run, and the preferences in the next."
+        )
+
+
+def _check_teacher(config: Config) -> None:
+    """Refuse settings that have no meaning with --teacher, or without it."""
+    data = config.data
+    for key in (KEYS[name] for name in TEACHER_KEYS):
+        if key.get(config) and not data.teacher:
+            raise UserError(f"{key.flags[0]} is for distilling. Add --teacher MODEL, or drop it.")
+    if data.teacher and data.preference:
+        raise UserError(
+            "--teacher replaces the targets, which --preference compares with rejected "
+            "translations. Distil first, and then fine-tune the student with --preference."
+        )
+    if data.monolingual and data.corpora:
+        raise UserError(
+            "--monolingual does not say which of data.corpora its text belongs to. Put the text "
+            "in a folder of its own, as train.LANG, and list that folder in data.corpora."
         )
 
 

@@ -96,14 +96,14 @@ def replace_folder(folder: Path, inputs: Inputs = ()) -> Iterator[Path]:
     `folder` must be missing, empty, or hold only what this function put there, unchanged.
     """
     with refuse_unwritable(folder):
-        _check_replaceable_folder(folder, inputs)
+        check_replaceable_folder(folder, inputs)
     with make_folder(folder), _scratch_for(folder, folder) as work:
         yield work
         listed = {name: file_sha256(work / name) for name in _list_files(work)}
         (work / FILE_LIST).write_text(json.dumps(listed, indent=2), encoding="utf-8")
         for name in [*listed, FILE_LIST]:
             _sync_and_copy_mode(work / name, folder / name)
-        old = _check_replaceable_folder(folder, inputs)
+        old = check_replaceable_folder(folder, inputs)
         with defer_signals():
             for name in old:
                 (folder / name).unlink()
@@ -211,7 +211,7 @@ def _check_not_an_input(path: Path, inputs: Inputs) -> None:
                 raise UserError(f"{path} is an input of this command{alias}. Name another output.")
 
 
-def _check_replaceable_folder(folder: Path, inputs: Inputs) -> list[str]:
+def check_replaceable_folder(folder: Path, inputs: Inputs) -> list[str]:
     """Return the folder's files, and refuse if any is an input, unlisted or changed."""
     for given in inputs:
         if Path(os.path.realpath(given)).is_relative_to(os.path.realpath(folder)):

@@ -1,8 +1,11 @@
 """Setting a run up as far as its forecast, with nothing trained and no folder written."""
 
-from collections.abc import Collection
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,9 +15,10 @@ from pipetrain.backends.selection import place_stages
 from pipetrain.checkpoints.compatibility import check_same_model
 from pipetrain.data.augmenting.support import with_possible_augmenting
 from pipetrain.data.finetuning import adapt_tokenizer
-from pipetrain.data.tokenizers.interface import Vocabulary
+from pipetrain.data.tokenizers.interface import Tokenizer, Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
-from pipetrain.data.training_data import open_training_data
+from pipetrain.data.training_data import TrainingData, open_training_data
+from pipetrain.distilling.corpus import write_stand_in
 from pipetrain.errors import UserError
 from pipetrain.loading.augmented import training_loader
 from pipetrain.loading.models import open_model, open_outline
@@ -24,7 +28,7 @@ from pipetrain.objectives.comparison import Comparison
 from pipetrain.planning.placement import Place
 from pipetrain.profiling.alternatives import find_faster_alternatives
 from pipetrain.profiling.forecast import Forecast, forecast
-from pipetrain.schema import Config
+from pipetrain.schema import Config, DataConfig
 from pipetrain.schema.rules import check_quantized_training
 from pipetrain.training.base_settings import inherit_from_base_model
 from pipetrain.training.initial_weights import trained_rows
@@ -36,16 +40,15 @@ def forecast_from_profile(config: Config, given: Collection[str]) -> Forecast:
     if name := config.checkpoint.finetune_from_model:
         stored = open_model(name, with_weights=False, data=config.data)
         config, tokenizer = _with_base_model(config, given, stored.config), stored.tokenizer
-        tokenizer = adapt_tokenizer(tokenizer, config.data)
-    places, data = _planning_places(config), config.data
-    training_data = open_training_data(data, False, tokenizer)
-    config = with_possible_augmenting(config, given, training_data.tokenizer)
-    task = Task(config, training_data.tokenizer)
-    if name:
-        task = replace(task, trained_rows=trained_rows(stored, task, is_new_run=True))
-    sample = training_loader(training_data, task).sample()
-    chosen = forecast(config, task.blocks(), places, sample)
-    return replace(chosen, rivals=find_faster_alternatives(chosen, sample))
+    places = _planning_places(config)
+    with _open_data(config.data, tokenizer) as training_data:
+        config = with_possible_augmenting(config, given, training_data.tokenizer)
+        task = Task(config, training_data.tokenizer)
+        if name:
+            task = replace(task, trained_rows=trained_rows(stored, task, is_new_run=True))
+        sample = training_loader(training_data, task).sample()
+        chosen = forecast(config, task.blocks(), places, sample)
+        return replace(chosen, rivals=find_faster_alternatives(chosen, sample))
 
 
 def forecast_from_shapes(config: Config, given: Collection[str], length: int) -> Forecast:
@@ -73,6 +76,17 @@ def forecast_from_shapes(config: Config, given: Collection[str], length: int) ->
     if data.preference:
         sample = [partial(task.family.make_compared_chunks, rows, rows, rows, Comparison())]
     return forecast(config, task.blocks(), _planning_places(config), sample, estimating=True)
+
+
+@contextmanager
+def _open_data(data: DataConfig, base: Tokenizer | None) -> Iterator[TrainingData]:
+    """Open the training text, or with --teacher a stand-in for it that needs no translating."""
+    if not data.teacher:
+        yield open_training_data(data, False, adapt_tokenizer(base, data))
+        return
+    with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
+        data, prepared = write_stand_in(data, base, Path(folder))
+        yield open_training_data(data, False, adapt_tokenizer(base, data) or prepared)
 
 
 def _with_base_model(config: Config, given: Collection[str], stored: Config) -> Config:

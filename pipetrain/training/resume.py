@@ -23,8 +23,8 @@ from pipetrain.loading.models import open_model, resolve_checkpoint
 from pipetrain.models.task import Task
 from pipetrain.objectives import make_objective
 from pipetrain.runtime.tensors import TensorSource
-from pipetrain.schema import CheckpointConfig, Config, DataConfig
-from pipetrain.schema.paths import hide_path
+from pipetrain.schema import KEYS, CheckpointConfig, Config, DataConfig
+from pipetrain.schema.paths import hide_path, is_hidden
 from pipetrain.training.base_settings import inherit_from_base_model
 from pipetrain.training.initial_weights import initial_weights
 from pipetrain.training.run_identity import (
@@ -32,6 +32,7 @@ from pipetrain.training.run_identity import (
     check_restore_file,
     check_same_directions,
     check_same_preference,
+    check_same_teacher,
     check_single_run,
 )
 
@@ -142,6 +143,8 @@ def _start_from_folder(config: Config, given: Collection[str]) -> StartingPoint 
     check_single_run(folder, stored)
     check_same_preference(stored, config)
     check_same_directions(stored, config)
+    if not data.teacher:  # With one, the same teacher and text may have other names by now.
+        check_same_teacher(stored, config)
     advice = "Use the same flags to resume, or another --save-dir."
     start = _start_from(str(path), replace(stored), config, given, advice)
     start.existing = replace(stored, progress=replace(stored.progress), tensors=TensorSource.of({}))
@@ -166,6 +169,12 @@ def _start_from(
     """Take the model's settings from a checkpoint, and refuse flags that contradict them."""
     config = inherit_from_base_model(config, given, checkpoint.config)
     check_same_model(checkpoint.config.model, config.model, name, advice, tuning=not is_new_run)
+    for key in () if is_new_run else (KEYS["data.teacher"], KEYS["data.monolingual"]):
+        if is_hidden(key.get(checkpoint.config)) and key.name not in given:
+            raise UserError(
+                f"{name} is outside its run's folder, and does not say where the run's "
+                f"{key.flags[0]} is. Give that flag, or {key.name}=null to go on without."
+            )
     keys = () if is_new_run else checkpoint.tensors.with_prefix(REFERENCE_PREFIX).specs
     reference = {key: checkpoint.tensors.read(key).numpy() for key in keys}
     return StartingPoint(name, checkpoint, advice, config, is_new_run, reference=reference)

@@ -3,7 +3,7 @@
 import logging
 import socket
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from pipetrain.data.finetuning import adapt_tokenizer
 from pipetrain.data.tokenizers.interface import requested_tokens
 from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.data.training_data import TrainingData, open_training_data
+from pipetrain.distilling.distiller import DistilledData, Distiller
 from pipetrain.errors import UserError
 from pipetrain.evaluation.scores import prepare_to_score
 from pipetrain.inference.tokenizing import check_room_for_text
@@ -42,7 +43,7 @@ from pipetrain.training.model_selection import forget_scores
 from pipetrain.training.precision import advise_on_precision
 from pipetrain.training.reference import Reference
 from pipetrain.training.resume import NEW_TOKENS_ADVICE, StartingPoint, find_starting_point
-from pipetrain.training.run_identity import identify_run
+from pipetrain.training.run_identity import check_same_teacher, identify_run
 from pipetrain.training.saved_best import SavedBest, are_scores_comparable, read_saved_best
 from pipetrain.training.stopping import StoppedBySignal, StopRequest
 from pipetrain.training.text_settings import with_text_settings
@@ -98,7 +99,9 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         config = start.config if start else config
         check_quantized_training(config.model)
         check_balance(config, len(placement.places))
-        data = run_leader_first(team, partial(_open_data, config, start, team.is_leader))
+        _check_has_base_model(config, start)
+        distilled = stack.enter_context(_distill(config, start, team, placement, run_log))
+        data = run_leader_first(team, partial(_open_data, config, start, distilled, team.is_leader))
         config = with_possible_augmenting(config, command.given, data.tokenizer)
         if not start or start.is_new_run:
             config = with_text_settings(config, command.given, data, command.as_fairseq)
@@ -203,28 +206,52 @@ def _score_to_beat(saved_best: SavedBest, trainer: Trainer, start: StartingPoint
     return progress.best
 
 
-def _open_data(config: Config, start: StartingPoint | None, describe: bool) -> TrainingData:
-    """Open the corpora with the starting point's tokenizer. `describe` logs their statistics."""
+def _check_has_base_model(config: Config, start: StartingPoint | None) -> None:
+    """Refuse the flags that need a model to start from, if there is none."""
     data, model = config.data, config.model
     if requested_tokens(data) and not (start and start.checkpoint.tokenizer):
         raise UserError(f"--add-tokens needs a model with its own tokeniser. {NEW_TOKENS_ADVICE}")
-    if not start:  # A vocabulary would be learned first.
-        refuse_prompt(data)
+    if start:
+        return
+    refuse_prompt(data)
+    if model.lora_rank or model.origin.is_huggingface:
+        raise UserError(
+            "adapters and pretrained families start from a model. Add --finetune-from-model."
+        )
+    if model.is_quantized:
+        raise UserError("--quantize is for the weights of a model. Add --finetune-from-model.")
+
+
+def _distill(
+    config: Config, start: StartingPoint | None, team: Team, placement: Placement, run_log: RunLog
+) -> AbstractContextManager[DistilledData | None]:
+    """Return a context with the corpus that --teacher makes, or with None without one."""
+    if not config.data.teacher:
+        return nullcontext()
+    check_text = partial(check_same_teacher, start.existing if start else None, config)
+    open_log = partial(run_log.open, Path(config.checkpoint.save_dir))
+    distiller = Distiller(config, team, placement, check_text, open_log)
+    return distiller.distilled_data(start.checkpoint.tokenizer if start else None)
+
+
+def _open_data(
+    config: Config, start: StartingPoint | None, distilled: DistilledData | None, describe: bool
+) -> TrainingData:
+    """Open the corpora with the starting point's tokenizer. `describe` logs their statistics."""
+    data, model = distilled.settings if distilled else config.data, config.model
     validates = not config.validation.disable_validation
     tokenizer = start.checkpoint.tokenizer if start else None
+    if start and tokenizer:  # A model with a vocabulary of its own has only the text to fit.
+        start = replace(start, config=replace(config, data=data))
     if start and start.is_new_run:
         tokenizer = adapt_tokenizer(tokenizer, data)
+    if distilled:
+        tokenizer = tokenizer or distilled.tokenizer
     opened = open_training_data(data, validates, tokenizer)
     if start:
         start.check_vocabulary(opened.tokenizer)
         for corpus in opened.corpora:
             check_room_for_text(corpus.tokenizer, model)
-    elif model.lora_rank or model.origin.is_huggingface:
-        raise UserError(
-            "adapters and pretrained families start from a model. Add --finetune-from-model."
-        )
-    elif model.is_quantized:
-        raise UserError("--quantize is for the weights of a model. Add --finetune-from-model.")
     if describe:
         limits = model.max_source_positions, model.max_target_positions
         for corpus in opened.corpora:

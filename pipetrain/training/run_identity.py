@@ -20,8 +20,9 @@ from pipetrain.data.corpora.split import Split
 from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
 from pipetrain.loading.batches import Loader
-from pipetrain.schema import Config, DataConfig
-from pipetrain.schema.paths import hide_path
+from pipetrain.schema import KEYS, Config, DataConfig, Tag
+from pipetrain.schema.paths import hide_path, map_text
+from pipetrain.schema.rules import TEACHER_KEYS
 from pipetrain.system.home import expand_home
 
 log = logging.getLogger(__name__)
@@ -88,6 +89,32 @@ def check_same_directions(existing: Checkpoint, config: Config) -> None:
         raise UserError(
             f"{folder} holds a run without --both-directions, which this command would overwrite. "
             f"{_ADVICE}\n  There, --finetune-from-model {folder} starts from its weights."
+        )
+
+
+def check_same_teacher(existing: Checkpoint | None, config: Config) -> None:
+    """Refuse a command that names another teacher or other text for it than the folder's run."""
+    if not existing or existing.is_from_fairseq:
+        return
+    stored, data, folder = existing.config.data, config.data, config.checkpoint.save_dir
+    if not (stored.teacher or data.teacher):
+        return
+    advice = f"{_ADVICE}\n  There, --finetune-from-model {folder} starts from its weights."
+    for key in (KEYS[name] for name in ("data.teacher", *TEACHER_KEYS)):
+        before, now = key.get(existing.config), key.get(config)
+        spellings = [before, now]
+        if key.has(Tag.PATH) and before != now:
+            spellings = [map_text(_resolve, value) for value in spellings]
+        if spellings[0] != spellings[1]:
+            kind = f"with {key.as_flag(before)}" if before else f"without {key.flags[0]}"
+            raise UserError(
+                f"{folder} holds a run {kind}, which this command would overwrite. {advice}"
+            )
+    is_same_path = hide_path(existing.progress.data_path) == hide_path(_data_paths(data))
+    if not is_same_path or stored.train_subset != data.train_subset:
+        raise UserError(
+            f"{folder} holds a run on other data: {stored.train_subset} of "
+            f"{existing.progress.data_path}. {advice}"
         )
 
 

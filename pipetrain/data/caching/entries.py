@@ -64,6 +64,19 @@ def cache_entry(key: tuple[object, ...], write: Callable[[Path], None]) -> Path:
     return entry
 
 
+def find_entry(key: tuple[object, ...]) -> Path | None:
+    """Return the entry for `key` if it is whole. It is not evicted while this process runs."""
+    cache = cache_folder()
+    entry = cache / fingerprint(os.getuid(), *key)
+    with suppress(OSError):
+        with lock_folder(cache):
+            lease_entry(entry)
+        if _is_intact(entry):
+            os.utime(entry)
+            return entry
+    return None
+
+
 def _clear_if_damaged(entry: Path) -> None:
     """Wait for any process that is building the entry, then remove its files if they are wrong."""
     waiting = f"waiting for another process that is preparing {entry}"

@@ -126,6 +126,14 @@ def find_split(
     return Bitext.from_table(text, entry / "text")
 
 
+def find_lone_sources(folder: Path, name: str, langs: Direction) -> Path | None:
+    """Return the file of a split that has sources, and neither their translations nor a table."""
+    sources, targets = (find_text_files(folder / name, lang) for lang in langs)
+    if not sources or targets or _list_splits(folder, langs)[name].tables:
+        return None
+    return only_file(sources)
+
+
 def add_rejected(text: Bitext | Table, langs: Direction, names: Sequence[str]) -> Bitext | Table:
     """Add the rejected translations, if there are any. `names` are what the split may be called."""
     if isinstance(text, Table):

@@ -120,8 +120,12 @@ class LineTranslator:
 
     def warn_of_losses(self) -> None:
         """Warn of the lines that were cut or unreadable since the last warning."""
-        self.lost.warn(self._task.config)
-        self.lost = LostText()
+        self.take_losses().warn(self._task.config)
+
+    def take_losses(self) -> LostText:
+        """Return the losses so far, and forget them."""
+        lost, self.lost = self.lost, LostText()
+        return lost
 
     def warn_of_unknown(self) -> None:
         """Warn if a large share of all the sources' tokens was unknown."""

@@ -1,0 +1,1 @@
+"""Sequence-level distillation: a teacher's translations become an ordinary corpus."""
