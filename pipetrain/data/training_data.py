@@ -50,6 +50,8 @@ class TrainingData:
     corpora: list[Corpus]
     mixture: Mixture
     valid: list[ValidationSet]
+    untrimmed: Tokenizer | None = None
+    """The tokenizer from which --trim-vocabulary has just made this data's."""
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -32,6 +32,8 @@ class Task:
     tokenizer: Tokenizer
     trained_rows: TrainedRows = field(default_factory=dict)
     """The rows of new tokens in tables that are frozen."""
+    untrimmed: Tokenizer | None = None
+    """The tokenizer from which a new run's --trim-vocabulary made `tokenizer`."""
 
     @cached_property
     def family(self) -> Family:

@@ -55,11 +55,18 @@ def replace_rows(
 
 def read_rows(weights: TensorSource, key: str, ids: Sequence[int]) -> Tensor:
     """Return a table's rows `ids`, which are sorted."""
-    places, picked = torch.tensor(ids), []
-    for rows in _row_blocks(weights, key):
-        picked.append(rows[places[(places >= 0) & (places < len(rows))]])
-        places = places - len(rows)
-    return torch.cat(picked)
+    return torch.cat(list(_picked_rows(weights, key, ids)))
+
+
+def select_rows(weights: TensorSource, key: str, ids: Sequence[int]) -> TensorSource:
+    """Return the weights with only the rows `ids` of a table or a bias, which are sorted."""
+    stored = weights.specs[key]
+    spec = TensorSpec((len(ids), *stored.shape[1:]), stored.dtype)
+
+    def pieces(_: str) -> Iterator[Tensor]:
+        return split_into_pieces(rows.flatten() for rows in _picked_rows(weights, key, ids))
+
+    return weights | TensorSource({key: spec}, pieces)
 
 
 def add_token_rows(
@@ -83,6 +90,14 @@ def _draw_rows(weights: TensorSource, key: str, count: int, seed: int) -> Tensor
     generator = torch.Generator().manual_seed(derive_seed(seed, key))
     noise = torch.randn(count, sample.shape[1], generator=generator, dtype=torch.float64)
     return sample.mean(0) + sample.std(0) * noise
+
+
+def _picked_rows(weights: TensorSource, key: str, ids: Sequence[int]) -> Iterator[Tensor]:
+    """Yield a table's rows `ids`, which are sorted, a few at a time."""
+    places = torch.tensor(ids)
+    for rows in _row_blocks(weights, key):
+        yield rows[places[(places >= 0) & (places < len(rows))]]
+        places = places - len(rows)
 
 
 def _row_blocks(weights: TensorSource, key: str) -> Iterator[Tensor]:

@@ -102,6 +102,9 @@ class DataConfig:
         "tokens to add to the vocabulary of --finetune-from-model; none adds not even the "
         "characters that it lacks",
     )
+    trim_vocabulary: bool = option(
+        False, "drop the subwords of --finetune-from-model that the training text does not use"
+    )
     truncate_source: bool = option(
         False, "cut sources to --max-source-positions, and keep them", Tag.BATCHING | Tag.TOLERATED
     )

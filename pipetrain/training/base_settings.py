@@ -26,7 +26,8 @@ def inherit_from_base_model(config: Config, given: Collection[str], stored: Conf
     inherits = config.checkpoint.finetune_from_model and "model.arch" not in given
     if asked.is_custom or not (inherits or base.is_huggingface):
         return copy.deepcopy(config)
-    if _is_same_huggingface_model(asked, base):  # The config came from --print-config.
+    # The config came from --print-config, or from a run's folder.
+    if _is_same_huggingface_model(asked, base, config.data.trim_vocabulary):
         given = set(given) - keys_with(Tag.FROM_WEIGHTS)
     if config.data.preference:  # Dropout is off by default, whatever the model's was.
         given = {*given, *keys_with(Tag.DROPOUT)}
@@ -36,8 +37,14 @@ def inherit_from_base_model(config: Config, given: Collection[str], stored: Conf
     return config
 
 
-def _is_same_huggingface_model(asked: Origin, base: Origin) -> bool:
-    """Return whether both describe one Hugging Face model, apart from the tying of its weights."""
+def _is_same_huggingface_model(asked: Origin, base: Origin, is_trimmed: bool) -> bool:
+    """Return whether both describe one Hugging Face model, apart from the tying of its weights.
+
+    A trimmed vocabulary also gives other ids to the tokens that the model's settings name.
+    """
     if not (asked.huggingface and base.huggingface):
         return False
-    return replace(asked.huggingface, tied_inputs=base.huggingface.tied_inputs) == base.huggingface
+    ours, theirs = asked.huggingface, base.huggingface
+    if is_trimmed:
+        ours = replace(ours, banned=theirs.banned, fixed_row=theirs.fixed_row)
+    return replace(ours, tied_inputs=theirs.tied_inputs) == theirs

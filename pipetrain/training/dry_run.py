@@ -18,6 +18,7 @@ from pipetrain.data.finetuning import adapt_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer, Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.data.training_data import TrainingData, open_training_data
+from pipetrain.data.trimmed_data import not_trimmable_error, open_trimmed_data
 from pipetrain.distilling.corpus import write_stand_in
 from pipetrain.errors import UserError
 from pipetrain.loading.augmented import training_loader
@@ -32,6 +33,7 @@ from pipetrain.schema import Config, DataConfig
 from pipetrain.schema.rules import check_quantized_training
 from pipetrain.training.base_settings import inherit_from_base_model
 from pipetrain.training.initial_weights import trained_rows
+from pipetrain.training.trimmed_model import KeptRows
 
 
 def forecast_from_profile(config: Config, given: Collection[str]) -> Forecast:
@@ -43,7 +45,9 @@ def forecast_from_profile(config: Config, given: Collection[str]) -> Forecast:
     places = _planning_places(config)
     with _open_data(config.data, tokenizer) as training_data:
         config = with_possible_augmenting(config, given, training_data.tokenizer)
-        task = Task(config, training_data.tokenizer)
+        if untrimmed := training_data.untrimmed:
+            config = KeptRows(untrimmed, training_data.tokenizer).renumber_config(config)
+        task = Task(config, training_data.tokenizer, untrimmed=untrimmed)
         if name:
             task = replace(task, trained_rows=trained_rows(stored, task, is_new_run=True))
         sample = training_loader(training_data, task).sample()
@@ -65,6 +69,8 @@ def forecast_from_shapes(config: Config, given: Collection[str], length: int) ->
             f"--sentence-length is {length}, but this model takes at most {limit} tokens."
         )
     vocabulary = vocabulary or dictionary_vocabulary(data.vocab_size, data.vocab_size)
+    if data.trim_vocabulary:
+        vocabulary = _assume_trimmed(vocabulary, config, given)
     tokenizer: Any = SimpleNamespace(vocabulary=vocabulary)  # Blocks and chunks need no more.
     task = Task(config, tokenizer)
     per_pair = length * (2 if data.preference else 1)
@@ -81,12 +87,29 @@ def forecast_from_shapes(config: Config, given: Collection[str], length: int) ->
 @contextmanager
 def _open_data(data: DataConfig, base: Tokenizer | None) -> Iterator[TrainingData]:
     """Open the training text, or with --teacher a stand-in for it that needs no translating."""
+    open_data = open_trimmed_data if data.trim_vocabulary else open_training_data
     if not data.teacher:
-        yield open_training_data(data, False, adapt_tokenizer(base, data))
+        yield open_data(data, False, adapt_tokenizer(base, data))
         return
     with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
         data, prepared = write_stand_in(data, base, Path(folder))
-        yield open_training_data(data, False, adapt_tokenizer(base, data) or prepared)
+        yield open_data(data, False, adapt_tokenizer(base, data) or prepared)
+
+
+def _assume_trimmed(vocabulary: Vocabulary, config: Config, given: Collection[str]) -> Vocabulary:
+    """Return the vocabulary with --vocab-size entries, since no text says how many it keeps."""
+    if not config.model.origin.is_huggingface:
+        raise not_trimmable_error()
+    if "data.vocab_size" not in given:
+        raise UserError(
+            "what --trim-vocabulary keeps depends on the training text. Give DATA, or the number "
+            "of entries to assume, as in --vocab-size 32000."
+        )
+    source, target = (
+        replace(side, size=min(side.size, config.data.vocab_size))
+        for side in (vocabulary.source, vocabulary.target)
+    )
+    return replace(vocabulary, source=source, target=target)
 
 
 def _with_base_model(config: Config, given: Collection[str], stored: Config) -> Config:

@@ -14,6 +14,7 @@ from pipetrain.models.tuned_weights import (
 )
 from pipetrain.models.tuning import TrainedRows, adapter_settings, frozen_tables
 from pipetrain.runtime.tensors import TensorSource
+from pipetrain.training.trimmed_model import KeptRows
 
 
 def initial_weights(base: Checkpoint, task: Task) -> TensorSource:
@@ -21,6 +22,10 @@ def initial_weights(base: Checkpoint, task: Task) -> TensorSource:
     family = task.family
     if not family.can_be_tuned:
         return base.tensors
+    if task.untrimmed:
+        weights = initial_weights(base, Task(task.config, task.untrimmed))
+        weights = KeptRows(task.untrimmed, task.tokenizer).select_weights(weights)
+        return add_trained_rows(weights, task.trained_rows)
     if _keeps_adapters(base, task):
         weights = merge_trained_rows(base.weights)
     else:
@@ -44,6 +49,9 @@ def trained_rows(start: Checkpoint, task: Task, is_new_run: bool) -> TrainedRows
         return {}
     if not is_new_run:
         return stored_new_rows(start.weights)
+    if task.untrimmed:
+        before = trained_rows(start, Task(task.config, task.untrimmed), is_new_run)
+        return KeptRows(task.untrimmed, task.tokenizer).renumber_rows(before)
     earlier = stored_new_rows(start.weights) if _keeps_adapters(start, task) else {}
     frozen, rows = frozen_tables(task.family), {}
     for table, ids in _new_ids(start, task).items():

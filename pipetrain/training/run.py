@@ -20,6 +20,7 @@ from pipetrain.data.finetuning import adapt_tokenizer
 from pipetrain.data.tokenizers.interface import requested_tokens
 from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.data.training_data import TrainingData, open_training_data
+from pipetrain.data.trimmed_data import not_trimmable_error, open_trimmed_data
 from pipetrain.distilling.distiller import DistilledData, Distiller
 from pipetrain.errors import UserError
 from pipetrain.evaluation.scores import prepare_to_score
@@ -48,6 +49,7 @@ from pipetrain.training.saved_best import SavedBest, are_scores_comparable, read
 from pipetrain.training.stopping import StoppedBySignal, StopRequest
 from pipetrain.training.text_settings import with_text_settings
 from pipetrain.training.trainer import Trainer
+from pipetrain.training.trimmed_model import KeptRows
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +108,9 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         if not start or start.is_new_run:
             config = with_text_settings(config, command.given, data, command.as_fairseq)
         team.run_on_leader(command.announce)
-        task = Task(config, data.tokenizer)
+        if data.untrimmed:
+            config = KeptRows(data.untrimmed, data.tokenizer).renumber_config(config)
+        task = Task(config, data.tokenizer, untrimmed=data.untrimmed)
         if start:
             find_rows = partial(trained_rows, start.checkpoint, task, start.is_new_run)
             task = replace(task, trained_rows=team.run_on_leader(find_rows))
@@ -211,6 +215,8 @@ def _check_has_base_model(config: Config, start: StartingPoint | None) -> None:
     data, model = config.data, config.model
     if requested_tokens(data) and not (start and start.checkpoint.tokenizer):
         raise UserError(f"--add-tokens needs a model with its own tokeniser. {NEW_TOKENS_ADVICE}")
+    if data.trim_vocabulary and not (start and start.config.model.origin.is_huggingface):
+        raise not_trimmable_error()
     if start:
         return
     refuse_prompt(data)
@@ -247,7 +253,8 @@ def _open_data(
         tokenizer = adapt_tokenizer(tokenizer, data)
     if distilled:
         tokenizer = tokenizer or distilled.tokenizer
-    opened = open_training_data(data, validates, tokenizer)
+    trims = data.trim_vocabulary and start and start.is_new_run
+    opened = (open_trimmed_data if trims else open_training_data)(data, validates, tokenizer)
     if start:
         start.check_vocabulary(opened.tokenizer)
         for corpus in opened.corpora:

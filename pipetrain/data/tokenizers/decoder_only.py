@@ -36,6 +36,7 @@ from pipetrain.data.tokenizers.interface import (
     SideVocabulary,
     TrainingText,
     UnicodeForm,
+    UsedIds,
     Vocabulary,
     requested_tokens,
 )
@@ -55,6 +56,7 @@ from pipetrain.data.tokenizers.prompts import (
     read_prompt,
 )
 from pipetrain.data.tokenizers.splitters import Splitter
+from pipetrain.data.tokenizers.trimming import trim
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -314,6 +316,10 @@ class DecoderOnlyTokenizer:
         if data.prompt is None:
             self.check_serves(directions[0], "the model")
         return tokenizer.with_directions(directions)
+
+    def trimmed_to(self, used: UsedIds) -> "DecoderOnlyTokenizer":
+        frames = (_make_frame(self.with_languages(*direction)) for direction in self.directions)
+        return trim(self, used, [index for frame in frames for index in frame.probed_ids])
 
     def to_files(self) -> dict[str, bytes]:
         """Return the published files and a manifest of all other fields, by name."""

@@ -1,8 +1,8 @@
 """What the rest of pipetrain knows of a tokenizer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from pipetrain.schema import DataConfig
 Direction = tuple[str, str]
 """A source language and a target language."""
 UnicodeForm = Literal["NFC", "NFKC"]
+UsedIds = tuple[Collection[int], Collection[int]]
+"""The ids that occur in some sources, and those that occur in their targets."""
 
 
 class TrainingText(NamedTuple):
@@ -278,3 +280,14 @@ class Tokenizer(Protocol):
 
     def to_files(self) -> dict[str, bytes]:
         """Return the contents, by name, of the files that store it in today's format."""
+
+
+@runtime_checkable
+class Trimmable(Protocol):
+    """A tokenizer that takes --trim-vocabulary."""
+
+    def trimmed_to(self, used: UsedIds) -> Tokenizer:
+        """Return a renumbered copy with the `used` tokens, and all that spelling and prompts need.
+
+        A text that is made of those tokens is split as before.
+        """

@@ -42,6 +42,7 @@ from pipetrain.data.tokenizers.interface import (
     SideVocabulary,
     TrainingText,
     UnicodeForm,
+    UsedIds,
     Vocabulary,
     may_add_characters,
     requested_tokens,
@@ -50,6 +51,7 @@ from pipetrain.data.tokenizers.languages import contradicts, parse_codes
 from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, Prefixes, read_prefixes
 from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.data.tokenizers.splitters import Splitter
+from pipetrain.data.tokenizers.trimming import trim
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -263,7 +265,10 @@ class PretrainedTokenizer:
         """Return whether `other` has the same tokens, as two sizes of a model do in other files."""
         return self.same_vocabulary(other) or (
             isinstance(other, PretrainedTokenizer)
-            and self.library.get_vocab() == other.library.get_vocab()
+            and all(
+                token_ids(self.library, side) == token_ids(other.library, side)
+                for side in (SOURCE, TARGET)
+            )
         )
 
     def new_ids(self, earlier: "PretrainedTokenizer") -> tuple[list[int], list[int]]:
@@ -308,6 +313,10 @@ class PretrainedTokenizer:
         for direction in directions:
             tokenizer = add_direction_prefix(tokenizer.with_languages(*direction), several, may_add)
         return add_text_characters(tokenizer, texts) if may_add else tokenizer
+
+    def trimmed_to(self, used: UsedIds) -> "PretrainedTokenizer":
+        prefixes = {*self.usable_prefixes(is_fine_tuned=False), self.prefix or ""}
+        return trim(self, used, [i for text in prefixes for i in self._encode_text(SOURCE, text)])
 
     def to_files(self) -> dict[str, bytes]:
         """Return the published files and a manifest of all other fields, by name."""

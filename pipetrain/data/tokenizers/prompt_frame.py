@@ -30,6 +30,8 @@ class PromptFrame:
         protected = encoder.protect(turn.head + PLACEHOLDER + turn.tail)
         self._head, _, self._tail = protected.partition(PLACEHOLDER)
         probes = [self._encode_whole(probe) for probe in _PROBES]
+        self.probed_ids = {index for ids in probes for index in ids}
+        """The ids on which `before` and `after` depend."""
         self.before = common_start(probes)
         """The ids with which every prompt begins."""
         self.after = common_start(ids[len(self.before) :][::-1] for ids in probes)[::-1]
