@@ -150,14 +150,26 @@ def _atomic_increment(counter: Array) -> Value:
     return emit(f"atomicrmw add {counter.pointer}, i64 1 acq_rel", "i64")
 
 
+@cache
+def host_features() -> dict[str, bool]:
+    """Return whether this processor has each extension that LLVM or torch has asked it about."""
+    from llvmlite import binding as llvm
+
+    features = llvm.get_host_cpu_features()
+    if torch.cpu.get_capabilities().get("dot"):  # On ARM, LLVM goes by the processor's name.
+        features["dotprod"] = True
+    return features
+
+
 def _compile(ir: str) -> tuple[Callable[[bytes], None], object]:
     """Return the compiled entry point, and the object that keeps its code alive."""
     from llvmlite import binding as llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    features = ",".join(("+" if has else "-") + name for name, has in host_features().items())
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=2, jit=True
+        llvm.get_host_cpu_name(), features, opt=2, jit=True
     )
     module = llvm.parse_assembly(ir, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

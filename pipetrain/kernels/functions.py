@@ -12,6 +12,7 @@ from pipetrain.kernels.language import (
     Value,
     Variable,
     broadcast_all,
+    constant,
     emit,
     intrinsic,
     shuffle,
@@ -37,6 +38,11 @@ def sqrt(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     return intrinsic("log", "float", x.width, x)
+
+
+def round_to_int32(x: Value) -> Value:
+    """Return the nearest integer, with ties to even, of an x whose size is below 2**22."""
+    return (x + _ROUNDER).cast("i32", "bitcast") - constant(_ROUNDER).cast("i32", "bitcast")
 
 
 def exp(x: Value) -> Value:
@@ -84,6 +90,10 @@ def reduce_vector(vector: Value, combine: Callable[[Value, Value], Value] = oper
     return emit(f"extractelement {vector}, i32 0", vector.dtype)
 
 
+def concatenate(first: Value, second: Value) -> Value:
+    return shuffle(first, second, range(2 * first.width))
+
+
 def any_true(conditions: Value) -> Value:
     return intrinsic("vector.reduce.or", "i1", 0, conditions)
 
@@ -97,13 +107,20 @@ def row_max(row: Array, length: Value) -> Value:
 
 
 def transpose_8x8(rows: Sequence[Value]) -> list[Value]:
-    """Transpose eight vectors of eight. Each of the 24 shuffles is one AVX instruction."""
-    vectors = list(rows)
+    """Transpose eight vectors of eight. Each of the 24 shuffles is one AVX instruction.
+
+    Wider vectors are several such squares side by side, and each is transposed where it is.
+    """
+    vectors, width = list(rows), rows[0].width
     for low, high, order in (
         ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15], (0, 1, 2, 3, 4, 5, 6, 7)),
         ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15], (0, 2, 1, 3, 4, 6, 5, 7)),
         ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15], (0, 4, 1, 5, 2, 6, 3, 7)),
     ):
         pairs = zip(order[::2], order[1::2], strict=True)
-        vectors = [shuffle(vectors[a], vectors[b], half) for a, b in pairs for half in (low, high)]
+        halves = [
+            [square + n // 8 * width + n % 8 for square in range(0, width, 8) for n in half]
+            for half in (low, high)
+        ]
+        vectors = [shuffle(vectors[a], vectors[b], half) for a, b in pairs for half in halves]
     return vectors[::2] + vectors[1::2]

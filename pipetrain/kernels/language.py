@@ -79,6 +79,11 @@ class Value:
         """Convert with one of LLVM's cast instructions, such as `trunc` or `bitcast`."""
         return emit(f"{instruction} {self} to {llvm_type(dtype, self.width)}", dtype, self.width)
 
+    def view(self, dtype: str) -> "Value":
+        """Read a vector of integers as one of wider or narrower integers, as `Tensor.view` does."""
+        width = self.width * int(self.dtype[1:]) // int(dtype[1:])
+        return emit(f"bitcast {self} to {llvm_type(dtype, width)}", dtype, width)
+
     def broadcast(self, width: int) -> "Value":
         """Return a vector of this scalar's copies."""
         if self.width == width:
@@ -131,7 +136,13 @@ def broadcast_all(*numbers: Number) -> list[Value]:
 
 def intrinsic(function: str, dtype: str, width: int, *arguments: Value) -> Value:
     """Call the LLVM intrinsic of this name, whose result has `dtype` and `width`."""
-    name = ".".join([f"@llvm.{function}", *(f"v{a.width}{a.dtype}" for a in arguments), dtype])
+    overload = ".".join([function, *(f"v{a.width}{a.dtype}" for a in arguments), dtype])
+    return exact_intrinsic(overload, dtype, width, *arguments)
+
+
+def exact_intrinsic(function: str, dtype: str, width: int, *arguments: Value) -> Value:
+    """Call an intrinsic by its whole name, as those of one instruction set must be."""
+    name = f"@llvm.{function}"
     result, types = llvm_type(dtype, width), ", ".join(argument.type for argument in arguments)
     CURRENT_BODY.get().declarations.add(f"declare {result} {name}({types})")
     instruction = f"call {result} {name}({', '.join(map(str, arguments))})"

@@ -9,6 +9,7 @@ from pipetrain.operators.activations import activation, gated_activation
 from pipetrain.operators.adapters import AdaptedPart, Adapters, adapted_linear
 from pipetrain.operators.attentions import AttentionOptions, attention
 from pipetrain.operators.decoding import cached_attention, log_softmax, top_candidates
+from pipetrain.operators.decoding_products import decoding_linear
 from pipetrain.operators.dropouts import DropoutMask, dropout
 from pipetrain.operators.embeddings import embedding
 from pipetrain.operators.linears import linear
@@ -34,6 +35,7 @@ __all__ = [
     "attention",
     "cached_attention",
     "cross_entropy",
+    "decoding_linear",
     "dropout",
     "embedding",
     "gated_activation",

@@ -37,8 +37,14 @@ def adapted_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, adapters: Adapters, context: Context
 ) -> Tensor:
     """Return `linear` with the adapters' share added."""
+    x = context.cast(x)
+    return add_adapters_(linear(x, weight, bias, context), x, adapters, context)
+
+
+def add_adapters_(output: Tensor, x: Tensor, adapters: Adapters, context: Context) -> Tensor:
+    """Add the adapters' share to the frozen matrix's output for x."""
     x, down, up = context.cast(x), context.cast(adapters.down), context.cast(adapters.up)
-    output, hidden = linear(x, weight, bias, context), x @ down.T * adapters.scale
+    hidden = x @ down.T * adapters.scale
     for part in adapters.parts:
         output[:, part.outputs] += hidden[:, part.down] @ up[part.up].T
     return output

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pipetrain.operators import losses
+from pipetrain.operators.decoding_products import decoding_linear
 from pipetrain.operators.dispatch import FastFunction, Operator, grad_buffer
 from pipetrain.operators.linears import linear
 from pipetrain.operators.products import add_grad_weight, linear_grad_input
@@ -35,10 +36,11 @@ class Projection(NamedTuple):
 
     def compute(self, context: Context, hidden: Tensor) -> Tensor:
         """Return the logits of some rows of `self.hidden`."""
-        logits = linear(hidden, self.weight, self.bias, context)
+        product: Callable[..., Tensor] = decoding_linear if context.is_decoding else linear
+        logits = product(hidden, self.weight, self.bias, context)
         if self.new_ids is not None and self.new_weight is not None:
             bias = None if self.bias is None else self.bias[self.new_ids]
-            logits.index_copy_(1, self.new_ids, linear(hidden, self.new_weight, bias, context))
+            logits.index_copy_(1, self.new_ids, product(hidden, self.new_weight, bias, context))
         if not self.soft_cap:
             return logits
         if logits.requires_grad:

@@ -19,6 +19,7 @@ from pipetrain.operators import (
     adapters,
     attentions,
     decoding,
+    decoding_products,
     dropouts,
     embeddings,
     fused_attention,
@@ -35,12 +36,13 @@ from pipetrain.operators import (
 )
 from pipetrain.operators.attentions import AttentionOptions
 from pipetrain.operators.dispatch import ALIGNMENT, Form, Operator
-from pipetrain.runtime.quantized import QuantizedMatrix, QuantizedRows
+from pipetrain.runtime.quantized import QuantizedMatrix, QuantizedRows, Weight
 
 KERNEL_DTYPES = {torch.float32, torch.bfloat16}
 _MIN_MULTIPLICATIONS = 1 << 20  # A smaller product gains nothing from the kernel.
 _MAX_FEW_ROWS = 64
 _MIN_STREAMED_WEIGHTS = 1 << 18  # A smaller matrix is read in little more time than a call takes.
+_MIN_DECODING_WEIGHTS = 1 << 14  # A smaller model would not make up for the time to compile.
 _MAX_FLASH_HEAD_DIM = 256
 _MAX_DROPPING_FLASH_HEAD_DIM = 192  # Above it, only some GPUs have a backward pass with dropout.
 _MAX_MASK_SIZE = 1 << 27  # A larger square mask gives way to the reference, which holds none.
@@ -137,6 +139,22 @@ def _torch_streams_slowly(dtype: torch.dtype) -> bool:
     """Return whether the kernel for few rows, whose tiles fill AVX-512's registers, beats torch."""
     has_own_units = dtype == torch.bfloat16 and has_bf16_units()
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and not has_own_units
+
+
+def _kernel_takes_decoding_linear(
+    x: Tensor, weight: Weight, _: Any, context: Any, *__: Any
+) -> bool:
+    if not _on_kernels(x) or context.dtype == torch.float16:
+        return False
+    if isinstance(weight, QuantizedMatrix):
+        return weight.has_integer_products
+    is_large = weight.numel() >= _MIN_DECODING_WEIGHTS
+    return is_large and context.dtype is None and weight.dtype == torch.float32 and _has_avx()
+
+
+@cache
+def _has_avx() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _kernel_takes_grad_weight(grad_weight: Tensor, _: Tensor, x: Tensor) -> bool:
@@ -304,6 +322,9 @@ FAST_FORMS: dict[Operator, list[Form]] = {
     projection.label_log_probs: [Form(projection.recomputed_label_log_probs, _has_leaf_weights)],
     # What decoding calls.
     decoding.cached_attention: [Form(decoding_kernels.cached_attention, _both_on_kernels)],
+    decoding_products.decoding_linear: [
+        Form(decoding_products.kernel_decoding_linear, _kernel_takes_decoding_linear),
+    ],
     decoding.log_softmax: [Form(decoding_kernels.log_softmax, _on_kernels)],
     decoding.top_candidates: [
         Form(decoding_kernels.top_candidates, _on_kernels),

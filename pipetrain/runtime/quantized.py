@@ -23,6 +23,10 @@ NF4_LEVELS = (
 )
 """What each code stands for, as a share of its block's largest magnitude."""
 
+INPUT_GROUP, INPUT_STEPS, MIN_INPUT_SCALE = 128, 254, 1e-30
+"""An integer product rounds its input too. Each group of so many numbers of a row has a scale, and
+so many steps lie between its ends. One scale for a row would lose too much beside an outlier."""
+
 _PANEL_SIZE = {"cpu": 1 << 21, "cuda": 1 << 27}  # Numbers that are dequantised at once.
 _CELLS = 32  # No cell then holds two of the borders between codes.
 _TINY = torch.finfo(torch.float32).tiny
@@ -61,6 +65,11 @@ class QuantizedMatrix(nn.Module):
 
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def has_integer_products(self) -> bool:
+        """Whether decoding rounds its inputs too, and multiplies the codes themselves."""
+        return self.kind == "int8" and self.codes.is_cpu
 
     @property
     def panel_rows(self) -> int:

@@ -111,6 +111,16 @@ def quantized_product_cases(operator):
     return cases(sample, kind=["int8", "nf4"], shape=[(24, 16), (150, 9)])
 
 
+def decoding_linear_sample(make, kind, width, extras):
+    x, weight, bias, adapters, context = samples.adapted_linear_sample(make, width, rank=3)
+    weight = quantized_matrix(make, kind, weight.shape) if kind else weight
+    residual = make.values(len(x), len(weight), dtype=make.full) if "residual" in extras else None
+    adapters = adapters._replace(down=adapters.down.detach(), up=adapters.up.detach())
+    adapters = adapters if "adapters" in extras else None
+    make.leaves.clear()
+    return x.detach(), weight, bias, context, adapters, "relu" in extras, residual
+
+
 BOTH = [False, True]
 CASES = {
     ops.activation: cases(
@@ -169,6 +179,12 @@ CASES = {
             (2, 8, (4, 2), True, 2.0),
         ]
     ],
+    ops.decoding_linear: cases(
+        decoding_linear_sample,
+        kind=[None, "int8"],
+        width=[150],
+        extras=[["relu"], ["residual"], ["adapters", "relu", "residual"]],
+    ),
     ops.log_softmax: cases(
         lambda make, shape: (make.values(*shape, scale=5),), shape=[(1, 5), (2, 3, 16), (7, 1003)]
     ),

@@ -55,12 +55,12 @@ class SelfAttention(_Attention):
         if stack.head_norm:
             self.query_norm, self.key_norm = (LayerNorm(stack, self.head_dim) for _ in range(2))
 
-    def forward(self, context: Context, x: Tensor) -> Tensor:
+    def forward(self, context: Context, x: Tensor, residual: Tensor | None = None) -> Tensor:
         data, is_decoder, qkv = context.data, self.stack.is_decoder, self.qkv(context, x)
         if self.stack.rotary:
             qkv = self._rotate(context, qkv, self.stack.rotary)
         if isinstance(data, Step):
-            return self.out(context, self._attend_to_cache(context, qkv))
+            return self.out(context, self._attend_to_cache(context, qkv), residual)
         if context.is_decoding and is_decoder:
             context.caches[self] = SelfAttentionCache(context, qkv[:, self.query_dim :])
         queries = keys = data.decoder_input if is_decoder else data.source
@@ -71,7 +71,8 @@ class SelfAttention(_Attention):
         bias = self._position_bias(context, 1 - keys.max_length, keys.max_length)
         options = self._options(context, queries, keys, causal=is_decoder)
         output = ops.attention(tensors, bias, options)
-        return self.out(context, data.target_rows(output) if self.stack.drops_prompt else output)
+        output = data.target_rows(output) if self.stack.drops_prompt else output
+        return self.out(context, output, residual)
 
     def _attend_to_cache(self, context: Context, qkv: Tensor) -> Tensor:
         """Attend with the newest token of each hypothesis."""
@@ -119,7 +120,9 @@ class CrossAttention(_Attention):
         self.query = Linear(stack, stack.embed_dim, {"q": self.query_dim}, gain)
         self.key_value = Linear(stack, stack.encoder_dim, dict.fromkeys("kv", self.key_dim), gain)
 
-    def forward(self, context: Context, x: Tensor, encoded: Tensor | None) -> Tensor:
+    def forward(
+        self, context: Context, x: Tensor, encoded: Tensor | None, residual: Tensor | None = None
+    ) -> Tensor:
         """`encoded` is None in a step of decoding, which finds the source in the cache."""
         data, caches, query = context.data, context.caches, self.query(context, x)
         if isinstance(data, Step):
@@ -128,9 +131,9 @@ class CrossAttention(_Attention):
             output = ops.cached_attention(
                 query, cache.table, cache.rows, cache.lengths, None, self.head_dim, self.scale
             )
-            return self.out(context, output)
+            return self.out(context, output, residual)
         key_value = self.key_value(context, encoded)
         if context.is_decoding:
             caches[self] = CrossAttentionCache(data.source, key_value)
         options = self._options(context, data.target, data.source, causal=False)
-        return self.out(context, ops.attention([query, key_value], None, options))
+        return self.out(context, ops.attention([query, key_value], None, options), residual)

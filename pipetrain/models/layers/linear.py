@@ -46,7 +46,14 @@ class Linear(nn.Module):
         """Each part's word in --lora-targets."""
         return tuple("ffn_in" if name == "ffn_gate" else name for name in self.parts)
 
-    def forward(self, context: Context, x: Tensor) -> Tensor:
-        if (lora := self.lora) is None:
+    def forward(
+        self, context: Context, x: Tensor, residual: Tensor | None = None, relu: bool = False
+    ) -> Tensor:
+        """In decoding, the product can also apply a ReLU to its result, and add a residual."""
+        adapters = None if self.lora is None else self.lora.adapters()
+        if context.is_decoding:
+            return ops.decoding_linear(x, self.weight, self.bias, context, adapters, relu, residual)
+        assert residual is None and not relu
+        if adapters is None:
             return ops.linear(x, self.weight, self.bias, context)
-        return ops.adapted_linear(x, self.weight, self.bias, lora.adapters(), context)
+        return ops.adapted_linear(x, self.weight, self.bias, adapters, context)

@@ -26,13 +26,14 @@ class FeedForward(nn.Module):
         self.contract = Linear(stack, stack.ffn_dim, {"ffn_out": stack.embed_dim}, xavier, xavier)
         self.dropout = Dropout(stack.activation_dropout)
 
-    def forward(self, context: Context, x: Tensor) -> Tensor:
-        hidden = self.expand(context, x)
+    def forward(self, context: Context, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.gated:
-            hidden = ops.gated_activation(hidden, self.activation)
+            hidden = ops.gated_activation(self.expand(context, x), self.activation)
+        elif self.activation == "relu" and context.is_decoding:
+            hidden = self.expand(context, x, relu=True)
         else:
-            hidden = ops.activation(hidden, self.activation, inplace=True)
-        return self.contract(context, self.dropout(context, hidden))
+            hidden = ops.activation(self.expand(context, x), self.activation, inplace=True)
+        return self.contract(context, self.dropout(context, hidden), residual)
 
 
 class TransformerLayer(BlockModule):
@@ -55,9 +56,12 @@ class TransformerLayer(BlockModule):
         self, context: Context, x: Tensor, sublayer: nn.Module, norm: nn.Module, *args: object
     ) -> Tensor:
         """Return `x + dropout(sublayer(x))`, with the norm before the sublayer or after the sum."""
-        if self.pre_norm:
-            return self.dropout(context, sublayer(context, norm(x), *args), x)
-        return norm(self.dropout(context, sublayer(context, x, *args), x))
+        inputs = norm(x) if self.pre_norm else x
+        if context.is_decoding:  # Nothing is dropped, so the sublayer's last product adds x.
+            x = sublayer(context, inputs, *args, residual=x)
+        else:
+            x = self.dropout(context, sublayer(context, inputs, *args), x)
+        return x if self.pre_norm else norm(x)
 
 
 class EncoderLayer(TransformerLayer):
