@@ -1,9 +1,10 @@
 """Adapts a model's tokenizer to the text that the model is to be fine-tuned on."""
 
 from pipetrain.data.opening import prepared_tokenizer
-from pipetrain.data.text import read_lines
+from pipetrain.data.text import FileLines
 from pipetrain.data.tokenizers.interface import Tokenizer, TrainingText
 from pipetrain.data.training_data import folder_configs, training_folders
+from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
 
@@ -13,17 +14,31 @@ def adapt_tokenizer(tokenizer: Tokenizer | None, data: DataConfig) -> Tokenizer 
     if tokenizer is None or any(
         prepared_tokenizer(corpus, tokenizer) for corpus in folder_configs(data)
     ):
+        if data.new_subwords:
+            raise UserError(
+                "--new-subwords needs text to learn from, and a model with its own tokeniser, but "
+                "DATA is prepared or the model is fairseq's. Give the text, or leave the flag out."
+            )
         return tokenizer
     folders = training_folders(data, tokenizer)
     texts = [
-        TrainingText(folder.direction, read_lines(text.source), read_lines(text.target))
+        TrainingText(folder.direction, FileLines(text.source), FileLines(text.target))
         for folder in folders
         for text in map(folder.text, folder.shards)
     ]
     texts += [
-        TrainingText(folder.direction[::-1], read_lines(text.target), read_lines(text.source))
+        TrainingText(folder.direction[::-1], FileLines(text.target), FileLines(text.source))
         for folder in folders
         if folder.both_ways
         for text in map(folder.text, folder.shards)
     ]
     return tokenizer.adapt_to_texts(texts, data)
+
+
+def refuse_new_subwords(data: DataConfig) -> None:
+    """Refuse --new-subwords for a run that starts from no model."""
+    if data.new_subwords:
+        raise UserError(
+            "--new-subwords adds to the vocabulary of a model. Add --finetune-from-model, or give "
+            "the size of a new vocabulary with --vocab-size."
+        )

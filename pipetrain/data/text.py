@@ -11,6 +11,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,6 +32,16 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
     """Yield the lines of a UTF-8 file, plain or compressed, without their line ends."""
     with open_bytes(Path(path)) as file:
         yield from stream_lines(file, str(Path(path)))
+
+
+@dataclass(frozen=True)
+class FileLines:
+    """A file's lines, which are read afresh for each loop over them."""
+
+    path: Path
+
+    def __iter__(self) -> Iterator[str]:
+        return read_lines(self.path)
 
 
 @contextmanager

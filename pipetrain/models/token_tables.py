@@ -79,14 +79,19 @@ def add_token_rows(
     return replace_rows(larger, key, ids, partial(_draw_rows, weights, key, len(ids), seed))
 
 
+def sample_rows(weights: TensorSource, key: str) -> Tensor:
+    """Return rows from all over a table, in float64."""
+    size = weights.specs[key].shape[0]
+    return read_rows(weights, key, range(0, size, max(1, size // _SAMPLED_ROWS))).double()
+
+
 def _draw_rows(weights: TensorSource, key: str, count: int, seed: int) -> Tensor:
     """Draw rows whose columns have the mean and the deviation of the table's.
 
     New tokens are then as far apart as old ones. Columns are drawn independently: with the table's
     whole covariance, some new tokens would look frequent, and outbid those that the model wants.
     """
-    size = weights.specs[key].shape[0]
-    sample = read_rows(weights, key, range(0, size, max(1, size // _SAMPLED_ROWS))).double()
+    sample = sample_rows(weights, key)
     generator = torch.Generator().manual_seed(derive_seed(seed, key))
     noise = torch.randn(count, sample.shape[1], generator=generator, dtype=torch.float64)
     return sample.mean(0) + sample.std(0) * noise

@@ -102,6 +102,9 @@ class DataConfig:
         "tokens to add to the vocabulary of --finetune-from-model; none adds not even the "
         "characters that it lacks",
     )
+    new_subwords: int = option(
+        0, "the most subwords to learn from the training text for --finetune-from-model", low=0
+    )
     trim_vocabulary: bool = option(
         False, "drop the subwords of --finetune-from-model that the training text does not use"
     )

@@ -14,7 +14,7 @@ import numpy as np
 from pipetrain.backends.selection import place_stages
 from pipetrain.checkpoints.compatibility import check_same_model
 from pipetrain.data.augmenting.support import with_possible_augmenting
-from pipetrain.data.finetuning import adapt_tokenizer
+from pipetrain.data.finetuning import adapt_tokenizer, refuse_new_subwords
 from pipetrain.data.tokenizers.interface import Tokenizer, Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.data.training_data import TrainingData, open_training_data
@@ -25,6 +25,7 @@ from pipetrain.loading.augmented import training_loader
 from pipetrain.loading.models import open_model, open_outline
 from pipetrain.models.families import family_of
 from pipetrain.models.task import Task, check_balance
+from pipetrain.models.tuning import frozen_tables
 from pipetrain.objectives.comparison import Comparison
 from pipetrain.planning.placement import Place
 from pipetrain.profiling.alternatives import find_faster_alternatives
@@ -42,6 +43,8 @@ def forecast_from_profile(config: Config, given: Collection[str]) -> Forecast:
     if name := config.checkpoint.finetune_from_model:
         stored = open_model(name, with_weights=False, data=config.data)
         config, tokenizer = _with_base_model(config, given, stored.config), stored.tokenizer
+    else:
+        refuse_new_subwords(config.data)
     places = _planning_places(config)
     with _open_data(config.data, tokenizer) as training_data:
         config = with_possible_augmenting(config, given, training_data.tokenizer)
@@ -61,6 +64,8 @@ def forecast_from_shapes(config: Config, given: Collection[str], length: int) ->
     if name := config.checkpoint.finetune_from_model:
         stored, vocabulary = open_outline(name, config.data)
         config = _with_base_model(config, given, stored)
+    else:
+        refuse_new_subwords(config.data)
     data, model = config.data, config.model
     if not family_of(model).has_outline:
         raise UserError("a model from --model-factory is planned from a profile. Give DATA.")
@@ -71,8 +76,7 @@ def forecast_from_shapes(config: Config, given: Collection[str], length: int) ->
     vocabulary = vocabulary or dictionary_vocabulary(data.vocab_size, data.vocab_size)
     if data.trim_vocabulary:
         vocabulary = _assume_trimmed(vocabulary, config, given)
-    tokenizer: Any = SimpleNamespace(vocabulary=vocabulary)  # Blocks and chunks need no more.
-    task = Task(config, tokenizer)
+    task = _outline_task(config, vocabulary)
     per_pair = length * (2 if data.preference else 1)
     by_tokens = max(1, data.max_tokens // per_pair) if data.max_tokens else None
     count = min(filter(None, [data.batch_size, by_tokens]))
@@ -110,6 +114,18 @@ def _assume_trimmed(vocabulary: Vocabulary, config: Config, given: Collection[st
         for side in (vocabulary.source, vocabulary.target)
     )
     return replace(vocabulary, source=source, target=target)
+
+
+def _outline_task(config: Config, vocabulary: Vocabulary) -> Task:
+    """Return a task without a tokenizer, whose vocabulary has all that --new-subwords may add."""
+    count, sides = config.data.new_subwords, (vocabulary.source, vocabulary.target)
+    source, target = (replace(side, size=side.size + count) for side in sides)
+    # Blocks and chunks need no more.
+    tokenizer: Any = SimpleNamespace(vocabulary=replace(vocabulary, source=source, target=target))
+    task = Task(config, tokenizer)
+    if not count:
+        return task
+    return replace(task, trained_rows=dict.fromkeys(frozen_tables(task.family), (*range(count),)))
 
 
 def _with_base_model(config: Config, given: Collection[str], stored: Config) -> Config:

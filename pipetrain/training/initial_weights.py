@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from pipetrain.checkpoints.format import Checkpoint
+from pipetrain.data.tokenizers.hf_library import SOURCE, TARGET
+from pipetrain.models.subword_rows import average_biases, compose_rows, replaced_pieces
 from pipetrain.models.task import Task
 from pipetrain.models.token_tables import add_token_rows, resize_table
 from pipetrain.models.tuned_weights import (
@@ -33,10 +35,15 @@ def initial_weights(base: Checkpoint, task: Task) -> TensorSource:
         weights = add_adapters(merge_adapters(base.weights, before), family)
     outline = family.outline()
     for table, ids in _new_ids(base, task).items():
-        size = outline[f"{table}.weight"].shape[0]
-        weights = add_token_rows(weights, f"model/{table}.weight", size, ids, family.seed)
+        key, size = f"model/{table}.weight", outline[f"{table}.weight"].shape[0]
+        weights = add_token_rows(weights, key, size, ids, family.seed)
+        side = SOURCE if table == "source_embedding" else TARGET
+        weights = compose_rows(weights, key, replaced_pieces(task.tokenizer, side, ids))
     if bias := outline.get("output.bias"):
         weights = resize_table(weights, "model/output.bias", bias.size)
+        targets = task.tokenizer.new_ids(base.tokenizer)[TARGET] if base.tokenizer else []
+        pieces = replaced_pieces(task.tokenizer, TARGET, targets)
+        weights = average_biases(weights, "model/output.bias", pieces)
     return add_trained_rows(weights, task.trained_rows)
 
 

@@ -169,6 +169,8 @@ def _start_from(
     """Take the model's settings from a checkpoint, and refuse flags that contradict them."""
     config = inherit_from_base_model(config, given, checkpoint.config)
     check_same_model(checkpoint.config.model, config.model, name, advice, tuning=not is_new_run)
+    if not is_new_run:
+        _check_same_new_subwords(checkpoint.config.data, config.data, given, name)
     for key in () if is_new_run else (KEYS["data.teacher"], KEYS["data.monolingual"]):
         if is_hidden(key.get(checkpoint.config)) and key.name not in given:
             raise UserError(
@@ -183,6 +185,17 @@ def _start_from(
     keys = () if is_new_run else checkpoint.tensors.with_prefix(REFERENCE_PREFIX).specs
     reference = {key: checkpoint.tensors.read(key).numpy() for key in keys}
     return StartingPoint(name, checkpoint, advice, config, is_new_run, reference=reference)
+
+
+def _check_same_new_subwords(
+    stored: DataConfig, data: DataConfig, given: Collection[str], name: str
+) -> None:
+    """Refuse a --new-subwords that could have no effect, since a run keeps its vocabulary."""
+    if "data.new_subwords" in given and data.new_subwords != stored.new_subwords:
+        raise UserError(
+            f"{name} was trained with --new-subwords {stored.new_subwords}, not "
+            f"{data.new_subwords}. {NEW_TOKENS_ADVICE}"
+        )
 
 
 def _warn_applied_before(restore: str | None, resets: list[str]) -> None:

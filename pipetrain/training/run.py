@@ -16,7 +16,7 @@ from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.checkpoints.upgrading import separate_hard_links
 from pipetrain.data.augmenting.support import with_possible_augmenting
 from pipetrain.data.corpora.report import log_corpus_stats
-from pipetrain.data.finetuning import adapt_tokenizer
+from pipetrain.data.finetuning import adapt_tokenizer, refuse_new_subwords
 from pipetrain.data.tokenizers.interface import requested_tokens
 from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.data.training_data import TrainingData, open_training_data
@@ -220,6 +220,7 @@ def _check_has_base_model(config: Config, start: StartingPoint | None) -> None:
     if start:
         return
     refuse_prompt(data)
+    refuse_new_subwords(data)
     if model.lora_rank or model.origin.is_huggingface:
         raise UserError(
             "adapters and pretrained families start from a model. Add --finetune-from-model."

@@ -225,7 +225,7 @@ def test_a_template_that_cannot_serve_is_refused(make, template, message):
         ({"prompt": "{source} {}"}, "unknown field"),
         ({"prompt": "{source} }"}, "lone brace"),
         ({"source_prefix": "Say: "}, "--prompt 'Say: {source}'"),
-        ({"add_tokens": ["<x>"]}, "--add-tokens is for encoder-decoders"),
+        ({"add_tokens": ["<|x|>"]}, "spelled as the tokens that steer a chat model"),
         ({"bpe": "sentencepiece"}, "its own tokeniser"),
     ],
 )

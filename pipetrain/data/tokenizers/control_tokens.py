@@ -26,7 +26,7 @@ class ControlledEncoder:
         self.controls = {
             token.content: index
             for index, token in added.items()
-            if index in self.special or _is_control(token.content, template)
+            if index in self.special or is_control(token.content, template)
         }
         """The id of each token that steers the model, and stands for no text."""
         self._control_ids = frozenset([*self.controls.values(), *ends])
@@ -102,7 +102,7 @@ class ControlledEncoder:
         return [piece.id for letter in text for piece in self._backend.model.tokenize(letter)]
 
 
-def _is_control(token: str, template: str) -> bool:
+def is_control(token: str, template: str) -> bool:
     """Return whether an added token that is not marked as special steers the model even so."""
     is_markup = token.startswith(("<", "[")) and token.endswith((">", "]"))
     return bool(_CONTROL.fullmatch(token)) or (is_markup and token in template)

@@ -19,6 +19,7 @@ from pipetrain.data.tokenizers.chat_template import (
     takes_language_codes,
 )
 from pipetrain.data.tokenizers.control_tokens import ControlledEncoder
+from pipetrain.data.tokenizers.decoder_extending import add_new_subwords, add_requested_tokens
 from pipetrain.data.tokenizers.hf_library import (
     SOURCE,
     TARGET,
@@ -56,6 +57,7 @@ from pipetrain.data.tokenizers.prompts import (
     read_prompt,
 )
 from pipetrain.data.tokenizers.splitters import Splitter
+from pipetrain.data.tokenizers.subword_models import Subword, read_subwords
 from pipetrain.data.tokenizers.trimming import trim
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -98,6 +100,8 @@ class DecoderOnlyTokenizer:
     """What the prompt calls the languages of --lang-codes, and those that it was fine-tuned on."""
     directions: tuple[Direction, ...] = ()
     """The directions that the model was fine-tuned in."""
+    new_subwords: tuple[Subword, ...] = field(default=(), compare=False, repr=False)
+    """The subwords of --new-subwords with their parts. The files hold the subwords themselves."""
 
     subword_method = "pretrained"
     subword_mark = dictionaries = None
@@ -247,8 +251,12 @@ class DecoderOnlyTokenizer:
             token_ids(self.library, SOURCE) == token_ids(other.library, SOURCE)
         )
 
-    def new_ids(self, earlier: object) -> tuple[list[int], list[int]]:
-        return [], []
+    def new_ids(self, earlier: Self) -> tuple[list[int], list[int]]:
+        if self.files == earlier.files:
+            return [], []
+        known, tokens = set(earlier.token_lists()[SOURCE]), self.token_lists()[SOURCE]
+        new = [index for index, token in enumerate(tokens) if token and token not in known]
+        return new, new
 
     @property
     def target_code(self) -> str:
@@ -315,7 +323,7 @@ class DecoderOnlyTokenizer:
         tokenizer = self._apply_flags(data)
         if data.prompt is None:
             self.check_serves(directions[0], "the model")
-        return tokenizer.with_directions(directions)
+        return add_new_subwords(tokenizer.with_directions(directions), texts, data.new_subwords)
 
     def trimmed_to(self, used: UsedIds) -> "DecoderOnlyTokenizer":
         frames = (_make_frame(self.with_languages(*direction)) for direction in self.directions)
@@ -331,6 +339,7 @@ class DecoderOnlyTokenizer:
         stored = json.loads(files[MANIFEST])
         model = stored["model"] | {"other_ends": tuple(stored["model"]["other_ends"])}
         pairs = {key: tuple(map(tuple, stored[key])) for key in ("names", "directions")}
+        stored["new_subwords"] = read_subwords(stored)
         published = tuple((name, files[name]) for name in TOKENIZER_FILES if name in files)
         return cls(published, **stored | pairs | {"model": DecoderTokens(**model)})
 
@@ -383,17 +392,12 @@ class DecoderOnlyTokenizer:
             )
 
     def _apply_flags(self, data: DataConfig) -> Self:
-        """Apply --prompt and --lang-codes, and refuse the flags that are for other models."""
+        """Apply --prompt, --lang-codes and --add-tokens, and refuse the flags for other models."""
         refuse_subword_flags(data)
         if data.source_prefix:
             raise UserError(
                 "--source-prefix is for encoder-decoders. Give a decoder-only model the whole "
                 f"instruction, as in --prompt {data.source_prefix + '{source}'!r}"
-            )
-        if requested_tokens(data):
-            raise UserError(
-                "--add-tokens is for encoder-decoders. A decoder-only model spells any text with "
-                "the tokens that it has, so leave the flag out."
             )
         if data.prompt is not None and takes_language_codes(self.template):
             raise UserError(
@@ -405,7 +409,8 @@ class DecoderOnlyTokenizer:
             is_code = takes_language_codes(self.template)
             names[lang] = code if is_code else full_english_name(code) or code.replace("_", " ")
         prompt = self.prompt if data.prompt is None else read_prompt(data.prompt)
-        return replace(self, prompt=prompt, names=tuple(names.items()))
+        tokenizer = replace(self, prompt=prompt, names=tuple(names.items()))
+        return add_requested_tokens(tokenizer, requested_tokens(data))
 
 
 @lru_cache(maxsize=4)

@@ -1,4 +1,4 @@
-"""What fine-tuning adds to a pretrained tokenizer: tokens, characters, a tag or a prefix."""
+"""What fine-tuning adds to a pretrained tokenizer: tokens, characters, subwords and prefixes."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,7 +18,9 @@ from pipetrain.data.tokenizers.hf_library import (
 )
 from pipetrain.data.tokenizers.interface import TrainingText
 from pipetrain.data.tokenizers.languages import is_language, matching_codes
+from pipetrain.data.tokenizers.new_subwords import learn_subwords
 from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, make_task_prefix
+from pipetrain.data.tokenizers.spelling import library_speller
 from pipetrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -76,6 +78,23 @@ def add_text_characters(
         tokenizer,
         added_tokens=(*tokenizer.added_tokens, *new),
         added_pieces=(*tokenizer.added_pieces, *new),
+    )
+
+
+def add_new_subwords(
+    tokenizer: "PretrainedTokenizer", texts: Sequence[TrainingText], count: int
+) -> "PretrainedTokenizer":
+    """Add up to `count` subwords of the texts. The prefixes keep their ids."""
+    if not count:
+        return tokenizer
+    prefixes = {tokenizer.with_languages(*text.direction).source_prefix for text in texts}
+    prefixes |= tokenizer.usable_prefixes(is_fine_tuned=False)
+    speller = library_speller(tokenizer.library, tokenizer.added_tokens, tokenizer.new_subwords)
+    subwords = learn_subwords(speller, texts, count, sorted(prefixes))
+    return replace(
+        tokenizer,
+        added_tokens=(*tokenizer.added_tokens, *(subword.text for subword in subwords)),
+        new_subwords=(*tokenizer.new_subwords, *subwords),
     )
 
 

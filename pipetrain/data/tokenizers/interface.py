@@ -9,6 +9,7 @@ import numpy as np
 from pipetrain.data.tokenizers.characters import ReadableLine
 from pipetrain.data.tokenizers.dictionary import Dictionary
 from pipetrain.data.tokenizers.splitters import Splitter
+from pipetrain.data.tokenizers.subword_models import Subword
 from pipetrain.schema import DataConfig
 
 Direction = tuple[str, str]
@@ -19,7 +20,7 @@ UsedIds = tuple[Collection[int], Collection[int]]
 
 
 class TrainingText(NamedTuple):
-    """The lines of one corpus. Each side can be read once."""
+    """The lines of one corpus. Each side can be read again and again."""
 
     direction: Direction
     sources: Iterable[str]
@@ -185,6 +186,10 @@ class Tokenizer(Protocol):
     def splitters(self) -> tuple[Splitter | None, Splitter | None]:
         """Return what splits each side's tokens for --subword-dropout, or None if nothing can."""
 
+    @property
+    def new_subwords(self) -> Sequence[Subword]:
+        """The subwords of --new-subwords, each after its parts. Those of earlier runs may lack."""
+
     def token_lists(self) -> tuple[Sequence[str | None], Sequence[str | None]]:
         """Return the token of each source id and of each target id. An unused row has None."""
 
@@ -276,7 +281,7 @@ class Tokenizer(Protocol):
         """Return a copy with what the flags add. Flags that contradict it are refused."""
 
     def adapt_to_texts(self, texts: Sequence[TrainingText], data: DataConfig) -> Self:
-        """Add what a new fine-tuning run needs: the texts' characters, and a prefix or tag."""
+        """Add what a new fine-tuning run needs: characters, subwords, and a prefix or tag."""
 
     def to_files(self) -> dict[str, bytes]:
         """Return the contents, by name, of the files that store it in today's format."""

@@ -21,6 +21,7 @@ from pipetrain.data.tokenizers.directions import (
 from pipetrain.data.tokenizers.extending import (
     add_direction_prefix,
     add_missing_tokens,
+    add_new_subwords,
     add_text_characters,
 )
 from pipetrain.data.tokenizers.hf_library import (
@@ -51,6 +52,7 @@ from pipetrain.data.tokenizers.languages import contradicts, parse_codes
 from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, Prefixes, read_prefixes
 from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.data.tokenizers.splitters import Splitter
+from pipetrain.data.tokenizers.subword_models import Subword, read_subwords
 from pipetrain.data.tokenizers.trimming import trim
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
@@ -96,7 +98,8 @@ class PretrainedTokenizer:
     added_tokens: tuple[str, ...] = ()
     added_languages: tuple[str, ...] = ()
     added_pieces: tuple[str, ...] = ()
-    """`Additions` explains the three fields of added tokens."""
+    new_subwords: tuple[Subword, ...] = ()
+    """`Additions` explains the four fields of added tokens."""
     serves_several: bool = False
     """Whether the model was fine-tuned in several directions."""
     learned: tuple[tuple[str, str, str], ...] = ()
@@ -110,7 +113,9 @@ class PretrainedTokenizer:
 
     @cached_property
     def _additions(self) -> Additions:
-        return Additions(self.added_tokens, self.added_languages, self.added_pieces)
+        return Additions(
+            self.added_tokens, self.added_languages, self.added_pieces, self.new_subwords
+        )
 
     @property
     def library(self) -> Any:
@@ -186,7 +191,8 @@ class PretrainedTokenizer:
     @property
     def fixed_tokens(self) -> list[str]:
         added = [*self.added_tokens, *self.library.get_added_vocab()]
-        return [token for token in added if len(token) > 1 and token not in self.added_pieces]
+        pieces = {*self.added_pieces, *(subword.text for subword in self.new_subwords)}
+        return [token for token in added if len(token) > 1 and token not in pieces]
 
     def splitters(self) -> tuple[Splitter | None, Splitter | None]:
         source, target = (library_splitter(self.library, *side) for side in enumerate(self.sizes))
@@ -247,7 +253,8 @@ class PretrainedTokenizer:
         return self.postprocess(text, remove_bpe=remove_bpe, detok=detok)
 
     def decode_source(self, ids: Iterable[int]) -> str:
-        return self.postprocess(decode_source_ids(self.library, list(ids)))
+        kept = [token for token in map(int, ids) if token not in self.languages.values()]
+        return self.postprocess(decode_source_ids(self.library, kept))
 
     def postprocess(
         self, line: str, *, remove_bpe: str | None = None, detok: str | None = None
@@ -312,7 +319,9 @@ class PretrainedTokenizer:
         several, may_add = len({target for _, target in directions}) > 1, may_add_characters(data)
         for direction in directions:
             tokenizer = add_direction_prefix(tokenizer.with_languages(*direction), several, may_add)
-        return add_text_characters(tokenizer, texts) if may_add else tokenizer
+        if may_add:
+            tokenizer = add_text_characters(tokenizer, texts)
+        return add_new_subwords(tokenizer, texts, data.new_subwords)
 
     def trimmed_to(self, used: UsedIds) -> "PretrainedTokenizer":
         prefixes = {*self.usable_prefixes(is_fine_tuned=False), self.prefix or ""}
@@ -330,6 +339,7 @@ class PretrainedTokenizer:
             k: tuple(v) if isinstance(v, list) else v for k, v in manifest.items()
         }
         stored |= {"model": ModelTokens(**manifest["model"]), "learned": ()}
+        stored["new_subwords"] = read_subwords(manifest)
         published = tuple((name, files[name]) for name in TOKENIZER_FILES if name in files)
         tokenizer = cls(published, **stored)
         return replace(tokenizer, learned=_upgrade_learned(manifest, tokenizer))

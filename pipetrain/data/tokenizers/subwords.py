@@ -34,6 +34,7 @@ from pipetrain.data.tokenizers.manifest import (
     dictionary_name,
     parse_manifest,
 )
+from pipetrain.data.tokenizers.own_extending import add_new_subwords
 from pipetrain.data.tokenizers.pieces import BYTES, sentencepiece_dictionary
 from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.data.tokenizers.segmenter import (
@@ -43,6 +44,7 @@ from pipetrain.data.tokenizers.segmenter import (
     moses_detokenize,
 )
 from pipetrain.data.tokenizers.splitters import Splitter, segmenter_splitter
+from pipetrain.data.tokenizers.subword_models import Subword
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -61,6 +63,8 @@ class SubwordTokenizer:
     """The directions that the model has learned, if there are several."""
     spelled: str = ""
     """Characters without a token that the model was fine-tuned to read as bytes."""
+    new_subwords: tuple[Subword, ...] = field(default=(), compare=False, repr=False)
+    """The subwords that have just been added. The model holds them, so these are not stored."""
 
     prefix_chooses_direction = False
     has_other_tasks = False
@@ -304,20 +308,24 @@ class SubwordTokenizer:
         return tokenizer
 
     def adapt_to_texts(self, texts: Sequence[TrainingText], data: DataConfig) -> "SubwordTokenizer":
-        """Return a copy for fine-tuning, with the flags' tokens and the texts' characters."""
-        tokenizer = self.with_flags(data)
-        if tokenizer._byte_ids:
+        """Return a copy for fine-tuning, with new tokens, characters and subwords."""
+        tokenizer = self.with_flags(data)._with_characters(texts, may_add_characters(data))
+        return add_new_subwords(tokenizer, texts, data.new_subwords)
+
+    def _with_characters(self, texts: Sequence[TrainingText], may_add: bool) -> "SubwordTokenizer":
+        """Return a copy that reads the texts' characters, as bytes or as tokens of their own."""
+        if self._byte_ids:
             sources = (line for text in texts for line in text.sources)
-            missing = find_missing_characters(tokenizer._source_alphabet, sources)
-            return replace(tokenizer, spelled="".join(sorted(missing.union(self.spelled))))
+            missing = find_missing_characters(self._source_alphabet, sources)
+            return replace(self, spelled="".join(sorted(missing.union(self.spelled))))
         # A dictionary of whole words cannot spell, whatever letters it gets.
-        if tokenizer.segmenter.bpe == "none" or not may_add_characters(data):
-            return tokenizer
+        if self.segmenter.bpe == "none" or not may_add:
+            return self
         segmenter, (source, target) = add_missing_characters(
-            tokenizer.segmenter, tokenizer.dictionaries, texts
+            self.segmenter, self.dictionaries, texts
         )
         return replace(
-            tokenizer, segmenter=segmenter, source_dictionary=source, target_dictionary=target
+            self, segmenter=segmenter, source_dictionary=source, target_dictionary=target
         )
 
     def _with_steps(self, *, moses: bool, lowercase: bool) -> "SubwordTokenizer":
