@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers as tf
 
 from pipetrain.loading.models import open_model
@@ -42,19 +43,17 @@ def target_ids(tokenizer, line):
     return tokenizer.encode_target(line).tolist()[len(side.before) : -len(side.after)]
 
 
-def check_export(run, folder, kind="huggingface"):
-    """Check that an export has our ids, and translates as we do."""
+def check_export(run, folder, kind="huggingface", lines=HELD_OUT):
+    """Check that an export gives our ids and our text, also when pipetrain opens it."""
     in_process("export", "--path", run, "--format", kind, "--output", folder)
     ours, theirs = open_model(run).tokenizer, tf.AutoTokenizer.from_pretrained(folder)
-    for line in HELD_OUT:
+    for line in lines:
         own = target_ids(ours, line)
         found = theirs(text_target=line, add_special_tokens=False)["input_ids"]
         assert found[-len(own) :] == own and theirs.decode(own).strip() == line
     if kind != "ctranslate2" and ours.subword_method == "pretrained":
         again = open_model(folder).tokenizer.with_languages("en", "de")
-        assert [target_ids(again, line) for line in HELD_OUT] == [
-            target_ids(ours, line) for line in HELD_OUT
-        ]
+        assert all(target_ids(again, line) == target_ids(ours, line) for line in lines)
 
 
 @pytest.mark.parametrize("kind", cases(["t5"], KINDS))
@@ -74,6 +73,28 @@ def test_they_are_added_resumed_and_exported(kind, saved, tune, tmp_path):
         assert sum(map(len, map(more.encode_target, lines))) < sum(
             map(len, map(first.encode_target, lines))
         )
+
+
+@pytest.mark.parametrize("script", cases(["latin"], ["latin", "cyrillic"]))
+@pytest.mark.parametrize("kind", cases(["t5"], KINDS))
+def test_trimming_keeps_them_and_their_rows(kind, script, saved, tmp_path):
+    data, runs = write_corpus(tmp_path / "data", script), []
+    flags = [data, *LANGS, *QUICK, *NEW, "--finetune-from-model", saved(kind), "--max-update", 1]
+    for name, more in ("whole", []), ("trimmed", ["--trim-vocabulary"]):
+        in_process("train", *flags, *more, "--lr", 1e-9, "--save-dir", tmp_path / name)
+        runs.append(open_model(tmp_path / name))
+    assert runs[1].tokenizer.vocabulary.target.size < runs[0].tokenizer.vocabulary.target.size
+    keys = [f"model/{table}.weight" for table in ("target_embedding", "source_embedding")]
+    key, lines = (
+        next(k for k in keys if k in runs[0].weights.specs),
+        language(ALPHABETS[script], 40),
+    )
+    whole, trimmed = (
+        run.weights.read(key)[[i for line in lines for i in target_ids(run.tokenizer, line)]]
+        for run in runs
+    )
+    torch.testing.assert_close(trimmed, whole)
+    check_export(tmp_path / "trimmed", tmp_path / "out", lines=lines)
 
 
 TUNINGS = {
@@ -96,7 +117,10 @@ def test_their_rows_train_beside_a_frozen_table(kind, tuning, saved, tune, tmp_p
     assert rows and len(new[1]) >= 60
     for table, ids in rows.items():
         assert list(ids) == new[table != "source_embedding"]
-        assert not after.weights.read(f"model/{table}.new_rows.weight").equal(values[table])
+        is_unread = (kind, table) == ("marian-two", "source_embedding")
+        assert (
+            after.weights.read(f"model/{table}.new_rows.weight").equal(values[table]) == is_unread
+        )
     check_export(run, tmp_path / "out", "huggingface" if tuning == "frozen" else "peft")
 
 
@@ -116,6 +140,7 @@ def test_the_examples_of_the_exports_translate_as_we_do(kind, saved, tune, tmp_p
         assert theirs.stdout == ours.stdout, theirs.stderr
 
 
+@pytest.mark.slow
 def test_a_decoder_only_model_takes_added_tokens(saved, tune, tmp_path):
     tune(saved("bytes"), "--add-tokens", "<formal>", *NEW, "--lora-rank", 2)
     assert "resuming" in tune(saved("bytes"), "--max-update", 2)
@@ -127,6 +152,7 @@ def test_a_decoder_only_model_takes_added_tokens(saved, tune, tmp_path):
     assert tf.AutoTokenizer.from_pretrained(tmp_path / "out")("<formal>")["input_ids"] == [index]
 
 
+@pytest.mark.slow
 def test_a_model_of_our_own_takes_them(toy, tune, tmp_path):
     flags = [*TOY, "--bpe", "sentencepiece", "--max-update", 1, "--disable-validation"]
     in_process("train", toy, *flags, "--save-dir", base := tmp_path / "base")

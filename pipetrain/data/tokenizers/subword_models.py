@@ -54,7 +54,7 @@ def extend_sentencepiece(model: bytes, subwords: Sequence[Subword]) -> bytes:
     old = {piece.piece: piece.score for piece in parsed.pieces if piece.type == piece.NORMAL}
     scores = _unigram_scores(subwords, old)
     if parsed.trainer_spec.model_type == parsed.trainer_spec.BPE:  # A score is a merge's priority.
-        lowest = min(old.values())
+        lowest = min(piece.score for piece in parsed.pieces)
         scores = {text: lowest - rank for rank, text in enumerate(scores, 1)}
     for text, score in scores.items():
         parsed.pieces.add(piece=text, score=score)

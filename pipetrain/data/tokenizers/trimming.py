@@ -62,6 +62,7 @@ def _kept_ids(tokenizer: Published, side: int, used: Collection[int]) -> set[int
     ids = token_ids(published, side)
     needed = {t for t, index in token_ids(library, side).items() if index in used or t not in ids}
     needed.update(tokenizer.added_tokens)
+    needed.update(part for subword in tokenizer.new_subwords for part in subword.parts)
     needed |= _tokens_for_spelling(ids) | _special_tokens(published, ids)
     needed |= _merge_steps(library, needed)
     return {ids[token] for token in needed if token in ids}
