@@ -114,6 +114,7 @@ def default_recipe(
         settings["optimization.optimizer"] = "adam"
         settings.pop("optimization.weight_decay", None)
 
+    _fit_augmenting(settings, request.draft(), size, is_finetuning=base is not None)
     if request.draft().data.preference:
         _fit_to_preference(settings, size, is_finetuning=base is not None)
     if base:
@@ -167,7 +168,7 @@ def _fit_model(
         del settings["data.vocab_size"]
     else:
         # Each subword with twins in the other cases takes about two entries.
-        twinned = settings["data.vocab_size"] * twinned_share(data.augment_case)
+        twinned = settings["data.vocab_size"] * twinned_share(data.augment_case * size.cased_share)
         settings["data.vocab_size"] += 200 * round(twinned / 200)
         # Chinese has thousands of characters, and each takes an entry.
         settings["data.vocab_size"] += 1000 * round(size.alphabet / 1000)
@@ -192,14 +193,23 @@ def _fit_model(
     settings["optimization.lr"] = _round_rate(rate)
 
 
+def _fit_augmenting(
+    settings: Settings, config: Config, size: CorpusSize, is_finetuning: bool
+) -> None:
+    """Leave out the augmentations that the data rules out. A base model may rule out more."""
+    data = config.data
+    if data.preference or not (size.cased_share or is_finetuning):
+        settings.pop("data.augment_case", None)
+    if data.preference or data.bpe == "none" or not (size.has_subword_model or is_finetuning):
+        settings.pop("data.subword_dropout", None)
+
+
 def _fit_to_preference(settings: Settings, size: CorpusSize, is_finetuning: bool) -> None:
     """Leave out the regularisers, and move a trained model less far than fine-tuning does."""
     for key in (
         *keys_with(Tag.DROPOUT),
         "optimization.label_smoothing",
         "optimization.rdrop_alpha",
-        "data.augment_case",
-        "data.subword_dropout",
     ):
         settings.pop(key, None)
     if not is_finetuning:

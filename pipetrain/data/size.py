@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
@@ -10,6 +10,7 @@ from pipetrain.data.corpora.indexed import read_sizes
 from pipetrain.data.monolingual import find_monolingual
 from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.preparing.inputs import raw_segmenter
+from pipetrain.data.preparing.other_cases import cased_share
 from pipetrain.data.scripts import HAN, KANA
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
@@ -36,6 +37,10 @@ class CorpusSize:
     """Whether the validation set that picks the best model has rejected translations."""
     forward_share: float = 1.0
     """The share of the pairs that are not the reverse of others, by --both-directions."""
+    cased_share: float = 1.0
+    """The share of the pairs that a model trained from scratch could be shown in capitals."""
+    has_subword_model: bool = True
+    """Whether such a model's vocabulary comes with the rules that split words."""
 
 
 def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSize:
@@ -59,12 +64,19 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
             forward_pairs += size[0]
     if stored:
         shares = stored.source_dictionary == stored.target_dictionary
+        bpe, cased = stored.subword_method, float(not stored.lowercases)
     else:
         bpe = raw_segmenter(data, texts[0]).bpe
         shares = data.joined_dictionary or data.both_directions or bpe == "sentencepiece"
+        cased_pairs = sum(text.size[0] * cased_share(text, data.both_directions) for text in texts)
+        cased = cased_pairs / max(forward_pairs, 1)
     compares = bool(data.preference) and _validates_preference(data, folders)
     share = forward_pairs / pairs if pairs else 1.0
-    return CorpusSize(pairs, characters, shares, stored is not None, len(alphabet), compares, share)
+    found = CorpusSize(
+        pairs, characters, shares, stored is not None, len(alphabet), compares, share
+    )
+    splits_words = bool(bpe != "none" or data.bpe_codes or data.sentencepiece_model)
+    return replace(found, cased_share=cased, has_subword_model=splits_words)
 
 
 def monolingual_size(data: DataConfig, direction: Direction) -> tuple[int, int]:

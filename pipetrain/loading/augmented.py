@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from pipetrain.data.augmenting.augmenter import DRAWS, Augmenter
+from pipetrain.data.augmenting.pairs import log_upper_case
 from pipetrain.data.training_data import TrainingData
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
@@ -24,6 +25,9 @@ def training_loader(data: TrainingData, task: Task, pin: bool = False) -> Loader
     settings = task.config.data
     if not (settings.augment_case or settings.subword_dropout):
         return Loader(data.mixture, task, training=True, pin=pin)
+    if settings.augment_case:
+        for part in data.mixture.parts:
+            log_upper_case(part, data.tokenizer_of(part))
     return AugmentingLoader(data, task, pin)
 
 
@@ -39,7 +43,7 @@ class AugmentingLoader(Loader):
         tokenizers = list(map(data.tokenizer_of, parts))
         self._augmenter = Augmenter(parts, tokenizers, config.data, config.common.seed)
         self._entries_of = lru_cache(1)(self._draw_entries)
-        self._batches_of_epoch = lru_cache(2)(self._make_epoch)
+        self._batches_of_epoch = lru_cache(1)(self._make_epoch)
         self._limits_of_turn = cache(self._measure_turn)
         super().__init__(data.mixture, task, training=True, pin=pin)
 
@@ -112,7 +116,8 @@ class AugmentingLoader(Loader):
     def _make_epoch(self, epoch: int) -> list[np.ndarray]:
         """Batch an epoch's entries within the limits of its turn."""
         count, most_tokens = self._limits_of_turn(self.mixture.turn(epoch))
-        entries, step = self._entries_of(epoch).copy(), 64
+        entries, step = self._entries_of(epoch), 64
+        self._entries_of.cache_clear()  # The batches take their place in memory.
         while len(batches := self._batch_tightly(entries, count)) > count:
             # As a last resort, more and more pairs are shown as they are.
             undone = entries["draw"] % step == 0

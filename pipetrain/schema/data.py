@@ -132,12 +132,16 @@ class DataConfig:
     augment_case: float = option(
         0.0,
         "the share of training pairs that are shown in upper or lower case",
-        Tag.PREPARE,
+        Tag.PREPARE | Tag.BATCHING,
         low=0,
         high=1,
     )
     subword_dropout: float = option(
-        0.0, "BPE-dropout: the chance that a merge is skipped in a training pair", low=0, high=1
+        0.0,
+        "BPE-dropout: the chance that a merge is skipped in a training pair",
+        Tag.BATCHING,
+        low=0,
+        high=1,
     )
     max_tokens: int | None = option(
         None,

@@ -45,6 +45,11 @@ def complete_config(config: Config) -> None:
 
     if data.bpe_codes and data.bpe != "subword_nmt":
         raise UserError(f"--bpe-codes needs --bpe subword_nmt, but --bpe is {data.bpe}. Drop one.")
+    if data.subword_dropout and data.bpe == "none":
+        raise UserError(
+            "--subword-dropout needs a BPE or unigram model to split tokens with, but --bpe is "
+            "none. In its place, give the --bpe-codes or --sentencepiece-model that split the text."
+        )
     if data.corpora and (data.path or data.corpus):
         other = "data.path" if data.path else "data.corpus"
         raise UserError(f"data.corpora and {other} both say what to train on. Keep one.")

@@ -61,7 +61,8 @@ def _planner_inputs(config: Config, places: Sequence[Place]) -> str:
     pipeline, data, common = config.pipeline, config.data, config.common
     split = pipeline.balance, pipeline.chunks, pipeline.memory_cap, *map(str, places)
     work = pipeline.schedule, pipeline.checkpoint, data.max_tokens, data.batch_size
-    return repr((*split, *work, common.fp16 or common.bf16))
+    growth = filter(None, [data.augment_case, data.subword_dropout])
+    return repr((*split, *work, common.fp16 or common.bf16, *growth))
 
 
 def advise_on_chunks(chunks: int, tokens_per_batch: float) -> None:

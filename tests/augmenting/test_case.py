@@ -1,13 +1,19 @@
 """--augment-case: what is shown, and the vocabulary that is learned for it."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from subword_nmt.apply_bpe import BPE
+from tokenizers import Tokenizer
 
 from pipetrain.data.augmenting.case import Recaser, to_lower, to_upper
+from pipetrain.data.augmenting.support import with_possible_augmenting
 from pipetrain.data.opening import read_tokenizer
 from pipetrain.data.tokenizers.dictionary import UNK
+from pipetrain.data.tokenizers.segmenter import Segmenter
+from pipetrain.errors import UserError
+from pipetrain.interop.exports.subword_tokenizer import convert_tokenizer
 from tests.augmenting.showing import LINES, PAIRS, Run, merges, vocabulary_flags
 from tests.command import in_process
 from tests.data.corpora import de_en, write_corpus
@@ -67,6 +73,33 @@ def test_tags_markup_and_symbols_keep_their_case(tmp_path):
     symbol = run.tokenizer.source_dictionary.ids["myTag"]
     prefix = run.tokenizer.encode_target("To English:")[:-1].tolist()
     assert all(symbol in de and de[: len(prefix)] == prefix for de, _ in run.ids())
+
+
+def test_a_prefix_passes_through_moses_and_a_symbol_is_a_whole_word(tmp_path):
+    pairs = [(f"{de[:-2]} Kind Kinder", en[:-2]) for de, en in PAIRS[:60]]
+    settings = {"user_defined_symbols": ["Kind"], "source_prefix": "To English: "}
+    run = Run(tmp_path, pairs, augment_case=1, **settings, **vocabulary_flags("moses", tmp_path))
+    model = run.tokenizer.with_flags(de_en(tmp_path, add_tokens=["To", "English", ":"]))
+    sources = [de for de, _ in Run(tmp_path, pairs, model, augment_case=1).texts()]
+    assert {de.split(" Kind ")[-1] for de in sources} >= {"KINDER", "kinder"}
+    assert all(de.startswith("To English: ") for de in sources)
+
+
+def test_a_vocabulary_that_lowers_all_text_refuses_the_flag(tmp_path):
+    run = Run(tmp_path, bpe="none", augment_case=0.1)
+    lowering = replace(run.tokenizer, segmenter=Segmenter(lowercase=True))
+    assert with_possible_augmenting(run.config, (), lowering).data.augment_case == 0
+    with pytest.raises(UserError, match="puts all text in lower case"):
+        with_possible_augmenting(run.config, {"data.augment_case"}, lowering)
+
+
+def test_the_exported_tokeniser_has_the_twins(tmp_path):
+    ours = Run(tmp_path, vocab_size=600, augment_case=0.2).tokenizer
+    converted = convert_tokenizer(ours, 1024)
+    theirs = Tokenizer.from_str(converted.files["tokenizer.json"].decode())
+    for line in (change(line) for line in LINES[:100] for change in (str, str.upper, str.lower)):
+        ids = [converted.source_rows[index] for index in theirs.encode(line).ids]
+        assert ids == ours.encode_source(line).tolist()
 
 
 def test_each_direction_keeps_its_tag(tmp_path):

@@ -67,12 +67,27 @@ def test_what_cannot_work_is_refused(corpus, tmp_path, command, flags, reason):
     assert reason in in_process(command, corpus, *flags, status=2).stderr
 
 
-def test_a_default_that_cannot_work_is_left_out(corpus, tmp_path, in_recipe):
-    flags = ["--bpe", "none", "--max-update", 1, "--save-dir", tmp_path]
-    in_process("train", corpus, *MODEL, *flags)
-    config = (tmp_path / "config.yaml").read_text()
-    assert "subword_dropout: 0.0" in config
-    assert "augment_case: 0.2" in config
+def test_a_vocabulary_without_a_subword_model_refuses_the_flag_and_drops_the_default(
+    corpus, tmp_path, in_recipe
+):
+    base, tuned = tmp_path / "base", tmp_path / "tuned"
+    in_process("train", corpus, *MODEL, "--bpe", "none", "--max-update", 1, "--save-dir", base)
+    tuning = ["train", corpus, "--finetune-from-model", base, "--eval-bleu=false", "--cpu"]
+    tuning += ["--max-update", 1, "--save-dir", tuned]
+    assert "Add the --bpe-codes" in in_process(*tuning, "--subword-dropout", 0.1, status=2).stderr
+    in_process(*tuning)
+    for folder in (base, tuned):
+        config = (folder / "config.yaml").read_text()
+        assert "subword_dropout: 0.0" in config
+        assert "augment_case: 0.2" in config
+
+
+def test_the_recipe_leaves_case_out_for_a_source_without_any(tmp_path, in_recipe):
+    text = write_corpus(tmp_path, train=[("一只狗", english) for _, english in PAIRS])
+    printed = in_process("train", text, *MODEL, "--print-config").stdout
+    assert "augment_case: 0.0" in printed
+    assert "vocab_size: 4000" in printed
+    assert "subword_dropout: 0.1" in printed
 
 
 def test_the_recipe_makes_room_for_the_twins_and_leaves_preferences_plain(in_recipe):
@@ -83,6 +98,11 @@ def test_the_recipe_makes_room_for_the_twins_and_leaves_preferences_plain(in_rec
 
     assert settings()["data.vocab_size"] == 2 * settings(augment_case=0)["data.vocab_size"]
     assert not {"data.augment_case", "data.subword_dropout"} & settings(preference="dpo").keys()
+
+
+@pytest.mark.slow
+def test_a_plan_is_made_from_augmented_batches(corpus):
+    assert "in capitals" in in_process("plan", corpus, *AUGMENTED).stderr
 
 
 @pytest.mark.slow

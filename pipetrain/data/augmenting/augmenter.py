@@ -5,8 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from pipetrain.data.augmenting.case import UPPER_SHARE, Recaser, can_show_upper
+from pipetrain.data.augmenting.case import UPPER_SHARE
 from pipetrain.data.augmenting.dropout import SpellingTable
+from pipetrain.data.augmenting.pairs import Pair, PairRecaser
 from pipetrain.data.corpora.split import Split
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.prompt_frame import common_start
@@ -17,7 +18,6 @@ DRAWS = 1 << 31
 
 _CACHED_PAIRS = 1 << 15
 
-Pair = tuple[np.ndarray, np.ndarray]
 Rows = list[np.ndarray]
 
 
@@ -88,52 +88,6 @@ class Augmenter:
         keys = np.repeat(draws.astype(np.int64) << 32, sizes) + 2 * positions + side
         ids[is_text] = table.pick(ids[is_text], keys[is_text])
         return ids, np.add.reduceat(table.lengths(ids), starts)
-
-
-class PairRecaser:
-    """Changes the case of pairs of ids. One that cannot be changed safely comes back as it is."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        # Text that Moses has tokenised stays so, since detokenising does not undo it exactly.
-        self._tokenizer = tokenizer.without_detokenizing(joins_subwords=True)
-        self._vocabulary, self._prefix = tokenizer.vocabulary, tokenizer.source_prefix.strip()
-        self._source, self._target = (
-            Recaser(lang, tokenizer.fixed_tokens, tokenizer.subword_mark)
-            for lang in (tokenizer.source_lang, tokenizer.target_lang)
-        )
-
-    def upper(self, source: np.ndarray, target: np.ndarray) -> Pair:
-        """Put both sides in capitals."""
-        tokenizer, (task, text) = self._tokenizer, self._source_text(source)
-        if not can_show_upper(text) or (upper := self._source.upper(text)) == text:
-            return source, target
-        translation = tokenizer.decode(target)
-        if not np.array_equal(tokenizer.encode_target(translation), target):
-            return source, target
-        new_source = tokenizer.encode_source(task + upper)
-        new_target = tokenizer.encode_target(self._target.upper(translation))
-        is_spelled = self._is_spelled(new_source, source) and self._is_spelled(new_target, target)
-        return (new_source, new_target) if is_spelled else (source, target)
-
-    def lower(self, source: np.ndarray, target: np.ndarray) -> Pair:
-        """Put the source in small letters. The target keeps its case, so the model restores it."""
-        task, text = self._source_text(source)
-        if (lower := self._source.lower(text)) == text:
-            return source, target
-        new_source = self._tokenizer.encode_source(task + lower)
-        return (new_source if self._is_spelled(new_source, source) else source), target
-
-    def _source_text(self, ids: np.ndarray) -> tuple[str, str]:
-        """Return a source's own tag or task and its text. Both are empty if they lose anything."""
-        line = self._tokenizer.decode_source(ids).removeprefix(self._prefix).lstrip()
-        if not np.array_equal(self._tokenizer.encode_source(line), ids):
-            return "", ""
-        return self._tokenizer.split_prefix(line)
-
-    def _is_spelled(self, new: np.ndarray, old: np.ndarray) -> bool:
-        """Return whether the other case brings no unknown token."""
-        unknown = self._vocabulary.unknown
-        return bool(np.count_nonzero(new == unknown) <= np.count_nonzero(old == unknown))
 
 
 def _spelling_tables(tokenizer: Tokenizer, dropout: float, seed: int) -> list[SpellingTable]:

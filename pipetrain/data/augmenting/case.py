@@ -49,11 +49,23 @@ def can_show_upper(source: str) -> bool:
 class Recaser:
     """Changes the case of one language's lines, and keeps that of markup and of given tokens."""
 
-    def __init__(self, lang: str, fixed: Collection[str] = (), subword_mark: str | None = None):
-        """`subword_mark` is the value of --remove-bpe for lines that are segmented already."""
+    def __init__(
+        self,
+        lang: str,
+        fixed: Collection[str] = (),
+        subword_mark: str | None = None,
+        inside_words: bool = True,
+    ) -> None:
+        """`subword_mark` is the value of --remove-bpe for lines that are segmented already.
+
+        `inside_words` says whether the tokenizer finds a `fixed` token within a longer word.
+        """
         self._lang, self._joint = lang, _JOINTS.get(subword_mark or "")
         tokens = sorted(filter(None, (t.strip("\u2581 ") for t in fixed)), key=len, reverse=True)
-        self._fixed = re.compile("|".join(map(re.escape, tokens))) if tokens else None
+        pattern = "|".join(map(re.escape, tokens))
+        if not inside_words:
+            pattern = rf"(?<!\S)(?:{pattern})(?!\S)"
+        self._fixed = re.compile(pattern) if tokens else None
 
     def upper(self, line: str) -> str:
         return self._change(line, to_upper)

@@ -32,12 +32,17 @@ def twinned_share(case_share: float) -> float:
     return min(1.0, case_share / _SHARE_FOR_ALL_TWINS)
 
 
+def cased_share(text: Bitext, both_ways: bool) -> float:
+    """Estimate the share of the pairs that could be shown in capitals."""
+    paths = [text.source, text.target] if both_ways else [text.source]
+    step = 1 + text.size[0] // _SAMPLE_LINES
+    sources = [line for path in paths for line in itertools.islice(read_lines(path), 0, None, step)]
+    return sum(map(can_show_upper, sources)) / max(len(sources), 1)
+
+
 def with_case_twins(model: bytes, recipe: Recipe, train: Bitext, size: int) -> bytes:
     """Return a BPE model of at most `size` pieces, in which twins displace the rarest merges."""
-    step = 1 + train.size[0] // _SAMPLE_LINES
-    paths = [train.source, train.target] if recipe.both_ways else [train.source]
-    sources = [line for path in paths for line in itertools.islice(read_lines(path), 0, None, step)]
-    reach = twinned_share(recipe.case_share * sum(map(can_show_upper, sources)) / len(sources))
+    reach = twinned_share(recipe.case_share * cased_share(train, recipe.both_ways))
     if not reach:
         return model
     parsed = parse_model(model)
@@ -79,7 +84,8 @@ def count_other_cases(
 ) -> Counter[str]:
     """Count the symbols of the lines in upper and lower case, as often as training shows them."""
     mark = "@@ " if segmenter.bpe == "none" else None
-    recaser, splitter = Recaser(lang, segmenter.whole_words, mark), replace(segmenter, moses=False)
+    recaser = Recaser(lang, segmenter.whole_words, mark, inside_words=False)
+    splitter = replace(segmenter, moses=False)
     texts = [" ".join(segmenter.words(line, lang)) for line in lines]
     counts = Counter[str]()
     for change, share in ((recaser.upper, UPPER_SHARE), (recaser.lower, 1 - UPPER_SHARE)):
