@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pipetrain.data.augmenting.pairs import recased_pairs
 from pipetrain.data.tokenizers.interface import Tokenizer, Trimmable, UsedIds
 from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.errors import UserError
@@ -18,7 +19,7 @@ def open_trimmed_data(data: DataConfig, validates: bool, model: Tokenizer | None
     if not isinstance(model, Trimmable):
         raise not_trimmable_error()
     whole = open_training_data(data, validates, model)
-    tokenizer = model.trimmed_to(_used_ids(whole))
+    tokenizer = model.trimmed_to(_used_ids(whole, with_other_cases=bool(data.augment_case)))
     if tokenizer.same_vocabulary(model):
         log.info("--trim-vocabulary finds nothing to drop: the model needs every token that it has")
         return whole
@@ -35,11 +36,15 @@ def not_trimmable_error() -> UserError:
     )
 
 
-def _used_ids(opened: TrainingData) -> UsedIds:
+def _used_ids(opened: TrainingData, with_other_cases: bool) -> UsedIds:
     """Return the ids of all training splits, with their prefixes and rejected translations."""
     sources, targets = set[int](), set[int]()
     for split in opened.mixture.parts:
         for side in split.sides:
             for block in side.blocks():
                 (sources if side is split.source else targets).update(np.unique(block).tolist())
+        if with_other_cases:
+            for source, target in recased_pairs(split, opened.tokenizer_of(split)):
+                sources.update(source.tolist())
+                targets.update(target.tolist())
     return sources, targets

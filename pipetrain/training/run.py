@@ -102,6 +102,9 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         check_quantized_training(config.model)
         check_balance(config, len(placement.places))
         _check_has_base_model(config, start)
+        if start and (base := start.checkpoint.tokenizer) and not base.dictionaries:
+            # No flag changes a pretrained tokenizer's kind, so this need not wait for the data.
+            config = with_possible_augmenting(config, command.given, base)
         distilled = stack.enter_context(_distill(config, start, team, placement, run_log))
         data = run_leader_first(team, partial(_open_data, config, start, distilled, team.is_leader))
         config = with_possible_augmenting(config, command.given, data.tokenizer)

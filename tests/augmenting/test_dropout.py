@@ -76,7 +76,7 @@ def test_a_token_is_split_as_the_tokenizers_library_splits_it():
     tokens = all_substrings("water")
     library = Tokenizer(models.BPE({t: i for i, t in enumerate(tokens)}, pairs, dropout=0.3))
     splitter = MergeSplitter(tokens, {pair: rank for rank, pair in enumerate(pairs)})
-    # The library takes no seed. Sampling alone gives 0.02, and the bound is ten deviations away.
+    # The library takes no seed, so the bound leaves much room for chance.
     assert distance(splitter, "water", 0.3, lambda: library.encode("water").tokens) < 0.08
 
 

@@ -29,7 +29,9 @@ def test_batches_depend_on_the_seed_and_the_epoch_alone(tmp_path):
     assert sorted(Run(tmp_path, **BOTH, **{"common.seed": 2}).ids()) != sorted(whole.ids())
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 5, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4, 6, 7))]
+)
 def test_every_epoch_keeps_the_limits_and_has_as_many_batches(tmp_path, seed):
     rng = random.Random(seed)
     max_tokens, batch_size = rng.choice([(40, None), (300, None), (None, 16), (400, 12)])

@@ -3,6 +3,8 @@
 import pytest
 
 from pipetrain.data.augmenting.support import with_possible_augmenting
+from pipetrain.data.finetuning import adapt_tokenizer
+from pipetrain.data.trimmed_data import open_trimmed_data
 from pipetrain.errors import UserError
 from pipetrain.loading.models import open_model
 from tests.augmenting.showing import PAIRS, Run
@@ -23,7 +25,7 @@ def load(kind, folder):
         *("t5-tasks", "nllb", "qwen3"),
         *(
             pytest.param(kind, marks=pytest.mark.slow)
-            for kind in ("bart", "mbart-25", "m2m", "marian-tags", "marian-two", "madlad")
+            for kind in ("bart", "mbart-25", "m2m-100", "marian-tags", "marian-two", "madlad")
         ),
     ],
 )
@@ -49,6 +51,27 @@ def test_the_text_and_its_frame_stay_while_the_tokens_change(tmp_path, kind):
     assert sorted(shown) != sorted(expected)
     assert all(source[: len(head)] == head for source, _ in cased.ids() if kind != "qwen3")
     assert not any(vocabulary.unknown in target for _, target in cased.ids())
+
+
+def test_trimming_keeps_the_subwords_of_the_other_case(tmp_path):
+    model = load("t5-tasks", tmp_path)
+    data = Run(tmp_path, [("a b", "c d")] * 3, model).config.data
+    assert not open_trimmed_data(data, False, model).tokenizer.has_source_token("▁D")
+    data.augment_case = 0.1
+    assert open_trimmed_data(data, False, model).tokenizer.has_source_token("▁D")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["t5-tasks", "nllb", "m2m-100", "marian", "qwen3"])
+def test_new_subwords_are_split_and_recased_as_others_are(tmp_path, kind):
+    pairs = [(de, f"{en} abcd Hefga") for de, en in LETTER_PAIRS]
+    base = load(kind, tmp_path).with_languages("de", "en")
+    model = adapt_tokenizer(base, Run(tmp_path, pairs, base, new_subwords=20).config.data)
+    assert len(model.encode_target("a abcd")) < len(base.encode_target("a abcd"))
+    run = Run(tmp_path, pairs, model, augment_case=0.5, subword_dropout=0.5, max_tokens=1000)
+    assert sorted(en.upper() for _, en in run.texts()) == sorted(en.upper() for _, en in pairs)
+    assert any(en.endswith("ABCD HEFGA") for _, en in run.texts())
+    assert len({tuple(en[-3:]) for de, en in run.ids() if run.decode((de, en))[1][-1] == "a"}) > 1
 
 
 def test_bytes_have_no_subwords_to_drop(tmp_path):

@@ -11,9 +11,9 @@ def characters(pairs):
     return sum(len(source) + len(target) for source, target in pairs)
 
 
-def raw_size(pairs, shares):
+def raw_size(pairs, shares, **facts):
     alphabet = set("".join(source + target for source, target in pairs))
-    return CorpusSize(len(pairs), characters(pairs), shares, False, len(alphabet))
+    return CorpusSize(len(pairs), characters(pairs), shares, False, len(alphabet), **facts)
 
 
 def test_shards_tables_and_folders_add_up(tmp_path, log):
@@ -22,7 +22,7 @@ def test_shards_tables_and_folders_add_up(tmp_path, log):
     assert training_size(de_en(plain)) == raw_size(PAIRS[:30], shares=True)
     corpora = [{"path": str(plain)}, {"path": str(tmp_path)}]
     mixed = DataConfig(corpora=corpora, source_lang="de", target_lang="en", bpe="none")
-    assert training_size(mixed) == raw_size(PAIRS[:45], shares=False)
+    assert training_size(mixed) == raw_size(PAIRS[:45], shares=False, has_subword_model=False)
     assert "learning" not in log.text
 
 

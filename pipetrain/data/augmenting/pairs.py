@@ -1,6 +1,7 @@
 """Changes the case of a training pair, by decoding its ids and encoding them again."""
 
 import logging
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 Pair = tuple[np.ndarray, np.ndarray]
 
 _SAMPLE_SIZE = 200
+_MOST_RECASED = 50_000
 _LETTER_BY_LETTER = 2  # From so many times the tokens on, a vocabulary spells capitals out.
 
 
@@ -71,6 +73,14 @@ def _without_moses(tokenizer: Tokenizer) -> Tokenizer:
         return bare
     words = moses_tokenize(prefix, tokenizer.source_lang, split_dashes=True)
     return bare.with_flags(DataConfig(source_prefix=f"{words} "))
+
+
+def recased_pairs(split: Split, tokenizer: Tokenizer) -> Iterator[Pair]:
+    """Yield both forms of the split's pairs, or of some tens of thousands of them."""
+    recaser = PairRecaser(tokenizer)
+    for line in range(0, len(split), 1 + len(split) // _MOST_RECASED):
+        yield recaser.upper(split.source[line], split.target[line])
+        yield recaser.lower(split.source[line], split.target[line])
 
 
 def log_upper_case(split: Split, tokenizer: Tokenizer) -> None:

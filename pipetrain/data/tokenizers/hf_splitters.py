@@ -1,6 +1,7 @@
 """Reads the subword model of a tokenizer of `transformers`, for subword dropout."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
 from pipetrain.data.tokenizers.added_tokens import sentencepiece_processors
@@ -13,6 +14,7 @@ from pipetrain.data.tokenizers.splitters import (
 )
 
 
+@lru_cache(maxsize=2)
 def library_splitter(library: Any, side: int, size: int) -> Splitter | None:
     """Return the splitter for `size` ids of a tokenizer of `transformers`, if it has subwords."""
     tokens = token_list(library, side, size)
