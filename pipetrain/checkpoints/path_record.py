@@ -21,8 +21,11 @@ def hide_paths(config: dict[str, Any], progress: dict[str, Any]) -> dict[str, st
             paths[stand_in] = text
         return stand_in
 
-    for key in (KEYS[name] for name in keys_with(Tag.PATH)):
+    for key in (KEYS[name] for name in keys_with(Tag.PATH) - {"data.corpora"}):
         config[key.section][key.field] = map_text(hide, config[key.section][key.field])
+    for corpus in config["data"]["corpora"] or ():
+        # A prefix such as "/short " is text that decoding needs.
+        corpus |= {name: map_text(hide, corpus[name]) for name in corpus.keys() - {"source_prefix"}}
     progress |= map_text(hide, progress)
     return paths
 

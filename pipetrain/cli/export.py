@@ -47,7 +47,12 @@ def run(args: argparse.Namespace, config: Config) -> None:
         huggingface,
         peft,
     )
-    from pipetrain.interop.exports.preprocessing import EXAMPLE, needs_example, write_example
+    from pipetrain.interop.exports.preprocessing import (
+        EXAMPLE,
+        needs_example,
+        reverse_note,
+        write_example,
+    )
     from pipetrain.loading.models import model_files
 
     _check_quantization(args.quantization, args.format)
@@ -78,6 +83,8 @@ def run(args: argparse.Namespace, config: Config) -> None:
     log.info(f"wrote {args.output}")
     if has_example:
         log.info(f"{example}.py shows how to give it text")
+    if note := reverse_note(model):
+        log.info(note)
 
 
 def _check_quantization(quantization: str | None, kind: str) -> None:

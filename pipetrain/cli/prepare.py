@@ -186,9 +186,9 @@ def _load_tokenizer(name: str, data: DataConfig) -> "SubwordTokenizer":
             f"{name} comes from fairseq, which keeps dictionaries with the data. "
             "Give those to --srcdict and --tgtdict."
         )
-    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.source_prefix:
+    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.untagged_prefix:
         raise UserError(
-            f"{name} is pretrained, or puts a tag or a prefix before each source, and a prepared "
+            f"{name} is pretrained, or puts a prefix before each source, and a prepared "
             "folder can hold neither. Give the folder of text as DATA: it is tokenised once."
         )
     if data.source_lang == tokenizer.target_lang or data.target_lang == tokenizer.source_lang:
@@ -199,4 +199,6 @@ def _load_tokenizer(name: str, data: DataConfig) -> "SubwordTokenizer":
     if data.joined_dictionary and tokenizer.source_dictionary != tokenizer.target_dictionary:
         raise UserError(f"{name} has two dictionaries. Leave out --joined-dictionary.")
     langs = data.source_lang or tokenizer.source_lang, data.target_lang or tokenizer.target_lang
-    return replace(tokenizer, directions=()).with_languages(*langs).with_flags(data)
+    return (
+        replace(tokenizer, directions=(), source_prefix="").with_languages(*langs).with_flags(data)
+    )

@@ -282,7 +282,9 @@ def _fit_validation(
     validation, saving, limits = config.validation, config.checkpoint, config.optimization
     if not validation.eval_bleu:
         del settings["checkpoint.best_checkpoint_metric"]
-    if validation.disable_validation or validation.validate_after_updates:
+    # The first weights know no reverse direction, however well they score in the forward one.
+    keeps_reverse = config.data.both_directions and not config.data.both_directions_epochs
+    if validation.disable_validation or validation.validate_after_updates or keeps_reverse:
         settings.pop("validation.validate_first", None)
     keeps_epochs = saving.keep_last_epochs > 0 or not saving.no_epoch_checkpoints
     if keeps_epochs:

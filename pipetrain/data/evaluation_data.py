@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.split import Corpus
 from pipetrain.data.opening import find_direction, is_raw, open_corpus, resolve_data_folder
-from pipetrain.data.reversing import reverse_corpus
+from pipetrain.data.preparing.raw import encode_splits, find_split_texts
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.training_data import DataFolder, folder_configs, training_folders
 from pipetrain.errors import UserError
@@ -30,14 +31,14 @@ def open_as_trained(
     direction, here = find_direction(data, model), resolve_data_folder(data).resolve()
     entries = folder_configs(replace(trained.data, path=trained_path, corpus=None))
     entries = [e for e in entries if e.path and expand_home(e.path).resolve() == here]
+    is_reverse = False
     if model and trained.data.both_directions and not data.columns:
         listed = [
             find_direction(entry, None if trained.data.corpora else model) for entry in entries
         ]
-        if direction not in listed and direction[::-1] in listed:
-            forward = replace(data, source_lang=direction[1], target_lang=direction[0])
-            corpus = open_as_trained(forward, splits, model, trained, trained_path)
-            return reverse_corpus(corpus, splits, is_raw=True)
+        # The reverse was made from the forward pairs, and a table may not say which side is which.
+        if is_reverse := direction not in listed and direction[::-1] in listed:
+            direction = direction[::-1]
     if entries and not data.columns:
         data = replace(data, columns=_columns_in_training(entries, direction))
     if entries:  # It decides whether a table's target is its column `chosen`.
@@ -49,6 +50,11 @@ def open_as_trained(
         data = replace(data, train_subset=run.train_subset, both_directions=run.both_directions)
         if (folder := DataFolder(data, direction)).can_hold_out():
             hold_out_of = folder.shards
+    if model and is_reverse:
+        texts = find_split_texts(here, data, splits, direction, hold_out_of)
+        swapped = {name: Bitext(texts[name].target, texts[name].source) for name in splits}
+        tokenizer = model.with_languages(*direction[::-1]).with_flags(data)
+        return Corpus(tokenizer, encode_splits(swapped, tokenizer))
     corpus = open_corpus(data, splits, model, hold_out_of)
     pairs = {name: replace(split, rejected=None) for name, split in corpus.splits.items()}
     return replace(corpus, splits=pairs)

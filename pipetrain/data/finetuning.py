@@ -1,9 +1,12 @@
 """Adapts a model's tokenizer to the text that the model is to be fine-tuned on."""
 
+from dataclasses import replace
+
+from pipetrain.data.corpus_prefixes import has_corpus_prefixes
 from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.text import FileLines
-from pipetrain.data.tokenizers.interface import Tokenizer, TrainingText
-from pipetrain.data.training_data import folder_configs, training_folders
+from pipetrain.data.tokenizers.interface import Tokenizer, TrainingText, may_add_characters
+from pipetrain.data.training_data import folder_configs, folder_prefixes, training_folders
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -32,6 +35,10 @@ def adapt_tokenizer(tokenizer: Tokenizer | None, data: DataConfig) -> Tokenizer 
         if folder.both_ways
         for text in map(folder.text, folder.shards)
     ]
+    if data.both_directions or has_corpus_prefixes(data):
+        prefixes, data = folder_prefixes(folders), replace(data, source_prefix=None)
+        texts += [TrainingText(direction, [prefix], []) for direction, prefix in prefixes if prefix]
+        tokenizer = tokenizer.adapt_to_prefixes(prefixes, may_add_characters(data))
     return tokenizer.adapt_to_texts(texts, data)
 
 

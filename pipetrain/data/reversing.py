@@ -16,10 +16,11 @@ from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
 
 
-def reverse_corpus(corpus: Corpus, keys: Iterable[str], is_raw: bool) -> Corpus:
-    """Return the splits under `keys` in the other direction, with names such as valid.en-de."""
-    source, target = corpus.tokenizer.target_lang, corpus.tokenizer.source_lang
-    tokenizer = corpus.tokenizer.with_languages(source, target)
+def reverse_corpus(
+    corpus: Corpus, keys: Iterable[str], tokenizer: Tokenizer, is_raw: bool
+) -> Corpus:
+    """Return the splits under `keys` in the direction of `tokenizer`, named such as valid.en-de."""
+    source, target = tokenizer.source_lang, tokenizer.target_lang
     forward = {key: corpus.splits[key] for key in keys}
     if is_raw:
         splits = encode_splits({key: _swapped_text(forward[key]) for key in forward}, tokenizer)

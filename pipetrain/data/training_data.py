@@ -15,6 +15,7 @@ from pipetrain.data.corpora.discovery import find_lone_sources, find_split, no_r
 from pipetrain.data.corpora.mixture import Mixture, ShardMixture, TwoWayMixture, WeightedMixture
 from pipetrain.data.corpora.prepared import find_prefix
 from pipetrain.data.corpora.split import Corpus, MissingSplit, Split
+from pipetrain.data.corpus_prefixes import check_prefixes, has_corpus_prefixes
 from pipetrain.data.opening import (
     find_direction,
     is_raw,
@@ -27,7 +28,7 @@ from pipetrain.data.preparing.holdout import MIN_PAIRS, hold_out
 from pipetrain.data.preparing.raw import learn_cached_tokenizer
 from pipetrain.data.reversing import check_reversible, reverse_corpus
 from pipetrain.data.text import read_lines
-from pipetrain.data.tokenizers.interface import Direction, Tokenizer
+from pipetrain.data.tokenizers.interface import CorpusPrefix, Direction, Tokenizer
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
@@ -52,10 +53,13 @@ class TrainingData:
     valid: list[ValidationSet]
     untrimmed: Tokenizer | None = None
     """The tokenizer from which --trim-vocabulary has just made this data's."""
+    shared: Tokenizer | None = None
+    """The tokenizer without the corpora's own prefixes, if they have such."""
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.corpora[0].tokenizer
+        """The tokenizer that the run stores."""
+        return self.shared or self.corpora[0].tokenizer
 
     def tokenizer_of(self, split: Split) -> Tokenizer:
         """Return the tokenizer for the languages of one of the corpora's splits."""
@@ -146,6 +150,7 @@ def folder_configs(data: DataConfig) -> list[DataConfig]:
             source_lang=entry.get("source_lang", data.source_lang),
             target_lang=entry.get("target_lang", data.target_lang),
             columns=entry.get("columns", data.columns),
+            source_prefix=entry.get("source_prefix", data.source_prefix),
             corpora=None,
         )
         for entry in data.corpora
@@ -162,13 +167,19 @@ def training_folders(data: DataConfig, model: Tokenizer | None) -> list[DataFold
     return [replace(one, both_ways=not any(map(one.is_reverse_of, folders))) for one in folders]
 
 
+def folder_prefixes(folders: Sequence[DataFolder]) -> list[CorpusPrefix]:
+    """List each folder's direction and prefix, and then each reverse, which has no prefix."""
+    forward = [(folder.direction, folder.settings.source_prefix) for folder in folders]
+    return forward + [(folder.direction[::-1], None) for folder in folders if folder.both_ways]
+
+
 def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | None) -> TrainingData:
     """Open the training and validation splits, in the ids of `model` if there is one."""
     folders = training_folders(data, model)
     if data.preference:
         _check_rejected(folders)
     holding_out, subsets = choose_validation(data, folders, validates)
-    shares_tokenizer = len(folders) > 1 or data.both_directions
+    shares_tokenizer = len(folders) > 1 or data.both_directions or has_corpus_prefixes(data)
     if shares_tokenizer:
         model = _shared_tokenizer(data, folders, model, holding_out)
     corpora = []
@@ -192,11 +203,16 @@ def open_training_data(data: DataConfig, validates: bool, model: Tokenizer | Non
                 split = corpus.splits[name] = replace(split, rejected=None)
             valid.append(ValidationSet(split, corpus.tokenizer, picks_best))
     opened = TrainingData(corpora, _build_mixture(data, train), valid)
-    return _with_reverses(opened, data, folders) if data.both_directions else opened
+    if model and data.both_directions:
+        opened = _with_reverses(opened, data, folders, model)
+    if has_corpus_prefixes(data):
+        check_prefixes([corpus.tokenizer for corpus in opened.corpora])
+        opened = replace(opened, shared=model)
+    return opened
 
 
 def _with_reverses(
-    forward: TrainingData, data: DataConfig, folders: Sequence[DataFolder]
+    forward: TrainingData, data: DataConfig, folders: Sequence[DataFolder], model: Tokenizer
 ) -> TrainingData:
     """Add the reverse of each folder that is learned both ways. It never picks the best model."""
     assert not isinstance(forward.mixture, TwoWayMixture)
@@ -206,7 +222,9 @@ def _with_reverses(
         if folder.both_ways:
             # A run that ends in one direction has no use for the other's scores.
             keys = folder.shards if data.both_directions_epochs else list(corpus.splits)
-            reverse = reverse_corpus(corpus, keys, is_raw(folder.settings))
+            flags = replace(folder.settings, source_prefix=None)
+            tokenizer = model.with_languages(*folder.direction[::-1]).with_flags(flags)
+            reverse = reverse_corpus(corpus, keys, tokenizer, is_raw(folder.settings))
             corpora.append(reverse)
             parts |= dict(enumerate((reverse.splits[key] for key in folder.shards), first_part))
             for key in keys[len(folder.shards) :]:
@@ -317,13 +335,16 @@ def _shared_tokenizer(
                 shards[0], _ = hold_out(shards, folder.direction, data.both_directions)
             texts += [(text, folder.direction) for text in shards]
         model = learn_cached_tokenizer(data, texts, [text for text, _ in texts])
+        if has_corpus_prefixes(data):
+            model = model.adapt_to_prefixes(folder_prefixes(folders), may_add_tokens=True)
+    if has_corpus_prefixes(data):
+        data = replace(data, source_prefix=None)
     # A pretrained model needs its codes to know the languages, and tags depend on the segmenter.
     if data.lang_codes or (prepared and not model.is_multilingual):
         model = model.with_languages(*directions[0]).with_flags(data)
     if data.both_directions:
         check_reversible(model)
-    reverses = [folder.direction[::-1] for folder in folders if folder.both_ways]
-    return model.with_directions([*directions, *reverses])
+    return model.with_directions([direction for direction, _ in folder_prefixes(folders)])
 
 
 def corpus_names(data: DataConfig, folders: Sequence[DataFolder]) -> list[str]:

@@ -18,10 +18,13 @@ from pipetrain.checkpoints.compatibility import (
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.corpora.report import log_corpus_stats
 from pipetrain.data.corpora.split import Corpus
+from pipetrain.data.corpus_prefixes import has_corpus_prefixes
 from pipetrain.data.evaluation_data import open_as_trained
+from pipetrain.data.opening import find_direction
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import RunError, UserError
 from pipetrain.inference.job import inference_job
+from pipetrain.inference.run_defaults import complete_prefix, complete_reverse_direction
 from pipetrain.inference.settings import (
     decoding_config,
     given_quantize,
@@ -31,7 +34,6 @@ from pipetrain.inference.settings import (
 from pipetrain.inference.tokenizing import (
     check_languages,
     check_room_for_text,
-    complete_reverse_direction,
     resolve_tokenizer,
 )
 from pipetrain.loading.models import ensemble_member_names, open_model, resolve_checkpoint
@@ -159,6 +161,8 @@ class Session:
         data = complete_reverse_direction(self.checkpoint, data)
         if tokenizer:
             check_languages(tokenizer, data, self._primary.name)
+            if has_corpus_prefixes(self.checkpoint.config.data):
+                data = complete_prefix(self.checkpoint, data, find_direction(data, tokenizer))
         trained, trained_path = self.checkpoint.config, self.training_data()
         corpus = run_leader_first(
             self.team, lambda: open_as_trained(data, splits, tokenizer, trained, trained_path)

@@ -7,8 +7,8 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.opening import read_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.languages import same_language
-from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
+from pipetrain.inference.run_defaults import complete_prefix, complete_reverse_direction
 from pipetrain.inference.settings import source_language
 from pipetrain.schema import DataConfig, ModelConfig
 
@@ -24,26 +24,8 @@ def resolve_tokenizer(checkpoint: Checkpoint, data: DataConfig, name: str) -> To
     data = _respell_languages(tokenizer, data)
     source = source_language(data, checkpoint.config.data) or tokenizer.source_lang
     target = data.target_lang or tokenizer.target_lang
+    data = complete_prefix(checkpoint, data, (source, target))
     return tokenizer.with_languages(source, target).with_flags(data)
-
-
-def complete_reverse_direction(checkpoint: Checkpoint, data: DataConfig) -> DataConfig:
-    """Add the other language where -s or -t alone asks for a reverse of --both-directions."""
-    tokenizer, trained = checkpoint.tokenizer, checkpoint.config.data
-    if not (tokenizer and trained.both_directions) or (data.source_lang and data.target_lang):
-        return data
-    forward = [(tokenizer.source_lang, tokenizer.target_lang)] + [
-        (entry.source_lang, entry.target_lang)
-        for entry in folder_configs(trained)
-        if entry.source_lang and entry.target_lang
-    ]
-    side, asked = (0, data.source_lang) if data.source_lang else (1, data.target_lang)
-    if not asked or any(same_language(asked, direction[side]) for direction in forward):
-        return data
-    for target, source in forward:
-        if same_language(asked, (source, target)[side]):
-            return replace(data, source_lang=source, target_lang=target)
-    return data
 
 
 def _fairseq_tokenizer(checkpoint: Checkpoint, data: DataConfig, name: str) -> Tokenizer:

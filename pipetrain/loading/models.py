@@ -3,9 +3,10 @@
 import logging
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
-from pipetrain.checkpoints.compatibility import vocabulary_sizes
+from pipetrain.checkpoints.compatibility import check_dictionaries, vocabulary_sizes
 from pipetrain.checkpoints.folder import (
     BEST,
     LAST,
@@ -14,9 +15,11 @@ from pipetrain.checkpoints.folder import (
     list_checkpoints,
 )
 from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
+from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.text import refuse_unreadable, unreadable_error
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
+from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from pipetrain.interop.huggingface.loading import base_folder, open_pretrained, pretrained_outline
@@ -92,6 +95,20 @@ def open_model(
     if path.suffix == ".safetensors" or start.endswith(b"{"):
         return read_checkpoint(path)
     return read_fairseq(path)
+
+
+def open_base_model(name: str, data: DataConfig, with_weights: bool = True) -> Checkpoint:
+    """Open the model to fine-tune. One of fairseq's takes DATA's vocabulary if tags are to join."""
+    checkpoint = open_model(name, with_weights, data)
+    if not (checkpoint.is_from_fairseq and data.both_directions):
+        return checkpoint
+    if not (tokenizer := prepared_tokenizer(folder_configs(data)[0], None)):
+        raise UserError(
+            f"{name} comes from fairseq, which keeps dictionaries with the data, but DATA is raw "
+            "text. Prepare it with the model's --srcdict and --joined-dictionary, and give that."
+        )
+    check_dictionaries(checkpoint, tokenizer, name)
+    return replace(checkpoint, tokenizer=tokenizer)
 
 
 def open_outline(name: str, data: DataConfig | None = None) -> tuple[Config, Vocabulary]:

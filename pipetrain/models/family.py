@@ -83,7 +83,10 @@ class Family(ABC):
 
     def pack(self, sources: Rows, targets: Rows, views: int = 1) -> Pairs:
         """Return one chunk's data."""
-        return Pairs(sources, targets, self.vocabulary.start, views)
+        vocabulary = self.vocabulary
+        # mBART-25 starts from the language token that ends a target, and a batch may mix languages.
+        from_language = vocabulary.start in vocabulary.target.after[1:]
+        return Pairs(sources, targets, None if from_language else vocabulary.start, views)
 
     def prompts(self, sources: Rows) -> list[list[int]]:
         """Return the tokens that the decoder reads before each translation."""

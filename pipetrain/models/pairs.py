@@ -52,9 +52,11 @@ class Pairs:
     _comparison: Comparison | None = None
     _chosen_tokens = 0
 
-    def __init__(self, sources: Rows, targets: Rows, start: int, views: int = 1) -> None:
+    def __init__(self, sources: Rows, targets: Rows, start: int | None, views: int = 1) -> None:
+        """Pack the pairs. Without `start`, the decoder starts from each target's last token."""
         labels, positions, *layout = pack(targets)
-        inputs = np.where(positions == 0, start, np.roll(labels, 1))
+        inputs = np.roll(labels, 1)
+        inputs[positions == 0] = [target[-1] for target in targets] if start is None else start
         masked = inputs[:0]
         self.masked_tokens = int(np.count_nonzero(labels < 0))
         if self.masked_tokens:  # See `mask_token`.

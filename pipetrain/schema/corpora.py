@@ -8,7 +8,7 @@ from typing import Any
 
 from pipetrain.errors import UserError, did_you_mean
 
-_FIELDS = ("path", "source_lang", "target_lang", "columns", "weight", "name")
+_FIELDS = ("path", "source_lang", "target_lang", "columns", "source_prefix", "weight", "name")
 EXAMPLE = "{path: news, source_lang: en, target_lang: de, weight: 2}"
 
 
@@ -23,6 +23,8 @@ def check_corpus(entry: Any, label: str) -> dict[str, Any]:
                 + did_you_mean(str(name), _FIELDS)
             )
     fields = {name: value for name, value in entry.items() if value is not None}
+    if fields.get("source_prefix") == "null":  # On the command line, every scalar is text.
+        del fields["source_prefix"]
     if "path" not in fields:
         raise UserError(f"{label} has no path. Expected such as {EXAMPLE}.")
     for name, value in fields.items():
@@ -30,7 +32,7 @@ def check_corpus(entry: Any, label: str) -> dict[str, Any]:
             fields[name] = _parse_weight(value, label)
         elif name == "columns":
             fields[name] = _parse_columns(value, label)
-        elif not (isinstance(value, str) and value):
+        elif not (isinstance(value, str) and (value or name == "source_prefix")):
             raise UserError(
                 f"the {name} of {label} is {reprlib.repr(value)}, but must be text. "
                 "Put it in quotes."

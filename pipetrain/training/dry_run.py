@@ -22,7 +22,7 @@ from pipetrain.data.trimmed_data import not_trimmable_error, open_trimmed_data
 from pipetrain.distilling.corpus import write_stand_in
 from pipetrain.errors import UserError
 from pipetrain.loading.augmented import training_loader
-from pipetrain.loading.models import open_model, open_outline
+from pipetrain.loading.models import open_base_model, open_outline
 from pipetrain.models.families import family_of
 from pipetrain.models.task import Task, check_balance
 from pipetrain.models.tuning import frozen_tables
@@ -41,7 +41,7 @@ def forecast_from_profile(config: Config, given: Collection[str]) -> Forecast:
     """Forecast a run from a profile of its model on real batches."""
     tokenizer = None
     if name := config.checkpoint.finetune_from_model:
-        stored = open_model(name, with_weights=False, data=config.data)
+        stored = open_base_model(name, config.data, with_weights=False)
         config, tokenizer = _with_base_model(config, given, stored.config), stored.tokenizer
     else:
         refuse_new_subwords(config.data)

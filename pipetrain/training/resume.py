@@ -19,7 +19,7 @@ from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer, requested_tokens
 from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
-from pipetrain.loading.models import open_model, resolve_checkpoint
+from pipetrain.loading.models import open_base_model, open_model, resolve_checkpoint
 from pipetrain.models.task import Task
 from pipetrain.objectives import make_objective
 from pipetrain.runtime.tensors import TensorSource
@@ -114,7 +114,7 @@ def find_starting_point(
     if name := restore or flags.finetune_from_model:
         advice = "Give the flags that it was trained with." if restore else "Leave those flags out."
         name, existing = resolve_checkpoint(name), start.existing if start else None
-        checkpoint = open_model(name, data=config.data)
+        checkpoint = (open_model if restore else open_base_model)(name, data=config.data)
         start = _start_from(name, checkpoint, config, given, advice, is_new_run=not restore)
         if existing and restore:
             check_restore_file(existing, checkpoint, name, folder)

@@ -260,7 +260,7 @@ def _open_data(
     trims = data.trim_vocabulary and start and start.is_new_run
     opened = (open_trimmed_data if trims else open_training_data)(data, validates, tokenizer)
     if start:
-        start.check_vocabulary(opened.tokenizer)
+        start.check_vocabulary(opened.corpora[0].tokenizer)
         for corpus in opened.corpora:
             check_room_for_text(corpus.tokenizer, model)
     if describe:

@@ -49,18 +49,18 @@ def with_text_settings(
         if not earlier:  # The config is from --print-config, which shows defaults in their place.
             is_default = limit == (GenerationConfig.max_len_a, GenerationConfig.max_len_b)
             fixed = set(fixed) - {"generation.remove_bpe", *(_LENGTH_LIMIT if is_default else ())}
-    mixture, reverse_parts = data.mixture, []
+    mixture = data.mixture
     if isinstance(mixture, TwoWayMixture):  # The facts are those of the forward direction.
-        reverse_parts, mixture = list(mixture.reverse.values()), mixture.forward
+        mixture = mixture.forward
     pairs, source_sizes, target_sizes, longest = _sample_pairs(config, data, mixture.parts)
     if not pairs:
         return config
     limits = [_length_limit(source_sizes, target_sizes)]
-    if reverse_parts and not config.data.both_directions_epochs:
-        _, reverse_sources, reverse_targets, also = _sample_pairs(config, data, reverse_parts)
-        if len(reverse_sources):
-            limits.append(_length_limit(reverse_sources, reverse_targets))
-            longest = max(longest, also)
+    for parts in _separate_tasks(data):
+        _, task_sources, task_targets, task_longest = _sample_pairs(config, data, parts)
+        if len(task_sources):
+            limits.append(_length_limit(task_sources, task_targets))
+            longest = max(longest, task_longest)
     sets_limit = not (as_fairseq or _LENGTH_LIMIT & set(fixed))
     if sets_limit:
         slope, intercept = max(limit[0] for limit in limits), max(limit[1] for limit in limits)
@@ -81,6 +81,21 @@ def with_text_settings(
         validates_as_fairseq=as_fairseq,
     )
     return replace(config, generation=replace(generation, training_text=facts.to_json()))
+
+
+def _separate_tasks(data: TrainingData) -> list[list[Split]]:
+    """Return the groups of parts whose lengths may differ: each prefix's, and the reverse pairs."""
+    mixture, reverse = data.mixture, []
+    if isinstance(mixture, TwoWayMixture):
+        if mixture.reverse and not mixture.epochs:
+            reverse = [list(mixture.reverse.values())]
+        mixture = mixture.forward
+    by_prefix: dict[str, list[Split]] = {}
+    for corpus in data.corpora if data.shared else ():
+        for split in corpus.splits.values():
+            if any(split is part for part in mixture.parts):
+                by_prefix.setdefault(corpus.tokenizer.source_prefix, []).append(split)
+    return [*by_prefix.values(), *reverse]
 
 
 def _sample_pairs(

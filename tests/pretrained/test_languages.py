@@ -35,12 +35,8 @@ def test_each_direction_is_validated_as_it_is_evaluated(kind, saved, toy, tmp_pa
         assert [row["loss"], row["chrf"]] == pytest.approx([scores["loss"], scores["chrf"]])
 
 
-@pytest.mark.parametrize(
-    ("kind", "reason"), [("bart", "tells en and de"), ("mbart-25", "mBART-25")]
-)
-def test_a_model_that_cannot_mix_them_is_refused(kind, reason, saved, tmp_path):
-    run = ["--finetune-from-model", saved(kind), "--save-dir", tmp_path / "run"]
+def test_one_prefix_for_two_target_languages_is_refused(saved, tmp_path):
+    run = ["--finetune-from-model", saved("bart"), "--save-dir", tmp_path / "run"]
     run += ["--source-prefix", "a: "]
-    assert (
-        reason in in_process("train", both_ways(write_toy(tmp_path)), *FLAGS, *run, status=2).stderr
-    )
+    done = in_process("train", both_ways(write_toy(tmp_path)), *FLAGS, *run, status=2)
+    assert "tells en and de" in done.stderr

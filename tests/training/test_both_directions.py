@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from pipetrain.schema import DataConfig
 from tests.command import in_process, metrics
 from tests.toy import TOY, history, tensors, write_languages, write_toy
 
+FIXTURES = Path(__file__).parents[1] / "fairseq" / "fixtures"
 BOTH = {"source_lang": "de", "target_lang": "en", "bpe": "none", "both_directions": True}
 
 
@@ -155,6 +158,53 @@ def test_a_run_cannot_switch_but_may_move_the_last_epoch_of_both(two_way, toy_ru
     assert "--both-directions-epochs 4" in train("data.both_directions=false", status=2)
     train("--both-directions-epochs", 4, "--max-epoch", 5)
     assert history(tmp_path / "run", "train")[-1]["num_updates"] == 4 * 18 + 9
+
+
+def test_a_model_of_one_direction_learns_the_other_from_text(toy_run, train, tmp_path):
+    train("--finetune-from-model", toy_run, "--both-directions", "--lr", 1e-9, "--max-update", 1)
+    before, after = (tensors(run, "checkpoint_best") for run in (toy_run, tmp_path / "run"))
+    old, new = (weights["model/source_embedding.weight"] for weights in (before, after))
+    torch.testing.assert_close(new[: len(old)], old)
+    assert len(new) > len(old)
+
+
+@pytest.mark.slow
+def test_a_fairseq_model_learns_the_other_direction_from_its_prepared_data(tmp_path):
+    run = ["--finetune-from-model", FIXTURES / "pre_norm_joined.pt", "--both-directions", "--cpu"]
+    run += ["--max-update", 2, "--max-len-b", 4, "--save-dir", tmp_path / "run"]
+    in_process("train", FIXTURES / "joined", *run)
+    in_process("train", FIXTURES / "joined", *run, "--max-update", 3)
+    last = tmp_path / "run" / "checkpoint_last.safetensors"
+    flags = ["--path", last, "--split", "valid", "--json", "-s", "en", "-t", "de", "--cpu"]
+    scores = json.loads(in_process("evaluate", FIXTURES / "joined", *flags).stdout)
+    assert scores["loss"] == pytest.approx(metrics(tmp_path / "run", "valid")[-1]["loss"], abs=1e-3)
+
+
+def test_evaluate_turns_a_table_without_languages_round_and_finds_the_held_out_pairs(
+    toy, train, tmp_path
+):
+    rows = zip(lines(toy / "train.de"), lines(toy / "train.en"), strict=True)
+    (folder := tmp_path / "table").mkdir()
+    (folder / "train.tsv").write_text("".join(f"{de}\t{en}\n" for de, en in rows))
+    train("--both-directions", "--max-update", 5, data=folder)
+    flags = ["--path", tmp_path / "run", "--split", "valid", "--json", "-s", "en"]
+    scores = json.loads(in_process("evaluate", *flags).stdout)
+    assert scores["loss"] == pytest.approx(metrics(tmp_path / "run", "valid")[-1]["loss"], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_text_is_prepared_for_such_a_model_without_tags(two_way, toy, tmp_path):
+    flags = ["-s", "en", "-t", "de", "--path", two_way]
+    for name, more in {"both": [], "source": ["--only-source"]}.items():
+        in_process(
+            "prepare", *flags, "--testpref", toy / "test", "--destdir", tmp_path / name, *more
+        )
+    outputs = [
+        sorted(re.findall("H-.*", in_process("generate", data, *flags).stdout))
+        for data in (toy, tmp_path / "both", tmp_path / "source")
+    ]
+    assert len(outputs[0]) == 12
+    assert outputs[0] == outputs[1] == outputs[2]
 
 
 def test_two_dictionaries_and_preferences_are_refused(toy, tmp_path):

@@ -39,18 +39,7 @@ def open_raw(
     """
     source, target = find_languages(folder, data, model)
     needed = names if model else [data.train_subset, *names]
-    texts = {
-        name: find_split(folder, name, source, target, data.columns, bool(data.preference))
-        for name in dict.fromkeys([*needed, *hold_out_of])
-        if not (hold_out_of and name == "valid")
-    }
-    if hold_out_of:
-        shards = [texts[name] for name in hold_out_of]
-        texts[hold_out_of[0]], texts["valid"] = hold_out(
-            shards, (source, target), data.both_directions
-        )
-        pairs, origin = texts["valid"].size[0], shards[0].name
-        log.info(f"found no valid split, so {pairs:,} pairs of {origin} are held out as valid")
+    texts = find_split_texts(folder, data, needed, (source, target), hold_out_of)
     if model is None:
         shards = [text for name, text in texts.items() if is_shard(name, data.train_subset)]
         model = learn_cached_tokenizer(
@@ -58,6 +47,27 @@ def open_raw(
         )
     tokenizer = model.with_languages(source, target).with_flags(data)
     return Corpus(tokenizer, encode_splits({name: texts[name] for name in names}, tokenizer))
+
+
+def find_split_texts(
+    folder: Path,
+    data: DataConfig,
+    names: Sequence[str],
+    direction: Direction,
+    hold_out_of: Sequence[str],
+) -> dict[str, Bitext]:
+    """Return the text of the named splits, and of the shards that valid is held out of."""
+    texts = {
+        name: find_split(folder, name, *direction, data.columns, bool(data.preference))
+        for name in dict.fromkeys([*names, *hold_out_of])
+        if not (hold_out_of and name == "valid")
+    }
+    if hold_out_of:
+        shards = [texts[name] for name in hold_out_of]
+        texts[hold_out_of[0]], texts["valid"] = hold_out(shards, direction, data.both_directions)
+        pairs, origin = texts["valid"].size[0], shards[0].name
+        log.info(f"found no valid split, so {pairs:,} pairs of {origin} are held out as valid")
+    return texts
 
 
 def encode_splits(texts: Mapping[str, Bitext], tokenizer: Tokenizer) -> dict[str, Split]:

@@ -1,5 +1,6 @@
 """A decoder-only model's tokenizer, whose source ids are the whole prompt."""
 
+import itertools
 import json
 import logging
 import re
@@ -33,6 +34,7 @@ from pipetrain.data.tokenizers.hf_library import (
 )
 from pipetrain.data.tokenizers.hf_splitters import library_splitter
 from pipetrain.data.tokenizers.interface import (
+    CorpusPrefix,
     Direction,
     SideVocabulary,
     TrainingText,
@@ -108,7 +110,7 @@ class DecoderOnlyTokenizer:
     uses_moses = lowercases = reads_moses_escapes = False
     has_other_tasks = prefix_chooses_direction = False
     reads_letters = is_multilingual = True
-    source_prefix = tag = ""
+    source_prefix = untagged_prefix = tag = ""
     added_tokens = ()
 
     @property
@@ -280,6 +282,8 @@ class DecoderOnlyTokenizer:
         """Refuse a direction that the prompt could not ask the model for, or that is none."""
         target = direction[TARGET]
         self._refuse_one_language(direction, name)
+        if direction in self.directions:
+            return
         if not self._names_language(TARGET) and contradicts(target, self.target_lang):
             raise UserError(
                 f"{name} translates into {self.target_lang}, and its prompt has no {{target_lang}} "
@@ -307,12 +311,14 @@ class DecoderOnlyTokenizer:
         for side, lang in enumerate(tokenizer.direction):
             if tokenizer._names_language(side):
                 tokenizer._check_has_name(lang, ("-s", "-t")[side])
-        targets = list(dict.fromkeys(target for _, target in tokenizer.directions))
-        if len(targets) > 1 and not tokenizer._names_language(TARGET):
-            raise UserError(
-                f"--prompt does not tell {targets[0]} and {targets[1]} apart, and the model is "
-                "trained to write both. Put {target_lang} into it."
-            )
+        for one, other in itertools.combinations(tokenizer.directions, 2):
+            # Between a direction and its reverse, the source's language tells as much.
+            sides = (SOURCE, TARGET) if one == other[::-1] else (TARGET,)
+            if one[TARGET] != other[TARGET] and not any(map(tokenizer._names_language, sides)):
+                raise UserError(
+                    f"--prompt does not tell {one[TARGET]} and {other[TARGET]} apart, and the "
+                    "model is trained to write both. Put {target_lang} into it."
+                )
         _make_frame(tokenizer)
         if not takes_language_codes(self.template):
             log.info(f"each source goes into the prompt {'{source}'.join(tokenizer.instruction)!r}")
@@ -328,6 +334,11 @@ class DecoderOnlyTokenizer:
     def trimmed_to(self, used: UsedIds) -> "DecoderOnlyTokenizer":
         frames = (_make_frame(self.with_languages(*direction)) for direction in self.directions)
         return trim(self, used, [index for frame in frames for index in frame.probed_ids])
+
+    def adapt_to_prefixes(self, prefixes: Sequence[CorpusPrefix], may_add_tokens: bool) -> Self:
+        for _, prefix in prefixes:
+            _refuse_prefix(prefix)
+        return self
 
     def to_files(self) -> dict[str, bytes]:
         """Return the published files and a manifest of all other fields, by name."""
@@ -394,11 +405,7 @@ class DecoderOnlyTokenizer:
     def _apply_flags(self, data: DataConfig) -> Self:
         """Apply --prompt, --lang-codes and --add-tokens, and refuse the flags for other models."""
         refuse_subword_flags(data)
-        if data.source_prefix:
-            raise UserError(
-                "--source-prefix is for encoder-decoders. Give a decoder-only model the whole "
-                f"instruction, as in --prompt {data.source_prefix + '{source}'!r}"
-            )
+        _refuse_prefix(data.source_prefix)
         if data.prompt is not None and takes_language_codes(self.template):
             raise UserError(
                 "this model's chat template writes its own instruction from -s and -t. "
@@ -411,6 +418,14 @@ class DecoderOnlyTokenizer:
         prompt = self.prompt if data.prompt is None else read_prompt(data.prompt)
         tokenizer = replace(self, prompt=prompt, names=tuple(names.items()))
         return add_requested_tokens(tokenizer, requested_tokens(data))
+
+
+def _refuse_prefix(prefix: str | None) -> None:
+    if prefix:
+        raise UserError(
+            "--source-prefix is for encoder-decoders. Give a decoder-only model the whole "
+            f"instruction, as in --prompt {prefix + '{source}'!r}"
+        )
 
 
 @lru_cache(maxsize=4)

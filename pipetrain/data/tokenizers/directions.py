@@ -80,8 +80,3 @@ def check_can_mix(tokenizers: Sequence["PretrainedTokenizer"]) -> None:
                 f"this model has no token or prefix that tells {pair} apart. Start a new run "
                 "with --finetune-from-model and without --source-prefix, which makes them."
             )
-        if one.vocabulary.start != other.vocabulary.start:
-            raise UserError(
-                f"this model's decoder starts from another token for each of {pair}, as "
-                "mBART-25's does, and one run cannot mix those. mBART-50 and NLLB can."
-            )

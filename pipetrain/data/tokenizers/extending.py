@@ -16,7 +16,7 @@ from pipetrain.data.tokenizers.hf_library import (
     missing_pieces,
     token_ids,
 )
-from pipetrain.data.tokenizers.interface import TrainingText
+from pipetrain.data.tokenizers.interface import CorpusPrefix, TrainingText
 from pipetrain.data.tokenizers.languages import is_language, matching_codes
 from pipetrain.data.tokenizers.new_subwords import learn_subwords
 from pipetrain.data.tokenizers.prefixes import ANY_SOURCE, make_task_prefix
@@ -119,6 +119,25 @@ def add_direction_prefix(
     if prefix is None or is_other_direction(tokenizer):
         return _record_prefix(tokenizer, prefix or "")
     return tokenizer
+
+
+def learn_corpus_prefixes(
+    tokenizer: "PretrainedTokenizer", prefixes: Sequence[CorpusPrefix]
+) -> "PretrainedTokenizer":
+    """Make each direction's first prefix its task, unless one of its corpora has none.
+
+    An earlier run's --source-prefix stays with that run's direction, and leaves the others.
+    """
+    if tokenizer.languages:  # It needs no prefix, so it has no tasks.
+        return tokenizer
+    learner = tokenizer
+    if tokenizer.prefix is not None and all(tokenizer.direction):
+        learner = replace(_record_prefix(tokenizer, tokenizer.prefix), prefix=None)
+    without = {direction for direction, prefix in prefixes if prefix is None}
+    for direction, prefix in reversed(prefixes):
+        if prefix is not None and direction not in without:
+            learner = _record_prefix(learner.with_languages(*direction), prefix)
+    return learner.with_languages(*tokenizer.direction)
 
 
 def _record_prefix(tokenizer: "PretrainedTokenizer", prefix: str) -> "PretrainedTokenizer":

@@ -14,6 +14,8 @@ from pipetrain.schema import DataConfig
 
 Direction = tuple[str, str]
 """A source language and a target language."""
+CorpusPrefix = tuple[Direction, str | None]
+"""A corpus's direction, and the prefix that was given for it, if any."""
 UnicodeForm = Literal["NFC", "NFKC"]
 UsedIds = tuple[Collection[int], Collection[int]]
 """The ids that occur in some sources, and those that occur in their targets."""
@@ -236,6 +238,10 @@ class Tokenizer(Protocol):
         """The text that is put before each source."""
 
     @property
+    def untagged_prefix(self) -> str:
+        """`source_prefix` without `tag`, which is what --source-prefix replaces."""
+
+    @property
     def prompt(self) -> str | None:
         """A decoder-only model's instruction, with its fields. None for any other model."""
 
@@ -282,6 +288,9 @@ class Tokenizer(Protocol):
 
     def adapt_to_texts(self, texts: Sequence[TrainingText], data: DataConfig) -> Self:
         """Add what a new fine-tuning run needs: characters, subwords, and a prefix or tag."""
+
+    def adapt_to_prefixes(self, prefixes: Sequence[CorpusPrefix], may_add_tokens: bool) -> Self:
+        """Prepare a new run for its corpora's directions and own prefixes, and apply none."""
 
     def to_files(self) -> dict[str, bytes]:
         """Return the contents, by name, of the files that store it in today's format."""

@@ -23,6 +23,7 @@ from pipetrain.data.tokenizers.extending import (
     add_missing_tokens,
     add_new_subwords,
     add_text_characters,
+    learn_corpus_prefixes,
 )
 from pipetrain.data.tokenizers.hf_library import (
     SOURCE,
@@ -39,6 +40,7 @@ from pipetrain.data.tokenizers.hf_library import (
 )
 from pipetrain.data.tokenizers.hf_splitters import library_splitter
 from pipetrain.data.tokenizers.interface import (
+    CorpusPrefix,
     Direction,
     SideVocabulary,
     TrainingText,
@@ -153,6 +155,10 @@ class PretrainedTokenizer:
     @property
     def source_prefix(self) -> str:
         return self.needed_prefix or ""
+
+    @property
+    def untagged_prefix(self) -> str:
+        return self.source_prefix
 
     @property
     def target_code(self) -> str:
@@ -319,6 +325,7 @@ class PretrainedTokenizer:
         several, may_add = len({target for _, target in directions}) > 1, may_add_characters(data)
         for direction in directions:
             tokenizer = add_direction_prefix(tokenizer.with_languages(*direction), several, may_add)
+        tokenizer = tokenizer.with_languages(*directions[0])
         if may_add:
             tokenizer = add_text_characters(tokenizer, texts)
         return add_new_subwords(tokenizer, texts, data.new_subwords)
@@ -326,6 +333,11 @@ class PretrainedTokenizer:
     def trimmed_to(self, used: UsedIds) -> "PretrainedTokenizer":
         prefixes = {*self.usable_prefixes(is_fine_tuned=False), self.prefix or ""}
         return trim(self, used, [i for text in prefixes for i in self._encode_text(SOURCE, text)])
+
+    def adapt_to_prefixes(
+        self, prefixes: Sequence[CorpusPrefix], may_add_tokens: bool
+    ) -> "PretrainedTokenizer":
+        return learn_corpus_prefixes(self, prefixes)
 
     def to_files(self) -> dict[str, bytes]:
         """Return the published files and a manifest of all other fields, by name."""

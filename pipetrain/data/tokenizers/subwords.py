@@ -17,6 +17,7 @@ from pipetrain.data.tokenizers.coverage import (
 )
 from pipetrain.data.tokenizers.dictionary import BOS, EOS, PAD, UNK, Dictionary
 from pipetrain.data.tokenizers.interface import (
+    CorpusPrefix,
     Direction,
     SideVocabulary,
     Tokenizer,
@@ -102,6 +103,14 @@ class SubwordTokenizer:
     @property
     def tag(self) -> str:
         return f"<2{self.target_lang}>" if len(self._target_langs) > 1 else ""
+
+    @property
+    def untagged_prefix(self) -> str:
+        return self.source_prefix.removeprefix(f"{self.tag} " if self.tag else "")
+
+    def _with_prefix(self, text: str) -> "SubwordTokenizer":
+        """Return a copy that puts this text before each source, after the tag if there is one."""
+        return replace(self, source_prefix=f"{self.tag} {text}" if self.tag else text)
 
     @property
     def _target_langs(self) -> list[str]:
@@ -202,17 +211,18 @@ class SubwordTokenizer:
         return make_alphabet(self.segmenter, self.source_dictionary, self.source_lang, self.spelled)
 
     def usable_prefixes(self, is_fine_tuned: bool) -> set[str]:
-        return {self.with_languages(*direction).source_prefix for direction in self.directions}
+        bare = self._with_prefix("")
+        return {bare.with_languages(*direction).source_prefix for direction in self.directions}
 
     def split_prefix(self, line: str) -> tuple[str, str]:
         return "", line  # A line cannot choose this model's task.
 
     def encode_source(self, line: str) -> np.ndarray:
-        if self.tag and line.strip():  # Moses would split the tag.
-            symbols = [self._tag_symbol, *self.segmenter.split(line, self.source_lang)]
-        else:
-            line = self.source_prefix + line if line.strip() else line
-            symbols = self.segmenter.split(line, self.source_lang)
+        has_text = bool(line.strip())
+        line = self.untagged_prefix + line if has_text else line
+        symbols = self.segmenter.split(line, self.source_lang)
+        if self.tag and has_text:  # Moses would split the tag.
+            symbols = [self._tag_symbol, *symbols]
         return _to_ids(symbols, self.source_dictionary)
 
     def encode_target(self, line: str) -> np.ndarray:
@@ -268,12 +278,14 @@ class SubwordTokenizer:
                 "Name one of those with -t, or teach it another with data.corpora."
             )
         tokenizer = replace(self, source_lang=source, target_lang=target)
-        return replace(tokenizer, source_prefix=f"{tokenizer.tag} ") if tokenizer.tag else tokenizer
+        return tokenizer._with_prefix(self.untagged_prefix)
 
     def with_directions(self, directions: Sequence[Direction]) -> "SubwordTokenizer":
         """Return a copy that serves these directions too, with tags if the targets differ."""
         known = tuple(dict.fromkeys([*self.directions, *directions]))
         tokenizer = replace(self, directions=known if len(known) > 1 else ())
+        if tokenizer.tag and not self.tag:  # An earlier run's prefix may name a language.
+            tokenizer = tokenizer._with_prefix("")
         if tokenizer.tag:
             tags = [tokenizer.with_languages(*direction)._tag_symbol for direction in known]
             # The tags pass neither through Moses nor into lower case.
@@ -288,13 +300,13 @@ class SubwordTokenizer:
         segmenter = apply_segmenter_flags(self.segmenter, data)
         if data.lang_codes:
             raise UserError("--lang-codes is for a multilingual pretrained model. Leave it out.")
-        if self.tag and data.source_prefix is not None:
+        prefix = self.untagged_prefix if data.source_prefix is None else data.source_prefix
+        if self.tag and prefix.strip().startswith(tuple(f"<2{t}>" for t in self._target_langs)):
             raise UserError(
-                "a model of several target languages has a tag before each source, in the place "
-                "of --source-prefix. Leave the flag out; -t picks the language."
+                f"--source-prefix {prefix!r} has a language's tag, which the model gets anyway. "
+                "Leave the tag out; -t picks the language."
             )
-        prefix = self.source_prefix if data.source_prefix is None else data.source_prefix
-        tokenizer = replace(self, segmenter=segmenter, source_prefix=prefix)
+        tokenizer = replace(self, segmenter=segmenter)._with_prefix(prefix)
         if tokens := requested_tokens(data):
             tokenizer = tokenizer._with_tokens(tokens)
         for symbol in data.user_defined_symbols or ():
@@ -327,6 +339,22 @@ class SubwordTokenizer:
         return replace(
             self, segmenter=segmenter, source_dictionary=source, target_dictionary=target
         )
+
+    def adapt_to_prefixes(
+        self, prefixes: Sequence[CorpusPrefix], may_add_tokens: bool
+    ) -> "SubwordTokenizer":
+        """Return a copy with the prefixes' symbols. sentencepiece can spell them as it is."""
+        if self.segmenter.bpe == "sentencepiece" or not may_add_tokens:
+            return self
+        symbols = [
+            symbol
+            for (lang, _), prefix in prefixes
+            for symbol in self.segmenter.split(prefix or "", lang)
+        ]
+        source = self.source_dictionary.extended(symbols)
+        is_joint = self.source_dictionary == self.target_dictionary
+        target = source if is_joint else self.target_dictionary
+        return replace(self, source_dictionary=source, target_dictionary=target)
 
     def _with_steps(self, *, moses: bool, lowercase: bool) -> "SubwordTokenizer":
         return replace(self, segmenter=replace(self.segmenter, moses=moses, lowercase=lowercase))

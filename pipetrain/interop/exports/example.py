@@ -76,9 +76,16 @@ def open_transformers(settings: Settings) -> Translate:
         batch = tokenizer(line, return_tensors="pt")
         if settings["first_source_id"] is not None:  # A language that the tokenizer cannot add.
             batch["input_ids"][0, 0] = settings["first_source_id"]
-        return str(tokenizer.decode(model.generate(**batch)[0], skip_special_tokens=True))
+        return decode(tokenizer, model.generate(**batch)[0].tolist())
 
     return translate
+
+
+def decode(tokenizer: Any, ids: list[int]) -> str:
+    """Return ids as text, without the language tokens, which M2M-100's tokenizer may keep."""
+    languages = getattr(tokenizer, "lang_code_to_id", {}).values()
+    kept = [index for index in ids if index not in languages]
+    return str(tokenizer.decode(kept, skip_special_tokens=True))
 
 
 def open_ctranslate2(settings: Settings) -> Translate:
@@ -117,8 +124,7 @@ def pretrained_subwords(settings: Settings) -> tuple[Callable, Callable]:
         return [source_tokens[index] for index in ids]
 
     def join(tokens: list[str]) -> str:
-        ids = [target_ids[token] for token in tokens]
-        return str(tokenizer.decode(ids, skip_special_tokens=True))
+        return decode(tokenizer, [target_ids[token] for token in tokens])
 
     return split, join
 

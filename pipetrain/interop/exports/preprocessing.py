@@ -28,7 +28,7 @@ def finalize_tokenizer_files(model: ExportModel, files: Mapping[str, bytes]) -> 
     prefix = SourcePrefix(tokenizer.source_prefix, exported_tasks(model))
     if not prefix.text:
         return note_prefix(files, prefix) if prefix.tasks else files
-    if tokenizer.uses_moses and not tokenizer.tag:
+    if tokenizer.uses_moses and tokenizer.untagged_prefix:
         return note_prefix(files, prefix)  # Moses comes after the prefix, and before the tokenizer.
     is_fine_tuned = bool(model.config.checkpoint.finetune_from_model)
     others = sorted(tokenizer.usable_prefixes(is_fine_tuned) - {prefix.text, ""})
@@ -65,8 +65,25 @@ def write_example(model: ExportModel, kind: str, folder: Path, name: str = EXAMP
         source, settings = "example.py", _example_settings(model, kind)
     else:
         source, settings = "decoder_example.py", decoder_only.example_settings(model, kind)
+    if note := reverse_note(model):
+        settings["note"] = note
     script = resources.files(__package__).joinpath(source).read_bytes()
     write_files(folder, {f"{name}.py": script, f"{name}.json": as_json(settings)})
+
+
+def reverse_note(model: ExportModel) -> str:
+    """Say how to get the other direction of a model that has learned both to the end."""
+    data, source, target = (
+        model.config.data,
+        model.tokenizer.source_lang,
+        model.tokenizer.target_lang,
+    )
+    if not data.both_directions or data.both_directions_epochs:
+        return ""
+    return (
+        f"this export translates {source} to {target}; for the reverse, export the model with "
+        f"-s {target} -t {source}"
+    )
 
 
 def _example_settings(model: ExportModel, kind: str) -> dict[str, object]:
@@ -79,8 +96,8 @@ def _example_settings(model: ExportModel, kind: str) -> dict[str, object]:
         "first_source_id": None,
         "source_lang": tokenizer.source_lang,
         "target_lang": tokenizer.target_lang,
-        "prefix": "" if tokenizer.tag else tokenizer.source_prefix,
-        "tag": tokenizer.source_prefix if tokenizer.tag else "",
+        "prefix": tokenizer.untagged_prefix,
+        "tag": f"{tokenizer.tag} " if tokenizer.tag else "",
         # fairseq runs Moses itself, but would split a tag. transformers knows lower case.
         "moses": tokenizer.uses_moses and (kind != "fairseq" or bool(tokenizer.tag)),
         "lowercase": tokenizer.lowercases and kind in ("ctranslate2", "fairseq"),
