@@ -8,8 +8,10 @@ import shutil
 import pytest
 import torch
 
+from pipetrain.loading.models import open_model
 from pipetrain.runtime.worker import Worker
 from pipetrain.training import run as training_run
+from tests import simulator
 from tests.command import in_process, metrics, pipetrain
 from tests.distilling.oracle import lines, pairs, translated, without_sources, write_corpus
 from tests.export.decoder_models import save_chat_model
@@ -48,6 +50,7 @@ def test_a_student_is_the_model_that_translate_and_train_give(train, toy, toy_ru
     assert_same_run(tmp_path / "run", tmp_path / "oracle")
 
 
+@pytest.mark.slow
 def test_with_no_other_flag_the_recipe_counts_all_text(toy, toy_run, tmp_path):
     flags = [toy, "-s", "de", "-t", "en", "--teacher", toy_run, "--save-dir", tmp_path / "run"]
     log = in_process("train", *flags, "--monolingual", toy / "test.de", "--max-update", 1).stderr
@@ -68,6 +71,7 @@ def test_the_teacher_has_its_own_search(flags, same_as, train, toy, toy_run, tmp
     assert rows == expected(toy_run, toy, *same_as) != expected(toy_run, toy)
 
 
+@pytest.mark.slow
 def test_an_ensemble_teaches_on_the_runs_lanes(train, toy, toy_run, tmp_path):
     ensemble = f"{toy_run}:{toy_run / 'checkpoint10.safetensors'}"
     split = ["--pipeline-balance", "1,1,2,2", "--pipeline-devices", "0,1,0,1"]
@@ -107,6 +111,7 @@ def test_training_text_needs_no_targets_beside_a_validation_set(train, toy, toy_
     assert "no valid.de" in train("--teacher", toy_run, name="other", data=corpus, status=2)
 
 
+@pytest.mark.slow
 def test_the_run_may_lie_inside_data_that_is_a_table(toy, toy_run, tmp_path):
     for name in ("train", "valid"):
         rows = "".join(f"{target}\t{source}\n" for source, target in pairs(toy, name))
@@ -117,6 +122,7 @@ def test_the_run_may_lie_inside_data_that_is_a_table(toy, toy_run, tmp_path):
     assert pairs(tmp_path / "run/distilled") == expected(toy_run, toy)
 
 
+@pytest.mark.slow
 def test_folders_that_take_turns_each_get_the_monolingual_text(train, toy, toy_run, tmp_path):
     other = write_toy(tmp_path / "other", train=16, seed=3)
     flags = ["--teacher", toy_run, "--monolingual", toy / "test.de", "--max-epoch", 2]
@@ -127,6 +133,7 @@ def test_folders_that_take_turns_each_get_the_monolingual_text(train, toy, toy_r
         assert found == without_sources(rows, pairs(toy, "valid"))
 
 
+@pytest.mark.slow
 def test_each_corpus_of_a_mixture_is_translated_in_its_direction(train, tmp_path):
     entries = write_languages(tmp_path / "languages")
     train(corpora(entries), "--max-epoch", 4, "--dropout", 0, name="teacher")
@@ -155,6 +162,7 @@ def test_prepared_data_keeps_its_vocabulary(toy, toy_run, tmp_path):
     assert json.loads(scores.stdout)["loss"] == pytest.approx(best, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_fairseq_teacher_keeps_the_subwords_of_its_data(train, toy, tmp_path):
     data, teacher = FIXTURES / "joined", FIXTURES / "pre_norm_joined.pt"
     train("--teacher", teacher, "--teacher-beam", 1, *SHORT, data=data)
@@ -164,6 +172,7 @@ def test_a_fairseq_teacher_keeps_the_subwords_of_its_data(train, toy, tmp_path):
     assert "dict.de.txt" in train("--teacher", teacher, name="raw", status=2)
 
 
+@pytest.mark.slow
 def test_segmented_text_stays_segmented_and_needs_such_a_teacher(train, toy, tmp_path):
     corpus = shutil.copytree(toy, tmp_path / "corpus")
     for path in corpus.iterdir():
@@ -257,6 +266,7 @@ def test_a_refusal_comes_before_any_work(flags, message, train, toy_run, asked, 
     assert not asked and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_plan_translates_nothing(toy, toy_run, asked, tmp_path, monkeypatch):
     monkeypatch.setattr("pipetrain.profiling.bench._MOST_ROUNDS", 1)
     corpus = shutil.copytree(toy, tmp_path / "corpus", ignore=shutil.ignore_patterns("train.en"))
@@ -265,6 +275,7 @@ def test_plan_translates_nothing(toy, toy_run, asked, tmp_path, monkeypatch):
     assert not asked and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_both_directions_learn_no_side_of_a_validation_pair(train, toy, toy_run, tmp_path):
     corpus = shutil.copytree(toy, tmp_path / "corpus")
     rows = expected(toy_run, toy)
@@ -274,3 +285,35 @@ def test_both_directions_learn_no_side_of_a_validation_pair(train, toy, toy_run,
     assert pairs(tmp_path / "run/distilled") == [row for row in rows if row[1] not in references]
     train("--both-directions", *SHORT, name="oracle", data=tmp_path / "run/distilled")
     assert_same_run(tmp_path / "run", tmp_path / "oracle")
+
+
+@pytest.mark.slow
+def test_a_students_tokenizer_is_adapted_to_the_distilled_text(toy, toy_run, tmp_path):
+    corpus = shutil.copytree(toy, tmp_path / "corpus")
+    (corpus / "train.en").write_text("жук и жаба\n" * 72, encoding="utf-8")
+    flags = ["-s", "de", "-t", "en", "--cpu", "--max-update", 1, "--eval-bleu=false"]
+    flags += ["--finetune-from-model", save_model("t5", tmp_path / "base")]
+    flags += ["--new-subwords", 8, "--trim-vocabulary", "--save-dir"]
+    in_process("train", corpus, "--teacher", toy_run, *flags, tmp_path / "run")
+    by_hand = write_corpus(tmp_path / "by_hand", expected(toy_run, toy), toy)
+    in_process("train", by_hand, *flags, tmp_path / "oracle")
+    assert_same_run(tmp_path / "run", tmp_path / "oracle")
+    tokenizer = open_model(tmp_path / "run").tokenizer
+    assert tokenizer.can_spell("A B") and not tokenizer.can_spell("ж")
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_teacher_runs_on_the_gpus_and_leaves_them_empty(toy, toy_run, tmp_path, monkeypatch):
+    def open_data(*args):
+        held.append(torch.cuda.memory_allocated(0))
+        return original(*args)
+
+    gc.collect()
+    held, original = [torch.cuda.memory_allocated(0)], training_run._open_data
+    monkeypatch.setattr(training_run, "_open_data", open_data)
+    flags = [*(flag for flag in TOY if flag != "--cpu"), "--pipeline-backend", "streams"]
+    flags += ["--pipeline-devices", "0,1", "--pipeline-share-devices", "--pipeline-balance", "3,3"]
+    in_process("train", toy, *flags, "--teacher", toy_run, *SHORT, "--save-dir", tmp_path / "run")
+    assert pairs(tmp_path / "run/distilled") == expected(toy_run, toy)
+    assert held[1] == held[0] or not simulator.is_active()  # cuBLAS keeps a workspace.
