@@ -12,7 +12,9 @@ from tests.pretrained.test_prefixes import corpus_of
 
 SEARCH = ["--beam", 1, "--max-len-b", 6]
 FLAGS = [*SEARCH, "--cpu", "--batch-size", 16, "--max-update", 1, "--both-directions"]
-SLOW = ["mt5", "bart", "mbart-50", "m2m-100", "nllb", "madlad", "marian-one-way", "marian-two"]
+KINDS = ["mt5", "bart", "mbart-50", "m2m-100", "nllb", "madlad", "marian-one-way", "marian-two"]
+
+pytestmark = pytest.mark.slow
 
 
 def fine_tune(base, folder, *flags, langs=("de", "en"), status=0):
@@ -34,9 +36,7 @@ def assert_scores_and_exports_agree(folder, *flags):
         assert "for the reverse" in json.loads((exported / "example.json").read_text())["note"]
 
 
-@pytest.mark.parametrize(
-    "kind", ["t5-tasks", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW)]
-)
+@pytest.mark.parametrize("kind", ["t5-tasks", *KINDS])
 def test_each_family_learns_both(kind, saved, tmp_path):
     log = fine_tune(saved(kind), tmp_path)
     assert {row["num_updates"] for row in metrics(tmp_path / "run", "valid")} == {1}
@@ -58,7 +58,6 @@ def test_mbart_25_starts_each_target_from_its_own_language(saved, tmp_path):
     assert mixed["loss"] == pytest.approx(sum(alone) / 2, abs=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["t5-tasks", "nllb"])
 def test_a_given_prefix_is_the_forward_directions(kind, saved, tmp_path):
     log = fine_tune(saved(kind), tmp_path, "--source-prefix", "h g: ")
@@ -66,7 +65,6 @@ def test_a_given_prefix_is_the_forward_directions(kind, saved, tmp_path):
     assert_scores_and_exports_agree(tmp_path, "-s", "en", "-t", "de")
 
 
-@pytest.mark.slow
 def test_it_goes_with_the_other_flags_for_text_and_vocabulary(saved, tmp_path):
     flags = ["--source-prefix", "<h> ", "--new-subwords", 4, "--trim-vocabulary", "--lora-rank", 2]
     flags += ["--augment-case", 0.5, "--subword-dropout", 0.1]
@@ -77,7 +75,6 @@ def test_it_goes_with_the_other_flags_for_text_and_vocabulary(saved, tmp_path):
     assert_scores_and_exports_agree(tmp_path, "-t", "de")
 
 
-@pytest.mark.slow
 def test_sides_that_are_no_languages_get_prefixes_too(saved, tmp_path):
     log = fine_tune(saved("t5-tasks"), tmp_path, langs=("src", "tgt"))
     assert "translate src to tgt: " in log
@@ -85,7 +82,6 @@ def test_sides_that_are_no_languages_get_prefixes_too(saved, tmp_path):
     assert_scores_and_exports_agree(tmp_path, "-s", "tgt")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("prompt", [[], ["--prompt", "This is {source_lang}: {source}"]])
 def test_a_decoder_only_model_is_asked_by_its_prompt(prompt, tmp_path):
     log = fine_tune(save_chat_model("qwen2", tmp_path / "base"), tmp_path, *prompt)
@@ -93,7 +89,6 @@ def test_a_decoder_only_model_is_asked_by_its_prompt(prompt, tmp_path):
     assert_scores_and_exports_agree(tmp_path, "-t", "de")
 
 
-@pytest.mark.slow
 def test_a_prompt_that_names_no_language_is_refused(tmp_path):
     base = save_chat_model("qwen2", tmp_path / "base")
     log = fine_tune(base, tmp_path, "--prompt", "Translate: {source}", status=2)

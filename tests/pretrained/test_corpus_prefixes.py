@@ -51,6 +51,7 @@ def test_a_prefix_follows_the_tag_and_stays_out_of_the_reverse(tmp_path):
     assert beginnings(data) == 2 * ["<2en> ", "<2fr> <bt> ", "<2de> ", "<2de> "]
 
 
+@pytest.mark.slow
 def test_prefixes_that_the_model_could_not_tell_apart_are_refused(toy_run, saved, tmp_path):
     with pytest.raises(UserError, match="are the same tokens"):
         opened(two_corpora(tmp_path, "one ", "two "), open_model(toy_run).tokenizer)

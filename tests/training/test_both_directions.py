@@ -151,6 +151,7 @@ def test_the_decay_ends_with_the_run_and_resuming_is_exact(toy, train, tmp_path)
         torch.testing.assert_close(tensors(tmp_path / name), tensors(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 def test_a_run_cannot_switch_but_may_move_the_last_epoch_of_both(two_way, toy_run, train, tmp_path):
     shutil.copytree(toy_run, tmp_path / "one")
     assert "a run without --both-directions" in train("--both-directions", name="one", status=2)
@@ -160,6 +161,7 @@ def test_a_run_cannot_switch_but_may_move_the_last_epoch_of_both(two_way, toy_ru
     assert history(tmp_path / "run", "train")[-1]["num_updates"] == 4 * 18 + 9
 
 
+@pytest.mark.slow
 def test_a_model_of_one_direction_learns_the_other_from_text(toy_run, train, tmp_path):
     train("--finetune-from-model", toy_run, "--both-directions", "--lr", 1e-9, "--max-update", 1)
     before, after = (tensors(run, "checkpoint_best") for run in (toy_run, tmp_path / "run"))
@@ -180,6 +182,7 @@ def test_a_fairseq_model_learns_the_other_direction_from_its_prepared_data(tmp_p
     assert scores["loss"] == pytest.approx(metrics(tmp_path / "run", "valid")[-1]["loss"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_evaluate_turns_a_table_without_languages_round_and_finds_the_held_out_pairs(
     toy, train, tmp_path
 ):
@@ -214,6 +217,7 @@ def test_two_dictionaries_and_preferences_are_refused(toy, tmp_path):
         ConfigRequest.read(overrides=["data.both_directions=true", "data.preference=cpo"]).config()
 
 
+@pytest.mark.slow
 def test_the_default_recipe_counts_both_directions(tmp_path):
     one = {"data.path": str(write_toy(tmp_path / "one", train=40_000)), "data.bpe": "none"}
     twice = write_toy(tmp_path / "twice", train=40_000)
