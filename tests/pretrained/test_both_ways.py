@@ -14,8 +14,6 @@ SEARCH = ["--beam", 1, "--max-len-b", 6]
 FLAGS = [*SEARCH, "--cpu", "--batch-size", 16, "--max-update", 1, "--both-directions"]
 KINDS = ["mt5", "bart", "mbart-50", "m2m-100", "nllb", "madlad", "marian-one-way", "marian-two"]
 
-pytestmark = pytest.mark.slow
-
 
 def fine_tune(base, folder, *flags, langs=("de", "en"), status=0):
     corpus = corpus_of(folder / "corpus", *langs)
@@ -36,7 +34,9 @@ def assert_scores_and_exports_agree(folder, *flags):
         assert "for the reverse" in json.loads((exported / "example.json").read_text())["note"]
 
 
-@pytest.mark.parametrize("kind", ["t5-tasks", *KINDS])
+@pytest.mark.parametrize(
+    "kind", ["t5-tasks", *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS)]
+)
 def test_each_family_learns_both(kind, saved, tmp_path):
     log = fine_tune(saved(kind), tmp_path)
     assert {row["num_updates"] for row in metrics(tmp_path / "run", "valid")} == {1}
@@ -59,12 +59,14 @@ def test_mbart_25_starts_each_target_from_its_own_language(saved, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["t5-tasks", "nllb"])
+@pytest.mark.slow
 def test_a_given_prefix_is_the_forward_directions(kind, saved, tmp_path):
     log = fine_tune(saved(kind), tmp_path, "--source-prefix", "h g: ")
     assert log.count("the prefix 'h g: '") == 1
     assert_scores_and_exports_agree(tmp_path, "-s", "en", "-t", "de")
 
 
+@pytest.mark.slow
 def test_it_goes_with_the_other_flags_for_text_and_vocabulary(saved, tmp_path):
     flags = ["--source-prefix", "<h> ", "--new-subwords", 4, "--trim-vocabulary", "--lora-rank", 2]
     flags += ["--augment-case", 0.5, "--subword-dropout", 0.1]
@@ -75,6 +77,7 @@ def test_it_goes_with_the_other_flags_for_text_and_vocabulary(saved, tmp_path):
     assert_scores_and_exports_agree(tmp_path, "-t", "de")
 
 
+@pytest.mark.slow
 def test_sides_that_are_no_languages_get_prefixes_too(saved, tmp_path):
     log = fine_tune(saved("t5-tasks"), tmp_path, langs=("src", "tgt"))
     assert "translate src to tgt: " in log
@@ -83,12 +86,14 @@ def test_sides_that_are_no_languages_get_prefixes_too(saved, tmp_path):
 
 
 @pytest.mark.parametrize("prompt", [[], ["--prompt", "This is {source_lang}: {source}"]])
+@pytest.mark.slow
 def test_a_decoder_only_model_is_asked_by_its_prompt(prompt, tmp_path):
     log = fine_tune(save_chat_model("qwen2", tmp_path / "base"), tmp_path, *prompt)
     assert ("This is English" if prompt else "from English to German") in log
     assert_scores_and_exports_agree(tmp_path, "-t", "de")
 
 
+@pytest.mark.slow
 def test_a_prompt_that_names_no_language_is_refused(tmp_path):
     base = save_chat_model("qwen2", tmp_path / "base")
     log = fine_tune(base, tmp_path, "--prompt", "Translate: {source}", status=2)
