@@ -17,7 +17,7 @@ ENCODER_DECODERS = [
     *("t5", "t5-tasks", "madlad", "bart", "mbart-25", "mbart-50", "nllb", "m2m-100", "m2m-bpe"),
     *("marian", "marian-two"),
 ]
-KINDS = [*ENCODER_DECODERS, *DECODERS, "bytes"]
+KINDS = [*ENCODER_DECODERS, *DECODERS, "bytes", "wrapped"]
 
 
 def language(alphabet, count, seed=0, longest=7):
@@ -46,6 +46,8 @@ def write_corpus(folder, script="cyrillic"):
 def save(kind, folder):
     if kind == "bytes":
         return save_decoder("qwen3", folder, save_chat_tokenizer(folder, "qwen3"))
+    if kind == "wrapped":
+        return save_decoder("gemma3", folder, save_chat_tokenizer(folder, "gemma"))
     if kind in DECODERS:
         folder.mkdir()
         tokenizer = save_pieces(folder, DECODERS[kind], "dated_chatml", kind == "fast", False)

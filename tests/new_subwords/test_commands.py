@@ -97,6 +97,15 @@ def test_trimming_keeps_them_and_their_rows(kind, script, saved, tmp_path):
     check_export(tmp_path / "trimmed", tmp_path / "out", lines=lines)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["t5", "m2m-bpe", "bytes"])
+def test_they_go_with_both_directions_and_augmenting(kind, saved, tune, tmp_path):
+    flags = [*NEW, "--both-directions", "--subword-dropout", 0.1, "--augment-case", 0.2]
+    assert "adding 60 subwords for de" in tune(saved(kind), *flags, "--trim-vocabulary")
+    assert "resuming" in tune(saved(kind), "--max-update", 2)
+    check_export(tmp_path / "run", tmp_path / "out")
+
+
 TUNINGS = {
     "lora": ["--lora-rank", 2],
     "frozen": ["--freeze", "embeddings"],
@@ -105,7 +114,7 @@ TUNINGS = {
 
 
 @pytest.mark.parametrize("tuning", cases(["frozen"], TUNINGS))
-@pytest.mark.parametrize("kind", cases(["llama"], ["llama", "gemma", "nllb", "marian-two"]))
+@pytest.mark.parametrize("kind", cases(["llama"], ["llama", "wrapped", "nllb", "marian-two"]))
 def test_their_rows_train_beside_a_frozen_table(kind, tuning, saved, tune, tmp_path):
     flags = [*NEW, *TUNINGS[tuning], "--pipeline-devices", "0,1"]
     tune(saved(kind), *flags)

@@ -17,7 +17,7 @@ from pipetrain.data.tokenizers.pair_merging import merge_pairs
 from pipetrain.interop.exports import decoder_only, pretrained_tokenizer
 from pipetrain.loading.models import open_model
 from pipetrain.schema import DataConfig
-from tests.new_subwords.made_up import ALPHABETS, DECODERS, KINDS, KNOWN, known, language
+from tests.new_subwords.made_up import ALPHABETS, KINDS, KNOWN, known, language
 
 QUICK = ["t5", "nllb", "m2m-bpe", "marian-two", "llama", "bytes"]
 EVERY_KIND = [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in KINDS]
@@ -123,7 +123,7 @@ def test_letters_grow_from_their_bytes_and_other_scripts_stay(kind, script, base
 @pytest.mark.parametrize("kind", EVERY_KIND)
 def test_the_exported_files_give_our_ids_and_text(kind, script, adapted):
     ours = adapted(kind, script)
-    exporter = decoder_only if kind in [*DECODERS, "bytes"] else pretrained_tokenizer
+    exporter = decoder_only if ours.prompt else pretrained_tokenizer
     theirs = open_tokenizer_files(exporter.tokenizer_files(ours))
     side = ours.vocabulary.target
     for line in language(ALPHABETS[script], 20, 1) + random_lines(ALPHABETS[script] + KNOWN):

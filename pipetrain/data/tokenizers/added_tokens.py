@@ -125,12 +125,14 @@ def _state_with_pieces(backend: Any, pieces: list[str]) -> dict[str, Any]:
     """Return tokenizer.json with the pieces in its model. Its added tokens keep their ids."""
     state = json.loads(backend.to_str())
     vocab = state["model"]["vocab"]
-    beyond = [token["content"] for token in state["added_tokens"] if token["id"] >= len(vocab)]
-    for token in [*beyond, *(piece for piece in pieces if backend.token_to_id(piece) is None)]:
-        if isinstance(vocab, dict):
-            vocab[token] = len(vocab)
-        else:
-            vocab.append([token, 0.0])
+    added = {token["content"]: token["id"] for token in state["added_tokens"]}
+    new = [piece for piece in pieces if backend.token_to_id(piece) is None]
+    if isinstance(vocab, dict):  # Its ids may have gaps.
+        vocab |= added
+        vocab |= {piece: index for index, piece in enumerate(new, max(vocab.values()) + 1)}
+    else:
+        beyond = [token for token, index in added.items() if index >= len(vocab)]
+        vocab += [[token, 0.0] for token in [*beyond, *new]]
     return state
 
 
