@@ -2,14 +2,16 @@
 
 import random
 import sys
+from itertools import islice, product
 from pathlib import Path
+from string import ascii_lowercase
 
 import torch
 import transformers
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.chat_tokenizers import END_OF_TURN, PAD, save_chat_tokenizer
-from tests.pretrained.made_up import KINDS, LETTERS
+from tests.pretrained.made_up import FAIRSEQ_SPECIALS, KINDS, LETTERS, NLLB_LANGUAGES
 
 NLLB_VOCABULARY = 256_206
 LANGUAGES = {"src_lang": "deu_Latn", "tgt_lang": "eng_Latn"}
@@ -29,12 +31,26 @@ DECODER_SHAPES = {
 
 def save_nllb(folder: Path, layers: int, width: int, vocabulary: int = 256) -> Path:
     """Save a model with NLLB's layers and dropouts, and `layers` on each side."""
-    sizes = {"layers": layers, "ffn_dim": 4 * width, "attention_heads": 2, "layerdrop": 0.0}
-    both = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
-    config = transformers.M2M100Config(
-        vocab_size=vocabulary, d_model=width, dropout=0.1, attention_dropout=0.1, **both
-    )
-    return _save("nllb", config, folder)
+    return _save("nllb", _nllb_config(layers, width, vocabulary, heads=2), folder)
+
+
+def save_nllb_600m_outline(folder: Path) -> list[str]:
+    """Save NLLB 600M's config and a tokenizer of its size, without weights. Return its words.
+
+    As in NLLB, 8,000 tokens are single characters. Each of the others is a word, and comes after
+    the shorter one that BPE makes it from.
+    """
+    letters = ["\u2581", *ascii_lowercase]
+    letters += map(chr, range(0x4E00, 0x4E00 + 8000 - len(letters)))
+    count = NLLB_VOCABULARY - len([*FAIRSEQ_SPECIALS, *letters, *NLLB_LANGUAGES, "<mask>"])
+    spellings = (word for n in range(1, 5) for word in product(ascii_lowercase, repeat=n))
+    words = ["".join(word) for word in islice(spellings, count)]
+    tokens = [*FAIRSEQ_SPECIALS, *letters, *(f"\u2581{word}" for word in words)]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    merges = [(f"\u2581{word[:-1]}", word[-1]) for word in words]
+    transformers.NllbTokenizer(vocab, merges).save_pretrained(folder)
+    _nllb_config(12, 1024, NLLB_VOCABULARY, heads=16).save_pretrained(folder)
+    return words
 
 
 def save_t5(folder: Path, width: int = 512, vocabulary: int = 32_128) -> Path:
@@ -68,6 +84,14 @@ def chat_pairs(count: int) -> list[tuple[str, str]]:
 
     lengths = (rng.gammavariate(8, 3.3) for _ in range(count))
     return [(line(length), line(0.53 * length)) for length in lengths]
+
+
+def _nllb_config(layers: int, width: int, vocabulary: int, heads: int) -> transformers.M2M100Config:
+    sizes = {"layers": layers, "ffn_dim": 4 * width, "attention_heads": heads, "layerdrop": 0.0}
+    both = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
+    return transformers.M2M100Config(
+        vocab_size=vocabulary, d_model=width, dropout=0.1, attention_dropout=0.1, **both
+    )
 
 
 def _save(kind: str, config: transformers.PretrainedConfig, folder: Path) -> Path:
