@@ -177,9 +177,10 @@ def _start_from(
                 f"{name} is outside its run's folder, and does not say where the run's "
                 f"{key.flags[0]} is. Give that flag, or {key.name}=null to go on without."
             )
-    if config.data.trim_vocabulary and not (is_new_run or checkpoint.config.data.trim_vocabulary):
+    if not is_new_run and config.data.trim_vocabulary != checkpoint.config.data.trim_vocabulary:
+        kind = "without" if config.data.trim_vocabulary else "with"
         raise UserError(
-            f"{name} was trained without --trim-vocabulary, and a run keeps its vocabulary. Leave "
+            f"{name} was trained {kind} --trim-vocabulary, and a run keeps its vocabulary. Leave "
             "the flag out, or start a new run with --finetune-from-model."
         )
     keys = () if is_new_run else checkpoint.tensors.with_prefix(REFERENCE_PREFIX).specs

@@ -11,7 +11,7 @@ import transformers as tf
 
 from pipetrain.loading.models import open_model
 from pipetrain.profiling import bench
-from tests.command import in_process
+from tests.command import in_process, pipetrain
 from tests.export import decoder_models
 from tests.export.models import by_ctranslate2, by_example, export, translate
 from tests.preference.corpus import write_preferences
@@ -165,13 +165,14 @@ def test_the_ids_of_the_configs_follow(tune, corpus, tmp_path):
     torch.testing.assert_close(tensors(tmp_path / "again"), tensors(run), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
         [*LORA, "--quantize", "int8", *SPLIT],
-        pytest.param([*LORA, "--quantize", "nf4"], marks=pytest.mark.slow),
-        pytest.param(["--freeze", "embeddings,output.weight"], marks=pytest.mark.slow),
-        pytest.param(["--store-ema"], marks=pytest.mark.slow),
+        [*LORA, "--quantize", "nf4"],
+        ["--freeze", "embeddings,output.weight"],
+        ["--store-ema"],
     ],
 )
 def test_new_rows_follow_and_resuming_is_exact(flags, tune, corpus):
@@ -211,6 +212,36 @@ def test_a_new_language_and_new_characters_stay(kind, code, tune, corpus, tmp_pa
     assert len(model.get_input_embeddings().weight) == trimmed.vocabulary.source.size
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["t5", "nllb", "m2m-100", "marian", "llama"])
+def test_a_dropped_subword_may_be_learned_again(kind, tune, tmp_path):
+    first = tune(kind, *TRIM, name="first")
+    data = write_toy(tmp_path / "data", 40)
+    (data / "train.en").write_text("a abg gab in in\n" * 40)
+    flags = [*UNTRAINED, "--new-subwords", 6]
+    whole, run = tune(first, *flags, data=data, name="whole"), tune(first, *flags, *TRIM, data=data)
+    _, trimmed = check_rows_and_splits(whole, run, data)
+    ids = trimmed.encode_target("a abg gab")
+    assert len(ids) < len(open_model(first).tokenizer.encode_target("a abg gab"))
+    assert trimmed.decode(ids) == "a abg gab"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "placement",
+    [["--pipeline-backend", "rpc", *SPLIT], ["--pipeline-backend", "native", "--data-parallel", 2]],
+    ids=["rpc", "native"],
+)
+def test_other_backends_start_from_the_same_rows(placement, tune, saved, corpus, tmp_path):
+    flags = [*TRIM, *UNTRAINED, *LORA, "--add-tokens", "Д", "--disable-validation"]
+    start = ["--finetune-from-model", saved("marian"), "--save-dir", tmp_path / "other"]
+    pipetrain("train", corpus, *TRAIN, *flags, *start, *placement)
+    here, other = open_model(tune("marian", *flags)), open_model(tmp_path / "other")
+    assert other.tokenizer == here.tokenizer and other.config.model == here.config.model
+    assert all(other.weights.read(key).equal(here.weights.read(key)) for key in here.weights.specs)
+
+
+@pytest.mark.slow
 def test_rejected_translations_and_all_corpora_count_but_not_validation(tune, corpus, tmp_path):
     data = without_letters(write_preferences(tmp_path / "data", train=8), "abg", "cde")
     (data / "train.rejected.en").write_text("G\n" * 8)
@@ -222,6 +253,7 @@ def test_rejected_translations_and_all_corpora_count_but_not_validation(tune, co
     assert tokens.has_source_token("▁B") and not tokens.has_source_token("▁G")
 
 
+@pytest.mark.slow
 def test_only_models_of_the_same_ids_go_together(tune, saved, corpus, tmp_path):
     one, other = (tune("t5", *TRIM, "--seed", seed, name=f"run{seed}") for seed in (1, 2))
     assert translate(f"{one}:{other}", ["a c"], tmp_path)
@@ -243,6 +275,8 @@ def test_what_cannot_be_trimmed(tune, saved, corpus, tmp_path):
     assert "Hugging Face model" in tune(tmp_path / "own", *TRIM, status=2)
     tune("t5", name="whole")
     assert "keeps its vocabulary" in tune("t5", *TRIM, name="whole", status=2)
+    tune("t5", *TRIM)
+    assert "keeps its vocabulary" in tune("t5", "--trim-vocabulary=false", status=2)
     run = tune("byt5", *TRIM, name="bytes")
     assert "nothing to drop" in (run / "train.log").read_text()
     assert open_model(run).tokenizer.same_vocabulary(open_model(saved("byt5")).tokenizer)

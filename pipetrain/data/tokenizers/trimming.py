@@ -50,6 +50,8 @@ def trim(tokenizer: Published, used: UsedIds, prefix_ids: Iterable[int]) -> Publ
         source = target = _kept_ids(tokenizer, SOURCE, source | target) | named & known[SOURCE]
     if source >= known[SOURCE] and target >= known[TARGET]:
         return tokenizer
+    if not (hasattr(published, "backend_tokenizer") or sentencepiece_processors(published)):
+        raise _other_kind_error(type(published).__name__)
     renumbering = Renumbering({*source, *_FIXED_IDS}, {*target, *_FIXED_IDS}, tokenizer.model)
     files = renumbering.rewrite_files(tokenizer.files, published)
     trimmed = replace(tokenizer, files=files, model=renumbering.rewrite_model(tokenizer.model))
@@ -106,11 +108,10 @@ def _merge_steps(library: Any, tokens: Iterable[str]) -> set[str]:
     model = json.loads(library.backend_tokenizer.to_str())["model"]
     if model["type"] == "Unigram":
         return set()
-    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
-        raise UserError(
-            f"--trim-vocabulary knows unigram models and plain BPE, but this tokeniser is a "
-            f"{model['type']} that marks the parts of words otherwise. Leave the flag out."
-        )
+    if model["type"] != "BPE":
+        raise _other_kind_error(f"{model['type']} model")
+    if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise _other_kind_error("BPE that marks where words go on or end")
     ranks = {(left, right): rank for rank, (left, right) in enumerate(model["merges"])}
     return {step for token in tokens for step in _merged_subwords(token, ranks)}
 
@@ -122,3 +123,10 @@ def _merged_subwords(token: str, ranks: Mapping[tuple[str, str], int]) -> Iterat
         _, at = min(merges)
         parts[at : at + 2] = [parts[at] + parts[at + 1]]
         yield parts[at]
+
+
+def _other_kind_error(kind: str) -> UserError:
+    return UserError(
+        "--trim-vocabulary is for unigram models and plain BPE, but this model's tokeniser is a "
+        f"{kind}. Leave the flag out."
+    )
