@@ -6,7 +6,7 @@ candidates is a step's only wait for the device.
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pipetrain import operators as ops
 from pipetrain.data.tokenizers.interface import Vocabulary
-from pipetrain.inference.probabilities import sliced_log_probs
+from pipetrain.inference.probabilities import sliced_logits, to_log_probs
 from pipetrain.inference.sampling import Sampler
 from pipetrain.runtime.decoding import Choice, Logits
 from pipetrain.runtime.transfers import to_device, to_host
@@ -65,7 +65,7 @@ class BeamSearch:
         self._sampler = None if seeds is None else Sampler(config, seeds)
         self.result: list[list[Hypothesis] | None] = [[] for _ in limits]
         self._finished_ranks: list[list[Rank]] = [[] for _ in limits]
-        self._active = list(range(count))
+        self._active, self._lowest_limit = list(range(count)), min(limits, default=0)
         self._generated = 0
         """How many tokens every hypothesis has after its prompt."""
 
@@ -76,6 +76,11 @@ class BeamSearch:
         self._positions = np.array([len(prompt) - 1 for prompt in prompts], np.int64)  # [B * K]
         self._scores = np.zeros((count, 1), np.float32)  # [B, K]
         self._cumulative = np.zeros((count, 1), np.float32)  # [B * K, T], up to each token
+
+    @cached_property
+    def _banned(self) -> Tensor:
+        """The tokens that may never come next."""
+        return self._indices([self._vocabulary.pad])
 
     def advance(self, logits: Logits) -> Choice | None:
         """Extend the hypotheses by one token. Return those tokens, or None if all have finished."""
@@ -102,7 +107,13 @@ class BeamSearch:
         penalizes = self._config.repetition_penalty != 1
         if penalizes and self._config.beam == 1:
             logits, penalizes = partial(self._penalized_logits, logits), False
-        for rows, log_probs in sliced_log_probs(logits, so_far, vocab, temperature):
+        count = min(count, beam * vocab)
+        for rows, values in sliced_logits(logits, so_far, vocab, temperature):
+            if values.is_cpu and values.dim() == 2 and not self._has_constraints(rows):
+                by_sentence = values.view(-1, beam, vocab)
+                best += ops.top_continuations(by_sentence, so_far[rows], self._banned, count)
+                continue
+            log_probs = to_log_probs(values).view(-1, beam, vocab)
             if penalizes:
                 hypotheses = slice(rows.start * beam, rows.stop * beam)
                 self._penalize_repetition(log_probs.view(-1, vocab), hypotheses)
@@ -111,7 +122,7 @@ class BeamSearch:
                 sampled = self._sampler.sample(log_probs[:, 0], self._active[rows])
                 best += log_probs[:, 0].gather(1, sampled) + so_far[rows], sampled
             else:
-                best += ops.top_candidates(log_probs, so_far[rows], min(count, beam * vocab))
+                best += ops.top_candidates(log_probs, so_far[rows], count)
         arrays = to_host(*best)
         scores, indices = np.concatenate(arrays[::2]), np.concatenate(arrays[1::2])
         return scores, np.arange(sentences)[:, None] * beam + indices // vocab, indices % vocab
@@ -128,6 +139,18 @@ class BeamSearch:
         tokens = tokens.expand(*scores.shape[:-1], -1)
         seen = scores.gather(-1, tokens)
         scores.scatter_(-1, tokens, torch.where(seen < 0, seen * penalty, seen / penalty))
+
+    def _has_constraints(self, rows: slice) -> bool:
+        """Return whether this step does more than take the best tokens that are not banned."""
+        config = self._config
+        return bool(
+            self._sampler
+            or config.repetition_penalty != 1
+            or config.unkpen
+            or config.no_repeat_ngram_size
+            or self._generated < config.min_len
+            or self._rows_at_limit(rows)
+        )
 
     def _constrain(self, log_probs: Tensor, rows: slice) -> None:
         """Rule out the tokens that may not come next. `log_probs` is [rows, K, vocab]."""
@@ -162,6 +185,8 @@ class BeamSearch:
 
     def _rows_at_limit(self, rows: slice) -> list[int]:
         """Return the sentences that have reached their length limit, counted within `rows`."""
+        if self._generated < self._lowest_limit:
+            return []
         sentences = enumerate(self._active[rows])
         return [row for row, sentence in sentences if self._generated >= self._limits[sentence]]
 

@@ -13,7 +13,7 @@ from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.errors import UserError
 from pipetrain.inference.batches import DecodingBatcher
 from pipetrain.inference.generator import OnProgress, ignore_progress, nonfinite_scores_message
-from pipetrain.inference.probabilities import sliced_log_probs
+from pipetrain.inference.probabilities import sliced_logits, to_log_probs
 from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Objective, Rows
 from pipetrain.runtime.decoding import Choice, DecodeRequest, Logits
@@ -58,10 +58,11 @@ class ForcedSearch:
         """Note the probability of each target's next token, and choose that token."""
         labels = self._labels[self._position, : self._unfinished, None]
         of_labels = self._log_probs[self._position, : self._unfinished, None]
-        for rows, log_probs in sliced_log_probs(logits, labels, self._vocabulary.target.size):
-            of_labels[rows] = log_probs[:, 0].gather(1, labels[rows])
+        for rows, values in sliced_logits(logits, labels, self._vocabulary.target.size):
+            log_probs = to_log_probs(values)
+            of_labels[rows] = log_probs.gather(1, labels[rows])
             if self._objective:
-                self._sums += self._objective.sums(log_probs.transpose(0, 1), labels[rows].T)
+                self._sums += self._objective.sums(log_probs[None], labels[rows].T)
         self._position += 1
         self._unfinished = sum(length > self._position for length in self._lengths)
         if not self._unfinished:

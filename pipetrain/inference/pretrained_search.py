@@ -1,6 +1,7 @@
 """Beam search by the rules of `transformers`, where they differ from fairseq's."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,13 +33,19 @@ class PretrainedSearch(BeamSearch):
         limits = [max(0, limit - 1) for limit in limits]
         super().__init__(config, vocabulary, limits, *args, **kwargs)
         self._rules = rules
-        self._banned = self._indices(rules.banned) if rules.banned else None
+
+    @cached_property
+    def _banned(self) -> Tensor:
+        return self._indices(self._rules.banned)
+
+    def _has_constraints(self, rows: slice) -> bool:
+        return self._generated == 0 or self._rules.renormalizes or super()._has_constraints(rows)
 
     def _constrain(self, log_probs: Tensor, rows: slice) -> None:
         """Also ban the model's banned tokens, and force its first and last token."""
         rules, vocabulary = self._rules, self._vocabulary
         self._apply_penalties(log_probs, rows)
-        if self._banned is not None:
+        if rules.banned:
             log_probs.index_fill_(2, self._banned, -torch.inf)
         if self._generated == 0 and vocabulary.first is not None:
             log_probs.fill_(-torch.inf)[:, :, vocabulary.first].zero_()

@@ -20,17 +20,22 @@ def rows_at_once(vocab: int, kind: str) -> int:
     return max(rows, LOGITS_AT_ONCE[kind] // vocab)
 
 
-def sliced_log_probs(
+def sliced_logits(
     logits: Logits, like: Tensor, vocab: int, temperature: float = 1.0
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Yield slices of the B sentences, each with [sentences, K, vocab]. `like` is [B, K]."""
+    """Yield slices of the B sentences, each with what `logits` gives. `like` is [B, K]."""
     (sentences, beam), rows = like.shape, rows_at_once(vocab, like.device.type)
     at_once = math.ceil(sentences / math.ceil(sentences / max(1, rows // beam)))
     for first in range(0, sentences, at_once):
         values = logits(slice(first * beam, (first + at_once) * beam))
         if temperature != 1:
             values = values.float() / temperature
-        values = ops.log_softmax(values)
-        if values.dim() == 3:  # As in fairseq, an ensemble has the mean of the probabilities.
-            values = values.logsumexp(0).sub_(math.log(len(values)))
-        yield slice(first, first + at_once), values.view(-1, beam, vocab)
+        yield slice(first, first + at_once), values
+
+
+def to_log_probs(logits: Tensor) -> Tensor:
+    """Return [rows, vocab] from the logits of a model or an ensemble, which may be overwritten."""
+    values = ops.log_softmax(logits)
+    if values.dim() == 3:  # As in fairseq, an ensemble has the mean of the probabilities.
+        values = values.logsumexp(0).sub_(math.log(len(values)))
+    return values

@@ -1,25 +1,26 @@
-"""The kernels of one decoding step: attention for a single query, and the best next tokens."""
+"""Attention in a step of decoding: one query for each hypothesis, to rows of a cache."""
 
 import math
+from functools import partial
+from itertools import product
 
-import torch
 from torch import Tensor
 
-from pipetrain.kernels.arrays import Array, unrolled_vectors, vector_loop
+from pipetrain.kernels.arrays import Array, Matrix, VectorIndex, unrolled_vectors
 from pipetrain.kernels.compiler import Kernel, KernelTask, task_count
 from pipetrain.kernels.functions import (
-    any_true,
     exp,
     fma,
-    log,
+    maximum,
     minimum,
     reduce_vector,
-    row_max,
+    reduce_vectors,
+    round_up,
     tanh,
 )
-from pipetrain.kernels.language import VECTOR_WIDTH, Value, Variable, loop, when, where
+from pipetrain.kernels.language import VECTOR_WIDTH, Value, Variable, loop
 
-_KEYS_AHEAD = 4  # Keys are prefetched, since the processor cannot guess their rows.
+_KEYS_AT_ONCE = 4  # Their dot products are summed side by side.
 
 
 def cached_attention(
@@ -40,33 +41,11 @@ def cached_attention(
     assert query.stride(1) == 1  # Its rows may be those of a wider matrix.
     tensors = output, query[0], cache, rows, lengths, None if bias is None else bias.contiguous()
     sizes = stride, groups, count // groups, max_length, key_heads
-    tasks, scratch = task_count(count * max_length * dim, groups), heads * max_length
+    tasks, scratch = task_count(count * max_length * dim, groups), heads * round_up(max_length)
     constants = {"head_dim": head_dim, "heads_per_key": heads // key_heads}
     factors = float(scale), float(soft_cap) or None
     _cached_attention(tasks, *tensors, *sizes, *factors, scratch=scratch, **constants)
     return output
-
-
-def log_softmax(logits: Tensor) -> Tensor:
-    """Return log-probabilities along the last axis, in float32. The logits may be overwritten."""
-    logits, vocab = logits.contiguous(), logits.shape[-1]
-    output = logits
-    if logits.dtype != torch.float32:
-        output = torch.empty_like(logits, dtype=torch.float32)
-    rows = logits.numel() // vocab
-    _log_softmax(task_count(logits.numel(), rows), logits, output, rows, vocab)
-    return output
-
-
-def top_candidates(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Compute `operators.top_candidates` in one pass. A score of -inf gets the index 0."""
-    sentences, beam, vocab = log_probs.shape
-    best = torch.full((sentences, count), -math.inf, dtype=torch.float32)
-    indices = torch.zeros(sentences, count, dtype=torch.long)
-    inputs = log_probs.contiguous(), scores.float().contiguous()
-    tasks = task_count(log_probs.numel(), sentences)
-    _top_candidates(tasks, best, indices, *inputs, sentences, beam, vocab, count)
-    return best, indices
 
 
 @Kernel
@@ -91,96 +70,63 @@ def _cached_attention(
     def heads_of(key_head: Value) -> list[Value]:
         return [key_head * heads_per_key + n for n in range(heads_per_key)]
 
-    key_dim, scores = key_heads * head_dim, task.scratch
-    first_group, last_group = task.range_of(groups)
-    for number in loop(first_group * group_size, last_group * group_size):
-        visible, length = rows + number // group_size * max_length, lengths[number // group_size]
-        for column in loop(0, length):  # A key's heads lie together in memory.
-            upcoming = cache + 2 * key_dim * visible[minimum(column + _KEYS_AHEAD, length - 1)]
+    key_dim, scores = key_heads * head_dim, Matrix(task.scratch, round_up(max_length))
+    table, vectors = Matrix(cache, 2 * key_dim), unrolled_vectors(head_dim)
+    for group in loop(*task.range_of(groups)):
+        visible, length = rows + group * max_length, lengths[group]
+        upcoming = rows + minimum(group + 1, groups - 1) * max_length
+        for member in loop(0, group_size):
+            number = group * group_size + member
+            for first in loop(0, length, _KEYS_AT_ONCE):  # A key's heads lie together in memory.
+                columns = [minimum(first + n, length - 1) for n in range(_KEYS_AT_ONCE)]
+                keys = [table(visible[column]) for column in columns]
+                # The processor cannot guess the next group's rows, so each query fetches a share.
+                next_rows = [table(upcoming[column]) for column in columns]
+                for offset in loop(member * VECTOR_WIDTH, 2 * key_dim, group_size * VECTOR_WIDTH):
+                    for row in next_rows:
+                        (row + offset).prefetch(level=2)
+                for key_head in loop(0, key_heads):
+                    for head in heads_of(key_head):
+                        query_head = query + number * query_stride + head * head_dim
+                        dots = [Variable(0.0, VECTOR_WIDTH) for _ in keys]
+                        for index, (dot, key) in product(vectors, zip(dots, keys, strict=True)):
+                            numbers = (key + key_head * head_dim)[index]
+                            dot.value = fma(query_head[index], numbers, dot.value)
+                        sums = reduce_vectors([dot.value for dot in dots])
+                        scores(head)[VectorIndex(first, width=_KEYS_AT_ONCE)] = sums
+            for head in loop(0, key_heads * heads_per_key):
+                head_bias = bias + head * max_length if bias else None
+                _softmax(scores(head), length, head_bias, scale, soft_cap)
             for key_head in loop(0, key_heads):
-                key = cache + 2 * key_dim * visible[column] + key_head * head_dim
-                for offset in range(0, head_dim, VECTOR_WIDTH):
-                    (upcoming + key_head * head_dim + offset).prefetch()
+                values = Matrix(cache + key_dim + key_head * head_dim, table.stride)
                 for head in heads_of(key_head):
-                    query_head = query + number * query_stride + head * head_dim
-                    dot = Variable(0.0, VECTOR_WIDTH)
-                    for index in unrolled_vectors(head_dim):
-                        dot.value = fma(query_head[index], key[index], dot.value)
-                    added = bias[head * max_length + column] if bias else 0.0
-                    product, factor = reduce_vector(dot.value), scale
-                    if soft_cap is not None:
-                        product, factor = tanh(product * (scale / soft_cap)), soft_cap
-                    scores[head * max_length + column] = fma(product, factor, added)
-        for key_head in loop(0, key_heads):
-            values = cache + key_dim + key_head * head_dim
-            for head in heads_of(key_head):
-                weights, exp_sums = scores + head * max_length, Variable(0.0, VECTOR_WIDTH)
-                largest = row_max(weights, length)
-                for index in vector_loop(length):
-                    weights[index] = exps = index.fill_masked(exp(weights[index] - largest), 0.0)
-                    exp_sums.value += exps
-                inverse = 1 / reduce_vector(exp_sums.value)
-                sums = [(i, Variable(0.0, VECTOR_WIDTH)) for i in unrolled_vectors(head_dim)]
-                for column in loop(0, length):
-                    value = values + 2 * key_dim * visible[column]
-                    for index, total in sums:
-                        total.value = fma(weights[column], value[index], total.value)
-                output_head = output + number * heads_per_key * key_dim + head * head_dim
-                for index, total in sums:
-                    output_head[index] = total.value * inverse
+                    totals = [Variable(0.0, VECTOR_WIDTH) for _ in vectors]
+                    for column in loop(0, length):
+                        weight, value = scores(head)[column], values(visible[column])
+                        for index, total in zip(vectors, totals, strict=True):
+                            total.value = fma(weight, value[index], total.value)
+                    output_head = output + number * heads_per_key * key_dim + head * head_dim
+                    for index, total in zip(vectors, totals, strict=True):
+                        output_head[index] = total.value
 
 
-@Kernel
-def _log_softmax(task: KernelTask, logits: Array, output: Array, rows: Value, vocab: Value) -> None:
-    for row in loop(*task.range_of(rows)):
-        row_logits, exp_sums = logits + row * vocab, Variable(0.0, VECTOR_WIDTH)
-        largest = row_max(row_logits, vocab)
-        for index in vector_loop(vocab):
-            exp_sums.value += index.fill_masked(exp(row_logits[index] - largest), 0.0)
-        log_sum = log(reduce_vector(exp_sums.value))
-        for index in vector_loop(vocab):
-            (output + row * vocab)[index] = row_logits[index] - largest - log_sum
-
-
-@Kernel
-def _top_candidates(
-    task: KernelTask,
-    best: Array,
-    indices: Array,
-    log_probs: Array,
-    scores: Array,
-    sentences: Value,
-    beam: Value,
-    vocab: Value,
-    count: Value,
+def _softmax(
+    scores: Array, length: Value, bias: Array | None, scale: Value, soft_cap: Value | None
 ) -> None:
-    for sentence in loop(*task.range_of(sentences)):
-        ranked, ranked_indices = best + sentence * count, indices + sentence * count
-        for hypothesis in loop(0, beam):
-            row = log_probs + (sentence * beam + hypothesis) * vocab
-            score = scores[sentence * beam + hypothesis]
-            for index in vector_loop(vocab):
-                is_beaten = ranked[count - 1] >= row[index] + score  # Never true of NaN.
-                with when(any_true(is_beaten ^ 1)):
-                    for token in loop(index.start, minimum(vocab, index.start + VECTOR_WIDTH)):
-                        flat_index = hypothesis * vocab + token
-                        _insert_sorted(
-                            ranked, ranked_indices, count, row[token] + score, flat_index
-                        )
-
-
-def _outranks(new: Value, old: Value) -> Value:
-    """Compare as `torch.topk` does, for which NaN is above every number."""
-    return ((old >= new) ^ 1) & old.equals(old)
-
-
-def _insert_sorted(values: Array, indices: Array, count: Value, value: Value, index: Value) -> None:
-    """Insert a value and its index into descending lists of `count`, whose last drops out."""
-    with when(_outranks(value, values[count - 1])):
-        carried, carried_index, is_shifting = Variable(value), Variable(index), Variable(count < 0)
-        for rank in loop(0, count):
-            old, old_index = values[rank], indices[rank]
-            is_shifting.value = where(is_shifting.value, is_shifting.value, _outranks(value, old))
-            with when(is_shifting.value):
-                values[rank], indices[rank] = carried.value, carried_index.value
-                carried.value, carried_index.value = old, old_index
+    """Turn a head's dot products into its weights. `scores` has room for whole vectors."""
+    starts = partial(loop, 0, length, VECTOR_WIDTH)
+    maxima, exp_sums = Variable(-math.inf, VECTOR_WIDTH), Variable(0.0, VECTOR_WIDTH)
+    for start in starts():
+        index = VectorIndex.bounded(start, length)
+        dots, factor = index.fill_masked(scores[VectorIndex(start)], 0.0), scale
+        if soft_cap is not None:
+            dots, factor = tanh(dots * (scale / soft_cap)), soft_cap
+        logits = index.fill_masked(fma(dots, factor, bias[index] if bias else 0.0), -math.inf)
+        scores[VectorIndex(start)], maxima.value = logits, maximum(logits, maxima.value)
+    largest = reduce_vector(maxima.value, maximum)
+    for start in starts():
+        scores[VectorIndex(start)] = exps = exp(scores[VectorIndex(start)] - largest)
+        exp_sums.value += exps
+    inverse = 1 / reduce_vector(exp_sums.value)
+    for start in starts():
+        scores[VectorIndex(start)] *= inverse

@@ -86,7 +86,6 @@ def _permute(vector: Value, indices: Value) -> Value:
     """Return `vector[indices]`, spelled so that LLVM makes one instruction of it."""
     result = vector
     for place in range(_WIDTH):
-        index = emit(f"extractelement {indices}, i32 {place}", "i32")
-        element = emit(f"extractelement {vector}, {index}", "float")
+        element = vector.element(indices.element(place))
         result = emit(f"insertelement {result}, {element}, i32 {place}", "float", _WIDTH)
     return result

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from pipetrain.kernels.arrays import Array, vector_loop
@@ -15,6 +15,7 @@ from pipetrain.kernels.language import (
     constant,
     emit,
     intrinsic,
+    loop,
     shuffle,
     where,
 )
@@ -87,7 +88,23 @@ def reduce_vector(vector: Value, combine: Callable[[Value, Value], Value] = oper
     while (half := vector.width // 2) > 0:
         low, high = (shuffle(vector, vector, range(first, first + half)) for first in (0, half))
         vector = combine(low, high)
-    return emit(f"extractelement {vector}, i32 0", vector.dtype)
+    return vector.element(0)
+
+
+def reduce_vectors(vectors: Sequence[Value]) -> Value:
+    """Return the vector of these vectors' sums, in fewer shuffles than one at a time would take.
+
+    Their number is a power of two, and each is summed in the order of `reduce_vector`.
+    """
+    count, size = len(vectors), vectors[0].width
+    while size > 1:  # Each vector holds the partial sums of one or more, `size` of each.
+        size, is_last = size // 2, len(vectors) == 1
+        pairs = [(vectors[0],) * 2] if is_last else zip(vectors[::2], vectors[1::2], strict=True)
+        length = vectors[0].width * (1 if is_last else 2)
+        low, high = ([n for n in range(length) if n // size % 2 == half] for half in (0, 1))
+        vectors = [shuffle(a, b, low) + shuffle(a, b, high) for a, b in pairs]
+    assert vectors[0].width == count
+    return vectors[0]
 
 
 def concatenate(first: Value, second: Value) -> Value:
@@ -96,6 +113,16 @@ def concatenate(first: Value, second: Value) -> Value:
 
 def any_true(conditions: Value) -> Value:
     return intrinsic("vector.reduce.or", "i1", 0, conditions)
+
+
+def true_places(conditions: Value) -> Iterator[Value]:
+    """Loop over the places at which a vector of conditions is true, in order."""
+    mask = emit(f"bitcast {conditions} to i{conditions.width}", f"i{conditions.width}")
+    bits = Variable(mask.cast("i64", "zext"))
+    for _ in loop(0, intrinsic("ctpop", "i64", 0, bits.value)):
+        remaining = bits.value
+        yield intrinsic("cttz", "i64", 0, remaining, constant(0, "i1"))
+        bits.value = remaining & (remaining - 1)
 
 
 def row_max(row: Array, length: Value) -> Value:

@@ -84,6 +84,9 @@ class Value:
         width = self.width * int(self.dtype[1:]) // int(dtype[1:])
         return emit(f"bitcast {self} to {llvm_type(dtype, width)}", dtype, width)
 
+    def element(self, index: "Number") -> "Value":
+        return emit(f"extractelement {self}, {constant(index)}", self.dtype)
+
     def broadcast(self, width: int) -> "Value":
         """Return a vector of this scalar's copies."""
         if self.width == width:

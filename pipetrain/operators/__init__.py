@@ -8,7 +8,12 @@ from pipetrain.operators import table
 from pipetrain.operators.activations import activation, gated_activation
 from pipetrain.operators.adapters import AdaptedPart, Adapters, adapted_linear
 from pipetrain.operators.attentions import AttentionOptions, attention
-from pipetrain.operators.decoding import cached_attention, log_softmax, top_candidates
+from pipetrain.operators.decoding import (
+    cached_attention,
+    log_softmax,
+    top_candidates,
+    top_continuations,
+)
 from pipetrain.operators.decoding_products import decoding_linear
 from pipetrain.operators.dropouts import DropoutMask, dropout
 from pipetrain.operators.embeddings import embedding
@@ -48,4 +53,5 @@ __all__ = [
     "repeat_prefix",
     "rotary",
     "top_candidates",
+    "top_continuations",
 ]

@@ -82,6 +82,14 @@ def top_candidates(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tenso
     return (log_probs + scores[..., None]).flatten(1).topk(count)
 
 
+@Operator
+def top_continuations(
+    logits: Tensor, scores: Tensor, banned: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
+    """Return `top_candidates` from logits, which may be overwritten, but no `banned` token."""
+    return top_candidates(log_softmax(logits).index_fill_(2, banned, -torch.inf), scores, count)
+
+
 def grouped_top_candidates(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return grouped_topk(log_probs.add_(scores[..., None]).flatten(1), count)
 

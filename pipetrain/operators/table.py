@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipetrain.kernels import candidates as candidate_kernels
 from pipetrain.kernels import cross_entropy as cross_entropy_kernel
 from pipetrain.kernels import decoding as decoding_kernels
 from pipetrain.kernels import dequantize as dequantize_kernel
@@ -325,11 +326,12 @@ FAST_FORMS: dict[Operator, list[Form]] = {
     decoding_products.decoding_linear: [
         Form(decoding_products.kernel_decoding_linear, _kernel_takes_decoding_linear),
     ],
-    decoding.log_softmax: [Form(decoding_kernels.log_softmax, _on_kernels)],
+    decoding.log_softmax: [Form(candidate_kernels.log_softmax, _on_kernels)],
     decoding.top_candidates: [
-        Form(decoding_kernels.top_candidates, _on_kernels),
+        Form(candidate_kernels.top_candidates, _on_kernels),
         Form(decoding.grouped_top_candidates, lambda *_: True),
     ],
+    decoding.top_continuations: [Form(candidate_kernels.top_continuations, _on_kernels)],
     # What the forms above call, outside autograd.
     quantized.dequantize: [
         Form(dequantize_kernel.dequantize, _kernel_dequantizes),

@@ -1,7 +1,8 @@
 """Builds blocks' modules, and ties their shared weights."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -67,6 +68,26 @@ def tie_weights(built: Iterable[tuple[Block, nn.Module]]) -> dict[str, nn.Module
             parent, _, name = path.rpartition(".")
             setattr(module.get_submodule(parent), name, shared[tie])
     return modules
+
+
+@contextmanager
+def cached_child_lookups(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Make parameters and submodules plain attributes for the `with` block, which must keep them.
+
+    torch finds one only after Python has failed to, and a step of decoding asks for hundreds.
+    """
+    parts = [part for module in modules for part in module.modules()]
+    cached = [
+        (vars(part), dict(part._parameters.items()) | dict(part._modules.items())) for part in parts
+    ]
+    try:
+        for attributes, children in cached:
+            attributes.update(children)
+        yield
+    finally:
+        for attributes, children in cached:
+            for name in children:
+                attributes.pop(name, None)
 
 
 def named_tensors(modules: Mapping[str, nn.Module], plan: Plan) -> dict[str, Tensor]:

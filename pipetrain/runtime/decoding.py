@@ -21,6 +21,7 @@ from torch import Tensor
 
 from pipetrain.planning.blocks import Block
 from pipetrain.planning.plan import make_plan
+from pipetrain.runtime.building import cached_child_lookups
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.cores import run_in_threads
 from pipetrain.runtime.footprint import Footprint
@@ -128,7 +129,8 @@ class LaneDecoder:
         streams = [self._serve(stream) for stream in range(min(in_flight, len(self._requests)))]
         threads = min(threads, len(streams))
         shares = [partial(self._interleave, streams[first::threads]) for first in range(threads)]
-        run_in_threads(shares, on_failure=self._lane.link.mailbox.abort)
+        with cached_child_lookups(self._lane.modules.values()):
+            run_in_threads(shares, on_failure=self._lane.link.mailbox.abort)
         return self._results
 
     @torch.no_grad()

@@ -70,7 +70,7 @@ CPU_FORMS = {
     *("kernel_linear_forward", "kernel_linear_grad_input", "kernel_add_grad_weight"),
     *("add_grad_weight_in_panels", "KernelNormWithComputedWeights", "KernelHeadNorm"),
     *("KernelGating", "kernel_rotary", "few_rows_linear_forward", "dequantize"),
-    "kernel_decoding_linear",
+    *("kernel_decoding_linear", "top_continuations"),
 }
 
 

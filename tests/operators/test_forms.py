@@ -89,6 +89,11 @@ def cached_attention_sample(make, columns, group, dim, heads, biased, soft_cap):
     return query, make.values(50, 2 * heads[1] * dim), rows, lengths, bias, dim, 0.3, soft_cap
 
 
+def top_continuations_sample(make, vocab):
+    logits, scores, count = samples.top_candidates_sample(make, vocab)
+    return logits, scores, logits[0, 0].topk(2).indices, count
+
+
 def product_cases(operator):
     """The matmul kernel begins at 2**20 multiplications, and its blocks hold 48 and 256."""
     shapes = [(1, 1, 1), (5, 17, 33), (49, 257, 90), (96, 40, 530), (1, 8, 3), (9, 16, 24)]
@@ -189,6 +194,7 @@ CASES = {
         lambda make, shape: (make.values(*shape, scale=5),), shape=[(1, 5), (2, 3, 16), (7, 1003)]
     ),
     ops.top_candidates: cases(samples.top_candidates_sample, vocab=[5, 83, 4096]),
+    ops.top_continuations: cases(top_continuations_sample, vocab=[15, 83, 4096]),
     quantized.dequantize: cases(
         lambda make, kind, shape: (quantized_matrix(make, kind, shape).rows(), make.dtype),
         kind=["int8", "nf4"],

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipetrain.kernels import compiler, decoding, few_rows, matmul
+from pipetrain.kernels import candidates, compiler, few_rows, matmul
 from pipetrain.kernels.arrays import vector_loop
 from pipetrain.kernels.compiler import Kernel
 from pipetrain.kernels.functions import exp, tanh
@@ -127,9 +127,24 @@ def test_log_probabilities_and_their_best_sums(seed):
     width, vocab = seed % 3 + 1, [5, 16, 83, 1000][seed % 4]
     logits, scores = 9 * torch.randn(4, width, vocab), torch.randn(4, width)
     logits[1, :, 2:], logits[2, -1, 3] = -torch.inf, torch.nan
-    log_probs, count = decoding.log_softmax(logits.clone()), min(10, width * vocab)
+    log_probs, count = candidates.log_softmax(logits.clone()), min(10, width * vocab)
     torch.testing.assert_close(log_probs, logits.log_softmax(2), equal_nan=True)
-    best, places = decoding.top_candidates(log_probs, scores, count)
+    best, places = candidates.top_candidates(log_probs, scores, count)
     expected = (log_probs + scores[..., None]).flatten(1).topk(count)
     torch.testing.assert_close(best, expected.values, rtol=0, atol=0, equal_nan=True)
     assert places[best.isfinite()].equal(expected.indices[best.isfinite()])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_pass_from_logits_to_the_best_sums_gives_the_bits_of_two(seed):
+    torch.manual_seed(seed)
+    width, vocab = seed % 3 + 1, [5, 128, 183, 1000][seed % 4]
+    logits, scores = (3 * torch.randn(5, width, vocab)).round(), torch.randn(5, width)  # Many tie.
+    logits[1, :, 2:], logits[2, -1, 3], scores[3, -1] = -torch.inf, torch.nan, -torch.inf
+    banned, count = logits[0, 0].topk(seed // 4).indices, min(10, width * vocab)
+    log_probs = candidates.log_softmax(logits.clone()).index_fill_(2, banned, -torch.inf)
+    expected, expected_places = candidates.top_candidates(log_probs, scores, count)
+    best, places = candidates.top_continuations(logits, scores, banned, count)
+    others = [0, 1, 3, 4]
+    assert best[others].equal(expected[others]) and places[others].equal(expected_places[others])
+    assert best[2, 0].isnan()
