@@ -1,4 +1,4 @@
-"""A linear layer for decoding, in floats or in integers, with its bias, ReLU and residual.
+"""A linear layer for decoding, in floats or in integers, with a norm, a ReLU and a residual.
 
 The weight is read once, a panel of rows at a time. A panel is transposed in the cache, and the next
 is fetched while tiles of x are multiplied by it. Each result is summed in one fixed order, so a row
@@ -6,9 +6,10 @@ of x gets the same bits in any batch.
 """
 
 import math
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,13 +19,16 @@ from pipetrain.kernels.arrays import Array, Matrix, VectorIndex
 from pipetrain.kernels.compiler import Kernel, KernelTask
 from pipetrain.kernels.functions import concatenate, minimum, round_up, transpose_8x8
 from pipetrain.kernels.language import VECTOR_WIDTH, Value, Variable, loop, when, where
+from pipetrain.kernels.layer_norm import normalize_row
 from pipetrain.kernels.matmul import share
 from pipetrain.runtime.quantized import INPUT_GROUP, QuantizedMatrix, Weight
+
+NO_NORM = None, None, None
 
 _MOST_INPUT_WORDS, _ENOUGH_ROWS = 1 << 17, 256  # A task's rows of x should stay in the L2 cache.
 _MIN_SHARED_WORK = 1 << 18  # Fewer multiplications are not worth waking a thread for.
 _SQUARE = 8  # The words of a row that are transposed at once.
-_SHORT_TILE, _TALL_TILE = 2, 6
+_FEW_ROWS = 2  # So few get a small tile.
 _UNROLL = 4
 
 
@@ -47,11 +51,11 @@ class Layout(NamedTuple):
 
 @cache
 def layout_for(dtype: torch.dtype, has_few_rows: bool) -> Layout:
-    """Return the layout for a weight of this type. A tall tile fills most of the registers."""
+    """Return the layout for a weight of this type. The usual tile fills most of the registers."""
     arithmetic = integer_arithmetics()[0] if dtype == torch.int8 else FLOATS
-    return Layout(
-        arithmetic, _SHORT_TILE if has_few_rows else _TALL_TILE, 4 if has_wide_registers() else 1
-    )
+    if has_few_rows:
+        return Layout(arithmetic, _FEW_ROWS, 1)
+    return Layout(arithmetic, 6, 4 if has_wide_registers() else 1)
 
 
 def linear(
@@ -61,34 +65,41 @@ def linear(
     dtype: torch.dtype = torch.float32,
     relu: bool = False,
     residual: Tensor | None = None,
+    norm: Sequence[Any] = NO_NORM,
 ) -> Tensor:
-    """Return `residual + relu(x @ weight.T + bias)` in `dtype`. The weight is float32 or int8."""
-    rows, (outputs, depth), scales = x.shape[0], weight.shape, None
-    assert x.shape == (rows, depth) and (bias is None or bias.shape == (outputs,))
-    assert residual is None or residual.shape == (rows, outputs)
+    """Return `residual + relu(norm(x) @ weight.T + bias)` in `dtype`.
+
+    The weight is float32 or int8. `norm` has the further arguments of `layer_norm`.
+    """
+    (rows, depth), (outputs, weight_depth), scales = x.shape, weight.shape, None
+    assert depth == weight_depth and (residual is None or residual.shape == (rows, outputs))
     if isinstance(weight, QuantizedMatrix):
         scales, weight = weight.scales, weight.codes
-    out, layout = (
-        torch.empty(rows, outputs, dtype=dtype),
-        layout_for(weight.dtype, rows <= _SHORT_TILE),
-    )
-    groups, group_words, width = -(-depth // INPUT_GROUP), layout.group_words, layout.width
-    row_tasks = -(-rows // max(_ENOUGH_ROWS, _MOST_INPUT_WORDS // (groups * group_words))) or 1
-    tasks, threads = row_tasks, torch.get_num_threads()
+    tasks, sizes, options = _plan(rows, outputs, depth, weight.dtype, torch.get_num_threads())
+    out, floor = torch.empty(rows, outputs, dtype=dtype), 0.0 if relu else -math.inf
+    _linear(tasks, out, x, *norm, weight, scales, bias, floor, residual, *sizes, **options)
+    return out
+
+
+@lru_cache(4096)
+def _plan(
+    rows: int, outputs: int, depth: int, dtype: torch.dtype, threads: int
+) -> tuple[int, tuple[int, ...], dict[str, Any]]:
+    """Return the number of tasks, the kernel's last arguments and its keyword arguments."""
+    layout, groups = layout_for(dtype, rows <= _FEW_ROWS), -(-depth // INPUT_GROUP)
+    most_rows = max(_ENOUGH_ROWS, _MOST_INPUT_WORDS // (groups * layout.group_words))
+    tasks = row_tasks = max(1, -(-rows // most_rows))
     if threads > 1 and rows * outputs * depth >= _MIN_SHARED_WORK:
         if 3 * rows > outputs:  # Each task prepares its rows and its panels, and rows cost more.
             tasks = row_tasks = round_up(row_tasks, threads)
         else:
             tasks = math.lcm(row_tasks, threads)
     task_rows = round_up(-(-rows // row_tasks), layout.height)
-    _linear(
-        *(tasks, out, x, weight, scales, bias, residual, 0.0 if relu else -math.inf),
-        *(rows, outputs, depth, row_tasks, task_rows),
-        scratch=layout.height * width + groups * (group_words + 2) * (width + task_rows),
-        layout=layout,
-        is_ragged=depth % (_SQUARE * layout.arithmetic.per_word) > 0,
-    )
-    return out
+    words = groups * (layout.group_words + 2) * (layout.width + task_rows)
+    scratch = layout.height * (layout.width + groups * INPUT_GROUP) + words
+    is_ragged = depth % (_SQUARE * layout.arithmetic.per_word) > 0
+    options = {"scratch": scratch, "layout": layout, "is_ragged": is_ragged}
+    return tasks, (rows, outputs, depth, row_tasks, task_rows), options
 
 
 @Kernel
@@ -96,11 +107,14 @@ def _linear(
     task: KernelTask,
     out: Array,
     x: Array,
+    norm_weight: Array | None,
+    norm_bias: Array | None,
+    norm_eps: Value,
     weight: Array,
     scales: Array | None,
     bias: Array | None,
-    residual: Array | None,
     floor: Value,
+    residual: Array | None,
     rows: Value,
     outputs: Value,
     depth: Value,
@@ -120,23 +134,33 @@ def _linear(
 
     height, width = layout.height, layout.width
     first_row = task.number % row_tasks * task_rows
-    own_rows = minimum(rows - first_row, task_rows)
-    tiles = _Tiles(task.scratch, layout, depth, task_rows)
-    tiles.prepare_inputs(Matrix(x + first_row * depth, depth), own_rows)
+    stop_row = minimum(first_row + task_rows, rows)
+    normalized = Matrix(task.scratch, round_up(depth, INPUT_GROUP))
+    tiles = _Tiles(normalized(height), layout, depth, task_rows)
+    for row in loop(first_row, stop_row, height):
+        inputs, count = Matrix(x + row * depth, depth), minimum(stop_row - row, height)
+        if norm_weight:
+            for n in loop(0, count):
+                normalize_row(normalized(n), inputs(n), depth, norm_weight, norm_bias, norm_eps)
+            inputs = normalized
+        tiles.prepare_inputs((row - first_row) // height, inputs, count)
+
     columns = share(outputs, width, task.number // row_tasks, task.count // row_tasks)
     for first in loop(*columns, width):
         tiles.pack_panel(Matrix(weight + first * depth, depth), outputs - first, is_ragged)
         starts = [first + offset for offset in range(0, width, VECTOR_WIDTH)]
-        for tile in loop(0, (own_rows + (height - 1)) // height):
-            totals = tiles.multiply(tile, upcoming=weight + (first + width) * depth)
+        for row in loop(first_row, stop_row, height):
+            for array, n, start in product(filter(None, (out, residual)), range(height), starts):
+                (array + (row + n) * outputs + start).prefetch(level=2)
+            totals = tiles.multiply((row - first_row) // height, weight + (first + width) * depth)
             for is_full in (True, False):  # Masks are slow, so only the last panel has them.
                 with when((outputs - first >= width).equals(int(is_full))):
                     indices = [
                         VectorIndex(s) if is_full else VectorIndex.bounded(s, outputs)
                         for s in starts
                     ]
-                    for n in loop(0, minimum(own_rows - tile * height, height)):
-                        finish_row(totals(n), first_row + tile * height + n, indices)
+                    for n in loop(0, minimum(stop_row - row, height)):
+                        finish_row(totals(n), row + n, indices)
 
 
 class _Tiles:
@@ -154,12 +178,12 @@ class _Tiles:
         self._inputs = Matrix(self._panel(groups * layout.group_words), layout.group_words)
         self._headers = Matrix(Array(self._inputs(rows * groups).pointer), 2)
 
-    def prepare_inputs(self, x: Matrix, rows: Value) -> None:
-        """Turn the rows into words. The last row fills its tile."""
+    def prepare_inputs(self, tile: Value, x: Matrix, rows: Value) -> None:
+        """Turn a tile's rows of x into words. The last of the `rows` fills it."""
         height = self._layout.height
-        for row in loop(0, round_up(rows, height)):
+        for row in loop(0, height):
             for group in loop(0, self._groups):
-                place = (row // height * self._groups + group) * height + row % height
+                place = (tile * self._groups + group) * height + row
                 numbers = x(minimum(row, rows - 1)) + group * INPUT_GROUP
                 count = minimum(self._depth - group * INPUT_GROUP, INPUT_GROUP)
                 words, header = self._inputs(place), self._headers(place)

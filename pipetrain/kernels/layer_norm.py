@@ -49,22 +49,28 @@ def _forward(
     width: Value,
     eps: Value,
 ) -> None:
-    count = width.cast("float", "sitofp")
     for row in loop(*task.range_of(rows)):
-        x_row, output_row = x + row * width, output + row * width
-        sums, squares = Variable(0.0, VECTOR_WIDTH), Variable(0.0, VECTOR_WIDTH)
-        if bias:
-            for index in vector_loop(width):
-                sums.value += x_row[index]
-        mean = reduce_vector(sums.value) / count
+        row_stats = normalize_row(output + row * width, x + row * width, width, weight, bias, eps)
+        stats[2 * row], stats[2 * row + 1] = row_stats
+
+
+def normalize_row(
+    output: Array, x: Array, width: Value, weight: Array, bias: Array | None, eps: Value
+) -> tuple[Value, Value]:
+    """Write a row's norm, and return its mean and reciprocal standard deviation."""
+    count = width.cast("float", "sitofp")
+    sums, squares = Variable(0.0, VECTOR_WIDTH), Variable(0.0, VECTOR_WIDTH)
+    if bias:
         for index in vector_loop(width):
-            deviation = index.fill_masked(x_row[index] - mean, 0.0)
-            squares.value = fma(deviation, deviation, squares.value)
-        rstd = 1 / sqrt(reduce_vector(squares.value) / count + eps)
-        stats[2 * row], stats[2 * row + 1] = mean, rstd
-        for index in vector_loop(width):
-            normed = (x_row[index] - mean) * rstd
-            output_row[index] = fma(normed, weight[index], bias[index] if bias else 0)
+            sums.value += x[index]
+    mean = reduce_vector(sums.value) / count
+    for index in vector_loop(width):
+        deviation = index.fill_masked(x[index] - mean, 0.0)
+        squares.value = fma(deviation, deviation, squares.value)
+    rstd = 1 / sqrt(reduce_vector(squares.value) / count + eps)
+    for index in vector_loop(width):
+        output[index] = fma((x[index] - mean) * rstd, weight[index], bias[index] if bias else 0)
+    return mean, rstd
 
 
 @Kernel

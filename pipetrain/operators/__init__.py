@@ -14,7 +14,7 @@ from pipetrain.operators.decoding import (
     top_candidates,
     top_continuations,
 )
-from pipetrain.operators.decoding_products import decoding_linear
+from pipetrain.operators.decoding_products import LinearInput, Normalized, decoding_linear
 from pipetrain.operators.dropouts import DropoutMask, dropout
 from pipetrain.operators.embeddings import embedding
 from pipetrain.operators.linears import linear
@@ -32,6 +32,8 @@ __all__ = [
     "Adapters",
     "AttentionOptions",
     "DropoutMask",
+    "LinearInput",
+    "Normalized",
     "Packed",
     "Projection",
     "SharedPrefix",

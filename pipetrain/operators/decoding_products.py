@@ -1,5 +1,7 @@
 """The linear layer of decoding. On a CPU, it multiplies by a matrix of int8 in integers."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -8,6 +10,7 @@ from pipetrain.kernels import decoding_linear as kernel
 from pipetrain.operators.adapters import Adapters, adapted_linear, add_adapters_
 from pipetrain.operators.dispatch import Operator
 from pipetrain.operators.linears import linear
+from pipetrain.operators.norms import layer_norm
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.quantized import (
     INPUT_GROUP,
@@ -18,9 +21,21 @@ from pipetrain.runtime.quantized import (
 )
 
 
+class Normalized(NamedTuple):
+    """A `layer_norm` that is not computed yet, so that the product which reads it can do that."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+LinearInput = Tensor | Normalized
+
+
 @Operator
 def decoding_linear(
-    x: Tensor,
+    x: LinearInput,
     weight: Weight,
     bias: Tensor | None,
     context: Context,
@@ -29,6 +44,8 @@ def decoding_linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """Return `residual + relu(linear(x))`, with the parts that are given. It has no gradient."""
+    if isinstance(x, Normalized):
+        x = layer_norm(*x)
     if isinstance(weight, QuantizedMatrix) and weight.has_integer_products:
         output = _integer_linear(x, weight, bias).to(context.dtype or x.dtype)
         if adapters:
@@ -72,7 +89,7 @@ def _finish(output: Tensor, relu: bool, residual: Tensor | None) -> Tensor:
 
 
 def kernel_decoding_linear(
-    x: Tensor,
+    x: LinearInput,
     weight: Weight,
     bias: Tensor | None,
     context: Context,
@@ -84,13 +101,14 @@ def kernel_decoding_linear(
 
     Otherwise a difference in the last bit would now and then change an input's code.
     """
-    x = x.contiguous()
-    if adapters is None and residual is not None:
-        return kernel.linear(x, weight, bias, residual.dtype, relu, residual.contiguous())
+    x, norm = (x.x, x[1:]) if isinstance(x, Normalized) else (x, kernel.NO_NORM)
+    x, dtype = x.contiguous(), context.dtype or torch.float32
     if adapters is None:
-        return kernel.linear(x, weight, bias, context.dtype or x.dtype, relu)
-    output = kernel.linear(x, weight, bias, context.dtype or x.dtype)
-    hidden = kernel.linear(x, adapters.down, None).mul_(adapters.scale)
+        if residual is not None:
+            residual, dtype = residual.contiguous(), residual.dtype
+        return kernel.linear(x, weight, bias, dtype, relu, residual, norm)
+    output = kernel.linear(x, weight, bias, dtype, norm=norm)
+    hidden = kernel.linear(x, adapters.down, None, norm=norm).mul_(adapters.scale)
     for part in adapters.parts:
         narrow = hidden[:, part.down].contiguous()
         output[:, part.outputs] += kernel.linear(narrow, adapters.up[part.up], None)

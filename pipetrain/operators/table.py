@@ -37,10 +37,12 @@ from pipetrain.operators import (
 )
 from pipetrain.operators.attentions import AttentionOptions
 from pipetrain.operators.dispatch import ALIGNMENT, Form, Operator
+from pipetrain.runtime.context import Context
 from pipetrain.runtime.quantized import QuantizedMatrix, QuantizedRows, Weight
 
 KERNEL_DTYPES = {torch.float32, torch.bfloat16}
 _MIN_MULTIPLICATIONS = 1 << 20  # A smaller product gains nothing from the kernel.
+_MIN_FP32_ROWS = 3  # torch takes one or two as fast as memory allows.
 _MAX_FEW_ROWS = 64
 _MIN_STREAMED_WEIGHTS = 1 << 18  # A smaller matrix is read in little more time than a call takes.
 _MIN_DECODING_WEIGHTS = 1 << 14  # A smaller model would not make up for the time to compile.
@@ -124,10 +126,9 @@ def _kernel_takes_product(x: Tensor, weight: Tensor, *_: Any) -> bool:
 
 
 def _kernel_takes_few_rows(x: Tensor, weight: Tensor, _: Any) -> bool:
-    """One or two rows in fp32 are left to torch, which takes them as fast as memory allows."""
     return (
         x.is_cpu
-        and (3 if x.dtype == torch.float32 else 1) <= x.shape[0] <= _MAX_FEW_ROWS
+        and (_MIN_FP32_ROWS if x.dtype == torch.float32 else 1) <= x.shape[0] <= _MAX_FEW_ROWS
         and weight.numel() >= _MIN_STREAMED_WEIGHTS
         and _torch_streams_slowly(x.dtype)
         and not _is_quantized(x, weight)
@@ -143,14 +144,20 @@ def _torch_streams_slowly(dtype: torch.dtype) -> bool:
 
 
 def _kernel_takes_decoding_linear(
-    x: Tensor, weight: Weight, _: Any, context: Any, *__: Any
+    inputs: decoding_products.LinearInput, weight: Weight, _: Any, context: Context, *__: Any
 ) -> bool:
-    if not _on_kernels(x) or context.dtype == torch.float16:
+    x = inputs.x if isinstance(inputs, decoding_products.Normalized) else inputs
+    if not _on_kernels(x) or context.dtype is torch.float16:
         return False
     if isinstance(weight, QuantizedMatrix):
         return weight.has_integer_products
-    is_large = weight.numel() >= _MIN_DECODING_WEIGHTS
-    return is_large and context.dtype is None and weight.dtype == torch.float32 and _has_avx()
+    return (
+        context.dtype is None
+        and weight.dtype is torch.float32
+        and weight.numel() >= _MIN_DECODING_WEIGHTS
+        and x.shape[0] >= _MIN_FP32_ROWS
+        and _has_avx()
+    )
 
 
 @cache

@@ -122,8 +122,12 @@ def decoding_linear_sample(make, kind, width, extras):
     residual = make.values(len(x), len(weight), dtype=make.full) if "residual" in extras else None
     adapters = adapters._replace(down=adapters.down.detach(), up=adapters.up.detach())
     adapters = adapters if "adapters" in extras else None
+    x = x.detach()
+    if "norm" in extras:
+        gain, shift = make.values(2, width, dtype=make.full)
+        x = ops.Normalized(x.to(make.full), gain, shift, 1e-5)
     make.leaves.clear()
-    return x.detach(), weight, bias, context, adapters, "relu" in extras, residual
+    return x, weight, bias, context, adapters, "relu" in extras, residual
 
 
 BOTH = [False, True]
@@ -189,7 +193,8 @@ CASES = {
         kind=[None, "int8"],
         width=[150],
         extras=[["relu"], ["residual"], ["adapters", "relu", "residual"]],
-    ),
+    )
+    + cases(decoding_linear_sample, kind=[None], width=[150], extras=[["norm", "adapters"]]),
     ops.log_softmax: cases(
         lambda make, shape: (make.values(*shape, scale=5),), shape=[(1, 5), (2, 3, 16), (7, 1003)]
     ),

@@ -24,8 +24,9 @@ FORMS = [ops.decoding_linear, ops.decoding_linear.reference]
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded_and_planned_anew(monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(kernel, "_plan", kernel._plan.__wrapped__)
 
 
 def use(monkeypatch, arithmetic, vectors):
@@ -88,6 +89,14 @@ def test_the_narrow_tile_of_floats_gives_the_bits_of_the_wide_one(monkeypatch):
         use(monkeypatch, FLOATS, vectors)
         results.append(kernel.linear(x, weight, None))
     assert results[0].equal(results[1])
+
+
+@pytest.mark.parametrize("bias", [torch.linspace(-1, 1, 150), None], ids=["LayerNorm", "RMSNorm"])
+def test_a_norm_on_the_way_gives_the_bits_of_one_before(bias):
+    norm = ops.Normalized(torch.randn(9, 150) + 3, torch.randn(150), bias, 1e-3)
+    arguments = quantize("int8", torch.randn(20, 150)), None, Context()
+    expected = ops.decoding_linear(ops.layer_norm(*norm), *arguments)
+    assert ops.decoding_linear(norm, *arguments).equal(expected)
 
 
 def test_an_outlier_costs_only_its_own_group_any_precision():

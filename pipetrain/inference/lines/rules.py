@@ -40,6 +40,7 @@ class LineRules:
         self.facts = self._measured or TextFacts(rewrites_numbers=not task.tokenizer.reads_letters)
         is_automatic = task.config.generation.split_sentences == "auto"
         self.sentences_at_once = self.facts.sentences if is_automatic else 1
+        self._prompt_length = task.tokenizer.vocabulary.source.prompt_length
         self._is_escaped = task.tokenizer.reads_moses_escapes
         self.treatment = lru_cache(256)(self._treatment)
         self.encode = cache(task.tokenizer.encode_source)
@@ -59,7 +60,7 @@ class LineRules:
         A part of a text that has been divided must be shorter than a text that is left whole.
         """
         model, longest = self._config.model, self.facts.longest
-        prompt_length = self._tokenizer.vocabulary.source.prompt_length
+        prompt_length = self._prompt_length
         most: float = model.max_source_positions - prompt_length
         if is_part:
             most = _SHARE_OF_POSITIONS * min(most, model.max_target_positions)

@@ -55,7 +55,9 @@ class SelfAttention(_Attention):
         if stack.head_norm:
             self.query_norm, self.key_norm = (LayerNorm(stack, self.head_dim) for _ in range(2))
 
-    def forward(self, context: Context, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, context: Context, x: ops.LinearInput, residual: Tensor | None = None
+    ) -> Tensor:
         data, is_decoder, qkv = context.data, self.stack.is_decoder, self.qkv(context, x)
         if self.stack.rotary:
             qkv = self._rotate(context, qkv, self.stack.rotary)
@@ -121,7 +123,11 @@ class CrossAttention(_Attention):
         self.key_value = Linear(stack, stack.encoder_dim, dict.fromkeys("kv", self.key_dim), gain)
 
     def forward(
-        self, context: Context, x: Tensor, encoded: Tensor | None, residual: Tensor | None = None
+        self,
+        context: Context,
+        x: ops.LinearInput,
+        encoded: Tensor | None,
+        residual: Tensor | None = None,
     ) -> Tensor:
         """`encoded` is None in a step of decoding, which finds the source in the cache."""
         data, caches, query = context.data, context.caches, self.query(context, x)

@@ -47,13 +47,17 @@ class Linear(nn.Module):
         return tuple("ffn_in" if name == "ffn_gate" else name for name in self.parts)
 
     def forward(
-        self, context: Context, x: Tensor, residual: Tensor | None = None, relu: bool = False
+        self,
+        context: Context,
+        x: ops.LinearInput,
+        residual: Tensor | None = None,
+        relu: bool = False,
     ) -> Tensor:
-        """In decoding, the product can also apply a ReLU to its result, and add a residual."""
+        """In decoding, the product can include a norm, a ReLU and the adding of a residual."""
         adapters = None if self.lora is None else self.lora.adapters()
         if context.is_decoding:
             return ops.decoding_linear(x, self.weight, self.bias, context, adapters, relu, residual)
-        assert residual is None and not relu
+        assert isinstance(x, Tensor) and residual is None and not relu
         if adapters is None:
             return ops.linear(x, self.weight, self.bias, context)
         return ops.adapted_linear(x, self.weight, self.bias, adapters, context)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from pipetrain import operators as ops
 from pipetrain.models.layers.stack import Stack
+from pipetrain.runtime.context import Context
 
 
 class LayerNorm(nn.Module):
@@ -24,6 +25,10 @@ class LayerNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.gain, self.bias, self.eps)
+
+    def for_linear(self, context: Context, x: Tensor) -> ops.LinearInput:
+        """Return the norm for a `Linear` to read. In decoding, that computes it on the way."""
+        return ops.Normalized(x, self.gain, self.bias, self.eps) if context.is_decoding else self(x)
 
 
 def optional_norm(stack: Stack, wanted: bool) -> nn.Module:

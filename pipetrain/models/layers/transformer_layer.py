@@ -26,7 +26,9 @@ class FeedForward(nn.Module):
         self.contract = Linear(stack, stack.ffn_dim, {"ffn_out": stack.embed_dim}, xavier, xavier)
         self.dropout = Dropout(stack.activation_dropout)
 
-    def forward(self, context: Context, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, context: Context, x: ops.LinearInput, residual: Tensor | None = None
+    ) -> Tensor:
         if self.gated:
             hidden = ops.gated_activation(self.expand(context, x), self.activation)
         elif self.activation == "relu" and context.is_decoding:
@@ -53,10 +55,10 @@ class TransformerLayer(BlockModule):
         return random.Random(context.next_seed()).random() < self.layerdrop
 
     def residual(
-        self, context: Context, x: Tensor, sublayer: nn.Module, norm: nn.Module, *args: object
+        self, context: Context, x: Tensor, sublayer: nn.Module, norm: LayerNorm, *args: object
     ) -> Tensor:
         """Return `x + dropout(sublayer(x))`, with the norm before the sublayer or after the sum."""
-        inputs = norm(x) if self.pre_norm else x
+        inputs = norm.for_linear(context, x) if self.pre_norm else x
         if context.is_decoding:  # Nothing is dropped, so the sublayer's last product adds x.
             x = sublayer(context, inputs, *args, residual=x)
         else:
@@ -97,11 +99,11 @@ class DecoderOnlyLayer(TransformerLayer):
     def forward(self, context: Context, x: Tensor) -> Tensor:
         if self.is_dropped(context):
             return x
-        branch = self.attention(context, self.attention_norm(x))
+        branch = self.attention(context, self.attention_norm.for_linear(context, x))
         if self.drops_prompt and not isinstance(context.data, Step):
             x = context.data.target_rows(x)
         x = self._add(context, x, branch, self.attention_output_norm)
-        branch = self.feed_forward(context, self.feed_forward_norm(x))
+        branch = self.feed_forward(context, self.feed_forward_norm.for_linear(context, x))
         return self._add(context, x, branch, self.feed_forward_output_norm)
 
     def _add(self, context: Context, x: Tensor, branch: Tensor, norm: nn.Module | None) -> Tensor:
