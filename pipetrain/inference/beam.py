@@ -212,21 +212,19 @@ class BeamSearch:
         """Put the candidates that have ended into their sentences' results."""
         if not len(rows):
             return
-        for row, total, hypothesis, log_probs in zip(
-            rows.tolist(),
-            scores.tolist(),
-            np.column_stack([self._history[parents, self._prompt_width :], tokens]).tolist(),
-            np.diff(self._cumulative[parents], append=scores[:, None]).tolist(),
-            strict=True,
-        ):
-            sentence, rank = self._active[row], self._rank(total, self._generated + 1)
-            if self._accepts_more(sentence):
-                best, ranks = self.result[sentence] or [], self._finished_ranks[sentence]
+        hypotheses = np.column_stack([self._history[parents, self._prompt_width :], tokens])
+        log_probs = np.diff(self._cumulative[parents], append=scores[:, None])
+        for n, (row, total) in enumerate(zip(rows.tolist(), scores.tolist(), strict=True)):
+            if not self._accepts_more(sentence := self._active[row]):
+                continue
+            rank, ranks = self._rank(total, self._generated + 1), self._finished_ranks[sentence]
+            index = sum(other >= rank for other in ranks)
+            ranks.append(rank)
+            if index < self._config.nbest:
                 score = rank[0] * math.exp(min(rank[0] * rank[1], _MAX_EXPONENT))
-                index = sum(other >= rank for other in ranks)
-                best.insert(index, Hypothesis(hypothesis, score, log_probs))
+                best = self.result[sentence] or []
+                best.insert(index, Hypothesis(hypotheses[n].tolist(), score, log_probs[n].tolist()))
                 self.result[sentence] = best[: self._config.nbest]
-                ranks.append(rank)
 
     def _rank(self, total: float, length: int) -> Rank:
         """Return the sign of `total / length**lenpen`, and its logarithm with that sign."""

@@ -31,6 +31,8 @@ class Floats:
     """Multiplies in float32. Its methods say what every kind of arithmetic does."""
 
     dtype, per_word = "float", 1
+    height, unroll = 6, 4
+    """The rows of a tile that fills the registers, and the words that its loop takes at once."""
 
     def input_words(self, words: Array, header: Array, x: Array, count: Value) -> None:
         """Turn a group of a row of x into words. `header` has room for two floats about it."""
@@ -61,6 +63,7 @@ class Int16Pairs(Floats):
     """Widens the bytes, since x86's older product of bytes saturates. Any processor can do this."""
 
     dtype, per_word = "i32", 2
+    height, unroll = 5, 2  # The products need registers too.
 
     def __init__(self, bits: int) -> None:
         """`bits` is the width of the registers to use."""
@@ -113,6 +116,7 @@ class UnsignedBytes(Int16Pairs):
     """
 
     per_word, lowest_byte = 4, 0
+    height, unroll = Floats.height, Floats.unroll
 
     def _offset(self, header: Array, steps_below_zero: Value) -> Value:
         offset = steps_below_zero + self.lowest_byte

@@ -29,7 +29,6 @@ _MOST_INPUT_WORDS, _ENOUGH_ROWS = 1 << 17, 256  # A task's rows of x should stay
 _MIN_SHARED_WORK = 1 << 18  # Fewer multiplications are not worth waking a thread for.
 _SQUARE = 8  # The words of a row that are transposed at once.
 _FEW_ROWS = 2  # So few get a small tile.
-_UNROLL = 4
 
 
 class Layout(NamedTuple):
@@ -55,7 +54,7 @@ def layout_for(dtype: torch.dtype, has_few_rows: bool) -> Layout:
     arithmetic = integer_arithmetics()[0] if dtype == torch.int8 else FLOATS
     if has_few_rows:
         return Layout(arithmetic, _FEW_ROWS, 1)
-    return Layout(arithmetic, 6, 4 if has_wide_registers() else 1)
+    return Layout(arithmetic, arithmetic.height, 4 if has_wide_registers() else 1)
 
 
 def linear(
@@ -211,40 +210,42 @@ class _Tiles:
 
     def multiply(self, tile: Value, upcoming: Array) -> Matrix:
         """Return a tile of the product. The first few tiles prefetch the `upcoming` panel."""
-        layout, arithmetic, totals = self._layout, self._layout.arithmetic, self._totals
-        offsets = range(0, layout.width, VECTOR_WIDTH)
-        cells = list(product(range(layout.height), offsets))
-        for row, offset in cells:
-            totals(row)[VectorIndex(offset)] = 0.0
-        per_step = VECTOR_WIDTH * arithmetic.per_word
+        layout, arithmetic = self._layout, self._layout.arithmetic
+        cells = list(product(range(layout.height), range(0, layout.width, VECTOR_WIDTH)))
+        for row, column in cells:
+            self._totals(row)[VectorIndex(column)] = 0.0
         upcoming += minimum(tile, layout.vectors - 1) * VECTOR_WIDTH * self._depth
         for group in loop(0, self._groups):
-            place, first_word = (
-                (tile * self._groups + group) * layout.height,
-                group * layout.group_words,
-            )
+            place, notes = (tile * self._groups + group) * layout.height, self._notes(group)
             headers = [self._headers(place + row) for row in range(layout.height)]
-            sums = {
-                (row, offset): Variable(arithmetic.start(headers[row], self._notes(group) + offset))
-                for row, offset in cells
-            }
-            for word in loop(0, self._words_in(group), _UNROLL):
-                inputs, panel = self._inputs(place) + word, self._panel(first_word + word)
-                ahead = upcoming + (first_word + word) * per_step
-                for n in range(_UNROLL):
-                    (ahead + n * per_step).prefetch(level=2)
-                    weights = {o: panel[VectorIndex(n * layout.width + o)] for o in offsets}
-                    for row in range(layout.height):
-                        factor = inputs[row * layout.group_words + n].broadcast(VECTOR_WIDTH)
-                        for offset, vector in weights.items():
-                            total = sums[row, offset]
-                            total.value = arithmetic.multiply_add(total.value, factor, vector)
-            for (row, offset), total in sums.items():
-                index = VectorIndex(offset)
-                totals(row)[index] = arithmetic.add_group(
-                    totals(row)[index], total.value, headers[row]
-                )
-        return totals
+            sums = {(r, c): Variable(arithmetic.start(headers[r], notes + c)) for r, c in cells}
+            self._add_products(sums, self._inputs(place), group, upcoming)
+            for (row, column), total in sums.items():
+                totals, index = self._totals(row), VectorIndex(column)
+                totals[index] = arithmetic.add_group(totals[index], total.value, headers[row])
+        return self._totals
+
+    def _add_products(
+        self, sums: dict[tuple[int, int], Variable], inputs: Array, group: Value, upcoming: Array
+    ) -> None:
+        """Add one group's products to the sums of each row and vector of a tile."""
+        layout, arithmetic = self._layout, self._layout.arithmetic
+        height, width, words = layout.height, layout.width, layout.group_words
+        for first in loop(0, self._words_in(group), arithmetic.unroll):
+            for line in range(0, arithmetic.unroll * height, VECTOR_WIDTH):
+                (inputs + height * words + height * first + line).prefetch()
+            x, panel = inputs + first, self._panel(group * words + first)
+            ahead = upcoming + (group * words + first) * (VECTOR_WIDTH * arithmetic.per_word)
+            for n in range(arithmetic.unroll):
+                (ahead + n * VECTOR_WIDTH * arithmetic.per_word).prefetch(level=2)
+                weights = {
+                    c: panel[VectorIndex(n * width + c)] for c in range(0, width, VECTOR_WIDTH)
+                }
+                for row in range(height):
+                    factor = x[row * words + n].broadcast(VECTOR_WIDTH)
+                    for column, vector in weights.items():
+                        total = sums[row, column]
+                        total.value = arithmetic.multiply_add(total.value, factor, vector)
 
     def _words_in(self, group: Value) -> Value:
         return minimum(self._words - group * self._layout.group_words, self._layout.group_words)

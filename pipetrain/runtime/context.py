@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,8 @@ from pipetrain.runtime.quantized import QuantizedMatrix
 T = TypeVar("T")
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # From the golden ratio, so that a step changes all the bits.
+
+_block_seed = lru_cache(1024)(derive_seed)  # Each step of decoding asks for the same ones.
 
 
 @dataclass
@@ -107,7 +110,7 @@ class Context:
 
     def for_block(self, name: str) -> "Context":
         """Return a copy with the seed of the block of this name."""
-        return self._copy(seed=derive_seed(self.seed, name))
+        return self._copy(seed=_block_seed(self.seed, name))
 
     def _copy(self, **changes: Any) -> "Context":
         copy = object.__new__(Context)  # A tenth of the time that `replace` takes.
@@ -117,7 +120,7 @@ class Context:
     def cast(self, tensor: Any) -> Any:
         """Return a tensor, or None, in the precision in which to multiply.
 
-        A quantised matrix stays as it is, and each product dequantises it anew.
+        A quantised matrix stays as it is, for each product to read.
         """
         if self.dtype is None or tensor is None or type(tensor) is QuantizedMatrix:
             return tensor
