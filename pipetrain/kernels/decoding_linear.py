@@ -149,8 +149,8 @@ def _linear(
         tiles.pack_panel(Matrix(weight + first * depth, depth), outputs - first, is_ragged)
         starts = [first + offset for offset in range(0, width, VECTOR_WIDTH)]
         for row in loop(first_row, stop_row, height):
-            for array, n, start in product(filter(None, (out, residual)), range(height), starts):
-                (array + (row + n) * outputs + start).prefetch(level=2)
+            for array, k, start in product(filter(None, (out, residual)), range(height), starts):
+                (array + (row + k) * outputs + start).prefetch(level=2)
             totals = tiles.multiply((row - first_row) // height, weight + (first + width) * depth)
             for is_full in (True, False):  # Masks are slow, so only the last panel has them.
                 with when((outputs - first >= width).equals(int(is_full))):

@@ -16,9 +16,13 @@ from pipetrain.operators.quantized import dense
 from pipetrain.runtime.context import Context
 from pipetrain.runtime.cores import set_thread_count
 from pipetrain.runtime.quantized import INPUT_GROUP
+from tests.export.decoder_models import save_chat_model
 from tests.pretrained.made_up import lines
+from tests.pretrained.test_commands import SPLIT
 from tests.pretrained.test_tuning import LORA
+from tests.quantized.test_commands import LAST, evaluate
 from tests.quantized.test_formats import quantize, random_matrix
+from tests.toy import history
 
 FORMS = [ops.decoding_linear, ops.decoding_linear.reference]
 
@@ -129,6 +133,21 @@ def assert_batches_do_not_matter(model, **options):
 @pytest.mark.parametrize("kind", ["flan-t5", pytest.param("bart", marks=pytest.mark.slow)])
 def test_a_sentence_is_translated_and_scored_alike_in_any_batch(kind, saved):
     assert_batches_do_not_matter(saved(kind), quantize="int8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+def test_batches_do_not_matter_where_prompts_share_their_beginning(kind, tmp_path):
+    model = save_chat_model(kind, tmp_path / "model")
+    assert_batches_do_not_matter(model, quantize="int8", source_lang="de", target_lang="en")
+
+
+@pytest.mark.slow
+def test_a_run_with_adapters_decodes_as_it_validated(tune):
+    flags = ["validation.eval_bleu=true", "--max-len-a", 0, "--max-len-b", 6]
+    run = tune("flan-t5", *LORA, "--quantize", "int8", "--lr", 0.02, *SPLIT, *flags)
+    valid, scores = history(run, "valid")[-1], evaluate(run / LAST, "--batch-size", 3)
+    assert [scores["loss"], scores["bleu"]] == pytest.approx([valid["loss"], valid["bleu"]], 1e-5)
 
 
 @pytest.mark.slow
