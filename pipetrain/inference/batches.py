@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 # Hypotheses in a batch. A CPU gains nothing from more, and small batches share out more evenly.
 _MOST_ROWS = {"cpu": 512, "cuda": 4096}
+# The exception is a narrow model, whose steps are so short that Python's share of them counts.
+_WIDE_MODEL, _MOST_NARROW_ROWS = 512, 1280
 _ROUNDS = 6  # Rounds of batches in one call of the engine. Between calls a run can stop.
 
 
@@ -54,11 +56,14 @@ class BatchLimits:
             # A token's activations in training take as much as about ten cached ones.
             tokens = min(tokens, (capacity.spare_tokens + 10 * chunk_tokens) / capacity.in_flight)
         most = rows
+        if all(place.kind == "cpu" for place in places):
+            width = task.config.model.decoder_embed_dim
+            most = max(rows, min(_MOST_NARROW_ROWS, rows * _WIDE_MODEL // width))
         for footprint, free in capacity.gpus:
             room = LaneMemory.of(footprint, task.family, capacity.in_flight, beam).room(free, rows)
             most, tokens = min(most, room.hypotheses), min(tokens, room.tokens)
             source_tokens = min(source_tokens, room.source_tokens)
-        sentences = min(data.batch_size_valid or data.batch_size or rows, max(1, most // beam))
+        sentences = min(data.batch_size_valid or data.batch_size or most, max(1, most // beam))
         enough = max(1, rows // 4 // beam)
         return BatchLimits(sentences, enough, max(1, tokens), max(1, source_tokens))
 
