@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -83,6 +84,18 @@ class BatchLimits:
             seed=0,
         )
 
+    def split_evenly(
+        self, costs: np.ndarray, sizes: np.ndarray, keep: np.ndarray, count: int
+    ) -> list[np.ndarray]:
+        """Return `split` with the lowest limit on tokens that gives at most `count` batches."""
+
+        def split(tokens: int) -> list[np.ndarray]:
+            return replace(self, tokens=tokens).split(costs, sizes, keep)
+
+        choices = range(1, math.ceil(min(self.tokens, len(costs) * int(costs.max()))))
+        index = bisect_left(choices, True, key=lambda tokens: len(split(tokens)) <= count)
+        return split(choices[index]) if index < len(choices) else self.split(costs, sizes, keep)
+
 
 class DecodingBatcher:
     """Decodes any number of sentences, in batches that fit in memory."""
@@ -123,11 +136,17 @@ class DecodingBatcher:
     ) -> list[np.ndarray]:
         """Return the batches with the longest first, so that the lanes end together."""
         limits = self.limits
-        if concurrent > 1:  # With one batch each, all would wait for the longest sentences.
-            for_two_each = math.ceil(np.count_nonzero(keep) / (2 * concurrent))
-            sentences = min(limits.sentences, max(limits.enough_sentences, for_two_each))
-            limits = replace(limits, sentences=sentences)
-        return limits.split(costs, sizes, keep)[::-1]
+        if concurrent == 1:
+            return limits.split(costs, sizes, keep)[::-1]
+        # With one batch each, all would wait for the longest sentences.
+        for_two_each = math.ceil(np.count_nonzero(keep) / (2 * concurrent))
+        sentences = min(limits.sentences, max(limits.enough_sentences, for_two_each))
+        limits = replace(limits, sentences=sentences)
+        batches = limits.split(costs, sizes, keep)
+        if concurrent <= len(batches) <= _ROUNDS * concurrent:  # An odd one out would end alone.
+            count = math.ceil(len(batches) / concurrent) * concurrent
+            batches = limits.split_evenly(costs, sizes, keep, count)
+        return batches[::-1]
 
     def _attempt(self, requests: Sequence[DecodeRequest]) -> list[Any] | None:
         """Return the results, or None if the only GPU has run out of memory.
