@@ -28,6 +28,7 @@ NO_NORM = None, None, None
 _MOST_INPUT_WORDS, _ENOUGH_ROWS = 1 << 17, 256  # A task's rows of x should stay in the L2 cache.
 _MIN_SHARED_WORK = 1 << 18  # Fewer multiplications are not worth waking a thread for.
 _SQUARE = 8  # The words of a row that are transposed at once.
+_ROWS_AHEAD = 8  # A tile prefetches so many of the next panel's. More would slow it down.
 _FEW_ROWS = 2  # So few get a small tile.
 
 
@@ -149,8 +150,9 @@ def _linear(
         tiles.pack_panel(Matrix(weight + first * depth, depth), outputs - first, is_ragged)
         starts = [first + offset for offset in range(0, width, VECTOR_WIDTH)]
         for row in loop(first_row, stop_row, height):
-            for array, k, start in product(filter(None, (out, residual)), range(height), starts):
-                (array + (row + k) * outputs + start).prefetch(level=2)
+            for array in filter(None, (out, residual)):
+                for below, start in product(range(height), starts):
+                    (array + (row + below) * outputs + start).prefetch(level=2)
             totals = tiles.multiply((row - first_row) // height, weight + (first + width) * depth)
             for is_full in (True, False):  # Masks are slow, so only the last panel has them.
                 with when((outputs - first >= width).equals(int(is_full))):
@@ -214,7 +216,8 @@ class _Tiles:
         cells = list(product(range(layout.height), range(0, layout.width, VECTOR_WIDTH)))
         for row, column in cells:
             self._totals(row)[VectorIndex(column)] = 0.0
-        upcoming += minimum(tile, layout.vectors - 1) * VECTOR_WIDTH * self._depth
+        last_part = layout.width // _ROWS_AHEAD - 1
+        upcoming += minimum(tile, last_part) * _ROWS_AHEAD * self._depth
         for group in loop(0, self._groups):
             place, notes = (tile * self._groups + group) * layout.height, self._notes(group)
             headers = [self._headers(place + row) for row in range(layout.height)]
@@ -235,9 +238,10 @@ class _Tiles:
             for line in range(0, arithmetic.unroll * height, VECTOR_WIDTH):
                 (inputs + height * words + height * first + line).prefetch()
             x, panel = inputs + first, self._panel(group * words + first)
-            ahead = upcoming + (group * words + first) * (VECTOR_WIDTH * arithmetic.per_word)
+            ahead = upcoming + (group * words + first) * (_ROWS_AHEAD * arithmetic.per_word)
+            for line in range(0, arithmetic.unroll * _ROWS_AHEAD, VECTOR_WIDTH):
+                (ahead + line * arithmetic.per_word).prefetch(level=2)
             for n in range(arithmetic.unroll):
-                (ahead + n * VECTOR_WIDTH * arithmetic.per_word).prefetch(level=2)
                 weights = {
                     c: panel[VectorIndex(n * width + c)] for c in range(0, width, VECTOR_WIDTH)
                 }
