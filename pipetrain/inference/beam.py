@@ -153,7 +153,10 @@ class BeamSearch:
         )
 
     def _constrain(self, log_probs: Tensor, rows: slice) -> None:
-        """Rule out the tokens that may not come next. `log_probs` is [rows, K, vocab]."""
+        """Rule out the tokens that may not come next. `log_probs` is [rows, K, vocab].
+
+        A step may skip this, unless `_has_constraints` is true.
+        """
         log_probs[:, :, self._vocabulary.pad].fill_(-torch.inf)
         if not (at_limit := self._rows_at_limit(rows)):
             self._apply_penalties(log_probs, rows)

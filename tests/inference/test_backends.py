@@ -56,6 +56,7 @@ def test_sentences_that_run_past_their_likely_length_are_translated_again(
         constrain(search, log_probs, own)
 
     monkeypatch.setattr(BeamSearch, "_constrain", never_end)
+    monkeypatch.setattr(BeamSearch, "_has_constraints", lambda *_: True)
     expected = in_process(*command, "--max-tokens", 99999).stdout
     assert not any(None in search.result for search in searches)
     assert in_process(*command, "--max-tokens", 200).stdout == expected
