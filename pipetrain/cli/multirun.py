@@ -18,6 +18,7 @@ from pipetrain.errors import UserError
 from pipetrain.reporting.run_files import METRICS, run_file
 from pipetrain.schema import Config
 from pipetrain.system.environment import launched_world_size
+from pipetrain.system.quiet import without_logging
 from pipetrain.system.text_table import format_table
 
 log = logging.getLogger(__name__)
@@ -97,11 +98,8 @@ def _expand_sweep(argv: list[str]) -> list[_SweepRun]:
 
 
 def _parse_quietly(arguments: list[str]) -> Config:
-    logging.disable(logging.WARNING)  # Each run says these things itself.
-    try:
+    with without_logging():  # Each run says these things itself.
         return parse_arguments(COMMANDS["train"], train.add_arguments, arguments)[1]
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _folder_name(values: dict[str, str]) -> str:

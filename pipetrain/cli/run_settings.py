@@ -10,6 +10,7 @@ import json
 import logging
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,10 +18,14 @@ from typing import TYPE_CHECKING, Any
 from pipetrain.config import ConfigRequest
 from pipetrain.config.recipe import DeviceTraits, default_max_update, default_recipe, has_own_recipe
 from pipetrain.config.resuming import resumed_settings, update_freq_for_replicas
+from pipetrain.data.augmenting.support import with_possible_augmenting
+from pipetrain.data.opening import read_tokenizer
 from pipetrain.data.size import CorpusSize, monolingual_size, training_size
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, CheckpointConfig, Config, DataConfig, Tag, keys_with
+from pipetrain.schema.rules import AUGMENTING_KEYS
 from pipetrain.system.environment import is_first_rank, launched_world_size
+from pipetrain.system.quiet import without_logging
 
 if TYPE_CHECKING:
     from pipetrain.checkpoints.format import Checkpoint
@@ -234,6 +239,8 @@ def _settings_from_recipe(request: ConfigRequest, asked: Config) -> RunSettings:
     model = (base or Config()).model if name else None
     recipe = default_recipe(request, size, DeviceTraits(*training_device(asked)), model)
     settings = recipe.settings | _fallback_bleu_tokenizer(request, data)
+    if base and name:
+        settings = _without_impossible_augmenting(settings, request, name, data)
     if base and name and _may_freeze_in_bf16(request, request.draft(settings), name):
         settings["common.frozen_bf16"] = True
     summary = f"default recipe {recipe.name}, for {size.pairs:,} pairs: {_as_flags(settings)}"
@@ -241,6 +248,22 @@ def _settings_from_recipe(request: ConfigRequest, asked: Config) -> RunSettings:
     if base:
         config = inherit_from_base_model(config, request.given, base)
     return RunSettings(config, summary, problem=problem or corpus_problem)
+
+
+def _without_impossible_augmenting(
+    settings: dict[str, Any], request: ConfigRequest, name: str, data: DataConfig
+) -> dict[str, Any]:
+    """Leave out the recipe's augmentations that the vocabulary of the model `name` rules out."""
+    if settings.keys().isdisjoint(AUGMENTING_KEYS) or not (base := _try_open(name)):
+        return settings
+    config = request.draft(settings)
+    with suppress(UserError), without_logging():  # The run reports what is wrong with the flags.
+        tokenizer = base.tokenizer or read_tokenizer(data)
+        if tokenizer.dictionaries:  # A flag may bring the subword model that it lacks.
+            tokenizer = tokenizer.with_flags(data)
+        config = with_possible_augmenting(config, (), tokenizer)
+    impossible = {key for key in AUGMENTING_KEYS if not KEYS[key].get(config)}
+    return {key: value for key, value in settings.items() if key not in impossible}
 
 
 def _may_freeze_in_bf16(request: ConfigRequest, config: Config, name: str) -> bool:
@@ -307,6 +330,8 @@ def _fallback_bleu_tokenizer(request: ConfigRequest, data: DataConfig) -> dict[s
     if "generation.sacrebleu_tokenizer" in request.given:
         return {}
     targets = [data.target_lang, *(corpus.get("target_lang") for corpus in data.corpora or ())]
+    if data.both_directions and not data.both_directions_epochs:  # The reverse is validated too.
+        targets += [data.source_lang, *(corpus.get("source_lang") for corpus in data.corpora or ())]
     try:
         for language in filter(None, targets):
             word_breaks.require(word_breaks.for_language(language) or "")

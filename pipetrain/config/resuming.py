@@ -7,7 +7,7 @@ from typing import Any
 from pipetrain.config.compose import ConfigRequest
 from pipetrain.schema import KEYS, Config, Tag, keys_with
 from pipetrain.schema.inheritance import Purpose, inherited_settings
-from pipetrain.schema.rules import TEACHER_KEYS
+from pipetrain.schema.rules import AUGMENTING_KEYS, TEACHER_KEYS
 
 
 def resumed_settings(
@@ -64,7 +64,7 @@ def _displaced_keys(stored: Config, given: dict[str, Any]) -> Iterator[str]:
         yield from ("checkpoint.no_epoch_checkpoints", "checkpoint.save_interval")
     if given.get("data.preference", stored.data.preference) != stored.data.preference:
         yield from keys_with(Tag.DROPOUT)
-        yield from ("data.augment_case", "data.subword_dropout")
+        yield from AUGMENTING_KEYS
         for name in ("label_smoothing", "rdrop_alpha", "preference_beta"):
             yield f"optimization.{name}"
     if not given.get("data.teacher", True):

@@ -46,6 +46,14 @@ def check_prefixes(tokenizers: Sequence[Tokenizer]) -> None:
             )
 
 
+def corpus_prefixes(
+    corpora: Sequence[DataConfig], direction: Direction, model: Tokenizer
+) -> list[str | None]:
+    """List the different prefixes of a run's `corpora` in this direction, with None for none."""
+    fitting = (corpus for corpus in corpora if _has_direction(corpus, direction, model))
+    return list(dict.fromkeys(corpus.source_prefix for corpus in fitting))
+
+
 def default_prefix(
     corpora: Sequence[DataConfig], direction: Direction, model: Tokenizer
 ) -> str | None:
@@ -53,9 +61,7 @@ def default_prefix(
 
     None leaves the prefix to the `model`.
     """
-    if not (fitting := [corpus for corpus in corpora if _has_direction(corpus, direction, model)]):
-        return None
-    first, *others = dict.fromkeys(corpus.source_prefix for corpus in fitting)
+    first, *others = corpus_prefixes(corpora, direction, model) or [None]
     if others:
         chosen = "no prefix of its own" if first is None else f"the prefix {first!r}"
         usual = model.with_languages(*direction).untagged_prefix

@@ -1,5 +1,6 @@
 """Finds the source text of --monolingual."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from pipetrain.data.caching.entries import cache_entry
@@ -31,8 +32,24 @@ def find_monolingual(name: str, direction: Direction, data: DataConfig) -> Path:
     ending = name_and_ending(path)[1].lower()
     if ending in UNSUPPORTED_TABLES:
         raise unsupported_format_error(path)
+    if ending == direction[1].lower():
+        raise UserError(
+            f"--monolingual {name} ends in the target language, but the teacher needs text in "
+            f"{direction[0]}. If it is such text, rename it."
+        )
     if ending not in READERS:
         return path
-    table = Table((path,), direction, tuple(data.columns or ()), (SOURCE,))
+    columns = tuple(data.columns or ())
+    try:
+        return _read_table(path, direction, columns)
+    except UserError:
+        if len(columns) > 1:  # They name DATA's pair, and this table may have other columns.
+            with suppress(UserError):
+                return _read_table(path, direction, ())
+        raise
+
+
+def _read_table(path: Path, direction: Direction, columns: tuple[str, ...]) -> Path:
+    table = Table((path,), direction, columns, (SOURCE,))
     entry = cache_entry(table.key, lambda staging: write_table(table, staging / "text"))
     return Bitext.from_table(table, entry / "text").source

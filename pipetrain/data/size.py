@@ -69,7 +69,7 @@ def training_size(data: DataConfig, model: Tokenizer | None = None) -> CorpusSiz
         bpe = raw_segmenter(data, texts[0]).bpe
         shares = data.joined_dictionary or data.both_directions or bpe == "sentencepiece"
         cased_pairs = sum(text.size[0] * cased_share(text, data.both_directions) for text in texts)
-        cased = cased_pairs / max(forward_pairs, 1)
+        cased = cased_pairs / max(sum(text.size[0] for text in texts), 1)
     compares = bool(data.preference) and _validates_preference(data, folders)
     share = forward_pairs / pairs if pairs else 1.0
     found = CorpusSize(

@@ -130,7 +130,8 @@ class DataFolder:
 
     def is_reverse_of(self, other: "DataFolder") -> bool:
         """Tell whether the two have the same training pairs, in opposite directions."""
-        if self.direction != other.direction[::-1]:
+        # A teacher gives each of them other targets.
+        if self.direction != other.direction[::-1] or self.settings.teacher:
             return False
         if is_raw(self.settings) and is_raw(other.settings):
             one, two = (folder.text(folder.shards[0]).checksums for folder in (self, other))
@@ -289,7 +290,8 @@ def _check_tables(folders: Sequence[DataFolder], subsets: Sequence[list[str]]) -
                     "language. Give each entry its source's and its target's column, as in "
                     "columns: [2, 1], or put a header with the languages above the table."
                 )
-    if not seen and any(folder.settings.columns for folder in folders):
+    has_columns = any(folder.settings.columns for folder in folders)
+    if has_columns and not (seen or folders[0].settings.monolingual):
         log.warning("--columns has no effect: it picks from a table, and DATA has none")
 
 

@@ -5,25 +5,39 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.text import read_lines, write_lines
-from pipetrain.data.tokenizers.interface import Direction, Tokenizer
-from pipetrain.distilling.sources import SourceCorpus, SourceText, find_sources
+from pipetrain.data.tokenizers.interface import Tokenizer
+from pipetrain.distilling.sources import SourceCorpus, SourceText
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 
-TargetReader = Callable[[SourceText, Direction], Iterable[str | None]]
+TargetReader = Callable[[SourceText, SourceCorpus], Iterable[str | None]]
 """A function that yields the translation of each source, or None for one that was cut off."""
 
 _KEPT = "kept"
 
 
+class DistilledData(NamedTuple):
+    settings: DataConfig
+    """The settings that open the distilled corpus, as they would any other."""
+    tokenizer: Tokenizer | None
+    """The vocabulary that prepared DATA gives a new student, as it does any new model."""
+
+
 def write_corpus(
-    corpora: Sequence[SourceCorpus], read_targets: TargetReader, root: Path
+    corpora: Sequence[SourceCorpus],
+    read_targets: TargetReader,
+    root: Path,
+    most_pairs: int | None = None,
 ) -> Counter[str]:
-    """Write all splits under `root`. Return the counts of the pairs left out, by the reason."""
+    """Write all splits under `root`. Return the counts of the pairs left out, by the reason.
+
+    Each training split ends after `most_pairs`.
+    """
     validated = {
         _comparable(line)
         for corpus in corpora
@@ -42,12 +56,10 @@ def write_corpus(
             pairs = (
                 pair
                 for text in texts
-                for pair in zip(
-                    read_lines(text.path), read_targets(text, corpus.direction), strict=True
-                )
+                for pair in zip(read_lines(text.path), read_targets(text, corpus), strict=True)
             )
             output = Bitext.from_prefix(folder / name, corpus.direction)
-            counts = _write_usable_pairs(pairs, validated, corpus.both_ways, output)
+            counts = _write_usable_pairs(pairs, validated, corpus.both_ways, output, most_pairs)
             if not counts.pop(_KEPT, 0):
                 raise UserError(
                     f"nothing of {texts[0].name} is left to train on: "
@@ -62,7 +74,13 @@ def describe_left_out(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common())
 
 
-def distilled_settings(data: DataConfig, corpora: Sequence[SourceCorpus], root: Path) -> DataConfig:
+def describe_corpus(data: DataConfig, corpora: Sequence[SourceCorpus], root: Path) -> DistilledData:
+    """Return what a run needs to open the corpus under `root`."""
+    tokenizer = next((corpus.tokenizer for corpus in corpora if corpus.tokenizer), None)
+    return DistilledData(_settings(data, corpora, root), tokenizer)
+
+
+def _settings(data: DataConfig, corpora: Sequence[SourceCorpus], root: Path) -> DataConfig:
     """Return the settings with which a run opens the corpus under `root` as its DATA."""
     data = replace(data, corpus=None, archive=None, columns=None, monolingual=None)
     data = replace(data, teacher=None, teacher_beam=None, teacher_quantize=None)
@@ -84,23 +102,6 @@ def distilled_settings(data: DataConfig, corpora: Sequence[SourceCorpus], root: 
     return replace(data, path=":".join(paths), source_lang=source, target_lang=target)
 
 
-def prepared_vocabulary(corpora: Sequence[SourceCorpus]) -> Tokenizer | None:
-    """Return the tokenizer that prepared DATA gives a new student, as it does any new model."""
-    return next((corpus.tokenizer for corpus in corpora if corpus.tokenizer), None)
-
-
-def write_stand_in(
-    data: DataConfig, model: Tokenizer | None, root: Path
-) -> tuple[DataConfig, Tokenizer | None]:
-    """Write a corpus of about the distilled one's size, to plan with. Nothing is translated.
-
-    Its targets are the references, or else the sources. Return its settings and its vocabulary.
-    """
-    corpora = find_sources(data, validates=False, model=model, earlier={})
-    write_corpus(corpora, lambda text, _: read_lines(text.references or text.path), root)
-    return distilled_settings(data, corpora, root), prepared_vocabulary(corpora)
-
-
 def _folders(corpora: Sequence[SourceCorpus], root: Path) -> list[Path]:
     """Return each corpus's folder: `root` for the only one, and else one with its name."""
     if len(corpora) == 1:
@@ -110,7 +111,11 @@ def _folders(corpora: Sequence[SourceCorpus], root: Path) -> list[Path]:
 
 
 def _write_usable_pairs(
-    pairs: Iterable[tuple[str, str | None]], validated: set[str], both_ways: bool, output: Bitext
+    pairs: Iterable[tuple[str, str | None]],
+    validated: set[str],
+    both_ways: bool,
+    output: Bitext,
+    most: int | None,
 ) -> Counter[str]:
     """Write the pairs that a student should learn, and count what becomes of all."""
     counts = Counter[str]()
@@ -133,6 +138,8 @@ def _write_usable_pairs(
                 counts[_KEPT] += 1
                 sources.write(f"{source}\n")
                 targets.write(f"{target}\n")
+                if counts[_KEPT] == most:
+                    break
     return counts
 
 

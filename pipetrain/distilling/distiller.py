@@ -11,32 +11,29 @@ from typing import NamedTuple
 from pipetrain.backends.selection import Placement
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.distilling.corpus import distilled_settings, prepared_vocabulary
+from pipetrain.distilling.corpus import DistilledData, describe_corpus
 from pipetrain.distilling.progress import show_teacher_progress
-from pipetrain.distilling.run_folder import Origin, RunFolder, direction_name, teacher_flags
+from pipetrain.distilling.run_folder import Origin, RunFolder, teacher_flags
 from pipetrain.distilling.sharing import corpus_on_every_rank
 from pipetrain.distilling.sources import SourceCorpus, SourceText, find_sources
+from pipetrain.distilling.stand_in import stand_in_data
 from pipetrain.distilling.teacher import BlockTranslator, Teacher, UnreadableTeacher, open_teacher
 from pipetrain.distilling.translations import source_blocks
 from pipetrain.inference.generator import OnProgress
 from pipetrain.runtime.team import Team
-from pipetrain.schema import Config, DataConfig
+from pipetrain.schema import Config
+from pipetrain.system.quiet import without_logging
 
 log = logging.getLogger(__name__)
 
-
-class DistilledData(NamedTuple):
-    settings: DataConfig
-    """The settings that open the distilled corpus, as they would any other."""
-    tokenizer: Tokenizer | None
-    """The vocabulary that DATA brings, if it is prepared."""
+_TRIAL_PAIRS = 1000
 
 
 class _Job(NamedTuple):
     """A text to translate, and how far that has come."""
 
     text: SourceText
-    direction: str
+    task: str
     key: str
     done: int
     total: int
@@ -51,6 +48,8 @@ class Distiller:
     placement: Placement
     check_other_text: Callable[[], None]
     """Is called before any work if the text is not the folder's earlier one, and may refuse."""
+    check_student: Callable[[DistilledData], None]
+    """Is called in the leader with a small stand-in corpus, and may refuse the student's flags."""
     on_start: Callable[[], None]
     """Is called in the leader before the teacher translates."""
 
@@ -65,23 +64,22 @@ class Distiller:
         validates = not self.config.validation.disable_validation
         stored = on_leader(folder.stored_origin)
         corpora = on_leader(partial(find_sources, data, validates, student, stored.monolingual))
-        distilled_settings(data, corpora, folder.corpus)  # A refusal comes before the work.
+        describe_corpus(data, corpora, folder.corpus)  # A refusal comes before the work.
         self._bring_up_to_date(corpora, stored)
         with corpus_on_every_rank(folder.corpus, self.team) as root:
-            settings = distilled_settings(data, corpora, root)
-            yield DistilledData(settings, prepared_vocabulary(corpora))
+            yield describe_corpus(data, corpora, root)
 
     def _bring_up_to_date(self, corpora: Sequence[SourceCorpus], stored: Origin) -> None:
         """Write the corpus, unless the folder has it."""
         data, folder, on_leader = self.config.data, self._folder, self.team.run_on_leader
-        by_direction = {direction_name(corpus.direction): corpus for corpus in reversed(corpora)}
+        by_task = {corpus.task: corpus for corpus in reversed(corpora)}
         teachers, missing = {}, None
         try:
-            for name, corpus in by_direction.items():
+            for name, corpus in by_task.items():
                 teachers[name] = open_teacher(self.config, corpus, self.team, self.placement)
             prints = {name: on_leader(teacher.fingerprint) for name, teacher in teachers.items()}
         except UnreadableTeacher as error:
-            if stored.flags != teacher_flags(data) or by_direction.keys() - stored.teachers.keys():
+            if stored.flags != teacher_flags(data) or by_task.keys() - stored.teachers.keys():
                 raise
             prints, missing = stored.teachers, error
         origin = on_leader(partial(Origin.of, data, corpora, prints))
@@ -92,6 +90,7 @@ class Distiller:
         if any(job.done < job.total for job in jobs):
             if missing:
                 raise missing
+            on_leader(partial(self._try_student, corpora))
             self._translate(jobs, teachers)
         else:
             gone = f", and {data.teacher} cannot be read now" if missing else ""
@@ -105,23 +104,28 @@ class Distiller:
         jobs = {}
         for corpus in corpora:
             for text in corpus.texts:
-                if (key := origin.key(text, corpus.direction)) not in jobs:
+                if (key := origin.key(text, corpus)) not in jobs:
                     total = sum(1 for _ in read_lines(text.path))
-                    jobs[key] = text, direction_name(corpus.direction), total
+                    jobs[key] = text, corpus.task, total
         return [
-            _Job(text, direction, key, self._folder.translations(key).resume(total), total)
-            for key, (text, direction, total) in jobs.items()
+            _Job(text, task, key, self._folder.translations(key).resume(total), total)
+            for key, (text, task, total) in jobs.items()
         ]
 
+    def _try_student(self, corpora: Sequence[SourceCorpus]) -> None:
+        """Meet the refusals that need the student's tokenizer before the teacher's long work."""
+        with stand_in_data(self.config.data, corpora, _TRIAL_PAIRS) as sample, without_logging():
+            self.check_student(sample)
+
     def _translate(self, jobs: Sequence[_Job], teachers: dict[str, Teacher]) -> None:
-        """Finish the jobs, with one direction's teacher in memory at a time."""
+        """Finish the jobs, with one task's teacher in memory at a time."""
         done, total = sum(job.done for job in jobs), sum(job.total for job in jobs)
         earlier = f", and has done {done:,} before" if done else ""
         log.info(f"{self.config.data.teacher} translates {total:,} sentences{earlier}")
         self.team.run_on_leader(self.on_start)
         with show_teacher_progress(self.config.common, total, done) as on_progress:
-            for direction, teacher in teachers.items():
-                todo = [job for job in jobs if job.direction == direction and job.done < job.total]
+            for task, teacher in teachers.items():
+                todo = [job for job in jobs if job.task == task and job.done < job.total]
                 if todo:
                     teacher.run(partial(self._finish_jobs, todo, on_progress))
 

@@ -13,7 +13,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from pipetrain.data.caching.staging import fingerprint
-from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.distilling.corpus import describe_left_out, write_corpus
 from pipetrain.distilling.sources import SourceCorpus, SourceText
 from pipetrain.distilling.translations import Translations
@@ -35,7 +34,7 @@ class Origin:
     flags: str = ""
     """A hash of the teacher's flags, as they were typed."""
     teachers: dict[str, str] = field(default_factory=dict)
-    """The teacher's fingerprint for each direction."""
+    """The teacher's fingerprint for each corpus's task."""
     monolingual: dict[str, str] = field(default_factory=dict)
     """The checksum of each file of --monolingual, by its name."""
     translations: list[str] = field(default_factory=list)
@@ -50,9 +49,8 @@ class Origin:
         """Describe the corpus that a command asks for."""
         translations, splits = list[str](), list[object]()
         for corpus in corpora:
-            teacher = teachers[direction_name(corpus.direction)]
             for name, texts in corpus.shards.items():
-                keys = [_translations_key(teacher, corpus.direction, text) for text in texts]
+                keys = [_translations_key(teachers, text, corpus) for text in texts]
                 translations += keys
                 splits.append((corpus.name, name, keys))
             for name, pairs in corpus.valid.items():
@@ -62,21 +60,17 @@ class Origin:
         flags = teacher_flags(data)
         return Origin(flags, dict(teachers), monolingual, translations, fingerprint(splits))
 
-    def key(self, text: SourceText, direction: Direction) -> str:
+    def key(self, text: SourceText, corpus: SourceCorpus) -> str:
         """Return the key of a text's translations."""
-        return _translations_key(self.teachers[direction_name(direction)], direction, text)
+        return _translations_key(self.teachers, text, corpus)
 
 
-def _translations_key(teacher: str, direction: Direction, text: SourceText) -> str:
-    return fingerprint(teacher, direction, text.checksum)
+def _translations_key(teachers: Mapping[str, str], text: SourceText, corpus: SourceCorpus) -> str:
+    return fingerprint(teachers[corpus.task], corpus.direction, text.checksum)
 
 
 def teacher_flags(data: DataConfig) -> str:
     return fingerprint(data.teacher, data.teacher_beam, data.teacher_quantize)
-
-
-def direction_name(direction: Direction) -> str:
-    return " to ".join(direction)
 
 
 class RunFolder:
@@ -109,15 +103,14 @@ class RunFolder:
         return False
 
     def translations(self, key: str) -> Translations:
-        self._translations.mkdir(exist_ok=True)
         return Translations(self._translations, key)
 
     def write_corpus(self, origin: Origin, corpora: Sequence[SourceCorpus]) -> None:
         """Make the corpus from the finished translations, and remove those of other texts."""
 
-        def read_targets(text: SourceText, direction: Direction) -> Iterable[str | None]:
+        def read_targets(text: SourceText, corpus: SourceCorpus) -> Iterable[str | None]:
             text.check_unchanged()
-            return self.translations(origin.key(text, direction))
+            return self.translations(origin.key(text, corpus))
 
         with replace_folder(self.corpus, _input_files(corpora)) as work:
             left_out = write_corpus(corpora, read_targets, work)

@@ -49,6 +49,8 @@ class SourceCorpus:
     name: str
     folder: Path
     direction: Direction
+    prefix: str | None
+    """The prefix that the student's sources get, if one is given."""
     shards: dict[str, list[SourceText]]
     """The texts of each training split. The first split has those of --monolingual, too."""
     valid: dict[str, Bitext]
@@ -56,6 +58,12 @@ class SourceCorpus:
     """The tokenizer of a prepared folder."""
     both_ways: bool
     """Whether the student also translates from the target language."""
+
+    @property
+    def task(self) -> str:
+        """The direction and the prefix in words. The teacher is set up once for each."""
+        direction = " to ".join(self.direction)
+        return direction if self.prefix is None else f"{direction} after {self.prefix!r}"
 
     @property
     def texts(self) -> list[SourceText]:
@@ -88,10 +96,9 @@ def find_sources(
             tokenizer = prepared_tokenizer(folder.directed_settings, None)
         if data.both_directions and (vocabulary := model or tokenizer):
             check_reversible(vocabulary)
+        task = folder.direction, folder.settings.source_prefix
         corpora.append(
-            SourceCorpus(
-                name, path, folder.direction, shards, valid, tokenizer, data.both_directions
-            )
+            SourceCorpus(name, path, *task, shards, valid, tokenizer, data.both_directions)
         )
     return corpora
 

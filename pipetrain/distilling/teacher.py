@@ -1,4 +1,4 @@
-"""A teacher, set up for one direction: what identifies it, and how it translates."""
+"""A teacher, set up for one direction and prefix: what identifies it, and how it translates."""
 
 import gc
 import hashlib
@@ -19,6 +19,7 @@ from pipetrain.data.corpora.prepared import dictionary_languages
 from pipetrain.data.preparing.vocabulary import is_segmented
 from pipetrain.data.text import read_lines
 from pipetrain.distilling.sources import SourceCorpus
+from pipetrain.distilling.task_flags import known_codes, known_prefix
 from pipetrain.errors import UserError
 from pipetrain.inference.generator import OnProgress, SequenceGenerator
 from pipetrain.inference.lines.translator import LineTranslator
@@ -126,6 +127,8 @@ def _teacher_settings(
     """Return the keys that `translate` would be given: few of the student's are the teacher's."""
     settings = {name: KEYS[name].get(student) for name in _MACHINE_KEYS}
     settings["data.source_lang"], settings["data.target_lang"] = corpus.direction
+    settings["data.source_prefix"] = known_prefix(members[0].checkpoint, corpus, student.data)
+    settings["data.lang_codes"] = known_codes(members[0].checkpoint, corpus, student.data)
     settings["generation.beam"] = student.data.teacher_beam
     settings["model.quantize"] = student.data.teacher_quantize
     if any(member.checkpoint.config.model.origin.is_custom for member in members):

@@ -53,6 +53,7 @@ class Translations:
         """Return how many sources are translated, here or in the cache, and drop a torn block."""
         done = self._drop_torn_block()
         if done < sources and (entry := find_entry(self._cache_key)):
+            self.path.parent.mkdir(exist_ok=True)
             with replace_unchecked(self.path) as copy:
                 shutil.copyfile(entry / _CACHED_NAME, copy)
             done = self._drop_torn_block()
@@ -60,6 +61,7 @@ class Translations:
 
     def append(self, block: Sequence[str | None]) -> None:
         """Add the next block, and put it on the disk."""
+        self.path.parent.mkdir(exist_ok=True)
         with self.path.open("ab") as file:
             file.write(f"{json.dumps(block, ensure_ascii=False)}\n".encode(errors="replace"))
             file.flush()
@@ -81,8 +83,8 @@ class Translations:
         count = size = 0
         for block, block_bytes in self._whole_blocks():
             count, size = count + len(block), size + block_bytes
-        with self.path.open("ab") as file:
-            file.truncate(size)
+        with suppress(FileNotFoundError):
+            os.truncate(self.path, size)
         return count
 
     def _whole_blocks(self) -> Iterator[tuple[list[str | None], int]]:

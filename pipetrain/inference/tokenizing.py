@@ -8,7 +8,11 @@ from pipetrain.data.opening import read_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.data.tokenizers.languages import same_language
 from pipetrain.errors import UserError
-from pipetrain.inference.run_defaults import complete_prefix, complete_reverse_direction
+from pipetrain.inference.run_defaults import (
+    complete_prefix,
+    complete_reverse_direction,
+    warn_of_lost_reverse,
+)
 from pipetrain.inference.settings import source_language
 from pipetrain.schema import DataConfig, ModelConfig
 
@@ -24,6 +28,7 @@ def resolve_tokenizer(checkpoint: Checkpoint, data: DataConfig, name: str) -> To
     data = _respell_languages(tokenizer, data)
     source = source_language(data, checkpoint.config.data) or tokenizer.source_lang
     target = data.target_lang or tokenizer.target_lang
+    warn_of_lost_reverse(checkpoint, (source, target), name)
     data = complete_prefix(checkpoint, data, (source, target))
     return tokenizer.with_languages(source, target).with_flags(data)
 

@@ -9,6 +9,7 @@ from pipetrain.schema.model import LORA_TARGETS, ModelConfig
 from pipetrain.schema.option import Tag
 from pipetrain.schema.sections import Config, OptimizationConfig
 
+AUGMENTING_KEYS = ("data.augment_case", "data.subword_dropout")
 TEACHER_KEYS = ("data.monolingual", "data.teacher_beam", "data.teacher_quantize")
 """The keys that need --teacher."""
 

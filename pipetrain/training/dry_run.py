@@ -1,11 +1,9 @@
 """Setting a run up as far as its forecast, with nothing trained and no folder written."""
 
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +17,8 @@ from pipetrain.data.tokenizers.interface import Tokenizer, Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
 from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.data.trimmed_data import not_trimmable_error, open_trimmed_data
-from pipetrain.distilling.corpus import write_stand_in
+from pipetrain.distilling.sources import find_sources
+from pipetrain.distilling.stand_in import stand_in_data
 from pipetrain.errors import UserError
 from pipetrain.loading.augmented import training_loader
 from pipetrain.loading.models import open_base_model, open_outline
@@ -95,8 +94,8 @@ def _open_data(data: DataConfig, base: Tokenizer | None) -> Iterator[TrainingDat
     if not data.teacher:
         yield open_data(data, False, adapt_tokenizer(base, data))
         return
-    with tempfile.TemporaryDirectory(prefix="pipetrain-") as folder:
-        data, prepared = write_stand_in(data, base, Path(folder))
+    corpora = find_sources(data, validates=False, model=base, earlier={})
+    with stand_in_data(data, corpora) as (data, prepared):
         yield open_data(data, False, adapt_tokenizer(base, data) or prepared)
 
 

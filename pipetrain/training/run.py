@@ -21,7 +21,8 @@ from pipetrain.data.tokenizers.interface import requested_tokens
 from pipetrain.data.tokenizers.prompts import refuse_prompt
 from pipetrain.data.training_data import TrainingData, open_training_data
 from pipetrain.data.trimmed_data import not_trimmable_error, open_trimmed_data
-from pipetrain.distilling.distiller import DistilledData, Distiller
+from pipetrain.distilling.corpus import DistilledData
+from pipetrain.distilling.distiller import Distiller
 from pipetrain.errors import UserError
 from pipetrain.evaluation.scores import prepare_to_score
 from pipetrain.inference.tokenizing import check_room_for_text
@@ -105,7 +106,9 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         if start and (base := start.checkpoint.tokenizer) and not base.dictionaries:
             # No flag changes a pretrained tokenizer's kind, so this need not wait for the data.
             config = with_possible_augmenting(config, command.given, base)
-        distilled = stack.enter_context(_distill(config, start, team, placement, run_log))
+        distilled = stack.enter_context(
+            _distill(config, command.given, start, team, placement, run_log)
+        )
         data = run_leader_first(team, partial(_open_data, config, start, distilled, team.is_leader))
         config = with_possible_augmenting(config, command.given, data.tokenizer)
         if not start or start.is_new_run:
@@ -233,15 +236,33 @@ def _check_has_base_model(config: Config, start: StartingPoint | None) -> None:
 
 
 def _distill(
-    config: Config, start: StartingPoint | None, team: Team, placement: Placement, run_log: RunLog
+    config: Config,
+    given: Collection[str],
+    start: StartingPoint | None,
+    team: Team,
+    placement: Placement,
+    run_log: RunLog,
 ) -> AbstractContextManager[DistilledData | None]:
     """Return a context with the corpus that --teacher makes, or with None without one."""
     if not config.data.teacher:
         return nullcontext()
     check_text = partial(check_same_teacher, start.existing if start else None, config)
     open_log = partial(run_log.open, Path(config.checkpoint.save_dir))
-    distiller = Distiller(config, team, placement, check_text, open_log)
+    check_student = partial(_check_student, config, given, start)
+    distiller = Distiller(config, team, placement, check_text, check_student, open_log)
     return distiller.distilled_data(start.checkpoint.tokenizer if start else None)
+
+
+def _check_student(
+    config: Config, given: Collection[str], start: StartingPoint | None, sample: DistilledData
+) -> None:
+    """Refuse what the student's tokenizer and model would, from a sample of its corpus."""
+    data = _open_data(config, start, sample, describe=False)
+    with_possible_augmenting(config, given, data.tokenizer)
+    Task(config, data.untrimmed or data.tokenizer).blocks()
+    if config.validation.eval_bleu:
+        for valid_set in data.valid:
+            prepare_to_score(valid_set.split, valid_set.tokenizer, config.generation)
 
 
 def _open_data(

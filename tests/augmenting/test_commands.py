@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from pipetrain.config import ConfigRequest, recipe
-from pipetrain.data.size import CorpusSize
-from tests.augmenting.showing import PAIRS
+from pipetrain.data.size import CorpusSize, training_size
+from pipetrain.schema import DataConfig
+from tests.augmenting.showing import PAIRS, merges
 from tests.command import in_process, metrics, pipetrain
 from tests.data.corpora import write_corpus
 from tests.toy import tensors
@@ -67,6 +68,7 @@ def test_what_cannot_work_is_refused(corpus, tmp_path, command, flags, reason):
     assert reason in in_process(command, corpus, *flags, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_vocabulary_without_a_subword_model_refuses_the_flag_and_drops_the_default(
     corpus, tmp_path, in_recipe
 ):
@@ -75,7 +77,12 @@ def test_a_vocabulary_without_a_subword_model_refuses_the_flag_and_drops_the_def
     tuning = ["train", corpus, "--finetune-from-model", base, "--eval-bleu=false", "--cpu"]
     tuning += ["--max-update", 1, "--save-dir", tuned]
     assert "Add the --bpe-codes" in in_process(*tuning, "--subword-dropout", 0.1, status=2).stderr
-    in_process(*tuning)
+    assert "subword_dropout: 0.0" in in_process(*tuning, "--print-config").stdout
+    (codes := tmp_path / "codes").write_text(merges())
+    printed = in_process(*tuning, "--bpe-codes", codes, "--print-config").stdout
+    assert "subword_dropout: 0.1" in printed
+    log = in_process(*tuning).stderr
+    assert "--augment-case 0.2" in log and "--subword-dropout" not in log
     for folder in (base, tuned):
         config = (folder / "config.yaml").read_text()
         assert "subword_dropout: 0.0" in config
@@ -98,6 +105,12 @@ def test_the_recipe_makes_room_for_the_twins_and_leaves_preferences_plain(in_rec
 
     assert settings()["data.vocab_size"] == 2 * settings(augment_case=0)["data.vocab_size"]
     assert not {"data.augment_case", "data.subword_dropout"} & settings(preference="dpo").keys()
+
+
+def test_monolingual_text_does_not_shrink_the_room_for_twins(corpus):
+    data = DataConfig(path=str(corpus), source_lang="de", target_lang="en", teacher="big")
+    data.monolingual = [str(corpus / "train.de")]
+    assert training_size(data).cased_share == 1
 
 
 @pytest.mark.slow

@@ -78,6 +78,7 @@ def test_sigkill_loses_at_most_a_block(teacher, tmp_path, cache):
     assert pairs(run / "distilled") == without_sources(rows, pairs(corpus, "valid"))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_without_its_teacher_text_and_cache(train, toy, teacher, cache, tmp_path):
     news = shutil.copy(toy / "test.de", tmp_path / "news.de")
     flags = ["--teacher", teacher, "--monolingual", news]
@@ -94,6 +95,7 @@ def test_a_run_resumes_without_its_teacher_text_and_cache(train, toy, teacher, c
     )
 
 
+@pytest.mark.slow
 def test_only_new_text_is_translated(train, toy, toy_run, teacher, asked, tmp_path):
     train("--teacher", teacher, "--max-update", 1)
     first = pairs(tmp_path / "run/distilled")
@@ -126,6 +128,7 @@ def test_a_changed_teacher_or_text_is_translated_again(train, toy, toy_run, teac
     assert len(list((tmp_path / "run").glob(".*/*.jsonl"))) == 1
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_teacher_and_passes_it_to_no_other(
     train, toy, toy_run, teacher, asked, tmp_path
 ):

@@ -65,6 +65,7 @@ def test_with_no_other_flag_the_recipe_counts_all_text(toy, toy_run, tmp_path):
         (["--teacher-quantize", "nf4"], ["--quantize", "nf4"]),
     ],
 )
+@pytest.mark.slow
 def test_the_teacher_has_its_own_search(flags, same_as, train, toy, toy_run, tmp_path):
     train("--teacher", toy_run, *flags, *SHORT)
     rows = pairs(tmp_path / "run/distilled")
@@ -93,6 +94,7 @@ def test_held_out_pairs_are_the_usual_ones_and_no_text_teaches_them(train, toy, 
     assert loss == pytest.approx(metrics(tmp_path / "run", "valid")[-1]["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_blank_and_cut_pairs_are_left_out(train, toy, tmp_path):
     train("--max-epoch", 8, "--dropout", 0, "--max-len-b", 5, "--max-len-a", 0.1, name="terse")
     (tmp_path / "blank.de").write_text("\n \n")
@@ -102,6 +104,7 @@ def test_blank_and_cut_pairs_are_left_out(train, toy, tmp_path):
     assert "cut off by a length limit" in log and "2 without a source" in log
 
 
+@pytest.mark.slow
 def test_training_text_needs_no_targets_beside_a_validation_set(train, toy, toy_run, tmp_path):
     corpus = shutil.copytree(toy, tmp_path / "corpus", ignore=shutil.ignore_patterns("train.en"))
     train("--teacher", toy_run, *SHORT, data=corpus)
@@ -148,6 +151,7 @@ def test_each_corpus_of_a_mixture_is_translated_in_its_direction(train, tmp_path
     assert subsets == ["caps/valid", "digits/valid"]
 
 
+@pytest.mark.slow
 def test_prepared_data_keeps_its_vocabulary(toy, toy_run, tmp_path):
     prefixes = ["--trainpref", toy / "train", "--validpref", toy / "valid"]
     data = tmp_path / "prepared"
@@ -224,26 +228,29 @@ def test_pretrained_models_teach_and_learn(kind, toy, tmp_path):
     ids=["native", "replicas", "rpc"],
 )
 def test_every_backend_distils(split, toy, toy_run, tmp_path):
-    flags = [*TOY, *split, *SHORT, "--save-dir"]
+    flags = [*TOY, *split, *SHORT, "--both-directions", "--save-dir"]
     pipetrain("train", toy, "--teacher", toy_run, *flags, tmp_path / "run")
-    assert pairs(tmp_path / "run/distilled") == expected(toy_run, toy)
+    references = set(lines(toy / "valid.en"))
+    rows = [row for row in expected(toy_run, toy) if row[1] not in references]
+    assert pairs(tmp_path / "run/distilled") == rows
     pipetrain("train", tmp_path / "run/distilled", *flags, tmp_path / "oracle")
     assert_same_run(tmp_path / "run", tmp_path / "oracle")
 
 
+@pytest.mark.slow
 def test_the_teacher_is_gone_when_the_student_starts(train, toy_run, monkeypatch):
     def count_workers():
         return sum(issubclass(type(each), Worker) for each in gc.get_objects())
 
-    def open_data(*args):
+    def open_data(*args, **options):
         counts.append(count_workers())
-        return original(*args)
+        return original(*args, **options)
 
     gc.collect()
     counts, original = [count_workers()], training_run._open_data
     monkeypatch.setattr(training_run, "_open_data", open_data)
     train("--teacher", toy_run, *SHORT)
-    assert counts[1] == counts[0]
+    assert counts[-1] == counts[0]
 
 
 @pytest.mark.parametrize(
@@ -257,13 +264,47 @@ def test_the_teacher_is_gone_when_the_student_starts(train, toy_run, monkeypatch
         (["--teacher", "TEACHER", "--monolingual", "nowhere.de"], "cannot read"),
         (["--teacher", "TEACHER", "--monolingual", "."], "not a regular file"),
         (["--teacher", "TEACHER", "--monolingual", "a", corpora([{"path": "b"}])], "of its own"),
+        (["--teacher", "TEACHER", "--monolingual", "TARGETS"], "ends in the target language"),
+        (["--teacher", "TEACHER", "--lang-codes", "de=x"], "multilingual pretrained model"),
+        (["--teacher", "TEACHER", "--freeze", "nothing"], "names no weight"),
         (["--teacher", "nowhere"], "--teacher: nowhere does not exist"),
     ],
 )
-def test_a_refusal_comes_before_any_work(flags, message, train, toy_run, asked, tmp_path):
-    flags = [toy_run if flag == "TEACHER" else flag for flag in flags]
+def test_a_refusal_comes_before_any_work(flags, message, train, toy, toy_run, asked, tmp_path):
+    flags = [{"TEACHER": toy_run, "TARGETS": toy / "test.en"}.get(flag, flag) for flag in flags]
     assert message in train(*flags, status=2)
     assert not asked and not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "flags", "message"),
+    [
+        ("nllb", ["--lang-codes", "en=xyz_Latn"], "xyz_Latn"),
+        ("own", ["--subword-dropout", 0.1], "needs a BPE or unigram model"),
+        ("own", ["--new-subwords", 4], "--new-subwords adds to a vocabulary"),
+    ],
+)
+def test_the_students_tokenizer_refuses_before_the_teacher_starts(
+    kind, flags, message, toy, toy_run, asked, tmp_path
+):
+    base = toy_run if kind == "own" else save_model(kind, tmp_path / "base")
+    flags = [toy, "-s", "de", "-t", "en", "--finetune-from-model", base, "--cpu", *flags]
+    flags += ["--teacher", toy_run, "--save-dir", tmp_path / "run"]
+    assert message in in_process("train", *flags, status=2).stderr
+    assert not asked and not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_the_trial_of_the_student_needs_no_references_and_leaves_no_trace(
+    train, toy, toy_run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("pipetrain.distilling.distiller._TRIAL_PAIRS", 2)
+    rows = [*pairs(toy, "valid"), *pairs(toy)]
+    corpus = write_corpus(tmp_path / "corpus", [(source, "") for source, _ in rows], toy)
+    log = train("--teacher", toy_run, "--bpe", "sentencepiece", *SHORT, data=corpus)
+    assert log.count("the vocabulary shrinks") == 1
+    assert pairs(tmp_path / "run/distilled") == expected(toy_run, toy)
 
 
 @pytest.mark.slow
@@ -305,9 +346,9 @@ def test_a_students_tokenizer_is_adapted_to_the_distilled_text(toy, toy_run, tmp
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_teacher_runs_on_the_gpus_and_leaves_them_empty(toy, toy_run, tmp_path, monkeypatch):
-    def open_data(*args):
+    def open_data(*args, **options):
         held.append(torch.cuda.memory_allocated(0))
-        return original(*args)
+        return original(*args, **options)
 
     gc.collect()
     held, original = [torch.cuda.memory_allocated(0)], training_run._open_data
@@ -316,4 +357,4 @@ def test_the_teacher_runs_on_the_gpus_and_leaves_them_empty(toy, toy_run, tmp_pa
     flags += ["--pipeline-devices", "0,1", "--pipeline-share-devices", "--pipeline-balance", "3,3"]
     in_process("train", toy, *flags, "--teacher", toy_run, *SHORT, "--save-dir", tmp_path / "run")
     assert pairs(tmp_path / "run/distilled") == expected(toy_run, toy)
-    assert held[1] == held[0] or not simulator.is_active()  # cuBLAS keeps a workspace.
+    assert held[-1] == held[0] or not simulator.is_active()  # cuBLAS keeps a workspace.

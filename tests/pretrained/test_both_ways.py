@@ -46,6 +46,7 @@ def test_each_family_learns_both(kind, saved, tmp_path):
     assert_scores_and_exports_agree(tmp_path, "-t", "de")
 
 
+@pytest.mark.slow
 def test_mbart_25_starts_each_target_from_its_own_language(saved, tmp_path):
     corpus = corpus_of(tmp_path / "corpus", "de", "en")
     fine_tune(saved("mbart-25"), tmp_path, "--log-interval", 1, "--label-smoothing", 0)

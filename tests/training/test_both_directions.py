@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,9 @@ from pipetrain.errors import UserError
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
 from pipetrain.schema import DataConfig
+from tests.augmenting.showing import PAIRS, merges
 from tests.command import in_process, metrics
+from tests.data.corpora import write_corpus
 from tests.toy import TOY, history, tensors, write_languages, write_toy
 
 FIXTURES = Path(__file__).parents[1] / "fairseq" / "fixtures"
@@ -152,13 +155,18 @@ def test_the_decay_ends_with_the_run_and_resuming_is_exact(toy, train, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_run_cannot_switch_but_may_move_the_last_epoch_of_both(two_way, toy_run, train, tmp_path):
+def test_a_run_cannot_switch_but_may_move_the_last_epoch_of_both(
+    two_way, toy, toy_run, train, tmp_path
+):
     shutil.copytree(toy_run, tmp_path / "one")
     assert "a run without --both-directions" in train("--both-directions", name="one", status=2)
     shutil.copytree(two_way, tmp_path / "run")
     assert "--both-directions-epochs 4" in train("data.both_directions=false", status=2)
     train("--both-directions-epochs", 4, "--max-epoch", 5)
     assert history(tmp_path / "run", "train")[-1]["num_updates"] == 4 * 18 + 9
+    flags = ["--path", tmp_path / "run/checkpoint_last.safetensors", "--input", toy / "test.en"]
+    assert "only until epoch 4" in in_process("translate", *flags, "-t", "de").stderr
+    assert "only until" not in in_process("translate", *flags).stderr
 
 
 @pytest.mark.slow
@@ -208,6 +216,31 @@ def test_text_is_prepared_for_such_a_model_without_tags(two_way, toy, tmp_path):
     ]
     assert len(outputs[0]) == 12
     assert outputs[0] == outputs[1] == outputs[2]
+
+
+@pytest.mark.slow
+def test_given_merges_split_both_directions_and_the_run_resumes(train, tmp_path):
+    corpus = write_corpus(tmp_path / "corpus", train=PAIRS[:80], valid=PAIRS[:8])
+    (codes := tmp_path / "codes").write_text(merges())
+    data = opened(corpus, bpe="subword_nmt", bpe_codes=str(codes))
+    forward, reverse = (pairs(part, data.tokenizer) for part in data.mixture.parts)
+    assert forward == [(f"<2en> {de}", en) for de, en in PAIRS[:80]]
+    assert reverse == [(f"<2de> {en}", de) for de, en in PAIRS[:80]]
+    flags = ["--bpe", "subword_nmt", "--bpe-codes", codes, "--both-directions", "--eval-bleu"]
+    flags += ["--subword-dropout", 0.1, "--augment-case", 0.2]
+    for name, ends in {"whole": [4], "resumed": [2, 4]}.items():
+        for end in ends:
+            train(*flags, "--max-update", end, name=name, data=corpus)
+    torch.testing.assert_close(tensors(tmp_path / "resumed"), tensors(tmp_path / "whole"))
+
+
+def test_the_recipe_scores_the_reverse_without_its_word_splitter(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "MeCab", None)
+    for path in write_toy(tmp_path).glob("*.de"):
+        path.rename(path.with_suffix(".ja"))
+    command = ["train", tmp_path, "-s", "ja", "-t", "en", "--print-config"]
+    for flag, name in {"--both-directions": "char", "--both-directions-epochs=1": "auto"}.items():
+        assert f"sacrebleu_tokenizer: {name}" in in_process(*command, flag).stdout
 
 
 def test_two_dictionaries_and_preferences_are_refused(toy, tmp_path):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,6 +77,11 @@ def find_layout(path: Path, rows: RowReader, first: list[Row], request: TableReq
         return classify_column(_column_cells(itertools.islice(rows(), start, None), column))
 
     where = f"{path}, line {first[above].line},"
+    if len(header) == 1 and not request.columns and re.search("[,;]", header[0]):
+        raise UserError(
+            f"{where} has the header {header[0][:40]!r}, which seems to name several columns. "
+            "Put tabs between the cells of a TSV file, or end the file's name in .csv."
+        )
     if header and (request.columns or not _is_numbering(header)):
         labels, columns = header, choose_columns(header, request, classify, where)
     elif request.columns:
