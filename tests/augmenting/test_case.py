@@ -29,7 +29,9 @@ def kinds(shown, pairs=PAIRS, prefix=""):
     return Counter(forms[pair] for pair in shown)
 
 
-@pytest.mark.parametrize("kind", ["sentencepiece", "subword_nmt", "words", "moses"])
+@pytest.mark.parametrize(
+    "kind", ["sentencepiece", "subword_nmt", "words", pytest.param("moses", marks=pytest.mark.slow)]
+)
 def test_the_share_is_upper_on_both_sides_or_lower_in_the_source(tmp_path, kind):
     pairs = [(de[:-2] + ".", en[:-2] + "'s.") for de, en in PAIRS] if kind == "moses" else PAIRS
     run = Run(tmp_path, pairs, augment_case=0.6, **vocabulary_flags(kind, tmp_path))
@@ -53,6 +55,7 @@ def test_a_new_vocabulary_splits_all_cases_alike(tmp_path):
     assert all(twinned.decode(twinned.encode_target(line)) == line for line in LINES)
 
 
+@pytest.mark.slow
 def test_prepare_learns_the_twins_for_a_later_run(tmp_path):
     text = write_corpus(tmp_path / "text", train=PAIRS)
     flags = ["-s", "de", "-t", "en", "--trainpref", text / "train", "--destdir", tmp_path / "bin"]
@@ -75,6 +78,7 @@ def test_tags_markup_and_symbols_keep_their_case(tmp_path):
     assert all(symbol in de and de[: len(prefix)] == prefix for de, _ in run.ids())
 
 
+@pytest.mark.slow
 def test_a_prefix_passes_through_moses_and_a_symbol_is_a_whole_word(tmp_path):
     pairs = [(f"{de[:-2]} Kind Kinder", en[:-2]) for de, en in PAIRS[:60]]
     settings = {"user_defined_symbols": ["Kind"], "source_prefix": "To English: "}
@@ -102,6 +106,7 @@ def test_the_exported_tokeniser_has_the_twins(tmp_path):
         assert ids == ours.encode_source(line).tolist()
 
 
+@pytest.mark.slow
 def test_each_direction_keeps_its_tag(tmp_path):
     run = Run(tmp_path, vocab_size=600, both_directions=True, augment_case=1, subword_dropout=0.2)
     for tag, pairs in (("<2en> ", PAIRS), ("<2de> ", [pair[::-1] for pair in PAIRS])):

@@ -32,7 +32,7 @@ def all_substrings(word):
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "unigram", "subword_nmt"])
-@pytest.mark.parametrize("dropout", [0.2, 1])
+@pytest.mark.parametrize("dropout", [0.2, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_text_stays_and_its_tokens_change(tmp_path, kind, dropout):
     run = Run(tmp_path, subword_dropout=dropout, **vocabulary_flags(kind, tmp_path))
     assert sorted(run.texts()) == sorted(PAIRS)
@@ -80,6 +80,7 @@ def test_a_token_is_split_as_the_tokenizers_library_splits_it():
     assert distance(splitter, "water", 0.3, lambda: library.encode("water").tokens) < 0.08
 
 
+@pytest.mark.slow
 def test_a_corpus_grows_as_it_does_with_sentencepiece(tmp_path):
     run = Run(tmp_path, vocab_size=380, subword_dropout=0.1)
     processor = sentencepiece_processor(run.tokenizer.segmenter.model)

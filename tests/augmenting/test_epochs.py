@@ -30,7 +30,7 @@ def test_batches_depend_on_the_seed_and_the_epoch_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, 5, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4, 6, 7))]
+    "seed", [0, 5, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3, 4, 6, 7))]
 )
 def test_every_epoch_keeps_the_limits_and_has_as_many_batches(tmp_path, seed):
     rng = random.Random(seed)
