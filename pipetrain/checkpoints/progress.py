@@ -90,6 +90,10 @@ class Progress:
     """An id that all checkpoints of one run share. Empty if unknown."""
     base: list[str] = field(default_factory=list)
     """The --finetune-from-model that the run started from, as typed and as an absolute path."""
+    new_tokens: dict[str, list[int]] = field(default_factory=dict)
+    """The ids that this run has added to its base model, by the block that has their table."""
+    new_token_rates: dict[str, float] = field(default_factory=dict)
+    """The factor on the learning rate of those rows, for each table."""
     data_path: str = ""
     """DATA, as an absolute path."""
     train_checksum: str = ""

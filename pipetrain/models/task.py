@@ -1,6 +1,6 @@
 """Joining translation to the engine: a config and a tokenizer give blocks, chunks and a job."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -19,6 +19,7 @@ from pipetrain.planning.blocks import Block
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import Plan, check_split, make_plan
 from pipetrain.runtime.job import Job, compute_dtype
+from pipetrain.runtime.optimizer import FastRows
 from pipetrain.schema import Config
 
 TRACED_UPDATES = 8
@@ -57,18 +58,22 @@ class Task:
         objective = self.objective if training else None
         return self.family.make_chunks(sources, targets, chunks, objective)
 
-    def job(self, plan: Plan, will_load: bool) -> Job:
+    def job(
+        self, plan: Plan, will_load: bool, fast_rows: Mapping[str, FastRows] | None = None
+    ) -> Job:
         """Describe the engine to start. With `will_load`, it may skip initialising the weights."""
         common, pipeline = self.config.common, self.config.pipeline
         uses_nf4 = self.config.model.quantize == "nf4"
+        use_ema = self.config.generation.use_ema
         return Job(
             self.blocks,
             plan,
-            make_optimizer(self.config.optimization, self.config.generation.use_ema),
+            make_optimizer(self.config.optimization, use_ema, bool(fast_rows)),
             seed=common.seed,
+            fast_rows=fast_rows or {},
             starts_empty=will_load and self.family.can_start_empty,
             thread_safe=self.family.is_thread_safe,
-            uses_average=self.config.generation.use_ema,
+            uses_average=use_ema,
             schedule=pipeline.schedule,
             recompute=pipeline.checkpoint,
             dtype=compute_dtype(common),

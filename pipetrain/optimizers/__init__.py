@@ -3,14 +3,23 @@
 from pipetrain.optimizers.adafactor import Adafactor
 from pipetrain.optimizers.adam import Adam
 from pipetrain.optimizers.averaging import Averaging
+from pipetrain.optimizers.fast_rows import WithFastRows
 from pipetrain.optimizers.muon import Muon
 from pipetrain.runtime.optimizer import Optimizer
 from pipetrain.schema import OptimizationConfig
 
 
-def make_optimizer(config: OptimizationConfig, use_ema: bool = False) -> Optimizer:
+def make_optimizer(
+    config: OptimizationConfig, use_ema: bool = False, has_fast_rows: bool = False
+) -> Optimizer:
     """Build the optimiser. Without `use_ema` an average never warms up, as in fairseq."""
     optimizer = _base_optimizer(config)
+    # With these two options, Adafactor sets each weight's rate itself.
+    sets_rates = config.optimizer == "adafactor" and (
+        config.scale_parameter or config.relative_step
+    )
+    if has_fast_rows and not sets_rates:
+        optimizer = WithFastRows(optimizer, config.weight_decay)
     if not config.store_ema:
         return optimizer
     return Averaging(

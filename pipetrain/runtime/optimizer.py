@@ -27,6 +27,13 @@ class WeightRole(NamedTuple):
     """True for a projection within a layer; false for embeddings, the output, biases and norms."""
 
 
+class FastRows(NamedTuple):
+    """Rows of a weight that learn at a multiple of the rate."""
+
+    rows: Sequence[int]
+    factor: float
+
+
 @dataclass(frozen=True)
 class OptimizerStep:
     """The numbers that one update passes to every lane's optimiser."""
@@ -38,6 +45,8 @@ class OptimizerStep:
     """Gradients are divided by this first: tokens, loss scale and clipping in one number."""
     update: int = 0
     """The run's own count, which goes on when the optimiser's state is lost."""
+    fast_rows: FastRows | None = None
+    """Set for a weight that has such rows, which is then stepped alone."""
 
 
 class Optimizer(Protocol):

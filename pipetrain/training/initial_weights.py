@@ -34,7 +34,7 @@ def initial_weights(base: Checkpoint, task: Task) -> TensorSource:
         before = replace(family, config=base.config.model)
         weights = add_adapters(merge_adapters(base.weights, before), family)
     outline = family.outline()
-    for table, ids in _new_ids(base, task).items():
+    for table, ids in new_ids(base, task).items():
         key, size = f"model/{table}.weight", outline[f"{table}.weight"].shape[0]
         weights = add_token_rows(weights, key, size, ids, family.seed)
         side = SOURCE if table == "source_embedding" else TARGET
@@ -61,7 +61,7 @@ def trained_rows(start: Checkpoint, task: Task, is_new_run: bool) -> TrainedRows
         return KeptRows(task.untrimmed, task.tokenizer).renumber_rows(before)
     earlier = stored_new_rows(start.weights) if _keeps_adapters(start, task) else {}
     frozen, rows = frozen_tables(task.family), {}
-    for table, ids in _new_ids(start, task).items():
+    for table, ids in new_ids(start, task).items():
         if table in frozen and (ids or table in earlier):
             rows[table] = tuple(sorted({*ids, *earlier.get(table, ())}))
     return rows
@@ -73,7 +73,7 @@ def _keeps_adapters(base: Checkpoint, task: Task) -> bool:
     return bool(now.lora_rank) and adapter_settings(before) == adapter_settings(now)
 
 
-def _new_ids(base: Checkpoint, task: Task) -> dict[str, list[int]]:
+def new_ids(base: Checkpoint, task: Task) -> dict[str, list[int]]:
     """Return the new tokens of each table. A tied table goes by the first block that has it."""
     source, target = task.tokenizer.new_ids(base.tokenizer) if base.tokenizer else ([], [])
     outline = task.family.outline()

@@ -42,6 +42,7 @@ from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_t
 from pipetrain.training.initial_weights import trained_rows
 from pipetrain.training.learning_rates import plan_updates
 from pipetrain.training.model_selection import forget_scores
+from pipetrain.training.new_token_rates import fast_rows, new_tokens_and_rates
 from pipetrain.training.precision import advise_on_precision
 from pipetrain.training.reference import Reference
 from pipetrain.training.resume import NEW_TOKENS_ADVICE, StartingPoint, find_starting_point
@@ -134,13 +135,16 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         _check_same_data_on_all_ranks(team, loader)
         reference = Reference([loader, *(valid_loader for valid_loader, _ in valid)], start)
         progress, saved_best = _initial_progress(team, start, config, loader, data)
+        if start and start.is_new_run:
+            find_tokens = partial(new_tokens_and_rates, start.checkpoint, task)
+            progress.new_tokens, progress.new_token_rates = team.run_on_leader(find_tokens)
 
         blocks, offered = task.blocks(), placement.places
         choice = progress.split = team.run_on_leader(
             lambda: choose_split(task, offered, loader, progress.split)
         )
         plan = make_plan(blocks, choice.balance, [offered[index] for index in choice.devices])
-        job = task.job(plan, will_load=start is not None)
+        job = task.job(plan, will_load=start is not None, fast_rows=fast_rows(task, progress))
         engine = stack.enter_context(closing(backend.start(job, team)))
         engine.log_device_findings()
         if start:
