@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers as tf
 from pipetrain.loading.models import open_model
 from pipetrain.models.tuned_weights import stored_new_rows
 from tests.command import in_process, pipetrain
+from tests.export.models import by_example, translate
 from tests.new_subwords.made_up import ALPHABETS, KINDS, known, language, write_corpus
 from tests.toy import TOY
 
@@ -47,9 +49,11 @@ def check_export(run, folder, kind="huggingface", lines=HELD_OUT):
     """Check that an export gives our ids and our text, also when pipetrain opens it."""
     in_process("export", "--path", run, "--format", kind, "--output", folder)
     ours, theirs = open_model(run).tokenizer, tf.AutoTokenizer.from_pretrained(folder)
+    # M2M-100's class cannot be set to an added language, and splits both sides alike.
+    side = "text" if isinstance(theirs, tf.M2M100Tokenizer) else "text_target"
     for line in lines:
         own = target_ids(ours, line)
-        found = theirs(text_target=line, add_special_tokens=False)["input_ids"]
+        found = theirs(**{side: line}, add_special_tokens=False)["input_ids"]
         assert found[-len(own) :] == own and theirs.decode(own).strip() == line
     if kind != "ctranslate2" and ours.subword_method == "pretrained":
         again = open_model(folder).tokenizer.with_languages("en", "de")
@@ -211,3 +215,37 @@ def test_what_has_no_subwords_to_add_to_is_refused(corpus, toy, toy_run, saved, 
     in_process("prepare", *LANGS[1:], "--trainpref", toy / "train", "--destdir", tmp_path / "ids")
     flags = [*LANGS, *NEW, "--finetune-from-model", toy_run, "--save-dir", tmp_path / "new"]
     assert "DATA is prepared" in in_process("train", tmp_path / "ids", *flags, status=2).stderr
+
+
+NEW_LANGUAGES = {"nllb": "myv_Cyrl", "m2m-bpe": "myv", "mbart-50": "mv_RU", "mbart-25": "mv_RU"}
+NEW_TAGS = {"marian-tags": "myv", "madlad": "myv"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "order"),
+    [
+        *product(NEW_LANGUAGES | NEW_TAGS, ["together", "trimmed"]),
+        *product(NEW_LANGUAGES, ["subwords first"]),
+    ],
+)
+def test_they_go_with_a_new_language_token(kind, order, saved, tune, tmp_path):
+    code = (NEW_LANGUAGES | NEW_TAGS)[kind]
+    flags = ["--add-tokens", code, "--lang-codes", f"de={code}", "--lora-rank", 2]
+    if order == "subwords first":
+        tune(saved(kind), *NEW, name="first")
+        tune(tmp_path / "first", *flags)
+    else:
+        trimming = ["--trim-vocabulary"] * (order == "trimmed")
+        assert "adding 60 subwords for de" in tune(saved(kind), *flags, *NEW, *trimming)
+    ours = open_model(run := tmp_path / "run").tokenizer
+    sources, targets = ours.token_lists()
+    pair = [*map(sources.__getitem__, ours.encode_source("a"))]
+    pair += map(targets.__getitem__, ours.encode_target("a"))
+    assert sum(code in token for token in pair) == 1
+    written = {targets[index] for line in HELD_OUT for index in target_ids(ours, line)}
+    assert len(written & {subword.text for subword in ours.new_subwords}) > 10
+    check_export(run, tmp_path / "out")
+    theirs = tf.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert theirs.convert_ids_to_tokens(range(len(targets))) == targets
+    assert by_example(tmp_path / "out", known(3)) == translate(run, known(3), tmp_path)

@@ -18,7 +18,7 @@ from tests.preference.corpus import write_preferences
 from tests.pretrained.made_up import KINDS, PIECES, VARIANTS, Original, lines, save_model
 from tests.pretrained.test_commands import LANGS, SPLIT, TRAIN, lines_of
 from tests.pretrained.test_plan import NLLB_3B
-from tests.toy import TOY, corpora, tensors, write_toy
+from tests.toy import TOY, corpora, history, tensors, write_toy
 
 TRIM, LORA = ["--trim-vocabulary"], ["--lora-rank", 2]
 UNTRAINED = ["--lr", 0, "--max-update", 1]
@@ -296,3 +296,21 @@ def test_plan_counts_only_the_kept_rows(saved, corpus, tmp_path, monkeypatch):
     saved_bytes = peak(*nllb) - peak(*nllb, *TRIM, "--vocab-size", 32000)
     assert saved_bytes >= 16 * 2048 * (256206 - 32000)
     assert "--vocab-size 32000" in in_process("plan", *nllb, *TRIM, status=2).stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", [[], [*LORA, "--quantize", "int8"]], ids=["whole", "qlora"])
+def test_gpus_train_and_translate_as_a_cpu_does(tuning, tune, saved, corpus, tmp_path):
+    flags = [*TRIM, *tuning, "--new-subwords", 3, "--add-tokens", "Д", "--max-update", 4]
+    gpus = ["--pipeline-backend", "streams", "--pipeline-share-devices", *SPLIT[:4]]
+    start = ["--finetune-from-model", saved("marian"), "--save-dir", (run := tmp_path / "gpus")]
+    in_process("train", corpus, *TRAIN[1:], *flags, *start, *gpus)
+    on_cpu = tune("marian", *flags)
+    assert open_model(run).tokenizer == open_model(on_cpu).tokenizer
+    losses = [[row["loss"] for row in history(each, "train")] for each in (run, on_cpu)]
+    assert len(losses[0]) == 2 and losses[0] == pytest.approx(losses[1], rel=1e-4)
+    sources, exact = lines_of(corpus / "valid.de"), ["--quantize", "none"]
+    expected = translate(run, sources, tmp_path, *exact)
+    on_gpus = in_process("translate", "--path", run, "--input", corpus / "valid.de", *gpus, *exact)
+    assert on_gpus.stdout.splitlines() == expected
