@@ -3,10 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pipetrain.data.tokenizers.added_tokens import Additions, add_tokens
 from pipetrain.data.tokenizers.control_tokens import is_control
+from pipetrain.data.tokenizers.hf_files import resized_config, with_tokenizer_json
 from pipetrain.data.tokenizers.hf_library import SOURCE, open_tokenizer_files, token_ids
 from pipetrain.data.tokenizers.interface import TrainingText
 from pipetrain.data.tokenizers.new_subwords import learn_subwords
@@ -17,10 +18,6 @@ if TYPE_CHECKING:
     from pipetrain.data.tokenizers.decoder_only import DecoderOnlyTokenizer
 
 Decoder = TypeVar("Decoder", bound="DecoderOnlyTokenizer")
-
-_SETTINGS, _STATE = "tokenizer_config.json", "tokenizer.json"
-_SUPERSEDED = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
-"""The files that tokenizer.json stands in for."""
 
 
 def add_requested_tokens(tokenizer: Decoder, tokens: Sequence[str]) -> Decoder:
@@ -54,25 +51,12 @@ def add_new_subwords(tokenizer: Decoder, texts: Sequence[TrainingText], count: i
 
 def _extended(tokenizer: Decoder, additions: Additions) -> Decoder:
     """Return a copy whose files have the additions, and whose model has a row for each."""
-    files = {name: content for name, content in tokenizer.files if name not in _SUPERSEDED}
     library = open_tokenizer_files(dict(tokenizer.files))
     add_tokens(library, additions)
-    state = json.loads(library.backend_tokenizer.to_str())
-    files[_STATE] = _as_json(state | {"padding": None, "truncation": None})
-    settings = json.loads(files.get(_SETTINGS, "{}"))
-    # transformers takes the added tokens from tokenizer.json, unless the settings list them.
-    settings.pop("added_tokens_decoder", None)
-    files[_SETTINGS] = _as_json(settings)
-
-    last = max(map(library.backend_tokenizer.token_to_id, additions.tokens))
-    rows = max(tokenizer.model.source_rows, last + 1)
-    config = json.loads(files["config.json"])
-    (config.get("text_config") or config)["vocab_size"] = rows
-    files["config.json"] = _as_json(config)
+    backend = library.backend_tokenizer
+    files = with_tokenizer_json(dict(tokenizer.files), library, json.loads(backend.to_str()))
+    rows = max(tokenizer.model.source_rows, max(map(backend.token_to_id, additions.tokens)) + 1)
+    files["config.json"] = resized_config(files["config.json"], rows, rows)
     model = replace(tokenizer.model, source_rows=rows, target_rows=rows)
     extended = replace(tokenizer, files=tuple(files.items()), model=model)
     return extended.from_files(extended.to_files())  # In the order that a resumed run has them.
-
-
-def _as_json(content: dict[str, Any]) -> bytes:
-    return json.dumps(content, ensure_ascii=False).encode()

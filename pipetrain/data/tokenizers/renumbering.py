@@ -5,6 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from pipetrain.data.tokenizers.hf_files import (
+    SETTINGS,
+    json_bytes,
+    resized_config,
+    with_tokenizer_json,
+)
 from pipetrain.data.tokenizers.pieces import restrict_pieces
 from pipetrain.errors import UserError
 
@@ -17,9 +23,6 @@ Tokens = TypeVar("Tokens", bound="ModelTokens")
 _CONFIGS = ("config.json", "generation_config.json")
 _ID_FIELDS = ("_token_id", "_token_index", "bad_words_ids", "suppress_tokens")
 """The endings of the configs' fields that hold ids."""
-_SETTINGS, _STATE = "tokenizer_config.json", "tokenizer.json"
-_SUPERSEDED = ("vocab.json", "merges.txt", ".model")
-"""The endings of the files that tokenizer.json stands in for."""
 
 
 class Renumbering:
@@ -49,25 +52,14 @@ class Renumbering:
         """Return the files in the new numbering. `library` is the tokenizer that they hold."""
         contents = dict(files)
         for name in contents.keys() & _CONFIGS:
-            config = _map_config(json.loads(contents[name]), self._config_id)
-            contents[name] = _as_json(self._resized(config) if name == "config.json" else config)
-        settings = json.loads(contents.get(_SETTINGS, "{}"))
-        if added := settings.get("added_tokens_decoder"):
-            ids = library.get_added_vocab()
-            settings["added_tokens_decoder"] = {
-                self._new[ids.get(token["content"], int(old))]: token
-                for old, token in added.items()
-            }
-        if added := contents.get("added_tokens.json"):
-            contents["added_tokens.json"] = _as_json(_kept_vocab(json.loads(added), self._new))
-        if hasattr(library, "backend_tokenizer"):
-            contents = {n: c for n, c in contents.items() if not n.endswith(_SUPERSEDED)}
-            contents[_STATE] = self._rewrite_state(json.loads(library.backend_tokenizer.to_str()))
-            # Some of these may have come from a file that is now left out.
-            settings = {k: str(t) for k, t in library.special_tokens_map.items()} | settings
-        else:
-            contents |= self._rewrite_sentencepiece_files(contents, library)
-        return tuple((contents | {_SETTINGS: _as_json(settings)}).items())
+            contents[name] = json_bytes(_map_config(json.loads(contents[name]), self._config_id))
+        rows = self._source_rows, self._target_rows
+        contents["config.json"] = resized_config(contents["config.json"], *rows)
+        if backend := getattr(library, "backend_tokenizer", None):
+            state = self._rewrite_state(json.loads(backend.to_str()))
+            return tuple(with_tokenizer_json(contents, library, state).items())
+        contents |= self._rewrite_added_tokens(contents, library)
+        return tuple((contents | self._rewrite_sentencepiece_files(contents, library)).items())
 
     def _required_id(self, old: int) -> int:
         if old not in self._new:
@@ -81,30 +73,34 @@ class Renumbering:
         """Return a config's id, or None for a dropped row. An id outside the rows stays outside."""
         return self._new.get(old, None if 0 <= old < self._old_rows else old)
 
-    def _resized(self, config: dict[str, Any]) -> dict[str, Any]:
-        if config.get("text_config"):
-            config["text_config"]["vocab_size"] = self._source_rows
-        if "decoder_vocab_size" in config:
-            config["decoder_vocab_size"] = self._target_rows
-        if "vocab_size" in config or not config.get("text_config"):
-            config["vocab_size"] = self._source_rows
-        return config
+    def _rewrite_added_tokens(self, files: Mapping[str, bytes], library: Any) -> dict[str, bytes]:
+        """Return the files in which Marian and M2M-100 list their added tokens."""
+        settings, ids = json.loads(files.get(SETTINGS, "{}")), library.get_added_vocab()
+        if added := settings.get("added_tokens_decoder"):
+            settings["added_tokens_decoder"] = {
+                self._new[ids.get(token["content"], int(old))]: token
+                for old, token in added.items()
+            }
+        changed = {SETTINGS: json_bytes(settings)}
+        if added := files.get("added_tokens.json"):
+            changed["added_tokens.json"] = json_bytes(_kept_vocab(json.loads(added), self._new))
+        return changed
 
     def _rewrite_sentencepiece_files(
         self, files: Mapping[str, bytes], library: Any
     ) -> dict[str, bytes]:
         """Return Marian's or M2M-100's vocabularies, and models that write only their pieces."""
         source = target = _kept_vocab(json.loads(files["vocab.json"]), self._new)
-        changed = {"vocab.json": _as_json(source)}
+        changed = {"vocab.json": json_bytes(source)}
         if getattr(library, "separate_vocabs", False):
             target = _kept_vocab(library.target_encoder, self._new_target)
-            changed["target_vocab.json"] = _as_json(target)
+            changed["target_vocab.json"] = json_bytes(target)
         vocabs = {"sentencepiece.bpe.model": source, "source.spm": source, "target.spm": target}
         for name in files.keys() & vocabs.keys():
             changed[name] = restrict_pieces(files[name], vocabs[name])
         return changed
 
-    def _rewrite_state(self, state: dict[str, Any]) -> bytes:
+    def _rewrite_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """Return tokenizer.json, with only the merges whose parts and result are kept."""
         model = state["model"]
         if model["type"] == "BPE":
@@ -120,7 +116,7 @@ class Renumbering:
         for token in state["added_tokens"]:
             token["id"] = self._new[token["id"]]
         self._renumber_post_processor(state["post_processor"] or {})
-        return _as_json(state | {"padding": None, "truncation": None}, indent=None)
+        return state
 
     def _renumber_post_processor(self, step: dict[str, Any]) -> None:
         """Change the ids that a post-processor puts around a text."""
@@ -162,7 +158,3 @@ def _map_ids(ids: Any, change: Callable[[int], int | None]) -> Any:
         changed = (_map_ids(each, change) for each in ids)
         return type(ids)(each for each in changed if each not in (None, []))
     return change(ids) if isinstance(ids, int) else ids
-
-
-def _as_json(content: Mapping[str, Any], indent: int | None = 2) -> bytes:
-    return json.dumps(content, indent=indent, ensure_ascii=False).encode()
