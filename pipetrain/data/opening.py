@@ -59,7 +59,9 @@ def _log_unused_vocab_size(data: DataConfig, tokenizer: Tokenizer, is_stored: bo
     if (asked := data.vocab_size) == DataConfig.vocab_size:
         return
     method, size = tokenizer.subword_method, tokenizer.vocabulary.target.size
-    if is_stored:
+    if data.trim_vocabulary:
+        log.warning(f"--vocab-size {asked} is unused: --trim-vocabulary keeps what the text needs")
+    elif is_stored:
         # A run that resumes with its first flags gets no warning, even if its vocabulary shrank.
         fits = method == "sentencepiece" and size - asked < SIZE_MULTIPLE
         log.log(

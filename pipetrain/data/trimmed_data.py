@@ -19,6 +19,7 @@ def open_trimmed_data(data: DataConfig, validates: bool, model: Tokenizer | None
     if not isinstance(model, Trimmable):
         raise not_trimmable_error()
     whole = open_training_data(data, validates, model)
+    data = replace(data, vocab_size=DataConfig.vocab_size)  # The log has said that it is unused.
     tokenizer = model.trimmed_to(_used_ids(whole, with_other_cases=bool(data.augment_case)))
     if tokenizer.same_vocabulary(model):
         log.info("--trim-vocabulary finds nothing to drop: the model needs every token that it has")

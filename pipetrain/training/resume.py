@@ -76,7 +76,7 @@ class StartingPoint:
         if requested_tokens(data) and not self.is_new_run and not tokenizer.same_vocabulary(stored):
             raise UserError(f"{self.path} lacks some of --add-tokens. {NEW_TOKENS_ADVICE}")
         if stored is None:
-            _refuse_new_subwords(tokenizer, data, self.path)
+            _refuse_raw_text_for_fairseq(tokenizer, data, self.path)
             check_dictionaries(self.checkpoint, tokenizer, self.path)
         elif any(
             (prepared := prepared_tokenizer(corpus, stored)) and not prepared.is_read_by(stored)
@@ -211,7 +211,7 @@ def _warn_applied_before(restore: str | None, resets: list[str]) -> None:
     )
 
 
-def _refuse_new_subwords(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
+def _refuse_raw_text_for_fairseq(tokenizer: Tokenizer, data: DataConfig, name: str) -> None:
     """Refuse to learn subwords for a fairseq model: they could match its own only in number."""
     is_raw = not any(prepared_tokenizer(folder, None) for folder in folder_configs(data))
     learns = tokenizer.subword_method == "sentencepiece"

@@ -79,8 +79,9 @@ def test_they_are_added_resumed_and_exported(kind, saved, tune, tmp_path):
         )
 
 
-@pytest.mark.parametrize("script", cases(["latin"], ["latin", "cyrillic"]))
-@pytest.mark.parametrize("kind", cases(["t5"], KINDS))
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["latin", "cyrillic"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_trimming_keeps_them_and_their_rows(kind, script, saved, tmp_path):
     data, runs = write_corpus(tmp_path / "data", script), []
     flags = [data, *LANGS, *QUICK, *NEW, "--finetune-from-model", saved(kind), "--max-update", 1]
@@ -117,8 +118,9 @@ TUNINGS = {
 }
 
 
-@pytest.mark.parametrize("tuning", cases(["frozen"], TUNINGS))
-@pytest.mark.parametrize("kind", cases(["llama"], ["llama", "wrapped", "nllb", "marian-two"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", TUNINGS)
+@pytest.mark.parametrize("kind", ["llama", "wrapped", "nllb", "marian-two"])
 def test_their_rows_train_beside_a_frozen_table(kind, tuning, saved, tune, tmp_path):
     flags = [*NEW, *TUNINGS[tuning], "--pipeline-devices", "0,1"]
     tune(saved(kind), *flags)
@@ -186,6 +188,7 @@ def test_plan_learns_them_from_data(corpus, saved):
     assert "adding 60 subwords" in in_process("plan", *flags, "--lora-rank", 2).stderr
 
 
+@pytest.mark.slow
 def test_plan_counts_their_rows_without_data(saved):
     def plan(*flags):
         flags = [*LANGS, "--finetune-from-model", saved("marian"), "--batch-size", 2, *flags]
@@ -207,6 +210,7 @@ def test_all_ranks_learn_the_same_subwords(corpus, saved, tune, tmp_path):
     assert one.same_vocabulary(two)
 
 
+@pytest.mark.slow
 def test_what_has_no_subwords_to_add_to_is_refused(corpus, toy, toy_run, saved, tune, tmp_path):
     assert "only bytes or whole words" in tune(saved("byt5"), *NEW, status=2)
     assert "made with --bpe none" in tune(toy_run, *NEW, status=2)

@@ -203,3 +203,9 @@ def test_known_words_outside_the_sample_keep_their_ids(base, monkeypatch):
 def test_fewer_subwords_are_the_first_of_more(adapted):
     few, many = (adapted("t5", "cyrillic", count).new_subwords for count in (7, 100_000))
     assert few == tuple(islice(many, 7)) and COUNT < len(many) < 200
+
+
+def test_the_log_says_why_none_are_added(base, caplog):
+    lines = language(ALPHABETS["cyrillic"], 40)
+    assert not adapt(base("t5"), known(40), lines, add_tokens=["none"]).new_subwords
+    assert "has letters without a token" in caplog.text

@@ -121,7 +121,8 @@ def test_an_encoder_decoder_keeps_its_rows_and_is_exported(kind, added, tune, co
     assert written and set(written) <= set(trimmed.token_lists()[1])
 
 
-@pytest.mark.parametrize("kind", only("qwen3", among=decoder_models.STYLES))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", decoder_models.STYLES)
 def test_a_decoder_only_model_keeps_its_rows_and_is_exported(kind, tune, corpus, tmp_path):
     flags = [*UNTRAINED, *LORA, *decoder_models.SEARCH]
     run = tune(kind, *flags, *TRIM)
@@ -267,6 +268,7 @@ def test_only_models_of_the_same_ids_go_together(tune, saved, corpus, tmp_path):
     assert "vocabular" in in_process(*ensemble, status=2).stderr
 
 
+@pytest.mark.slow
 def test_what_cannot_be_trimmed(tune, saved, corpus, tmp_path):
     own = [corpus, *TOY, "--max-update", 1, "--save-dir", tmp_path / "own"]
     for command in ("train", "plan"):
@@ -275,13 +277,15 @@ def test_what_cannot_be_trimmed(tune, saved, corpus, tmp_path):
     assert "Hugging Face model" in tune(tmp_path / "own", *TRIM, status=2)
     tune("t5", name="whole")
     assert "keeps its vocabulary" in tune("t5", *TRIM, name="whole", status=2)
-    tune("t5", *TRIM)
+    log = (tune("t5", *TRIM, "--vocab-size", 20) / "train.log").read_text()
+    assert log.count("--vocab-size 20 is unused") == 1 and "keeps its vocabulary" not in log
     assert "keeps its vocabulary" in tune("t5", "--trim-vocabulary=false", status=2)
     run = tune("byt5", *TRIM, name="bytes")
     assert "nothing to drop" in (run / "train.log").read_text()
     assert open_model(run).tokenizer.same_vocabulary(open_model(saved("byt5")).tokenizer)
 
 
+@pytest.mark.slow
 def test_plan_counts_only_the_kept_rows(saved, corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(bench, "_SECONDS", 0.0)
 
@@ -305,7 +309,7 @@ def test_gpus_train_and_translate_as_a_cpu_does(tuning, tune, saved, corpus, tmp
     flags = [*TRIM, *tuning, "--new-subwords", 3, "--add-tokens", "Д", "--max-update", 4]
     gpus = ["--pipeline-backend", "streams", "--pipeline-share-devices", *SPLIT[:4]]
     start = ["--finetune-from-model", saved("marian"), "--save-dir", (run := tmp_path / "gpus")]
-    in_process("train", corpus, *TRAIN[1:], *flags, *start, *gpus)
+    in_process("train", corpus, *TRAIN[1:], *flags, *start, *gpus, "common.bf16=false")
     on_cpu = tune("marian", *flags)
     assert open_model(run).tokenizer == open_model(on_cpu).tokenizer
     losses = [[row["loss"] for row in history(each, "train")] for each in (run, on_cpu)]

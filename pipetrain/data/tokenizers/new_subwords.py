@@ -159,7 +159,7 @@ def _log_subwords(
     if not subwords:
         log.warning(
             f"--new-subwords adds nothing: whatever repeats in the text in {languages} is a token "
-            "already, or also occurs in another language's words"
+            "already, also occurs in another language's words, or has letters without a token"
         )
         return
     spread = subwords[:: max(1, len(subwords) // 5)][:5]
