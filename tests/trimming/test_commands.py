@@ -116,9 +116,9 @@ def test_an_encoder_decoder_keeps_its_rows_and_is_exported(kind, added, tune, co
     assert [re.sub(r"__\w+?__", "", line) for line in by_example(folder, sources)] == expected
     ct2 = export(run, "ctranslate2", tmp_path / "ct2")
     assert tf.AutoTokenizer.from_pretrained(ct2).get_vocab() == original.tokenizer.get_vocab()
-    ids = trimmed.encode_source(sources[0])
-    written = by_ctranslate2(ct2, [[trimmed.token_lists()[0][index] for index in ids]])[0]
-    assert written and set(written) <= set(trimmed.token_lists()[1])
+    tokens = [tokens_of(trimmed, source, "")[0] for source in sources]
+    written = {token for output in by_ctranslate2(ct2, tokens) for token in output}
+    assert written and written <= set(trimmed.token_lists()[1])
 
 
 @pytest.mark.slow
