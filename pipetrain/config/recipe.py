@@ -114,7 +114,7 @@ def default_recipe(
         settings["optimization.optimizer"] = "adam"
         settings.pop("optimization.weight_decay", None)
 
-    _fit_augmenting(settings, request.draft(), size, is_finetuning=base is not None)
+    _fit_augmenting(settings, request.draft(), given, size, is_finetuning=base is not None)
     if request.draft().data.preference:
         _fit_to_preference(settings, size, is_finetuning=base is not None)
     if base:
@@ -194,11 +194,19 @@ def _fit_model(
 
 
 def _fit_augmenting(
-    settings: Settings, config: Config, size: CorpusSize, is_finetuning: bool
+    settings: Settings,
+    config: Config,
+    given: Collection[str],
+    size: CorpusSize,
+    is_finetuning: bool,
 ) -> None:
     """Leave out the augmentations that the data rules out. A base model may rule out more."""
     data = config.data
-    if data.preference or not (size.cased_share or is_finetuning):
+    # Capitals are worth their time only in a vocabulary that the recipe gives twins for them.
+    brings_vocabulary = size.is_prepared or data.sentencepiece_model or data.bpe_codes
+    is_chosen = "data.vocab_size" in given or data.bpe not in (None, "sentencepiece")
+    gets_twins = size.cased_share and not (brings_vocabulary or is_chosen)
+    if data.preference or not (gets_twins or is_finetuning):
         settings.pop("data.augment_case", None)
     if data.preference or data.bpe == "none" or not (size.has_subword_model or is_finetuning):
         settings.pop("data.subword_dropout", None)

@@ -83,10 +83,10 @@ def test_a_vocabulary_without_a_subword_model_refuses_the_flag_and_drops_the_def
     assert "subword_dropout: 0.1" in printed
     log = in_process(*tuning).stderr
     assert "--augment-case 0.2" in log and "--subword-dropout" not in log
-    for folder in (base, tuned):
+    for folder, share in (base, 0.0), (tuned, 0.2):
         config = (folder / "config.yaml").read_text()
         assert "subword_dropout: 0.0" in config
-        assert "augment_case: 0.2" in config
+        assert f"augment_case: {share}" in config
 
 
 def test_the_recipe_leaves_case_out_for_a_source_without_any(tmp_path, in_recipe):
@@ -105,6 +105,24 @@ def test_the_recipe_makes_room_for_the_twins_and_leaves_preferences_plain(in_rec
 
     assert settings()["data.vocab_size"] == 2 * settings(augment_case=0)["data.vocab_size"]
     assert not {"data.augment_case", "data.subword_dropout"} & settings(preference="dpo").keys()
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_prepared", "share"),
+    [
+        ({}, False, 0.15),
+        ({}, True, None),
+        ({"data.vocab_size": 3000}, False, None),
+        ({"data.bpe": "subword_nmt"}, False, None),
+    ],
+)
+def test_the_recipe_teaches_case_only_where_it_can_add_twins(flags, is_prepared, share):
+    request, size = (
+        ConfigRequest.read(flags=flags),
+        CorpusSize(29_000, 3_800_000, True, is_prepared),
+    )
+    settings = recipe.default_recipe(request, size, recipe.DeviceTraits()).settings
+    assert settings.get("data.augment_case") == share
 
 
 def test_monolingual_text_does_not_shrink_the_room_for_twins(corpus):
