@@ -10,16 +10,7 @@ export MULTI30K="${1:?give a folder with Multi30k in .en and .de}"
 tatoeba=${2:?give the name of the Tatoeba files, without .en and .ru}
 shift 2
 
-# Tatoeba has several translations of a sentence, and near twins of it on the next lines. Holding
-# out runs of 20 lines keeps most of those out of the training text.
-mkdir -p data/tatoeba
-for lang in en ru; do
-  awk -v lang="$lang" '{
-    run = int((NR - 1) / 20) % 20
-    print > ("data/tatoeba/" (run == 5 ? "valid" : run == 15 ? "test" : "train") "." lang)
-  }' < "$tatoeba.$lang"
-done
-
+"$(dirname "$0")/split_tatoeba.sh" "$tatoeba"
 pipetrain train --config "$(dirname "$0")/multilingual.yaml" "$@"
 pipetrain evaluate "$MULTI30K" --path checkpoints/multilingual -t de
 pipetrain evaluate data/tatoeba --path checkpoints/multilingual -t ru
