@@ -2,7 +2,6 @@
 data:
   vocab_size: 32000
   max_tokens: 16384
-  augment_case: 0.15
 model:
   encoder_layers: 6
   encoder_embed_dim: 512

@@ -2,7 +2,6 @@
 data:
   vocab_size: 4000
   max_tokens: 2048
-  augment_case: 0.15
 model:
   encoder_layers: 3
   encoder_embed_dim: 128
@@ -20,4 +19,4 @@ optimization:
   muon_momentum: 0.9
   weight_decay: 0.2
   warmup_updates: 100
-  max_epoch: 9
+  max_epoch: 8

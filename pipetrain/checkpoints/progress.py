@@ -91,7 +91,7 @@ class Progress:
     base: list[str] = field(default_factory=list)
     """The --finetune-from-model that the run started from, as typed and as an absolute path."""
     new_tokens: dict[str, list[int]] = field(default_factory=dict)
-    """The ids that this run has added to its base model, by the block that has their table."""
+    """The ids that this run has added to a table of large numbers, by the table's block."""
     new_token_rates: dict[str, float] = field(default_factory=dict)
     """The factor on the learning rate of those rows, for each table."""
     data_path: str = ""

@@ -64,7 +64,7 @@ class BatchLimits:
             room = LaneMemory.of(footprint, task.family, capacity.in_flight, beam).room(free, rows)
             most, tokens = min(most, room.hypotheses), min(tokens, room.tokens)
             source_tokens = min(source_tokens, room.source_tokens)
-        sentences = min(data.batch_size_valid or data.batch_size or most, max(1, most // beam))
+        sentences = max(1, min(data.batch_size_valid or data.batch_size or most, most // beam))
         enough = max(1, rows // 4 // beam)
         return BatchLimits(sentences, enough, max(1, tokens), max(1, source_tokens))
 

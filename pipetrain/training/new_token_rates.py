@@ -13,12 +13,13 @@ from pipetrain.training.initial_weights import new_ids
 from pipetrain.training.trimmed_model import KeptRows
 
 _USUAL_DEVIATION = 0.05  # About that of a table which is 512 wide, when it is first drawn.
+_LARGE_DEVIATION = 2.0  # Only T5's kind of table is past this. In others, the plain rate serves.
 
 
 def new_tokens_and_rates(
     base: Checkpoint, task: Task
 ) -> tuple[dict[str, list[int]], dict[str, float]]:
-    """Return the ids that a new run adds to each table of `base`, and the factor on their rate."""
+    """Return the ids that a run adds to each large table of `base`, and their rate's factor."""
     if not task.family.can_be_tuned:
         return {}, {}
     added = new_ids(base, Task(task.config, task.untrimmed or task.tokenizer))
@@ -28,8 +29,9 @@ def new_tokens_and_rates(
     rates = {}
     for table in rows:
         deviation = sample_rows(base.weights, f"model/{table}.weight").std(0).mean().item()
-        rates[table] = max(1.0, float(f"{deviation / _USUAL_DEVIATION:.2g}"))
-    return {table: list(ids) for table, ids in rows.items()}, rates
+        if deviation > _LARGE_DEVIATION:
+            rates[table] = float(f"{deviation / _USUAL_DEVIATION:.2g}")
+    return {table: list(rows[table]) for table in rates}, rates
 
 
 def fast_rows(task: Task, progress: Progress) -> dict[str, FastRows]:
@@ -37,8 +39,6 @@ def fast_rows(task: Task, progress: Progress) -> dict[str, FastRows]:
     result = {}
     for table, ids in progress.new_tokens.items():
         factor, new = progress.new_token_rates[table], set(ids)
-        if factor == 1:
-            continue
         if table in task.trained_rows:
             rows = [row for row, token in enumerate(task.trained_rows[table]) if token in new]
             if rows:

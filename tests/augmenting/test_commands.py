@@ -110,13 +110,13 @@ def test_the_recipe_makes_room_for_the_twins_and_leaves_preferences_plain(in_rec
 @pytest.mark.parametrize(
     ("flags", "is_prepared", "share"),
     [
-        ({}, False, 0.15),
+        ({}, False, 0.2),
         ({}, True, None),
         ({"data.vocab_size": 3000}, False, None),
         ({"data.bpe": "subword_nmt"}, False, None),
     ],
 )
-def test_the_recipe_teaches_case_only_where_it_can_add_twins(flags, is_prepared, share):
+def test_the_recipe_teaches_case_only_where_it_can_add_twins(flags, is_prepared, share, in_recipe):
     request, size = (
         ConfigRequest.read(flags=flags),
         CorpusSize(29_000, 3_800_000, True, is_prepared),

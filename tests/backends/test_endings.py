@@ -66,6 +66,7 @@ def test_a_killed_worker_ends_the_run_with_the_cause(toy, tmp_path, backend):
         assert f"error: {name[backend]} was killed by SIGKILL" in run.shown
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_ends_the_run_after_the_timeout(toy, tmp_path):
     """test_rpc.py has the same for rpc."""
     with training(toy, tmp_path, "native", "--pipeline-timeout", 15) as (run, workers):
@@ -76,6 +77,7 @@ def test_a_frozen_rank_ends_the_run_after_the_timeout(toy, tmp_path):
 
 
 @backends
+@pytest.mark.slow
 def test_a_killed_driver_leaves_no_workers(toy, tmp_path, backend):
     with training(toy, tmp_path, backend) as (run, _):
         run.process.kill()

@@ -55,6 +55,7 @@ def srun(task, nodes=2):
     return [*(f"SLURM_{variable}" for variable in step.split()), *COMMAND]
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_rank_and_ends_where_one_process_does(hosts, toy, tmp_path):
     train = ["train", toy, *FLAGS, "--max-update", 45, "--eval-bleu", "--beam", 1, "--save-dir"]
     whole, broken = tmp_path / "whole", tmp_path / "broken"
@@ -75,6 +76,7 @@ def test_torchrun_restarts_a_killed_rank_and_ends_where_one_process_does(hosts, 
     torch.testing.assert_close(tensors(broken), tensors(whole), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_slurm_tasks_save_on_a_signal_and_resume_with_no_shared_folder(hosts, toy, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     commands = [

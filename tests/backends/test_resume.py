@@ -37,7 +37,13 @@ ROUTES = {
 METHODS = ["--optimizer", "muon", "--rdrop-alpha", 2, "--use-ema", "--ema-decay", 0.5]
 
 
-@pytest.mark.parametrize(("route", "methods"), [*zip(ROUTES, [[], METHODS], strict=True)])
+@pytest.mark.parametrize(
+    ("route", "methods"),
+    [
+        ("native, then rpc", []),
+        pytest.param("rpc, then two native replicas", METHODS, marks=pytest.mark.slow),
+    ],
+)
 def test_the_curve_goes_on_over_backends_splits_and_replicas(toy, tmp_path, capfd, route, methods):
     legs = ROUTES[route]
     train = ["train", toy, *SMOOTH, *methods, "--pipeline-chunks", 3, "--clip-norm", 1]

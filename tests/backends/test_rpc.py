@@ -112,6 +112,7 @@ def test_running_out_of_memory_is_a_run_error_that_names_the_stage():
         ask(engine, 1, puppets.exhaust_memory)
 
 
+@pytest.mark.slow
 def test_a_long_call_is_no_freeze_but_a_stopped_worker_is():
     with closing(RpcEngine(puppet_job("cpu:0", "cpu:1"))) as engine:
         pid = pid_of(engine, 1)

@@ -23,6 +23,7 @@ def rows(done):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_the_scores_add_up_to_the_loss_on_any_backend(toy, toy_run):
     flags = ["--path", toy_run, "--reference", toy / "test.en", "--cpu"]
     found = rows(in_process("score", *flags, "--input", toy / "test.de"))

@@ -93,6 +93,7 @@ def test_iwslt_yaml_prepares_an_archive_and_trains(name, reference_data, tmp_pat
     assert "bleu" in last
 
 
+@pytest.mark.slow
 def test_the_best_tiny_recipe_goes_from_both_directions_to_a_score(tmp_path):
     text = write_corpus(tmp_path / "my text", train=PAIRS[:50], valid=PAIRS[50:53])
     for lang in ("de", "en"):

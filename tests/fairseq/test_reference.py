@@ -129,6 +129,7 @@ def test_accumulation_and_clipping(reference, split, tmp_path):
 
 
 @split_and_unsplit
+@pytest.mark.slow
 def test_accumulation_and_clipping_across_an_epochs_end(reference, split, tmp_path, float64):
     """From update 52 the trace's own rounding uses up the tolerance, so ours must add none."""
     found = train_plain(reference, tmp_path, split, f"{ACCUMULATED} --max-update 70")

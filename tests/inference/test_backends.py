@@ -18,7 +18,9 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize(
+    "setup", ["streams", "native", pytest.param("rpc", marks=pytest.mark.slow)]
+)
 def test_the_same_lines_and_scores(setup, toy, toy_run):
     flags = ["--path", toy_run, "--cpu", "--batch-size", 2]
     text = (toy / "train.de").read_text().replace("\n", "\n\n", 1)

@@ -44,7 +44,10 @@ def test_every_lane_has_a_part_of_each_member_and_none_has_a_whole_one(balance):
 
 @pytest.mark.parametrize(
     "setup",
-    ["--pipeline-devices a/cpu,b/cpu", "--pipeline-backend native --pipeline-devices 0,1"],
+    [
+        "--pipeline-devices a/cpu,b/cpu",
+        pytest.param("--pipeline-backend native --pipeline-devices 0,1", marks=pytest.mark.slow),
+    ],
 )
 def test_samples_from_an_ensemble_are_the_same_on_every_backend(setup):
     command = ["translate", DATA, "--path", UNLIKE, "--input", FIXTURES / "test.de", "--cpu"]

@@ -251,7 +251,9 @@ def assert_same_run(run, expected):
     assert tensors(run).keys() == tensors(expected).keys()
 
 
-@pytest.mark.parametrize("backend", ["streams", "native", "rpc"])
+@pytest.mark.parametrize(
+    "backend", ["streams", "native", pytest.param("rpc", marks=pytest.mark.slow)]
+)
 def test_every_backend_trains_it_as_unsplit_with_dropout_and_recomputation(
     folder, unsplit, backend
 ):
