@@ -2,6 +2,7 @@
 data:
   vocab_size: 4000
   max_tokens: 2048
+  augment_case: 0.05
 model:
   encoder_layers: 3
   encoder_embed_dim: 128

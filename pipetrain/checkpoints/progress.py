@@ -94,6 +94,8 @@ class Progress:
     """The ids that this run has added to a table of large numbers, by the table's block."""
     new_token_rates: dict[str, float] = field(default_factory=dict)
     """The factor on the learning rate of those rows, for each table."""
+    ties_twins: bool = False
+    """Whether tokens that differ only in case share most of their embeddings."""
     data_path: str = ""
     """DATA, as an absolute path."""
     train_checksum: str = ""

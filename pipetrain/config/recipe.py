@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from pipetrain.config.compose import ConfigRequest
 from pipetrain.config.files import PACKAGED_DIR, read_config
 from pipetrain.config.values import parse_value
-from pipetrain.data.preparing.other_cases import twinned_share
 from pipetrain.data.size import CorpusSize
 from pipetrain.schema import KEYS, Config, ModelConfig, Tag, keys_with
 from pipetrain.schema.rules import unused_keys
@@ -167,9 +166,9 @@ def _fit_model(
     if size.is_prepared or data.sentencepiece_model or data.bpe_codes or data.bpe == "none":
         del settings["data.vocab_size"]
     else:
-        # Each subword with twins in the other cases takes about two entries.
-        twinned = settings["data.vocab_size"] * twinned_share(data.augment_case * size.cased_share)
-        settings["data.vocab_size"] += 200 * round(twinned / 200)
+        if data.augment_case:  # Each subword with twins in the other cases takes about two entries.
+            twinned = settings["data.vocab_size"] * size.cased_share
+            settings["data.vocab_size"] += 200 * round(twinned / 200)
         # Chinese has thousands of characters, and each takes an entry.
         settings["data.vocab_size"] += 1000 * round(size.alphabet / 1000)
     can_share = size.shares_dictionary and model.encoder_embed_dim == model.decoder_embed_dim

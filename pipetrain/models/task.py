@@ -19,7 +19,7 @@ from pipetrain.planning.blocks import Block
 from pipetrain.planning.placement import Place
 from pipetrain.planning.plan import Plan, check_split, make_plan
 from pipetrain.runtime.job import Job, compute_dtype
-from pipetrain.runtime.optimizer import FastRows
+from pipetrain.runtime.optimizer import RowRules
 from pipetrain.schema import Config
 
 TRACED_UPDATES = 8
@@ -59,7 +59,7 @@ class Task:
         return self.family.make_chunks(sources, targets, chunks, objective)
 
     def job(
-        self, plan: Plan, will_load: bool, fast_rows: Mapping[str, FastRows] | None = None
+        self, plan: Plan, will_load: bool, row_rules: Mapping[str, RowRules] | None = None
     ) -> Job:
         """Describe the engine to start. With `will_load`, it may skip initialising the weights."""
         common, pipeline = self.config.common, self.config.pipeline
@@ -68,9 +68,9 @@ class Task:
         return Job(
             self.blocks,
             plan,
-            make_optimizer(self.config.optimization, use_ema, bool(fast_rows)),
+            make_optimizer(self.config.optimization, use_ema, bool(row_rules)),
             seed=common.seed,
-            fast_rows=fast_rows or {},
+            row_rules=row_rules or {},
             starts_empty=will_load and self.family.can_start_empty,
             thread_safe=self.family.is_thread_safe,
             uses_average=use_ema,

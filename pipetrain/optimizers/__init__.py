@@ -5,12 +5,13 @@ from pipetrain.optimizers.adam import Adam
 from pipetrain.optimizers.averaging import Averaging
 from pipetrain.optimizers.fast_rows import WithFastRows
 from pipetrain.optimizers.muon import Muon
+from pipetrain.optimizers.tied_rows import WithTiedRows
 from pipetrain.runtime.optimizer import Optimizer
 from pipetrain.schema import OptimizationConfig
 
 
 def make_optimizer(
-    config: OptimizationConfig, use_ema: bool = False, has_fast_rows: bool = False
+    config: OptimizationConfig, use_ema: bool = False, has_row_rules: bool = False
 ) -> Optimizer:
     """Build the optimiser. Without `use_ema` an average never warms up, as in fairseq."""
     optimizer = _base_optimizer(config)
@@ -18,8 +19,10 @@ def make_optimizer(
     sets_rates = config.optimizer == "adafactor" and (
         config.scale_parameter or config.relative_step
     )
-    if has_fast_rows and not sets_rates:
-        optimizer = WithFastRows(optimizer, config.weight_decay)
+    if has_row_rules:
+        if not sets_rates:
+            optimizer = WithFastRows(optimizer, config.weight_decay)
+        optimizer = WithTiedRows(optimizer)
     if not config.store_ema:
         return optimizer
     return Averaging(

@@ -12,7 +12,7 @@ from pipetrain.runtime.optimizer import Optimizer, OptimizerState, OptimizerStep
 
 @dataclass(frozen=True)
 class WithFastRows:
-    """Wraps another optimiser, and lengthens its step in the rows that `step.fast_rows` names."""
+    """Wraps another optimiser, and lengthens its step in the rows that `step.rows.fast` names."""
 
     inner: Optimizer
     weight_decay: float
@@ -24,10 +24,10 @@ class WithFastRows:
     def step(
         self, weights: Sequence[Tensor], states: Sequence[OptimizerState], step: OptimizerStep
     ) -> None:
-        if step.fast_rows is None:
+        if step.rows.fast is None:
             self.inner.step(weights, states, step)
             return
-        (weight,), (rows, factor) = weights, step.fast_rows
+        (weight,), (rows, factor) = weights, step.rows.fast
         ids = torch.tensor(rows).to(weight.device, non_blocking=True)
         decayed = weight[ids] * (1 - step.lr * self.weight_decay)
         self.inner.step(weights, states, step)

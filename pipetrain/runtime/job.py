@@ -13,7 +13,7 @@ from pipetrain.planning.plan import Plan
 from pipetrain.runtime.clock import LaneReport
 from pipetrain.runtime.cores import usable_cores
 from pipetrain.runtime.jit import can_compile
-from pipetrain.runtime.optimizer import FastRows, Optimizer
+from pipetrain.runtime.optimizer import Optimizer, RowRules
 from pipetrain.schema import CommonConfig
 
 _switching = threading.Lock()
@@ -63,8 +63,8 @@ class Job:
     plan: Plan
     optimizer: Optimizer
     seed: int = 1
-    fast_rows: Mapping[str, FastRows] = field(default_factory=dict)
-    """The rows that learn faster than the rest, by the name of their weight."""
+    row_rules: Mapping[str, RowRules] = field(default_factory=dict)
+    """The rows that learn faster or are tied, by the name of their weight."""
     starts_empty: bool = False
     """The weights will be loaded, so none are drawn."""
     thread_safe: bool = False

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor, nn
 
 from pipetrain.planning.blocks import Block, Shape
@@ -34,6 +35,24 @@ class FastRows(NamedTuple):
     factor: float
 
 
+class RowTie(NamedTuple):
+    """Groups of a weight's rows. The rows of a group are equal in `columns`."""
+
+    groups: np.ndarray
+    """The row numbers, with one group in each row."""
+    columns: slice
+
+
+class RowRules(NamedTuple):
+    """What sets some rows of a weight apart from the others."""
+
+    fast: FastRows | None = None
+    ties: Sequence[RowTie] = ()
+
+
+NO_ROW_RULES = RowRules()
+
+
 @dataclass(frozen=True)
 class OptimizerStep:
     """The numbers that one update passes to every lane's optimiser."""
@@ -45,8 +64,8 @@ class OptimizerStep:
     """Gradients are divided by this first: tokens, loss scale and clipping in one number."""
     update: int = 0
     """The run's own count, which goes on when the optimiser's state is lost."""
-    fast_rows: FastRows | None = None
-    """Set for a weight that has such rows, which is then stepped alone."""
+    rows: RowRules = NO_ROW_RULES
+    """A weight that has any such rules is stepped alone."""
 
 
 class Optimizer(Protocol):

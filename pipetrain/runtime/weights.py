@@ -13,7 +13,14 @@ from torch import Tensor, nn
 
 from pipetrain.planning.plan import Plan
 from pipetrain.runtime.building import named_tensors
-from pipetrain.runtime.optimizer import AVERAGE, FastRows, Optimizer, OptimizerStep, WeightRole
+from pipetrain.runtime.optimizer import (
+    AVERAGE,
+    NO_ROW_RULES,
+    Optimizer,
+    OptimizerStep,
+    RowRules,
+    WeightRole,
+)
 from pipetrain.runtime.quantized import quantized_in
 from pipetrain.runtime.tensors import PIECE_ELEMENTS, TensorSpec
 
@@ -61,10 +68,10 @@ class Weights:
         lane: int,
         optimizer: Optimizer,
         roles: Mapping[Tensor, WeightRole] | None = None,
-        fast_rows: Mapping[str, FastRows] | None = None,
+        row_rules: Mapping[str, RowRules] | None = None,
     ) -> None:
         self.modules, self._optimizer = modules, optimizer
-        self._fast_rows = fast_rows or {}
+        self._row_rules = row_rules or {}
         self.device = plan.places[lane].device
         self.tensors = named_tensors(modules, plan)
         matrices = {id(matrix.codes): matrix for matrix in quantized_in(modules.values())}
@@ -133,13 +140,13 @@ class Weights:
             if name not in self._states:
                 self._allocate_state(name, step.number)
             # A GPU rounds a batch's sums by its size, and a tied weight's copies must stay equal.
-            alone = name if name in self._on_several_lanes or name in self._fast_rows else None
+            alone = name if name in self._on_several_lanes or name in self._row_rules else None
             calls[self._first_steps[name], alone].append(name)
         for (first, _), names in calls.items():
             weights = [self.trained[name] for name in names]
             states = [self._states[name] for name in names]
-            number, fast_rows = step.number - first + 1, self._fast_rows.get(names[0])
-            self._optimizer.step(weights, states, replace(step, number=number, fast_rows=fast_rows))
+            number, rows = step.number - first + 1, self._row_rules.get(names[0], NO_ROW_RULES)
+            self._optimizer.step(weights, states, replace(step, number=number, rows=rows))
 
     def reset_optimizer_state(self, first_steps: Mapping[str, int]) -> None:
         """Drop all optimizer state, and allocate it anew for the weights in `first_steps`."""

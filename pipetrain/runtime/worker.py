@@ -60,7 +60,7 @@ class Worker:
             else:
                 modules = build_modules(own, job.seed, place.device)
         roles = ChainMap(*(weight_roles(b, modules[b.name], b is blocks[-1]) for b in own))
-        self.weights = Weights(modules, plan, lane, job.optimizer, roles, job.fast_rows)
+        self.weights = Weights(modules, plan, lane, job.optimizer, roles, job.row_rules)
         self.lane = Lane(plan, lane, blocks, modules, link)
         self.lane.clock.enabled, self._updates = True, 0
         self._inference_context = Context(dtype=job.dtype)

@@ -8,7 +8,7 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.models.task import Task
 from pipetrain.models.token_tables import sample_rows
-from pipetrain.runtime.optimizer import FastRows
+from pipetrain.runtime.optimizer import FastRows, RowRules
 from pipetrain.training.initial_weights import new_ids
 from pipetrain.training.trimmed_model import KeptRows
 
@@ -34,7 +34,7 @@ def new_tokens_and_rates(
     return {table: list(rows[table]) for table in rates}, rates
 
 
-def fast_rows(task: Task, progress: Progress) -> dict[str, FastRows]:
+def fast_rows(task: Task, progress: Progress) -> dict[str, RowRules]:
     """Return the new tokens' rows by the weight that trains them: their table, or one beside it."""
     result = {}
     for table, ids in progress.new_tokens.items():
@@ -42,7 +42,7 @@ def fast_rows(task: Task, progress: Progress) -> dict[str, FastRows]:
         if table in task.trained_rows:
             rows = [row for row, token in enumerate(task.trained_rows[table]) if token in new]
             if rows:
-                result[f"{table}.new_rows.weight"] = FastRows(rows, factor)
+                result[f"{table}.new_rows.weight"] = RowRules(FastRows(rows, factor))
         else:
-            result[f"{table}.weight"] = FastRows(ids, factor)
+            result[f"{table}.weight"] = RowRules(FastRows(ids, factor))
     return result

@@ -39,6 +39,7 @@ from pipetrain.runtime.team import Team, run_leader_first
 from pipetrain.schema import Config
 from pipetrain.schema.rules import check_quantized_training
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
+from pipetrain.training.case_twins import tied_twins
 from pipetrain.training.initial_weights import trained_rows
 from pipetrain.training.learning_rates import plan_updates
 from pipetrain.training.model_selection import forget_scores
@@ -138,13 +139,16 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         if start and start.is_new_run:
             find_tokens = partial(new_tokens_and_rates, start.checkpoint, task)
             progress.new_tokens, progress.new_token_rates = team.run_on_leader(find_tokens)
+        if not start:
+            progress.ties_twins = bool(config.data.augment_case)
 
         blocks, offered = task.blocks(), placement.places
         choice = progress.split = team.run_on_leader(
             lambda: choose_split(task, offered, loader, progress.split)
         )
         plan = make_plan(blocks, choice.balance, [offered[index] for index in choice.devices])
-        job = task.job(plan, will_load=start is not None, fast_rows=fast_rows(task, progress))
+        row_rules = tied_twins(task) if progress.ties_twins else fast_rows(task, progress)
+        job = task.job(plan, will_load=start is not None, row_rules=row_rules)
         engine = stack.enter_context(closing(backend.start(job, team)))
         engine.log_device_findings()
         if start:

@@ -2,6 +2,7 @@
 
 import io
 import random
+import shlex
 from functools import cache
 
 import sentencepiece
@@ -31,6 +32,10 @@ def make_pairs(count, seed=0):
 
 PAIRS = make_pairs(300)
 LINES = [line for pair in PAIRS for line in pair]
+MODEL = shlex.split(
+    "-s de -t en --encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 16 --max-tokens 400 "
+    "--encoder-ffn-embed-dim 16 --eval-bleu=false --log-interval 1 --cpu"
+)
 
 
 @cache

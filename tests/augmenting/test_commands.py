@@ -1,22 +1,16 @@
 """Both augmentations through the command line."""
 
-import shlex
-
 import pytest
 import torch
 
 from pipetrain.config import ConfigRequest, recipe
 from pipetrain.data.size import CorpusSize, training_size
 from pipetrain.schema import DataConfig
-from tests.augmenting.showing import PAIRS, merges
+from tests.augmenting.showing import MODEL, PAIRS, merges
 from tests.command import in_process, metrics, pipetrain
 from tests.data.corpora import write_corpus
 from tests.toy import tensors
 
-MODEL = shlex.split(
-    "-s de -t en --encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 16 --max-tokens 400 "
-    "--encoder-ffn-embed-dim 16 --eval-bleu=false --log-interval 1 --cpu"
-)
 AUGMENTED = [*MODEL, "--vocab-size", 600, "--augment-case", 0.3, "--subword-dropout", 0.1]
 
 

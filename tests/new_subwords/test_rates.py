@@ -9,7 +9,7 @@ from pipetrain.loading.models import open_model
 from pipetrain.models.tuned_weights import merge_trained_rows
 from pipetrain.optimizers import Adam
 from pipetrain.optimizers.fast_rows import WithFastRows
-from pipetrain.runtime.optimizer import FastRows, OptimizerStep
+from pipetrain.runtime.optimizer import FastRows, OptimizerStep, RowRules
 from tests.command import in_process
 from tests.new_subwords.made_up import write_corpus
 
@@ -29,7 +29,9 @@ def test_fast_rows_move_as_a_weight_with_a_higher_rate_and_the_same_decay():
         plain.grad = torch.randn_like(table)
         table.grad, fast.grad = plain.grad.clone(), plain.grad[rows]
         oracle.step()
-        ours.step([table], [state], OptimizerStep(number, 0.01, 1, fast_rows=FastRows(rows, 50)))
+        ours.step(
+            [table], [state], OptimizerStep(number, 0.01, 1, rows=RowRules(FastRows(rows, 50)))
+        )
     expected = plain.detach().index_copy(0, torch.tensor(rows), fast.detach())
     torch.testing.assert_close(table, expected)
 

@@ -38,6 +38,11 @@ def to_lower(text: str, lang: str) -> str:
     return text.replace("\u0130", "i").lower()
 
 
+def without_case(text: str) -> str:
+    """Return a key that is the same for a text in any case, whatever its language."""
+    return to_upper(text, "en").replace("\u0130", "I")
+
+
 def can_show_upper(source: str) -> bool:
     """Return whether capitals in this source would plainly ask for capitals in its target.
 

@@ -1,7 +1,7 @@
 """Gives a new vocabulary the tokens that --augment-case needs.
 
 Without them, text in capitals falls into single letters, which a small model learns badly. With a
-twin of each subword, it is split as ordinary text is, and the model has only the twins to learn.
+twin of each subword, it is split as ordinary text is. training/case_twins.py ties their embeddings.
 """
 
 import itertools
@@ -23,13 +23,7 @@ from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.pieces import parse_model
 from pipetrain.data.tokenizers.segmenter import Segmenter
 
-_SHARE_FOR_ALL_TWINS = 0.15  # At a lower share, the twins of rare subwords would seldom be seen.
 _SAMPLE_LINES = 1000
-
-
-def twinned_share(case_share: float) -> float:
-    """Return the share of a new vocabulary's subwords, the commonest, that get twins."""
-    return min(1.0, case_share / _SHARE_FOR_ALL_TWINS)
 
 
 def cased_share(text: Bitext, both_ways: bool) -> float:
@@ -41,8 +35,11 @@ def cased_share(text: Bitext, both_ways: bool) -> float:
 
 
 def with_case_twins(model: bytes, recipe: Recipe, train: Bitext, size: int) -> bytes:
-    """Return a BPE model of at most `size` pieces, in which twins displace the rarest merges."""
-    reach = twinned_share(recipe.case_share * cased_share(train, recipe.both_ways))
+    """Return a BPE model of at most `size` pieces, in which twins displace the rarest merges.
+
+    If only a share of the pairs has case, only that share of the merges, the commonest, get twins.
+    """
+    reach = recipe.case_share and cased_share(train, recipe.both_ways)
     if not reach:
         return model
     parsed = parse_model(model)

@@ -1,0 +1,69 @@
+"""Tokens that differ only in case share most of their embeddings."""
+
+import pytest
+import torch
+
+from pipetrain.loading.models import open_model
+from pipetrain.optimizers.adam import Adam
+from pipetrain.optimizers.tied_rows import WithTiedRows
+from pipetrain.runtime.optimizer import OptimizerStep, RowRules
+from pipetrain.training.case_twins import twin_ties
+from tests.augmenting.showing import MODEL, PAIRS
+from tests.command import in_process
+from tests.data.corpora import write_corpus
+from tests.toy import tensors
+
+TOKENS = ["<s>", "<S>", "▁Hund", "▁HUND", "▁hund", "in", "IN", "İN", "USA", "Tag", "TAG", None]
+
+
+def test_tied_rows_train_as_parameters_that_are_really_shared():
+    # Each row takes its first column from `cases`, and its other seven from `words`.
+    word_of = [0, 1, 2, 2, 2, 3, 3, 3, 4, 5, 6, 7]
+    case_of = [0, 1, 2, 3, 4, 5, 3, 6, 7, 8, 9, 10]
+    torch.manual_seed(0)
+    cases, words = (torch.randn(12, n, dtype=torch.float64, requires_grad=True) for n in (1, 7))
+    theirs = torch.optim.AdamW([cases, words], 0.0625, eps=1e-30, weight_decay=0.1)
+
+    def shared():
+        return torch.cat([cases[case_of], words[word_of]], 1)
+
+    table = shared().detach().float()
+    state = {name: torch.zeros_like(table) for name in ("exp_avg", "exp_avg_sq")}
+    ours = WithTiedRows(Adam(eps=0, weight_decay=0.1))
+    rules = RowRules(ties=twin_ties(TOKENS, ["TAG"], 8))
+    for number in range(1, 6):
+        table.grad = torch.randn(12, 8)
+        theirs.zero_grad()
+        shared().backward(table.grad.double())
+        theirs.step()
+        ours.step([table], [state], OptimizerStep(number, 0.0625, 1, rows=rules))
+    torch.testing.assert_close(table, shared().detach().float())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--pipeline-balance", "3,3", "--pipeline-devices", "cpu,cpu"],
+        pytest.param(
+            ["--share-all-embeddings=false", "--optimizer", "adafactor"], marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_new_model_keeps_its_twins_tied_and_a_fine_tuned_one_does_not(tmp_path, flags):
+    corpus = write_corpus(tmp_path / "text", train=PAIRS[:80], valid=PAIRS[80:90])
+    new, tuned = tmp_path / "new", tmp_path / "tuned"
+    flags = [*MODEL, *flags, "--vocab-size", 600, "--augment-case", 0.2, "--save-dir", new]
+    for updates in (2, 4):  # The second command resumes the first.
+        in_process("train", corpus, *flags, "--lr-scheduler", "fixed", "--max-update", updates)
+    tokens = open_model(new).tokenizer.token_lists()[0]
+    rows = [tokens.index(token) for token in ("▁Mann", "▁MANN", "▁EIN")]
+    tables = [t for name, t in tensors(new).items() if name[:6] == "model/" and len(t) == 600]
+    assert tables
+    for ordinary, capitals, other in (table[rows] for table in tables):
+        assert (ordinary == capitals).tolist() == [False] * 2 + [True] * 14
+        assert (other == capitals).tolist() == [True] * 2 + [False] * 14
+
+    tuning = ["--finetune-from-model", new, "--max-update", 2, "--eval-bleu=false", "--cpu"]
+    in_process("train", corpus, *tuning, "--save-dir", tuned)
+    ordinary, capitals, _ = tensors(tuned)["model/source_embedding.weight"][rows]
+    assert not torch.equal(ordinary[2:], capitals[2:])
