@@ -15,8 +15,8 @@ from typing import Any
 from tqdm import tqdm
 
 from pipetrain.data.corpora.bitext import TABLE_ENDINGS
+from pipetrain.data.folders import folder_configs
 from pipetrain.data.text import name_and_ending
-from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
 from pipetrain.inference.session import Session
 from pipetrain.loading.models import model_files

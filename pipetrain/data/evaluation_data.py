@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.split import Corpus
+from pipetrain.data.folders import DataFolder, folder_configs, training_folders
 from pipetrain.data.opening import find_direction, is_raw, open_corpus, resolve_data_folder
 from pipetrain.data.preparing.raw import encode_splits, find_split_texts
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
-from pipetrain.data.training_data import DataFolder, folder_configs, training_folders
 from pipetrain.errors import UserError
 from pipetrain.schema import Config, DataConfig
 from pipetrain.system.home import expand_home

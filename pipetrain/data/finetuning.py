@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from pipetrain.data.corpus_prefixes import has_corpus_prefixes
+from pipetrain.data.folders import folder_configs, folder_prefixes, training_folders
 from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.text import FileLines
 from pipetrain.data.tokenizers.interface import Tokenizer, TrainingText, may_add_characters
-from pipetrain.data.training_data import folder_configs, folder_prefixes, training_folders
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.indexed import read_sizes
+from pipetrain.data.folders import DataFolder, training_folders
 from pipetrain.data.monolingual import find_monolingual
 from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.preparing.inputs import raw_segmenter
@@ -14,7 +15,6 @@ from pipetrain.data.preparing.other_cases import cased_share
 from pipetrain.data.scripts import HAN, KANA
 from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
-from pipetrain.data.training_data import DataFolder, training_folders
 from pipetrain.schema import DataConfig
 
 _CHARACTERS_PER_TOKEN = 4  # Usual for subwords. A prepared folder has no text to count.

@@ -7,10 +7,10 @@ from pipetrain.data.caching.entries import cache_entry
 from pipetrain.data.caching.staging import fingerprint
 from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.indexed import Sentences
+from pipetrain.data.folders import DataFolder
 from pipetrain.data.opening import open_corpus, read_tokenizer
 from pipetrain.data.text import checksum, write_lines
 from pipetrain.data.tokenizers.interface import Tokenizer
-from pipetrain.data.training_data import DataFolder
 from pipetrain.errors import UserError
 
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipetrain.data.corpora.bitext import Bitext
-from pipetrain.data.monolingual import find_monolingual
-from pipetrain.data.opening import is_raw, prepared_tokenizer, resolve_data_folder
-from pipetrain.data.preparing.holdout import hold_out
-from pipetrain.data.reversing import check_reversible
-from pipetrain.data.text import changed_error, checksum
-from pipetrain.data.tokenizers.interface import Direction, Tokenizer
-from pipetrain.data.training_data import (
+from pipetrain.data.folders import (
     DataFolder,
     check_one_direction,
     choose_validation,
     corpus_names,
     training_folders,
 )
+from pipetrain.data.monolingual import find_monolingual
+from pipetrain.data.opening import is_raw, prepared_tokenizer, resolve_data_folder
+from pipetrain.data.preparing.holdout import hold_out
+from pipetrain.data.reversing import check_reversible
+from pipetrain.data.text import changed_error, checksum
+from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.distilling.recovering import recover_pairs, recover_sources
 from pipetrain.schema import DataConfig
 from pipetrain.system.home import expand_home

@@ -5,7 +5,7 @@ A teacher gets only those that it knows. Any other would be noise in its sources
 
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.corpus_prefixes import corpus_prefixes, has_corpus_prefixes
-from pipetrain.data.training_data import folder_configs
+from pipetrain.data.folders import folder_configs
 from pipetrain.distilling.sources import SourceCorpus
 from pipetrain.errors import UserError
 from pipetrain.schema import DataConfig

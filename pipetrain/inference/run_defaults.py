@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.data.corpus_prefixes import default_prefix, has_corpus_prefixes
+from pipetrain.data.folders import folder_configs
 from pipetrain.data.tokenizers.interface import Direction, Tokenizer
 from pipetrain.data.tokenizers.languages import same_language
-from pipetrain.data.training_data import folder_configs
 from pipetrain.schema import DataConfig
 from pipetrain.schema.paths import hide_path
 from pipetrain.system.home import expand_home

@@ -15,11 +15,11 @@ from pipetrain.checkpoints.folder import (
     list_checkpoints,
 )
 from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
+from pipetrain.data.folders import folder_configs
 from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.text import refuse_unreadable, unreadable_error
 from pipetrain.data.tokenizers.interface import Vocabulary
 from pipetrain.data.tokenizers.subwords import dictionary_vocabulary
-from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
 from pipetrain.interop.fairseq.checkpoint import read_fairseq
 from pipetrain.interop.huggingface.loading import base_folder, open_pretrained, pretrained_outline

@@ -15,9 +15,9 @@ from pipetrain.checkpoints.compatibility import (
 from pipetrain.checkpoints.folder import LAST, first_existing, latest_checkpoint
 from pipetrain.checkpoints.format import REFERENCE_PREFIX, Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
+from pipetrain.data.folders import folder_configs
 from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer, requested_tokens
-from pipetrain.data.training_data import folder_configs
 from pipetrain.errors import UserError
 from pipetrain.loading.models import open_base_model, open_model, resolve_checkpoint
 from pipetrain.models.task import Task

@@ -17,7 +17,7 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.checkpoints.upgrading import upgrade_train_checksum
 from pipetrain.data.corpora.split import Split
-from pipetrain.data.training_data import folder_configs
+from pipetrain.data.folders import folder_configs
 from pipetrain.errors import UserError
 from pipetrain.loading.batches import Loader
 from pipetrain.schema import KEYS, Config, DataConfig, Tag
