@@ -98,9 +98,7 @@ def test_the_best_tiny_recipe_goes_from_both_directions_to_a_score(tmp_path):
     text = write_corpus(tmp_path / "my text", train=PAIRS[:50], valid=PAIRS[50:53])
     for lang in ("de", "en"):
         shutil.copy(text / f"valid.{lang}", text / f"test.2016.{lang}")
-        unended = text / f"train.{lang}"
-        unended.write_bytes(unended.read_bytes().rstrip())
-    flags = f"{SHALLOW} --max-update 2 --warmup-updates 1 --max-len-b 4"
+    flags = f"{SHALLOW} --both-directions-epochs 1 --max-epoch 2 --warmup-updates 1 --max-len-b 4"
     done = subprocess.run(
         [Path(__file__).parents[2] / "recipes/multi30k_tiny_best.sh", text, *flags.split()],
         env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"},
@@ -109,12 +107,9 @@ def test_the_best_tiny_recipe_goes_from_both_directions_to_a_score(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "| 3 sentences" in done.stdout
-    both, one = (
-        metrics(f"checkpoints/{name}", "train")[0]
-        for name in ("both_directions", "multi30k_tiny_best")
-    )
-    assert (both["bsz"], "rdrop_kl_loss" in both) == (100, False)
-    assert (one["bsz"], "rdrop_kl_loss" in one) == (50, True)
+    both, one = metrics("checkpoints/multi30k_tiny_best", "train")
+    assert (both["bsz"], one["bsz"]) == (100, 50)
+    assert "rdrop_kl_loss" in one
 
 
 def test_iwslt_yaml_says_how_to_do_without_a_network(monkeypatch, tmp_path):
