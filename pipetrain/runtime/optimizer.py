@@ -43,11 +43,19 @@ class RowTie(NamedTuple):
     columns: slice
 
 
+class RowOffset(NamedTuple):
+    """Rows of a weight that each equal another row, their base, plus one vector that they share."""
+
+    rows: np.ndarray
+    bases: np.ndarray
+
+
 class RowRules(NamedTuple):
     """What sets some rows of a weight apart from the others."""
 
     fast: FastRows | None = None
     ties: Sequence[RowTie] = ()
+    offset: RowOffset | None = None
 
 
 NO_ROW_RULES = RowRules()

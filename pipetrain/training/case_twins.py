@@ -1,7 +1,8 @@
 """Ties the embeddings of tokens that differ only in case, such as `▁Hund`, `▁HUND` and `▁hund`.
 
-Twins share all but an eighth of their columns, and tokens in capitals share that eighth with each
-other. So a model can read and write a word in capitals that it has seen only in ordinary case.
+A twin in capitals is its ordinary token plus one vector, the same for all tokens. So a model can
+read and write a word in capitals that it has never seen so. Other twins may be different words, as
+`Essen` and `essen` are, and keep an eighth of their columns to themselves.
 """
 
 import math
@@ -13,9 +14,9 @@ import numpy as np
 from pipetrain.data.augmenting.case import without_case
 from pipetrain.models.task import Task
 from pipetrain.models.tuning import TABLE_BLOCKS
-from pipetrain.runtime.optimizer import RowRules, RowTie
+from pipetrain.runtime.optimizer import RowOffset, RowRules, RowTie
 
-_CASE_COLUMNS = 1 / 8
+_OWN_COLUMNS = 1 / 8
 
 
 def tied_twins(task: Task) -> dict[str, RowRules]:
@@ -26,28 +27,32 @@ def tied_twins(task: Task) -> dict[str, RowRules]:
     source, target = task.tokenizer.token_lists()
     for table, tokens in zip(TABLE_BLOCKS, (source, target, target), strict=True):
         if spec := outline.get(name := f"{table}.weight"):
-            ties = twin_ties(tokens, task.tokenizer.fixed_tokens, spec.shape[1])
-            rules[name] = RowRules(ties=ties)
+            rules[name] = twin_rules(tokens, set(task.tokenizer.fixed_tokens), spec.shape[1])
     return rules
 
 
-def twin_ties(tokens: Sequence[str | None], fixed: Collection[str], width: int) -> list[RowTie]:
-    """Return the ties for a table that is `width` wide. The `fixed` tokens get none."""
+def twin_rules(tokens: Sequence[str | None], fixed: Collection[str], width: int) -> RowRules:
+    """Return the ties for a table that is `width` wide. The `fixed` tokens get none.
+
+    A vocabulary lists common tokens first, so the first of some twins is the ordinary one.
+    """
     twins: dict[str, list[int]] = defaultdict(list)
     capitals: dict[str, int] = {}
-    fixed = set(fixed)
     for row, token in enumerate(tokens):
         if not token or token in fixed or (token.startswith("<") and token.endswith(">")):
             continue
-        twins[key := without_case(token)].append(row)
-        if token.isupper() and sum(map(str.isalpha, token)) > 1:
-            capitals.setdefault(key, row)  # A second one, as İN beside IN, must stay distinct.
+        key = without_case(token)
+        # One capital may just begin a word. A second twin, as İN beside IN, must stay distinct.
+        is_upper = token.isupper() and sum(map(str.isalpha, token)) > 1
+        if is_upper and key in twins and key not in capitals:
+            capitals[key] = row
+        else:
+            twins[key].append(row)
 
     by_size = defaultdict(list)
     for rows in twins.values():
         by_size[len(rows)].append(rows)
-    case = math.ceil(width * _CASE_COLUMNS)
-    ties = [RowTie(np.array(rows), slice(case, None)) for n, rows in by_size.items() if n > 1]
-    if twinned := [row for key, row in capitals.items() if len(twins[key]) > 1]:
-        ties.append(RowTie(np.array([twinned]), slice(case)))
-    return ties
+    shared = slice(math.ceil(width * _OWN_COLUMNS), None)
+    ties = [RowTie(np.array(groups), shared) for size, groups in by_size.items() if size > 1]
+    offset = RowOffset(np.array([*capitals.values()]), np.array([twins[k][0] for k in capitals]))
+    return RowRules(ties=ties, offset=offset if capitals else None)

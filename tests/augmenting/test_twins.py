@@ -6,31 +6,33 @@ import torch
 from pipetrain.loading.models import open_model
 from pipetrain.optimizers.adam import Adam
 from pipetrain.optimizers.tied_rows import WithTiedRows
-from pipetrain.runtime.optimizer import OptimizerStep, RowRules
-from pipetrain.training.case_twins import twin_ties
+from pipetrain.runtime.optimizer import OptimizerStep
+from pipetrain.training.case_twins import twin_rules
 from tests.augmenting.showing import MODEL, PAIRS
 from tests.command import in_process
 from tests.data.corpora import write_corpus
 from tests.toy import tensors
 
-TOKENS = ["<s>", "<S>", "▁Hund", "▁HUND", "▁hund", "in", "IN", "İN", "USA", "Tag", "TAG", None]
+TOKENS = ["<s>", "<S>", "▁Hund", "▁HUND", "▁hund", "in", "IN", "İN", "USA", "usa", "Tag", "TAG"]
 
 
 def test_tied_rows_train_as_parameters_that_are_really_shared():
     # Each row takes its first column from `cases`, and its other seven from `words`.
-    word_of = [0, 1, 2, 2, 2, 3, 3, 3, 4, 5, 6, 7]
-    case_of = [0, 1, 2, 3, 4, 5, 3, 6, 7, 8, 9, 10]
+    word_of = [0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6]
+    case_of = [0, 1, 2, 2, 3, 4, 4, 5, 6, 7, 8, 9]
+    is_upper = torch.tensor([[token in ("▁HUND", "IN")] for token in TOKENS])
     torch.manual_seed(0)
     cases, words = (torch.randn(12, n, dtype=torch.float64, requires_grad=True) for n in (1, 7))
-    theirs = torch.optim.AdamW([cases, words], 0.0625, eps=1e-30, weight_decay=0.1)
+    upper = torch.randn(8, dtype=torch.float64, requires_grad=True)
+    theirs = torch.optim.AdamW([cases, words, upper], 0.0625, eps=1e-30, weight_decay=0.1)
 
     def shared():
-        return torch.cat([cases[case_of], words[word_of]], 1)
+        return torch.cat([cases[case_of], words[word_of]], 1) + is_upper * upper
 
     table = shared().detach().float()
     state = {name: torch.zeros_like(table) for name in ("exp_avg", "exp_avg_sq")}
     ours = WithTiedRows(Adam(eps=0, weight_decay=0.1))
-    rules = RowRules(ties=twin_ties(TOKENS, ["TAG"], 8))
+    rules = twin_rules(TOKENS, ["TAG"], 8)
     for number in range(1, 6):
         table.grad = torch.randn(12, 8)
         theirs.zero_grad()
@@ -56,14 +58,15 @@ def test_a_new_model_keeps_its_twins_tied_and_a_fine_tuned_one_does_not(tmp_path
     for updates in (2, 4):  # The second command resumes the first.
         in_process("train", corpus, *flags, "--lr-scheduler", "fixed", "--max-update", updates)
     tokens = open_model(new).tokenizer.token_lists()[0]
-    rows = [tokens.index(token) for token in ("▁Mann", "▁MANN", "▁EIN")]
+    rows = [tokens.index(token) for token in ("▁Mann", "▁mann", "▁MANN", "▁Frau", "▁FRAU")]
     tables = [t for name, t in tensors(new).items() if name[:6] == "model/" and len(t) == 600]
     assert tables
-    for ordinary, capitals, other in (table[rows] for table in tables):
-        assert (ordinary == capitals).tolist() == [False] * 2 + [True] * 14
-        assert (other == capitals).tolist() == [True] * 2 + [False] * 14
+    for ordinary, lower, upper, other, other_upper in (table[rows] for table in tables):
+        assert (ordinary == lower).tolist() == [False] * 2 + [True] * 14
+        assert (upper != ordinary).all()
+        torch.testing.assert_close(upper - ordinary, other_upper - other)
 
     tuning = ["--finetune-from-model", new, "--max-update", 2, "--eval-bleu=false", "--cpu"]
     in_process("train", corpus, *tuning, "--save-dir", tuned)
-    ordinary, capitals, _ = tensors(tuned)["model/source_embedding.weight"][rows]
-    assert not torch.equal(ordinary[2:], capitals[2:])
+    ordinary, lower, *_ = tensors(tuned)["model/source_embedding.weight"][rows]
+    assert not torch.equal(ordinary[2:], lower[2:])
