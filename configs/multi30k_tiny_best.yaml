@@ -1,12 +1,12 @@
 # The best model that we found for some tens of thousands of pairs, by Multi30k's validation set.
-# It has the layers of Transformer-Tiny (Wu et al., ACL 2021), and takes plain text.
+# It has the sizes of Transformer-Tiny (Wu et al., ACL 2021), and takes plain text.
 data:
   source_lang: en
   target_lang: de
-  vocab_size: 4000
+  vocab_size: 10000
   max_tokens: 2048  # Twice in each update, and R-Drop doubles each batch.
   both_directions: true
-  both_directions_epochs: 8
+  both_directions_epochs: 16
 model:
   encoder_layers: 4
   encoder_embed_dim: 128
@@ -17,7 +17,7 @@ model:
   decoder_attention_heads: 4
   decoder_normalize_before: true
   share_all_embeddings: true
-  dropout: 0.15
+  dropout: 0.2
   attention_dropout: 0.1
 optimization:
   optimizer: muon
@@ -30,8 +30,9 @@ optimization:
   lr_scheduler: polynomial_decay
   warmup_updates: 100
   update_freq: [2]
-  max_epoch: 46
+  max_epoch: 88
   rdrop_alpha: 3
+  rdrop_start_epoch: 17  # Until then, the second direction holds overfitting off.
   ema_decay: 0.995
   ema_warmup: false
 validation:

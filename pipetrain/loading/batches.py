@@ -95,11 +95,12 @@ class Loader:
         """Yield the batches after the first `done`, `size` at a time, each cut into `chunks`."""
         batches = self.batches_of(epoch)
         order = epoch_order(len(batches), self.task.config.common.seed, epoch)[done:]
+        expand = self._training and self.task.objective.expands_in(epoch)
         with ThreadPoolExecutor(1, thread_name_prefix="loader") as thread:
             ahead: deque = deque()
             for start in range(0, len(order), size):
                 group = [batches[index] for index in order[start : start + size]]
-                ahead.append(thread.submit(self._load_group, group, chunks))
+                ahead.append(thread.submit(self._load_group, group, chunks, expand))
                 if len(ahead) > _PREFETCH:
                     yield ahead.popleft().result()
             while ahead:
@@ -125,7 +126,7 @@ class Loader:
         )
         unusual = np.abs(counts / counts.mean(0) - 1) @ [0.2, 1, 1]
         picks = [*unusual.argsort()[:2], counts[:, 1:].sum(1).argmax()]
-        return [self._cutter(batches[index], Comparison()) for index in picks]
+        return [self._cutter(batches[index], Comparison(), self._training) for index in picks]
 
     def unmeasured_batches(self) -> list[np.ndarray]:
         """Batch each usable pair once, and return the batches with a NaN in `reference`."""
@@ -135,7 +136,7 @@ class Loader:
 
     def margin_chunks(self, batch: np.ndarray, chunks: int) -> list[Pairs]:
         """Cut a batch into chunks for which the objective gives each pair's margin."""
-        return self._cutter(batch, Comparison(wants_margins=True))(chunks)
+        return self._cutter(batch, Comparison(wants_margins=True), self._training)(chunks)
 
     def _usable_pairs(self, split: Split) -> np.ndarray:
         """Return a mask of the pairs to keep, and refuse a split without any."""
@@ -234,11 +235,16 @@ class Loader:
             targets.append(mask_token(target, split.target.side.masked))
         return sources, targets
 
-    def _cutter(self, batch: np.ndarray, comparison: Comparison) -> Callable[[int], list[Pairs]]:
-        """Read a batch, and return a function that cuts it into a number of chunks."""
+    def _cutter(
+        self, batch: np.ndarray, comparison: Comparison, expand: bool
+    ) -> Callable[[int], list[Pairs]]:
+        """Read a batch, and return a function that cuts it into a number of chunks.
+
+        With `expand`, a chunk has the objective's views of its pairs.
+        """
         sources, targets = self._read_batch(batch)
         if self._rejected_sizes is None:
-            return lambda chunks: self.task.make_chunks(sources, targets, chunks, self._training)
+            return lambda chunks: self.task.make_chunks(sources, targets, chunks, expand)
         rejected = [
             mask_token(split.sides[-1][line], split.target.side.masked)
             for split, line in self._lines(batch)
@@ -259,7 +265,7 @@ class Loader:
         """The same for all batches, so that a set's loss does not depend on their sizes."""
         return Comparison(self._tokens_per_pair(self.batches_of(1)))
 
-    def _load_group(self, batches: Sequence[np.ndarray], chunks: int) -> Batches:
+    def _load_group(self, batches: Sequence[np.ndarray], chunks: int, expand: bool) -> Batches:
         """Read batches and cut them into chunks, in pinned memory if that was asked for."""
         if self._rejected_sizes is None:
             comparison = Comparison()
@@ -267,7 +273,7 @@ class Loader:
             comparison = Comparison(self._tokens_per_pair(batches))
         else:
             comparison = self._comparison_for_validation
-        group = [self._cutter(batch, comparison)(chunks) for batch in batches]
+        group = [self._cutter(batch, comparison, expand)(chunks) for batch in batches]
         if self._pin:
             for batch in group:
                 for pairs in batch:

@@ -13,5 +13,6 @@ def make_objective(config: Config) -> Objective:
     if method := config.data.preference:
         return {"cpo": CPO, "dpo": DPO}[method](settings.preference_beta)
     if settings.rdrop_alpha:
-        return RDrop(settings.label_smoothing, over_all, alpha=settings.rdrop_alpha)
+        alpha, start = settings.rdrop_alpha, settings.rdrop_start_epoch
+        return RDrop(settings.label_smoothing, over_all, alpha=alpha, start_epoch=start)
     return SmoothedCrossEntropy(settings.label_smoothing, over_all)

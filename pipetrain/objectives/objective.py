@@ -44,6 +44,10 @@ class Objective:
     views: ClassVar[int] = 1
     """How many times the model sees each pair of a chunk in training. Validation has one view."""
 
+    def expands_in(self, epoch: int) -> bool:
+        """Return whether this epoch of training has all `views`, and not one as in validation."""
+        return True
+
     def expand(self, sources: Rows, targets: Rows) -> tuple[Rows, Rows]:
         """Return all the pairs of one view, then those of the next. A target keeps its length."""
         return [*sources] * self.views, [*targets] * self.views

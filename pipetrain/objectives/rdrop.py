@@ -18,9 +18,13 @@ class RDrop(SmoothedCrossEntropy):
     """
 
     alpha: float = field(kw_only=True)
+    start_epoch: int = field(default=1, kw_only=True)
 
     metrics = ("loss", "nll_loss", "rdrop_kl_loss")
     views = 2
+
+    def expands_in(self, epoch: int) -> bool:
+        return epoch >= self.start_epoch
 
     def _coefficients(self, vocab: int) -> Coefficients:
         return *super()._coefficients(vocab)[:2], self.alpha

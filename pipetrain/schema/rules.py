@@ -102,6 +102,8 @@ def unused_keys(optimization: OptimizationConfig) -> dict[str, list[Key]]:
         unused[f"--lr-scheduler {schedule}"] = [
             key for key in keys if key.schedules and schedule not in key.schedules
         ]
+    if not optimization.rdrop_alpha:
+        unused["no --rdrop-alpha"] = [KEYS["optimization.rdrop_start_epoch"]]
     if not optimization.store_ema:
         unused["no --store-ema"] = [key for key in keys if key.has(Tag.EMA)]
     return unused

@@ -159,6 +159,7 @@ class OptimizationConfig:
     rdrop_alpha: float = option(
         0.0, "R-Drop: weight of the divergence between two passes; 0 for one pass", low=0
     )
+    rdrop_start_epoch: int = option(1, "R-Drop: the first epoch that has two passes", low=1)
     preference_beta: float = option(
         0.1, "--preference: the factor on the difference in log-probability", above=0
     )

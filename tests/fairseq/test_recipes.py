@@ -98,7 +98,8 @@ def test_the_best_tiny_recipe_goes_from_both_directions_to_a_score(tmp_path):
     text = write_corpus(tmp_path / "my text", train=PAIRS[:50], valid=PAIRS[50:53])
     for lang in ("de", "en"):
         shutil.copy(text / f"valid.{lang}", text / f"test.2016.{lang}")
-    flags = f"{SHALLOW} --both-directions-epochs 1 --max-epoch 2 --warmup-updates 1 --max-len-b 4"
+    flags = f"{SHALLOW} --both-directions-epochs 1 --rdrop-start-epoch 2 --max-epoch 2"
+    flags += " --warmup-updates 1 --max-len-b 4"
     done = subprocess.run(
         [Path(__file__).parents[2] / "recipes/multi30k_tiny_best.sh", text, *flags.split()],
         env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"},
@@ -109,7 +110,7 @@ def test_the_best_tiny_recipe_goes_from_both_directions_to_a_score(tmp_path):
     assert "| 3 sentences" in done.stdout
     both, one = metrics("checkpoints/multi30k_tiny_best", "train")
     assert (both["bsz"], one["bsz"]) == (100, 50)
-    assert "rdrop_kl_loss" in one
+    assert both["rdrop_kl_loss"] == 0 < one["rdrop_kl_loss"]
 
 
 def test_iwslt_yaml_says_how_to_do_without_a_network(monkeypatch, tmp_path):

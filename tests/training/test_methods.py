@@ -168,6 +168,20 @@ def test_a_run_with_all_three_resumes_exactly_and_validating_changes_nothing(tra
     assert history(tmp_path / "run", "train_inner") == history(tmp_path / "whole", "train_inner")
 
 
+def test_the_epochs_before_rdrop_starts_are_those_of_a_run_without_it(train, tmp_path):
+    flags, rdrop = ["--dropout", 0.2, "--disable-validation"], ["--rdrop-alpha", 2]
+    train(*flags, "--max-epoch", 1, name="switched")
+    train(*flags, *rdrop, "--max-epoch", 2, name="switched")
+    train(*flags, *rdrop, "--max-epoch", 2, "--rdrop-start-epoch", 2)
+    found, expected = tensors(tmp_path / "run"), tensors(tmp_path / "switched")
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    first, second = history(tmp_path / "run", "train")
+    assert first["rdrop_kl_loss"] == 0 < second["rdrop_kl_loss"]
+    assert first["nll_loss"] == pytest.approx(
+        history(tmp_path / "switched", "train")[0]["nll_loss"]
+    )
+
+
 def test_what_was_validated_is_what_is_scored_and_exported(train, toy, tmp_path):
     def loss(*flags):
         flags = ["--path", tmp_path / "run", "--split", "valid", "--cpu", "--json", *flags]
