@@ -2,6 +2,7 @@
 data:
   vocab_size: 32000
   max_tokens: 16384
+  augment_case: 0.05
 model:
   encoder_layers: 6
   encoder_embed_dim: 512

@@ -2,6 +2,7 @@
 data:
   vocab_size: 8000
   max_tokens: 4096
+  augment_case: 0.05
 model:
   encoder_layers: 4
   encoder_embed_dim: 256

@@ -85,7 +85,8 @@ def has_own_recipe(request: ConfigRequest) -> bool:
 @cache
 def recipe_keys() -> frozenset[str]:
     """Return the keys that a default recipe's config may set."""
-    return frozenset(_read_recipe("common") | _read_recipe("tiny") | _read_recipe(_FINETUNE.name))
+    names = ("common", "tiny", "small", _FINETUNE.name)
+    return frozenset(key for name in names for key in _read_recipe(name))
 
 
 def default_recipe(
