@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
+from pipetrain.data.augmenting.case import is_in_capitals
 from pipetrain.data.tokenizers.interface import SideVocabulary, Tokenizer, Vocabulary
 from pipetrain.models.ensemble import ensemble_balance, ensemble_blocks
 from pipetrain.models.families import family_of
@@ -43,7 +44,15 @@ class Task:
 
     @cached_property
     def objective(self) -> Objective:
-        return make_objective(self.config)
+        config, capitals = self.config, []
+        if (
+            config.data.augment_case
+            and config.optimization.label_smoothing
+            and self.tokenizer.dictionaries
+        ):
+            tokens = self.tokenizer.token_lists()[1]
+            capitals = [row for row, token in enumerate(tokens) if token and is_in_capitals(token)]
+        return make_objective(config, tuple(capitals))
 
     @property
     def blocks(self) -> Callable[[], list[Block]]:

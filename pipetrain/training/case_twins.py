@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from pipetrain.data.augmenting.case import without_case
+from pipetrain.data.augmenting.case import is_in_capitals, without_case
 from pipetrain.models.task import Task
 from pipetrain.models.tuning import TABLE_BLOCKS
 from pipetrain.runtime.optimizer import RowOffset, RowRules, RowTie
@@ -42,9 +42,8 @@ def twin_rules(tokens: Sequence[str | None], fixed: Collection[str], width: int)
         if not token or token in fixed or (token.startswith("<") and token.endswith(">")):
             continue
         key = without_case(token)
-        # One capital may just begin a word. A second twin, as İN beside IN, must stay distinct.
-        is_upper = token.isupper() and sum(map(str.isalpha, token)) > 1
-        if is_upper and key in twins and key not in capitals:
+        # A second twin, as İN beside IN, must stay distinct.
+        if is_in_capitals(token) and key in twins and key not in capitals:
             capitals[key] = row
         else:
             twins[key].append(row)

@@ -43,6 +43,11 @@ def without_case(text: str) -> str:
     return to_upper(text, "en").replace("\u0130", "I")
 
 
+def is_in_capitals(token: str) -> bool:
+    """Return whether a token is in capitals. A single capital may just begin a word."""
+    return token.isupper() and sum(map(str.isalpha, token)) > 1
+
+
 def can_show_upper(source: str) -> bool:
     """Return whether capitals in this source would plainly ask for capitals in its target.
 
