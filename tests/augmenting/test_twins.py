@@ -4,6 +4,10 @@ import pytest
 import torch
 
 from pipetrain.loading.models import open_model
+from pipetrain.models.task import Task
+from pipetrain.objectives.case_smoothing import CaseSmoothed, CaseSmoothedRDrop
+from pipetrain.objectives.rdrop import RDrop
+from pipetrain.operators.losses import NO_LABEL
 from pipetrain.optimizers.adam import Adam
 from pipetrain.optimizers.tied_rows import WithTiedRows
 from pipetrain.runtime.optimizer import OptimizerStep
@@ -42,6 +46,24 @@ def test_tied_rows_train_as_parameters_that_are_really_shared():
     torch.testing.assert_close(table, shared().detach().float())
 
 
+@pytest.mark.parametrize("views", [1, 2])
+def test_labels_are_smoothed_within_their_case(views):
+    torch.manual_seed(0)
+    logits = torch.randn(views, 4, 7, requires_grad=True)
+    labels, is_upper = torch.tensor([[0, 5, NO_LABEL, 2]] * views), torch.arange(7) >= 5
+    ours, expected = CaseSmoothed(0.1, True, capitals=(5, 6)), 0
+    if views == 2:
+        ours = CaseSmoothedRDrop(0.1, True, alpha=3, capitals=(5, 6))
+        expected = 3 * RDrop(0, alpha=3).sums(logits, labels)[2]
+    for log_probs, label in zip(logits.log_softmax(2).flatten(0, 1), labels.flatten(), strict=True):
+        if label != NO_LABEL:
+            expected -= 0.9 * log_probs[label] + 0.1 * log_probs[is_upper == is_upper[label]].mean()
+    gradient = logits.detach().clone()
+    for sums in ours.sums(logits, labels), ours.sums_and_grad(gradient, labels, 0.5):
+        assert sums[0].item() == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(gradient, torch.autograd.grad(0.5 * expected, logits)[0])
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -58,6 +80,9 @@ def test_a_new_model_keeps_its_twins_tied_and_a_fine_tuned_one_does_not(tmp_path
     for updates in (2, 4):  # The second command resumes the first.
         in_process("train", corpus, *flags, "--lr-scheduler", "fixed", "--max-update", updates)
     tokens = open_model(new).tokenizer.token_lists()[0]
+    model = open_model(new)
+    capitals = Task(model.config, model.tokenizer).objective.capitals
+    assert tokens.index("▁MANN") in capitals and tokens.index("▁Mann") not in capitals
     rows = [tokens.index(token) for token in ("▁Mann", "▁mann", "▁MANN", "▁Frau", "▁FRAU")]
     tables = [t for name, t in tensors(new).items() if name[:6] == "model/" and len(t) == 600]
     assert tables
