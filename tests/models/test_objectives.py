@@ -100,7 +100,7 @@ def test_a_split_model_with_a_loss_in_many_slices(slices_of):
 def test_a_new_objective_needs_no_change_to_the_trainer(train, tmp_path, monkeypatch):
     flags = ["--max-update", 3, "--pipeline-balance", "3,3", "--pipeline-chunks", 2]
     train(*flags, name="usual")
-    monkeypatch.setattr(task, "make_objective", lambda config: Agreement())
+    monkeypatch.setattr(task, "make_objective", lambda *_: Agreement())
     train(*flags)
     rows = zip(history(tmp_path / "run"), history(tmp_path / "usual"), strict=True)
     for row, usual in rows:
