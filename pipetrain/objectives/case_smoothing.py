@@ -27,17 +27,17 @@ class CaseSmoothed(SmoothedCrossEntropy):
 
     def sums(self, logits: Tensor, labels: Tensor) -> Tensor:
         cases, shifts = self._cases_and_shifts(logits, labels)
-        return _add_to_loss(super().sums(logits, labels), logits @ shifts.T, cases)
+        return _add_to_loss(super().sums(logits, labels), _term(logits, cases, shifts))
 
     def sums_and_grad(self, logits: Tensor, labels: Tensor, scale: float | None) -> Tensor:
         cases, shifts = self._cases_and_shifts(logits, labels)
-        terms, sums = logits @ shifts.T, super().sums_and_grad(logits, labels, scale)
+        term, sums = _term(logits, cases, shifts), super().sums_and_grad(logits, labels, scale)
         if scale is not None:
-            logits.view(-1, logits.shape[-1]).addmm_(cases.flatten(0, 1), shifts, alpha=scale)
-        return _add_to_loss(sums, terms, cases)
+            logits.view(-1, logits.shape[-1]).addmm_(cases, shifts, alpha=scale)
+        return _add_to_loss(sums, term)
 
     def _cases_and_shifts(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each label's case, one-hot, and each case's shift in smoothing, [2, vocab]."""
+        """Return the labels' cases, one-hot in [N, 2], and each case's shift, [2, vocab]."""
         key, vocab = (logits.device, logits.dtype), logits.shape[-1]
         if key not in self._tables:
             case = torch.zeros(vocab, dtype=torch.long).index_fill(
@@ -47,7 +47,8 @@ class CaseSmoothed(SmoothedCrossEntropy):
             shifts = self._coefficients(vocab)[1] * (1 - vocab * members / members.sum(0))
             self._tables[key] = members.to(*key), shifts.T.contiguous().to(*key)
         members, shifts = self._tables[key]
-        return members[labels.clamp(min=0)] * (labels != NO_LABEL)[..., None], shifts
+        labels = labels.flatten()
+        return members[labels.clamp(min=0)] * (labels != NO_LABEL)[:, None], shifts
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ class CaseSmoothedRDrop(CaseSmoothed, RDrop):
     """R-Drop with that smoothing."""
 
 
-def _add_to_loss(sums: Tensor, terms: Tensor, cases: Tensor) -> Tensor:
-    """Add each position's term for its label's case to the first metric."""
-    return sums + F.pad((terms * cases).sum(dtype=sums.dtype)[None], (0, len(sums) - 1))
+def _term(logits: Tensor, cases: Tensor, shifts: Tensor) -> Tensor:
+    """Sum each position's product with the shift of its label's case."""
+    # On a CPU, the product is over twice as fast with the two rows on the left.
+    return (shifts @ logits.flatten(0, 1).T * cases.T).sum(dtype=torch.float64)
+
+
+def _add_to_loss(sums: Tensor, term: Tensor) -> Tensor:
+    return sums + F.pad(term.to(sums.dtype)[None], (0, len(sums) - 1))

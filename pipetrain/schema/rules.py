@@ -104,6 +104,9 @@ def unused_keys(optimization: OptimizationConfig) -> dict[str, list[Key]]:
         ]
     if not optimization.rdrop_alpha:
         unused["no --rdrop-alpha"] = [KEYS["optimization.rdrop_start_epoch"]]
+    elif 0 < (last := optimization.max_epoch) < (start := optimization.rdrop_start_epoch):
+        reason = f"--rdrop-start-epoch {start} after the last epoch, {last}"
+        unused[reason] = [KEYS["optimization.rdrop_alpha"]]
     if not optimization.store_ema:
         unused["no --store-ema"] = [key for key in keys if key.has(Tag.EMA)]
     return unused

@@ -138,6 +138,11 @@ def test_idle_flags_change_nothing():
             "--power",
         ),
         ("--optimizer adafactor --relative-step --lr 1e-3", "--relative-step", "--lr"),
+        (
+            "--config multi30k_tiny_best.yaml --max-epoch 16",
+            "--rdrop-start-epoch 17 after the last epoch, 16",
+            "--rdrop-alpha",
+        ),
     ],
 )
 def test_flags_of_another_optimiser_or_schedule_are_named(line, reason, flags, caplog):
