@@ -14,6 +14,7 @@ from pipetrain.data.datasets import iwslt14
 from tests.command import in_process, metrics, pipetrain
 from tests.data.corpora import PAIRS, iwslt_archive, write_corpus
 from tests.fairseq.parity import FIXTURES
+from tests.toy import write_toy
 
 TINY = """--encoder-embed-dim 16 --decoder-embed-dim 16 --encoder-ffn-embed-dim 16
     --decoder-ffn-embed-dim 16"""
@@ -93,6 +94,31 @@ def test_iwslt_yaml_prepares_an_archive_and_trains(name, reference_data, tmp_pat
     assert "bleu" in last
 
 
+def run_recipe(name, text, flags):
+    done = subprocess.run(
+        [Path(__file__).parents[2] / "recipes" / name, text, *flags.split()],
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_the_student_recipe_learns_from_paraphrases_and_then_the_references(tmp_path):
+    text = write_toy(tmp_path / "my text", train=60, valid=3, test=4)
+    flags = f"{SHALLOW} --encoder-attention-heads 2 --decoder-attention-heads 2"
+    flags += " --warmup-updates 1 --lr 2e-2 --max-epoch 30 --validate-interval 30"
+    run(f"train '{text}' -s en -t de --save-dir checkpoints/t5_multi30k {flags}")
+    Path("data").mkdir()
+    Path("data/paraphrases.en").write_text("from an earlier run\n")
+    assert "| 4 sentences" in run_recipe("t5_student.sh", text, flags)
+    assert "translated 120 sentences" in Path("checkpoints/t5_student_taught/train.log").read_text()
+    last = Path("checkpoints/t5_student/train.log").read_text()
+    assert "weights of checkpoints/t5_student_taught" in last and "kept 60 of 60" in last
+
+
 @pytest.mark.slow
 def test_the_best_tiny_recipe_goes_from_both_directions_to_a_score(tmp_path):
     text = write_corpus(tmp_path / "my text", train=PAIRS[:50], valid=PAIRS[50:53])
@@ -100,14 +126,7 @@ def test_the_best_tiny_recipe_goes_from_both_directions_to_a_score(tmp_path):
         shutil.copy(text / f"valid.{lang}", text / f"test.2016.{lang}")
     flags = f"{SHALLOW} --both-directions-epochs 1 --rdrop-start-epoch 2 --max-epoch 2"
     flags += " --warmup-updates 1 --max-len-b 4"
-    done = subprocess.run(
-        [Path(__file__).parents[2] / "recipes/multi30k_tiny_best.sh", text, *flags.split()],
-        env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert "| 3 sentences" in done.stdout
+    assert "| 3 sentences" in run_recipe("multi30k_tiny_best.sh", text, flags)
     both, one = metrics("checkpoints/multi30k_tiny_best", "train")
     assert (both["bsz"], one["bsz"]) == (100, 50)
     assert both["rdrop_kl_loss"] == 0 < one["rdrop_kl_loss"]
