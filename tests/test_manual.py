@@ -41,7 +41,8 @@ def small(words):
     if words[0] not in ("train", "plan") or "--path" in words:
         return ["5" if word == "2000" else word for word in words]
     if "student.yaml" in words:
-        words = [*words, "model.encoder_attention_heads=2", "model.decoder_attention_heads=2"]
+        heads = ["model.encoder_attention_heads=2", "model.decoder_attention_heads=2"]
+        return [*words, *heads, *SHORT, *NARROW]
     return [*words, *SHORT, *NARROW * ("--finetune-from-model" not in words)]
 
 
