@@ -1,4 +1,4 @@
-# The best model that we found for some tens of thousands of pairs, by Multi30k's validation set.
+# A long run for some tens of thousands of pairs, chosen on Multi30k's validation set.
 # It has the sizes of Transformer-Tiny (Wu et al., ACL 2021), and takes plain text.
 data:
   source_lang: en
