@@ -45,6 +45,19 @@ class Meter:
 
 
 @dataclass
+class ValidationScores:
+    """What one validation measured on one set."""
+
+    subset: str
+    update: int
+    sentences: int
+    scores: dict[str, float]
+    """The losses and the metrics, under their names in metrics.jsonl."""
+    signatures: dict[str, str]
+    """How each metric was computed, by the same names. A scorer's command is not kept."""
+
+
+@dataclass
 class Progress:
     """A run's position, best score and identity. Checkpoints store it under these field names."""
 
@@ -76,6 +89,8 @@ class Progress:
     best_update: int | None = None
     best_metric: str = ""
     validations_since_best: int = 0
+    last_validation: list[ValidationScores] = field(default_factory=list)
+    """The latest scores of each set. They are these weights' own if their update is the last."""
     interval: Meter = field(default_factory=Meter)
     """The sums since the last `train_inner` row."""
     whole_epoch: Meter = field(default_factory=Meter)
@@ -113,4 +128,7 @@ class Progress:
             name: Meter(**stored[name]) for name in ("interval", "whole_epoch")
         }
         nested["split"] = stored["split"] and SplitChoice(**stored["split"])
+        nested["last_validation"] = [
+            ValidationScores(**scores) for scores in stored.get("last_validation", ())
+        ]
         return Progress(**{**stored, **nested})
