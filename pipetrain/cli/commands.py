@@ -88,6 +88,12 @@ COMMANDS = {
             decodes_as_trained=False,
         ),
         Command(
+            "report",
+            "show what a run did or a model is, or several side by side",
+            ("RUN_OR_MODEL ... [--json] [--html FILE]",),
+            frozenset(),
+        ),
+        Command(
             "average",
             "average the weights of several checkpoints",
             ("CHECKPOINT ... --output FILE",),
