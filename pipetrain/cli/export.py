@@ -13,6 +13,7 @@ from pipetrain.system.atomic_files import replace_file, replace_folder
 from pipetrain.system.home import expand_home
 
 if TYPE_CHECKING:
+    from pipetrain.checkpoints.format import Checkpoint
     from pipetrain.interop.exports.model import ExportModel
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
-    """Export the model in the chosen format, with an example script where one is needed."""
+    """Export the model in the chosen format, with its card and an example script."""
+    from pipetrain.inference.settings import given_use_ema
     from pipetrain.interop.exports import (
         ctranslate2,
         ctranslate2_generator,
@@ -47,22 +49,38 @@ def run(args: argparse.Namespace, config: Config) -> None:
         huggingface,
         peft,
     )
+    from pipetrain.interop.exports.card.facts import ExportFacts
+    from pipetrain.interop.exports.card.writing import is_unchanged_card, write_card
     from pipetrain.interop.exports.preprocessing import (
         EXAMPLE,
         needs_example,
         reverse_note,
         write_example,
     )
-    from pipetrain.loading.models import model_files
+    from pipetrain.interop.huggingface.card import CARD
+    from pipetrain.loading.lineage import find_lineage
+    from pipetrain.loading.models import model_files, open_model, resolve_checkpoint
 
     _check_quantization(args.quantization, args.format)
-    model = _open_for_export(args.path, config, args.given)
+    path = resolve_checkpoint(args.path)
+    checkpoint = open_model(path, data=config.data)
+    model = _prepare_for_export(checkpoint, args.path, config, args.given)
+    use_ema = given_use_ema(config, args.given)
+    if use_ema is None:
+        use_ema = checkpoint.config.generation.use_ema
+    lineage = find_lineage(path, checkpoint)
+    facts = ExportFacts(model, checkpoint, lineage, args.format, args.quantization, use_ema)
     output, inputs = expand_home(args.output), model_files(args.path)
     has_example, example = needs_example(model, args.format), output / EXAMPLE
     if args.format == "fairseq" and output.suffix == ".pt":
         example = output.with_name(f"{output.stem}_{EXAMPLE}")
-        with replace_file(output, inputs, fairseq.is_exported) as file:
+        card = output.with_name(f"{output.stem}_{CARD}")  # The folder is the user's.
+        with (
+            replace_file(card, inputs, is_unchanged_card) as new_card,
+            replace_file(output, inputs, fairseq.is_exported) as file,
+        ):
             fairseq.write(model, file)
+            write_card(facts, new_card, output.name, example.name)
             if has_example:
                 write_example(model, args.format, file.parent, example.name)
     else:
@@ -75,11 +93,12 @@ def run(args: argparse.Namespace, config: Config) -> None:
                 case "ctranslate2":
                     ctranslate2_generator.write(model, folder, args.quantization)
                 case "fairseq":
-                    fairseq.write(model, folder / "model.pt")
+                    fairseq.write(model, folder / fairseq.MODEL_FILE)
                 case "peft":
                     peft.write(model, folder, output)
             if has_example:
                 write_example(model, args.format, folder)
+            write_card(facts, folder / CARD)
     log.info(f"wrote {args.output}")
     if has_example:
         log.info(f"{example}.py shows how to give it text")
@@ -95,18 +114,18 @@ def _check_quantization(quantization: str | None, kind: str) -> None:
         )
 
 
-def _open_for_export(name: str, config: Config, given: Collection[str]) -> "ExportModel":
-    """Open the model with its stored search settings, overridden by those that the user gave."""
+def _prepare_for_export(
+    checkpoint: "Checkpoint", name: str, config: Config, given: Collection[str]
+) -> "ExportModel":
+    """Return the model with its stored search settings, overridden by those that the user gave."""
     from pipetrain.data.tokenizers.decoder_only import DecoderOnlyTokenizer
     from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
     from pipetrain.inference.settings import decoding_config, given_use_ema, may_extend_length_limit
     from pipetrain.inference.tokenizing import resolve_tokenizer
     from pipetrain.interop.exports.model import ExportModel
-    from pipetrain.loading.models import open_model
     from pipetrain.models.families import family_of
 
-    checkpoint = open_model(name, data=config.data)
     stored, data = checkpoint.config, replace(config.data, add_tokens=None)
     if not family_of(stored.model).can_be_exported:
         factory = stored.model.origin.factory

@@ -19,6 +19,7 @@ from pipetrain.data.folders import folder_configs
 from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer, requested_tokens
 from pipetrain.errors import UserError
+from pipetrain.loading.lineage import with_lineage
 from pipetrain.loading.models import open_base_model, open_model, resolve_checkpoint
 from pipetrain.models.task import Task
 from pipetrain.objectives import make_objective
@@ -116,6 +117,7 @@ def find_starting_point(
         name, existing = resolve_checkpoint(name), start.existing if start else None
         checkpoint = (open_model if restore else open_base_model)(name, data=config.data)
         start = _start_from(name, checkpoint, config, given, advice, is_new_run=not restore)
+        start.config = with_lineage(start.config, name, checkpoint)
         if existing and restore:
             check_restore_file(existing, checkpoint, name, folder)
         start.existing, start.keeps_all_metrics = existing, bool(existing)
@@ -245,6 +247,7 @@ def _apply_resets(
         progress.batches_per_epoch = 0
     if flags.reset_meters or flags.reset_optimizer:
         progress = replace(progress, best=None, ranking=[], validations_since_best=0)
+        progress.last_validation = []
     if flags.reset_meters:
         progress = replace(progress, interval=Meter(), train_seconds=0.0, wall_seconds=0.0)
     if not progress.optimizer_steps:

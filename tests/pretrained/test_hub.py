@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from pipetrain.errors import UserError
 from pipetrain.loading.models import open_model
 from tests.command import in_process
+from tests.export.cards import read_card, write_front_matter
 from tests.export.models import export
 from tests.export.test_huggingface import fine_tuned
 from tests.pretrained.made_up import Original
@@ -140,3 +141,37 @@ def test_an_exported_adapter_names_the_very_weights_or_carries_them(hub, toy, tm
     hub.repositories = {"owner/adapter": {FIRST: carrying}}
     assert loss("hf://owner/adapter", tmp_path) == expected
     in_process("plan", "--cpu", "--finetune-from-model", carrying, "--sentence-length", 8)
+
+
+def test_a_card_has_the_licence_that_the_run_started_with(hub, toy, tmp_path):
+    terms = {"license": "other", "license_name": "research-only"}
+    write_front_matter(tmp_path / "published", **terms, license_link="LICENSE", base_model="a/b")
+    run = fine_tuned(f"{MODEL}@{FIRST}", toy, tmp_path / "run")
+    direct, _ = read_card(export(MODEL, "ctranslate2", tmp_path / "direct"))
+
+    hub.repositories.clear()
+    shutil.rmtree(tmp_path / "cache")
+    fine_tuned(f"{MODEL}@{FIRST}", toy, run, "--max-update", 3)
+    fields, body = read_card(export(run, "huggingface", tmp_path / "out"))
+    link = f"https://huggingface.co/owner/model/blob/{FIRST}/LICENSE"
+    expected = terms | {"base_model": "owner/model", "license_link": link}
+    assert expected.items() <= fields.items() and expected.items() <= direct.items()
+    assert "Base model: [`owner/model`]" in body and "3 updates" in body
+
+
+def test_a_card_that_cannot_be_fetched_stops_nothing(hub, tmp_path):
+    write_front_matter(tmp_path / "published", license="mit")
+    hub.failures["README.md"] = 503
+    fields, body = read_card(export(MODEL, "huggingface", tmp_path / "out"))
+    assert fields["base_model"] == "owner/model" and "license" not in fields
+    assert "Licence: unknown" in body
+
+
+def test_an_adapters_licence_does_not_hide_its_bases(hub, saved, tmp_path):
+    write_front_matter(tmp_path / "published", license="cc-by-nc-4.0")
+    adapter = save_adapter(Original("t5", saved("t5")), tmp_path / "adapter", **T5)
+    change_config(adapter, base_model_name_or_path="owner/model")
+    hub.repositories["owner/adapter"] = {FIRST: write_front_matter(adapter, license="mit")}
+    fields, body = read_card(export("hf://owner/adapter", "huggingface", tmp_path / "out"))
+    assert fields["base_model"] == ["owner/adapter", "owner/model"] and "license" not in fields
+    assert "`mit`" in body and "`cc-by-nc-4.0`" in body

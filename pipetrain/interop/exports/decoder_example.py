@@ -23,17 +23,26 @@ Generate = Callable[[list[int], int], list[int]]
 
 
 def main() -> None:
+    translate = load_translator()
+    for raw in sys.stdin.buffer:
+        sys.stdout.buffer.write(f"{translate(raw.decode('utf-8-sig'))}\n".encode())
+
+
+def load_translator() -> Callable[[str], str]:
+    """Load the model, and return a function from a sentence to its translation."""
     import transformers
 
     settings = json.loads(Path(__file__).with_suffix(".json").read_bytes())
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)
     generate = OPENERS[settings["format"]](settings)
-    for raw in sys.stdin.buffer:
-        line, output = raw.decode("utf-8-sig").strip(), ""
-        if line:
-            answer = search(generate, encode_prompt(line, tokenizer, settings), settings)
-            output = decode_answer(answer, tokenizer, settings)
-        sys.stdout.buffer.write(f"{output}\n".encode())
+
+    def translate(line: str) -> str:
+        if not (line := line.strip()):
+            return ""
+        answer = search(generate, encode_prompt(line, tokenizer, settings), settings)
+        return decode_answer(answer, tokenizer, settings)
+
+    return translate
 
 
 def write_prompt(line: str, tokenizer: Any, settings: Settings) -> str:

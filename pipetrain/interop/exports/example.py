@@ -23,12 +23,21 @@ Translate = Callable[[str], str]
 
 
 def main() -> None:
-    settings = json.loads(Path(__file__).with_suffix(".json").read_bytes())
-    translate = OPENERS[settings["format"]](settings)
+    translate = load_translator()
     for raw in sys.stdin.buffer:
-        line = raw.decode("utf-8-sig").strip()
-        output = line and restore(translate(prepare(line, settings)), settings)
-        sys.stdout.buffer.write(f"{output}\n".encode())
+        sys.stdout.buffer.write(f"{translate(raw.decode('utf-8-sig'))}\n".encode())
+
+
+def load_translator() -> Translate:
+    """Load the model, and return a function from a sentence to its translation."""
+    settings = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+    run_model = OPENERS[settings["format"]](settings)
+
+    def translate(line: str) -> str:
+        line = line.strip()
+        return line and restore(run_model(prepare(line, settings)), settings)
+
+    return translate
 
 
 def prepare(line: str, settings: Settings) -> str:

@@ -19,6 +19,8 @@ from pipetrain.interop.weight_mapping import unstack_weights
 from pipetrain.schema import Tag, fields_with
 from pipetrain.schema.keys import public_settings
 
+MODEL_FILE = "model.pt"
+
 # The names under which fairseq's from_pretrained finds the subwords, and the flags that they fill.
 _SUBWORDS = {
     "sentencepiece": ("sentencepiece.bpe.model", "sentencepiece_model"),
@@ -45,9 +47,9 @@ def write(model: ExportModel, path: Path) -> None:
         raise unsupported_error("fairseq", what, "Use --format ctranslate2.")
     files, settings, segmenter = subword_files(tokenizer), _fairseq_args(model), tokenizer.segmenter
     if segmenter.bpe in _SUBWORDS:
-        name, flag = _SUBWORDS[segmenter.bpe]
+        name, _ = _SUBWORDS[segmenter.bpe]
         files[name] = files[MODEL_FILES[segmenter.bpe]]
-        settings |= {"bpe": segmenter.bpe, flag: name}
+    settings |= subword_settings(segmenter.bpe)
     if segmenter.moses:
         settings["tokenizer"] = "moses"
     write_files(path.parent, files)
@@ -65,6 +67,14 @@ def write(model: ExportModel, path: Path) -> None:
         "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
     }
     _save(state, path)
+
+
+def subword_settings(bpe: str) -> dict[str, str]:
+    """Return fairseq's settings for a subword method, with the name of the exported file."""
+    if bpe not in _SUBWORDS:
+        return {}
+    name, flag = _SUBWORDS[bpe]
+    return {"bpe": bpe, flag: name}
 
 
 def is_exported(path: Path) -> bool:

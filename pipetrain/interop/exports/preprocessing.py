@@ -98,8 +98,8 @@ def _example_settings(model: ExportModel, kind: str) -> dict[str, object]:
         "target_lang": tokenizer.target_lang,
         "prefix": tokenizer.untagged_prefix,
         "tag": f"{tokenizer.tag} " if tokenizer.tag else "",
-        # fairseq runs Moses itself, but would split a tag. transformers knows lower case.
-        "moses": tokenizer.uses_moses and (kind != "fairseq" or bool(tokenizer.tag)),
+        "moses": runs_moses(model, kind),
+        # transformers knows lower case.
         "lowercase": tokenizer.lowercases and kind in ("ctranslate2", "fairseq"),
     }
     if isinstance(tokenizer, SubwordTokenizer):
@@ -107,6 +107,11 @@ def _example_settings(model: ExportModel, kind: str) -> dict[str, object]:
     elif tokenizer.added_languages and tokenizer.vocabulary.source.before:
         settings["first_source_id"] = tokenizer.vocabulary.source.before[0]
     return settings
+
+
+def runs_moses(model: ExportModel, kind: str) -> bool:
+    """Return whether the example runs Moses. fairseq runs it itself, but would split a tag."""
+    return model.tokenizer.uses_moses and (kind != "fairseq" or bool(model.tokenizer.tag))
 
 
 def needs_example(model: ExportModel, kind: str) -> bool:
