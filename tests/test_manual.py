@@ -15,8 +15,8 @@ from tests.pretrained.made_up import save_model
 from tests.toy import write_toy
 
 ROOT = Path(__file__).parents[1]
-TASKS = "training better-models fine-tuning decoder-only translating exporting corpora"
-TASKS += " distilling choosing-a-split clusters"
+TASKS = "training better-models fine-tuning decoder-only translating evaluating exporting corpora"
+TASKS += " distilling reports choosing-a-split clusters"
 PAGES = [
     *("README.md", "data/README.md", "docs/configuration.md", "docs/api.md"),
     *(f"docs/{name}.md" for name in TASKS.split()),

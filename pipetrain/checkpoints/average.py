@@ -75,6 +75,7 @@ def average(named: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
         )
         config = replace(config, model=model)
     progress = replace(last.progress, run=uuid.uuid4().hex, averaged=len(named))
+    progress.last_validation = []
     return Checkpoint(config, tokenizer, progress, tensors)
 
 

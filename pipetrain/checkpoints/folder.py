@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 LAST = "checkpoint_last.safetensors"
 BEST = "checkpoint_best.safetensors"
-RANKED_NAME = re.compile(r"checkpoint\.best_[a-z_]+_(-?\d+\.\d{4})_\d+\.safetensors")
+RANKED_NAME = re.compile(r"checkpoint\.best_[a-z_]+(?:\+\+|[12L])?_(-?\d+\.\d{4})_\d+\.safetensors")
 CHECKPOINT_NAME = re.compile(
     rf"checkpoint(_last|_best|\d+|_\d+_\d+)\.safetensors|{RANKED_NAME.pattern}"
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.schema import KEYS, Tag, keys_with
-from pipetrain.schema.paths import hide_path, map_text
+from pipetrain.schema.paths import hide_command, hide_path, map_text
 from pipetrain.system.atomic_files import replace_unchecked
 
 _FILE_NAME = ".pipetrain-paths.json"
@@ -23,6 +23,8 @@ def hide_paths(config: dict[str, Any], progress: dict[str, Any]) -> dict[str, st
 
     for key in (KEYS[name] for name in keys_with(Tag.PATH) - {"data.corpora"}):
         config[key.section][key.field] = map_text(hide, config[key.section][key.field])
+    for key in (KEYS[name] for name in keys_with(Tag.COMMAND)):
+        config[key.section][key.field] = hide_command(config[key.section][key.field])
     for corpus in config["data"]["corpora"] or ():
         # A prefix such as "/short " is text that decoding needs.
         corpus |= {name: map_text(hide, corpus[name]) for name in corpus.keys() - {"source_prefix"}}

@@ -32,6 +32,7 @@ from pipetrain.errors import RunError, UserError
 from pipetrain.runtime.engine import EngineState
 from pipetrain.runtime.lane_writers import LaneWriters
 from pipetrain.system.atomic_files import copy_file, reflink, replace_unchecked, sync_file
+from pipetrain.system.terminal import on_terminal
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +101,7 @@ class Saver:
                 self._copy(checkpoint, others[0], file)
         megabytes = sum((folder / name).stat().st_size for name in names) / 1e6
         cost = f"{megabytes:,.1f} MB in {time.monotonic() - started:.2f} s"
-        log.info(f"saved {', '.join(names)} in {folder} ({cost})")
+        log.info(f"saved {', '.join(names)} in {folder} ({cost})", extra=on_terminal(""))
         _remove_outdated(folder, checkpoint)
         remove_unneeded_frozen(folder, frozen_name(self._frozen) if self._frozen else None)
         return True

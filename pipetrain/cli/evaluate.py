@@ -1,9 +1,10 @@
-"""`pipetrain evaluate`, which reports a model's loss, BLEU and chrF."""
+"""`pipetrain evaluate`, which reports a model's loss and the scores of its translations."""
 
 import argparse
 import logging
 import math
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,9 +15,14 @@ from pipetrain.cli.sessions import run_with_models, show_progress
 from pipetrain.errors import UserError
 from pipetrain.planning.placement import default_chunks
 from pipetrain.schema import KEYS, Config
+from pipetrain.schema.metrics import SCORER
+from pipetrain.system.home import expand_home
 
 if TYPE_CHECKING:
+    from pipetrain.cli.evaluate_output import SplitResult
+    from pipetrain.cli.writing import Write
     from pipetrain.data.corpora.split import Split
+    from pipetrain.evaluation.metrics import MetricSettings
     from pipetrain.evaluation.scores import Translations
     from pipetrain.inference.session import Session
     from pipetrain.inference.text import Pair
@@ -54,6 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output", metavar="FILE", help=f"save the hypotheses; {_SPLIT} stands for a split's name"
     )
     parser.add_argument(
+        "--sentence-scores", metavar="FILE", help="save each sentence's scores, as JSON lines"
+    )
+    parser.add_argument(
         "--baseline", metavar="MODEL", help="test whether the scores differ from this model's"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object for each split")
@@ -70,53 +79,93 @@ def run(args: argparse.Namespace, config: Config) -> int:
     if args.input is not None and args.split:
         raise UserError("--input and --split both say what to score. Keep one.")
     args.splits = list(dict.fromkeys(filter(None, (args.split or "").split(",")))) or ["test"]
-    if args.output == "-":
-        raise UserError("standard output has the scores. Name a file for --output.")
-    if args.output and len(args.splits) > 1 and _SPLIT not in args.output:
-        raise UserError(
-            f"--output {args.output} is one file for {len(args.splits)} splits. Put {_SPLIT} in "
-            f"its name, as in 'hypotheses.{_SPLIT}.txt'."
-        )
+    _check_outputs(args)
     models = [args.path, *filter(None, [args.baseline])]
     return run_with_models(_evaluate, models, args, config, [args.input, args.reference])
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Refuse outputs that would end up in one file."""
+    outputs = {"--output": args.output, "--sentence-scores": args.sentence_scores}
+    for flag, name in outputs.items():
+        if name == "-":
+            raise UserError(f"standard output has the scores. Name a file for {flag}.")
+        if name and len(args.splits) > 1 and _SPLIT not in name:
+            raise UserError(
+                f"{flag} {name} is one file for {len(args.splits)} splits. Put {_SPLIT} in "
+                f"its name, as in 'hypotheses.{_SPLIT}.txt'."
+            )
+    names = [
+        name.replace(_SPLIT, split) for name in outputs.values() if name for split in args.splits
+    ]
+    if len({expand_home(name).resolve() for name in names}) < len(names):
+        raise UserError("--output and --sentence-scores name the same file. Give each its own.")
 
 
 def _evaluate(
     args: argparse.Namespace, session: "Session", baseline: "Session | None" = None
 ) -> None:
     """Score each split, compare with the `baseline` if there is one, and print."""
+    from pipetrain.cli.evaluate_output import print_row
     from pipetrain.cli.writing import check_redirection, input_files, open_output
+    from pipetrain.evaluation.splits import check_scoring
 
     task, splits, pairs = _open_splits(args, session)
     baseline_inputs = baseline and _open_baseline(args, baseline, pairs, task, splits)
     subjects = {name: _describe_scoring(args, session, name) for name in splits}
-    with ExitStack() as stack:
-        writers = {}
-        sessions = [session, baseline] if baseline else [session]
-        inputs = partial(input_files, sessions, args.config, args.input, args.reference)
-        if args.output:
-            for name in splits:
-                output = open_output(args.output.replace(_SPLIT, name), session, inputs())
-                writers[name] = stack.enter_context(output)
-        session.team.run_on_leader(lambda: check_redirection(inputs()))
-        if args.json:
-            for subject in subjects.values():
-                log.info(f"scoring {subject}")
-        outcomes = _measure(session, task, splits)
-        for name, write in writers.items():
-            write(outcomes[name].text.hypotheses)
-    baseline_outcomes = {}
-    if baseline and baseline_inputs:
-        baseline_outcomes = _measure(baseline, *baseline_inputs)
-    if not session.team.is_leader:
-        return
-    bleu_tokenizer = task.config.generation.sacrebleu_tokenizer
-    for name, outcome in outcomes.items():
-        row = _score_row(outcome, baseline_outcomes.get(name), bleu_tokenizer)
-        if len(args.splits) > 1:
-            row["subset"] = name
-        baseline_subject = _describe_scoring(args, baseline, name) if baseline else None
-        _print_row(row, name, subjects[name], baseline_subject, args.json)
+    metrics, on_leader = _metric_settings(session), session.team.run_on_leader
+    sessions = [session, baseline] if baseline else [session]
+    inputs = partial(input_files, sessions, args.config, args.input, args.reference)
+
+    def open_outputs(stack: ExitStack, pattern: str | None) -> dict[str, "Write"]:
+        files = {name: pattern.replace(_SPLIT, name) for name in splits} if pattern else {}
+        outputs = {name: open_output(file, session, inputs()) for name, file in files.items()}
+        return {name: stack.enter_context(output) for name, output in outputs.items()}
+
+    results: dict[str, SplitResult] = {}
+    with ExitStack() as until_scored:
+        score_writers = open_outputs(until_scored, args.sentence_scores)
+        with ExitStack() as until_translated:  # A metric that fails must not cost the translations.
+            writers = open_outputs(until_translated, args.output)
+            on_leader(lambda: check_redirection(inputs()))
+            on_leader(lambda: check_scoring(task, next(iter(splits.values())), metrics))
+            if args.json:
+                for subject in subjects.values():
+                    log.info(f"scoring {subject}")
+            outcomes = _measure(session, task, splits)
+            for name, write in writers.items():
+                write(outcomes[name].text.hypotheses)
+        on_leader(lambda: results.update(_score(session, task, splits, outcomes, metrics)))
+        for name, write in score_writers.items():
+            write(results[name].sentence_rows() if results else ())
+    rivals = _measure(baseline, *baseline_inputs) if baseline and baseline_inputs else {}
+
+    def print_results() -> None:
+        for name, result in results.items():
+            row = result.row() | (_compare(result, rivals[name].text) if rivals else {})
+            if len(args.splits) > 1:
+                row["subset"] = name
+            baseline_subject = _describe_scoring(args, baseline, name) if baseline else None
+            print_row(row, name, subjects[name], baseline_subject, args.json)
+
+    on_leader(print_results)
+
+
+def _score(
+    session: "Session",
+    task: "Task",
+    splits: dict[str, "Split"],
+    outcomes: dict[str, _Outcome],
+    metrics: "MetricSettings",
+) -> Iterator[tuple[str, "SplitResult"]]:
+    """Yield each split's name with its scores."""
+    from pipetrain.cli.evaluate_output import SplitResult
+    from pipetrain.evaluation.metrics import Evaluation
+    from pipetrain.evaluation.training_overlap import training_overlap
+
+    for name, (losses, text, seconds, cut_sources) in outcomes.items():
+        overlap = training_overlap(session, splits[name], task.tokenizer)
+        yield name, SplitResult(losses, Evaluation(text, metrics), seconds, cut_sources, overlap)
 
 
 def _read_pairs(args: argparse.Namespace, task: "Task") -> list["Pair"]:
@@ -159,7 +208,7 @@ def _open_baseline(
     splits: dict[str, "Split"],
 ) -> tuple["Task", dict[str, "Split"]]:
     """Open the same text in the same direction, in the baseline's own ids."""
-    from pipetrain.evaluation.scores import MOST_COMPARED
+    from pipetrain.evaluation.metrics import MOST_COMPARED
 
     for name, split in splits.items():
         if len(split) > MOST_COMPARED:
@@ -224,47 +273,25 @@ def _measure_losses(
     return {key: losses[key] for key in ("loss", "nll_loss", "ppl")}
 
 
-def _score_row(outcome: _Outcome, baseline: _Outcome | None, tokenizer: str) -> dict[str, Any]:
-    """Return a split's row of scores, with the comparison if there is a baseline."""
-    text, count = outcome.text, len(outcome.text.hypotheses)
-    bleu, signature = text.bleu(tokenizer)
-    row = {**outcome.losses, "bleu": bleu, "chrf": text.chrf(), "signature": signature}
-    row |= {"sentences": count, "sentences_per_second": count / outcome.seconds}
-    if outcome.cut_sources:
-        row["cut_sources"] = outcome.cut_sources
-    if not baseline:
-        return row
-    spaced = [[line.split() for line in side.references] for side in (text, baseline.text)]
+def _metric_settings(session: "Session") -> "MetricSettings":
+    """Return the metrics to compute: those asked for, or else BLEU, chrF and the run's own."""
+    from pipetrain.evaluation.metrics import MetricSettings
+
+    trained = MetricSettings.of(session.checkpoint.config).names
+    defaults = ["bleu", "chrf", *(name for name in trained if name != SCORER)]
+    return MetricSettings.of(session.config, defaults)
+
+
+def _compare(result: "SplitResult", baseline: "Translations") -> dict[str, Any]:
+    """Return the baseline's scores against the same references, with the p-values."""
+    sides = result.evaluation.text, baseline
+    spaced = [[line.split() for line in side.references] for side in sides]
     if spaced[0] != spaced[1]:
         log.warning(
             "the two models write text in different forms, and the baseline is scored in the "
             "other's. Give --remove-bpe and --detok, so that they hold for both."
         )
-    return row | text.compare(baseline.text.hypotheses, tokenizer)._asdict()
-
-
-def _print_row(
-    row: dict[str, Any], name: str, subject: str, baseline: str | None, as_json: bool
-) -> None:
-    """Print a split's row. `subject` and `baseline` describe the two models."""
-    from pipetrain.reporting.reporter import format_values, to_json
-
-    if as_json:
-        print(to_json(row))
-        return
-    keys = ("loss", "nll_loss", "ppl", "bleu", "chrf", "cut_sources")
-    scores = format_values({key: row[key] for key in keys if key in row})
-    speed = f"{row['sentences']} sentences, {row['sentences_per_second']:.0f} a second"
-    print(f"{name} | {scores} | {speed}")
-    print(f"BLEU signature: {row['signature']}")
-    print(f"Scored: {subject}")
-    if baseline:
-        print(
-            f"baseline | bleu {row['baseline_bleu']:.2f}, p = {row['p_value']:.4f} | "
-            f"chrf {row['baseline_chrf']:.3f}, p = {row['chrf_p_value']:.4f}"
-        )
-        print(f"Paired bootstrap signature: {row['paired_signature']}")
-        print(f"Baseline: {baseline}")
+    return result.evaluation.compare(baseline.hypotheses)
 
 
 def _describe_scoring(args: argparse.Namespace, session: "Session", name: str) -> str:

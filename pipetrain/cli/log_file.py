@@ -19,8 +19,8 @@ from pipetrain.system.home import expand_home
 _FORMAT = "%(asctime)s | %(levelname)s | %(message)s"
 _LOG_LINE = re.compile(rb"^\d{4}-\d\d-\d\d [\d:,]+ \| [A-Z]+ \| ", re.MULTILINE)
 _RUN_FILE_NAME = re.compile(
-    r"(config|metrics|trace)(\.pipetrain|\.\d+)?\.(yaml|jsonl|json)|\.lock|\.pipetrain-.*"
-    r"|.*\.(safetensors|pt)"
+    r"(config|metrics|trace|worst_sentences)(\.pipetrain|\.\d+)?\.(yaml|jsonl|json)"
+    r"|\.lock|\.pipetrain-.*|.*\.(safetensors|pt)"
 )
 _PLAIN_SUFFIXES = ("", ".txt", ".out", ".err")
 

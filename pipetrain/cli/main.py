@@ -1,7 +1,6 @@
 """The entry point: picks the command, and turns every failure into a message and a status."""
 
 import atexit
-import contextlib
 import errno
 import fcntl
 import gc
@@ -12,19 +11,20 @@ import os
 import select
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from logging.handlers import BufferingHandler
 
 from pipetrain import __version__
 from pipetrain.cli.commands import COMMANDS, overview_help
 from pipetrain.cli.completion import completion_script
+from pipetrain.cli.console import follow_log_format, logging_to_stderr
 from pipetrain.cli.flags import parse_arguments
 from pipetrain.cli.log_file import logging_to_file
 from pipetrain.cli.multirun import multirun
 from pipetrain.cli.train import MULTIRUN
 from pipetrain.config import to_yaml
 from pipetrain.errors import RunError, UserError, did_you_mean, error_message
-from pipetrain.system.environment import is_first_rank
+from pipetrain.system.terminal import fold
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream, errors in [(sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")]:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)
-    with _logging_to_stderr():
+    with logging_to_stderr():
         return _run(list(sys.argv[1:] if argv is None else argv))
 
 
@@ -97,6 +97,7 @@ def _dispatch(argv: list[str]) -> int:
     finally:
         logging.getLogger("pipetrain").removeHandler(notes)
     args.argv, args.notes = argv, notes.buffer
+    follow_log_format(config.common.log_format)
     if args.print_config:
         print(to_yaml(config), end="")
         return 0
@@ -105,7 +106,8 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _fail(message: object, status: int) -> int:
-    sys.stderr.write(f"error: {message}\n")  # One write, since several ranks may fail at once.
+    # One write, since several ranks may fail at once.
+    sys.stderr.write(fold(f"error: {message}\n", sys.stderr))
     return status
 
 
@@ -143,37 +145,3 @@ def _drop_unwritable_output() -> None:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-class _ConsoleHandler(logging.StreamHandler):
-    """Prints log lines with the time, and with the level from warnings up."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        formatter = logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%H:%M:%S")
-        return formatter.format(record)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if not self.stream.isatty():
-            return super().emit(record)
-        from tqdm import tqdm
-
-        with tqdm.external_write_mode(self.stream):  # The line goes above any progress bar.
-            super().emit(record)
-
-
-@contextlib.contextmanager
-def _logging_to_stderr() -> Iterator[None]:
-    """Send the package's log to standard error. Ranks after the first show only errors."""
-    console = _ConsoleHandler(sys.stderr)
-    if not is_first_rank():
-        console.setLevel(logging.ERROR)
-    logger = logging.getLogger("pipetrain")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(console)
-    logger.propagate = False  # A library that gives the root logger a handler would double lines.
-    try:
-        yield
-    finally:
-        logger.removeHandler(console)
-        logger.propagate = True

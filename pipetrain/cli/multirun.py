@@ -17,13 +17,14 @@ from pipetrain.config.sweeps import MAX_RUNS, sweep_values
 from pipetrain.errors import UserError
 from pipetrain.reporting.run_files import METRICS, run_file
 from pipetrain.schema import Config
+from pipetrain.schema.metrics import METRIC_OF_SCORE, SCORER
 from pipetrain.system.environment import launched_world_size
 from pipetrain.system.quiet import without_logging
 from pipetrain.system.text_table import format_table
 
 log = logging.getLogger(__name__)
 
-_SCORES = {"loss": ".3f", "ppl": ".2f", "bleu": ".2f", "chrf": ".2f"}
+_SCORES = {"loss": ".3f", "ppl": ".2f", **dict.fromkeys(METRIC_OF_SCORE, ".2f"), SCORER: ".4f"}
 _LONGEST_NAME = 255
 
 

@@ -51,7 +51,7 @@ def show_progress(
 
     `count` gives the total, and is called only for a bar.
     """
-    from pipetrain.reporting.reporter import progress_bar
+    from pipetrain.reporting.bars import progress_bar
 
     done, logged = 0, time.monotonic()
 

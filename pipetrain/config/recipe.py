@@ -14,6 +14,7 @@ from pipetrain.config.files import PACKAGED_DIR, read_config
 from pipetrain.config.values import parse_value
 from pipetrain.data.size import CorpusSize
 from pipetrain.schema import KEYS, Config, ModelConfig, Tag, keys_with
+from pipetrain.schema.metrics import deciding_score
 from pipetrain.schema.rules import unused_keys
 
 Settings = dict[str, Any]  # Dotted keys to parsed values.
@@ -290,6 +291,8 @@ def _fit_validation(
     validation, saving, limits = config.validation, config.checkpoint, config.optimization
     if not validation.eval_bleu:
         del settings["checkpoint.best_checkpoint_metric"]
+    elif validation.metrics and settings["checkpoint.best_checkpoint_metric"] == "bleu":
+        settings["checkpoint.best_checkpoint_metric"] = deciding_score(validation.metrics)
     # The first weights know no reverse direction, however well they score in the forward one.
     keeps_reverse = config.data.both_directions and not config.data.both_directions_epochs
     if validation.disable_validation or validation.validate_after_updates or keeps_reverse:

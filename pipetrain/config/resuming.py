@@ -55,7 +55,7 @@ def _displaced_keys(stored: Config, given: dict[str, Any]) -> Iterator[str]:
     if any(map(given.get, keys_with(Tag.RESTORING))):
         yield "checkpoint.finetune_from_model"
     if given.get("validation.eval_bleu") is False:
-        yield "checkpoint.best_checkpoint_metric"
+        yield from ("checkpoint.best_checkpoint_metric", "validation.metrics")
     if given.get("optimization.store_ema") is False:
         yield "generation.use_ema"
     if "checkpoint.best_checkpoint_metric" in given:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from pipetrain.inference.generator import OnProgress
-from pipetrain.reporting.reporter import progress_bar
+from pipetrain.reporting.bars import progress_bar
 from pipetrain.schema import CommonConfig
 
 log = logging.getLogger(__name__)

@@ -1,14 +1,11 @@
-"""A split's translations as text, and sacreBLEU's scores for them."""
+"""A split's translations as text, in the form and with the word breaks in which they are scored."""
 
 import logging
 import unicodedata
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 from sacrebleu.metrics import BLEU, CHRF
-from sacrebleu.metrics.base import Score
-from sacrebleu.significance import PairedTest, Result
 
 from pipetrain.data.corpora.split import Split
 from pipetrain.data.tokenizers.interface import Tokenizer, UnicodeForm
@@ -16,19 +13,6 @@ from pipetrain.evaluation import word_breaks
 from pipetrain.schema import GenerationConfig
 
 log = logging.getLogger(__name__)
-
-MOST_COMPARED = 20_000
-"""The most sentences to compare. sacreBLEU holds all resamples at once: 1.6 GB for so many."""
-
-
-class Comparison(NamedTuple):
-    """A baseline's scores, and the chance of so large a difference between equal systems."""
-
-    baseline_bleu: float
-    p_value: float
-    baseline_chrf: float
-    chrf_p_value: float
-    paired_signature: str
 
 
 @dataclass(frozen=True)
@@ -42,6 +26,9 @@ class Translations:
     """The model's tokeniser puts text in this form of Unicode, so both sides are scored in it."""
     lowercase: bool = False
     """Whether BLEU ignores case. chrF never does, as with sacreBLEU's own flag."""
+    sources: list[str] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    """Each sentence's index in its split."""
 
     @staticmethod
     def from_text(
@@ -51,55 +38,41 @@ class Translations:
         language, form = tokenizer.target_code, tokenizer.unicode_form
         return Translations(hypotheses, references, language, form, config.sacrebleu_lowercase)
 
-    def bleu(self, tokenizer: str) -> tuple[float, str]:
-        """Return the BLEU score and its signature."""
-        metric = self._bleu_metric(tokenizer)
-        score = self._score(metric).score
-        if any(self._normalise(side) != side for side in (self.hypotheses, self.references)):
-            plain = metric.corpus_score(self.hypotheses, [self.references]).score
-            log.log(
-                logging.INFO if plain == score else logging.WARNING,
-                f"the tokeniser normalises text to Unicode's {self.form}, so scores compare both "
-                f"sides in that form. The sacrebleu command does not: it gives BLEU {plain:.2f}.",
-            )
-        return score, str(metric.get_signature())
+    @cached_property
+    def normalised(self) -> "Translations":
+        """The same text in the Unicode form that is scored."""
+        if not self.form:
+            return self
+        hypotheses, references = (
+            [unicodedata.normalize(self.form, line) for line in side]
+            for side in (self.hypotheses, self.references)
+        )
+        return replace(self, hypotheses=hypotheses, references=references)
 
-    def chrf(self) -> float:
-        return self._score(CHRF()).score
+    def with_hypotheses(self, hypotheses: list[str]) -> "Translations":
+        return replace(self, hypotheses=hypotheses)
 
     def summary(self, metric: str, tokenizer: str) -> str:
         """Return sacreBLEU's own line for `chrf`, or else for BLEU."""
-        return self._score(CHRF() if metric == "chrf" else self._bleu_metric(tokenizer)).format()
+        scorer = CHRF() if metric == "chrf" else self.bleu_metric(self.bleu_tokenizer(tokenizer))
+        text = self.normalised
+        return scorer.corpus_score(text.hypotheses, [text.references]).format()
 
-    def compare(self, baseline: list[str], tokenizer: str) -> Comparison:
-        """Test the scores against a baseline's hypotheses, by sacreBLEU's paired bootstrap."""
-        systems = {"baseline": self._normalise(baseline), "model": self._normalise(self.hypotheses)}
-        metrics = {"bleu": self._bleu_metric(tokenizer), "chrf": CHRF()}
-        test = PairedTest(list(systems.items()), metrics, [self._normalise(self.references)], "bs")
-        signatures, results = test()
+    def bleu_metric(self, tokenizer: str, effective_order: bool = False) -> BLEU:
+        return BLEU(self.lowercase, force=True, tokenize=tokenizer, effective_order=effective_order)
 
-        def outcome(name: str) -> tuple[float, float]:
-            """Return the baseline's score and the p-value for one metric."""
-            rival, model = results[name]
-            assert isinstance(model, Result) and isinstance(rival, Result) and model.p_value
-            # For no difference at all, sacreBLEU gives its smallest p-value.
-            return rival.score, 1.0 if model.score == rival.score else model.p_value
+    def explain_normalising(self, tokenizer: str, bleu: float) -> None:
+        """Log the BLEU of the sacrebleu command, if normalising has changed the text."""
+        if self.normalised != self:
+            plain = self.bleu_metric(tokenizer).corpus_score(self.hypotheses, [self.references])
+            log.log(
+                logging.INFO if plain.score == bleu else logging.WARNING,
+                f"the tokeniser normalises text to Unicode's {self.form}, so scores compare both "
+                "sides in that form. The sacrebleu command does not: it gives BLEU "
+                f"{plain.score:.2f}.",
+            )
 
-        bleu, chrf = signatures
-        return Comparison(*outcome(bleu), *outcome(chrf), str(signatures[bleu]))
-
-    def _bleu_metric(self, tokenizer: str) -> BLEU:
-        return BLEU(self.lowercase, force=True, tokenize=self._choose_tokenizer(tokenizer))
-
-    def _score(self, metric: BLEU | CHRF) -> Score:
-        hypotheses, references = self._normalise(self.hypotheses), self._normalise(self.references)
-        return metric.corpus_score(hypotheses, [references])
-
-    def _normalise(self, lines: list[str]) -> list[str]:
-        """Return the lines in the Unicode form that is scored."""
-        return [unicodedata.normalize(self.form, line) for line in lines] if self.form else lines
-
-    def _choose_tokenizer(self, asked: str) -> str:
+    def bleu_tokenizer(self, asked: str) -> str:
         """Return the tokenizer that BLEU uses, and warn if it cannot find the text's words."""
         usual = word_breaks.for_language(self.language)
         needed = word_breaks.for_text(self.references)

@@ -1,10 +1,14 @@
 """Translates a split of a corpus, to score it."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import numpy as np
 
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.split import Split
 from pipetrain.errors import UserError
+from pipetrain.evaluation.metrics import MetricSettings
 from pipetrain.evaluation.scores import (
     Translations,
     prepare_to_score,
@@ -17,6 +21,8 @@ from pipetrain.inference.lost_text import LostText
 from pipetrain.inference.text import decode_source_without_prefix, decode_target
 from pipetrain.models.task import Task
 from pipetrain.schema import Config
+
+_TRIAL_LINES = 3
 
 
 def scored_lines(config: Config, sources: Sentences, targets: Sentences | None) -> list[int]:
@@ -62,11 +68,7 @@ def translate_for_scoring(
 
     hypotheses, lost = {}, LostText()
     if in_text:
-        texts = split.sources()
-        lines = [
-            texts[n] if texts else decode_source_without_prefix(tokenizer, split.source[n])
-            for n in in_text
-        ]
+        lines = _source_text(task, split, in_text)
         line_translator = LineTranslator(task, generator, extends_limit, unknown)
         results = line_translator.translate(lines, on_progress, in_text)
         hypotheses = {line: best.text for line, (best, *_) in zip(in_text, results, strict=True)}
@@ -81,4 +83,25 @@ def translate_for_scoring(
 
     references = read_references(split, tokenizer, generation)
     sides = [hypotheses[line] for line in numbers], [references[line] for line in numbers]
-    return Translations.from_text(*sides, tokenizer, generation), lost
+    text = Translations.from_text(*sides, tokenizer, generation)
+    return replace(text, sources=_joined_sources(task, split, numbers), lines=numbers), lost
+
+
+def check_scoring(task: Task, split: Split, metrics: MetricSettings) -> None:
+    """Try the metrics on a split's first references, so that no work is lost to one that fails."""
+    references = read_references(split, task.tokenizer, task.config.generation)[:_TRIAL_LINES]
+    metrics.try_out(references, _joined_sources(task, split, range(len(references))))
+
+
+def _source_text(task: Task, split: Split, lines: Iterable[int]) -> list[str]:
+    """Return these sources as they were given, or else as their ids spell them."""
+    if texts := split.sources():
+        return [texts[line] for line in lines]
+    return [decode_source_without_prefix(task.tokenizer, split.source[line]) for line in lines]
+
+
+def _joined_sources(task: Task, split: Split, lines: Iterable[int]) -> list[str]:
+    """Return these sources for a reader, with subwords joined as the translations' are."""
+    mark = task.config.generation.remove_bpe
+    texts = _source_text(task, split, lines)
+    return [task.tokenizer.postprocess(text, remove_bpe=mark) for text in texts]

@@ -7,11 +7,10 @@ from pipetrain.checkpoints.progress import Meter
 from pipetrain.data.corpora.split import Split
 from pipetrain.evaluation.scores import Translations
 from pipetrain.evaluation.splits import translate_for_scoring
-from pipetrain.inference.generator import SequenceGenerator
+from pipetrain.inference.generator import OnProgress, SequenceGenerator
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
 from pipetrain.objectives.objective import Objective
-from pipetrain.reporting.reporter import progress_bar
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Chunk
 from pipetrain.schema.training_text import TextFacts
@@ -33,20 +32,13 @@ def measure_loss(
 
 
 def translate_split(
-    task: Task, generator: SequenceGenerator, split: Split, check: Callable[[], object]
+    task: Task, generator: SequenceGenerator, split: Split, on_progress: OnProgress
 ) -> Translations:
-    """Translate a validation set. `check` is called between batches, and may raise.
+    """Translate a validation set. `on_progress` is called between batches, and may raise.
 
     The sources are read as ids, not as text, if the run validates as fairseq or has no `TextFacts`.
     """
     generation = task.config.generation
     facts = TextFacts.parse(generation.training_text)
     as_ids = (not facts or facts.validates_as_fairseq) and generation.split_sentences is not True
-    with progress_bar(task.config.common, f"translating {split.name}", len(split)) as bar:
-
-        def on_progress(sentences: int) -> None:
-            check()
-            bar.update(sentences)
-
-        translations, _ = translate_for_scoring(task, generator, split, on_progress, as_ids=as_ids)
-    return translations
+    return translate_for_scoring(task, generator, split, on_progress, as_ids=as_ids)[0]

@@ -5,11 +5,9 @@ import json
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.reporting.lane_usage import LaneUsage, Trace, name_lanes
@@ -20,11 +18,13 @@ from pipetrain.reporting.run_files import (
     run_file_to_write,
     write_run_file,
 )
+from pipetrain.reporting.summary import validation_line
 from pipetrain.reporting.tensorboard_events import TensorBoardWriter
 from pipetrain.reporting.wandb_run import WandbRun
+from pipetrain.reporting.worst_sentences import WorstSentences, write_worst_sentences
 from pipetrain.runtime.clock import LaneReport
-from pipetrain.schema import CommonConfig, Config
-from pipetrain.system.environment import is_first_rank
+from pipetrain.schema import Config
+from pipetrain.system.terminal import on_terminal
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +33,7 @@ Example = tuple[str, str, str]
 
 _FORMATS = {"ppl": ".2f", "bleu": ".2f", "best_bleu": ".2f", "ups": ".2f", "lr": ".3g"}
 _FORMATS |= {"wps": ".0f", "wpb": ".0f", "bsz": ".1f", "train_wall": ".0f", "wall": ".0f"}
-_FORMATS |= {"num_updates": "d", "loss_scale": "g"}
-
-
-def progress_bar(common: CommonConfig, title: str, total: int | None, done: int = 0) -> tqdm:
-    """Return a progress bar, which shows only on the first rank's terminal."""
-    disable = None if common.log_format in (None, "tqdm") and is_first_rank() else True
-    return tqdm(desc=title, total=total, initial=done, disable=disable, leave=False, unit="")
+_FORMATS |= {"num_updates": "d", "loss_scale": "g", "scorer": ".4f", "best_scorer": ".4f"}
 
 
 def format_values(values: Mapping[str, Any]) -> str:
@@ -66,6 +60,9 @@ class Reporter:
     def log_samples(self, samples: Sequence[Example], update: int, subset: str = "valid") -> None:
         """Report some translations of a validation set."""
 
+    def log_worst_sentences(self, find: Callable[[], Sequence[WorstSentences]]) -> None:
+        """Record what `find` returns, for a model that has just become the best."""
+
     def log_lanes(self, reports: Sequence[LaneReport], seconds: float, update: int) -> None:
         """Note what the lanes did in an update that took `seconds`."""
 
@@ -87,7 +84,7 @@ class FolderReporter(Reporter):
         self, config: Config, progress: Progress, config_text: str, keep_all_metrics: bool
     ) -> None:
         """Unless `keep_all_metrics`, drop the rows that follow the checkpoint of `progress`."""
-        self._common, self._config_text = config.common, config_text
+        self._common, self._config_text, self._progress = config.common, config_text, progress
         self._folder = Path(config.checkpoint.save_dir)
         self._prints_samples = config.validation.eval_bleu_print_samples
         self._metrics = run_file_to_write(self._folder, METRICS).open("ab", buffering=0)
@@ -103,6 +100,7 @@ class FolderReporter(Reporter):
     def log_event(self, event: str, epoch: int, values: Mapping[str, Any]) -> None:
         row = to_json({"event": event, "epoch": epoch, **values})
         self._append_row(f"{row}\n".encode())
+        short = on_terminal(validation_line(values, self._progress) if event == "valid" else "")
         values = dict(values)
         name = values.pop("subset", event)
         scalars = {key: value for key, value in values.items() if key != "num_updates"}
@@ -112,13 +110,13 @@ class FolderReporter(Reporter):
             log.info(row)
         elif style != "none" or event != "train_inner":
             label = {"train_inner": "", "train": " | summary", "valid": f" | {name}"}[event]
-            log.info(f"epoch {epoch:03d}{label} | {format_values(values)}")
+            log.info(f"epoch {epoch:03d}{label} | {format_values(values)}", extra=short)
         if usage := self._usage.get(event):
             self._usage[event] = LaneUsage()
             self._plot(f"{event}_lanes", usage.scalars(), values["num_updates"])
             # Once early, since an epoch may take hours.
             if event == "train" or not (self._usage_logged or style == "none"):
-                log.info(f"lanes: {usage}")
+                log.info(f"lanes: {usage}", extra=on_terminal(""))
                 self._usage_logged = True
 
     def log_lanes(self, reports: Sequence[LaneReport], seconds: float, update: int) -> None:
@@ -135,6 +133,9 @@ class FolderReporter(Reporter):
         self._tensorboard.text(f"{subset}/samples", f"<pre>{html.escape(text)}</pre>", update)
         if self._prints_samples:
             log.info(f"sample translations:\n{text}")
+
+    def log_worst_sentences(self, find: Callable[[], Sequence[WorstSentences]]) -> None:
+        write_worst_sentences(self._folder, find())
 
     def sync(self) -> int:
         os.fsync(self._metrics.fileno())

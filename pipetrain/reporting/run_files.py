@@ -24,6 +24,7 @@ CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 LOG = "train.log"
 TRACE = "trace.json"
+WORST_SENTENCES = "worst_sentences.json"
 FILE_LIST = ".pipetrain-run.json"
 
 
@@ -69,6 +70,7 @@ def begin_new_run(folder: Path, config: str) -> None:
     has_metrics = earlier[0].exists() and earlier[0].stat().st_size
     if has_metrics and not _holds(earlier[1], config):  # The same config repeats the same rows.
         _rename_with_number([path for path in earlier if path.exists()])
+    run_file(folder, WORST_SENTENCES).unlink(missing_ok=True)
     write_run_file(folder, CONFIG, config)
 
 

@@ -43,6 +43,8 @@ class Tag(enum.Flag):
     """Only a Hugging Face model's weights show the value, and --print-config does not read them."""
     SAME_WEIGHTS = enum.auto()
     """A model's weights mean the same whatever the value is."""
+    COMMAND = enum.auto()
+    """The value is a command to run, of which a checkpoint stores only a hash."""
     NOT_INHERITED = enum.auto()
     """The value belongs to one command or machine, and is never taken from a checkpoint."""
 
@@ -54,6 +56,8 @@ class Tag(enum.Flag):
     """Every command that runs a trained model takes the key."""
     BLEU = enum.auto()
     """Every command that scores a split with BLEU takes the key."""
+    METRICS = enum.auto()
+    """The key chooses metrics, and `evaluate` takes it."""
     TOLERATED = enum.auto()
     """A command with no use for the key accepts its flag all the same, as fairseq's do."""
 

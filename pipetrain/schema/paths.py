@@ -12,8 +12,15 @@ _ABSOLUTE = re.compile(r"(?:^|[:'\"])/(?!/)")
 
 def hide_path(text: str) -> str:
     """Return the stand-in for text that has an absolute path, and other text as it is."""
-    if not _ABSOLUTE.search(text):
-        return text
+    return _stand_in(text) if _ABSOLUTE.search(text) else text
+
+
+def hide_command(command: str | None) -> str | None:
+    """Return the stand-in for a command, which may hold a secret. A stand-in stays as it is."""
+    return command if command is None or is_hidden(command) else _stand_in(command)
+
+
+def _stand_in(text: str) -> str:
     return f"<hidden path {hashlib.sha256(ascii(text).encode()).hexdigest()[:16]}>"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pipetrain.schema.data import DataConfig
 from pipetrain.schema.generation import GenerationConfig
+from pipetrain.schema.metrics import LOSSES, METRIC_OF_SCORE
 from pipetrain.schema.model import ModelConfig
 from pipetrain.schema.option import Tag, option
 
@@ -291,6 +292,18 @@ class ValidationConfig:
     eval_bleu_print_samples: bool = option(
         False, "log a few translations with each BLEU", Tag.TOLERATED
     )
+    metrics: list[str] | None = option(
+        None,
+        "scores of the translations: bleu, chrf, chrf++, ter, rouge; "
+        "by default bleu, and in evaluate chrf too",
+        Tag.METRICS,
+    )
+    scorer: str | None = option(
+        None,
+        "a command that reads {sources}, {hypotheses} and {references}, and prints a number for "
+        "each line; higher is better",
+        Tag.METRICS | Tag.COMMAND | Tag.NOT_INHERITED,
+    )
     patience: int = option(-1, "stop after N validations without a better score")
 
 
@@ -314,10 +327,10 @@ class CheckpointConfig:
     )
     no_save_optimizer_state: bool = option(False, "leave the optimiser's state unsaved")
     best_checkpoint_metric: str = option(
-        "loss", "the score that picks the best", choices=["loss", "nll_loss", "ppl", "bleu", "chrf"]
+        "loss", "the score that picks the best", choices=[*LOSSES, *METRIC_OF_SCORE]
     )
     maximize_best_checkpoint_metric: bool = option(
-        False, "higher is better; implied by bleu and chrf"
+        False, "a higher loss is better; the metrics know their own direction"
     )
     restore_file: str | None = option(
         None, "go on from this, once; a rerun resumes from SAVE_DIR", Tag.RESTORING | Tag.PATH

@@ -37,6 +37,19 @@ def plan_updates(config: Config, progress: Progress, count_batches: Callable[[in
         progress.planned_updates = progress.num_updates - progress.schedule_start
 
 
+def expected_last_update(config: Config, progress: Progress) -> int | None:
+    """Return the update at which the first of the run's limits is due, if it has any."""
+    limits, ends = config.optimization, []
+    if limits.max_update:
+        ends.append(limits.max_update)
+    if limits.max_epoch:
+        ends.append(progress.schedule_start + progress.planned_updates)
+    if limits.stop_time_hours and progress.train_seconds:
+        share = progress.train_seconds / (3600 * limits.stop_time_hours)
+        ends.append(math.ceil(progress.num_updates / share))
+    return min(ends, default=None)
+
+
 def _count_updates(epochs: range, batches: int, sizes: list[int]) -> int:
     """Count the updates in epochs of so many batches. `sizes` are the batches in an update."""
     sizes = sizes[epochs.start - 1 :] or sizes[-1:]  # The last holds for all later epochs.

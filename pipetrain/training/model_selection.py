@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from pipetrain.checkpoints.folder import BEST, RANKED_NAME, ranked_name
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.schema import Config
+from pipetrain.schema.metrics import LOWER_IS_BETTER, SCORER
 from pipetrain.training.learning_rates import step_plateau_schedule
 
 
 def metric_sign(config: Config) -> int:
     """Return 1 if a higher validation score is better, else -1."""
-    by_text = config.checkpoint.best_checkpoint_metric in ("bleu", "chrf")
-    return 1 if by_text or config.checkpoint.maximize_best_checkpoint_metric else -1
+    is_a_cost = config.checkpoint.best_checkpoint_metric in LOWER_IS_BETTER
+    return -1 if is_a_cost and not config.checkpoint.maximize_best_checkpoint_metric else 1
 
 
 def record_validation(
@@ -45,7 +46,7 @@ def record_validation(
         names += _enter_ranking(progress, score, sign, config.checkpoint.keep_best_checkpoints)
     if scheduled and epoch_over:
         # fairseq's schedule sees the score as its log shows it, which is often a tie.
-        shown = round(score, 3 if metric in ("loss", "nll_loss") else 2)
+        shown = round(score, {"loss": 3, "nll_loss": 3, SCORER: 4}.get(metric, 2))
         step_plateau_schedule(config.optimization, progress, shown, sign)
     return names
 

@@ -15,7 +15,7 @@ import torch
 from pipetrain.checkpoints.format import REFERENCE_PREFIX
 from pipetrain.errors import RunError, UserError
 from pipetrain.loading.batches import Loader
-from pipetrain.reporting.reporter import progress_bar
+from pipetrain.reporting.bars import progress_bar
 from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.job import Chunk
 from pipetrain.runtime.tensors import TensorSource

@@ -24,7 +24,9 @@ from pipetrain.data.trimmed_data import not_trimmable_error, open_trimmed_data
 from pipetrain.distilling.corpus import DistilledData
 from pipetrain.distilling.distiller import Distiller
 from pipetrain.errors import UserError
+from pipetrain.evaluation.metrics import MetricSettings
 from pipetrain.evaluation.scores import prepare_to_score
+from pipetrain.evaluation.splits import check_scoring
 from pipetrain.inference.tokenizing import check_room_for_text
 from pipetrain.loading.augmented import training_loader
 from pipetrain.loading.batches import Loader
@@ -38,6 +40,7 @@ from pipetrain.runtime.engine import Engine
 from pipetrain.runtime.team import Team, run_leader_first
 from pipetrain.schema import Config
 from pipetrain.schema.rules import check_quantized_training
+from pipetrain.system.terminal import on_terminal
 from pipetrain.training.balancing import advise_on_chunks, choose_split, stage_table
 from pipetrain.training.case_twins import tied_twins
 from pipetrain.training.initial_weights import trained_rows
@@ -49,7 +52,7 @@ from pipetrain.training.reference import Reference
 from pipetrain.training.resume import NEW_TOKENS_ADVICE, StartingPoint, find_starting_point
 from pipetrain.training.run_identity import check_same_teacher, identify_run
 from pipetrain.training.saved_best import SavedBest, are_scores_comparable, read_saved_best
-from pipetrain.training.stopping import StoppedBySignal, StopRequest
+from pipetrain.training.stopping import StoppedByFailure, StoppedBySignal, StopRequest
 from pipetrain.training.text_settings import with_text_settings
 from pipetrain.training.trainer import Trainer
 from pipetrain.training.trimmed_model import KeptRows
@@ -90,7 +93,7 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
     config = command.config
     folder, backend = Path(config.checkpoint.save_dir), load_backend(placement.backend)
     with ExitStack() as stack:
-        log.info(f"backend: {placement.backend}, because {placement.reason}")
+        log.info(f"backend: {placement.backend}, because {placement.reason}", extra=on_terminal(""))
         team = stack.enter_context(backend.join(config.pipeline.timeout))
         team.run_on_leader(lambda: stack.enter_context(lock_run_folder(folder)))
         if team.is_leader:
@@ -132,6 +135,9 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
             valid.append((valid_loader, valid_set.picks_best))
             if config.validation.eval_bleu:
                 prepare_to_score(valid_set.split, valid_set.tokenizer, config.generation)
+        team.run_on_leader(partial(_check_metrics, config, data))
+        if start and not start.is_new_run:
+            _warn_of_lost_scorer(start.checkpoint.config, config)
         _log_mixture(loader)
         _check_same_data_on_all_ranks(team, loader)
         reference = Reference([loader, *(valid_loader for valid_loader, _ in valid)], start)
@@ -181,6 +187,8 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
                 trainer.score_to_beat = _score_to_beat(saved_best, trainer, start)
             except StoppedBySignal as stopped:  # The checkpoint is as it was.
                 return 128 + stopped.signal
+            except StoppedByFailure:
+                stop.raise_failure()
         del start, saved_best  # Both keep files open, whose room on the disk a save should free.
         return trainer.run()
 
@@ -271,6 +279,21 @@ def _check_student(
     if config.validation.eval_bleu:
         for valid_set in data.valid:
             prepare_to_score(valid_set.split, valid_set.tokenizer, config.generation)
+    _check_metrics(config, data)
+
+
+def _check_metrics(config: Config, data: TrainingData) -> None:
+    """Refuse a metric that would fail at the first validation."""
+    if config.validation.eval_bleu and data.valid:
+        first = data.valid[0]
+        check_scoring(Task(config, first.tokenizer), first.split, MetricSettings.of(config))
+
+
+def _warn_of_lost_scorer(stored: Config, config: Config) -> None:
+    if stored.validation.scorer and not config.validation.scorer:
+        log.warning(
+            "the run had a --scorer, which a checkpoint does not hold. Give it again to use it."
+        )
 
 
 def _open_data(

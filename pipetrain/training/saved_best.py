@@ -8,6 +8,8 @@ from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.errors import UserError
 from pipetrain.schema import Config
+from pipetrain.schema.metrics import METRIC_OF_SCORE, SCORER
+from pipetrain.schema.paths import hide_command
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,10 @@ def _scoring_settings(config: Config) -> tuple[object, ...]:
     """Return all that a validation score depends on, besides the model and the text."""
     metric, model = config.checkpoint.best_checkpoint_metric, config.model
     limits = model.max_source_positions, model.max_target_positions, config.data.truncate_source
-    if metric in ("bleu", "chrf"):
-        return metric, limits, config.generation, config.data.skip_invalid_size_inputs_valid_test
+    if metric in METRIC_OF_SCORE:
+        scorer = metric == SCORER and hide_command(config.validation.scorer)
+        skips = config.data.skip_invalid_size_inputs_valid_test
+        return metric, scorer, limits, config.generation, skips
     settings = config.optimization
     loss = settings.label_smoothing, config.data.preference, settings.preference_beta
     return (

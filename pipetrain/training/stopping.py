@@ -61,6 +61,10 @@ class StopRequest:
             raise StoppedBySignal(code)
         return code == _FLAGGED
 
+    def is_requested(self) -> bool:
+        """Return whether this process has had a signal, which its next `check` will act on."""
+        return bool(self._signal)
+
     @contextmanager
     def defer_failure(self) -> Iterator[None]:
         """Hold back an error of the leader's work until the next `check`, where all can save."""

@@ -11,18 +11,20 @@ from pipetrain.checkpoints.folder import BEST, epoch_name, update_name
 from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.checkpoints.saving import Saver, SaveReason
-from pipetrain.evaluation.splits import scored_lines
-from pipetrain.evaluation.validation import measure_loss, translate_split
-from pipetrain.inference.generator import SequenceGenerator
 from pipetrain.loading.batches import Loader
 from pipetrain.models.task import Task
-from pipetrain.reporting.reporter import Reporter, progress_bar
+from pipetrain.reporting.bars import RunBar
+from pipetrain.reporting.reporter import Reporter
+from pipetrain.reporting.summary import log_ending
 from pipetrain.runtime.engine import Engine, EngineState
 from pipetrain.runtime.team import SoloTeam, Team
+from pipetrain.system.terminal import on_terminal
+from pipetrain.training.learning_rates import expected_last_update
 from pipetrain.training.model_selection import metric_sign, record_validation
 from pipetrain.training.reference import Reference
 from pipetrain.training.stopping import StoppedByFailure, StoppedBySignal, StopRequest
 from pipetrain.training.updater import Updater
+from pipetrain.training.validator import Validation, Validator
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +60,11 @@ class Trainer:
         # Only what the user has frozen is worth a file of its own, and not, say, BART's fixed bias.
         has_frozen = bool(self.config.model.freeze or self.config.model.lora_rank)
         self._saver = Saver(Path(self.config.checkpoint.save_dir), has_frozen)
+        self._bar = RunBar(self.config.common)
+        tokens = self.train.tokens_per_batch / self.chunks
+        self._validator = Validator(
+            self.engine, self.team, self.stop, self._bar, self.chunks, tokens
+        )
 
     def run(self) -> int:
         """Train until a limit is reached or a signal arrives, and return the exit status."""
@@ -76,7 +83,9 @@ class Trainer:
         except StoppedBySignal as stopped:
             if not self._is_saved:
                 self._save([], SaveReason.INTERRUPTED)
-            log.info(f"stopped by {stopped.signal.name} after update {self.progress.num_updates}")
+            message = f"stopped by {stopped.signal.name} after update {self.progress.num_updates}"
+            advice = "; the same command resumes the run" if saves else ""
+            log.info(message, extra=on_terminal(message + advice))
             return 128 + stopped.signal
         except StoppedByFailure:
             self._save_after_failure()
@@ -84,18 +93,20 @@ class Trainer:
             if isinstance(self.team, SoloTeam):  # Other processes would not know to take part.
                 self._save_after_failure()
             raise
+        finally:
+            self._bar.close()
         self.stop.raise_failure()
         if saves:
             self.team.run_on_leader(self._saver.finish)
-        log.info(f"done after update {self.progress.num_updates}: {reason}")
-        if self.progress.best_update == 0:
-            log.info(f"no update improved on the first weights, so {BEST} holds those")
+        if self.team.is_leader:
+            log_ending(self.config, self.progress, reason)
         return 0
 
     def rescore_best(self, update: int) -> None:
         """Validate the best checkpoint, saved after `update` and now loaded, and note its score."""
         progress = self.progress
-        scores = [self._score_valid_set(loader) for loader, picks_best in self.valid if picks_best]
+        loaders = [loader for loader, picks_best in self.valid if picks_best]
+        scores = [self._validator.validate(loader, update).values for loader in loaders]
         record_validation(self.config, progress, scores, scheduled=False, epoch_over=False)
         progress.best_update, progress.ranking = update, []
         if progress.best is not None:
@@ -119,11 +130,8 @@ class Trainer:
         size = frequencies[min(progress.epoch, len(frequencies)) - 1]
         size *= self.config.pipeline.data_parallel
         groups = self.train.epoch(progress.epoch, progress.batches_done, size, self.chunks)
-        title = f"epoch {progress.epoch:03d}"
-        bar = progress_bar(
-            self.config.common, title, progress.batches_per_epoch, progress.batches_done
-        )
-        with closing(groups), bar:
+        self._show_progress(None)
+        with closing(groups):
             started = time.perf_counter()
             for group in groups:
                 self._can_save = self._is_saved = False
@@ -132,14 +140,16 @@ class Trainer:
                 progress.batches_done += len(group)
                 progress.settled, self._can_save = False, True
                 self._record_update(meter)
-                if meter.steps:
-                    bar.set_postfix_str(f"loss {meter.summary()['loss']:.3f}", refresh=False)
-                bar.update(len(group))
+                self._show_progress(meter.summary()["loss"] if meter.steps else None)
                 save_is_due = self.stop.check(self._save_is_due())
                 if self._finish_update(updated=meter.steps > 0, must_save=save_is_due):
                     return
                 self._stop_if_asked()
                 started = time.perf_counter()
+
+    def _show_progress(self, loss: float | None) -> None:
+        progress, last = self.progress, expected_last_update(self.config, self.progress)
+        self._bar.show(progress.epoch, progress.num_updates, last, loss)
 
     def _stop_if_asked(self) -> None:
         """Stop if a signal came during a save. One more update would need one more save."""
@@ -218,50 +228,33 @@ class Trainer:
 
     def _validate(self, scheduled: bool, epoch_over: bool) -> list[str]:
         """Score and report every validation set, and return the checkpoint names earned."""
-        rows = [
-            (self._score_valid_set(loader), loader, picks_best) for loader, picks_best in self.valid
-        ]
-        deciding = [scores for scores, _, picks_best in rows if picks_best]
-        names = record_validation(self.config, self.progress, deciding, scheduled, epoch_over)
-        best, to_beat = self.progress.best, self.score_to_beat
-        sign = metric_sign(self.config)
+        progress = self.progress
+        results = [self._validator.validate(one, progress.num_updates) for one, _ in self.valid]
+        rows = list(zip(results, (picks_best for _, picks_best in self.valid), strict=True))
+        deciding = [result.values for result, picks_best in rows if picks_best]
+        names = record_validation(self.config, progress, deciding, scheduled, epoch_over)
+        progress.last_validation = [result.for_checkpoint() for result in results]
+        best, to_beat, sign = progress.best, self.score_to_beat, metric_sign(self.config)
         if best is not None and to_beat is not None and sign * best < sign * to_beat:
             names = [name for name in names if name != BEST]
-        for scores, loader, picks_best in rows:
-            if picks_best and self.progress.best is not None:
-                scores[f"best_{self.progress.best_metric}"] = self.progress.best
-            self._report("valid", self._subset_field(loader) | scores)
+        for result, picks_best in rows:
+            if picks_best and best is not None:
+                result.values[f"best_{progress.best_metric}"] = best
+            self._report_validation(result)
+        if BEST in names and self.config.validation.eval_bleu:
+            with self.stop.defer_failure():
+                self.reporter.log_worst_sentences(
+                    lambda: [one.worst_sentences() for one in results]
+                )
         return names
 
-    def _subset_field(self, loader: Loader) -> dict[str, str]:
-        """Return the field that names a validation set in reports, if there are several."""
-        return {"subset": loader.split.name} if len(self.valid) > 1 else {}
-
-    def _score_valid_set(self, loader: Loader) -> dict[str, float]:
-        """Return one validation set's losses, and its BLEU and chrF if they are asked for."""
-        meter = measure_loss(self.engine, loader, self.chunks, self.stop.check)
-        scores = meter.summary(loader.pair_metrics)
-        if not self.config.validation.eval_bleu:
-            return scores
-        task, split = loader.task, loader.split
-        generator = SequenceGenerator(task, self.engine, self.train.tokens_per_batch / self.chunks)
-        text = translate_split(task, generator, split, self.stop.check)
-        lines = scored_lines(task.config, split.source, split.target)[:_SAMPLES]
-        sources = [task.tokenizer.decode_source(split.source[line]) for line in lines]
-        samples = list(zip(sources, text.hypotheses, text.references, strict=False))
-        self.reporter.log_samples(samples, self.progress.num_updates, **self._subset_field(loader))
-
-        def text_scores() -> dict[str, float]:
-            with self.stop.defer_failure():
-                values = {"bleu": text.bleu(self.config.generation.sacrebleu_tokenizer)[0]}
-                if self.config.checkpoint.best_checkpoint_metric == "chrf":
-                    values["chrf"] = text.chrf()
-                return values
-            return {}
-
-        scores |= self.team.run_on_leader(text_scores)
-        self.stop.check()
-        return scores
+    def _report_validation(self, result: Validation) -> None:
+        """Report a set's scores and its first translations, with its name if there are several."""
+        subset = {"subset": result.subset} if len(self.valid) > 1 else {}
+        if text := result.text:
+            samples = zip(text.sources[:_SAMPLES], text.hypotheses, text.references, strict=False)
+            self.reporter.log_samples(list(samples), result.update, **subset)
+        self._report("valid", subset | result.values)
 
     def _report_training(self, event: str, meter: Meter) -> None:
         """Report the sums of some updates as a `train_inner` or `train` event."""

@@ -26,8 +26,9 @@ def evaluate(*args):
 def test_validation_evaluate_and_the_sacrebleu_command_agree(toy, toy_run):
     scores = evaluate(toy, "--path", toy_run, "--split", "valid")
     assert list(scores) == [
-        *("loss", "nll_loss", "ppl", "bleu", "chrf"),
-        *("signature", "sentences", "sentences_per_second"),
+        *("loss", "nll_loss", "ppl", "bleu", "chrf", "length_ratio"),
+        *("signature", "signatures", "sentences", "sentences_per_second"),
+        *("sources_in_training", "references_in_training"),
     ]
     (validation,) = metrics(toy_run, "valid")
     for key in ("loss", "nll_loss", "ppl", "bleu"):
@@ -140,7 +141,7 @@ def test_the_paired_test_is_that_of_the_sacrebleu_command(toy, toy_run, train, t
 )
 def test_refusals_change_nothing(flags, message, toy, toy_run, tmp_path, monkeypatch):
     monkeypatch.chdir(folder := shutil.copytree(toy, tmp_path / "text"))
-    monkeypatch.setattr("pipetrain.evaluation.scores.MOST_COMPARED", 50)
+    monkeypatch.setattr("pipetrain.evaluation.metrics.MOST_COMPARED", 50)
     shutil.copy("test.en", "mine")
     Path("empty").touch()
     before, flags = contents(folder), [toy_run if word == "RUN" else word for word in flags.split()]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pipetrain.reporting.reporter import FolderReporter
-from pipetrain.training import run, trainer
+from pipetrain.training import run, validator
 from pipetrain.training.updater import Updater
 from tests.toy import history, tensors, write_toy
 
@@ -43,7 +43,7 @@ def test_training_goes_on_when_a_folder_is_removed(removed, train, tmp_path, mon
 @pytest.mark.parametrize(
     ("owner", "name", "number", "error"),
     [
-        (trainer, "translate_split", 1, MemoryError("in beam search")),
+        (validator, "translate_split", 1, MemoryError("in beam search")),
         (FolderReporter, "log_lanes", 4, OSError(errno.EIO, "Input/output error", "trace.json")),
     ],
 )

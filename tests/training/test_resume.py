@@ -10,7 +10,7 @@ import torch
 
 from pipetrain.checkpoints.format import read_checkpoint
 from pipetrain.checkpoints.lock import lock_run_folder
-from pipetrain.training import trainer
+from pipetrain.training import validator
 from pipetrain.training.updater import Updater
 from tests.command import in_process
 from tests.toy import contents, history, tensors, write_toy
@@ -40,8 +40,8 @@ def signal_in_call(monkeypatch, owner, name, number):
     [
         (Updater, "update", 7),
         (Updater, "update", 9),  # The last of an epoch.
-        (trainer, "measure_loss", 2),
-        (trainer, "translate_split", 2),
+        (validator, "measure_loss", 2),
+        (validator, "translate_split", 2),
     ],
     ids=lambda moment: f"{moment[1]}-{moment[2]}",
 )

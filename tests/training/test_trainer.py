@@ -7,7 +7,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pipetrain.training import run, trainer
+from pipetrain.training import run, trainer, validator
 from tests.command import metrics
 from tests.toy import history, tensors, write_toy
 
@@ -54,7 +54,7 @@ def test_a_slow_start_validation_or_save_is_not_in_wps(train, tmp_path, monkeypa
     taking(1, trainer.Updater, "update")
     for slow in [
         (run, "open_training_data"),
-        (trainer, "translate_split"),
+        (validator, "translate_split"),
         (trainer.Saver, "save"),
     ]:
         taking(3600, *slow)

@@ -13,6 +13,7 @@ from pipetrain.data.corpora.batching import (
 from pipetrain.data.corpora.indexed import Sentences
 from pipetrain.data.corpora.split import Corpus, Split, is_shard
 from pipetrain.data.tokenizers.interface import Vocabulary
+from pipetrain.system.terminal import on_terminal
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,8 @@ def log_token_stats(name: str, sentences: Sentences, vocabulary: Vocabulary) -> 
     rate = unknown_share(vocabulary, sentences)
     log.info(
         f"{name}: {sizes.sum():,} tokens, {sizes.mean():.1f} a line, longest {sizes.max():,}, "
-        f"{rate:.2%} unknown"
+        f"{rate:.2%} unknown",
+        extra=on_terminal(""),
     )
     warn_of_unknown(name, rate)
 
@@ -92,13 +94,18 @@ def warn_of_unknown(name: str, rate: float) -> None:
         )
 
 
+def lines_also_in(sentences: Sentences, train: Sentences) -> list[int]:
+    """Return the indices of the sentences, other than blank ones, that `train` has too."""
+    # Only the few training sentences whose sketch matches are compared in full.
+    suspects = np.flatnonzero(np.isin(_sketch(train), _sketch(sentences)))
+    known = {train[index].tobytes() for index in suspects}
+    not_blank = np.flatnonzero(sentences.sizes > sentences.side.empty_length).tolist()
+    return [index for index in not_blank if sentences[index].tobytes() in known]
+
+
 def _warn_of_overlap(split: Split, train: Split) -> None:
     """Warn if source sentences of `split` also occur in `train`."""
-    # Only the few training sentences whose sketch matches are compared in full.
-    suspects = np.flatnonzero(np.isin(_sketch(train.source), _sketch(split.source)))
-    known = {train.source[index].tobytes() for index in suspects}
-    not_blank = np.flatnonzero(split.source.sizes > split.source.side.empty_length)
-    if shared := [index for index in not_blank if split.source[index].tobytes() in known]:
+    if shared := lines_also_in(split.source, train.source):
         log.warning(
             f"{split.name}: {len(shared):,} of {len(split):,} source sentences also occur in "
             f"{train.name}, the first on line {shared[0] + 1}. Scores on them flatter the model."

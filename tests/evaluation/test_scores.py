@@ -11,6 +11,7 @@ from pipetrain.data.corpora.report import log_corpus_stats
 from pipetrain.data.opening import open_corpus
 from pipetrain.data.tokenizers.pieces import sentencepiece_processor
 from pipetrain.evaluation import word_breaks
+from pipetrain.evaluation.metrics import Evaluation, MetricSettings
 from pipetrain.evaluation.scores import Translations, read_references, unknown_word
 from pipetrain.loading.models import open_model
 from pipetrain.schema import GenerationConfig
@@ -37,6 +38,10 @@ ODD = [
 
 def nfc(text):
     return unicodedata.normalize("NFC", text)
+
+
+def scores(text, tokenizer="auto"):
+    return Evaluation(text, MetricSettings(["bleu", "chrf"], tokenizer)).scores
 
 
 def translations(outputs, split, tokenizer):
@@ -69,7 +74,7 @@ def test_random_text_comes_back_and_scores_100(tmp_path, lang, first, last, spac
     lines = [(" " * spaced).join(word() for _ in range(8)).strip(" \t") for _ in range(60)]
     text, tokenizer, outputs = perfect(tmp_path, lines, lang, train=lines[:10])
     assert text.hypotheses == list(map(nfc, lines))
-    assert [text.bleu("auto")[0], text.chrf()] == pytest.approx([100, 100])
+    assert [scores(text)["bleu"], scores(text)["chrf"]] == pytest.approx([100, 100])
     alone = sentencepiece_processor(tokenizer.to_files()["sentencepiece.model"])
     assert [alone.decode(ids[:-1].tolist()) for ids in outputs] == text.hypotheses
     assert alone.encode("Vo\u0308gel \u1100\u1161 \u09dc") == alone.encode(nfc("Vögel 가 \u09dc"))
@@ -93,7 +98,7 @@ def test_the_log_gives_sacrebleus_score_where_normalising_changes_it(tmp_path, c
     lines = ["মে\u09dfেটি আজ একা বা\u09dcি যা\u09df", "ছেলেটি এখন একা বাজারে যা\u09df"]
     text, _, _ = perfect(tmp_path, lines, "bn")
     theirs = sacrebleu.corpus_bleu(text.hypotheses, [lines]).score
-    assert text.bleu("auto")[0] == pytest.approx(100) and theirs < 60
+    assert scores(text)["bleu"] == pytest.approx(100) and theirs < 60
     assert "NFC" in caplog.text and f"it gives BLEU {theirs:.2f}" in caplog.text
 
 
@@ -103,7 +108,7 @@ def test_text_that_no_tokeniser_normalises_is_scored_as_it_is(tmp_path):
     split = corpus.splits["train"]
     text = translations([split.target[1]] * 2, split, corpus.tokenizer)
     theirs = sacrebleu.corpus_bleu(text.hypotheses, [split.references()]).score
-    assert text.bleu("auto")[0] == theirs < 99
+    assert scores(text)["bleu"] == theirs < 99
 
 
 def test_a_pretrained_tokenisers_own_form_is_found(tmp_path):
@@ -111,7 +116,7 @@ def test_a_pretrained_tokenisers_own_form_is_found(tmp_path):
 
     model = open_model(save_model("marian", tmp_path / "model")).tokenizer
     text, _, _ = perfect(tmp_path / "text", ["a \uff42 c \uff44 e"], "en", model)
-    assert text.hypotheses == ["a b c d e"] and text.bleu("auto")[0] == pytest.approx(100)
+    assert text.hypotheses == ["a b c d e"] and scores(text)["bleu"] == pytest.approx(100)
 
 
 @pytest.mark.parametrize(
@@ -138,12 +143,13 @@ def test_the_score_is_sacrebleus_for_the_language(lang, module):
     )
     metric = sacrebleu.BLEU(trg_lang=lang)
     theirs = metric.corpus_score(hypotheses, [references]).score, str(metric.get_signature())
-    assert Translations(hypotheses, references, lang).bleu("auto") == theirs
+    ours = Evaluation(Translations(hypotheses, references, lang), MetricSettings(["bleu"]))
+    assert (ours.scores["bleu"], ours.signatures["bleu"]) == theirs
 
 
 def test_a_stored_tokeniser_that_does_not_suit_gets_a_warning(caplog):
     lines = ["他今天想要买红色的苹果。"]
-    assert Translations(lines, lines, "zh").bleu("13a")[0] == 0
+    assert scores(Translations(lines, lines, "zh"), "13a")["bleu"] == 0
     assert "Use --sacrebleu-tokenizer zh" in caplog.text
     assert (
         word_breaks.for_text(["他 今天 想要 买", "ฉัน กิน ข้าว", "He said 你好世界你好 to me"]) is None
