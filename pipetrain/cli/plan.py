@@ -1,4 +1,4 @@
-"""`pipetrain plan`, which predicts the speed and memory of a split, or decoding's memory."""
+"""`pipetrain plan`, which predicts a run's speed, memory, time and disk, or decoding's memory."""
 
 import argparse
 import json
@@ -50,6 +50,7 @@ def run(args: argparse.Namespace, config: Config) -> int:
         check_target(picture)
 
     from pipetrain.cli.plan_text import advice, as_json, as_text
+    from pipetrain.cli.plan_totals import disk_warning
     from pipetrain.loading.models import model_files
     from pipetrain.system.atomic_files import replace_file
     from pipetrain.training.dry_run import forecast_from_profile, forecast_from_shapes
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace, config: Config) -> int:
         if args.settings.problem:
             raise args.settings.problem
         args.settings.announce()
-        forecast = forecast_from_profile(config, args.given)
+        forecast = forecast_from_profile(config, args.given, args.settings.as_fairseq)
     else:
         replace(args.settings, problem=None).announce()
         forecast = forecast_from_shapes(config, args.given, length or _SENTENCE_LENGTH)
@@ -74,17 +75,23 @@ def run(args: argparse.Namespace, config: Config) -> int:
         if config.pipeline.memory_cap or not isinstance(config.pipeline.balance, list):
             raise
         log.warning(error)
+    if warning := disk_warning(forecast):
+        log.warning(warning)
     if picture:
         named = filter(None, [args.config, config.checkpoint.finetune_from_model])
         with replace_file(picture, [file for name in named for file in model_files(name)]) as file:
             draw(forecast, file, picture.suffix)
     if args.json:
-        log.info("\n".join([forecast.assumption, *advice(forecast)]))
+        log.info("\n".join([forecast.assumption, *advice(forecast, _width())]))
         print(json.dumps(as_json(forecast)))
     else:
-        width = shutil.get_terminal_size((100, 24)).columns
-        print(as_text(forecast, config.optimization.optimizer, width))
+        print(as_text(forecast, _width()))
     return 0
+
+
+def _width() -> int:
+    """Return the terminal's columns, or the fewest in which the tables are still readable."""
+    return max(60, shutil.get_terminal_size().columns)
 
 
 def _plan_decoding(args: argparse.Namespace, config: Config) -> int:
@@ -109,5 +116,8 @@ def _plan_decoding(args: argparse.Namespace, config: Config) -> int:
     complete_config(config)
     forecast = forecast_decoding(args.path, config, given, length or _SENTENCE_LENGTH)
     forecast.check_memory()
-    print(json.dumps(decoding_as_json(forecast)) if args.json else decoding_as_text(forecast))
+    if args.json:
+        print(json.dumps(decoding_as_json(forecast)))
+    else:
+        print(decoding_as_text(forecast, _width()))
     return 0

@@ -18,11 +18,11 @@ def duration(prediction: Prediction) -> float:
     return max(span.end for span in prediction.spans) + prediction.closing_seconds
 
 
-def legend(prediction: Prediction) -> str:
-    """Return the line that explains a timeline's characters."""
+def legend(prediction: Prediction) -> list[str]:
+    """Return the entries that explain a timeline's characters."""
     shown = {span.action.kind for span in prediction.spans}
     passes = [f"{mark[0]} {kind}" for kind, mark in _MARKS.items() if kind in shown]
-    return "   ".join([*passes, "U optimiser", ". idle", "(numbers are chunks)"])
+    return [*passes, "U optimiser", ". idle", "(numbers are chunks)"]
 
 
 def lane_spans(prediction: Prediction, lane: int) -> list[PredictedSpan]:

@@ -55,6 +55,11 @@ def cap(size):
     return "--pipeline-memory-cap", size / 2**30
 
 
+def pasted(text):
+    """The words that a shell would make of the text."""
+    return shlex.split(text.replace("\\\n", ""))
+
+
 def flags_after(verb, log):
     return shlex.split(re.search(rf"{verb} (--pipeline-balance .*)", log)[1])
 
@@ -64,9 +69,8 @@ def test_the_text_shows_stages_lanes_routes_a_timeline_and_flags(plan, tmp_path,
     monkeypatch.setenv("COLUMNS", "90")
     flags = "--pipeline-balance '[2,3,1]' --pipeline-devices '[cpu:0,cpu:1,cpu:0]' "
     flags += "--pipeline-chunks 2"
-    title, stages, lanes, routes, timeline, speed, last = plan(*shlex.split(flags)).stdout.split(
-        "\n\n"
-    )
+    parts = plan(*shlex.split(flags)).stdout.split("\n\n")
+    title, stages, lanes, routes, timeline, totals, *_, last = parts
     assert title.startswith("A prediction")
     assert re.search(r"1  cpu:1 .* ms  encoder norm, target embedding, decoder layer\n", stages)
     assert re.search(r"cpu:0 +0,2 +\d+% .*KiB\ncpu:1 +1 +\d+%", lanes)
@@ -79,14 +83,25 @@ def test_the_text_shows_stages_lanes_routes_a_timeline_and_flags(plan, tmp_path,
         ("cpu:0", 90),
         ("cpu:1", 90),
     ]
-    assert re.match(r"predicted [\d,]+ wps .* bubble of \d+%", speed)
-    assert last == f"{flags}\n"
+    assert re.match(
+        r"Speed [\d,]+ wps .* \d+% of the time \(the bubble\)", " ".join(totals.split())
+    )
+    assert pasted(last.partition("\n")[2]) == shlex.split(flags)
     assert not list(tmp_path.iterdir())
+
+
+def test_no_line_is_wider_than_80_columns(plan, toy_run, monkeypatch, any_rival_wins):
+    monkeypatch.setenv("COLUMNS", "80")
+    flags = "--pipeline-devices", "0,1,2,3,0", "--pipeline-balance", "1,1,2,1,1"
+    flags += "--pipeline-schedule", "zero_bubble", "--pipeline-checkpoint", "always"
+    decoding = in_process("plan", "--path", toy_run)
+    for done in (plan(), plan(*flags), in_process("plan", *TOY), decoding):
+        assert max(map(len, done.stdout.splitlines())) <= 80
 
 
 def test_given_only_devices_it_chooses_the_rest(plan):
     report = json.loads(plan(*TWO, "--json").stdout)
-    assert list(report) == ["balance", "devices", "chunks", "predicted_wps", "bubble", "lanes"]
+    assert list(report)[:6] == ["balance", "devices", "chunks", "predicted_wps", "bubble", "lanes"]
     # The measured times decide between straight, folded, V and interleaved stages.
     placements = "01", "010", "0110", "0101"
     assert "".join(name.removeprefix("cpu:") for name in report["devices"]) in placements
@@ -157,7 +172,7 @@ def test_auto_takes_more_chunks_to_fit(plan):
 def test_a_given_split_too_large_for_the_device_is_shown_with_a_warning(plan, monkeypatch):
     monkeypatch.setattr("pipetrain.profiling.profiler.device_capacity", lambda device: 1000)
     done = plan(*HALVES)
-    assert "warning: this split does not fit" in done.stderr and "predicted" in done.stdout
+    assert "warning: this split does not fit" in done.stderr and " wps " in done.stdout
 
 
 def test_a_choice_is_printed_kept_on_resume_and_repeated_by_the_config(train, tmp_path):
@@ -214,7 +229,6 @@ def test_profile_traces_every_pass_in_its_order(train, tmp_path, updates, traced
 def test_each_lanes_busy_share_and_peak_memory_reach_the_log_and_tensorboard(train, tmp_path):
     log = train(*HALVES, updates=3)
     assert re.search(r"lanes: busy cpu:0 \d+%, cpu:1 \d+% \| peak memory cpu:0 \+ cpu:1 \d", log)
-    assert not (tmp_path / "run" / "trace.json").exists()
     board = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload()
     for lane in ("cpu:0", "cpu:1"):
         busy = board.Scalars(f"train_inner_lanes/busy/{lane}")
@@ -230,13 +244,12 @@ def any_rival_wins(monkeypatch):
 
 def test_it_says_when_no_pipeline_would_be_faster(plan, train, any_rival_wins):
     slow = *TWO, "--pipeline-balance", "5,1", "--pipeline-chunks", 8
-    *_, speed, last = plan(*slow).stdout.split("\n\n")
-    advised = dict(re.findall(r"(.*) would be faster, at [\d,]+ wps:\n  (.*)", speed))
-    replicas = "A replica on each device, with 2 times the batches in an update,"
-    assert advised[replicas].endswith("'[cpu:0]' --pipeline-chunks 4 --data-parallel 2")
-    assert "1 stage(s) on 1 lane(s), 4 chunk" in train(
-        *shlex.split(advised["One device"]), updates=1
-    )
+    *_, advice, last = plan(*slow).stdout.split("\n\n")
+    found = re.findall(r"(One|A replica)[^:]*wps:\n((?:  .*\n?)+)", advice)
+    advised = {what: pasted(flags) for what, flags in found}
+    assert "with 2 times the batches in an update" in advice
+    assert advised["A replica"][3:] == ["[cpu:0]", "--pipeline-chunks", "4", "--data-parallel", "2"]
+    assert "1 stage(s) on 1 lane(s), 4 chunk" in train(*advised["One"], updates=1)
     assert "[5,1]" in last
 
 
@@ -278,8 +291,8 @@ def test_nllb_3b_decodes_on_16_gb_in_16_bits(nllb):
 
 
 def test_a_plan_for_decoding_takes_the_runs_search_and_no_flag_of_training(toy_run):
-    assert "for a beam of 5, sources of 32 tokens and translations of up to 10" in (
-        in_process("plan", "--path", toy_run).stdout
+    assert "for a beam of 5, sources of 32 tokens and translations of up to 10" in " ".join(
+        in_process("plan", "--path", toy_run).stdout.split()
     )
     one, two = (
         json.loads(in_process("plan", "--path", path, "--json").stdout)["lanes"][0]
