@@ -4,6 +4,8 @@ import copy
 from collections.abc import Collection
 from dataclasses import asdict, replace
 
+from pipetrain.checkpoints.compatibility import check_same_model
+from pipetrain.errors import UserError
 from pipetrain.schema import (
     Config,
     Origin,
@@ -14,6 +16,11 @@ from pipetrain.schema import (
     with_settings,
 )
 from pipetrain.schema.inheritance import Purpose, inherited_settings
+
+_SAME_SHAPE_ADVICE = (
+    "Fine-tuning keeps a model's shape, so leave those settings out of the flags and the config. "
+    "For a model of another shape, train a new one with this one as its --teacher."
+)
 
 
 def inherit_from_base_model(config: Config, given: Collection[str], stored: Config) -> Config:
@@ -32,9 +39,15 @@ def inherit_from_base_model(config: Config, given: Collection[str], stored: Conf
     if config.data.preference:  # Dropout is off by default, whatever the model's was.
         given = {*given, *keys_with(Tag.DROPOUT)}
     config = with_settings(config, inherited_settings(stored, given, Purpose.FINETUNE))
-    config = config_from_dict(asdict(config))
-    complete_config(config)
-    return config
+    try:
+        completed = config_from_dict(asdict(config))
+        complete_config(completed)
+    except UserError:
+        # Given sizes beside inherited ones may break a rule that neither model breaks by itself.
+        name = config.checkpoint.finetune_from_model or "the checkpoint"
+        check_same_model(stored.model, config.model, name, _SAME_SHAPE_ADVICE, tuning=False)
+        raise
+    return completed
 
 
 def _is_same_huggingface_model(asked: Origin, base: Origin, is_trimmed: bool) -> bool:
