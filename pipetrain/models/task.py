@@ -74,6 +74,8 @@ class Task:
         common, pipeline = self.config.common, self.config.pipeline
         uses_nf4 = self.config.model.quantize == "nf4"
         use_ema = self.config.generation.use_ema
+        # Lanes time their work in every update, so a trace only keeps what they have measured.
+        is_traced = common.profile or len(plan.places) * pipeline.data_parallel > 1
         return Job(
             self.blocks,
             plan,
@@ -90,7 +92,7 @@ class Task:
             check_device=check_forms_and_nf4 if uses_nf4 else check_forms,
             replicas=pipeline.data_parallel,
             timeout=pipeline.timeout,
-            traced_updates=TRACED_UPDATES if common.profile else 0,
+            traced_updates=TRACED_UPDATES if is_traced else 0,
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipetrain.planning.costs import format_bytes
-from pipetrain.reporting.run_files import TRACE, write_run_file
+from pipetrain.reporting.run_files import TRACE, run_file, write_run_file
 from pipetrain.runtime.clock import LaneReport
 
 log = logging.getLogger(__name__)
@@ -81,6 +81,8 @@ class Trace:
         """Keep a traced update, or write the file when the first untraced one comes."""
         if any(report.spans for report in lanes.values()):
             self._updates.append((update, lanes))
+            if not run_file(self._folder, TRACE).exists():  # The run may be killed early.
+                self._write_file()
         else:
             self.write()
 
@@ -88,11 +90,16 @@ class Trace:
         """Write the kept updates to trace.json, if there are any."""
         if not self._updates:
             return
-        text = json.dumps({"traceEvents": list(self._events())})
         first, last = self._updates[0][0], self._updates[-1][0]
-        self._updates.clear()
-        path = write_run_file(self._folder, TRACE, text)
+        try:
+            path = self._write_file()
+        finally:
+            self._updates.clear()  # A write that has failed is not tried again.
         log.info(f"wrote {path}, a trace of updates {first} to {last} that Perfetto opens")
+
+    def _write_file(self) -> Path:
+        text = json.dumps({"traceEvents": list(self._events())})
+        return write_run_file(self._folder, TRACE, text)
 
     def _events(self) -> Iterator[dict[str, Any]]:
         """Yield the kept updates as Chrome trace events."""
