@@ -12,6 +12,7 @@ from pipetrain.schema import Tag
 
 _SHELLS = ("bash", "zsh", "tcsh")
 _NAMES_A_FILE = {"DATA", "MODEL", "FILE", "NAME|FILE", "DIR", "PATH", "P", "CHECKPOINT"}
+_NAMES_A_FILE |= {"RUN_OR_MODEL"}
 
 
 def completion_script(arguments: Sequence[str]) -> str:

@@ -1,9 +1,27 @@
-"""`pipetrain report`, which shows what a run did or a model is."""
+"""`pipetrain report`, which shows what a run did or a model is, or several side by side."""
 
 import argparse
 import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from pipetrain.errors import UserError
 from pipetrain.schema import Config
+from pipetrain.system.atomic_files import replace_file
+from pipetrain.system.extras import import_extra
+from pipetrain.system.home import expand_home
+
+if TYPE_CHECKING:
+    from pipetrain.run_report.settings import Differences
+    from pipetrain.run_report.summary import Summary
+
+log = logging.getLogger(__name__)
+
+_PAGE_SUFFIXES = (".html", ".htm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,13 +32,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a run's folder, a checkpoint, a fairseq .pt, a Hugging Face folder or "
         "hf://OWNER/NAME",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
+    parser.add_argument(
+        "--html",
+        metavar="FILE",
+        help="also write a page with the curves, the lanes' timeline and the worst sentences",
+    )
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
-    from pipetrain.loading.models import open_model
+    if "" in args.models:
+        raise UserError("RUN_OR_MODEL is empty. Name a run's folder or a model.")
+    page = None if args.html is None else _check_page_path(args.html)
 
-    for name in args.models:
-        updates = open_model(name, with_weights=False).progress.num_updates
-        row = {"name": name, "updates": updates}
-        print(json.dumps(row) if args.json else f"{name}: {updates} updates")
+    from pipetrain.cli.writing import check_redirection
+    from pipetrain.loading.models import ensemble_member_names, model_files
+    from pipetrain.run_report.settings import differing_settings
+    from pipetrain.run_report.sources import open_source, short_labels
+    from pipetrain.run_report.summary import summarize
+    from pipetrain.run_report.tables import overview_table, score_tables, settings_table
+    from pipetrain.run_report.text import format_report
+
+    names = [member for name in args.models for member in ensemble_member_names(name)]
+    sources, labels = list(map(open_source, names)), short_labels(names)
+    inputs = [file for source in sources for file in model_files(source.folder or source.name)]
+    check_redirection(inputs)
+    summaries, differences = list(map(summarize, sources, labels)), differing_settings(sources)
+    tables = [overview_table(summaries), *score_tables(summaries)]
+    if len(sources) > 1:
+        tables.append(settings_table(differences, len(sources)))
+    if page:
+        from pipetrain.run_report.page import render_page
+
+        with replace_file(page, inputs, ours=_is_markup) as file:
+            # A folder's name need not be UTF-8.
+            file.write_text(render_page(sources, labels, tables), "utf-8", "backslashreplace")
+        log.info(f"wrote {args.html}")
+    print(_to_json(summaries, differences) if args.json else format_report(labels, tables))
+
+
+def _check_page_path(name: str) -> Path:
+    """Return the path of --html. No file of a run or a model has a page's suffix."""
+    import_extra("matplotlib", "plot")
+    path = expand_home(name)
+    if path.suffix.lower() not in _PAGE_SUFFIXES:
+        raise UserError(f"--html has {name!r}. Name a file that ends in .html.")
+    if Path(target := os.path.realpath(path)).suffix.lower() not in _PAGE_SUFFIXES:
+        raise UserError(f"--html has {name}, which is a link to {target}. Name another file.")
+    if not os.path.isdir(path.parent):  # noqa: PTH112 (Path raises for a name that is too long)
+        raise UserError(f"--html has {name}, but there is no folder {path.parent}. Make it first.")
+    return path
+
+
+def _is_markup(path: Path) -> bool:
+    """Return whether a file begins as a page does, and so may be replaced."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    return start.lstrip().startswith(b"<") and b"\0" not in start
+
+
+def _to_json(summaries: Sequence["Summary"], differences: "Differences") -> str:
+    """Return the report as one line of JSON, with null for NaN and infinity."""
+    report = {
+        "runs": list(map(asdict, summaries)),
+        "differences": {
+            key: {summaries[index].label: value for index, value in values.items()}
+            for key, values in differences.items()
+        },
+    }
+    return json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None))

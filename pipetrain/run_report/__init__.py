@@ -1,0 +1,1 @@
+"""What a run did or a model is, as text, as JSON or as a page."""
