@@ -3,17 +3,23 @@
 import argparse
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pipetrain.errors import UserError
-from pipetrain.schema import Config, DataConfig
+from pipetrain.schema import Config, DataConfig, with_settings
 from pipetrain.system.home import expand_home
 
 if TYPE_CHECKING:
     from pipetrain.data.preparing.cleaning import Cleaning
+    from pipetrain.data.preparing.filtering import ModelFilter
+    from pipetrain.data.tokenizers.interface import Direction
     from pipetrain.data.tokenizers.subwords import SubwordTokenizer
+
+    FilterOpener = Callable[[Direction], ModelFilter]
 
 log = logging.getLogger(__name__)
 
@@ -84,9 +90,37 @@ def _add_cleaning_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"move N random pairs from train to {split}",
         )
     group.add_argument("--seed", type=int, metavar="N", help="of that draw; 1 by default")
+    group.add_argument("--cpu", action="store_true", help="run --filter-model without a GPU")
+    group.add_argument(
+        "--model-factory", metavar="FACTORY", help="the code of a --filter-model of your own blocks"
+    )
 
 
 def run(args: argparse.Namespace, config: Config) -> None:
+    with ExitStack() as stack:
+        _prepare(args, config, _filter_opener(args, config, stack))
+
+
+def _filter_opener(
+    args: argparse.Namespace, config: Config, stack: ExitStack
+) -> "FilterOpener | None":
+    """Check the flags of --filter-model. Return None if it is not given."""
+    if not config.data.filter_model:
+        if args.model_factory or (config.data.lang_codes and not args.config):
+            flag = "--model-factory" if args.model_factory else "--lang-codes"
+            raise UserError(f"prepare takes {flag} only for --filter-model. Leave it out.")
+        if args.cpu:
+            log.info("flags that make no difference here: --cpu")
+        return None
+    if args.only_source:
+        raise UserError("--filter-model scores translations. Leave it out with --only-source.")
+    from pipetrain.cli.filter_model import open_filter
+
+    settings = {"common.cpu": args.cpu or config.common.cpu, "model.factory": args.model_factory}
+    return partial(open_filter, with_settings(config, settings), stack)
+
+
+def _prepare(args: argparse.Namespace, config: Config, open_filter: "FilterOpener | None") -> None:
     """Prepare a corpus that is known by name, or the text that the prefix flags point to."""
     from pipetrain.data.corpora.bitext import check_languages
     from pipetrain.data.datasets.registry import CORPUS_NAMES, prepare_named_corpus
@@ -118,7 +152,7 @@ def run(args: argparse.Namespace, config: Config) -> None:
             raise UserError(f"--only-source is for your own text, not for {name}. Leave it out.")
         if data.preference:
             raise UserError(f"{name} has no rejected translations. Leave out --preference.")
-        cleaning = _cleaning_from_flags(args, _SPLITS)
+        cleaning = _cleaning_from_flags(args, _SPLITS, open_filter)
         prepare_named_corpus(str(name), data, destdir, rules, args.workers, cleaning, given)
         return
     if args.name or not (prefixes and source and target):
@@ -132,7 +166,7 @@ def run(args: argparse.Namespace, config: Config) -> None:
     if data.archive:
         raise UserError("--from gives a copy of a named corpus. Leave it out for your own text.")
     check_languages(source, target)
-    cleaning = _cleaning_from_flags(args, prefixes)
+    cleaning = _cleaning_from_flags(args, prefixes, open_filter)
     if (with_rejected := bool(data.preference)) and args.only_source:
         raise UserError("--preference compares translations. Leave it out with --only-source.")
     texts = find_texts(prefixes, (source, target), args.only_source, data.columns, with_rejected)
@@ -145,7 +179,9 @@ def run(args: argparse.Namespace, config: Config) -> None:
     prepare_text(texts, recipe, destdir, args.workers, cleaning, with_rejected)
 
 
-def _cleaning_from_flags(args: argparse.Namespace, splits: Collection[str]) -> "Cleaning | None":
+def _cleaning_from_flags(
+    args: argparse.Namespace, splits: Collection[str], open_filter: "FilterOpener | None"
+) -> "Cleaning | None":
     """Check the cleaning flags against the corpus's `splits`. Return None if none is given."""
     from pipetrain.data.preparing.cleaning import Cleaning
 
@@ -168,6 +204,7 @@ def _cleaning_from_flags(args: argparse.Namespace, splits: Collection[str]) -> "
     if args.seed is not None and not holds_out:
         log.info("flags that make no difference here: --seed")
     cleaning = Cleaning(args.remove_duplicates, ratio, args.remove_overlap, *sizes.values())
+    cleaning = replace(cleaning, open_filter=open_filter)
     if cleaning == Cleaning():
         return None
     if "train" not in splits:

@@ -44,6 +44,18 @@ class DataConfig:
         Tag.PREPARE,
         choices=["cpo", "dpo"],
     )
+    filter_model: str | None = option(
+        None,
+        "in prepare, keep the training pairs that this model finds likeliest for each token",
+        Tag.PATH | Tag.PREPARE | Tag.NOT_INHERITED,
+    )
+    keep: float | None = option(
+        None,
+        "the share of the training pairs that --filter-model keeps",
+        Tag.PREPARE | Tag.NOT_INHERITED,
+        above=0,
+        high=1,
+    )
     both_directions: bool = option(False, "also learn each pair the other way round")
     both_directions_epochs: int | None = option(
         None, "learn both directions for so many epochs, and then only the forward one", low=1
@@ -95,7 +107,9 @@ class DataConfig:
         Tag.INFERENCE,
     )
     lang_codes: list[str] | None = option(
-        None, "a multilingual model's names for the languages, such as de=deu_Latn", Tag.INFERENCE
+        None,
+        "a multilingual model's names for the languages, such as de=deu_Latn",
+        Tag.INFERENCE | Tag.PREPARE,
     )
     add_tokens: list[str] | None = option(
         None,

@@ -8,13 +8,14 @@ import itertools
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from pipetrain.data.corpora.bitext import Bitext, rejected_path
+from pipetrain.data.preparing.filtering import ModelFilter, find_unlikely
 from pipetrain.data.scripts import HAN, KANA, SOUTHEAST_ASIAN
 from pipetrain.data.text import read_lines, write_lines
 from pipetrain.data.tokenizers.interface import Direction
@@ -39,6 +40,12 @@ class Cleaning:
     hold_out_valid: int = 0
     hold_out_test: int = 0
     seed: int = 1
+    open_filter: Callable[[Direction], ModelFilter] | None = field(default=None, repr=False)
+    """Opens --filter-model for the corpus's languages."""
+
+    def flags(self) -> dict[str, object]:
+        """Return the plain values, for the manifest."""
+        return {name: value for name, value in vars(self).items() if name != "open_filter"}
 
 
 def clean_splits(
@@ -47,6 +54,7 @@ def clean_splits(
     langs: Direction,
     scratch: Path,
     workers: int | None,
+    model_filter: ModelFilter | None,
 ) -> dict[str, Bitext]:
     """Return the splits after cleaning. Only train loses pairs, and the rest keep their order."""
     train = texts["train"]
@@ -89,6 +97,10 @@ def clean_splits(
             f"cleaning leaves none of the {len(kept):,} pairs of {train.name}. Relax the step "
             "that removed most, and check that the splits are different files."
         )
+    if model_filter:  # It comes last, so the held-out pairs do not depend on a model.
+        for reason, mask in find_unlikely(model_filter, train, pairs, kept).items():
+            if mask.any():
+                remove(mask, reason)
     log.info(f"cleaning: kept {kept.sum():,} of {len(kept):,} training pairs")
     cleaned = dict(texts)
     for name, chosen in {"train": kept, **held_out}.items():

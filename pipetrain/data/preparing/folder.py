@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from pipetrain.data.caching.staging import build_once, fingerprint
@@ -77,8 +77,9 @@ def prepare(
 
     `origin` identifies the text. `texts_in_destdir` goes into the manifest, to detect later edits.
     """
-    key = fingerprint(origin, recipe.key(), *filter(None, [cleaning]))
     langs = recipe.source_lang, recipe.target_lang
+    model_filter = cleaning.open_filter(langs) if cleaning and cleaning.open_filter else None
+    key = fingerprint(origin, recipe.key(), *filter(None, [cleaning, model_filter]))
 
     def write(staging: Path) -> None:
         (scratch := staging / "scratch").mkdir()
@@ -88,8 +89,8 @@ def prepare(
         texts = raw_texts
         notes: dict[str, object] = {"fingerprint": key, "texts": texts_in_destdir or {}}
         if cleaning:
-            texts = clean_splits(raw_texts, cleaning, langs, scratch, workers)
-            notes["cleaning"] = asdict(cleaning)
+            texts = clean_splits(raw_texts, cleaning, langs, scratch, workers, model_filter)
+            notes["cleaning"] = cleaning.flags()
         _write_folder(texts, final_recipe, notes, staging, workers)
         for text in raw_texts.values():
             text.check_unchanged()
