@@ -1,4 +1,4 @@
-"""Generates token ids for any number of sources, by beam search or by sampling."""
+"""Generates token ids for any number of sources, by beam search, by sampling or by MBR."""
 
 import logging
 import math
@@ -11,6 +11,7 @@ import numpy as np
 from pipetrain.errors import UserError
 from pipetrain.inference.batches import DecodingBatcher
 from pipetrain.inference.beam import BeamSearch, Hypothesis
+from pipetrain.inference.mbr import MbrRanker
 from pipetrain.inference.pretrained_search import PretrainedSearch
 from pipetrain.models.task import Task
 from pipetrain.planning.blocks import derive_seed
@@ -21,6 +22,7 @@ from pipetrain.schema import Config, GenerationConfig
 log = logging.getLogger(__name__)
 
 _END_IS_LIKELY = math.log(0.5)
+_MOST_SAMPLES = 1 << 14  # So many are held at once, before the best are chosen.
 
 OnProgress = Callable[[int], object]
 """A callback that takes the number of sentences done since its last call."""
@@ -39,8 +41,9 @@ class SequenceGenerator:
         self._family = task.family
         self._in_training, generation = chunk_tokens is not None, task.config.generation
         # Each sample is a sentence of its own, with a beam of one.
-        self._samples = generation.nbest if generation.sampling else 0
+        self._samples = (generation.mbr or generation.nbest) if generation.sampling else 0
         self._generation = replace(generation, beam=1) if self._samples else generation
+        self._mbr = MbrRanker(task) if generation.mbr else None
         self._make_search: Callable[..., BeamSearch] = BeamSearch
         self._pretrained = task.config.model.origin.huggingface
         if self._pretrained:
@@ -59,26 +62,21 @@ class SequenceGenerator:
         """Return each source's hypotheses, best first. A source that is too long is cut.
 
         A sample follows from the seed, its source and its place, such as the number of its line.
-        Without `ranked`, samples stay in the order in which they are drawn. With `extended`, the
-        length limit is at least one that hardly any translation reaches.
+        Without `ranked`, samples stay in the order in which they are drawn, but --mbr always ranks
+        them. With `extended`, the length limit is at least one that hardly any translation reaches.
         """
         if not sources:
             return []
         sources = list(map(self._truncate, sources))
-        if not (count := self._samples):
+        if not self._samples:
             return self._run(sources, None, on_progress, extended)
-        seeds = [
-            derive_seed(self._config.common.seed, place, sample, str(source.tolist()))
-            for place, source in zip(places or range(len(sources)), sources, strict=True)
-            for sample in range(count)
+        places, at_once = places or range(len(sources)), _MOST_SAMPLES // self._samples
+        blocks = [slice(first, first + at_once) for first in range(0, len(sources), at_once)]
+        return [
+            self._choose(samples, ranked)
+            for block in blocks
+            for samples in self._sample(sources[block], places[block], on_progress, extended)
         ]
-        repeated = [source for source in sources for _ in range(count)]
-        outputs = self._run(repeated, seeds, on_progress, extended)
-        samples = [
-            [sample for hypotheses in outputs[first : first + count] for sample in hypotheses]
-            for first in range(0, len(outputs), count)
-        ]
-        return [sorted(group, key=lambda h: -h.score) for group in samples] if ranked else samples
 
     def is_cut(
         self, source: np.ndarray, hypotheses: Sequence[Hypothesis], extended: bool = False
@@ -108,6 +106,33 @@ class SequenceGenerator:
     def _truncate(self, source: np.ndarray) -> np.ndarray:
         """Return the ids of a source that the model reads."""
         return self._vocabulary.source.truncate(source, self._config.model.max_source_positions)
+
+    def _sample(
+        self,
+        sources: Sequence[np.ndarray],
+        places: Sequence[int | str],
+        on_progress: OnProgress,
+        extended: bool,
+    ) -> list[list[Hypothesis]]:
+        """Return each source's samples, in the order in which they are drawn."""
+        count = self._samples
+        seeds = [
+            derive_seed(self._config.common.seed, place, sample, str(source.tolist()))
+            for place, source in zip(places, sources, strict=True)
+            for sample in range(count)
+        ]
+        repeated = [source for source in sources for _ in range(count)]
+        outputs = self._run(repeated, seeds, on_progress, extended)
+        return [
+            [sample for hypotheses in outputs[first : first + count] for sample in hypotheses]
+            for first in range(0, len(outputs), count)
+        ]
+
+    def _choose(self, samples: list[Hypothesis], ranked: bool) -> list[Hypothesis]:
+        """Return those of one source's samples that are written, in their order."""
+        if self._mbr:
+            return self._mbr.best(samples)
+        return sorted(samples, key=lambda sample: -sample.score) if ranked else samples
 
     def _run(
         self,

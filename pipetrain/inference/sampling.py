@@ -12,6 +12,8 @@ from pipetrain.operators.decoding import grouped_topk
 from pipetrain.runtime.transfers import to_device
 from pipetrain.schema import GenerationConfig
 
+MBR_EPSILON = 0.05
+"""--mbr draws no token that is less likely, unless top-k or top-p says what to draw from."""
 _USUAL_NUCLEUS = 32  # Tokens. Sorting a whole vocabulary takes longer than the model's step.
 _SORTED_AT_ONCE = 1 << 23  # On a GPU. Sorting takes several times the memory of the logits.
 
@@ -26,6 +28,7 @@ class Sampler:
 
     def __init__(self, config: GenerationConfig, seeds: Sequence[int]) -> None:
         self._top_k, self._top_p = config.sampling_topk, config.sampling_topp
+        self._epsilon = MBR_EPSILON if config.mbr and max(self._top_k, self._top_p) <= 0 else 0
         self._generators = [np.random.default_rng(seed) for seed in seeds]
 
     def sample(self, log_probs: Tensor, sentences: Sequence[int]) -> Tensor:
@@ -36,8 +39,12 @@ class Sampler:
             log_probs = _keep_nucleus(log_probs, top_k, self._top_p)
         elif top_k < vocab:
             log_probs = _keep_likeliest(log_probs, top_k, top_k, math.inf)
+        probabilities = log_probs.softmax(1)
+        if self._epsilon:  # The likeliest token stays in any case.
+            least = probabilities.amax(1, keepdim=True).clamp_(max=self._epsilon)
+            probabilities.masked_fill_(probabilities < least, 0)
         side = math.isqrt(vocab - 1) + 1
-        square = F.pad(log_probs.softmax(1), (0, side * side - vocab)).view(rows, side, side)
+        square = F.pad(probabilities, (0, side * side - vocab)).view(rows, side, side)
         noise = np.stack([self._generators[s].standard_exponential((2, side)) for s in sentences])
         noise = noise.astype(np.float32).clip(min=np.finfo(np.float32).tiny)
         times = to_device(noise, square.device)

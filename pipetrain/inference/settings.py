@@ -42,6 +42,8 @@ def decoding_config(
     facts = TextFacts.parse(stored.generation.training_text)
     if facts and facts.set_length_limit and _LENGTH_LIMIT.intersection(given):
         given = {*given, *_LENGTH_LIMIT}  # --max-len-b 20 alone means 20 tokens.
+    if config.generation.mbr:
+        given = {*given, "generation.sampling"}  # --mbr has switched it on.
     if not facts and _seems_to_summarise(stored):
         facts = TextFacts(kind="summaries")
     purpose = Purpose.DECODE if as_trained else Purpose.GENERATE
@@ -62,7 +64,7 @@ def decoding_config(
         check_tuning(replace(config, model=member.model))
     _check_search(config.generation, "generation.beam" in given)
     if config.generation.sampling:
-        config.generation.beam = config.generation.nbest
+        config.generation.beam = 1 if config.generation.mbr else config.generation.nbest
     return config
 
 
@@ -108,7 +110,18 @@ def _check_search(generation: GenerationConfig, beam_is_given: bool) -> None:
     narrowing = {"topk": generation.sampling_topk, "topp": generation.sampling_topp}
     for name, value in narrowing.items():
         if value > 0 and not generation.sampling:
-            raise UserError(f"--sampling-{name} narrows what is drawn from. Add --sampling.")
+            raise UserError(
+                f"--sampling-{name} narrows what is drawn from. Add --sampling or --mbr N."
+            )
+    if generation.mbr and beam_is_given and beam != 1:
+        raise UserError(
+            f"--mbr chooses among samples, so --beam {beam} has no part in it. Leave one out."
+        )
+    if 0 < generation.mbr < nbest:
+        raise UserError(
+            f"--nbest is {nbest}, but --mbr draws only {generation.mbr}. Give at least "
+            f"--mbr {nbest}."
+        )
     if generation.sampling and beam_is_given and beam not in (1, nbest):
         raise UserError(
             f"--sampling draws each hypothesis by itself, so --beam {beam} has no part in it. "

@@ -62,6 +62,13 @@ class GenerationConfig:
     temperature: float = option(
         1.0, "logits are divided by this", Tag.SAMPLING | Tag.TOLERATED, low=0.001, high=1000
     )
+    mbr: int = option(
+        0,
+        "draw this many translations, and write the one that agrees most with the others by chrF",
+        Tag.SAMPLING,
+        low=0,
+        high=MAX_BEAM,
+    )
     remove_bpe: str | None = option(
         None,
         "join the subwords of data that came segmented; '@@ ' if the flag stands alone",

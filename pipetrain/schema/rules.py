@@ -8,10 +8,13 @@ from pipetrain.schema.keys import KEYS, Key, flatten, with_settings
 from pipetrain.schema.model import LORA_TARGETS, ModelConfig
 from pipetrain.schema.option import Tag
 from pipetrain.schema.sections import Config, OptimizationConfig
+from pipetrain.schema.validation_rules import complete_validation
 
 AUGMENTING_KEYS = ("data.augment_case", "data.subword_dropout")
 TEACHER_KEYS = ("data.monolingual", "data.teacher_beam", "data.teacher_quantize")
 """The keys that need --teacher."""
+FILTER_KEYS = frozenset({"data.filter_model", "data.keep"})
+"""The keys that only `prepare` takes."""
 
 
 def config_from_dict(tree: Any) -> Config:
@@ -41,6 +44,8 @@ def complete_config(config: Config) -> None:
         data.joined_dictionary = True
     if config.generation.use_ema:
         optimization.store_ema = True
+    if config.generation.mbr:
+        config.generation.sampling = True
     if data.bpe_codes and data.bpe is None:
         data.bpe = "subword_nmt"
 
@@ -72,13 +77,9 @@ def complete_config(config: Config) -> None:
     _check_preference(config)
     _check_both_directions(data)
     _check_teacher(config)
+    _check_filter(data)
     validation = config.validation
-    metric = config.checkpoint.best_checkpoint_metric
-    if metric in ("bleu", "chrf") and not (validation.eval_bleu or validation.disable_validation):
-        raise UserError(
-            f"--best-checkpoint-metric is {metric}, but validation translates nothing. "
-            "Add --eval-bleu, or use --best-checkpoint-metric loss."
-        )
+    complete_validation(config)
     _check_schedule(optimization)
     if optimization.lr_scheduler == "reduce_lr_on_plateau" and validation.disable_validation:
         raise UserError(
@@ -235,6 +236,13 @@ def _check_teacher(config: Config) -> None:
             "--monolingual does not say which of data.corpora its text belongs to. Put the text "
             "in a folder of its own, as train.LANG, and list that folder in data.corpora."
         )
+
+
+def _check_filter(data: DataConfig) -> None:
+    if data.filter_model and not data.keep:
+        raise UserError("--filter-model needs the share of pairs to keep. Add --keep, such as 0.8.")
+    if data.keep and not data.filter_model:
+        raise UserError("--keep needs a model that ranks the pairs. Add --filter-model MODEL.")
 
 
 def _check_adafactor(optimization: OptimizationConfig) -> None:

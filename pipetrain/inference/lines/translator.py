@@ -256,6 +256,8 @@ class LineTranslator:
                 float(np.average(scores, weights=weights)) if len(jobs) > 1 else sum(scores, 0.0)
             )
             hypotheses.append(Translation(join(layout.gaps, texts), score))
+        if self._task.config.generation.mbr:  # They are ranked by agreement, not by score.
+            return hypotheses
         return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)
 
 
