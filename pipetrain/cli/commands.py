@@ -3,8 +3,10 @@
 import argparse
 from dataclasses import dataclass
 
+from pipetrain.cli.introductions import OVERVIEW, format_examples
 from pipetrain.inference.settings import LINE_TRANSLATION_KEYS, TRANSLATION_KEYS
 from pipetrain.schema import KEYS, Tag, keys_with
+from pipetrain.schema.rules import FILTER_KEYS
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Command:
         return "optimization.optimizer" in self.keys
 
 
-_TRAINING = frozenset(KEYS) - keys_with(Tag.SAMPLING) - {"generation.nbest"}
+_TRAINING = frozenset(KEYS) - keys_with(Tag.SAMPLING) - FILTER_KEYS - {"generation.nbest"}
 _BAR = {"common.log_format"}
 
 COMMANDS = {
@@ -39,28 +41,31 @@ COMMANDS = {
         ),
         Command(
             "evaluate",
-            "report a model's loss, BLEU and chrF, and compare it with another",
+            "score a model's translations, and compare it with another",
             (
                 "[DATA] --path MODEL [--split test] [--json] [FLAG ...]",
-                "--path MODEL --input FILE --reference FILE [--output FILE] [--baseline MODEL]",
+                "--path MODEL --input FILE --reference FILE [FLAG ...]",
             ),
-            LINE_TRANSLATION_KEYS | _BAR | keys_with(Tag.BLEU) | {"data.truncate_source"},
+            LINE_TRANSLATION_KEYS
+            | _BAR
+            | keys_with(Tag.BLEU | Tag.METRICS)
+            | {"data.truncate_source"},
         ),
         Command(
             "translate",
             "translate text, one line out for each line in",
-            ("[DATA] --path MODEL [--input FILE] [--output FILE] [--json] [FLAG ...]",),
+            ("[DATA] --path MODEL [--input FILE] [FLAG ...]",),
             LINE_TRANSLATION_KEYS | _BAR | {"generation.nbest"},
         ),
         Command(
             "score",
             "give the log-probability of each given translation",
-            ("[DATA] --path MODEL --input FILE --reference FILE [--output FILE] [FLAG ...]",),
+            ("[DATA] --path MODEL --input FILE [FLAG ...]",),
             keys_with(Tag.TEXT | Tag.INFERENCE) | _BAR,
         ),
         Command(
             "generate",
-            "translate a split, with the flags and the output of fairseq-generate",
+            "translate a split, with fairseq-generate's flags and output",
             ("DATA --path MODEL [--gen-subset test] [FLAG ...]",),
             TRANSLATION_KEYS
             | _BAR
@@ -72,17 +77,17 @@ COMMANDS = {
             "prepare",
             "tokenise and binarise a known corpus or your own text",
             (
-                "multi30k|iwslt14 --destdir DIR [--from ARCHIVE_OR_FOLDER]",
-                "-s LANG -t LANG --trainpref P --validpref P [--testpref P] --destdir DIR",
+                "multi30k|iwslt14 --destdir DIR [--from ARCHIVE]",
+                "-s LANG -t LANG --trainpref P --destdir DIR [FLAG ...]",
             ),
             keys_with(Tag.TEXT | Tag.PREPARE),
         ),
         Command(
             "plan",
-            "predict the speed and memory of a split, or find the best one",
+            "predict a run's time, memory and disk, and find the best split",
             (
                 "[DATA] [the flags of train] [--json] [--plot FILE]",
-                "--path MODEL [the flags of translate] [--pipeline-memory-cap GIB] [--json]",
+                "--path MODEL [the flags of translate] [--json]",
             ),
             _TRAINING,
             decodes_as_trained=False,
@@ -102,7 +107,7 @@ COMMANDS = {
         Command(
             "export",
             "write a model for transformers, CTranslate2, fairseq or PEFT",
-            ("[DATA] --path MODEL --format huggingface|ctranslate2|fairseq|peft --output PATH",),
+            ("[DATA] --path MODEL --format NAME --output PATH",),
             keys_with(Tag.TEXT | Tag.SEARCH)
             | {"data.path", "data.source_prefix", "data.prompt", "data.lang_codes"}
             | {"generation.use_ema"},
@@ -119,9 +124,9 @@ def overview_help() -> str:
         "       pipetrain --version\n"
         "       pipetrain --completion bash|zsh|tcsh\n\n"
         "Train translation transformers split into pipeline stages, with fairseq's flags.\n\n"
-        f"commands:\n{listing}\n\n"
-        "`pipetrain COMMAND --help` lists a command's flags.\n"
-        "A first run, without network or GPU: pipetrain train --config demo.yaml"
+        f"{format_examples(OVERVIEW)}\n\n"
+        f"Commands:\n{listing}\n\n"
+        "`pipetrain COMMAND --help` has a command's examples and flags."
     )
 
 

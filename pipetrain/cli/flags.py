@@ -7,6 +7,8 @@ because DATA, flags and key=value may come in any order and `--remove-bpe` may s
 import argparse
 import logging
 import re
+import shutil
+import textwrap
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +23,7 @@ from pipetrain.cli.fairseq_settings import (
     translate_flags,
     warn_of_unused,
 )
+from pipetrain.cli.introductions import INTRODUCTIONS, format_examples
 from pipetrain.cli.run_settings import run_settings
 from pipetrain.cli.spelling import nearest_flag
 from pipetrain.config import ConfigRequest, packaged_configs, parse_value
@@ -32,6 +35,19 @@ log = logging.getLogger(__name__)
 
 FLAGS = {flag: key for key in KEYS.values() for flag in key.flags}
 _OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=")
+_HELP_WIDTH = 80
+_METAVARS = {"validation.scorer": "COMMAND", "data.keep": "SHARE", "pipeline.memory_cap": "GIB"}
+
+
+class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
+    """Keeps the examples' lines as they are, and never breaks a flag's name at its hyphens."""
+
+    def __init__(self, prog: str) -> None:
+        width = min(_HELP_WIDTH, shutil.get_terminal_size().columns)
+        super().__init__(prog, max_help_position=30, width=width)
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(text, width, break_on_hyphens=False)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,6 +59,16 @@ class _Parser(argparse.ArgumentParser):
     def flags(self) -> dict[str, argparse.Action]:
         """Return the action of each flag."""
         return dict(self._option_string_actions)
+
+    def list_first(self, title: str, names: Sequence[str]) -> None:
+        """Move arguments, named by a flag or a placeholder, into a group at the top of the help."""
+        positionals = {str(action.metavar): action for action in self._get_positional_actions()}
+        actions = [(self.flags() | positionals)[name] for name in names]
+        for group in self._action_groups:
+            group._group_actions = [each for each in group._group_actions if each not in actions]
+        self.add_argument_group(title)._group_actions = actions
+        self._action_groups.insert(0, self._action_groups.pop())
+        self._positionals.title, self._optionals.title = "Other arguments", "Other flags"
 
 
 @dataclass
@@ -126,6 +152,10 @@ def full_parser(
     """Return a parser that lists the settings too, for help and completion. It parses nothing."""
     parser = _parser(command, add_arguments)
     _describe_settings(parser, command)
+    introduction = INTRODUCTIONS[command.name]
+    summary = f"{command.summary[0].upper()}{command.summary[1:]}."
+    parser.description = f"{summary}\n\n{format_examples(introduction)}"
+    parser.list_first("What most people need", introduction.flags.split())
     return parser
 
 
@@ -147,8 +177,7 @@ def _parser(command: Command, add_arguments: Callable[[argparse.ArgumentParser],
     parser = _Parser(
         prog=program,
         usage="\n       ".join(f"{program} {usage}" for usage in command.usage),
-        description=f"{command.summary[0].upper()}{command.summary[1:]}.",
-        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=36),
+        formatter_class=_HelpFormatter,
         allow_abbrev=False,
     )
     parser.set_defaults(print_config=False)
@@ -166,9 +195,10 @@ def _parser(command: Command, add_arguments: Callable[[argparse.ArgumentParser],
         parser.add_argument(
             "--print-config", action="store_true", help="print the resolved config and stop"
         )
-        parser.epilog = (
+        parser.epilog = textwrap.fill(
             "Each setting is also a key, as in --print-config, and key=value overrides its flag. "
-            "fairseq's other flags are translated, noted as needless or refused by name."
+            "fairseq's other flags are translated, noted as needless or refused by name.",
+            _HELP_WIDTH,
         )
     return parser
 
@@ -199,6 +229,8 @@ def _describe_settings(parser: _Parser, command: Command) -> None:
 
 def _metavar(key: Key) -> str:
     """Return the placeholder that the help shows for a key's value."""
+    if key.name in _METAVARS:
+        return _METAVARS[key.name]
     if key.kind is bool:
         return "|".join([*key.choices, "true", "false"])
     if key.kind is str and not key.is_list:

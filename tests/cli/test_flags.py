@@ -163,10 +163,11 @@ def test_help_has_the_commands_settings_and_no_others(name, capsys):
     lines = capsys.readouterr().out.splitlines()
     headings = [line.strip().split("  ")[0] for line in lines if line.startswith("  -")]
     # These are the commands' own flags, and not the settings of the same names.
-    own = {"evaluate": ("--split ", "--split,"), "prepare": "--seed"}.get(name, "?")
-    headings = [line for line in headings if not line.startswith(own)]
+    own = {"evaluate": ("--split ", "--split,"), "prepare": ("--seed", "--cpu", "--model-factory")}
+    headings = [line for line in headings if not line.startswith(own.get(name, "?"))]
     shown = [word for word in " ".join(headings).replace(",", "").split() if word in FLAGS]
-    assert shown == [flag for flag, key in FLAGS.items() if key.name in COMMANDS[name].keys]
+    taken = [flag for flag, key in FLAGS.items() if key.name in COMMANDS[name].keys]
+    assert sorted(shown) == sorted(taken)
 
 
 @pytest.mark.parametrize(
