@@ -8,12 +8,14 @@ from collections import Counter
 import pytest
 
 from pipetrain.cli import filter_model
+from pipetrain.data.datasets import synthetic
 from pipetrain.data.opening import open_corpus
 from pipetrain.schema import DataConfig
 from tests.command import in_process
 from tests.data.corpora import ids, write_corpus
 from tests.data.tables import tmx, tsv
 from tests.data.test_cleaning import pairs, prepare
+from tests.export.decoder_models import save_chat_model
 from tests.fairseq.parity import FIXTURES
 from tests.toy import TOY, contents
 
@@ -158,3 +160,36 @@ def test_wrong_flags_are_refused_before_any_work(flags, message, toy, toy_run, t
     words = [toy_run if word == "RUN" else word for word in flags.split()]
     assert message in prepare(toy / "train", tmp_path / "bin", *words, status=2)
     assert not (tmp_path / "bin").exists()
+
+
+def test_a_known_corpus_is_filtered_in_its_own_direction(toy_run, tmp_path, monkeypatch):
+    train = good_pairs(10)
+    splits = {"train": train, "valid": train[:2], "test": train[:2]}
+    monkeypatch.setattr(synthetic, "splits", lambda: splits)
+    flags = ["--bpe", "none", f"data.filter_model={toy_run}", "data.keep=0.5"]
+    in_process("prepare", "synthetic", "--destdir", tmp_path / "bin", *flags)
+    best = likeliest(toy_run, write_text(tmp_path / "text", train), 5)
+    assert pairs(tmp_path / "bin", "train") == [train[line] for line in best]
+
+
+def test_a_decoder_only_model_filters(tmp_path):
+    model, train = save_chat_model("qwen3", tmp_path / "llm"), good_pairs(10)
+    prefix = write_text(tmp_path / "text", train)
+    prepare(prefix, tmp_path / "bin", "--filter-model", model, "--keep", 0.5)
+    best = likeliest(model, prefix, 5, "-s", "de", "-t", "en")
+    assert pairs(tmp_path / "bin", "train") == [train[line] for line in best]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("flags", "kind"), [([], "cuda"), (["--cpu"], "cpu")])
+def test_the_model_runs_on_a_gpu_unless_told_not_to(flags, kind, toy_run, tmp_path, monkeypatch):
+    kinds, scorer = [], filter_model.Scorer
+
+    def noting_scorer(task, engine):
+        kinds.extend(place.kind for place in engine.job.plan.places)
+        return scorer(task, engine)
+
+    monkeypatch.setattr(filter_model, "Scorer", noting_scorer)
+    prefix = write_text(tmp_path / "text", good_pairs(10))
+    prepare(prefix, tmp_path / "bin", "--filter-model", toy_run, "--keep", 0.5, *flags)
+    assert kinds == [kind]
