@@ -1,5 +1,6 @@
 """The examples of the README and the task pages, in their order, on toy text and tiny models."""
 
+import json
 import re
 import shlex
 import shutil
@@ -16,7 +17,7 @@ from tests.toy import write_toy
 
 ROOT = Path(__file__).parents[1]
 TASKS = "training better-models fine-tuning decoder-only translating evaluating exporting corpora"
-TASKS += " distilling reports choosing-a-split clusters"
+TASKS += " summarising distilling reports choosing-a-split clusters"
 PAGES = [
     *("README.md", "data/README.md", "docs/configuration.md", "docs/api.md"),
     *(f"docs/{name}.md" for name in TASKS.split()),
@@ -65,6 +66,11 @@ def home(tmp_path_factory, toy_run):
         Path("corpus.tsv").write_text("\n".join(map("\t".join, zip(*sides, strict=True))).strip())
         for language in ("de", "en"):
             shutil.copy(corpus / f"test.{language}", f"news.{language}")
+        Path("articles").mkdir()
+        for split in ("train", "valid", "test"):
+            lines = (corpus / f"{split}.de").read_text().splitlines()
+            rows = (json.dumps({"text": line, "summary": line[:3]}) for line in lines)
+            Path(f"articles/{split}.jsonl").write_text("\n".join(rows))
         shutil.copytree(ROOT / "recipes/examples", "recipes/examples")
         t5 = save_model("t5", Path("t5").absolute(), {"max_length": 5})
         save_model("nllb", Path("nllb"), {"max_length": 5})

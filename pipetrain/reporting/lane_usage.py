@@ -10,6 +10,7 @@ from typing import Any
 from pipetrain.planning.costs import format_bytes
 from pipetrain.reporting.run_files import TRACE, run_file, write_run_file
 from pipetrain.runtime.clock import LaneReport
+from pipetrain.system.terminal import on_terminal
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,8 @@ class Trace:
             path = self._write_file()
         finally:
             self._updates.clear()  # A write that has failed is not tried again.
-        log.info(f"wrote {path}, a trace of updates {first} to {last} that Perfetto opens")
+        message = f"wrote {path}, a trace of updates {first} to {last} that Perfetto opens"
+        log.info(message, extra=on_terminal(""))
 
     def _write_file(self) -> Path:
         text = json.dumps({"traceEvents": list(self._events())})
