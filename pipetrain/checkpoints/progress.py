@@ -105,6 +105,8 @@ class Progress:
     """An id that all checkpoints of one run share. Empty if unknown."""
     base: list[str] = field(default_factory=list)
     """The --finetune-from-model that the run started from, as typed and as an absolute path."""
+    lineage: dict[str, Any] = field(default_factory=dict)
+    """The bases and teachers with their licences, as a `Lineage`, for the model card."""
     new_tokens: dict[str, list[int]] = field(default_factory=dict)
     """The ids that this run has added to a table of large numbers, by the table's block."""
     new_token_rates: dict[str, float] = field(default_factory=dict)

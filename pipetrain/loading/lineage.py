@@ -3,13 +3,13 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pipetrain.checkpoints.format import Checkpoint, read_checkpoint
 from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.card import as_indirect, read_lineage
 from pipetrain.interop.huggingface.repository import HUB, is_huggingface, open_repository
 from pipetrain.loading.models import ensemble_member_names, resolve_checkpoint
-from pipetrain.schema import Config
 from pipetrain.schema.lineage import Ancestor, Lineage
 
 
@@ -20,29 +20,29 @@ def find_lineage(name: str, checkpoint: Checkpoint) -> Lineage:
     """
     if is_huggingface(name):
         return read_lineage(open_repository(name))
-    config = checkpoint.config
-    details = config.model.origin.huggingface
-    if details and details.lineage:
-        return Lineage.from_dict(details.lineage)
+    if checkpoint.progress.lineage:
+        return Lineage.from_dict(checkpoint.progress.lineage)
     # Without a record, only the hub's names in the run's settings are known.
+    config = checkpoint.config
     base, teacher = config.checkpoint.finetune_from_model, config.data.teacher
-    bases = (_by_name(base or ""),) if base or details else ()
+    bases = (_by_name(base or ""),) if base or config.model.origin.is_huggingface else ()
     return Lineage(bases, tuple(dict.fromkeys(map(_by_name, _members(teacher)))))
 
 
-def with_lineage(config: Config, name: str, start: Checkpoint) -> Config:
-    """Return the config of a run that starts from the model `name`, with its lineage recorded."""
-    if not (details := config.model.origin.huggingface):
-        return config
+def starting_lineage(name: str, start: Checkpoint, is_new_run: bool) -> dict[str, Any]:
+    """Return the record of a run that fine-tunes the model `name`, or else restores it."""
     lineage = find_lineage(name, start)
-    is_new_run = bool(config.checkpoint.finetune_from_model)
     if is_new_run and not is_huggingface(name):
-        lineage = as_indirect(lineage)
-    if is_new_run or config.data.teacher != start.config.data.teacher:
-        for teacher in _members(config.data.teacher):
-            lineage |= Lineage(teachers=_describe_teacher(teacher))
-    pretrained = replace(details, lineage=lineage.to_dict()).to_json()
-    return replace(config, model=replace(config.model, pretrained=pretrained))
+        lineage = replace(lineage, bases=as_indirect(lineage).bases or (Ancestor(),))
+    return lineage.to_dict()
+
+
+def with_teachers(recorded: dict[str, Any], teacher: str) -> dict[str, Any]:
+    """Return a run's record with the models of --teacher added."""
+    lineage = Lineage.from_dict(recorded)
+    for name in _members(teacher):
+        lineage |= Lineage(teachers=_describe_teacher(name))
+    return lineage.to_dict()
 
 
 def _describe_teacher(name: str) -> tuple[Ancestor, ...]:

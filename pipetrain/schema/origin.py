@@ -57,9 +57,6 @@ class HuggingFaceDetails:
     banned: list[int] = field(default_factory=list)
     renormalizes: bool = False
 
-    lineage: dict[str, Any] = field(default_factory=dict, compare=False)
-    """A run's `Lineage`, for its model card. It has no part in what the model computes."""
-
     @property
     def is_t5(self) -> bool:
         """Return whether the model is a T5 or an mT5."""

@@ -19,7 +19,7 @@ from pipetrain.data.folders import folder_configs
 from pipetrain.data.opening import prepared_tokenizer
 from pipetrain.data.tokenizers.interface import Tokenizer, requested_tokens
 from pipetrain.errors import UserError
-from pipetrain.loading.lineage import with_lineage
+from pipetrain.loading.lineage import starting_lineage
 from pipetrain.loading.models import open_base_model, open_model, resolve_checkpoint
 from pipetrain.models.task import Task
 from pipetrain.objectives import make_objective
@@ -117,7 +117,7 @@ def find_starting_point(
         name, existing = resolve_checkpoint(name), start.existing if start else None
         checkpoint = (open_model if restore else open_base_model)(name, data=config.data)
         start = _start_from(name, checkpoint, config, given, advice, is_new_run=not restore)
-        start.config = with_lineage(start.config, name, checkpoint)
+        checkpoint.progress.lineage = starting_lineage(name, checkpoint, start.is_new_run)
         if existing and restore:
             check_restore_file(existing, checkpoint, name, folder)
         start.existing, start.keeps_all_metrics = existing, bool(existing)
@@ -232,7 +232,7 @@ def _apply_resets(
     if any(getattr(flags, name) for name in _RESETS):
         progress.planned_for = ""
     if flags.finetune_from_model:
-        progress = Progress()
+        progress = Progress(lineage=progress.lineage)
         checkpoint.tensors = checkpoint.weights_to_use(flags.finetune_from_model)
     if flags.reset_optimizer:
         progress = replace(

@@ -30,6 +30,7 @@ from pipetrain.evaluation.splits import check_scoring
 from pipetrain.inference.tokenizing import check_room_for_text
 from pipetrain.loading.augmented import training_loader
 from pipetrain.loading.batches import Loader
+from pipetrain.loading.lineage import with_teachers
 from pipetrain.models.task import Task, check_balance
 from pipetrain.planning.choice import SplitChoice
 from pipetrain.planning.plan import Plan, make_plan
@@ -202,6 +203,9 @@ def _initial_progress(
     deciding = [valid_set.split for valid_set in data.valid if valid_set.picks_best]
     identify = partial(identify_run, replace(stored), existing, config, loader, deciding)
     progress = team.run_on_leader(identify)
+    had_teacher = start and not start.is_new_run and start.checkpoint.config.data.teacher
+    if (teacher := config.data.teacher) and not had_teacher:
+        progress.lineage = team.run_on_leader(partial(with_teachers, progress.lineage, teacher))
     if start and start.checkpoint.config.data.preference != config.data.preference:
         progress.interval, progress.whole_epoch = Meter(), Meter()  # They sum another loss.
     _fit_epoch_position(progress, loader)

@@ -142,11 +142,13 @@ def test_a_chain_of_runs_and_exports_keeps_the_first_base(lora_run, toy, tmp_pat
     assert "license" not in fields and "`gpl-3.0`" in body and "`cc-by-nc-4.0`" in body
 
 
-def test_a_student_names_its_teacher_and_does_not_take_its_licence(saved, toy, tmp_path):
+def test_a_student_names_its_teacher_and_does_not_take_its_licence(train, tmp_path):
     teacher = write_front_matter(save_model("bart", tmp_path / "secret", {"max_length": 5}), **BASE)
-    student = fine_tuned(saved("t5"), toy, tmp_path / "student", "--teacher", teacher)
+    train("--max-update", 1, "--teacher", teacher, "--layernorm-embedding", name="student")
     shutil.rmtree(teacher)
-    folder = export(student, "huggingface", tmp_path / "out")
+    tuning = ["--finetune-from-model", tmp_path / "student", "--layernorm-embedding"]
+    train("--max-update", 1, *tuning, name="tuned")
+    folder = export(tmp_path / "tuned", "huggingface", tmp_path / "out")
     for each in (folder, export(folder, "ctranslate2", tmp_path / "again")):
         fields, body = read_card(each)
         assert fields.keys().isdisjoint(BASE) and "secret" not in body
