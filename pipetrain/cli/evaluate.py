@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipetrain.cli.commands import add_model_argument
 from pipetrain.cli.sessions import run_with_models, show_progress
-from pipetrain.errors import UserError
+from pipetrain.errors import RunError, UserError
 from pipetrain.planning.placement import default_chunks
 from pipetrain.schema import KEYS, Config
 from pipetrain.schema.metrics import SCORER
@@ -135,7 +135,10 @@ def _evaluate(
             outcomes = _measure(session, task, splits)
             for name, write in writers.items():
                 write(outcomes[name].text.hypotheses)
-        on_leader(lambda: results.update(_score(session, task, splits, outcomes, metrics)))
+        try:
+            on_leader(lambda: results.update(_score(session, task, splits, outcomes, metrics)))
+        except UserError as error:  # Status 2 would say that nothing has been written.
+            raise RunError(str(error)) from None
         for name, write in score_writers.items():
             write(results[name].sentence_rows() if results else ())
     rivals = _measure(baseline, *baseline_inputs) if baseline and baseline_inputs else {}

@@ -9,10 +9,8 @@ from typing import Any
 from pipetrain.data.overlap import Overlap
 from pipetrain.evaluation.metrics import Evaluation, p_value_key
 from pipetrain.reporting.reporter import format_values, to_json
-from pipetrain.schema.metrics import LENGTH_RATIO, METRIC_OF_SCORE
+from pipetrain.schema.metrics import LENGTH_RATIO, METRIC_OF_SCORE, TITLES
 from pipetrain.system.terminal import fold
-
-_TITLES = {"bleu": "BLEU", "chrf": "chrF", "chrf++": "chrF++", "ter": "TER", "rouge": "ROUGE"}
 
 
 @dataclass(frozen=True)
@@ -34,9 +32,10 @@ class SplitResult:
             row["signature"] = signatures["bleu"]
         row |= {"signatures": signatures, "sentences": len(lines)}
         row["sentences_per_second"] = len(lines) / self.seconds
-        for side in ("sources", "references"):
-            known = self.overlap and len(getattr(self.overlap, side).intersection(lines))
-            row[f"{side}_in_training"] = known
+        row["sources_in_training"] = row["references_in_training"] = None
+        if self.overlap:
+            row["sources_in_training"] = len(self.overlap.sources.intersection(lines))
+            row["references_in_training"] = len(self.overlap.references.intersection(lines))
         if self.cut_sources:
             row["cut_sources"] = self.cut_sources
         return row
@@ -49,7 +48,7 @@ class SplitResult:
             *sides, self.evaluation.by_sentence(), strict=True
         ):
             row: dict[str, Any] = {"line": line + 1, **scores}
-            row["source_in_training"] = self.overlap and line in self.overlap.sources
+            row["source_in_training"] = line in self.overlap.sources if self.overlap else None
             row |= {"source": source, "hypothesis": hypothesis, "reference": reference}
             yield _one_line(json.dumps(row, ensure_ascii=False))
 
@@ -64,9 +63,10 @@ def print_row(
     keys = ("loss", "nll_loss", "ppl", *METRIC_OF_SCORE, LENGTH_RATIO, "cut_sources")
     scores = format_values({key: row[key] for key in keys if key in row})
     speed = f"{row['sentences']} sentences, {row['sentences_per_second']:.0f} a second"
-    signatures = {METRIC_OF_SCORE[key]: text for key, text in row["signatures"].items()}
+    # ROUGE's three scores have one signature.
+    signatures = {TITLES[key].partition("-")[0]: text for key, text in row["signatures"].items()}
     lines = [f"{name} | {scores} | {speed}"]
-    lines += [f"{_TITLES[metric]} signature: {text}" for metric, text in signatures.items()]
+    lines += [f"{title} signature: {text}" for title, text in signatures.items()]
     lines += [f"Scored: {subject}", f"In the training text: {_describe_overlap(row)}"]
     if baseline:
         tests = (

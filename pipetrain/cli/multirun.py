@@ -17,14 +17,14 @@ from pipetrain.config.sweeps import MAX_RUNS, sweep_values
 from pipetrain.errors import UserError
 from pipetrain.reporting.run_files import METRICS, run_file
 from pipetrain.schema import Config
-from pipetrain.schema.metrics import METRIC_OF_SCORE, SCORER
+from pipetrain.schema.metrics import METRIC_OF_SCORE, format_score
 from pipetrain.system.environment import launched_world_size
 from pipetrain.system.quiet import without_logging
 from pipetrain.system.text_table import format_table
 
 log = logging.getLogger(__name__)
 
-_SCORES = {"loss": ".3f", "ppl": ".2f", **dict.fromkeys(METRIC_OF_SCORE, ".2f"), SCORER: ".4f"}
+_SCORES = ("loss", "ppl", *METRIC_OF_SCORE)
 _LONGEST_NAME = 255
 
 
@@ -123,7 +123,7 @@ def _results_table(runs: Sequence[_SweepRun], statuses: Sequence[int]) -> str:
     for run, status, result in zip(runs, statuses, results, strict=False):
         state = "stopped" if status > 128 else "failed" if status else "-"
         update = f"{result['num_updates']:.0f}" if result else state
-        shown = [format(result[key], _SCORES[key]) if key in result else "-" for key in scores]
+        shown = [format_score(key, result[key]) if key in result else "-" for key in scores]
         rows.append([*run.values.values(), update, *shown, run.config.checkpoint.save_dir])
     return format_table(titles, "<" * len(titles), rows)
 

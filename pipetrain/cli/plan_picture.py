@@ -7,21 +7,13 @@ from typing import TYPE_CHECKING
 from pipetrain.errors import UserError
 from pipetrain.planning.blocks import describe_blocks
 from pipetrain.planning.plan import format_list
-from pipetrain.planning.schedule import PassKind
-from pipetrain.planning.timeline import duration, optimizer_span
+from pipetrain.planning.timeline import PASS_COLOURS, duration, optimizer_span
 from pipetrain.system.extras import import_extra
 
 if TYPE_CHECKING:
     from pipetrain.profiling.forecast import Forecast
 
 _FORMATS = (".png", ".svg", ".pdf")
-_COLOURS: dict[str, str] = {
-    PassKind.FORWARD: "#8ec1e8",
-    PassKind.RECOMPUTE: "#9fd6b5",
-    PassKind.BACKWARD: "#f2b866",
-    PassKind.WEIGHTS: "#d5b3e0",
-    "optimiser": "#8c8c8c",
-}
 _DIGITS_ACROSS = 130  # This many digits fit side by side in the picture's width.
 
 
@@ -54,7 +46,7 @@ def draw(forecast: "Forecast", path: Path, suffix: str) -> None:
         ]
         bars.append(("optimiser", "", *optimizer_span(prediction, plan.lane_of[stage])))
         extents = [(1000 * start, 1000 * (end - start)) for *_, start, end in bars]
-        colours = [_COLOURS[kind] for kind, *_ in bars]
+        colours = [PASS_COLOURS[kind] for kind, *_ in bars]
         axes.broken_barh(extents, (row - 0.5, 1), color=colours, edgecolor="white", lw=0.5)
         for (kind, label, *_), (left, width) in zip(bars, extents, strict=True):
             shown.add(kind)
@@ -75,6 +67,8 @@ def draw(forecast: "Forecast", path: Path, suffix: str) -> None:
         fontsize=11,
     )
     axes.spines[["top", "right"]].set_visible(False)
-    keys = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items() if kind in shown]
+    keys = [
+        Patch(color=colour, label=kind) for kind, colour in PASS_COLOURS.items() if kind in shown
+    ]
     figure.legend(handles=keys, loc="outside lower right", ncols=len(keys), frameon=False)
     figure.savefig(path, format=suffix[1:], dpi=100)

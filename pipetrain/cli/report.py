@@ -48,25 +48,25 @@ def run(args: argparse.Namespace, config: Config) -> None:
     from pipetrain.cli.writing import check_redirection
     from pipetrain.loading.models import ensemble_member_names, model_files
     from pipetrain.run_report.settings import differing_settings
-    from pipetrain.run_report.sources import open_source, short_labels
+    from pipetrain.run_report.subjects import open_subject, short_labels
     from pipetrain.run_report.summary import summarize
     from pipetrain.run_report.tables import overview_table, score_tables, settings_table
     from pipetrain.run_report.text import format_report
 
     names = [member for name in args.models for member in ensemble_member_names(name)]
-    sources, labels = list(map(open_source, names)), short_labels(names)
-    inputs = [file for source in sources for file in model_files(source.folder or source.name)]
+    subjects, labels = list(map(open_subject, names)), short_labels(names)
+    inputs = [file for subject in subjects for file in model_files(subject.folder or subject.name)]
     check_redirection(inputs)
-    summaries, differences = list(map(summarize, sources, labels)), differing_settings(sources)
+    summaries, differences = list(map(summarize, subjects, labels)), differing_settings(subjects)
     tables = [overview_table(summaries), *score_tables(summaries)]
-    if len(sources) > 1:
-        tables.append(settings_table(differences, len(sources)))
+    if len(subjects) > 1:
+        tables.append(settings_table(differences, len(subjects)))
     if page:
         from pipetrain.run_report.page import render_page
 
-        with replace_file(page, inputs, ours=_is_markup) as file:
+        with replace_file(page, inputs, ours=_is_report) as file:
             # A folder's name need not be UTF-8.
-            file.write_text(render_page(sources, labels, tables), "utf-8", "backslashreplace")
+            file.write_text(render_page(subjects, labels, tables), "utf-8", "backslashreplace")
         log.info(f"wrote {args.html}")
     print(_to_json(summaries, differences) if args.json else format_report(labels, tables))
 
@@ -84,11 +84,10 @@ def _check_page_path(name: str) -> Path:
     return path
 
 
-def _is_markup(path: Path) -> bool:
-    """Return whether a file begins as a page does, and so may be replaced."""
+def _is_report(path: Path) -> bool:
+    """Return whether a file is an earlier report, which may be replaced."""
     with path.open("rb") as file:
-        start = file.read(256)
-    return start.lstrip().startswith(b"<") and b"\0" not in start
+        return b'<meta name="generator" content="pipetrain' in file.read(1024)
 
 
 def _to_json(summaries: Sequence["Summary"], differences: "Differences") -> str:
@@ -100,4 +99,5 @@ def _to_json(summaries: Sequence["Summary"], differences: "Differences") -> str:
             for key, values in differences.items()
         },
     }
-    return json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None))
+    with_nulls = json.loads(json.dumps(report), parse_constant=lambda _: None)
+    return json.dumps(with_nulls)

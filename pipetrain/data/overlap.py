@@ -1,17 +1,23 @@
 """Which sentences of a test set also occur in the text that a model was trained on."""
 
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+import numpy as np
+
+from pipetrain.data.caching.entries import cache_entry
+from pipetrain.data.corpora.bitext import Bitext
 from pipetrain.data.corpora.report import lines_also_in
 from pipetrain.data.corpora.split import Split
 from pipetrain.data.folders import DataFolder, choose_validation, training_folders
 from pipetrain.data.opening import is_raw, open_corpus, resolve_data_folder
+from pipetrain.data.preparing.cleaning import measure_lines, measure_pairs
 from pipetrain.data.preparing.raw import find_split_texts
-from pipetrain.data.text import read_lines
 from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.schema import Config
+
+_HASHES = "hashes.npy"
 
 
 @dataclass
@@ -51,9 +57,9 @@ def _search_text(
         path, shards = resolve_data_folder(data), folder.shards
         texts[0] = find_split_texts(path, data, shards, folder.direction, shards)[shards[0]]
     for text in texts:
-        files = dict(zip(folder.direction, (text.source, text.target), strict=True))
-        overlap.sources |= _lines_among(sources, read_lines(files[tokenizer.source_lang]))
-        overlap.references |= _lines_among(references, read_lines(files[tokenizer.target_lang]))
+        hashes = dict(zip(folder.direction, _line_hashes(text), strict=True))
+        overlap.sources |= _lines_among(sources, hashes[tokenizer.source_lang])
+        overlap.references |= _lines_among(references, hashes[tokenizer.target_lang])
 
 
 def _search_ids(folder: DataFolder, split: Split, tokenizer: Tokenizer, overlap: Overlap) -> None:
@@ -65,13 +71,18 @@ def _search_ids(folder: DataFolder, split: Split, tokenizer: Tokenizer, overlap:
         overlap.references.update(lines_also_in(split.target, train.target))
 
 
-def _lines_among(lines: Sequence[str], training: Iterable[str]) -> set[int]:
-    """Return the indices of the lines, other than blank ones, that `training` has too."""
-    wanted = list(map(_canonical, lines))
-    shared = set(wanted).intersection(map(_canonical, training))
-    return {index for index, line in enumerate(wanted) if line and line in shared}
+def _line_hashes(text: Bitext) -> np.ndarray:
+    """Return the hashes of the text's lines, as [side, pair]. They are kept in the cache."""
+
+    def write(staging: Path) -> None:
+        np.save(staging / _HASHES, measure_pairs(text, workers=None)["hash"])
+        text.check_unchanged()
+
+    return np.load(cache_entry(("line hashes", text.checksums), write) / _HASHES)
 
 
-def _canonical(line: str) -> str:
-    """Return a line in one form of Unicode, and with single spaces."""
-    return " ".join(unicodedata.normalize("NFC", line).split())
+def _lines_among(lines: list[str], training_hashes: np.ndarray) -> set[int]:
+    """Return the indices of the lines, other than blank ones, that have one of these hashes."""
+    measures = measure_lines(lines)
+    is_known = np.isin(measures["hash"], training_hashes) & (measures["words"] > 0)
+    return set(np.flatnonzero(is_known).tolist())

@@ -12,6 +12,8 @@ from sacrebleu.metrics import BLEU, CHRF, TER
 from sacrebleu.significance import PairedTest, Result
 
 from pipetrain.data.scripts import HAN, KANA, SOUTHEAST_ASIAN
+from pipetrain.errors import UserError
+from pipetrain.evaluation import word_breaks
 from pipetrain.evaluation.scorer import run_scorer
 from pipetrain.evaluation.scores import Translations
 from pipetrain.schema import Config
@@ -27,6 +29,7 @@ from pipetrain.system.extras import import_extra
 MOST_COMPARED = 20_000
 """The most sentences to compare. sacreBLEU holds all resamples at once: 1.6 GB for so many."""
 _RESAMPLES, _RESAMPLING_SEED = 1000, 12345  # Both are sacreBLEU's.
+_PLAIN_SHARE = 0.92  # German and French have more letters from a to z, and Czech has fewer.
 _UNSPACED = f"{HAN}{KANA}{SOUTHEAST_ASIAN}"
 _WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+", regex.V1)
 
@@ -71,7 +74,7 @@ class MeanMetric:
     def __init__(self, by_sentence: dict[str, list[float]], signature: str) -> None:
         self.by_sentence, self.signature = by_sentence, signature
         self.scores = {key: fmean(values) for key, values in by_sentence.items()}
-        self.paired_signature = f"bs:{_RESAMPLES}|seed:{_RESAMPLING_SEED}|{signature}"
+        self.paired_signature = f"bs:{_RESAMPLES}|seed:{_RESAMPLING_SEED}|{signature}".rstrip("|")
 
     def p_values(self, baseline: "MeanMetric") -> dict[str, float]:
         """Return the result of the test that sacreBLEU makes, for the means."""
@@ -111,6 +114,8 @@ class MetricSettings:
             import_extra("rouge_score", "rouge")
         if self.scorer:
             run_scorer(self.scorer, sources, references, references)
+        elif SCORER in self.names:
+            raise UserError("the metric `scorer` is asked for, but there is no --scorer COMMAND.")
 
 
 class Evaluation:
@@ -176,9 +181,7 @@ class Evaluation:
             scores = run_scorer(settings.scorer, *sides, settings.should_stop)
             return MeanMetric({SCORER: scores}, "")
         if name == "ter":
-            by_character = self._tokenizer in ("zh", "ja-mecab", "char")
-            ter = TER(normalized=by_character, asian_support=by_character)
-            return SacrebleuMetric(name, text, ter)
+            return _ter(text)
         return SacrebleuMetric(name, text, CHRF(word_order=2 if name == "chrf++" else 0))
 
 
@@ -200,17 +203,32 @@ class _UnicodeTokenizer:
         return _WORD.findall(text.lower())
 
 
+def _ter(text: Translations) -> SacrebleuMetric:
+    """Return TER, on characters where the script has no spaces between words."""
+    unspaced = word_breaks.for_text(text.references)
+    if unspaced != "char" or word_breaks.for_language(text.language):
+        is_asian = bool(unspaced)
+        return SacrebleuMetric("ter", text, TER(normalized=is_asian, asian_support=is_asian))
+    hypotheses, references = (  # sacreBLEU has no rule for Thai and its neighbours.
+        [regex.sub(f"[{_UNSPACED}]", r" \g<0> ", line) for line in side]
+        for side in (text.normalised.hypotheses, text.normalised.references)
+    )
+    metric = SacrebleuMetric("ter", Translations(hypotheses, references), TER())
+    metric.signature += "|split:char"
+    return metric
+
+
 def _rouge(text: Translations) -> MeanMetric:
     """Return rouge-score's F-measures from 0 to 100, without stemming."""
     # The library's own tokeniser drops all letters but a to z.
     references = " ".join(text.references)
-    letters, latin = (len(regex.findall(kind, references)) for kind in (r"\p{L}", r"\p{Latin}"))
-    is_latin = 2 * latin >= letters
+    letters, kept = (len(regex.findall(kind, references)) for kind in (r"\p{L}", "[a-zA-Z]"))
+    is_plain = kept >= _PLAIN_SHARE * letters
     library_tokenizer = import_extra("rouge_score.tokenizers", "rouge").DefaultTokenizer()
     scorer = import_extra("rouge_score.rouge_scorer", "rouge").RougeScorer(
-        SCORES_OF_METRIC["rouge"], tokenizer=library_tokenizer if is_latin else _UnicodeTokenizer()
+        SCORES_OF_METRIC["rouge"], tokenizer=library_tokenizer if is_plain else _UnicodeTokenizer()
     )
     rows = list(map(scorer.score, text.references, text.hypotheses))
     by_sentence = {key: [100.0 * row[key].fmeasure for row in rows] for key in rows[0]}
-    tokenizer = "default" if is_latin else "unicode"
+    tokenizer = "default" if is_plain else "unicode"
     return MeanMetric(by_sentence, f"stem:no|tok:{tokenizer}|rouge-score:{version('rouge-score')}")

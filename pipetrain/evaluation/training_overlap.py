@@ -1,5 +1,6 @@
 """Finds the text that a model was trained on, to tell how much of a test set it has seen."""
 
+import os
 from dataclasses import replace
 
 from pipetrain.data.corpora.split import Split
@@ -8,7 +9,7 @@ from pipetrain.data.tokenizers.interface import Tokenizer
 from pipetrain.errors import UserError
 from pipetrain.inference.session import Member, Session
 from pipetrain.schema import Config
-from pipetrain.schema.paths import is_hidden
+from pipetrain.schema.paths import hide_path, is_hidden
 from pipetrain.system.quiet import without_logging
 
 
@@ -29,8 +30,15 @@ def training_overlap(session: Session, split: Split, tokenizer: Tokenizer) -> Ov
 
 
 def _with_present_data(session: Session, member: Member) -> Config:
-    """Return a run's config with its DATA where that now is. DATA stands in for a lost one."""
-    run, path = member.checkpoint.config, session.training_data(member)
-    if not run.data.corpora and (not path or is_hidden(path)):
-        path = session.config.data.path
+    """Return a run's config with its DATA where that now is, as far as that is known."""
+    run, path, named = (
+        member.checkpoint.config,
+        session.training_data(member),
+        session.config.data.path,
+    )
+    if member.checkpoint.is_from_fairseq:  # It needs DATA for its dictionaries.
+        path = named
+    elif named and is_hidden(path):
+        is_the_same = hide_path(os.path.realpath(named)) == member.checkpoint.progress.data_path
+        path = named if is_the_same else path
     return replace(run, data=replace(run.data, path=path))

@@ -12,6 +12,14 @@ _MARKS = {
     PassKind.WEIGHTS: "W+",
 }
 
+PASS_COLOURS: dict[str, str] = {
+    PassKind.FORWARD: "#8ec1e8",
+    PassKind.RECOMPUTE: "#9fd6b5",
+    PassKind.BACKWARD: "#f2b866",
+    PassKind.WEIGHTS: "#d5b3e0",
+    "optimiser": "#8c8c8c",
+}
+
 
 def duration(prediction: Prediction) -> float:
     """Return the seconds that a timeline shows: one round of the schedule, and the optimizer."""

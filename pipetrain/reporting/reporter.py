@@ -24,6 +24,7 @@ from pipetrain.reporting.wandb_run import WandbRun
 from pipetrain.reporting.worst_sentences import WorstSentences, write_worst_sentences
 from pipetrain.runtime.clock import LaneReport
 from pipetrain.schema import Config
+from pipetrain.schema.metrics import DECIMALS
 from pipetrain.system.terminal import on_terminal
 
 log = logging.getLogger(__name__)
@@ -31,9 +32,9 @@ log = logging.getLogger(__name__)
 Example = tuple[str, str, str]
 """A source, its translation and its reference."""
 
-_FORMATS = {"ppl": ".2f", "bleu": ".2f", "best_bleu": ".2f", "ups": ".2f", "lr": ".3g"}
+_FORMATS = {f"{best}{key}": f".{DECIMALS[key]}f" for key in DECIMALS for best in ("", "best_")}
 _FORMATS |= {"wps": ".0f", "wpb": ".0f", "bsz": ".1f", "train_wall": ".0f", "wall": ".0f"}
-_FORMATS |= {"num_updates": "d", "loss_scale": "g", "scorer": ".4f", "best_scorer": ".4f"}
+_FORMATS |= {"ups": ".2f", "lr": ".3g", "num_updates": "d", "loss_scale": "g"}
 
 
 def format_values(values: Mapping[str, Any]) -> str:

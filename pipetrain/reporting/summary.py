@@ -7,27 +7,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipetrain.checkpoints.folder import BEST, latest_checkpoint
+from pipetrain.checkpoints.folder import BEST, latest_checkpoint, stored_update
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.schema import Config
-from pipetrain.schema.metrics import LENGTH_RATIO, METRIC_OF_SCORE, SCORER
+from pipetrain.schema.metrics import LENGTH_RATIO, METRIC_OF_SCORE, format_score
 from pipetrain.system.terminal import columns, fold_command, on_terminal
 
 log = logging.getLogger(__name__)
 
 
-def format_score(key: str, score: float) -> str:
-    """Return a score with its name, in as many digits as are usual for it."""
-    digits = {"loss": 3, "nll_loss": 3, SCORER: 4}.get(key, 2)
-    return f"{key} {score:.{digits}f}"
-
-
 def validation_line(values: Mapping[str, Any], progress: Progress) -> str:
     """Return the short form of a `valid` event."""
     keys = dict.fromkeys(["loss", progress.best_metric, *METRIC_OF_SCORE])
-    scores = [format_score(key, values[key]) for key in keys if key in values]
+    scores = [f"{key} {format_score(key, values[key])}" for key in keys if key in values]
     if LENGTH_RATIO in values:
-        scores.append(format_score("length", values[LENGTH_RATIO]))
+        scores.append(f"length {values[LENGTH_RATIO]:.2f}")
     is_best = (
         f"best_{progress.best_metric}" in values and progress.best_update == progress.num_updates
     )
@@ -40,23 +34,25 @@ def log_ending(config: Config, progress: Progress, reason: str) -> None:
     done, best = f"done after update {progress.num_updates}: {reason}", _best_line(config, progress)
     if best:
         log.info(best, extra=on_terminal(""))
-    closing = [done, best, _next_commands(config)]
+    note = ""
     if progress.best_update == 0:
-        closing.insert(2, f"no update improved on the first weights, so {BEST} holds those")
-    log.info(done, extra=on_terminal("\n".join(filter(None, closing))))
-    if progress.best_update == 0:
-        log.info(closing[2], extra=on_terminal(""))
+        note = f"no update improved on the first weights, so {BEST} holds those"
+    closing = "\n".join(filter(None, [done, best, note, _next_commands(config)]))
+    log.info(done, extra=on_terminal(closing))
+    if note:
+        log.info(note, extra=on_terminal(""))
 
 
 def _best_line(config: Config, progress: Progress) -> str:
     """Return the best score with its update and its checkpoint, or nothing if there is none."""
     if progress.best is None or not progress.best_metric:
         return ""
-    line = f"best {format_score(progress.best_metric, progress.best)}"
+    line = f"best {progress.best_metric} {format_score(progress.best_metric, progress.best)}"
     if progress.best_update is not None:
         line += f" after update {progress.best_update}"
     best = Path(config.checkpoint.save_dir, BEST)
-    return f"{line}, in {_short_path(best)}" if best.exists() else line
+    is_saved = stored_update(best) == progress.best_update
+    return f"{line}, in {_short_path(best)}" if is_saved else line
 
 
 def _next_commands(config: Config) -> str:

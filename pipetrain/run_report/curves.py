@@ -8,11 +8,10 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from pipetrain.run_report.history import Row, as_number, scores_in
-from pipetrain.run_report.metric_names import metric_title, sort_metrics
-from pipetrain.run_report.sources import Source
+from pipetrain.run_report.metrics_log import Row, as_number, scores_in
+from pipetrain.run_report.subjects import Subject
 from pipetrain.run_report.svg import inline_svg
-from pipetrain.schema.metrics import LOWER_IS_BETTER
+from pipetrain.schema.metrics import LOWER_IS_BETTER, metric_title, sort_metrics
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
@@ -44,10 +43,10 @@ def line_style(run: int) -> tuple[str, str]:
     return _COLOURS[colour], _DASHES[turn % len(_DASHES)]
 
 
-def draw_charts(sources: Sequence[Source]) -> list[Chart]:
+def draw_charts(subjects: Sequence[Subject]) -> list[Chart]:
     """Draw each validation set's scores, and then the course of training."""
     charts = []
-    validations = [source.validations() for source in sources]
+    validations = [subject.validations() for subject in subjects]
     for subset in dict.fromkeys(subset for sets in validations for subset in sets):
         runs = [sets.get(subset, []) for sets in validations]
         logged = {name: None for rows in runs for row in rows for name in row}
@@ -56,7 +55,7 @@ def draw_charts(sources: Sequence[Source]) -> list[Chart]:
             title = title if title != title.lower() else title.capitalize()
             hint = "lower is better" if metric in LOWER_IS_BETTER else ""
             charts.append(_draw_chart(f"{title} on {subset}", hint, runs, metric))
-    runs = [source.history.training() for source in sources]
+    runs = [subject.metrics_log.training() for subject in subjects]
     for metric, (title, hint) in _TRAINING.items():
         if any(metric in row for rows in runs for row in rows):
             charts.append(_draw_chart(title, hint, runs, metric))

@@ -6,16 +6,17 @@ from pipetrain.checkpoints.compatibility import vocabulary_sizes
 from pipetrain.data.tokenizers.interface import Direction
 from pipetrain.data.tokenizers.pretrained import PretrainedTokenizer
 from pipetrain.models.families import family_of
-from pipetrain.run_report.sources import Source
+from pipetrain.run_report.subjects import Subject
 from pipetrain.schema import ModelConfig
 from pipetrain.schema.paths import is_hidden
+from pipetrain.system.home import expand_home
 
 
-def directions(source: Source) -> list[Direction]:
+def directions(subject: Subject) -> list[Direction]:
     """Return the pairs of languages that the model has learned, as far as it records them."""
-    data = source.config.data
-    tokenizer = source.model.tokenizer if source.model else None
-    if source.is_huggingface and isinstance(tokenizer, PretrainedTokenizer):
+    data = subject.config.data
+    tokenizer = subject.model.tokenizer if subject.model else None
+    if subject.is_huggingface and isinstance(tokenizer, PretrainedTokenizer):
         return _published_directions(tokenizer)
     own = (tokenizer.source_lang, tokenizer.target_lang) if tokenizer else ("", "")
     source_lang, target_lang = data.source_lang or own[0], data.target_lang or own[1]
@@ -43,42 +44,43 @@ def describe_architecture(model: ModelConfig) -> str:
     return f"{kind}, {layers} layers, width {'+'.join(map(str, widths))}"
 
 
-def count_parameters(source: Source) -> int | None:
+def count_parameters(subject: Subject) -> int | None:
     """Return the number of weights, with adapters, and with a tied weight counted once."""
-    if not source.model:
+    if not subject.model:
         return None
-    specs, model = source.model.weights.specs, source.config.model
-    if source.outline_vocabulary:
-        specs = family_of(model)(model, source.outline_vocabulary).outline()
+    specs, model = subject.model.weights.specs, subject.config.model
+    if subject.outline_vocabulary:
+        specs = family_of(model)(model, subject.outline_vocabulary).outline()
     # New rows are trained as copies of rows that their table has too.
     return sum(spec.size for name, spec in specs.items() if ".new_rows." not in name)
 
 
-def count_tokens(source: Source) -> tuple[int, int] | None:
-    """Return the sizes of the source's and the target's vocabulary."""
-    if not source.model:
+def count_tokens(subject: Subject) -> tuple[int, int] | None:
+    """Return the sizes of the two sides' vocabularies."""
+    if not subject.model:
         return None
-    if not source.model.tokenizer:
-        return vocabulary_sizes(source.model)
-    vocabulary = source.outline_vocabulary or source.model.tokenizer.vocabulary
+    if not subject.model.tokenizer:
+        return vocabulary_sizes(subject.model)
+    vocabulary = subject.outline_vocabulary or subject.model.tokenizer.vocabulary
     return vocabulary.source.size, vocabulary.target.size
 
 
-def describe_origin(source: Source) -> str:
+def describe_origin(subject: Subject) -> str:
     """Say which tool made the model, and from what."""
-    if source.is_huggingface:
-        return "Hugging Face model"
-    if source.is_fairseq:
+    if subject.is_huggingface:
+        has_adapter = (expand_home(subject.name) / "adapter_config.json").is_file()
+        return "PEFT adapter, merged into its base" if has_adapter else "Hugging Face model"
+    if subject.is_fairseq:
         return "fairseq checkpoint"
-    config = source.config
-    progress = source.model.progress if source.model else None
+    config = subject.config
+    progress = subject.model.progress if subject.model else None
     base = progress.base[0] if progress and progress.base else config.checkpoint.finetune_from_model
     steps = []
     if base:
         steps.append(f"fine-tuned from {_model_name(base)}")
     elif config.checkpoint.restore_file:
         steps.append(f"continued from {_model_name(config.checkpoint.restore_file)}")
-    elif not (source.model and source.model.is_from_fairseq):
+    elif not (subject.model and subject.model.is_from_fairseq):
         is_pretrained = config.model.origin.is_huggingface
         steps.append("from a Hugging Face model" if is_pretrained else "trained from scratch")
     if config.model.lora_rank:
@@ -100,5 +102,5 @@ def _published_directions(tokenizer: PretrainedTokenizer) -> list[Direction]:
     if tokenizer.prefixes.tasks:
         return list(tokenizer.prefixes.tasks)
     settings = json.loads(dict(tokenizer.files).get("tokenizer_config.json", "{}"))
-    source, target = settings.get("source_lang"), settings.get("target_lang")
-    return [(source, target)] if source and target else []
+    direction = settings.get("source_lang"), settings.get("target_lang")
+    return [direction] if all(direction) else []

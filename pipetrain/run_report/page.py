@@ -10,7 +10,7 @@ from pipetrain import __version__
 from pipetrain.reporting.run_files import TRACE
 from pipetrain.reporting.worst_sentences import WorstSentences, read_worst_sentences
 from pipetrain.run_report.curves import draw_charts, line_style
-from pipetrain.run_report.sources import Source
+from pipetrain.run_report.subjects import Subject
 from pipetrain.run_report.svg import report_style
 from pipetrain.run_report.tables import Table
 from pipetrain.run_report.timeline import Timeline, draw_timeline
@@ -28,13 +28,15 @@ class _Run:
     worst: list[WorstSentences]
 
 
-def render_page(sources: Sequence[Source], labels: Sequence[str], tables: Sequence[Table]) -> str:
+def render_page(subjects: Sequence[Subject], labels: Sequence[str], tables: Sequence[Table]) -> str:
     """Return the page. All text that goes into the template is escaped."""
     with report_style():
-        charts = draw_charts(sources)
+        charts = draw_charts(subjects)
         runs = [
-            _Run(label, *line_style(index), bool(source.folder), _timeline(source), _worst(source))
-            for index, (source, label) in enumerate(zip(sources, labels, strict=True))
+            _Run(
+                label, *line_style(index), bool(subject.folder), _timeline(subject), _worst(subject)
+            )
+            for index, (subject, label) in enumerate(zip(subjects, labels, strict=True))
         ]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -45,16 +47,16 @@ def render_page(sources: Sequence[Source], labels: Sequence[str], tables: Sequen
     )
 
 
-def _timeline(source: Source) -> Timeline | None:
-    trace = source.find_run_file(TRACE)
+def _timeline(subject: Subject) -> Timeline | None:
+    trace = subject.find_run_file(TRACE)
     return draw_timeline(trace) if trace else None
 
 
-def _worst(source: Source) -> list[WorstSentences]:
-    """Return the run's worst sentences, unless the source is another checkpoint than the best."""
-    if not source.folder:
+def _worst(subject: Subject) -> list[WorstSentences]:
+    """Return the run's worst sentences, if they are those of the checkpoint that is shown."""
+    if not subject.folder:
         return []
-    sets = read_worst_sentences(source.folder)
-    if source.model and not source.is_run:
-        return [worst for worst in sets if worst.update == source.model.progress.num_updates]
+    sets = read_worst_sentences(subject.folder)
+    if subject.model:
+        return [worst for worst in sets if worst.update == subject.model.progress.num_updates]
     return sets

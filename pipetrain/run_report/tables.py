@@ -8,11 +8,10 @@ from typing import Any
 
 from pipetrain.checkpoints.progress import ValidationScores
 from pipetrain.planning.costs import format_bytes
-from pipetrain.run_report.metric_names import format_score, metric_title, sort_metrics
 from pipetrain.run_report.settings import Differences
 from pipetrain.run_report.summary import Summary
 from pipetrain.schema import KEYS
-from pipetrain.schema.metrics import LOSSES
+from pipetrain.schema.metrics import LOSSES, format_score, metric_title, sort_metrics
 from pipetrain.schema.paths import is_hidden, map_text
 
 _UNKNOWN = "-"

@@ -9,19 +9,12 @@ from typing import NamedTuple
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from pipetrain.planning.schedule import PassKind
+from pipetrain.planning.timeline import PASS_COLOURS
 from pipetrain.run_report.svg import inline_svg
 
 log = logging.getLogger(__name__)
 
-_COLOURS: dict[str, str] = {
-    PassKind.FORWARD: "#8ec1e8",
-    PassKind.RECOMPUTE: "#9fd6b5",
-    PassKind.BACKWARD: "#f2b866",
-    PassKind.WEIGHTS: "#d5b3e0",
-    "optimiser": "#8c8c8c",
-    "other": "#d0d7de",
-}
+_COLOURS = PASS_COLOURS | {"other": "#d0d7de"}
 _FIRST_SPAN = "clear gradients"  # Each lane begins each update with it.
 _DIGITS_ACROSS = 110  # This many digits fit side by side in the picture's width.
 _MOST_SHAPES = 1000  # More bars than this take less room as pixels.

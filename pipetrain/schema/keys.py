@@ -75,7 +75,9 @@ class Key:
         if self.kind is str and words:
             return ", ".join(words[:-1]) + " or " + words[-1] if words[1:] else words[0]
         noun = f"a list of {_PLURALS[self.kind]}" if self.is_list else _NOUNS[self.kind]
-        if self.high is not None:
+        if self.high is not None and self.above is not None:
+            noun += f" above {self.above} and at most {self.high}"
+        elif self.high is not None:
             noun += f" from {self.low} to {self.high}"
         elif self.low is not None:
             noun += f" of at least {self.low}"

@@ -1,5 +1,6 @@
-"""The names of the metrics on translations, and which of them a command's settings ask for."""
+"""The metrics: their names in settings and in logs, and how their scores are shown."""
 
+import math
 from collections.abc import Iterable
 
 from pipetrain.errors import UserError, did_you_mean
@@ -18,6 +19,21 @@ SCORES_OF_METRIC = {
 METRIC_OF_SCORE = {score: name for name, scores in SCORES_OF_METRIC.items() for score in scores}
 LOSSES = ("loss", "nll_loss", "ppl")
 LOWER_IS_BETTER = (*LOSSES, "ter")
+TITLES = {
+    "bleu": "BLEU",
+    "chrf": "chrF",
+    "chrf++": "chrF++",
+    "ter": "TER",
+    "rouge1": "ROUGE-1",
+    "rouge2": "ROUGE-2",
+    "rougeL": "ROUGE-L",
+    SCORER: "scorer",
+    "loss": "loss",
+    "nll_loss": "NLL loss",
+    "ppl": "perplexity",
+    LENGTH_RATIO: "length ratio",
+}
+DECIMALS = dict.fromkeys(TITLES, 2) | {"loss": 3, "nll_loss": 3, LENGTH_RATIO: 3, SCORER: 4}
 _SPELLINGS = {name.lower(): METRIC_OF_SCORE.get(name, name) for name in ("rouge", *METRIC_OF_SCORE)}
 
 
@@ -38,3 +54,20 @@ def deciding_score(typed: Iterable[str]) -> str:
     """Return the score that picks the best model by default: BLEU, or else the first metric's."""
     names = metric_names(typed)
     return "bleu" if "bleu" in names else SCORES_OF_METRIC[names[0]][-1]
+
+
+def metric_title(score: str) -> str:
+    return TITLES.get(score, score)
+
+
+def sort_metrics(scores: Iterable[str]) -> list[str]:
+    """Return each key once: those of the text, then the losses, then any others."""
+    present = set(scores)
+    return [score for score in TITLES if score in present] + sorted(present - TITLES.keys())
+
+
+def format_score(key: str | None, score: float) -> str:
+    """Return a score in as many digits as are usual for it."""
+    if not math.isfinite(score):
+        return "not finite"
+    return f"{score:.2e}" if abs(score) >= 1e6 else f"{score:.{DECIMALS.get(key or '', 3)}f}"

@@ -137,7 +137,9 @@ class CommonConfig:
         None, "also log to this project of Weights & Biases", Tag.LOG_DESTINATION | Tag.TOLERATED
     )
     profile: bool = option(
-        False, "write SAVE_DIR/trace.json for Perfetto, as several lanes always do", Tag.NOT_INHERITED
+        False,
+        "write SAVE_DIR/trace.json for Perfetto, as several lanes always do",
+        Tag.NOT_INHERITED,
     )
 
 

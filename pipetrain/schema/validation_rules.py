@@ -1,7 +1,7 @@
 """The rules between validation, its metrics and the choice of the best model."""
 
 from pipetrain.errors import UserError
-from pipetrain.schema.metrics import METRIC_OF_SCORE, SCORER, metric_names
+from pipetrain.schema.metrics import METRIC_OF_SCORE, metric_names
 from pipetrain.schema.sections import Config
 
 
@@ -14,11 +14,6 @@ def complete_validation(config: Config) -> None:
         validation.eval_bleu = True
     if validation.disable_validation:
         return
-    if SCORER in (metric, *(validation.metrics or ())) and not validation.scorer:
-        raise UserError(
-            "the metric `scorer` is asked for, but there is no --scorer COMMAND. Give that, also "
-            "to resume a run: a checkpoint holds no command."
-        )
     if metric in METRIC_OF_SCORE and not validation.eval_bleu:
         raise UserError(
             f"--best-checkpoint-metric is {metric}, but validation translates nothing. "

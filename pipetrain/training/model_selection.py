@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pipetrain.checkpoints.folder import BEST, RANKED_NAME, ranked_name
 from pipetrain.checkpoints.progress import Progress
 from pipetrain.schema import Config
-from pipetrain.schema.metrics import LOWER_IS_BETTER, SCORER
+from pipetrain.schema.metrics import DECIMALS, LOWER_IS_BETTER
 from pipetrain.training.learning_rates import step_plateau_schedule
 
 
@@ -46,7 +46,7 @@ def record_validation(
         names += _enter_ranking(progress, score, sign, config.checkpoint.keep_best_checkpoints)
     if scheduled and epoch_over:
         # fairseq's schedule sees the score as its log shows it, which is often a tie.
-        shown = round(score, {"loss": 3, "nll_loss": 3, SCORER: 4}.get(metric, 2))
+        shown = round(score, DECIMALS[metric])
         step_plateau_schedule(config.optimization, progress, shown, sign)
     return names
 

@@ -51,7 +51,7 @@ from pipetrain.training.new_token_rates import fast_rows, new_tokens_and_rates
 from pipetrain.training.precision import advise_on_precision
 from pipetrain.training.reference import Reference
 from pipetrain.training.resume import NEW_TOKENS_ADVICE, StartingPoint, find_starting_point
-from pipetrain.training.run_identity import check_same_teacher, identify_run
+from pipetrain.training.run_identity import check_same_teacher, check_scorer_is_given, identify_run
 from pipetrain.training.saved_best import SavedBest, are_scores_comparable, read_saved_best
 from pipetrain.training.stopping import StoppedByFailure, StoppedBySignal, StopRequest
 from pipetrain.training.text_settings import with_text_settings
@@ -109,6 +109,8 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         check_quantized_training(config.model)
         check_balance(config, len(placement.places))
         _check_has_base_model(config, start)
+        if start and not start.is_new_run:
+            check_scorer_is_given(start.checkpoint, command.given)
         if start and (base := start.checkpoint.tokenizer) and not base.dictionaries:
             # No flag changes a pretrained tokenizer's kind, so this need not wait for the data.
             config = with_possible_augmenting(config, command.given, base)
@@ -137,8 +139,6 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
             if config.validation.eval_bleu:
                 prepare_to_score(valid_set.split, valid_set.tokenizer, config.generation)
         team.run_on_leader(partial(_check_metrics, config, data))
-        if start and not start.is_new_run:
-            _warn_of_lost_scorer(start.checkpoint.config, config)
         _log_mixture(loader)
         _check_same_data_on_all_ranks(team, loader)
         reference = Reference([loader, *(valid_loader for valid_loader, _ in valid)], start)
@@ -291,13 +291,6 @@ def _check_metrics(config: Config, data: TrainingData) -> None:
     if config.validation.eval_bleu and data.valid:
         first = data.valid[0]
         check_scoring(Task(config, first.tokenizer), first.split, MetricSettings.of(config))
-
-
-def _warn_of_lost_scorer(stored: Config, config: Config) -> None:
-    if stored.validation.scorer and not config.validation.scorer:
-        log.warning(
-            "the run had a --scorer, which a checkpoint does not hold. Give it again to use it."
-        )
 
 
 def _open_data(

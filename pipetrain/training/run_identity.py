@@ -7,7 +7,7 @@ import logging
 import os
 import uuid
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +115,15 @@ def check_same_teacher(existing: Checkpoint | None, config: Config) -> None:
         raise UserError(
             f"{folder} holds a run on other data: {stored.train_subset} of "
             f"{existing.progress.data_path}. {advice}"
+        )
+
+
+def check_scorer_is_given(stored: Checkpoint, given: Collection[str]) -> None:
+    """Refuse to go on without the run's --scorer, which config.yaml would then lose."""
+    if stored.config.validation.scorer and "validation.scorer" not in given:
+        raise UserError(
+            "the run has a --scorer, and a checkpoint holds no command. Give it again, or the "
+            "run's config.yaml as --config. To go on without it, add validation.scorer=null."
         )
 
 

@@ -41,8 +41,11 @@ class Validation:
         text = self.text
         assert text
         sides = text.sources, text.hypotheses, text.references, sentence_chrf(text)
-        rows = zip(text.lines, *sides, strict=True)
-        scored = (ScoredSentence(line + 1, *row) for line, *row in rows if row[2])  # type: ignore[arg-type]
+        scored = [
+            ScoredSentence(line + 1, source, translation, reference, chrf)
+            for line, source, translation, reference, chrf in zip(text.lines, *sides, strict=True)
+            if reference
+        ]
         worst = heapq.nsmallest(KEPT_SENTENCES, scored, key=lambda sentence: sentence.chrf)
         return WorstSentences(self.subset, self.update, worst)
 

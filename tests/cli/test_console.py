@@ -76,3 +76,8 @@ def test_a_folded_command_fits_and_means_the_same_to_a_shell(limit, words):
     assert max(map(width, command.splitlines())) <= limit
     printed = subprocess.run(["sh", "-c", command], capture_output=True, encoding="utf-8").stdout
     assert printed.splitlines() == words
+
+
+def test_the_best_checkpoint_is_named_only_if_it_has_the_best_score(train):
+    assert re.search(r"best loss .* after update 9, in .*checkpoint_best", train("--max-epoch", 1))
+    assert re.search(r"best loss .* after update 27\n", train("--max-epoch", 3, "--no-save"))

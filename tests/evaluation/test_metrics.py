@@ -19,7 +19,7 @@ from tests.command import in_process, metrics
 
 ALL = ["bleu", "chrf", "chrf++", "ter", "rouge"]
 ROUGE = ["rouge1", "rouge2", "rougeL"]
-WORDS = [*("Ein", "Hund", "läuft", "running", "runs", "Straße", "3.5", "don't"), *",.Aa"]
+WORDS = [*("Ein", "Hund", "läuft", "running", "runs", "Strasse", "3.5", "don't"), *",.Aa"]
 
 
 def random_lines(seed, count=30):
@@ -68,10 +68,15 @@ def test_a_comparison_has_sacrebleus_p_values_and_like_ones_for_means():
 
 @pytest.mark.parametrize(
     ("hypothesis", "reference", "share"),
-    [("Собака бежит домой", "собака спит дома", 1 / 3), ("他想买苹果", "她想买苹果", 4 / 5)],
+    [
+        ("Собака бежит домой", "собака спит дома", 1 / 3),
+        ("má tôi đã về", "mà tối đó về", 1 / 4),
+        ("他想买苹果", "她想买苹果", 4 / 5),
+        ("กขคงจฉชซญฎ", "กขคงจฉชซญฏ", 9 / 10),
+    ],
 )
 def test_rouge_and_ter_find_the_words_of_other_scripts(hypothesis, reference, share):
-    lines = Translations([hypothesis], [reference], "zh" if " " not in reference else "ru")
+    lines = Translations([hypothesis], [reference])
     evaluation = Evaluation(lines, MetricSettings(["rouge", "ter"]))
     assert evaluation.scores["rouge1"] == pytest.approx(100 * share)
     assert evaluation.scores["ter"] == pytest.approx(100 * (1 - share))

@@ -27,13 +27,14 @@ def leaky(tmp_path):
 
 
 @pytest.mark.parametrize("prepared", [False, True])
-def test_planted_lines_are_counted(prepared, leaky, train, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--both-directions"]])
+def test_planted_lines_are_counted(prepared, flags, leaky, toy, train, tmp_path):
     data = leaky
     if prepared:
-        data, flags = tmp_path / "bin", ["-s", "de", "-t", "en", "--bpe", "none"]
-        flags += [f"--{name}pref={leaky / name}" for name in ("train", "valid", "test")]
-        in_process("prepare", *flags, "--joined-dictionary", "--destdir", data)
-    train("--max-update", 1, data=data)
+        data, text = tmp_path / "bin", ["-s", "de", "-t", "en", "--bpe", "none"]
+        text += [f"--{name}pref={leaky / name}" for name in ("train", "valid", "test")]
+        in_process("prepare", *text, "--joined-dictionary", "--destdir", data)
+    train("--max-update", 1, *flags, data=data)
     model = ["--path", tmp_path / "run"]
     assert counts(*model) == (3, 2)
     files = ["--input", leaky / "test.de", "--reference", leaky / "test.en"]
@@ -44,7 +45,7 @@ def test_planted_lines_are_counted(prepared, leaky, train, tmp_path):
 
     alone = shutil.copy(tmp_path / "run/checkpoint_last.safetensors", tmp_path)
     assert counts(data, "--path", alone) == (3, 2)
-    assert counts("--path", alone, *files) == (None, None)
+    assert counts("--path", alone, *files) == counts(toy, "--path", alone) == (None, None)
 
 
 def test_held_out_pairs_were_not_trained_on(leaky, train, tmp_path):

@@ -50,9 +50,11 @@ def test_a_checkpoint_neither_holds_nor_runs_the_command(train, tmp_path):
     assert all(b"my metric" not in path.read_bytes() for path in run.glob("*.safetensors"))
     assert "scorer" not in json.loads(in_process("evaluate", "--path", run, "--json").stdout)
     resume = ["train", "--save-dir", run, "--max-epoch"]
-    assert "also to resume a run" in in_process(*resume, 2, status=2).stderr
+    assert "Give it again" in in_process(*resume, 2, status=2).stderr
     assert "scored again" not in in_process(*resume, 2, "--config", run / "config.yaml").stderr
     assert "scored again" in in_process(*resume, 3, "--scorer", f"env {command}").stderr
+    in_process(*resume, 4, "validation.scorer=null", "--best-checkpoint-metric", "loss")
+    assert "scorer" not in metrics(run, "valid")[-1]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,7 @@ def test_evaluate_keeps_its_translations_when_the_scorer_breaks(toy_run, tmp_pat
         "--sentence-scores",
         tmp_path / "no",
     ]
-    assert "AssertionError" in in_process("evaluate", "--path", toy_run, *flags, status=2).stderr
+    assert "AssertionError" in in_process("evaluate", "--path", toy_run, *flags, status=1).stderr
     assert len((tmp_path / "out").read_text().splitlines()) == 12 and not (tmp_path / "no").exists()
 
 

@@ -147,3 +147,9 @@ def test_only_the_page_needs_matplotlib(split_run, tmp_path, monkeypatch):
     assert "de → en" in in_process("report", split_run).stdout
     done = in_process("report", split_run, "--html", tmp_path / "report.html", status=2)
     assert "extra plot" in done.stderr
+
+
+def test_a_page_of_the_users_own_is_not_replaced(split_run, tmp_path):
+    (page := tmp_path / "index.html").write_text("<!DOCTYPE html><h1>Mine</h1>")
+    in_process("report", split_run, "--html", page, status=2)
+    assert "Mine" in page.read_text()

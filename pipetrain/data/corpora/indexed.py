@@ -75,8 +75,11 @@ class Sentences:
         """Return, for every sentence, the id that lies this share of the way through its text."""
         ending = len(self.side.after) if self.side.is_prompt else 0
         lengths = np.maximum(self.sizes - self.side.prompt_length, 1)
-        positions = self._ends - 1 - ending - ((1 - share) * (lengths - 1)).astype(int)
-        positions = np.maximum(positions, self._ends - self.sizes)
+        return self.token_before_end(ending + ((1 - share) * (lengths - 1)).astype(int))
+
+    def token_before_end(self, distances: np.ndarray) -> np.ndarray:
+        """Return each sentence's id that lies so far before its last one, or else its first."""
+        positions = np.maximum(self._ends - 1 - distances, self._ends - self.sizes)
         parts = [ids.astype(np.int64) for _, _, ids in self._blocks_with(positions)]
         return self._renumbered(np.concatenate([np.zeros(0, np.int64), *parts]))
 

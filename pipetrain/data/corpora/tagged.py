@@ -35,8 +35,9 @@ class TaggedSentences(Sentences):
             yield np.insert(block.astype(np.int64), starts[first:stop] - offset, self._tag)
             offset += len(block)
 
-    def token_at(self, share: float) -> np.ndarray:
-        return self.plain.token_at(share)
+    def token_before_end(self, distances: np.ndarray) -> np.ndarray:
+        is_tag = self._has_text & (distances >= self.plain.sizes)
+        return np.where(is_tag, self._tag, self.plain.token_before_end(distances))
 
 
 def with_tag(sources: Sentences, tokenizer: Tokenizer) -> Sentences:

@@ -144,11 +144,11 @@ def measure_pairs(text: Bitext, workers: int | None) -> np.ndarray:
 def _measure_file(path: Path, text: Bitext, workers: int | None) -> np.ndarray:
     """Return the hash and the number of words of each line in one of the text's files."""
     label, total = f"measuring {path.name}", text.size[0]
-    blocks = map_lines(_measure_lines, read_lines(path), label=label, total=total, workers=workers)
+    blocks = map_lines(measure_lines, read_lines(path), label=label, total=total, workers=workers)
     return np.concatenate([np.zeros(0, _SENTENCE), *blocks])
 
 
-def _measure_lines(lines: list[str]) -> np.ndarray:
+def measure_lines(lines: list[str]) -> np.ndarray:
     """Return each line's hash, which ignores spacing and composition, and its number of words."""
     measures = []
     for line in lines:

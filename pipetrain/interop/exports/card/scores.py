@@ -8,18 +8,15 @@ from pipetrain.interop.exports.card.facts import ExportFacts
 from pipetrain.interop.exports.card.languages import describe_direction
 from pipetrain.interop.exports.card.markdown import bullets, quoted, section
 from pipetrain.interop.exports.card.settings import SEARCH_KEYS, as_flags
+from pipetrain.schema.metrics import TITLES, format_score
 
-_METRICS = {
-    **{"bleu": "BLEU", "chrf": "chrF", "chrf++": "chrF++", "ter": "TER"},
-    **{"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L"},
-    **{"scorer": "The author's own scorer", "length_ratio": "Length ratio"},
-    **{
-        "loss": "Loss, by the training objective",
-        "nll_loss": "Negative log-likelihood, in bits a token",
-    },
+_METRICS = TITLES | {
+    "scorer": "The author's own scorer",
+    "length_ratio": "Length ratio",
+    "loss": "Loss, by the training objective",
+    "nll_loss": "Negative log-likelihood, in bits a token",
     "ppl": "Perplexity",
 }
-_THREE_PLACES = ("scorer", "length_ratio", "loss", "nll_loss")
 _WORD = re.compile(r"[\w-]+")
 _TITLE = "## Scores"
 
@@ -68,7 +65,7 @@ def _list_scores(scores: ValidationScores) -> str:
 
 
 def _score_line(metric: str, score: float) -> str:
-    return f"{_METRICS[metric]}: {score:.{3 if metric in _THREE_PLACES else 2}f}"
+    return f"{_METRICS[metric]}: {format_score(metric, score)}"
 
 
 def _set_title(scores: ValidationScores, number: int, facts: ExportFacts) -> str:
@@ -103,9 +100,9 @@ def _set_direction(corpus: str, split: str, facts: ExportFacts) -> tuple[str, st
         for entry, direction in zip(entries, directions, strict=True)
         if corpus == entry.get("name", PurePath(entry.get("path", "")).name)
         or corpus.endswith(f".{direction[0]}-{direction[1]}")
-    } or set(directions)
-    direction = matching.pop()
-    return direction if direction in known and not matching else None
+    }
+    direction, *others = matching or set(directions)
+    return direction if direction in known and not others else None
 
 
 def _differences(facts: ExportFacts) -> list[str]:

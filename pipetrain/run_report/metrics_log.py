@@ -17,14 +17,14 @@ _NOT_SCORES = {"event", "subset", "epoch", "num_updates", "wall", "wps", "ups", 
 
 
 @dataclass(frozen=True)
-class History:
+class MetricsLog:
     """The rows of a run in the order of their updates."""
 
     rows: list[Row] = field(default_factory=list)
 
-    def until(self, update: int) -> "History":
-        """Return the history as it was when `update` had been made."""
-        return History([row for row in self.rows if row["num_updates"] <= update])
+    def until(self, update: int) -> "MetricsLog":
+        """Return the log as it was when `update` had been made."""
+        return MetricsLog([row for row in self.rows if row["num_updates"] <= update])
 
     def training(self) -> list[Row]:
         """Return the rows of the log intervals, or those of the epochs if they are more."""
@@ -41,7 +41,7 @@ class History:
         return by_subset
 
 
-def read_history(path: Path) -> History:
+def read_metrics_log(path: Path) -> MetricsLog:
     """Read metrics.jsonl. Where a resumed run went back, its rows replace the earlier ones."""
     rows: list[Row] = []
     damaged = []
@@ -58,7 +58,7 @@ def read_history(path: Path) -> History:
             f"{path} has {len(damaged)} damaged line(s), first line {damaged[0]}. "
             "The report leaves them out."
         )
-    return History(rows)
+    return MetricsLog(rows)
 
 
 def scores_in(row: Row) -> dict[str, float]:

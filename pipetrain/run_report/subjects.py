@@ -11,16 +11,17 @@ from pipetrain.checkpoints.format import Checkpoint
 from pipetrain.config.compose import ConfigRequest
 from pipetrain.data.text import refuse_unreadable
 from pipetrain.data.tokenizers.interface import Vocabulary
+from pipetrain.errors import UserError
 from pipetrain.interop.huggingface.repository import HUB, is_huggingface
 from pipetrain.loading.models import open_model, open_outline, resolve_checkpoint
 from pipetrain.reporting.run_files import CONFIG, FILE_LIST, METRICS, run_file
-from pipetrain.run_report.history import History, Row, read_history
+from pipetrain.run_report.metrics_log import MetricsLog, Row, read_metrics_log
 from pipetrain.schema import Config
 from pipetrain.system.home import expand_home
 
 
 @dataclass(frozen=True)
-class Source:
+class Subject:
     """A run or a model. No weight has been read."""
 
     name: str
@@ -34,14 +35,9 @@ class Source:
     """The latest checkpoint of a run's folder, and otherwise `model`."""
     folder: Path | None = None
     """The folder of the run that made the model, if the model is still there."""
-    history: History = field(default_factory=History)
+    metrics_log: MetricsLog = field(default_factory=MetricsLog)
     outline_vocabulary: Vocabulary | None = None
     """A Hugging Face model's sizes. Its tokenizer gives none until it has been told languages."""
-
-    @property
-    def is_run(self) -> bool:
-        """Whether the argument is a run's folder, and not one model."""
-        return self.folder == expand_home(self.name)
 
     @property
     def is_huggingface(self) -> bool:
@@ -57,14 +53,14 @@ class Source:
         """Return the logged rows of each validation set."""
         stored = self.latest.progress.last_validation if self.latest else []
         subsets = [scores.subset for scores in stored] or self.config.data.valid_subsets
-        return self.history.validations(subsets[0])
+        return self.metrics_log.validations(subsets[0])
 
     def find_run_file(self, name: str) -> Path | None:
         """Return the run's file with this usual name, if it has one."""
         return self.folder and _find_run_file(self.folder, name)
 
 
-def open_source(name: str) -> Source:
+def open_subject(name: str) -> Subject:
     """Open anything that --path takes, or the folder of a run that has saved nothing yet."""
     path = expand_home(name)
     with refuse_unreadable(path):
@@ -72,23 +68,25 @@ def open_source(name: str) -> Source:
         latest = latest_checkpoint(path) if is_folder else None
         if is_folder and not latest and not is_huggingface(name) and (run := _open_unsaved(name)):
             return run
+        if is_folder and not latest and any(path.glob(f"*/{FILE_LIST}")):
+            raise UserError(f"{name} is no run, but its folders are. For all of them: {path}/*")
     resolved = resolve_checkpoint(name)
     model = open_model(resolved, with_weights=False)
     file = expand_home(resolved)
     if resolved.startswith(HUB) or file.is_dir():
         _, vocabulary = open_outline(resolved)
-        return Source(name, model.config, model, latest=model, outline_vocabulary=vocabulary)
+        return Subject(name, model.config, model, latest=model, outline_vocabulary=vocabulary)
     if latest:
         last = model if latest == file else open_model(latest)
-        return Source(name, last.config, model, file, last, path, _read_run_history(path))
+        return Subject(name, last.config, model, file, last, path, _read_run_metrics(path))
     if not _lies_in_its_run(model, file):
-        return Source(name, model.config, model, file, model)
-    history = _read_run_history(file.parent).until(model.progress.num_updates)
-    return Source(name, model.config, model, file, model, file.parent, history)
+        return Subject(name, model.config, model, file, model)
+    metrics_log = _read_run_metrics(file.parent).until(model.progress.num_updates)
+    return Subject(name, model.config, model, file, model, file.parent, metrics_log)
 
 
 def short_labels(names: Sequence[str]) -> list[str]:
-    """Name each source by as few of its path's last parts as tell it from the others."""
+    """Name each subject by as few of its path's last parts as tell it from the others."""
     paths = [_path_parts(name) for name in names]
     labels = []
     for name, parts in zip(names, paths, strict=True):
@@ -112,14 +110,14 @@ def _path_parts(name: str) -> list[str]:
     return os.path.abspath(expand_home(name)).split("/")  # noqa: PTH100 (a link keeps its name)
 
 
-def _open_unsaved(name: str) -> Source | None:
+def _open_unsaved(name: str) -> Subject | None:
     """Return the run in a folder without checkpoints, or None if no run has begun there."""
     folder = expand_home(name)
     config_file = _find_run_file(folder, CONFIG)
     if not config_file or not ((folder / FILE_LIST).exists() or (folder / METRICS).exists()):
         return None
     config = ConfigRequest.read(str(config_file)).draft()
-    return Source(name, config, folder=folder, history=_read_run_history(folder))
+    return Subject(name, config, folder=folder, metrics_log=_read_run_metrics(folder))
 
 
 def _lies_in_its_run(model: Checkpoint, file: Path) -> bool:
@@ -130,9 +128,9 @@ def _lies_in_its_run(model: Checkpoint, file: Path) -> bool:
     return read_metadata(latest, "progress").get("run", "") == model.progress.run
 
 
-def _read_run_history(folder: Path) -> History:
+def _read_run_metrics(folder: Path) -> MetricsLog:
     metrics = _find_run_file(folder, METRICS)
-    return read_history(metrics) if metrics else History()
+    return read_metrics_log(metrics) if metrics else MetricsLog()
 
 
 def _find_run_file(folder: Path, name: str) -> Path | None:
