@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipetrain.data.overlap import Overlap
-from pipetrain.evaluation.metrics import Evaluation, p_value_key
+from pipetrain.evaluation.metrics import Evaluation, detail_key
 from pipetrain.reporting.reporter import format_values, to_json
-from pipetrain.schema.metrics import LENGTH_RATIO, METRIC_OF_SCORE, TITLES
+from pipetrain.schema.metrics import LENGTH_RATIO, METRIC_OF_SCORE, TITLES, format_score
 from pipetrain.system.terminal import fold
 
 
@@ -28,10 +28,8 @@ class SplitResult:
         """Return the object that --json prints."""
         signatures, lines = self.evaluation.signatures, self.evaluation.text.lines
         row: dict[str, Any] = {**self.losses, **self.evaluation.scores}
-        if "bleu" in signatures:
-            row["signature"] = signatures["bleu"]
-        row |= {"signatures": signatures, "sentences": len(lines)}
-        row["sentences_per_second"] = len(lines) / self.seconds
+        row |= {detail_key(key, "signature"): text for key, text in signatures.items()}
+        row |= {"sentences": len(lines), "sentences_per_second": len(lines) / self.seconds}
         row["sources_in_training"] = row["references_in_training"] = None
         if self.overlap:
             row["sources_in_training"] = len(self.overlap.sources.intersection(lines))
@@ -63,14 +61,18 @@ def print_row(
     keys = ("loss", "nll_loss", "ppl", *METRIC_OF_SCORE, LENGTH_RATIO, "cut_sources")
     scores = format_values({key: row[key] for key in keys if key in row})
     speed = f"{row['sentences']} sentences, {row['sentences_per_second']:.0f} a second"
-    # ROUGE's three scores have one signature.
-    signatures = {TITLES[key].partition("-")[0]: text for key, text in row["signatures"].items()}
+    signatures = {
+        TITLES[key].partition("-")[0]: row[detail_key(key, "signature")]  # One for all of ROUGE.
+        for key in METRIC_OF_SCORE
+        if detail_key(key, "signature") in row
+    }
     lines = [f"{name} | {scores} | {speed}"]
     lines += [f"{title} signature: {text}" for title, text in signatures.items()]
     lines += [f"Scored: {subject}", f"In the training text: {_describe_overlap(row)}"]
     if baseline:
         tests = (
-            f"{format_values({key: row[f'baseline_{key}']})}, p = {row[p_value_key(key)]:.4f}"
+            f"{key} {format_score(key, row[f'baseline_{key}'])}, "
+            f"p = {row[detail_key(key, 'p_value')]:.4f}"
             for key in METRIC_OF_SCORE
             if key in row
         )

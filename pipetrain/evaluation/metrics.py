@@ -158,7 +158,8 @@ class Evaluation:
             for key, p_value in metric.p_values(baseline._metrics[name]).items():  # type: ignore[arg-type]
                 row[f"baseline_{key}"] = baseline.scores[key]
                 # For no difference at all, the test gives its smallest p-value.
-                row[p_value_key(key)] = 1.0 if baseline.scores[key] == self.scores[key] else p_value
+                is_equal = baseline.scores[key] == self.scores[key]
+                row[detail_key(key, "p_value")] = 1.0 if is_equal else p_value
         first = self._metrics.get("bleu") or next(iter(self._metrics.values()))
         return row | {"paired_signature": first.paired_signature}
 
@@ -185,9 +186,9 @@ class Evaluation:
         return SacrebleuMetric(name, text, CHRF(word_order=2 if name == "chrf++" else 0))
 
 
-def p_value_key(score: str) -> str:
-    """Return the key under which a comparison has the p-value of a score."""
-    return "p_value" if score == "bleu" else f"{score}_p_value"
+def detail_key(score: str, detail: str) -> str:
+    """Return the JSON key for a score's `p_value` or `signature`. BLEU's has no prefix."""
+    return detail if score == "bleu" else f"{score}_{detail}"
 
 
 def sentence_chrf(text: Translations) -> list[float]:

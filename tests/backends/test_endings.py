@@ -58,6 +58,7 @@ def test_a_signal_to_the_process_group_saves_the_run(toy, tmp_path, backend, num
 
 
 @backends
+@pytest.mark.slow
 def test_a_killed_worker_ends_the_run_with_the_cause(toy, tmp_path, backend):
     with training(toy, tmp_path, backend) as (run, workers):
         workers[1].kill()

@@ -159,6 +159,7 @@ def test_ctrl_z_suspends_the_ranks_and_a_hangup_reaches_them():
         pytest.param("nccl", "in rank 1:\n  Error while creating shared", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_first_cause_is_shown_once(fault, cause, monkeypatch, pytestconfig, capfd):
     monkeypatch.chdir(pytestconfig.rootpath)
     assert run_ranks([sys.executable, "-m", "tests.backends.faulty_rank", fault], 2, 600) == 1

@@ -44,6 +44,7 @@ METHODS = ["--optimizer", "muon", "--rdrop-alpha", 2, "--use-ema", "--ema-decay"
         pytest.param("rpc, then two native replicas", METHODS, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_curve_goes_on_over_backends_splits_and_replicas(toy, tmp_path, capfd, route, methods):
     legs = ROUTES[route]
     train = ["train", toy, *SMOOTH, *methods, "--pipeline-chunks", 3, "--clip-norm", 1]

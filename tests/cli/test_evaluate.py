@@ -27,7 +27,7 @@ def test_validation_evaluate_and_the_sacrebleu_command_agree(toy, toy_run):
     scores = evaluate(toy, "--path", toy_run, "--split", "valid")
     assert list(scores) == [
         *("loss", "nll_loss", "ppl", "bleu", "chrf", "length_ratio"),
-        *("signature", "signatures", "sentences", "sentences_per_second"),
+        *("signature", "chrf_signature", "sentences", "sentences_per_second"),
         *("sources_in_training", "references_in_training"),
     ]
     (validation,) = metrics(toy_run, "valid")

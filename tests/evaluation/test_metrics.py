@@ -113,7 +113,7 @@ def test_each_metric_can_pick_the_best_checkpoint(score, pick, train, tmp_path):
     assert (stored.update, stored.scores[score]) == (best["num_updates"], best[score])
     flags = ["--split", "valid", "--json", "--sentence-scores", tmp_path / "scores.jsonl"]
     again = json.loads(in_process("evaluate", "--path", run, *flags).stdout)
-    assert again[score] == best[score] and again["signatures"][score] == stored.signatures[score]
+    assert again[score] == best[score] and again[f"{score}_signature"] == stored.signatures[score]
 
     lines = map(json.loads, (tmp_path / "scores.jsonl").read_text().splitlines())
     (worst,) = read_worst_sentences(run)

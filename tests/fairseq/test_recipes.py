@@ -83,6 +83,7 @@ def test_fairseqs_wmt_commands(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["iwslt", "iwslt_rdrop"])
+@pytest.mark.slow
 def test_iwslt_yaml_prepares_an_archive_and_trains(name, reference_data, tmp_path):
     archive = iwslt_archive(reference_data, tmp_path / "de-en.tgz", segments=2)
     command = f"train --config {name}.yaml {SHALLOW} --lr 1e-2 --warmup-updates 1"

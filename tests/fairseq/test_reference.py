@@ -123,6 +123,7 @@ def test_updates_and_final_weights(reference, name, flags, tolerances, weights, 
 
 
 @split_and_unsplit
+@pytest.mark.slow
 def test_accumulation_and_clipping(reference, split, tmp_path):
     found = train_plain(reference, tmp_path, split, f"{ACCUMULATED} --max-update 50")
     assert_same_updates(found, rows(reference / "trace/updates_freq2_clip.jsonl")[:50], **USUAL)
@@ -160,6 +161,7 @@ def test_updates_of_the_pipeline_architecture(reference, split, tmp_path):
 
 
 @split_and_unsplit
+@pytest.mark.slow
 def test_the_pipelined_checkpoints_nll_of_each_sentence(reference, split, tmp_path):
     """With one sentence an update and a rate of 0, the log gives each sentence's own figure."""
     folder = reference / "pipeline"

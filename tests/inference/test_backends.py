@@ -30,7 +30,7 @@ def test_the_same_lines_and_scores(setup, toy, toy_run):
 
     found, whole = (
         json.loads(run("evaluate", *flags, "--json", *more).stdout)
-        | {"sentences_per_second": 0, "signature": 0}
+        | {"sentences_per_second": 0, "signature": 0, "chrf_signature": 0}
         for run, more in [(pipetrain, SETUPS[setup].split()), (in_process, [])]
     )
     assert found == pytest.approx(whole, rel=1e-5)

@@ -58,7 +58,7 @@ def test_samples_from_an_ensemble_are_the_same_on_every_backend(setup):
 def test_a_model_with_itself_is_that_model_whatever_colons_its_path_has(toy, toy_run, tmp_path):
     def evaluate(path):
         (row,) = rows(in_process("evaluate", toy, "--path", path, "--json"))
-        return row | {"sentences_per_second": 0, "signature": 0}
+        return row | {"sentences_per_second": 0, "signature": 0, "chrf_signature": 0}
 
     odd = tmp_path / "12:30:05"
     odd.mkdir()

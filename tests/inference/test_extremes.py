@@ -78,6 +78,7 @@ def test_a_weight_that_is_not_finite_is_refused_even_if_no_sentence_uses_it(
     ("command", "backend"),
     [*((command, "streams") for command in COMMANDS), ("translate", "rpc"), ("evaluate", "native")],
 )
+@pytest.mark.slow
 def test_every_backend_refuses_scores_that_are_not_finite(command, backend, tmp_path):
     path = spoilt(tmp_path, "decoder.layers.0.fc1.weight", 3e38)
     flags = ["--path", path, "--pipeline-backend", backend, "--pipeline-devices", "0,1"]

@@ -32,6 +32,7 @@ exit(status)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.mark.parametrize("restriction", RESTRICTIONS)
+@pytest.mark.slow
 def test_a_restricted_process_gets_the_usual_numbers(restriction, train, toy, tmp_path):
     script = RESTRICTIONS[restriction] + SCRIPT
     arguments = ["train", toy, *TOY, *FLAGS, "--save-dir", tmp_path / "restricted"]

@@ -84,6 +84,7 @@ def test_translate_evaluate_and_fine_tune_with_nothing_typed_again(kind, saved, 
     ("backend", "kind"),
     [pytest.param("native", "flan-t5", marks=pytest.mark.slow), ("rpc", "nllb")],
 )
+@pytest.mark.slow
 def test_other_backends_fine_tune_as_one_lane_does(backend, kind, saved, toy, tmp_path):
     run = [
         "train",

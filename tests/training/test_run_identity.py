@@ -44,6 +44,7 @@ def test_fine_tuning_into_the_base_models_folder_is_refused(run, other, toy, tmp
             assert "starts a new run" in refused(run, *flags, "--finetune-from-model", base)
 
 
+@pytest.mark.slow
 def test_nor_do_ranks_or_replicas_overwrite_it(run, other):
     before, flags = contents(run), [*TOY, "--save-dir", run, "--data-parallel", 2]
     assert pipetrain("train", other, *flags, status=2).stderr.count("a run on other data") == 1
