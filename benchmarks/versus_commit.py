@@ -1,6 +1,6 @@
 """Training and decoding beside an earlier commit of pipetrain, in turns.
 
-    python benchmarks/versus_commit.py DATA --commit 66fe9e8 --path MODEL
+    python benchmarks/versus_commit.py DATA --commit main --path MODEL
 
 That commit must have prepared DATA, with a test split, and trained MODEL on it. Without MODEL, only
 training is compared.

@@ -1,9 +1,8 @@
 """Setting a run up: folder, starting point, data, split and engine, in the order they can fail."""
 
 import logging
-import socket
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,19 +14,9 @@ from pipetrain.checkpoints.lock import lock_run_folder
 from pipetrain.checkpoints.progress import Meter, Progress
 from pipetrain.checkpoints.upgrading import separate_hard_links
 from pipetrain.data.augmenting.support import with_possible_augmenting
-from pipetrain.data.corpora.report import log_corpus_stats
-from pipetrain.data.finetuning import adapt_tokenizer, refuse_new_subwords
-from pipetrain.data.tokenizers.interface import requested_tokens
-from pipetrain.data.tokenizers.prompts import refuse_prompt
-from pipetrain.data.training_data import TrainingData, open_training_data
-from pipetrain.data.trimmed_data import not_trimmable_error, open_trimmed_data
-from pipetrain.distilling.corpus import DistilledData
-from pipetrain.distilling.distiller import Distiller
+from pipetrain.data.training_data import TrainingData
 from pipetrain.errors import UserError
-from pipetrain.evaluation.metrics import MetricSettings
 from pipetrain.evaluation.scores import prepare_to_score
-from pipetrain.evaluation.splits import check_scoring
-from pipetrain.inference.tokenizing import check_room_for_text
 from pipetrain.loading.augmented import training_loader
 from pipetrain.loading.batches import Loader
 from pipetrain.loading.lineage import with_teachers
@@ -50,8 +39,16 @@ from pipetrain.training.model_selection import forget_scores
 from pipetrain.training.new_token_rates import fast_rows, new_tokens_and_rates
 from pipetrain.training.precision import advise_on_precision
 from pipetrain.training.reference import Reference
-from pipetrain.training.resume import NEW_TOKENS_ADVICE, StartingPoint, find_starting_point
-from pipetrain.training.run_identity import check_same_teacher, check_scorer_is_given, identify_run
+from pipetrain.training.resume import StartingPoint, find_starting_point
+from pipetrain.training.run_data import (
+    check_has_base_model,
+    check_metrics,
+    check_same_data_on_all_ranks,
+    distill,
+    log_mixture,
+    open_run_data,
+)
+from pipetrain.training.run_identity import check_scorer_is_given, identify_run
 from pipetrain.training.saved_best import SavedBest, are_scores_comparable, read_saved_best
 from pipetrain.training.stopping import StoppedByFailure, StoppedBySignal, StopRequest
 from pipetrain.training.text_settings import with_text_settings
@@ -108,16 +105,18 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
         config = start.config if start else config
         check_quantized_training(config.model)
         check_balance(config, len(placement.places))
-        _check_has_base_model(config, start)
+        check_has_base_model(config, start)
         if start and not start.is_new_run:
             check_scorer_is_given(start.checkpoint, command.given)
         if start and (base := start.checkpoint.tokenizer) and not base.dictionaries:
             # No flag changes a pretrained tokenizer's kind, so this need not wait for the data.
             config = with_possible_augmenting(config, command.given, base)
         distilled = stack.enter_context(
-            _distill(config, command.given, start, team, placement, run_log)
+            distill(config, command.given, start, team, placement, run_log)
         )
-        data = run_leader_first(team, partial(_open_data, config, start, distilled, team.is_leader))
+        data = run_leader_first(
+            team, partial(open_run_data, config, start, distilled, team.is_leader)
+        )
         config = with_possible_augmenting(config, command.given, data.tokenizer)
         if not start or start.is_new_run:
             config = with_text_settings(config, command.given, data, command.as_fairseq)
@@ -138,9 +137,9 @@ def _train(command: TrainCommand, placement: Placement, run_log: RunLog) -> int:
             valid.append((valid_loader, valid_set.picks_best))
             if config.validation.eval_bleu:
                 prepare_to_score(valid_set.split, valid_set.tokenizer, config.generation)
-        team.run_on_leader(partial(_check_metrics, config, data))
-        _log_mixture(loader)
-        _check_same_data_on_all_ranks(team, loader)
+        team.run_on_leader(partial(check_metrics, config, data))
+        log_mixture(loader)
+        check_same_data_on_all_ranks(team, loader)
         reference = Reference([loader, *(valid_loader for valid_loader, _ in valid)], start)
         progress, saved_best = _initial_progress(team, start, config, loader, data)
         if start and start.is_new_run:
@@ -234,116 +233,6 @@ def _score_to_beat(saved_best: SavedBest, trainer: Trainer, start: StartingPoint
     trainer.rescore_best(best.progress.num_updates)
     _load_state(trainer.engine, start, trainer.task, progress)
     return progress.best
-
-
-def _check_has_base_model(config: Config, start: StartingPoint | None) -> None:
-    """Refuse the flags that need a model to start from, if there is none."""
-    data, model = config.data, config.model
-    if requested_tokens(data) and not (start and start.checkpoint.tokenizer):
-        raise UserError(f"--add-tokens needs a model with its own tokeniser. {NEW_TOKENS_ADVICE}")
-    if data.trim_vocabulary and not (start and start.config.model.origin.is_huggingface):
-        raise not_trimmable_error()
-    if start:
-        return
-    refuse_prompt(data)
-    refuse_new_subwords(data)
-    if model.lora_rank or model.origin.is_huggingface:
-        raise UserError(
-            "adapters and pretrained families start from a model. Add --finetune-from-model."
-        )
-    if model.is_quantized:
-        raise UserError("--quantize is for the weights of a model. Add --finetune-from-model.")
-
-
-def _distill(
-    config: Config,
-    given: Collection[str],
-    start: StartingPoint | None,
-    team: Team,
-    placement: Placement,
-    run_log: RunLog,
-) -> AbstractContextManager[DistilledData | None]:
-    """Return a context with the corpus that --teacher makes, or with None without one."""
-    if not config.data.teacher:
-        return nullcontext()
-    check_text = partial(check_same_teacher, start.existing if start else None, config)
-    open_log = partial(run_log.open, Path(config.checkpoint.save_dir))
-    check_student = partial(_check_student, config, given, start)
-    distiller = Distiller(config, team, placement, check_text, check_student, open_log)
-    return distiller.distilled_data(start.checkpoint.tokenizer if start else None)
-
-
-def _check_student(
-    config: Config, given: Collection[str], start: StartingPoint | None, sample: DistilledData
-) -> None:
-    """Refuse what the student's tokenizer and model would, from a sample of its corpus."""
-    data = _open_data(config, start, sample, describe=False)
-    with_possible_augmenting(config, given, data.tokenizer)
-    Task(config, data.untrimmed or data.tokenizer).blocks()
-    if config.validation.eval_bleu:
-        for valid_set in data.valid:
-            prepare_to_score(valid_set.split, valid_set.tokenizer, config.generation)
-    _check_metrics(config, data)
-
-
-def _check_metrics(config: Config, data: TrainingData) -> None:
-    """Refuse a metric that would fail at the first validation."""
-    if config.validation.eval_bleu and data.valid:
-        first = data.valid[0]
-        check_scoring(Task(config, first.tokenizer), first.split, MetricSettings.of(config))
-
-
-def _open_data(
-    config: Config, start: StartingPoint | None, distilled: DistilledData | None, describe: bool
-) -> TrainingData:
-    """Open the corpora with the starting point's tokenizer. `describe` logs their statistics."""
-    data, model = distilled.settings if distilled else config.data, config.model
-    validates = not config.validation.disable_validation
-    tokenizer = start.checkpoint.tokenizer if start else None
-    if start and tokenizer:  # A model with a vocabulary of its own has only the text to fit.
-        start = replace(start, config=replace(config, data=data))
-    if start and start.is_new_run:
-        tokenizer = adapt_tokenizer(tokenizer, data)
-    if distilled:
-        tokenizer = tokenizer or distilled.tokenizer
-    trims = data.trim_vocabulary and start and start.is_new_run
-    opened = (open_trimmed_data if trims else open_training_data)(data, validates, tokenizer)
-    if start:
-        start.check_vocabulary(opened.corpora[0].tokenizer)
-        for corpus in opened.corpora:
-            check_room_for_text(corpus.tokenizer, model)
-    if describe:
-        limits = model.max_source_positions, model.max_target_positions
-        for corpus in opened.corpora:
-            log_corpus_stats(corpus, data.train_subset, *limits, data.truncate_source)
-    return opened
-
-
-def _log_mixture(loader: Loader) -> None:
-    """Log each corpus's share of the first epoch, if there are several."""
-    if len(parts := loader.mixture.parts) > 1:
-        counts = loader.pairs_per_part(1)
-        shares = (
-            f"{part.name} {count:,} ({count / counts.sum():.1%}, {count / len(part):.3g} passes)"
-            for part, count in zip(parts, counts, strict=True)
-        )
-        log.info(f"pairs in the first epoch: {', '.join(shares)}")
-    if switch := loader.task.config.data.both_directions_epochs:
-        batches = len(loader.batches_of(switch + 1))
-        log.info(
-            f"from epoch {switch + 1} on, only the forward pairs: {batches:,} batches an epoch"
-        )
-
-
-def _check_same_data_on_all_ranks(team: Team, loader: Loader) -> None:
-    """Refuse hosts whose copies of DATA differ. The run would hang, or go wrong unnoticed."""
-    here = f"{len(loader.batches_of(1)):,} batches of {loader.tokens_per_batch:,.3f} target tokens"
-    on_leader = team.run_on_leader(lambda: here)
-    if here != on_leader:
-        raise UserError(
-            f"rank 0 finds {on_leader}, but a rank on {socket.gethostname()} finds {here}.\n"
-            "  Every host needs the same DATA and flags."
-        )
 
 
 def _fit_epoch_position(progress: Progress, loader: Loader) -> None:

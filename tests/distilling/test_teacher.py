@@ -247,8 +247,8 @@ def test_the_teacher_is_gone_when_the_student_starts(train, toy_run, monkeypatch
         return original(*args, **options)
 
     gc.collect()
-    counts, original = [count_workers()], training_run._open_data
-    monkeypatch.setattr(training_run, "_open_data", open_data)
+    counts, original = [count_workers()], training_run.open_run_data
+    monkeypatch.setattr(training_run, "open_run_data", open_data)
     train("--teacher", toy_run, *SHORT)
     assert counts[-1] == counts[0]
 
@@ -351,8 +351,8 @@ def test_the_teacher_runs_on_the_gpus_and_leaves_them_empty(toy, toy_run, tmp_pa
         return original(*args, **options)
 
     gc.collect()
-    held, original = [torch.cuda.memory_allocated(0)], training_run._open_data
-    monkeypatch.setattr(training_run, "_open_data", open_data)
+    held, original = [torch.cuda.memory_allocated(0)], training_run.open_run_data
+    monkeypatch.setattr(training_run, "open_run_data", open_data)
     flags = [*(flag for flag in TOY if flag != "--cpu"), "--pipeline-backend", "streams"]
     flags += ["--pipeline-devices", "0,1", "--pipeline-share-devices", "--pipeline-balance", "3,3"]
     in_process("train", toy, *flags, "--teacher", toy_run, *SHORT, "--save-dir", tmp_path / "run")

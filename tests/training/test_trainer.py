@@ -7,7 +7,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pipetrain.training import run, trainer, validator
+from pipetrain.training import run_data, trainer, validator
 from tests.command import metrics
 from tests.toy import history, tensors, write_toy
 
@@ -53,7 +53,7 @@ def test_a_slow_start_validation_or_save_is_not_in_wps(train, tmp_path, monkeypa
 
     taking(1, trainer.Updater, "update")
     for slow in [
-        (run, "open_training_data"),
+        (run_data, "open_training_data"),
         (validator, "translate_split"),
         (trainer.Saver, "save"),
     ]:
