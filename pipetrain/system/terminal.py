@@ -38,7 +38,10 @@ def fold(text: str, stream: TextIO) -> str:
             lines.append(line)
             continue
         margin = " " * min(len(line) - len(line.lstrip()) + 2, limit // 2)
-        lines += wrap(line, limit, subsequent_indent=margin, break_on_hyphens=False)
+        # Only a space ends a line, so that a path or a flag stays whole if it fits.
+        lines += wrap(
+            line, limit, subsequent_indent=margin, break_on_hyphens=False, line_break="ascii"
+        )
     return "\n".join(lines)
 
 

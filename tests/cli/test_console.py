@@ -54,6 +54,8 @@ def test_scores_and_errors_fit_too(toy_run):
     assert not screen.wrapped and "BLEU signature" in screen.text
     screen = in_terminal("train", "--metrics", "漢字" * 30, status=2)
     assert not screen.wrapped and screen.text.startswith("error: --metrics has")
+    path = "some/folders/that/make/a/long/path/to/no/model/at/all/but/fit/on/one/line"
+    assert path in in_terminal("report", path, status=2).text
 
 
 def test_log_format_simple_gives_a_terminal_fairseqs_lines(toy, tmp_path):
