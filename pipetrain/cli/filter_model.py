@@ -1,7 +1,6 @@
 """Opens the model of `prepare --filter-model`, and has it score the training pairs."""
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -11,7 +10,6 @@ from statistics import fmean
 import numpy as np
 
 from pipetrain.backends import load_backend
-from pipetrain.checkpoints.compatibility import check_same_direction
 from pipetrain.cli.reading import BLOCK_LINES
 from pipetrain.cli.sessions import show_progress
 from pipetrain.data.corpora.prepared import dictionary_languages
@@ -55,12 +53,8 @@ def open_filter(config: Config, stack: ExitStack, langs: Direction) -> ModelFilt
     team = stack.enter_context(load_backend(placement.backend).join(scoring.pipeline.timeout))
     (session,) = make_sessions([members], scoring, settings.keys(), placement, team)
     try:
-        task = session.task()
-        for member in members:
-            check_same_direction(member.checkpoint, member.name, languages, "the text", "")
-        task.tokenizer.encode_source("a")  # This finds that no prefix asks for the direction.
-    except UserError as error:
-        cause = re.split(r"(?<=\.)\s", str(error))[0]  # Its advice is for other commands.
+        task = session.task_for_direction(languages, "the text")
+    except UserError as cause:
         raise UserError(
             f"--filter-model cannot score {source} to {target}: {cause}\n  Name a model with which "
             f"this works: pipetrain translate --path MODEL -s {source} -t {target}"

@@ -7,7 +7,6 @@ because DATA, flags and key=value may come in any order and `--remove-bpe` may s
 import argparse
 import logging
 import re
-import shutil
 import textwrap
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,11 +22,11 @@ from pipetrain.cli.fairseq_settings import (
     translate_flags,
     warn_of_unused,
 )
+from pipetrain.cli.help_text import HELP_WIDTH, HelpFormatter, describe_settings
 from pipetrain.cli.introductions import INTRODUCTIONS, format_examples
 from pipetrain.cli.run_settings import run_settings
 from pipetrain.cli.spelling import nearest_flag
 from pipetrain.config import ConfigRequest, packaged_configs, parse_value
-from pipetrain.config.recipe import recipe_keys
 from pipetrain.errors import UserError
 from pipetrain.schema import KEYS, SECTIONS, Config, Key, Tag, find_key
 
@@ -35,19 +34,6 @@ log = logging.getLogger(__name__)
 
 FLAGS = {flag: key for key in KEYS.values() for flag in key.flags}
 _OVERRIDE = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=")
-_HELP_WIDTH = 80
-_METAVARS = {"validation.scorer": "COMMAND", "data.keep": "SHARE", "pipeline.memory_cap": "GIB"}
-
-
-class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
-    """Keeps the examples' lines as they are, and never breaks a flag's name at its hyphens."""
-
-    def __init__(self, prog: str) -> None:
-        width = min(_HELP_WIDTH, shutil.get_terminal_size().columns)
-        super().__init__(prog, max_help_position=30, width=width)
-
-    def _split_lines(self, text: str, width: int) -> list[str]:
-        return textwrap.wrap(text, width, break_on_hyphens=False)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -151,7 +137,7 @@ def full_parser(
 ) -> argparse.ArgumentParser:
     """Return a parser that lists the settings too, for help and completion. It parses nothing."""
     parser = _parser(command, add_arguments)
-    _describe_settings(parser, command)
+    describe_settings(parser, command, parser.flags())
     introduction = INTRODUCTIONS[command.name]
     summary = f"{command.summary[0].upper()}{command.summary[1:]}."
     parser.description = f"{summary}\n\n{format_examples(introduction)}"
@@ -177,7 +163,7 @@ def _parser(command: Command, add_arguments: Callable[[argparse.ArgumentParser],
     parser = _Parser(
         prog=program,
         usage="\n       ".join(f"{program} {usage}" for usage in command.usage),
-        formatter_class=_HelpFormatter,
+        formatter_class=HelpFormatter,
         allow_abbrev=False,
     )
     parser.set_defaults(print_config=False)
@@ -198,44 +184,9 @@ def _parser(command: Command, add_arguments: Callable[[argparse.ArgumentParser],
         parser.epilog = textwrap.fill(
             "Each setting is also a key, as in --print-config, and key=value overrides its flag. "
             "fairseq's other flags are translated, noted as needless or refused by name.",
-            _HELP_WIDTH,
+            HELP_WIDTH,
         )
     return parser
-
-
-def _describe_settings(parser: _Parser, command: Command) -> None:
-    """Add each of the command's settings to the parser's help, by section."""
-    actions = parser.flags()
-    for section, title in SECTIONS.items():
-        group = parser.add_argument_group(title)
-        for key in KEYS.values():
-            flags = [flag for flag in key.flags if flag not in actions]
-            if key.section != section or key.name not in command.keys or not flags:
-                continue
-            text = key.help
-            if key.kind is str and key.choices:
-                text = f"{key.expected}: {text}"
-            if key.is_switch:
-                group.add_argument(*flags, action="store_true", help=text)
-                continue
-            stored = key.section == "generation" and command.decodes_as_trained
-            if key.default is not None:
-                source = "as in training, else " if stored else ""
-                if command.trains and key.name in recipe_keys():
-                    source = "the recipe's, else "
-                text += f" (default: {source}{key.default})"
-            group.add_argument(*flags, metavar=_metavar(key), help=text.replace("%", "%%"))
-
-
-def _metavar(key: Key) -> str:
-    """Return the placeholder that the help shows for a key's value."""
-    if key.name in _METAVARS:
-        return _METAVARS[key.name]
-    if key.kind is bool:
-        return "|".join([*key.choices, "true", "false"])
-    if key.kind is str and not key.is_list:
-        return "NAME" if key.choices else key.field.rpartition("_")[2].upper()
-    return "|".join(["LIST" if key.is_list else "N" if key.kind is int else "X", *key.choices])
 
 
 def _sort_arguments(

@@ -3,7 +3,6 @@
 import gc
 import hashlib
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +12,6 @@ from pathlib import Path
 import torch
 
 from pipetrain.backends.selection import Placement
-from pipetrain.checkpoints.compatibility import check_same_direction
 from pipetrain.data.caching.staging import fingerprint
 from pipetrain.data.corpora.prepared import dictionary_languages
 from pipetrain.data.preparing.vocabulary import is_segmented
@@ -104,13 +102,8 @@ def open_teacher(
     lanes = replace(placement, places=list(dict.fromkeys(placement.places)))
     (session,) = make_sessions([members], config, settings.keys(), lanes, team)
     try:
-        task = session.task()
-        for member in members:
-            check_same_direction(member.checkpoint, member.name, languages, "DATA", "")
-        task.tokenizer.encode_source("a")  # This finds that no prefix asks for the direction.
-    except UserError as error:
-        # The error's own advice names flags that are the student's here.
-        cause = re.split(r"(?<=\.)\s", str(error))[0]
+        task = session.task_for_direction(languages, "DATA")
+    except UserError as cause:
         raise UserError(
             f"--teacher cannot translate {source} to {target}: {cause}\n  Name a model with which "
             f"this works: pipetrain translate --path MODEL -s {source} -t {target}"

@@ -1,6 +1,7 @@
 """Opens a trained model, or an ensemble, and sets it up on its lanes."""
 
 import logging
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -117,6 +118,20 @@ class Session:
         primary = self._primary
         find = partial(resolve_tokenizer, primary.checkpoint, self.config.data, primary.name)
         return self.task_with_tokenizer(self.team.run_on_leader(find))
+
+    def task_for_direction(self, languages: DataConfig, text: str) -> Task:
+        """Return `task`, and refuse a model that cannot translate `text` in these languages.
+
+        The error has only the cause, since the usual advice names another command's flags.
+        """
+        try:
+            task = self.task()
+            for member in self.members:
+                check_same_direction(member.checkpoint, member.name, languages, text, "")
+            task.tokenizer.encode_source("a")  # This finds that no prefix asks for the direction.
+        except UserError as error:
+            raise UserError(re.split(r"(?<=\.)\s", str(error))[0]) from None
+        return task
 
     def task_with_tokenizer(self, tokenizer: Tokenizer) -> Task:
         """Return the task for a given tokenizer, whose ids every member must read and write."""
