@@ -3,6 +3,7 @@
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from types import ModuleType
 
 import torch
 
@@ -39,4 +40,6 @@ def install():
     )
     operator = torch.ops.bitsandbytes.dequantize_4bit.default
     _library.impl("dequantize_4bit", Kernel(operator, _dequantize), "CUDA")
-    sys.modules["bitsandbytes"] = module_from_spec(ModuleSpec("bitsandbytes", None))
+    library = module_from_spec(ModuleSpec("bitsandbytes", None))
+    library.nn = ModuleType("bitsandbytes.nn")  # PEFT looks here for quantised layers.
+    sys.modules["bitsandbytes"] = library
