@@ -27,8 +27,8 @@ def untrained(data: Path, args: argparse.Namespace) -> Path:
     return data / "checkpoint_last.pt"
 
 
-def lines(output: str, kind: str) -> list[str]:
-    found = re.findall(rf"^{kind}-(\d+)\t(?:.*\t)?(.*)$", output, re.MULTILINE)
+def hypotheses(output: str) -> list[str]:
+    found = re.findall(r"^H-(\d+)\t.*\t(.*)$", output, re.MULTILINE)
     return [text for _, text in sorted(found, key=lambda pair: int(pair[0]))]
 
 
@@ -43,10 +43,8 @@ def compare(data: Path, args: argparse.Namespace) -> None:
         scores = measure.run([*PIPETRAIN, "evaluate", *flags, "--json"], args.cores).output
         ours.append(json.loads(scores.splitlines()[0])["sentences_per_second"])
 
-    sources, output = data / "sources", data / "output"
-    sources.write_text("".join(f"{line}\n" for line in lines(printed, "S")), encoding="utf-8")
-    measure.run([*PIPETRAIN, "translate", *flags, "--input", sources, "--output", output])
-    pairs = list(zip(lines(printed, "H"), output.read_text("utf-8").splitlines(), strict=True))
+    generated = measure.run([*PIPETRAIN, "generate", *flags], args.cores).output
+    pairs = list(zip(hypotheses(printed), hypotheses(generated), strict=True))
     same = sum(a == b for a, b in pairs)
 
     ratio = Spread.of(a / b for a, b in zip(ours, theirs, strict=True))
