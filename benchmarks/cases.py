@@ -48,7 +48,7 @@ def common_parser(description: str) -> argparse.ArgumentParser:
     )
     parser.add_argument("data", type=Path, metavar="DATA", help="a prepared corpus")
     parser.add_argument(
-        "--workdir", type=Path, required=True, help="for fairseq's environment and the results"
+        "--workdir", type=Path, required=True, help="for fairseq's environment and the runs"
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--cores", type=int, help="all by default")
@@ -75,9 +75,3 @@ def train_peer(
     rows = map(json.loads, re.findall(r"train_inner \| (\{.*\})", done.output))
     numbers = [{key: float(value) for key, value in row.items()} for row in rows]
     return measure.Training(**vars(done), rows=numbers)
-
-
-def record(args: argparse.Namespace, name: str, result: dict) -> None:
-    """Keep a result for chart.py."""
-    (args.workdir / "results").mkdir(parents=True, exist_ok=True)
-    (args.workdir / f"results/{name}.json").write_text(json.dumps(result))

@@ -54,7 +54,6 @@ def compare(data: Path, args: argparse.Namespace) -> None:
         f"| {Spread.of(theirs):.1f} | {Spread.of(ours):.1f} | {ratio:.2f} "
         f"| {same:,} of {len(pairs):,} |"
     )
-    cases.record(args, f"decode-{args.untrained or args.name}", vars(ratio))
     if same < len(pairs):
         sys.exit("the translations differ")
 
@@ -64,7 +63,6 @@ def main() -> None:
     model = parser.add_mutually_exclusive_group(required=True)
     model.add_argument("--path", type=Path, metavar="MODEL.pt")
     model.add_argument("--untrained", choices=["iwslt", "small"])
-    parser.add_argument("--name", default="small", help="of MODEL.pt in the chart")
     parser.add_argument("--max-len", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()

@@ -77,6 +77,7 @@ def by_fairseq(folder: Path, sources: list[str], args: argparse.Namespace) -> li
     stored = vars(torch.load(folder / "model.pt", weights_only=False, mmap=True)["args"])
     keys = [*json.loads(stored["eval_bleu_args"]), "source_lang", "target_lang", "tokenizer"]
     keys += ["bpe", "sentencepiece_model", "bpe_codes"]
+    keys.remove("repetition_penalty")  # fairseq has no such flag.
     flags = [f"--{k.replace('_', '-')}={stored[k]}" for k in keys if stored.get(k) is not None]
     if args.tokenizer.segmenter.lowercase:
         sources = [line.lower() for line in sources]

@@ -62,8 +62,6 @@ def compare(name: str, args: argparse.Namespace) -> None:
             f"| {Spread.of(max(run.peaks) for run in own).median / 1e9:.2f} GB |",
             flush=True,
         )
-    if args.baseline == "fairseq":
-        cases.record(args, f"train-{name}", vars(ratio))
 
 
 def main() -> None:
